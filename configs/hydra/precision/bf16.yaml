@@ -1,0 +1,3 @@
+_target_: videodit.quant.Dense
+compute_dtype: auto  # bf16, or fp32 on hardware without bf16 instructions; master weights are fp32
+start: 0

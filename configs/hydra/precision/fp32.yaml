@@ -1,0 +1,3 @@
+_target_: videodit.quant.Dense
+compute_dtype: fp32
+start: 0

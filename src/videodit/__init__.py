@@ -1,0 +1,25 @@
+"""Train video diffusion transformers in bf16 or with NVFP4 quantization-aware training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from videodit.core.errors import UserError
+from videodit.core.version import __version__
+
+if TYPE_CHECKING:
+    from videodit import quant
+    from videodit.config.compose import compose
+    from videodit.training.run import train
+
+__all__ = ["UserError", "__version__", "compose", "quant", "train"]
+
+# Imported on first use, so that `videodit --help` does not wait for torch.
+_HOMES = {"compose": "videodit.config.compose", "train": "videodit.training.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "quant":
+        return import_module("videodit.quant")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'videodit' has no attribute {name!r}")

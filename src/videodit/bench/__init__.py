@@ -1,0 +1,1 @@
+"""Benchmarks. Each reports ratios between contenders timed in the same run."""

@@ -1,0 +1,38 @@
+"""The baseline: NVFP4 QAT with torchao's quantizer, and otherwise as much like ours as can be."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from videodit.core.imports import quiet_import
+from videodit.quant.linear import Gemm
+
+with quiet_import():
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
+
+
+class TorchaoGemm(Gemm):
+    """torchao's own QAT layer needs Blackwell, so this feeds its quantizer to an ordinary GEMM."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def quantize_input(self, x: Tensor) -> Tensor:
+        return _FakeQuantize.apply(x, self._dtype)
+
+    def __call__(self, x: Tensor, quantized: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(quantized, self.quantize_input(weight), bias)
+
+
+class _FakeQuantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+        rows = x.to(torch.bfloat16).flatten(0, -2).contiguous()
+        scale = per_tensor_amax_to_scale(rows.abs().amax())
+        return NVFP4Tensor.to_nvfp4(rows, per_tensor_scale=scale).dequantize(dtype).view(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None

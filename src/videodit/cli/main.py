@@ -1,0 +1,46 @@
+"""The `videodit` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from videodit.cli import bench, pack, train
+from videodit.core.errors import RunError, UserError
+from videodit.core.version import __version__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status is 2 for a user's mistake, and 1 for a run that could not go on."""
+    parser = argparse.ArgumentParser(
+        prog="videodit", description="Train video diffusion transformers in bf16 or NVFP4."
+    )
+    parser.add_argument("--version", action="version", version=f"videodit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (train, pack, bench):
+        summary = (module.__doc__ or "").strip()
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=summary,
+            description=summary,
+            epilog=f"examples:\n{module.EXAMPLES}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+
+    try:
+        options.run(options)
+    except UserError as error:
+        return _fail(f"error: {error}", 2)
+    except (RunError, OSError) as error:
+        return _fail(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. The same command resumes a run.", 128 + signal.SIGINT)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,82 @@
+"""Overrides to a checked Config. Torch is imported only once Hydra has accepted the keys."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from videodit.config.messages import explain_composition, explain_validation
+from videodit.config.overrides import quote_text
+from videodit.core.errors import UserError
+from videodit.core.nesting import flatten
+
+if TYPE_CHECKING:
+    from videodit.config.specs import Config
+
+_IN_WHEEL = Path(__file__).with_name("hydra")
+CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
+
+
+def compose(overrides: Sequence[str] = ()) -> "Config":
+    """The config of `python train.py OVERRIDES`, such as `["precision=nvfp4_qat", "seed=1"]`.
+
+    Raises `UserError` for anything that can be found wrong without reading data or weights.
+    """
+    if isinstance(overrides, str):
+        raise UserError(f"compose takes a list of overrides: use compose({overrides.split()})")
+    try:
+        composed = _hydra_compose([quote_text(override) for override in overrides])
+        _fill_from_variant(composed)
+        settings = _plain(composed, resolve=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(explain_composition(error, lambda: _known_keys(overrides))) from None
+
+    from videodit.config.specs import Config
+
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(explain_validation(error, flatten(settings))) from None
+
+
+def _hydra_compose(overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        return hydra.compose("train", overrides)
+
+
+def _fill_from_variant(config: DictConfig) -> None:
+    """Keys that are still `???` take the variant's values, so anything that the user set wins."""
+    model = config.model
+    model.variant = model.variant or ("nano" if model.pretrained is None else "pretrained")
+    presets = {
+        path.stem: path for path in (CONFIG_DIR / "model" / str(model.family)).glob("*.yaml")
+    }
+    if model.variant not in presets:
+        raise UserError(
+            f"model.variant={model.variant} does not exist for {model.family}: "
+            f"use one of {', '.join(sorted(presets))}"
+        )
+    current = flatten(_plain(config))
+    for key, value in flatten(_plain(OmegaConf.load(presets[model.variant]))).items():
+        if current.get(key) == "???":
+            OmegaConf.update(config, key, value)
+
+
+def _known_keys(overrides: Sequence[str]) -> list[str]:
+    """The groups, and the keys that exist under the user's choices among them."""
+    groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
+    choices = [override for override in overrides if override.partition("=")[0] in groups]
+    try:
+        return groups + list(flatten(_plain(_hydra_compose(choices))))
+    except HydraException:
+        return groups
+
+
+def _plain(config: Any, resolve: bool = False) -> dict[str, Any]:
+    container = OmegaConf.to_container(config, resolve=resolve, throw_on_missing=resolve)
+    return cast(dict[str, Any], container)

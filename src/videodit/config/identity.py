@@ -1,0 +1,38 @@
+"""What makes two configs the same run: the keys that affect training, and no others."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from videodit.config.specs import Config
+from videodit.core.nesting import flatten
+from videodit.core.paths import absolute
+
+# These change how fast the same batches arrive, or what validation looks at.
+_NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded"}
+
+
+def training_keys(config: Config) -> dict[str, Any]:
+    data = config.data.model_dump(mode="json", exclude=_NOT_TRAINING_DATA, exclude_defaults=True)
+    return flatten(
+        {
+            "seed": config.seed,
+            "model": config.model.identity(),
+            "task": config.task.identity(),
+            "method": config.method.identity(),
+            "precision": config.precision.identity(),
+            "data": data | {"global_batch_size": config.global_batch_size},
+            "optim": config.optim.model_dump(mode="json", exclude_defaults=True),
+            "trainer": {"max_steps": config.trainer.max_steps},
+        }
+    )
+
+
+def run_dir(config: Config) -> Path:
+    """`run.dir`, or a folder that the same command will find again."""
+    if config.run.dir is not None:
+        return config.run.dir
+    digest = hashlib.sha256(json.dumps(training_keys(config), sort_keys=True).encode()).hexdigest()
+    name = f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"
+    return Path(absolute("runs"), name)

@@ -1,0 +1,52 @@
+"""Hydra's and pydantic's complaints, reworded to name the key and the fix."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable
+
+from hydra.errors import MissingConfigException, OverrideParseException
+from pydantic import ValidationError
+
+_UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
+
+
+def explain_composition(error: Exception, known_keys: Callable[[], Iterable[str]]) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        return f"{group}={choice} does not exist: use one of {', '.join(error.options)}"
+    if isinstance(error, OverrideParseException):
+        return f"cannot read {error.override!r}: write key=value, and quote unusual characters"
+    if unknown := _UNKNOWN_KEY.search(str(error)):
+        return unknown_key(unknown[1], known_keys())
+    if "Ambiguous value" in str(error):
+        override = str(error).partition("\n")[0].partition("argument ")[2]
+        return f"{override} has several values: give one, or write a list as [a,b]"
+    return str(error).strip().partition("\n")[0]
+
+
+def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str:
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        # A union reports each of its types, as a last part of the location.
+        key = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p))
+        value, reason = problem["input"], problem["msg"].removeprefix("Value error, ")
+        if problem["type"] == "extra_forbidden":
+            lines[key] = unknown_key(key, set(known_keys) - {key})
+        elif problem["type"] == "missing":
+            lines[key] = f"{key} is missing: give it a value"
+        elif not isinstance(value, dict):
+            lines[key] = f"{key}={value} {reason.replace('Input should', 'should')}"
+        else:
+            lines[key] = reason if not key or reason.startswith(key) else f"{key}: {reason}"
+    return "\n".join(lines.values())
+
+
+def unknown_key(key: str, known_keys: Iterable[str]) -> str:
+    known = list(known_keys)
+    close = [k for k in known if k.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+    fix = f"did you mean {close[0]}?" if close else "`videodit train --cfg job` lists them all"
+    return f"{key} is not a setting: {fix}"
+
+
+def _names_a_type(part: object) -> bool:
+    return str(part).removeprefix("constrained-") in ("int", "float")

@@ -1,0 +1,26 @@
+"""Making overrides typed at a shell fit Hydra's grammar."""
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+# Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
+_TEXT_KEYS = {
+    "data.train",
+    "data.val",
+    "logger.entity",
+    "logger.name",
+    "logger.project",
+    "model.pretrained",
+    "precision.include",
+    "run.dir",
+    "validation.negative_prompt",
+}
+
+
+def quote_text(override: str) -> str:
+    """Quote the value of a text key, unless it is null, a list or quoted already."""
+    key, equals, value = override.partition("=")
+    enclosed = len(value) > 1 and value[0] + value[-1] in ("''", '""')
+    is_list = key.lstrip("+").startswith("data.") and value[:1] + value[-1:] == "[]"
+    if key.lstrip("+") not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
+        return override
+    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"

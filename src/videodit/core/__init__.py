@@ -1,0 +1,1 @@
+"""Types and maths that every other package shares."""

@@ -1,0 +1,53 @@
+"""Which device trains, and in which dtype."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from videodit.core.errors import UserError
+
+Accelerator = Literal["auto", "cpu", "cuda"]
+ComputeDtype = Literal["auto", "bf16", "fp32"]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where the arithmetic happens. Master weights are fp32 whatever `dtype` is."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def resolve(cls, accelerator: Accelerator, dtype: ComputeDtype) -> "Compute":
+        if accelerator == "cuda" and not torch.cuda.is_available():
+            raise UserError("PyTorch sees no CUDA GPU here: use the accelerator auto or cpu")
+        on_gpu = accelerator != "cpu" and torch.cuda.is_available()
+        device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        bf16 = dtype == "bf16" or (dtype == "auto" and has_bf16(device))
+        return cls(device, torch.bfloat16 if bf16 else torch.float32)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+    @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return f"cuda ({torch.cuda.get_device_name(self.device)})"
+        return f"cpu ({torch.get_num_threads()} threads)"
+
+    @property
+    def dtype_name(self) -> str:
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs on hardware instructions. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,9 @@
+"""Errors that the command line reports as a short message, without a traceback."""
+
+
+class UserError(ValueError):
+    """A mistake that the user can fix. The message names the key or file, and the fix."""
+
+
+class RunError(RuntimeError):
+    """A well-configured run that cannot go on, such as one whose loss is not finite."""

@@ -1,0 +1,70 @@
+"""Writing files so that a kill at any moment leaves the old state or the new one, never half."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_UNFINISHED = ".unfinished-"
+
+
+def cache_dir(purpose: str) -> Path:
+    """Where things that can be rebuilt are kept: $VIDEODIT_CACHE, or ~/.cache/videodit."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = Path(os.environ.get("VIDEODIT_CACHE") or Path(home, "videodit"), purpose).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path. The file or folder made there is flushed, then renamed to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = _scratch_name(path)
+    try:
+        yield scratch
+        for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
+            _flush(written)
+        if path.is_dir():
+            discard(path)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        _delete(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def discard(path: Path) -> None:
+    """Delete by way of a rename, so that a half-deleted folder never passes for a whole one."""
+    _delete(path.rename(_scratch_name(path)))
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear what a killed writer left. Only for a folder that no other process writes to."""
+    for leftover in list(folder.rglob(f"{_UNFINISHED}*")):
+        _delete(leftover)
+
+
+def _scratch_name(path: Path) -> Path:
+    return path.with_name(f"{_UNFINISHED}{uuid.uuid4().hex[:8]}-{path.name}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,34 @@
+"""Named tensors on disk. Always safetensors: nothing is pickled."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+
+def save_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    # safetensors makes its file private to the owner; give it the mode of any other new file.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file({name: t.contiguous() for name, t in tensors}, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"could not write {path}: {error}") from error
+    path.chmod(mode)
+
+
+def load_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    with safe_open(path, "pt") as file:
+        names = file.keys()
+        yield from ((name, file.get_tensor(name)) for name in names)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether the file is there, with every byte that its header promises."""
+    try:
+        with safe_open(path, "pt"):
+            return True
+    except (OSError, SafetensorError):
+        return False

@@ -1,0 +1,46 @@
+"""A transformer's folder as diffusers' `from_pretrained` reads it."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from videodit.core.tensor_files import save_tensors
+from videodit.models.family import Weights
+
+SHARD_BYTES = 5 * 10**9
+_STEM = "diffusion_pytorch_model"
+
+
+def write_model(folder: Path, model: Any, weights: Weights, shard_bytes: int = SHARD_BYTES) -> None:
+    """`model` gives only its config. The weights come apart, since a Plan may have to gather them."""
+    model.save_config(folder)
+    shards, total = [], 0
+    for number, shard in enumerate(_split(weights, shard_bytes)):
+        save_tensors(folder / f"{number}.safetensors", shard.items())
+        shards.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+
+    # The files' names hold their count, which is known only now.
+    weight_map = {}
+    for number, keys in enumerate(shards):
+        part = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
+        file = (folder / f"{number}.safetensors").rename(folder / f"{_STEM}{part}.safetensors")
+        weight_map |= dict.fromkeys(keys, file.name)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / f"{_STEM}.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _split(weights: Weights, limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in weights:
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
+    yield shard

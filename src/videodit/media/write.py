@@ -1,0 +1,44 @@
+"""Writing videos that any player and browser opens."""
+
+import io
+from fractions import Fraction
+from pathlib import Path
+
+import av
+from av.video.reformatter import ColorRange, Colorspace, Interpolation
+from PIL import Image
+from torch import Tensor
+
+from videodit.core.storage import atomic
+
+_BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer function
+
+
+def write_mp4(path: Path, pixels: Tensor, fps: float) -> None:
+    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, nearly lossless, tagged BT.709."""
+    with atomic(path) as scratch, av.open(scratch, "w", format="mp4") as container:
+        rate = Fraction(fps).limit_denominator(1001)
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "12"})
+        stream.height, stream.width = pixels.shape[1:3]
+        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
+        codec.color_range = ColorRange.MPEG
+        codec.thread_count = 1  # x264's bytes depend on the number of threads
+        for picture in pixels.cpu().contiguous().numpy():
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND,
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+
+
+def encode_gif(pixels: Tensor, fps: float) -> bytes:
+    """pixels: [T, H, W, 3], uint8 RGB."""
+    first, *rest = (Image.fromarray(picture) for picture in pixels.cpu().numpy())
+    buffer = io.BytesIO()
+    first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
+    return buffer.getvalue()

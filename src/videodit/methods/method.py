@@ -1,0 +1,37 @@
+"""The Method seam: which models take part, which of them learn at a step, and from what loss."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from videodit.core.batch import Batch
+from videodit.core.spec import Component
+from videodit.models.denoiser import Denoiser
+from videodit.tasks.task import Task
+
+STUDENT = "student"
+"""The role that is validated and exported. Every method has it."""
+
+
+@dataclass(frozen=True)
+class Role:
+    trains: bool
+    quantized: bool
+
+
+class Method(Component):
+    def roles(self) -> dict[str, Role]:
+        """Each role gets a denoiser of its own and, if it trains, an optimizer."""
+        return {STUDENT: Role(trains=True, quantized=True)}
+
+    def updates(self, step: int) -> Sequence[str]:
+        """The roles whose optimizers step at this step, in order."""
+        return [STUDENT]
+
+    @abstractmethod
+    def loss(
+        self, role: str, denoisers: Mapping[str, Denoiser], task: Task, batch: Batch
+    ) -> Tensor:
+        """The mean over one micro-batch. The Plan calls `backward`; draw only from `batch.slots`."""

@@ -1,0 +1,1 @@
+"""Model families. A family is a folder here and a YAML in `configs/hydra/model`."""

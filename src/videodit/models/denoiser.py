@@ -1,0 +1,44 @@
+"""The denoiser that training, validation and export all share."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor, nn
+
+from videodit.core.batch import Conditions, Latents
+from videodit.core.device import Compute
+from videodit.models.family import Family
+from videodit.quant.recipe import Prepared
+
+
+class Denoiser(nn.Module):
+    """A family's experts under one precision. Each is a child named after its diffusers subfolder."""
+
+    def __init__(self, family: Family, compute: Compute) -> None:
+        super().__init__()
+        self.family, self.compute = family, compute
+        self.windows = family.experts()
+        self.prepared: dict[str, Prepared] = {}
+
+    def add_expert(self, name: str, model: nn.Module, prepared: Prepared) -> None:
+        self.add_module(name, model)
+        self.prepared[name] = prepared
+
+    def expert_at(self, sigma: float) -> str:
+        return next(name for name, (lowest, _) in self.windows.items() if sigma >= lowest)
+
+    def forward(
+        self, expert: str, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        """The velocity, in fp32."""
+        with self.compute.autocast():
+            velocity = self.family.velocity(self.get_submodule(expert), latents, sigma, conditions)
+        return {modality: v.float() for modality, v in velocity.items()}
+
+    @contextmanager
+    def quantizing(self, enabled: bool) -> Iterator[None]:
+        """Keep it open over the backward pass too, where checkpointed blocks run again."""
+        with ExitStack() as stack:
+            for prepared in self.prepared.values():
+                stack.enter_context(prepared.quantizing(enabled))
+            yield

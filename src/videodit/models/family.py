@@ -1,0 +1,87 @@
+"""The Family seam: everything that differs between Wan and another video model."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from torch import Tensor, nn
+
+from videodit.core.batch import Conditions, Latents
+from videodit.core.device import Compute
+from videodit.core.shapes import ClipShape, Geometry
+from videodit.core.spec import Component
+
+Weights = Iterable[tuple[str, Tensor]]
+"""Named tensors, one at a time, so that no whole second copy of a model is ever held."""
+
+SigmaWindow = tuple[float, float]
+"""The lowest and highest shifted sigma that a denoiser serves."""
+
+
+class Codec(Protocol):
+    """Between video [B, 3, T, H, W] in [-1, 1] and normalised fp32 latents [B, C, t, h, w]."""
+
+    def encode(self, video: Tensor) -> Tensor: ...
+
+    def decode(self, latents: Tensor) -> Tensor: ...
+
+
+class TextEncoder(Protocol):
+    def encode(self, caption: str) -> Conditions:
+        """The caption's tensors, with a batch size of 1."""
+
+
+@dataclass(frozen=True)
+class Encoders:
+    """Frozen, and no part of a checkpoint."""
+
+    codec: Codec
+    text: TextEncoder
+
+
+class Family(Component):
+    """Describes a model and builds its parts. It holds no weights itself."""
+
+    block_linears: ClassVar[str]
+    """A regular expression for the layers that a precision quantizes by default."""
+
+    family: str
+    variant: str
+    pretrained: str | None
+
+    @abstractmethod
+    def geometry(self) -> Geometry:
+        """Reads no weights, so this is also where a bad `pretrained` is refused."""
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """Lines for the banner."""
+
+    def experts(self) -> dict[str, SigmaWindow]:
+        """The denoising networks by their diffusers subfolder, from the noisiest window down."""
+        return {"transformer": (0.0, 1.0)}
+
+    @abstractmethod
+    def build(self, expert: str) -> nn.Module:
+        """The diffusers model, with parameters on the meta device and real buffers."""
+
+    @abstractmethod
+    def initial_weights(self, expert: str, seed: int) -> Weights: ...
+
+    @abstractmethod
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        """The units of activation checkpointing and sharding."""
+
+    @abstractmethod
+    def load_encoders(self, compute: Compute) -> Encoders: ...
+
+    @abstractmethod
+    def velocity(
+        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        """The predicted noise minus data. sigma: fp32 [B], or [B, tokens]; 1 is pure noise."""
+
+    @abstractmethod
+    def forward_flops(self, shape: ClipShape) -> int:
+        """Of the blocks' matrix products, for one clip."""

@@ -1,0 +1,117 @@
+"""A codec and a text encoder that are formulas, so that the `nano` variants need no download."""
+
+import functools
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Conditions
+from videodit.core.seeding import generator
+
+CHANNELS = 32
+FRAMES_PER_LATENT = 4
+PIXELS_PER_LATENT = 8
+TEXT_TOKENS = 16
+TEXT_WIDTH = 64
+
+
+class CosineCodec:
+    """Keeps, for each 4x8x8 patch, the frequency bands in which natural video has most energy.
+
+    Like Wan's VAE it is causal: the first frame is encoded alone, as a still. The spatial bands are
+    cut from a DCT of the whole frame, so what is lost shows as blur rather than as block edges.
+    """
+
+    def __init__(self) -> None:
+        self._still, self._moving = _strongest_bands(motion=0.0), _strongest_bands(motion=0.5)
+
+    def encode(self, video: Tensor) -> Tensor:
+        first = video[:, :, :1].expand(-1, -1, FRAMES_PER_LATENT - 1, -1, -1)
+        bands = _analyse(torch.cat([first, video], dim=2))
+        parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
+        return torch.cat([part[:, kept] / std.to(part) for (kept, std), part in parts], dim=2)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        count = 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2
+        bands = latents.new_zeros(len(latents), count, *latents.shape[2:])
+        for (kept, std), frames in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:
+            bands[:, kept, frames] = latents[:, :, frames] * std.to(latents)
+        return _synthesise(bands)[:, :, FRAMES_PER_LATENT - 1 :].clamp(-1, 1)
+
+
+class HashedText:
+    """A fixed random vector for each word; words beyond the last token wrap around and add up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def encode(self, caption: str) -> Conditions:
+        text = torch.zeros(1, TEXT_TOKENS, TEXT_WIDTH)
+        for position, word in enumerate(re.findall(r"\w+", caption.lower())):
+            text[0, position % TEXT_TOKENS] += torch.randn(TEXT_WIDTH, generator=generator(word))
+        return {"text": text.to(self._device)}
+
+
+def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:
+    """The kept bands' numbers [C] and expected standard deviations [C, 1, 1, 1].
+
+    The model of video is the usual one, and the same for every clip: amplitude falls with spatial
+    and temporal frequency, and colour varies less than brightness.
+    """
+    sizes = (3, FRAMES_PER_LATENT, PIXELS_PER_LATENT, PIXELS_PER_LATENT)
+    colour, time, row, column = torch.meshgrid(
+        *(torch.arange(size, dtype=torch.float64) for size in sizes), indexing="ij"
+    )
+    frequency = (row**2 + column**2).sqrt()
+    temporal = motion / time.clamp(min=1) ** 0.8 * (frequency + 0.05).clamp(max=1) ** 0.35
+    chroma = 0.2 * 0.6 ** (colour - 1) * 0.5 ** time.clamp(max=1) / (1 + frequency) ** 0.3
+    std = 0.8 / (1 + 4 * frequency) ** 1.2
+    std = (std * temporal.where(time > 0, 1) * chroma.where(colour > 0, 1)).flatten().float()
+    kept = std.argsort(descending=True, stable=True)[:CHANNELS]
+    return kept, std[kept].view(-1, 1, 1, 1)
+
+
+def _analyse(video: Tensor) -> Tensor:
+    """[B, 3, 4t, 8h, 8w] to [B, 768, t, h, w]: orthogonal, with a flat patch's value as its mean."""
+    colours, times, rows, columns = _bases(video.shape[3], video.shape[4], video.device)
+    x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
+    x = x.unflatten(4, (PIXELS_PER_LATENT, -1)).unflatten(3, (PIXELS_PER_LATENT, -1))
+    x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, FRAMES_PER_LATENT)))
+    return x.flatten(1, 4) / _GAIN
+
+
+def _synthesise(bands: Tensor) -> Tensor:
+    side = PIXELS_PER_LATENT
+    colours, times, rows, columns = _bases(
+        side * bands.shape[3], side * bands.shape[4], bands.device
+    )
+    x = (bands * _GAIN).unflatten(1, (3, FRAMES_PER_LATENT, side, side))
+    x = torch.einsum("kj,bckuvthw->bctjuhvw", times, x).flatten(6, 7).flatten(4, 5).flatten(2, 3)
+    return rows.T @ torch.einsum("dc,bdthw->bcthw", colours, x) @ columns
+
+
+_GAIN = math.sqrt(FRAMES_PER_LATENT) * PIXELS_PER_LATENT
+
+
+@functools.lru_cache(maxsize=8)
+def _bases(height: int, width: int, device: torch.device) -> list[Tensor]:
+    matrices = _dct(3), _dct(FRAMES_PER_LATENT), _subbands(height), _subbands(width)
+    return [matrix.to(device, torch.float32) for matrix in matrices]
+
+
+def _subbands(size: int) -> Tensor:
+    """Split a line's spectrum into 8 bands, and turn each back into a line an eighth as long."""
+    bands = _dct(size).chunk(PIXELS_PER_LATENT)
+    back = _dct(size // PIXELS_PER_LATENT).T
+    # Decimation mirrors the odd bands.
+    return torch.cat([back @ (band.flip(0) if n % 2 else band) for n, band in enumerate(bands)])
+
+
+def _dct(size: int) -> Tensor:
+    """The orthonormal DCT-II matrix: a row for each frequency."""
+    n = torch.arange(size, dtype=torch.float64)
+    matrix = torch.cos(math.pi / size * n[:, None] * (n + 0.5)) * math.sqrt(2 / size)
+    matrix[0] /= math.sqrt(2)
+    return matrix

@@ -1,0 +1,47 @@
+"""Wan's attention layers, routed through the shared projections and the one attention function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from videodit.models.attention import attention
+from videodit.quant.linear import project
+
+
+class WanAttentionProcessor:
+    """Computes what diffusers' processor does for a text-to-video model."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        if encoder_hidden_states is None:
+            q, k, v = project(hidden_states, attn.to_q, attn.to_k, attn.to_v)
+        else:
+            q = attn.to_q(hidden_states)
+            k, v = project(encoder_hidden_states, attn.to_k, attn.to_v)
+        # Wan normalises q and k across all heads, before they are split.
+        q, k = _normalise(q, attn.norm_q), _normalise(k, attn.norm_k)
+        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (q, k, v))
+        if rotary_emb is not None:
+            cos, sin = rotary_emb  # [1, tokens, 1, head width], each angle stored twice
+            turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
+            q, k = _rotate(q, turn), _rotate(k, turn)
+        return attn.to_out[0](attention(q, k, v, attention_mask).flatten(2))
+
+
+def _normalise(x: Tensor, norm: nn.RMSNorm) -> Tensor:
+    """Given a bf16 input and an fp32 master weight, `rms_norm` warns and takes a slow path."""
+    return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
+
+
+def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+    """Rotary embedding in fp32: each pair of neighbours is a complex number."""
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turn).flatten(-2).to(x.dtype)

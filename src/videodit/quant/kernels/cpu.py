@@ -1,0 +1,92 @@
+"""The fused CPU kernel: `nvfp4_cpu.cpp`, compiled on first use so that installing needs no compiler."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from videodit.core.storage import atomic, cache_dir
+from videodit.quant.kernels.reference import Kernel
+from videodit.quant.nvfp4 import Operand
+
+_SOURCE = Path(__file__).with_name("nvfp4_cpu.cpp")
+_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"]
+_NATIVE = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
+# With fewer rows in each sample, one GEMM for the whole batch beats one for each sample.
+_ROWS_WORTH_A_GEMM = 64
+
+
+class CpuKernel(Kernel):
+    def __init__(self) -> None:
+        try:
+            library, name = _build([*_NATIVE, "-fopenmp"]), "fused C++"
+        except (subprocess.CalledProcessError, OSError):  # Apple's clang has no OpenMP
+            library, name = _build(_NATIVE), "fused C++ on one thread (no OpenMP)"
+        super().__init__(name)
+        pointer, flag, size = ctypes.c_void_p, ctypes.c_bool, ctypes.c_int64
+        self._quantize = library.nvfp4_operand
+        self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, size, size, ctypes.c_int]
+        self._quantize.restype = None
+
+    def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16 if compute_dtype == torch.bfloat16 else torch.float32
+
+    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+        samples, rows, width = x.shape
+        values = torch.empty_like(x, dtype=dtype)
+        global_scale = x.new_empty(samples, dtype=torch.float32)
+        self._quantize(
+            x.data_ptr(),
+            x.dtype == torch.bfloat16,
+            values.data_ptr(),
+            dtype == torch.bfloat16,
+            global_scale.data_ptr(),
+            samples,
+            rows * width,
+            torch.get_num_threads(),
+        )
+        return Operand(values, global_scale)
+
+    def matmul(
+        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        samples, rows, _ = x.values.shape
+        if x.values.dtype != dtype or (samples > 1 and rows < _ROWS_WORTH_A_GEMM):
+            return super().matmul(x, weight, bias, dtype)
+        # The CPU has no bf16 GEMM with an fp32 result, but addmm applies `alpha` and the bias to its
+        # fp32 accumulator, so it too rounds only once.
+        transposed = weight.values[0].T
+        y = x.values.new_empty(samples, rows, transposed.shape[1])
+        offset = y.new_zeros(()) if bias is None else bias.to(dtype)
+        for sample, alpha in enumerate((x.global_scale * weight.global_scale).tolist()):
+            if not 2.0**-100 < alpha < 2.0**100:  # at alpha = 0 BLAS skips the product, NaNs too
+                return super().matmul(x, weight, bias, dtype)
+            torch.addmm(offset, x.values[sample], transposed, alpha=alpha, out=y[sample])
+        return y
+
+
+def _build(flags: list[str]) -> ctypes.CDLL:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise RuntimeError(f"no C++ compiler `{compiler[0]}` (install g++, or set CXX)")
+    command = [*compiler, *_FLAGS, *flags]
+    # The predefined macros name the compiler and this processor's features, so the unlike nodes of
+    # a cluster can share one cache.
+    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+    key = hashlib.sha256(" ".join(command).encode() + macros + _SOURCE.read_bytes()).hexdigest()
+    library = cache_dir("kernels") / f"nvfp4-{key[:16]}.so"
+    if not library.exists():
+        with atomic(library) as scratch:
+            _run([*command, str(_SOURCE), "-o", str(scratch)])
+    return ctypes.CDLL(str(library))
+
+
+def _run(command: list[str]) -> bytes:
+    return subprocess.run(command, check=True, capture_output=True).stdout

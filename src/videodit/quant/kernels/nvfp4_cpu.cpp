@@ -1,0 +1,126 @@
+// The NVFP4 quantizer of ../nvfp4.py in two passes over memory: amax, then everything else.
+//
+// The loops are branch-free so that the compiler vectorises them for the processor at hand.
+// Magnitudes are compared as integers: the order is the same, and NaN sorts above inf.
+// Bit-for-bit results need -ffp-contract=off, and no -ffast-math.
+
+#include <stdint.h>
+#include <string.h>
+
+namespace {
+
+constexpr int kBlock = 16;
+constexpr int kTileBlocks = 64;              // a tile's scratch arrays stay in the L1 cache
+constexpr int kTile = kBlock * kTileBlocks;
+constexpr int64_t kParallelFrom = 1 << 14;   // elements; fewer are not worth waking a thread
+constexpr int32_t kMagnitude = 0x7FFFFFFF;
+constexpr int32_t kExponent = 0x7F800000;    // also the bits of inf
+constexpr int32_t kNaN = 0x7FC00000;
+constexpr int32_t kBf16Overflow = 0x7F7F8000;  // the least magnitude that rounds to inf in bf16
+
+using bf16 = uint16_t;
+
+inline float as_float(int32_t bits) { float x; memcpy(&x, &bits, 4); return x; }
+inline int32_t as_int(float x) { int32_t bits; memcpy(&bits, &x, 4); return bits; }
+inline int32_t imin(int32_t a, int32_t b) { return a < b ? a : b; }
+inline int32_t imax(int32_t a, int32_t b) { return a > b ? a : b; }
+
+inline int32_t load(float x) { return as_int(x); }
+inline int32_t load(bf16 x) { return static_cast<int32_t>(static_cast<uint32_t>(x) << 16); }
+inline void store(float& to, int32_t bits) { to = as_float(bits); }
+inline void store(bf16& to, int32_t bits) { to = static_cast<uint32_t>(bits) >> 16; }
+
+inline int32_t round_to_bf16(int32_t magnitude) {
+  uint32_t bits = magnitude;
+  return (bits + 0x7FFF + ((bits >> 16) & 1)) & 0x7FFF0000;
+}
+
+// Round to a small float format, ties to even, saturating. Adding a number whose last place is the
+// format's spacing makes the processor do the rounding.
+inline float round_to_grid(float magnitude, float largest, float smallest_normal, int mantissa_bits) {
+  int32_t bits = imin(as_int(magnitude) & kMagnitude, as_int(largest));
+  int32_t binade = imax(bits & kExponent, as_int(smallest_normal));
+  float magic = as_float(binade + ((23 - mantissa_bits) << 23));
+  return (as_float(bits) + magic) - magic;
+}
+
+template <typename In>
+int32_t finite_max(const In* x, int count) {
+  int32_t most = 0;
+  for (int i = 0; i < count; ++i) {
+    int32_t magnitude = load(x[i]) & kMagnitude;
+    most = imax(most, magnitude & -static_cast<int32_t>(magnitude < kBf16Overflow));
+  }
+  return most;
+}
+
+template <typename In, typename Out>
+void quantize_tile(const In* __restrict x, Out* __restrict out, int blocks, float encode) {
+  // Halving four times finds the block maxima with whole vectors, unlike a reduction per block.
+  alignas(64) int32_t a[kTile / 2], b[kTile / 4];
+  for (int i = 0; i < blocks * 8; ++i)
+    a[i] = imax(load(x[2 * i]) & kMagnitude, load(x[2 * i + 1]) & kMagnitude);
+  for (int i = 0; i < blocks * 4; ++i) b[i] = imax(a[2 * i], a[2 * i + 1]);
+  for (int i = 0; i < blocks * 2; ++i) a[i] = imax(b[2 * i], b[2 * i + 1]);
+  for (int i = 0; i < blocks; ++i) b[i] = imax(a[2 * i], a[2 * i + 1]);
+
+  // A scale of 0 or NaN decides its block's values alone, whatever its inverse does to the codes.
+  alignas(64) float scales[kTileBlocks], inverses[kTileBlocks];
+  const float decode = 1.0f / encode;
+  for (int i = 0; i < blocks; ++i) {
+    float wanted = encode * (as_float(round_to_bf16(b[i])) * (1.0f / 6.0f));
+    float scale = round_to_grid(wanted, 448.0f, 0x1p-6f, 3);
+    inverses[i] = 1.0f / (scale * decode);
+    scales[i] = as_float(imax(as_int(scale), b[i] < kBf16Overflow ? 0 : kNaN));
+  }
+
+  for (int i = 0; i < blocks; ++i) {
+    const float scale = scales[i], inverse = inverses[i];
+#pragma omp simd simdlen(16)
+    for (int j = 0; j < kBlock; ++j) {
+      int32_t bits = load(x[i * kBlock + j]);
+      int32_t magnitude = sizeof(In) == 2 ? bits & kMagnitude : round_to_bf16(bits & kMagnitude);
+      float value = round_to_grid(as_float(magnitude) * inverse, 6.0f, 1.0f, 1) * scale;
+      float with_sign = as_float(as_int(value) | (bits & ~kMagnitude));
+      store(out[i * kBlock + j], as_int(with_sign + 0.0f));  // -0 becomes 0
+    }
+  }
+}
+
+template <typename In, typename Out>
+float quantize_sample(const In* x, Out* out, int64_t size, int threads) {
+  const int64_t tiles = (size + kTile - 1) / kTile;
+  auto length = [&](int64_t tile) { return tile + 1 < tiles ? kTile : int(size - tile * kTile); };
+  int32_t amax = 0;
+  auto encode_scale = [&] {
+    float scale = 2688.0f / as_float(round_to_bf16(amax));
+    return scale < 0x1p116f ? scale : 0x1p116f;
+  };
+#pragma omp parallel num_threads(threads) if (size >= kParallelFrom)
+  {
+#pragma omp for schedule(static) reduction(max : amax)
+    for (int64_t t = 0; t < tiles; ++t) amax = imax(amax, finite_max(x + t * kTile, length(t)));
+    const float encode = encode_scale();
+#pragma omp for schedule(static) nowait
+    for (int64_t t = 0; t < tiles; ++t)
+      quantize_tile(x + t * kTile, out + t * kTile, length(t) / kBlock, encode);
+  }
+  return 1.0f / encode_scale();
+}
+
+template <typename In, typename Out>
+void quantize(const void* x, void* out, float* decode, int64_t samples, int64_t size, int threads) {
+  for (int64_t s = 0; s < samples; ++s)
+    decode[s] = quantize_sample(static_cast<const In*>(x) + s * size,
+                                static_cast<Out*>(out) + s * size, size, threads);
+}
+
+}  // namespace
+
+// x, out: [samples, size], each fp32 or bf16; decode: [samples].
+extern "C" void nvfp4_operand(const void* x, bool x_is_bf16, void* out, bool out_is_bf16,
+                              float* decode, int64_t samples, int64_t size, int threads) {
+  auto run = x_is_bf16 ? (out_is_bf16 ? quantize<bf16, bf16> : quantize<bf16, float>)
+                       : (out_is_bf16 ? quantize<float, bf16> : quantize<float, float>);
+  run(x, out, decode, samples, size, threads);
+}

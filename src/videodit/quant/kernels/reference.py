@@ -1,0 +1,32 @@
+"""The plain PyTorch kernel, which runs anywhere and which the fused ones refine."""
+
+import torch
+from torch import Tensor
+
+from videodit.quant.nvfp4 import Operand, reference_operand
+
+
+class Kernel:
+    """Quantizes operands and multiplies them as FP4 hardware does, up to summation order."""
+
+    def __init__(self, name: str = "plain PyTorch") -> None:
+        self.name = name
+
+    def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        """bf16 and fp32 both hold an operand exactly, so this affects only speed."""
+        return torch.float32
+
+    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+        """x: [samples, rows, K], contiguous fp32 or bf16, with K a multiple of 16."""
+        return reference_operand(x, dtype)
+
+    def matmul(
+        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """[samples, rows, N]: accumulate in fp32, apply the global scales last, round once."""
+        with torch.autocast(x.values.device.type, enabled=False):
+            y = x.values.float() @ weight.values[0].float().T
+        y *= (x.global_scale * weight.global_scale).view(-1, 1, 1)
+        if bias is not None:
+            y += bias.to(dtype)
+        return y.to(dtype)

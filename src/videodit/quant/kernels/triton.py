@@ -1,0 +1,163 @@
+"""The fused GPU kernel, in Triton, for compute capability 8.0 and up.
+
+All rounding is done by hand on fp32 bits: sm_80 has no E4M3 cast, only sm_100 has an E2M1 one, and
+Triton's interpreter, which checks these kernels without a GPU, gets narrowing casts wrong.
+Divisions are `div_rn`, since `/` compiles to an approximation.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from videodit.quant.kernels.reference import Kernel
+from videodit.quant.nvfp4 import BLOCK, Operand
+
+AMAX_TILE = 8192  # elements that a program reads at a time
+AMAX_PARTS = 512  # the most programs that share a sample's amax
+TILE_BLOCKS = 256  # blocks that a program quantizes
+RESCALE_ROWS, RESCALE_COLUMNS = 8, 512
+
+_MAGNITUDE = tl.constexpr(0x7FFFFFFF)
+_EXPONENT = tl.constexpr(0x7F800000)  # also the bits of inf
+_NAN = tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _bf16_magnitude(x: tl.tensor) -> tl.tensor:
+    """The bits of |x| rounded to bf16. A NaN counts as inf, so that rounding cannot wrap it."""
+    bits = tl.minimum(_bits(x) & _MAGNITUDE, _EXPONENT)
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) & 0x7FFF0000
+
+
+@triton.jit
+def _round_to_grid(
+    x: tl.tensor, largest: tl.constexpr, least_exponent: tl.constexpr, mantissa_bits: tl.constexpr
+) -> tl.tensor:
+    """Ties to even, saturating: add and subtract a number whose last place is the grid's spacing."""
+    x = tl.where(x < largest, x, largest)
+    binade = tl.maximum(_bits(x) & _EXPONENT, (127 + least_exponent) << 23)
+    magic = _float(binade + ((23 - mantissa_bits) << 23))
+    return (x + magic) - magic
+
+
+@triton.jit
+def amax_kernel(
+    x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
+):  # fmt: skip
+    """Each program's largest finite magnitude. Unlike an atomic max, it needs no zeroing launch."""
+    sample, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    x_ptr += sample.to(tl.int64) * size
+    most = tl.zeros([TILE], tl.int32)
+    start = part.to(tl.int64) * TILE
+    while start < size:
+        offsets = start + tl.arange(0, TILE)
+        bits = _bf16_magnitude(tl.load(x_ptr + offsets, offsets < size, 0.0).to(tl.float32))
+        most = tl.maximum(most, tl.where(bits < _EXPONENT, bits, 0))
+        start += parts * TILE
+    tl.store(partial_ptr + tl.program_id(0), _float(tl.max(most, axis=0)))
+
+
+@triton.jit
+def operand_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
+    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(size, BLOCKS * 16)
+    sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    part = tl.arange(0, PARTS)
+    amax = tl.max(tl.load(partial_ptr + sample * parts + part, part < parts, 0.0), axis=0)
+    encode = tl.minimum(tl.div_rn(2688.0, tl.maximum(amax, 2.0**-110)), 2.0**116)
+    decode = tl.div_rn(1.0, encode)
+    if tile == 0:
+        tl.store(decode_ptr + sample, decode)
+
+    start = tile.to(tl.int64) * (BLOCKS * 16)
+    offsets = tl.arange(0, BLOCKS)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    inside = start + offsets < size
+    start += sample.to(tl.int64) * size
+    x = tl.load(x_ptr + start + offsets, inside, 0.0).to(tl.float32)
+    magnitude = _bf16_magnitude(x)
+    block_max = tl.max(magnitude, axis=1, keep_dims=True)
+
+    scale = _round_to_grid(encode * (_float(block_max) * (1.0 / 6.0)), 448.0, -6, 3)
+    inverse = tl.div_rn(1.0, tl.where(scale > 0, scale * decode, 1.0))
+    value = _bits(_round_to_grid(_float(magnitude) * inverse, 6.0, 0, 1) * scale)
+    value = tl.where(value == 0, 0, value | (_bits(x) & ~_MAGNITUDE))
+    value = tl.where(block_max < _EXPONENT, value, _NAN)
+    tl.store(out_ptr + start + offsets, _float(value), inside)  # exact in bf16
+
+
+@triton.jit
+def rescale_kernel(
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, bias_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor, weight_scale_ptr: tl.tensor,
+    rows: tl.tensor, rows_per_sample: tl.tensor, columns: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The GEMM's fp32 sums times the global scales, plus the bias, rounded once."""
+    across = tl.cdiv(columns, COLUMNS)
+    row = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    offsets = row.to(tl.int64) * columns + column
+    inside = (row < rows) & (column < columns)
+    alpha = tl.load(x_scale_ptr + row // rows_per_sample, row < rows) * tl.load(weight_scale_ptr)
+    y = tl.load(sums_ptr + offsets, inside) * alpha
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + column, column < columns)
+        y += bias.to(out_ptr.dtype.element_ty).to(tl.float32)
+    tl.store(out_ptr + offsets, y, inside)
+
+
+class TritonKernel(Kernel):
+    def __init__(self) -> None:
+        super().__init__("fused Triton")
+
+    def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        return torch.bfloat16
+
+    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+        samples, rows, width = x.shape
+        size = rows * width
+        parts = min(-(-size // AMAX_TILE), AMAX_PARTS)
+        tiles = -(-size // (TILE_BLOCKS * BLOCK))
+        values = torch.empty_like(x, dtype=dtype)
+        partial = x.new_empty(samples * parts, dtype=torch.float32)
+        global_scale = x.new_empty(samples, dtype=torch.float32)
+        with torch.cuda.device_of(x):
+            amax_kernel[(samples * parts,)](x, partial, size, parts, AMAX_TILE, num_warps=8)
+            operand_kernel[(samples * tiles,)](
+                x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS
+            )
+        return Operand(values, global_scale)
+
+    def matmul(
+        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        sums = torch.mm(x.values.flatten(0, 1), weight.values[0].T, out_dtype=torch.float32)
+        return rescale(sums, x.global_scale, weight.global_scale, bias, dtype)
+
+
+def rescale(
+    sums: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """sums: [samples * rows, N]; the result is [samples, rows, N]."""
+    (rows, columns), samples = sums.shape, len(x_scale)
+    y = sums.new_empty(samples, rows // samples, columns, dtype=dtype)
+    programs = -(-rows // RESCALE_ROWS) * -(-columns // RESCALE_COLUMNS)
+    with torch.cuda.device_of(sums):
+        rescale_kernel[(programs,)](
+            sums, y, bias, x_scale, weight_scale, rows, rows // samples, columns,
+            RESCALE_ROWS, RESCALE_COLUMNS,
+        )  # fmt: skip
+    return y

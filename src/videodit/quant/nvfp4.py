@@ -1,0 +1,99 @@
+"""The NVFP4 format, in plain PyTorch. This file is the definition that the kernels must equal.
+
+A value is `code * block scale * global scale`: an E2M1 code, one E4M3 scale for 16 neighbours along
+the last axis, and one fp32 scale. The order of the fp32 operations is that of flashinfer's reference
+quantizer. It matters, because bf16 inputs often land exactly between two codes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from videodit.core.errors import UserError
+
+BLOCK = 16
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+# Up to here the smallest block scale (2^-9) over the encode scale is a normal fp32 number. Only
+# tensors with an amax below 3e-32, all-zero ones among them, reach it.
+MAX_ENCODE_SCALE = 2.0**116
+
+
+@dataclass(frozen=True)
+class NVFP4Tensor:
+    """A packed tensor of shape [..., K]."""
+
+    codes: Tensor
+    """uint8 [..., K/2]; the even element is in the low nibble, and bit 3 is the sign."""
+    scales: Tensor
+    """float8_e4m3fn [..., K/16], row-major. NaN marks a block that held an inf or a NaN."""
+    global_scale: Tensor
+    """The fp32 decode scale, a scalar."""
+
+    def dequantize(self) -> Tensor:
+        """The fp32 values."""
+        magnitudes = torch.tensor(E2M1_VALUES, device=self.codes.device)
+        nibbles = torch.stack([self.codes & 0xF, self.codes >> 4], dim=-1).flatten(-2)
+        blocks = torch.cat([magnitudes, -magnitudes])[nibbles.int()].unflatten(-1, (-1, BLOCK))
+        return (blocks * self.scales.float()[..., None]).flatten(-2) * self.global_scale
+
+
+class Operand(NamedTuple):
+    """A quantized tensor as an ordinary GEMM takes it, with one global scale for each sample."""
+
+    values: Tensor
+    """[samples, rows, K]: code times block scale, which bf16 holds exactly."""
+    global_scale: Tensor
+    """[samples]: fp32 decode scales, to be applied after the GEMM."""
+
+
+def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
+    """Round `x` to bf16, then quantize it along its last axis under one global scale."""
+    if not x.is_floating_point() or x.numel() == 0 or x.ndim == 0 or x.shape[-1] % BLOCK:
+        raise UserError(
+            f"NVFP4 needs a non-empty floating-point tensor whose last axis is a multiple of "
+            f"{BLOCK}, not {x.dtype} of shape {tuple(x.shape)}"
+        )
+    elements, scales, global_scale = _quantize(x.detach().reshape(1, -1, x.shape[-1]))
+    elements = elements.reshape(x.shape)
+    index = torch.bucketize(elements.abs(), torch.tensor(E2M1_VALUES, device=x.device))
+    nibbles = (index + 8 * (elements < 0)).to(torch.uint8)
+    return NVFP4Tensor(
+        codes=nibbles[..., 0::2] | (nibbles[..., 1::2] << 4),
+        scales=scales.reshape(*x.shape[:-1], -1).to(torch.float8_e4m3fn),
+        global_scale=global_scale[0],
+    )
+
+
+def reference_operand(x: Tensor, dtype: torch.dtype) -> Operand:
+    """x: [samples, rows, K]."""
+    elements, scales, global_scale = _quantize(x)
+    return Operand((elements * scales).reshape(x.shape).to(dtype), global_scale)
+
+
+def _quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """E2M1 values [samples, blocks, 16], scales [samples, blocks, 1], decode scales [samples]."""
+    blocks = x.to(torch.bfloat16).float().reshape(len(x), -1, BLOCK)
+    magnitudes = blocks.abs()
+    block_max = magnitudes.amax(dim=2, keepdim=True)
+    # Counting an inf would shrink the encode scale until every other value became zero.
+    amax = magnitudes.nan_to_num(nan=0.0, posinf=0.0).amax(dim=(1, 2), keepdim=True)
+
+    # `number / tensor` would multiply by a reciprocal, which differs in the last bit.
+    encode = (torch.full_like(amax, E4M3_MAX * E2M1_MAX) / amax).clamp(max=MAX_ENCODE_SCALE)
+    decode = encode.reciprocal()
+    scales = (encode * (block_max * (1 / E2M1_MAX))).clamp(max=E4M3_MAX)
+    scales = torch.where(block_max.isfinite(), scales.to(torch.float8_e4m3fn).float(), torch.nan)
+
+    scaled = torch.where(scales > 0, blocks * (scales * decode).reciprocal(), 0.0)
+    return _round_to_e2m1(scaled), scales, decode.flatten()
+
+
+def _round_to_e2m1(x: Tensor) -> Tensor:
+    """To the nearest code, ties to the even one, saturating at 6. Adding 0 turns -0 into 0."""
+    x = x.clamp(-E2M1_MAX, E2M1_MAX)
+    spacing = (x.abs() / 2).floor().clamp(0.5, 2.0)  # 0.5 below 2, 1 below 4, then 2
+    return (x / spacing).round() * spacing + 0.0

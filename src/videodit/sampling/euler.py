@@ -1,0 +1,42 @@
+"""Euler's method on the flow, with classifier-free guidance."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from videodit.core.batch import Conditions, Latents
+from videodit.core.flow import shift_sigma
+from videodit.models.denoiser import Denoiser
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """The velocity is `negative + scale * (positive - negative)`, as in diffusers."""
+
+    scale: float
+    negative: Conditions
+
+
+def sigma_schedule(steps: int, shift: float) -> list[float]:
+    """`steps + 1` values from 1 down to 0, evenly spaced before the shift."""
+    return [shift_sigma(1 - n / steps, shift) for n in range(steps + 1)]
+
+
+@torch.no_grad()
+def sample(
+    denoiser: Denoiser,
+    noise: Latents,
+    conditions: Conditions,
+    sigmas: list[float],
+    guidance: Guidance | None = None,
+) -> Latents:
+    latents, any_modality = noise, next(iter(noise.values()))
+    for sigma, next_sigma in pairwise(sigmas):
+        expert, level = denoiser.expert_at(sigma), any_modality.new_full([len(any_modality)], sigma)
+        velocity = denoiser(expert, latents, level, conditions)
+        if guidance is not None:
+            negative = denoiser(expert, latents, level, conditions | guidance.negative)
+            velocity = {m: negative[m].lerp(v, guidance.scale) for m, v in velocity.items()}
+        latents = {m: x + (next_sigma - sigma) * velocity[m] for m, x in latents.items()}
+    return latents

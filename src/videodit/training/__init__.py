@@ -1,0 +1,1 @@
+"""The training loop. This is the only package that uses Lightning."""

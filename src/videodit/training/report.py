@@ -1,0 +1,88 @@
+"""The banner that opens a run and the summary that closes it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from videodit.core.console import counted, print_rows
+from videodit.core.device import has_bf16
+from videodit.quant import Prepared
+from videodit.training.checkpoints import step_folders
+from videodit.training.datamodule import VideoData
+from videodit.training.module import VideoModule
+from videodit.training.run_folder import RunFolder
+
+Rows = Iterator[tuple[str, str]]
+
+
+def print_banner(
+    module: VideoModule, data: VideoData, outline: list[tuple[nn.Module, Prepared]]
+) -> None:
+    """`outline` holds each expert on the meta device, as the precision has changed it."""
+    parameters = sum(p.numel() for model, _ in outline for p in model.parameters())
+    first, *more = module.config.model.describe()
+    rows = [
+        ("model", f"{first} ({parameters / 1e6:,.1f}M parameters)"),
+        *(("", line) for line in more),
+        *_arithmetic(module, layers=sum(len(prepared) for _, prepared in outline)),
+        *_data(module, data),
+        ("run", str(module.launch.folder.path)),
+    ]
+    if module.launch.checkpoint:
+        rows.append(("", f"resuming from step {module.step}"))
+    print_rows("videodit", rows)
+
+
+def print_summary(
+    title: str, folder: RunFolder, latest: dict[str, Any], skipped: int, dashboard: str | None
+) -> None:
+    rows = []
+    if "val/ms_ssim" in latest:
+        score, ceiling = latest["val/ms_ssim"], latest["val/ms_ssim_ceiling"]
+        rows.append(("MS-SSIM", f"{score:.3f}, where the codec's ceiling is {ceiling:.3f}"))
+    if videos := folder.newest_videos():
+        rows += [("video", str(video)) for video in videos]
+        rows.append(("", "the target is on the left and the sample on the right"))
+    if folder.export.exists():
+        rows.append(("export", str(folder.export)))
+    if checkpoints := step_folders(folder.checkpoints.folder):
+        rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
+    rows.append(("metrics", str(folder.metrics)))
+    if dashboard:
+        rows.append(("dashboard", dashboard))
+    if skipped:
+        rows.append(("skipped", f"{counted(skipped, 'clip')}, named in the warnings above"))
+    print_rows(title, rows)
+
+
+def _arithmetic(module: VideoModule, layers: int) -> Rows:
+    compute, precision = module.launch.compute, module.config.precision
+    note = ""
+    if not has_bf16(compute.device):
+        emulated = compute.dtype == torch.bfloat16
+        note = f" ({'emulated, ' if emulated else ''}this device has no bf16 instructions)"
+    yield "device", compute.device_name
+    yield "compute", f"{compute.dtype_name}{note}, with fp32 master weights"
+    yield "precision", f"{counted(layers, 'quantized layer')}: {precision.describe(compute.device)}"
+    if module.dense_steps:
+        yield "", f"trains dense for {counted(module.dense_steps, 'step')} first (precision.start)"
+
+
+def _data(module: VideoModule, data: VideoData) -> Rows:
+    config = module.config
+    if config.data.train is None:
+        yield "data", "the demo's clip; for your own, add data.train=my.mp4"
+    for source, share in zip(data.sources, data.stream.shares, strict=True):
+        mixed = f", {share:.1%} of samples" if len(data.sources) > 1 else ""
+        uncaptioned = f", {source.uncaptioned} with no caption" if source.uncaptioned else ""
+        label = "data" if config.data.train and source is data.sources[0] else ""
+        yield label, f"{source.pattern} ({counted(len(source), 'clip')}{uncaptioned}{mixed})"
+    kept = ", encoded once" if data.resident else ""
+    yield "", f"{config.data.shape}{kept}"
+    steps = counted(config.trainer.max_steps, "step")
+    yield (
+        "training",
+        f"{steps} of {counted(config.global_batch_size, 'clip')} at lr {config.optim.lr:g}",
+    )
