@@ -32,9 +32,7 @@ class BlockSize:
 WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_tokens=512)
 
 
-def bench_block(
-    compute: Compute, tokens: int, rounds: int, size: BlockSize = WAN_1_3B
-) -> dict[str, Any]:
+def bench_block(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> dict[str, Any]:
     """The optimizer is left out: it costs every contender the same, and would flatter the ratios."""
     dense = _block(size).to(compute.device)
     blocks = {"dense": dense}

@@ -19,14 +19,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.bench.block import bench_block, print_result
+    from videodit.bench.block import WAN_1_3B, bench_block, print_result
     from videodit.core.device import Compute
     from videodit.core.storage import write_text
 
     compute = Compute.resolve(options.accelerator, options.compute_dtype)
     results = []
     for tokens in options.tokens:
-        results.append(bench_block(compute, tokens, options.rounds))
+        results.append(bench_block(WAN_1_3B, compute, tokens, options.rounds))
         print_result(results[-1])
         if options.json:
             write_text(options.json, json.dumps(results, indent=2))

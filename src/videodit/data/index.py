@@ -107,6 +107,9 @@ def build_index(tar: Path, probed: Mapping[str, VideoInfo] | None = None) -> Sha
                 key, extension = base_plus_ext(member.name)
                 if member.isfile() and key and not Path(member.name).name.startswith("."):
                     samples[key][extension.lower()] = member
+            # tarfile takes a file that stops between two members for a whole one.
+            if archive.offset + tarfile.BLOCKSIZE > tar.stat().st_size:
+                raise tarfile.ReadError("it has no end marker")
             for key, members in samples.items():
                 try:
                     entries.append(_entry(tar, key, members, read, (probed or {}).get(key)))

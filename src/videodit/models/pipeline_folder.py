@@ -60,10 +60,19 @@ class PipelineFolder:
                 raise self.error(f"lacks {name}/{file.name}, or part of it: download it again")
         return files
 
-    def check_weights(self, *names: str) -> None:
-        """Find missing files before any is loaded. The Hub's are checked as they arrive."""
-        for name in names if self._is_local else ():
-            self.weight_files(name)
+    def tokenizer(self) -> Path:
+        """Checked here, because without its vocabulary a tokenizer loads, and knows no words."""
+        folder = self.subfolder("tokenizer")
+        if not any(folder.glob("tokenizer.json")) and not any(folder.glob("*.model")):
+            raise self.error("has no tokenizer/tokenizer.json: download it again")
+        return folder
+
+    def check_files(self, *models: str) -> None:
+        """Find what is missing before anything loads. The Hub's files are checked as they arrive."""
+        if self._is_local:
+            self.tokenizer()
+            for name in models:
+                self.weight_files(name)
 
     def weights(self, name: str) -> Iterator[tuple[str, Tensor]]:
         for file in self.weight_files(name):

@@ -42,6 +42,8 @@ class GemmLinear(nn.Linear):
     def forward(self, input: Tensor, quantized: Any = None) -> Tensor:
         if not self.gemm.enabled or input.numel() == 0:
             return F.linear(input, self.effective_weight(), self.bias)
+        if input.shape[-1] != self.in_features:  # a GEMM that pads would not notice
+            raise RuntimeError(f"expected {self.in_features} features, not {input.shape[-1]}")
         if quantized is None:
             quantized = self.gemm.quantize_input(input)
         return self.gemm(input, quantized, self.effective_weight(), self.bias)

@@ -45,7 +45,7 @@ class WanTextEncoder:
             from transformers import AutoTokenizer, UMT5EncoderModel
 
         self._clean = prompt_clean
-        self._tokenizer = AutoTokenizer.from_pretrained(folder.subfolder("tokenizer"))
+        self._tokenizer = AutoTokenizer.from_pretrained(folder.tokenizer())
         self._model = _load(UMT5EncoderModel, folder, "text_encoder", dtype=compute.dtype)
         self._model.to(compute.device)
 

@@ -151,7 +151,7 @@ def _checked_pipeline(location: str) -> PipelineFolder:
     elif index.get("boundary_ratio") is not None:
         problem = "has two experts"
     else:
-        folder.check_weights("transformer", "vae", "text_encoder")
+        folder.check_files("transformer", "vae", "text_encoder")
         return folder
     raise folder.error(
         f"{problem}, and videodit trains text-to-video Wan models with one transformer: "

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from videodit.core.device import has_bf16
 from videodit.core.storage import atomic, cache_dir
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import Operand
@@ -34,9 +35,10 @@ class CpuKernel(Kernel):
         self._quantize = library.nvfp4_operand
         self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, size, size, ctypes.c_int]
         self._quantize.restype = None
+        self._bf16 = has_bf16(torch.device("cpu"))
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
-        return torch.bfloat16 if compute_dtype == torch.bfloat16 else torch.float32
+        return compute_dtype if compute_dtype == torch.bfloat16 and self._bf16 else torch.float32
 
     def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
         samples, rows, width = x.shape
@@ -58,10 +60,10 @@ class CpuKernel(Kernel):
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         samples, rows, _ = x.values.shape
-        if x.values.dtype != dtype or (samples > 1 and rows < _ROWS_WORTH_A_GEMM):
+        if x.values.dtype != torch.bfloat16 or (samples > 1 and rows < _ROWS_WORTH_A_GEMM):
             return super().matmul(x, weight, bias, dtype)
-        # The CPU has no bf16 GEMM with an fp32 result, but addmm applies `alpha` and the bias to its
-        # fp32 accumulator, so it too rounds only once.
+        # The CPU has no bf16 GEMM with an fp32 result, but addmm applies `alpha` and the bias
+        # to its fp32 accumulator, so it too rounds only once.
         transposed = weight.values[0].T
         y = x.values.new_empty(samples, rows, transposed.shape[1])
         offset = y.new_zeros(()) if bias is None else bias.to(dtype)

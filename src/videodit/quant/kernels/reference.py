@@ -26,7 +26,7 @@ class Kernel:
         """[samples, rows, N]: accumulate in fp32, apply the global scales last, round once."""
         with torch.autocast(x.values.device.type, enabled=False):
             y = x.values.float() @ weight.values[0].float().T
-        y *= (x.global_scale * weight.global_scale).view(-1, 1, 1)
-        if bias is not None:
-            y += bias.to(dtype)
-        return y.to(dtype)
+        alpha = (x.global_scale * weight.global_scale).view(-1, 1, 1)
+        if bias is None:
+            return y.mul_(alpha).to(dtype)
+        return torch.addcmul(bias.to(dtype).float(), y, alpha, out=y).to(dtype)

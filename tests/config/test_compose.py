@@ -1,0 +1,115 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from videodit import UserError, compose
+from videodit.config.compose import CONFIG_DIR
+from videodit.config.identity import run_dir
+
+
+@pytest.mark.parametrize(
+    "choice", [f"{path.parent.name}={path.stem}" for path in sorted(CONFIG_DIR.glob("*/*.yaml"))]
+)
+def test_every_shipped_choice_composes_and_survives_being_saved(choice):
+    config = compose([choice])
+    assert type(config).model_validate(config.model_dump(mode="json")) == config
+
+
+def test_pretrained_alone_switches_to_fine_tuning_defaults(tiny_wan):
+    config = compose([f"model.pretrained={tiny_wan}", "precision=nvfp4_qat"])
+    assert (config.optim.lr, config.precision.start) == (1e-5, 0)
+    assert str(config.data.shape) == "81x480x832 at 16 fps"
+    assert config.trainer.activation_checkpointing == "full"
+    assert compose([f"model.pretrained={tiny_wan}", "optim.lr=3e-4"]).optim.lr == 3e-4
+    with pytest.raises(UserError, match=r"model\.layers comes from the pretrained model"):
+        compose([f"model.pretrained={tiny_wan}", "model.layers=2"])
+
+
+def test_a_config_is_frozen():
+    with pytest.raises(ValidationError):
+        compose().optim.lr = 1
+
+
+@pytest.mark.parametrize("quote", ["", "'", '"'])
+def test_patterns_need_no_quoting_for_hydra(quote):
+    config = compose(
+        [f"data.train={quote}a-{{000..009}}.tar, b-{{1,2}}.tar{quote}", "data.weights=[3,1]"]
+    )
+    assert [Path(source).name for source in config.data.train] == [
+        "a-{000..009}.tar",
+        "b-{1,2}.tar",
+    ]
+
+
+def test_a_list_of_sources_and_a_file_with_a_comma_both_work():
+    Path("a, b.mp4").touch()
+    assert compose(["data.train=a, b.mp4"]).data.train == (str(Path("a, b.mp4").absolute()),)
+    assert len(compose(["data.train=[a.tar,b.tar]"]).data.train) == 2
+
+
+@given(st.text("ab ,=:[]{}()'\"\\*é#", max_size=12))
+def test_any_path_arrives_intact(text):
+    assert compose([f"run.dir=/x{text}"]).run.dir == Path(f"/x{text}")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optim.lrr=1", "optim.lrr is not a setting: did you mean optim.lr?"),
+        ("max_steps=1", "did you mean trainer.max_steps?"),
+        ("precison=bf16", "did you mean precision?"),
+        ("+optim.lrr=1", "optim.lrr is not a setting: did you mean optim.lr?"),
+        ("+method.shft=1", "method.shft is not a setting: did you mean method.shift?"),
+        ("precision=nvfp4", "precision=nvfp4 does not exist: use one of bf16, fp32, nvfp4_qat"),
+        ("model.variant=huge", "use one of nano, pretrained"),
+        ("model.variant=pretrained", "needs model.pretrained="),
+        ("model.pretrained=/no/such/folder", "/no/such/folder does not exist"),
+        ("model._target_=no.Such", "cannot be imported"),
+        ("model._target_=os.system", "not a concrete subclass of Family"),
+        ("data.frames=16", "data.frames=16 does not fit Wan, which needs 4n+1: use 13 or 17"),
+        ("data.height=100", "needs a multiple of 16: use 96 or 112"),
+        ("data.width=8", "use 16"),
+        ("data.train=", "is empty"),
+        ("data.train=s3://bucket/a.tar", "must be a local path"),
+        ("data.train=a.tar,b.tar data.weights=[1]", "has 1 entries and data.train has 2"),
+        ("data.weights=[0]", "all 0"),
+        ("data.batch_size=2 data.global_batch_size=3", "use a multiple of 2"),
+        ("optim.lr=fast", "optim.lr=fast should be a valid number"),
+        ("optim.lr=nan", "optim.lr=nan should be a finite number"),
+        ("optim.lr=1e-3,2e-3", "has several values"),
+        ("trainer.max_steps=0", "trainer.max_steps=0 should be greater than 0"),
+        ("trainer.max_steps=true", "trainer.max_steps=True should be"),
+        ("trainer.devices=2", "strategy=single runs on one device"),
+        ("precision.start=5", "precision.start=5 has no effect on a dense run"),
+        ("precision=nvfp4_qat precision.start=1.5", "or a fraction below 1"),
+        ("precision=nvfp4_qat precision.start=-1", "precision.start=-1 should be"),
+        ("precision=nvfp4_qat precision.start=9 trainer.max_steps=9", "leaves none"),
+        ("nonsense", "write key=value"),
+        ("~optim.eps", "optim.eps is missing"),
+        ("~model", "model"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_mistake_is_refused_in_one_line_with_the_fix(overrides, message):
+    with pytest.raises(UserError) as error:
+        compose(overrides.split())
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("override", "same"),
+    [
+        *((o, True) for o in ["data.num_workers=7", "validation.every=3", "checkpoint.every=3"]),
+        *((o, True) for o in ["logger=wandb", "precision.kernel=reference", "data.val=a.mp4"]),
+        *((o, True) for o in ["trainer.activation_checkpointing=full", "data.global_batch_size=1"]),
+        *((o, False) for o in ["seed=1", "optim.lr=1", "data.train=a.mp4", "data.batch_size=2"]),
+        *((o, False) for o in ["precision.start=1", "trainer.max_steps=99", "method.shift=7"]),
+    ],
+)
+def test_the_default_folder_hashes_only_what_affects_training(override, same):
+    base = ["precision=nvfp4_qat"]
+    assert (run_dir(compose([*base, override])) == run_dir(compose(base))) == same

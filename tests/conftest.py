@@ -1,0 +1,43 @@
+import os
+
+# Before any library reads them: the tests reach no network.
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    left_out = terminalreporter.stats.get("deselected", [])
+    for tier, command in [("ci", "make test-ci"), ("long", "make test-long")]:
+        if count := sum(item.get_closest_marker(tier) is not None for item in left_out):
+            terminalreporter.write_line(f"Left out {count} tests that `{command}` runs.")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    for name in ("VIDEODIT_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tmp_path_factory):
+    from tests.support.pipelines import save_tiny_wan
+
+    return save_tiny_wan(tmp_path_factory.mktemp("tiny-wan"))

@@ -1,0 +1,170 @@
+import json
+import shutil
+from unittest import mock
+
+import huggingface_hub
+import pytest
+import torch
+from diffusers import WanPipeline
+from safetensors.torch import load_file, save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import videodit
+from tests.support.fp4 import relative_error
+from tests.support.pipelines import edit_json
+from tests.support.runs import SMALL
+from videodit import UserError
+from videodit.assembly import assemble, outline
+from videodit.core.device import Compute
+from videodit.sampling.euler import Guidance, sample, sigma_schedule
+
+FP32 = Compute(torch.device("cpu"), torch.float32)
+CAPTION = "A  cafÃ© &amp; a\nbike"
+
+
+def denoiser(*overrides):
+    config = videodit.compose(overrides)
+    return assemble(
+        config.model, config.precision, config.strategy, FP32, recompute_blocks=False,
+        weights=lambda expert: config.model.initial_weights(expert, config.seed),
+    )  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def stock(tiny_wan):
+    pipeline = WanPipeline.from_pretrained(tiny_wan)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+@pytest.fixture(scope="module")
+def encoders(tiny_wan):
+    return videodit.compose([f"model.pretrained={tiny_wan}"]).model.load_encoders(FP32)
+
+
+def test_against_the_pipelines_text_embeddings(stock, encoders):
+    expected, _ = stock.encode_prompt(CAPTION, None, False, max_sequence_length=512)
+    assert torch.equal(encoders.text.encode(CAPTION)["text"], expected)
+
+
+def test_against_the_pipelines_latents(stock, encoders):
+    video = torch.rand(1, 3, 5, 32, 48) * 2 - 1
+    mean, std = (
+        torch.tensor(stock.vae.config[key]).view(1, 16, 1, 1, 1)
+        for key in ("latents_mean", "latents_std")
+    )
+    expected = (stock.vae.encode(video).latent_dist.mode() - mean) / std
+    torch.testing.assert_close(encoders.codec.encode(video), expected)
+
+
+def test_against_the_pipelines_velocity(tiny_wan, stock):
+    latents, text = torch.randn(2, 16, 2, 4, 6), torch.randn(2, 512, 32)
+    expected = stock.transformer(latents, torch.tensor([999.0, 625.87]), text).sample
+    ours = denoiser(f"model.pretrained={tiny_wan}")
+    found = ours("transformer", {"video": latents}, torch.tensor([0.999, 0.62587]), {"text": text})
+    assert relative_error(found["video"], expected) < 1e-5
+
+
+def test_against_the_pipelines_guided_video(tiny_wan, stock, encoders):
+    noise, set_timesteps = torch.randn(1, 16, 2, 4, 6), stock.scheduler.set_timesteps
+
+    def evenly_spaced(steps, device):
+        set_timesteps(sigmas=[1.0, 0.75, 0.5, 0.25])
+
+    with mock.patch.object(stock.scheduler, "set_timesteps", evenly_spaced):
+        expected = stock(
+            CAPTION, "blur", height=32, width=48, num_frames=5, guidance_scale=4.0, latents=noise,
+            output_type="pt",
+        ).frames  # fmt: skip
+    latents = sample(
+        denoiser(f"model.pretrained={tiny_wan}"),
+        {"video": noise},
+        encoders.text.encode(CAPTION),
+        sigma_schedule(4, shift=3.0),
+        Guidance(4.0, encoders.text.encode("blur")),
+    )
+    found = encoders.codec.decode(latents["video"]).transpose(1, 2) / 2 + 0.5
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("heads", "layers", "ffn", "parameters", "quantized"),
+    [(12, 30, 8960, 1_418_996_800, 300), (40, 40, 13824, 14_288_491_584, 400)],
+)
+def test_real_sizes_on_the_meta_device(
+    tiny_wan, tmp_path, heads, layers, ffn, parameters, quantized
+):
+    folder = shutil.copytree(tiny_wan, tmp_path / "wan")
+    edit_json(
+        folder / "transformer" / "config.json", num_attention_heads=heads, num_layers=layers,
+        ffn_dim=ffn, attention_head_dim=128, text_dim=4096,
+    )  # fmt: skip
+    config = videodit.compose([f"model.pretrained={folder}", "precision=nvfp4_qat"])
+    model, prepared = outline(config.model, config.precision, "transformer")
+    assert len(prepared) == quantized
+    assert sum(p.numel() for p in model.parameters() if p.is_meta) == parameters
+
+
+def test_each_block_quantizes_seven_inputs_for_its_ten_linears():
+    ours = denoiser(*SMALL, "precision=nvfp4_qat")
+    gemm, channels = ours.prepared["transformer"].gemm, ours.transformer.config.in_channels
+    latents, text = {"video": torch.randn(1, channels, 2, 4, 4)}, {"text": torch.randn(1, 16, 64)}
+    with mock.patch.object(gemm, "quantize_input", wraps=gemm.quantize_input) as quantize:
+        ours("transformer", latents, torch.ones(1), text)
+    assert quantize.call_count == 2 * 7
+
+
+def test_against_torchs_flop_counter():
+    ours, config = denoiser(), videodit.compose()
+    latents = {"video": torch.randn(1, ours.transformer.config.in_channels, 3, 22, 22)}
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        ours("transformer", latents, torch.ones(1), {"text": torch.randn(1, 16, 64)})
+    counts = counter.get_flop_counts()
+    blocks = [name for name in counts if name.rpartition(".")[0].endswith("blocks")]
+    assert config.model.forward_flops(config.data.shape) == sum(
+        sum(counts[name].values()) for name in blocks
+    )
+
+
+def test_a_hub_id_is_read_from_the_hubs_cache(tiny_wan, stock, tmp_path, monkeypatch):
+    repository = tmp_path / "hub" / "models--tests--tiny-wan"
+    shutil.copytree(tiny_wan, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    ours = denoiser("model.pretrained=tests/tiny-wan")
+    torch.testing.assert_close(ours.transformer.state_dict(), stock.transformer.state_dict())
+    assert ours.family.load_encoders(FP32).text.encode("a")["text"].shape == (1, 512, 32)
+    with pytest.raises(UserError, match="the Hub did not serve it"):
+        videodit.compose(["model.pretrained=tests/no-such-model"])
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("transformer/config.json", {"in_channels": 36}, "is an image-to-video model"),
+        ("transformer/config.json", {"_class_name": "FluxTransformer2DModel"}, "holds a Flux"),
+        ("transformer/config.json", {"rope_max_seq_len": 32}, "data.width=832 is beyond"),
+        ("model_index.json", {"boundary_ratio": 0.875}, "has two experts"),
+        ("model_index.json", None, "has no model_index.json"),
+        ("text_encoder/model.safetensors", None, "lacks text_encoder/model.safetensors"),
+        ("tokenizer/tokenizer.json", None, "has no tokenizer"),
+    ],
+)
+def test_an_unfit_pipeline_is_refused_before_weights_load(
+    tiny_wan, tmp_path, file, changes, message
+):
+    folder = shutil.copytree(tiny_wan, tmp_path / "wan")
+    edit_json(folder / file, **changes) if changes else (folder / file).unlink()
+    with pytest.raises(UserError, match=message):
+        videodit.compose([f"model.pretrained={folder}"])
+
+
+def test_a_missing_tensor_is_never_left_uninitialised(tiny_wan, tmp_path):
+    folder = shutil.copytree(tiny_wan, tmp_path / "wan") / "transformer"
+    index = json.loads((folder / "diffusion_pytorch_model.safetensors.index.json").read_text())
+    shard = folder / index["weight_map"]["proj_out.bias"]
+    save_file({k: v.clone() for k, v in load_file(shard).items() if k != "proj_out.bias"}, shard)
+    with pytest.raises(UserError, match=r"such as proj_out\.bias"):
+        denoiser(f"model.pretrained={folder.parent}")
