@@ -12,7 +12,7 @@ if __name__ == "__main__":
         python = venv / "bin" / "python"
         if not python.exists() or Path(sys.prefix) == venv:
             sys.exit("videodit is not installed: run `make setup` first")
-        os.execv(python, [python, *sys.argv])
+        os.execv(python, [str(python), *sys.argv])
 
     from videodit.cli.main import main
 

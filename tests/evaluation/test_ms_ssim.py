@@ -1,5 +1,4 @@
 import pytest
-import torch
 from torchmetrics.image import MultiScaleStructuralSimilarityIndexMeasure
 
 from videodit.core.shapes import ClipShape

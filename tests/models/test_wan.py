@@ -43,6 +43,7 @@ def encoders(tiny_wan):
     return videodit.compose([f"model.pretrained={tiny_wan}"]).model.load_encoders(FP32)
 
 
+@torch.no_grad()
 def test_against_the_pipelines_text_embeddings(stock, encoders):
     expected, _ = stock.encode_prompt(CAPTION, None, False, max_sequence_length=512)
     assert torch.equal(encoders.text.encode(CAPTION)["text"], expected)

@@ -40,7 +40,9 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
             for name in kernel.arg_names
         } | dict.fromkeys(constants, "constexpr")
         source = ASTSource(kernel, signature, constants)
-        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+        compiled = triton.compile(
+            source, target=GPUTarget("cuda", capability, 32), options=kernels.OPTIONS
+        )
         assert compiled.asm["cubin"]
         return compiled.asm["ptx"]
 

@@ -33,7 +33,7 @@ WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_toke
 
 
 def bench_block(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> dict[str, Any]:
-    """The optimizer is left out: it costs every contender the same, and would flatter the ratios."""
+    """The optimizer is left out: it costs every contender the same, which flatters ratios."""
     dense = _block(size).to(compute.device)
     blocks = {"dense": dense}
     for name, kernel in [("nvfp4_qat", "auto"), ("nvfp4_qat, reference kernel", "reference")]:

@@ -12,7 +12,7 @@ _LEAST_SECONDS = 0.1
 def race(
     contenders: Mapping[str, Callable[[], object]], compute: Compute, rounds: int
 ) -> dict[str, dict[str, float]]:
-    """For each: median seconds, and the median and quartiles of its ratio to the first contender."""
+    """For each: median seconds, and the median and quartiles of its ratio to the first."""
 
     def seconds(run: Callable[[], object], calls: int) -> float:
         compute.synchronize()

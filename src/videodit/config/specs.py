@@ -1,4 +1,4 @@
-"""The config's sections. The YAML files in `configs/hydra` explain each key and hold its default."""
+"""The config's sections. The YAML files in `configs/hydra` explain each key and its default."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self

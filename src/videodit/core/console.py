@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from rich.console import Console
 from rich.text import Text
 
-# No markup and no wrapping: file names and captions are printed as they are, and paths can be copied.
+# No markup and no wrapping, so that names and captions stay as they are and paths can be copied.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 

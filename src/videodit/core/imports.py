@@ -20,7 +20,7 @@ def require(module: str, *, extra: str, needed_for: str) -> None:
 def quiet_import() -> Iterator[None]:
     """Drop what is logged while importing torchao, which diffusers does if it is installed.
 
-    On a CPU build of torch it reports CUDA libraries that it cannot load and that nothing here uses.
+    On a CPU build of torch it reports CUDA libraries that it cannot load, and that we never use.
     """
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)

@@ -73,7 +73,7 @@ def index_beside(tar: Path) -> Path:
 
 
 def load_index(tar: Path) -> ShardIndex:
-    """The index that `pack` wrote, or else one built once in the cache: the tar's folder is theirs."""
+    """The index that `pack` wrote, or one built once in the cache. The tar's folder stays as is."""
     status = tar.stat()
     key = repr((str(tar.resolve()), status.st_size, status.st_mtime_ns))
     cached = cache_dir("indexes") / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.json"

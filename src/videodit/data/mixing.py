@@ -10,9 +10,9 @@ from videodit.core.seeding import uniform
 class Mixer:
     """Deals positions to sources in proportion to their weights, evenly spread.
 
-    The first source takes every position at which its running share passes a whole number, the second
-    does the same among those left, and so on. Unlike independent draws, this tells in closed form how
-    many samples a source has already given, so any step can be found without replaying the stream.
+    The first source takes every position at which its running share passes a whole number, the
+    second does the same among those left, and so on. Unlike independent draws, this tells in closed
+    form how many samples a source has given, so any step is found without replaying the stream.
     """
 
     def __init__(self, weights: Sequence[float], seed: int) -> None:

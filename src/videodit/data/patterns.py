@@ -31,7 +31,7 @@ def expand(pattern: str) -> list[Path]:
         names = expand_urls(pattern)
     except (ValueError, AssertionError) as error:
         raise UserError(f"{pattern} is not a valid pattern ({error}): check its braces") from None
-    paths = []
+    paths: list[Path] = []
     for name in names:
         matches = [name] if exists(name) else sorted(glob.glob(name))  # noqa: PTH207
         if not matches:

@@ -15,7 +15,7 @@ _STEM = "diffusion_pytorch_model"
 
 
 def write_model(folder: Path, model: Any, weights: Weights, shard_bytes: int = SHARD_BYTES) -> None:
-    """`model` gives only its config. The weights come apart, since a Plan may have to gather them."""
+    """`model` gives only its config. The weights come apart, since a Plan gathers them."""
     model.save_config(folder)
     shards, total = [], 0
     for number, shard in enumerate(_split(weights, shard_bytes)):
@@ -24,7 +24,7 @@ def write_model(folder: Path, model: Any, weights: Weights, shard_bytes: int = S
         total += sum(tensor.nbytes for tensor in shard.values())
 
     # The files' names hold their count, which is known only now.
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards):
         part = f"-{number + 1:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         file = (folder / f"{number}.safetensors").rename(folder / f"{_STEM}{part}.safetensors")

@@ -34,4 +34,4 @@ class Method(Component):
     def loss(
         self, role: str, denoisers: Mapping[str, Denoiser], task: Task, batch: Batch
     ) -> Tensor:
-        """The mean over one micro-batch. The Plan calls `backward`; draw only from `batch.slots`."""
+        """A micro-batch's mean. The Plan calls `backward`. Draw only from `batch.slots`."""

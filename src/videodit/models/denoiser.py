@@ -12,7 +12,7 @@ from videodit.quant.recipe import Prepared
 
 
 class Denoiser(nn.Module):
-    """A family's experts under one precision. Each is a child named after its diffusers subfolder."""
+    """A family's experts under one precision. Each is a child, named as its diffusers folder."""
 
     def __init__(self, family: Family, compute: Compute) -> None:
         super().__init__()

@@ -74,7 +74,7 @@ def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:
 
 
 def _analyse(video: Tensor) -> Tensor:
-    """[B, 3, 4t, 8h, 8w] to [B, 768, t, h, w]: orthogonal, with a flat patch's value as its mean."""
+    """[B, 3, 4t, 8h, 8w] to [B, 768, t, h, w]: orthogonal; band 0 follows the mean grey."""
     colours, times, rows, columns = _bases(video.shape[3], video.shape[4], video.device)
     x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
     x = x.unflatten(4, (PIXELS_PER_LATENT, -1)).unflatten(3, (PIXELS_PER_LATENT, -1))

@@ -68,7 +68,7 @@ class PipelineFolder:
         return folder
 
     def check_files(self, *models: str) -> None:
-        """Find what is missing before anything loads. The Hub's files are checked as they arrive."""
+        """Find what is missing before anything loads. Hub files are checked as they arrive."""
         if self._is_local:
             self.tokenizer()
             for name in models:

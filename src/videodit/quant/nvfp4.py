@@ -1,8 +1,8 @@
 """The NVFP4 format, in plain PyTorch. This file is the definition that the kernels must equal.
 
 A value is `code * block scale * global scale`: an E2M1 code, one E4M3 scale for 16 neighbours along
-the last axis, and one fp32 scale. The order of the fp32 operations is that of flashinfer's reference
-quantizer. It matters, because bf16 inputs often land exactly between two codes.
+the last axis, and one fp32 scale. The order of the fp32 operations is that of flashinfer's
+reference quantizer. It matters, because bf16 inputs often land exactly between two codes.
 """
 
 from dataclasses import dataclass

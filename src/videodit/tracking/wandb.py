@@ -23,7 +23,7 @@ class Wandb(Logger):
     mode: Literal["online", "offline", "disabled"] | None
 
     def open(self, run_dir: Path, config: Mapping[str, Any], resumed_at: int) -> Dashboard:
-        mode = self.mode or os.environ.get("WANDB_MODE", "online")
+        mode: Any = self.mode or os.environ.get("WANDB_MODE", "online")
         if mode == "disabled":
             return Dashboard()
         require("wandb", extra="wandb", needed_for="logger=wandb")

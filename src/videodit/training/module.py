@@ -87,8 +87,13 @@ class VideoModule(LightningModule):
         for role in self.trained:
             denoiser = self.denoisers[role]
             self.role_optimizers[role] = optimizer = torch.optim.AdamW(
-                denoiser.parameters(), optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True
-            )  # fmt: skip
+                denoiser.parameters(),
+                optim.lr,
+                optim.betas,
+                optim.eps,
+                optim.weight_decay,
+                fused=True,
+            )
             if checkpoint:
                 self.plan.load_optimizer(denoiser, optimizer, checkpoint.read(f"{role}/optimizer"))
         return list(self.role_optimizers.values())

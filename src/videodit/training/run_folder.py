@@ -48,7 +48,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        """A POSIX lock dies with its process and, unlike flock, is not inherited by data workers."""
+        """A POSIX lock dies with its process; flock would live on in the data workers."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = (self.path / ".lock").open("w")

@@ -1,4 +1,4 @@
-"""The fused CPU kernel: `nvfp4_cpu.cpp`, compiled on first use so that installing needs no compiler."""
+"""The fused CPU kernel, compiled on first use so that installing needs no compiler."""
 
 import ctypes
 import hashlib

@@ -17,6 +17,7 @@ AMAX_TILE = 8192  # elements that a program reads at a time
 AMAX_PARTS = 512  # the most programs that share a sample's amax
 TILE_BLOCKS = 256  # blocks that a program quantizes
 RESCALE_ROWS, RESCALE_COLUMNS = 8, 512
+OPTIONS = {"enable_fp_fusion": False}  # a fused multiply-add rounds once where PyTorch rounds twice
 
 _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _EXPONENT = tl.constexpr(0x7F800000)  # also the bits of inf
@@ -44,7 +45,7 @@ def _bf16_magnitude(x: tl.tensor) -> tl.tensor:
 def _round_to_grid(
     x: tl.tensor, largest: tl.constexpr, least_exponent: tl.constexpr, mantissa_bits: tl.constexpr
 ) -> tl.tensor:
-    """Ties to even, saturating: add and subtract a number whose last place is the grid's spacing."""
+    """Ties to even, saturating: add and subtract a number whose last place is the spacing."""
     x = tl.where(x < largest, x, largest)
     binade = tl.maximum(_bits(x) & _EXPONENT, (127 + least_exponent) << 23)
     magic = _float(binade + ((23 - mantissa_bits) << 23))
@@ -54,7 +55,7 @@ def _round_to_grid(
 @triton.jit
 def amax_kernel(
     x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Each program's largest finite magnitude. Unlike an atomic max, it needs no zeroing launch."""
     sample, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     x_ptr += sample.to(tl.int64) * size
@@ -72,7 +73,7 @@ def amax_kernel(
 def operand_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
     size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     tiles = tl.cdiv(size, BLOCKS * 16)
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     part = tl.arange(0, PARTS)
@@ -104,7 +105,7 @@ def rescale_kernel(
     x_scale_ptr: tl.tensor, weight_scale_ptr: tl.tensor,
     rows: tl.tensor, rows_per_sample: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """The GEMM's fp32 sums times the global scales, plus the bias, rounded once."""
     across = tl.cdiv(columns, COLUMNS)
     row = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
@@ -135,9 +136,11 @@ class TritonKernel(Kernel):
         partial = x.new_empty(samples * parts, dtype=torch.float32)
         global_scale = x.new_empty(samples, dtype=torch.float32)
         with torch.cuda.device_of(x):
-            amax_kernel[(samples * parts,)](x, partial, size, parts, AMAX_TILE, num_warps=8)
+            amax_kernel[(samples * parts,)](
+                x, partial, size, parts, AMAX_TILE, num_warps=8, **OPTIONS
+            )
             operand_kernel[(samples * tiles,)](
-                x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS
+                x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS, **OPTIONS
             )
         return Operand(values, global_scale)
 
@@ -158,6 +161,6 @@ def rescale(
     with torch.cuda.device_of(sums):
         rescale_kernel[(programs,)](
             sums, y, bias, x_scale, weight_scale, rows, rows // samples, columns,
-            RESCALE_ROWS, RESCALE_COLUMNS,
+            RESCALE_ROWS, RESCALE_COLUMNS, **OPTIONS,
         )  # fmt: skip
     return y

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: setup demo test test-ci test-long lint bench
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("videodit needs Python 3.11 or later: run make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv, which takes a few minutes the first time."
+	$(INSTALL) --editable '.[test,lint]'
+	touch $@
+
+# A CUDA build of torch brings its own Triton. A CPU build needs one to check the GPU kernels.
+.venv/triton: .venv/installed
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.9.0
+	touch $@
+
+demo: setup
+	$(BIN)/python train.py model=wan precision=nvfp4_qat
+
+test: setup
+	$(BIN)/python -m pytest
+
+test-ci: .venv/triton
+	$(BIN)/python -m pytest -m ci
+
+test-long: setup
+	$(BIN)/python -m pytest -m long -s
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/videodit bench
