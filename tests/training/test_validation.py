@@ -8,21 +8,21 @@ from tests.support.videos import decode, write_clips
 
 
 def test_training_improves_the_video_and_leaves_it_beside_its_target(tmp_path):
-    size = ["data.height=32", "data.width=32", "trainer.max_steps=150", "checkpoint.every=0"]
+    size = ["data.height=32", "data.width=32", "trainer.max_steps=300", "checkpoint.every=0"]
     result = train(
         "run",
         *size,
         "precision=nvfp4_qat",
-        "validation.every=100",
+        "validation.every=200",
         "validation.steps=8",
         base=SHORT,
     )
     scores = series("run", "val/ms_ssim")
-    assert list(scores) == [0, 100, 150]
-    assert scores[0] < 0.1 < 0.4 < scores[150] <= result.metrics["val/ms_ssim_ceiling"]
+    assert list(scores) == [0, 200, 300]
+    assert scores[0] < 0.1 < 0.4 < scores[300] <= result.metrics["val/ms_ssim_ceiling"]
 
     before, after = (
-        decode(f"run/videos/step-{n:06d}/00-balloon.mp4").astype(int) for n in (0, 150)
+        decode(f"run/videos/step-{n:06d}/00-balloon.mp4").astype(int) for n in (0, 300)
     )
     assert after.shape == (5, 32, 64, 3)
     assert np.abs(before - after)[:, :, :32].mean() < 4

@@ -10,7 +10,7 @@ from torch import Tensor
 from videodit.core.batch import Conditions
 from videodit.core.seeding import generator
 
-CHANNELS = 32
+CHANNELS = 40
 FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 8
 TEXT_TOKENS = 16
@@ -66,8 +66,8 @@ def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:
     )
     frequency = (row**2 + column**2).sqrt()
     temporal = motion / time.clamp(min=1) ** 0.8 * (frequency + 0.05).clamp(max=1) ** 0.35
-    chroma = 0.2 * 0.6 ** (colour - 1) * 0.5 ** time.clamp(max=1) / (1 + frequency) ** 0.3
-    std = 0.8 / (1 + 4 * frequency) ** 1.2
+    chroma = 0.4 * 0.6 ** (colour - 1) * 0.5 ** time.clamp(max=1) / (1 + frequency) ** 0.3
+    std = 0.7 / (1 + 4 * frequency) ** 1.2
     std = (std * temporal.where(time > 0, 1) * chroma.where(colour > 0, 1)).flatten().float()
     kept = std.argsort(descending=True, stable=True)[:CHANNELS]
     return kept, std[kept].view(-1, 1, 1, 1)

@@ -61,7 +61,14 @@ class VideoData(LightningDataModule):
         read = self._encode_once if self.resident else decode
         workers = 0 if self.resident else config.data.num_workers
         dataset = _Steps(self.stream, steps, slots, read)
-        return DataLoader(dataset, batch_size=None, num_workers=workers, collate_fn=_unchanged)
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            num_workers=workers,
+            collate_fn=_unchanged,
+            # A fork server's workers would outlive a run that is killed.
+            multiprocessing_context="fork" if workers else None,
+        )
 
     def transfer_batch_to_device(
         self, batch: StepSamples[Any] | UserError, device: torch.device, dataloader_idx: int

@@ -1,9 +1,9 @@
 # The small model, trained from scratch to reproduce a clip in a few minutes on a CPU.
-model: {layers: 3, heads: 4, head_dim: 48, ffn_dim: 512}
+model: {layers: 3, heads: 4, head_dim: 48, ffn_dim: 768}
 data: {frames: 9, height: 176, width: 176, fps: 16}  # MS-SSIM's five scales need sides of 176
 method: {shift: 3.0}
-precision: {start: 0.6}  # there are no pretrained weights to start from, so it makes its own first
-optim: {lr: 2.0e-3, betas: [0.9, 0.95], warmup_steps: 50, decay_fraction: 0.4}
-trainer: {max_steps: 2500, activation_checkpointing: none}
-validation: {every: 250, clips: 4, steps: 16, shift: 3.0, guidance: 1.0}
-checkpoint: {every: 250}
+precision: {start: 0.5}  # there are no pretrained weights to start from, so it makes its own first
+optim: {lr: 2.0e-3, betas: [0.8, 0.95], weight_decay: 0.1, warmup_steps: 50, decay_fraction: 0.4}
+trainer: {max_steps: 2400, activation_checkpointing: none}
+validation: {every: 300, clips: 4, steps: 16, shift: 3.0, guidance: 1.0}
+checkpoint: {every: 300}

@@ -87,6 +87,9 @@ class Wan(Family):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "weights", expert))
             model = _transformer(self._config(expert))
+        # Wan has no absolute positions, and learns to work them out from the clip's edges much
+        # sooner when the noisy input does not drown that signal at first.
+        model.patch_embedding.weight.data.mul_(0.1)
         nn.init.zeros_(model.proj_out.weight)
         nn.init.zeros_(model.proj_out.bias)
         return model.state_dict().items()
