@@ -10,9 +10,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
 
 
-@pytest.mark.parametrize("command", re.findall(r"^python train\.py (.*)$", TEXT, re.MULTILINE))
+@pytest.mark.parametrize(
+    "command",
+    re.findall(r"^(?:python train\.py|videodit inspect|videodit encode) (.*)$", TEXT, re.MULTILINE),
+)
 def test_the_docs_commands_compose(command, tiny_wan):
-    command = re.sub(r"Wan-AI/\S+", str(tiny_wan), command).replace("--cfg job", "")
+    command = re.sub(r"Wan-AI/\S+", str(tiny_wan), command).partition("--")[0]
     assert videodit.compose(shlex.split(command, comments=True)).trainer.max_steps > 0
 
 

@@ -11,8 +11,9 @@ import yaml
 
 from tests.support.runs import ROOT, SHORT, SMALL
 from tests.support.videos import write_clips
-from videodit.bench import block
+from videodit.bench import block, data
 from videodit.cli.main import main
+from videodit.core.shapes import ClipShape
 from videodit.models.wan import Wan
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
@@ -64,7 +65,7 @@ def test_a_terminal_gets_a_progress_bar():
 )
 def test_a_mistake_exits_with_status_2_before_weights_load(override, named, monkeypatch, capsys):
     monkeypatch.setattr(Wan, "initial_weights", None)
-    monkeypatch.setattr(Wan, "load_encoders", None)
+    monkeypatch.setattr(Wan, "load_codec", None)
     assert main(["train", *SHORT, "validation.every=1", "precision=nvfp4_qat", override]) == 2
     (message,) = capsys.readouterr().err.splitlines()
     assert named in message
@@ -93,14 +94,17 @@ def test_pack_reports_skips_as_plain_text_and_overwrites_nothing(tmp_path, capsy
     assert main(["pack", "clips", "shards"]) == 0
     printed = capsys.readouterr().out
     assert "skipping [bold]x.mp4" in printed
-    assert "Packed 2 clips into 1 tar in shards, and skipped 1." in printed
+    assert "Packed 2 samples into 1 tar in shards, and skipped 1." in printed
     assert main(["pack", "clips", "shards"]) == 2
     assert main(["train", *SMALL, "data.train=shards"]) == 0
 
 
 def test_bench_times_each_contender_against_dense(monkeypatch, capsys):
     monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16))
-    assert main(["bench", "--tokens", "32", "--rounds", "2", "--json", "out.json"]) == 0
+    assert (
+        main(["bench", "--only", "qat", "--tokens", "32", "--rounds", "2", "--json", "out.json"])
+        == 0
+    )
     (result,) = json.loads(Path("out.json").read_text())
     assert {"dense", "nvfp4_qat", "torchao's quantizer"} <= set(result["steps"])
     assert result["steps"]["dense"]["ratio"] == 1
@@ -108,3 +112,14 @@ def test_bench_times_each_contender_against_dense(monkeypatch, capsys):
         0 < step["low"] <= step["ratio"] <= step["high"] for step in result["steps"].values()
     )
     assert "over dense" in capsys.readouterr().out
+
+
+def test_bench_measures_the_data_path(monkeypatch, capsys):
+    sizes = data.DataSizes(ClipShape(5, 32, 32, 16), ClipShape(9, 48, 64, 25), 4, 20, 30)
+    monkeypatch.setattr(data, "REAL_SIZES", sizes)
+    assert main(["bench", "--only", "data", "--rounds", "1", "--json", "out.json"]) == 0
+    (result,) = json.loads(Path("out.json").read_text())
+    assert list(result["encoded"]) == ["bare webdataset", "videodit"]
+    assert list(result["decoding"]) == ["a plain PyAV loop", "videodit"]
+    assert min(*result["scaling"].values(), *result["planning"].values()) > 0
+    assert "30 shards" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""The default settings must reproduce real footage that they were not tuned on."""
+"""The default settings must reproduce real footage. They are never tuned on bikes.mp4."""
 
 import pytest
 
@@ -30,10 +30,10 @@ def test_the_same_settings_suit_other_clips(name):
 
 @pytest.mark.parametrize(
     ("precision", "reference"),
-    [(["precision=bf16"], 1.0), (["precision=nvfp4_qat", "precision.start=0"], 1.0)],
+    [(["precision=bf16"], 0.36200), (["precision=nvfp4_qat", "precision.start=0"], 0.36295)],
 )
 def test_the_first_steps_gradient_norm_has_not_moved(precision, reference):
     """Recorded in fp32. It moves with the decoder, codec, initial weights, noise and quantizer."""
     first_step = ["trainer.max_steps=1", "validation.every=0", "precision.compute_dtype=fp32"]
     metrics = on_footage("bikes.mp4", "run", *precision, *first_step)
-    assert metrics["train/grad_norm"] == pytest.approx(reference, rel=1e-3)
+    assert metrics["train/grad_norm"] == pytest.approx(reference, rel=5e-4)

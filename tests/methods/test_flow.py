@@ -36,7 +36,7 @@ def steps():
     losses = []
     for step in range(1, 1001):
         slots = [Slot(0, step, 0), Slot(0, step, 1)]
-        batch = Batch(slots, ["a", "a"], {"video": CLEAN.expand(2, -1, -1, -1, -1)}, {})
+        batch = Batch(slots, ["a", "a"], None, {"video": CLEAN.expand(2, -1, -1, -1, -1)}, {})
         losses.append(FlowMatching(shift=3).loss("s", {"s": denoiser}, TextToVideo(), batch))
     return torch.stack(losses), family.calls
 

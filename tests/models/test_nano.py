@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 
@@ -23,7 +25,10 @@ def test_decoding_loses_nothing_that_the_latents_hold():
 
 @pytest.mark.parametrize("name", ["bigbuckbunny.mp4", "carphone_pristine.mp4"])
 def test_real_footage_survives_the_codec_with_latents_of_about_unit_size(name):
-    codec, clip = CosineCodec(), read_clip(footage(name).read_bytes(), ClipShape(9, 176, 176, 16))
+    codec, clip = (
+        CosineCodec(),
+        read_clip(io.BytesIO(footage(name).read_bytes()), ClipShape(9, 176, 176, 16)),
+    )
     latents = codec.encode(to_model_range(clip))
     assert 0.5 < latents.std() < 2
     assert ms_ssim(to_pixels(codec.decode(latents)), clip) > 0.95

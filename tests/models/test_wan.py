@@ -13,10 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import videodit
 from tests.support.fp4 import relative_error
 from tests.support.pipelines import edit_json
-from tests.support.runs import SMALL
+from tests.support.runs import SMALL, train
 from videodit import UserError
 from videodit.assembly import assemble, outline
 from videodit.core.device import Compute
+from videodit.models.encoders import Encoders
+from videodit.models.pipeline_folder import PipelineFolder
 from videodit.sampling.euler import Guidance, sample, sigma_schedule
 
 FP32 = Compute(torch.device("cpu"), torch.float32)
@@ -40,7 +42,7 @@ def stock(tiny_wan):
 
 @pytest.fixture(scope="module")
 def encoders(tiny_wan):
-    return videodit.compose([f"model.pretrained={tiny_wan}"]).model.load_encoders(FP32)
+    return Encoders(videodit.compose([f"model.pretrained={tiny_wan}"]).model, FP32)
 
 
 @torch.no_grad()
@@ -136,7 +138,7 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tiny_wan, stock, tmp_path, monkeyp
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     ours = denoiser("model.pretrained=tests/tiny-wan")
     torch.testing.assert_close(ours.transformer.state_dict(), stock.transformer.state_dict())
-    assert ours.family.load_encoders(FP32).text.encode("a")["text"].shape == (1, 512, 32)
+    assert ours.family.load_text_encoder(FP32).encode("a")["text"].shape == (1, 512, 32)
     with pytest.raises(UserError, match="the Hub did not serve it"):
         videodit.compose(["model.pretrained=tests/no-such-model"])
 
@@ -154,12 +156,13 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tiny_wan, stock, tmp_path, monkeyp
     ],
 )
 def test_an_unfit_pipeline_is_refused_before_weights_load(
-    tiny_wan, tmp_path, file, changes, message
+    tiny_wan, tmp_path, monkeypatch, file, changes, message
 ):
     folder = shutil.copytree(tiny_wan, tmp_path / "wan")
     edit_json(folder / file, **changes) if changes else (folder / file).unlink()
+    monkeypatch.setattr(PipelineFolder, "weights", None)
     with pytest.raises(UserError, match=message):
-        videodit.compose([f"model.pretrained={folder}"])
+        train("run", f"model.pretrained={folder}", base=["data.frames=1"])
 
 
 def test_a_missing_tensor_is_never_left_uninitialised(tiny_wan, tmp_path):

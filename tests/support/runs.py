@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+import torch
 from lightning.pytorch import Callback
 
 import videodit
@@ -39,7 +40,8 @@ def series(run_dir, key="train/loss"):
 
 def train_in_child(*overrides):
     """The exit code of `videodit train`. The fork server has imported torch but never used it."""
-    context = multiprocessing.get_context("forkserver")
+    # Where there is a GPU, importing diffusers can start CUDA, which does not survive a fork.
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
     context.set_forkserver_preload(
         ["videodit.training.run", "diffusers.models.transformers.transformer_wan"]
     )

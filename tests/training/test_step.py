@@ -159,10 +159,13 @@ def test_the_rate_rises_holds_and_falls():
 @pytest.mark.gpu
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_a_gpu_trains_as_the_cpu_does(tiny_wan, pretrained):
-    model = [f"model.pretrained={tiny_wan}"] if pretrained else []
+    """Tightly in fp32. Under QAT a last-bit difference flips codes, so samples drift apart."""
+    shared = [f"model.pretrained={tiny_wan}"] * pretrained + ["validation.every=3"]
     for device in ("cpu", "cuda"):
-        train(
-            device, *model, *QAT, "validation.every=3", f"trainer.accelerator={device}", base=SHORT
-        )
-    assert series("cuda") == pytest.approx(series("cpu"), rel=0.02)
-    assert series("cuda", "val/ms_ssim") == pytest.approx(series("cpu", "val/ms_ssim"), abs=0.02)
+        for name, precision in [("fp32", ["precision=fp32"]), ("qat", QAT)]:
+            train(
+                f"{name}-{device}", *shared, *precision, f"trainer.accelerator={device}", base=SHORT
+            )
+    for key, tolerance in [("train/loss", 2e-3), ("val/ms_ssim", 5e-3)]:
+        assert series("fp32-cuda", key) == pytest.approx(series("fp32-cpu", key), abs=tolerance)
+    assert series("qat-cuda") == pytest.approx(series("qat-cpu"), rel=0.02)

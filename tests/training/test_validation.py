@@ -8,25 +8,25 @@ from tests.support.videos import decode, write_clips
 
 
 def test_training_improves_the_video_and_leaves_it_beside_its_target(tmp_path):
-    size = ["data.height=32", "data.width=32", "trainer.max_steps=300", "checkpoint.every=0"]
+    size = ["data.height=64", "data.width=64", "trainer.max_steps=700", "checkpoint.every=0"]
     result = train(
         "run",
         *size,
         "precision=nvfp4_qat",
-        "validation.every=200",
+        "validation.every=500",
         "validation.steps=8",
         base=SHORT,
     )
     scores = series("run", "val/ms_ssim")
-    assert list(scores) == [0, 200, 300]
-    assert scores[0] < 0.1 < 0.4 < scores[300] <= result.metrics["val/ms_ssim_ceiling"]
+    assert list(scores) == [0, 500, 700]
+    assert scores[0] < 0.1 < 0.4 < scores[700] <= result.metrics["val/ms_ssim_ceiling"]
 
     before, after = (
-        decode(f"run/videos/step-{n:06d}/00-balloon.mp4").astype(int) for n in (0, 300)
+        decode(f"run/videos/step-{n:06d}/00-balloon.mp4").astype(int) for n in (0, 700)
     )
-    assert after.shape == (5, 32, 64, 3)
-    assert np.abs(before - after)[:, :, :32].mean() < 4
-    errors = [np.abs(video[:, :, 32:] - video[:, :, :32]).mean() for video in (before, after)]
+    assert after.shape == (5, 64, 128, 3)
+    assert np.abs(before - after)[:, :, :64].mean() < 4
+    errors = [np.abs(video[:, :, 64:] - video[:, :, :64]).mean() for video in (before, after)]
     assert errors[1] < errors[0] / 2
 
 
@@ -65,7 +65,7 @@ def test_metrics_have_the_documented_keys_at_the_documented_steps():
     train("run", *QAT, "log.every=4")
     assert [row["step"] for row in rows("run")] == [1, 4, 6]
     keys = "train/loss train/lr train/grad_norm train/max_abs_grad"
-    keys += " perf/step_time perf/data_wait perf/tflops perf/peak_memory"
+    keys += " perf/step_time perf/data_wait perf/tflops perf/peak_memory data/epoch"
     assert set(rows("run")[1]) == {"step", *keys.split()}
     assert all(value > 0 for value in rows("run")[1].values())
 

@@ -1,6 +1,14 @@
-train: null  # a video, a folder of clips or tar patterns, comma-separated; null is the demo's clip
-val: null  # the same forms; null validates on the first clips of `train`
+# Comma-separated sources: a video, a dataset's folder or metadata file, or shard patterns or URLs.
+train: null  # null is the demo's clip
+val: null  # null validates on the first samples of `train`
 weights: null  # one for each source in `train`; null makes every sample equally likely
+
+video_column: null  # of a metadata file; null goes by the usual names
+caption_column: null
+root: null  # where a metadata file's relative paths start; null looks beside the file
+allow_empty_captions: false
+max_skip_share: 0.5  # stop when more of a source than this is unusable
+latents_normalized: null  # of other trainers' latents; null: MaxDiffusion's are, Primus's are not
 
 batch_size: 1  # samples in one forward pass
 global_batch_size: null  # samples in one optimizer step, by accumulation; null is one batch
@@ -9,7 +17,15 @@ frames: ???
 height: ???
 width: ???
 fps: ???
+buckets:  # beside the size and length above
+  sizes: []  # such as [[832,480],[640,640]], each a height and a width
+  frames: []  # such as [17,49]
+crop: center  # or random
+flip: false  # mirror half of the samples
+window: start  # which stretch of a longer video: start, center or random
 
+order: one_pass  # every sample once in each pass; or resampled, or unshuffled
 shuffle_buffer: 1000  # shards are shuffled, then samples inside a window of this many
-num_workers: 2  # processes that decode a dataset too large to keep
-keep_encoded: 16  # a dataset of up to this many clips is decoded and encoded once, and kept
+repeat_batch: false  # the first step's samples at every step
+num_workers: 2  # processes that read a dataset too large to keep
+keep_encoded: 16  # a dataset of up to this many samples is read and encoded once, and kept

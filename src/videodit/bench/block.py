@@ -46,6 +46,7 @@ def bench_block(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> 
         swap_linears(block, "", TorchaoGemm(compute.dtype))
     steps = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
     return {
+        "suite": "qat",
         "block": size.name,
         "tokens": tokens,
         "device": compute.device_name,

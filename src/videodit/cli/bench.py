@@ -1,38 +1,48 @@
-"""Time an NVFP4 QAT step beside a dense one, on one block of Wan 1.3B with random weights."""
+"""Time an NVFP4 QAT step beside a dense one, and the data path beside plain libraries."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from videodit.cli.arguments import positive
 
 EXAMPLES = """\
   videodit bench
-  videodit bench --tokens 1024 32760 --json bench.json
+  videodit bench --only qat --tokens 1024 32760 --json bench.json
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--tokens", type=_positive, nargs="+", default=[1024], help="default: 1024")
-    parser.add_argument("--rounds", type=_positive, default=9, help="timed rounds; default: 9")
+    parser.add_argument("--only", choices=["qat", "data"], help="default: both")
+    parser.add_argument("--tokens", type=positive, nargs="+", default=[1024], help="default: 1024")
+    parser.add_argument("--rounds", type=positive, default=9, help="timed rounds; default: 9")
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--compute-dtype", choices=["auto", "bf16", "fp32"], default="auto")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
 
 
 def run(options: Namespace) -> None:
-    from videodit.bench.block import WAN_1_3B, bench_block, print_result
-    from videodit.core.device import Compute
     from videodit.core.storage import write_text
 
-    compute = Compute.resolve(options.accelerator, options.compute_dtype)
     results = []
-    for tokens in options.tokens:
-        results.append(bench_block(WAN_1_3B, compute, tokens, options.rounds))
-        print_result(results[-1])
+    for result in _results(options):
+        results.append(result)
         if options.json:
             write_text(options.json, json.dumps(results, indent=2))
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text} is not a positive whole number")
-    return int(text)
+def _results(options: Namespace) -> Iterator[dict[str, Any]]:
+    from videodit.bench import block, data
+    from videodit.core.device import Compute
+
+    compute = Compute.resolve(options.accelerator, options.compute_dtype)
+    for tokens in options.tokens if options.only != "data" else []:
+        block.print_result(
+            result := block.bench_block(block.WAN_1_3B, compute, tokens, options.rounds)
+        )
+        yield result
+    if options.only != "qat":
+        data.print_result(result := data.bench_data(data.REAL_SIZES, options.rounds))
+        yield result

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from videodit.cli import bench, pack, train
+from videodit.cli import bench, encode, inspect, pack, train
 from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, pack, bench):
+    for module in (train, pack, encode, inspect, bench):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -28,7 +28,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    options, rest = parser.parse_known_args(arguments)
+    # argparse gives up on overrides that follow an option.
+    if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:
+        options.overrides += rest
 
     try:
         options.run(options)

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import videodit
+from videodit.cli.arguments import add_overrides
 
 EXAMPLES = """\
   videodit train model=wan precision=nvfp4_qat
@@ -12,7 +13,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    add_overrides(parser)
     parser.add_argument(
         "--cfg", choices=["job"], help="print the resolved config, and do not train"
     )

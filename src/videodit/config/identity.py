@@ -10,7 +10,7 @@ from videodit.core.nesting import flatten
 from videodit.core.paths import absolute
 
 # These change how fast the same batches arrive, or what validation looks at.
-_NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded"}
+_NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded", "max_skip_share"}
 
 
 def training_keys(config: Config) -> dict[str, Any]:

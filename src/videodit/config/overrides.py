@@ -4,8 +4,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 # Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
 _TEXT_KEYS = {
+    "data.caption_column",
+    "data.root",
     "data.train",
     "data.val",
+    "data.video_column",
     "logger.entity",
     "logger.name",
     "logger.project",

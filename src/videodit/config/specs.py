@@ -16,12 +16,11 @@ from pydantic import (
     model_validator,
 )
 
+from videodit.config.data import DataSpec
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
 from videodit.core.paths import absolute
-from videodit.core.shapes import ClipShape
 from videodit.core.spec import Spec
-from videodit.data.patterns import split_sources
 from videodit.methods import Method
 from videodit.models.family import Family
 from videodit.parallel import Plan
@@ -40,7 +39,9 @@ class RunSpec(Spec):
     def _absolute(cls, path: object) -> str | None:
         if path == "":
             raise ValueError("is empty: give a folder, or null for the default one")
-        return None if path is None else _local(str(path))
+        if "://" in str(path):
+            raise ValueError("must be a local path")
+        return None if path is None else absolute(str(path))
 
 
 class TrainerSpec(Spec):
@@ -49,47 +50,6 @@ class TrainerSpec(Spec):
     devices: PositiveInt
     num_nodes: PositiveInt
     activation_checkpointing: Literal["none", "full"]
-
-
-class DataSpec(Spec):
-    train: tuple[str, ...] | None
-    val: tuple[str, ...] | None
-    weights: tuple[NonNegativeFloat, ...] | None
-    batch_size: PositiveInt
-    global_batch_size: PositiveInt | None
-    frames: PositiveInt
-    height: PositiveInt
-    width: PositiveInt
-    fps: PositiveFloat
-    shuffle_buffer: PositiveInt
-    num_workers: NonNegativeInt
-    keep_encoded: NonNegativeInt
-
-    @property
-    def shape(self) -> ClipShape:
-        return ClipShape(self.frames, self.height, self.width, self.fps)
-
-    @field_validator("train", "val", mode="before")
-    @classmethod
-    def _sources(cls, value: object) -> list[str] | None:
-        if value is None:
-            return None
-        sources = value if isinstance(value, list | tuple) else split_sources(str(value))
-        if not sources or not all(sources):
-            raise ValueError("is empty: give a video, a folder or tar patterns")
-        return [_local(str(source)) for source in sources]
-
-    @model_validator(mode="after")
-    def _one_weight_for_each_source(self) -> Self:
-        sources = len(self.train) if self.train else 1
-        if self.weights is not None and len(self.weights) != sources:
-            raise ValueError(
-                f"data.weights has {len(self.weights)} entries and data.train has {sources}: "
-                "give one weight for each comma-separated source"
-            )
-        if self.weights is not None and not any(self.weights):
-            raise ValueError("data.weights are all 0: make at least one positive")
-        return self
 
 
 class OptimSpec(Spec):
@@ -159,7 +119,7 @@ class Config(Spec):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        self.model.geometry().check(self.data.shape)
+        self.data.check_shapes(self.model.geometry())
         if self.global_batch_size % self.batch_across_ranks:
             raise ValueError(
                 f"data.global_batch_size={self.global_batch_size} is not a whole number of "
@@ -175,9 +135,3 @@ class Config(Spec):
         if self.log.sample_keys and not self.log.every:
             raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
         return self
-
-
-def _local(path: str) -> str:
-    if "://" in path:
-        raise ValueError("must be a local path: copy or mount remote storage first")
-    return absolute(path)

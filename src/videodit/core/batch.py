@@ -1,12 +1,13 @@
 """What a sample looks like on its way from a tar to the loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from videodit.core.seeding import Slot
+from videodit.core.shapes import ClipShape
 
 Latents = dict[str, Tensor]
 """Normalised latents by modality. Wan has only "video": [B, C, T, H, W]."""
@@ -17,11 +18,15 @@ Conditions = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Clip:
-    """A decoded sample. pixels: [T, H, W, 3], uint8 RGB; name: that of the original file."""
+    """A decoded sample. `name` is that of the original file."""
 
     name: str
     caption: str
-    pixels: Tensor
+    shape: ClipShape
+    pixels: Tensor | None
+    """[T, H, W, 3], uint8 RGB. None for a validation prompt that has no video."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """By role and number, such as `mask.0`, cut as `pixels` is. A still has one frame."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class EncodedClip:
     """A sample after the codec and the text encoder. Its tensors have a batch size of 1."""
 
     name: str
+    caption: str
+    shape: ClipShape
     latents: Latents
     conditions: Conditions
 
@@ -39,6 +46,7 @@ class Batch:
 
     slots: Sequence[Slot]
     names: Sequence[str]
+    shape: ClipShape
     latents: Latents
     conditions: Conditions
 
@@ -47,6 +55,7 @@ class Batch:
         return cls(
             slots,
             [clip.name for clip in clips],
+            clips[0].shape,
             _concatenate([clip.latents for clip in clips]),
             _concatenate([clip.conditions for clip in clips]),
         )
@@ -54,6 +63,12 @@ class Batch:
 
 def _concatenate(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+def trim_padding(text: Tensor) -> Tensor:
+    """text: [1, tokens, width], without the rows of zeros at its end. At least one row is kept."""
+    used = text[0].any(dim=1).nonzero()
+    return text[:, : int(used[-1]) + 1 if len(used) else 1]
 
 
 def to_model_range(pixels: Tensor) -> Tensor:

@@ -1,9 +1,17 @@
 """Everything that the user reads is printed here, so that it stays above a live progress bar."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
+from rich.progress import track
 from rich.text import Text
+
+T = TypeVar("T")
+
+SECONDS_BETWEEN_LINES = 30.0
+"""Of progress, where the output is a log file."""
 
 # No markup and no wrapping, so that names and captions stay as they are and paths can be copied.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -27,3 +35,16 @@ def format_duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def with_progress(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
+    """A bar in a terminal, and a plain line now and then in a log file."""
+    if console.is_terminal and total > 1:
+        yield from track(items, doing, total=total, console=console, transient=True)
+        return
+    printed = time.monotonic()
+    for done, item in enumerate(items, start=1):
+        yield item
+        if time.monotonic() - printed > SECONDS_BETWEEN_LINES:
+            console.print(f"{doing}: {done:,} of {total:,}")
+            printed = time.monotonic()

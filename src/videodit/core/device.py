@@ -20,11 +20,15 @@ class Compute:
     dtype: torch.dtype
 
     @classmethod
-    def resolve(cls, accelerator: Accelerator, dtype: ComputeDtype) -> "Compute":
+    def resolve(
+        cls, accelerator: Accelerator, dtype: ComputeDtype, local_rank: int = 0
+    ) -> "Compute":
         if accelerator == "cuda" and not torch.cuda.is_available():
             raise UserError("PyTorch sees no CUDA GPU here: use the accelerator auto or cpu")
         on_gpu = accelerator != "cpu" and torch.cuda.is_available()
-        device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        device = torch.device("cpu")
+        if on_gpu:  # Slurm may show each rank only its own GPU
+            device = torch.device("cuda", local_rank % torch.cuda.device_count())
         bf16 = dtype == "bf16" or (dtype == "auto" and has_bf16(device))
         return cls(device, torch.bfloat16 if bf16 else torch.float32)
 

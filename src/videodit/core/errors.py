@@ -7,3 +7,7 @@ class UserError(ValueError):
 
 class RunError(RuntimeError):
     """A well-configured run that cannot go on, such as one whose loss is not finite."""
+
+
+class Unusable(Exception):
+    """A sample that must be skipped. The message is the reason, without the file's name."""

@@ -1,11 +1,14 @@
 """The size of a clip, and the sizes that a model accepts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from videodit.core.errors import UserError
+from torch import Tensor
+
+from videodit.core.errors import Unusable, UserError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class ClipShape:
     frames: int
     height: int
@@ -17,10 +20,56 @@ class ClipShape:
 
 
 @dataclass(frozen=True)
+class LatentFormat:
+    """The tensors that a model's encoders make."""
+
+    channels: int
+    frames_per_latent: int
+    pixels_per_latent: int
+    text_tokens: int
+    text_width: int
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    """Of each channel before it is normalised, where the codec has such a stage."""
+
+    def latent_shape(self, shape: ClipShape) -> tuple[int, int, int, int]:
+        frames, side = (shape.frames - 1) // self.frames_per_latent + 1, self.pixels_per_latent
+        return self.channels, frames, shape.height // side, shape.width // side
+
+    def clip_shape(self, latents: Sequence[int], text: Sequence[int], fps: float) -> ClipShape:
+        """The size that another trainer's latents stand for, if they suit this model."""
+        if len(latents) != 4 or latents[0] != self.channels or not all(latents):
+            raise Unusable(
+                f"its latents have shape {list(latents)}, and this model takes "
+                f"[{self.channels}, T, h, w]: check model.pretrained"
+            )
+        if len(text) != 2 or text[0] > self.text_tokens or text[1] != self.text_width:
+            raise Unusable(
+                f"its text embedding has shape {list(text)}, and this model takes up to "
+                f"[{self.text_tokens}, {self.text_width}]: check model.pretrained"
+            )
+        frames, side = (latents[1] - 1) * self.frames_per_latent + 1, self.pixels_per_latent
+        return ClipShape(frames, latents[2] * side, latents[3] * side, fps)
+
+    def normalise(self, latents: Tensor) -> Tensor:
+        """latents: [..., C, T, h, w]."""
+        mean, std = self._statistics(latents)
+        return (latents - mean) / std
+
+    def denormalise(self, latents: Tensor) -> Tensor:
+        mean, std = self._statistics(latents)
+        return latents * std + mean
+
+    def _statistics(self, like: Tensor) -> list[Tensor]:
+        return [like.new_tensor(values).view(-1, 1, 1, 1) for values in (self.mean, self.std)]
+
+
+@dataclass(frozen=True)
 class Geometry:
     """How a model turns pixels into tokens. The first frame always has tokens of its own."""
 
     model: str
+    latents: LatentFormat
     frames_per_token: int
     pixels_per_token: int
     max_tokens_per_axis: int
@@ -33,7 +82,7 @@ class Geometry:
             shape.width // self.pixels_per_token,
         )
 
-    def check(self, shape: ClipShape) -> None:
+    def check(self, shape: ClipShape, whose: str = "data.") -> None:
         """Refuse a size that the codec would crop silently, naming the nearest that fit."""
         side = self.pixels_per_token
         axes = [
@@ -47,11 +96,11 @@ class Geometry:
             if below != size:
                 nearest = " or ".join(str(n) for n in (below, below + stride) if n > 0)
                 raise UserError(
-                    f"data.{key}={size} does not fit {self.model}, which needs {rule}: "
+                    f"{whose}{key}={size} does not fit {self.model}, which needs {rule}: "
                     f"use {nearest}"
                 )
             if size > largest:
                 raise UserError(
-                    f"data.{key}={size} is beyond this model's position table: "
+                    f"{whose}{key}={size} is beyond this model's position table: "
                     f"use at most {largest}"
                 )

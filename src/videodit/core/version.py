@@ -7,7 +7,7 @@ from videodit.core.errors import UserError
 __version__ = "0.1.0"
 
 
-def check_format(found: int, supported: int, path: Path) -> None:
+def check_format(found: int, supported: int, path: Path | str) -> None:
     """Refuse a file from a later release, which this one might misread."""
     if found > supported:
         raise UserError(

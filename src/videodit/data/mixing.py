@@ -1,6 +1,5 @@
-"""Which source fills each position of the stream."""
+"""Which source, or which bucket, fills each position of a sequence."""
 
-import math
 from collections.abc import Sequence
 from fractions import Fraction
 
@@ -8,23 +7,35 @@ from videodit.core.seeding import uniform
 
 
 class Mixer:
-    """Deals positions to sources in proportion to their weights, evenly spread.
+    """Deals positions to its choices in proportion to their weights, evenly spread.
 
-    The first source takes every position at which its running share passes a whole number, the
+    The first choice takes every position at which its running share passes a whole number, the
     second does the same among those left, and so on. Unlike independent draws, this tells in closed
-    form how many samples a source has given, so any step is found without replaying the stream.
+    form how many positions each has had, so any step is found without replaying the stream.
     """
 
-    def __init__(self, weights: Sequence[float], seed: int) -> None:
+    def __init__(self, weights: Sequence[float | Fraction], seed: int) -> None:
         exact = [Fraction(weight) for weight in weights]
-        self._shares = [w / sum(exact[n:]) if w else w for n, w in enumerate(exact)]
-        self._phases = [Fraction(uniform(seed, "mixing", n)) for n in range(len(exact))]
+        self._lines = []
+        for number, weight in enumerate(exact):
+            share, phase = weight and weight / sum(exact[number:]), uniform(seed, "mixing", number)
+            self._lines.append(
+                (share.numerator, int(Fraction(phase) * share.denominator), share.denominator)
+            )
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source at this position, and how many earlier positions it has filled."""
-        for source, (share, phase) in enumerate(zip(self._shares, self._phases, strict=True)):
-            taken = math.floor(position * share + phase)
-            if math.floor((position + 1) * share + phase) > taken:
-                return source, taken
+        """The choice at this position, and how many earlier positions it has had."""
+        for choice, (slope, phase, scale) in enumerate(self._lines):
+            taken = (position * slope + phase) // scale
+            if ((position + 1) * slope + phase) // scale > taken:
+                return choice, taken
             position -= taken
         raise ValueError("no weight is positive")
+
+    def counts(self, positions: int) -> list[int]:
+        """How many of the first `positions` each choice has had."""
+        counts = []
+        for slope, phase, scale in self._lines:
+            counts.append((positions * slope + phase) // scale)
+            positions -= counts[-1]
+        return counts

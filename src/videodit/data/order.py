@@ -1,42 +1,73 @@
-"""The order of one source's samples."""
+"""The order of one source's samples within one bucket."""
 
-import functools
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Literal
 
 from videodit.core.seeding import derive_seed
 
+OrderName = Literal["one_pass", "resampled", "unshuffled"]
 
-class ShuffledOrder:
-    """Endless passes, each with every sample once.
+
+class Unshuffled:
+    """As stored, again and again."""
+
+    def __init__(self, counts: Sequence[int], window: int, seed: int) -> None:
+        self._counts, self._total = counts, sum(counts)
+        self._window, self._seed = min(window, self._total), seed
+        self._arrange(range(len(counts)))
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The shard at this position, and the sample's number in it."""
+        return self._at(position % self._total)
+
+    def _arrange(self, shards: Sequence[int]) -> None:
+        self._shards = shards
+        self._starts = [0, *accumulate(self._counts[shard] for shard in shards)]
+
+    def _at(self, offset: int) -> tuple[int, int]:
+        place = bisect_right(self._starts, offset) - 1
+        return self._shards[place], offset - self._starts[place]
+
+
+class OnePass(Unshuffled):
+    """One pass after another, each with every sample once.
 
     A pass permutes the shards, then the samples inside each run of `window` of them, so that reads
     stay nearly sequential.
     """
 
-    def __init__(self, counts: Sequence[int], window: int, seed: int) -> None:
-        self._counts, self._total = counts, sum(counts)
-        self._window, self._seed = window, seed
-        self._pass, self._shards, self._starts = -1, [0], [0]
+    _pass, _run = -1, (-1, -1)
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The shard at this position, and the sample's number in it."""
-        pass_number, offset = divmod(position, self._total)
-        if pass_number != self._pass:
-            self._pass = pass_number
-            self._shards = _permutation(len(self._counts), self._seed, "shards", pass_number)
-            self._starts = [0, *accumulate(self._counts[shard] for shard in self._shards)]
+        number, offset = divmod(position, self._total)
+        if number != self._pass:
+            self._pass = number
+            self._arrange(_permutation(len(self._counts), self._seed, "shards", number))
         first = offset - offset % self._window
-        size = min(self._window, self._total - first)
-        offset = (
-            first + _permutation(size, self._seed, "window", pass_number, first)[offset - first]
-        )
-        place = bisect_right(self._starts, offset) - 1
-        return self._shards[place], offset - self._starts[place]
+        if (number, first) != self._run:
+            self._run, size = (number, first), min(self._window, self._total - first)
+            self._inside = _permutation(size, self._seed, "window", number, first)
+        return self._at(first + self._inside[offset - first])
 
 
-@functools.lru_cache(maxsize=64)
+class Resampled(Unshuffled):
+    """With replacement: each run of `window` draws comes from one random stretch of that length."""
+
+    def locate(self, position: int) -> tuple[int, int]:
+        start = derive_seed(self._seed, "stretch", position // self._window)
+        inside = derive_seed(self._seed, "draw", position) % self._window
+        return self._at((start + inside) % self._total)
+
+
+ORDERS: dict[OrderName, type[Unshuffled]] = {
+    "one_pass": OnePass,
+    "resampled": Resampled,
+    "unshuffled": Unshuffled,
+}
+
+
 def _permutation(size: int, *key: int | str) -> list[int]:
     """By sorting hashes, which no upgrade of a library's generator can change."""
     return sorted(range(size), key=lambda n: derive_seed(*key, n))

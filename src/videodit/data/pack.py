@@ -1,114 +1,216 @@
-"""Clips and captions to indexed WebDataset tars. Videos are copied as they are, not re-encoded."""
+"""Any known layout to indexed WebDataset tars. Files are copied as they are, not re-encoded."""
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO, cast
 
 from filelock import FileLock
-from rich.progress import track
 
-from videodit.core.console import console
-from videodit.core.errors import UserError
+from videodit.core.console import with_progress
+from videodit.core.digest import digest_of
+from videodit.core.errors import Unusable, UserError
+from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
 from videodit.core.storage import atomic, cache_dir
-from videodit.data.captions import UnreadableCaption, decode_caption
-from videodit.data.index import SHARD_FORMAT, Skip, build_index, index_beside
-from videodit.data.layouts import ClipFiles
-from videodit.media.read import VIDEO_EXTENSIONS, UnusableVideo, VideoInfo, probe
+from videodit.core.threads import map_in_threads
+from videodit.data.files import File, window
+from videodit.data.layouts.dataset import (
+    Content,
+    Dataset,
+    Item,
+    LayoutOptions,
+    Slice,
+    extension,
+    in_natural_order,
+    visible_files,
+)
+from videodit.data.shards.index import SHARD_FORMAT, Skip, index_name
+from videodit.data.shards.tar import index_tar
+from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
+from videodit.data.skips import NO_CAPTION, check_skips
+from videodit.data.text import check_caption_size, decode_caption
+from videodit.media.frames import MediaInfo
+from videodit.media.read import FRAME_FOLDER_EXTENSION, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, probe
 
 SHARD_BYTES = 2**30
-
-Sample = tuple[dict[str, Any], VideoInfo]
 
 
 @dataclass(frozen=True)
 class Packed:
     shards: int
-    clips: int
+    samples: int
     skipped: list[Skip]
 
 
+@dataclass(frozen=True)
+class _Checked:
+    key: str
+    item: Item
+    caption: str
+    info: MediaInfo | None
+
+
 def pack(
-    clips: Sequence[ClipFiles], source: Path, out: Path, shard_bytes: int = SHARD_BYTES
+    dataset: Dataset,
+    source: str,
+    out: Path,
+    options: LayoutOptions,
+    max_skip_share: float,
+    shard_bytes: int = SHARD_BYTES,
 ) -> Packed:
     """Write `out/shard-000000.tar` and so on. The folder appears only when it is complete."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists: name a new or empty folder")
+    needs_captions = dataset.has_captions and not options.allow_empty_captions
+    results = map_in_threads(partial(_check, needs_captions), enumerate(dataset.items))
     skipped: list[Skip] = []
-    hidden = len(clips) == 1 or not console.is_terminal
-    shown = track(clips, "Packing", console=console, transient=True, disable=hidden)
-    samples = _load(shown, skipped)
-    shards = 0
+
+    def usable() -> Iterator[_Checked]:
+        for result in with_progress(results, len(dataset.items), "Packing"):
+            if isinstance(result, Skip):
+                skipped.append(result)
+            else:
+                yield result
+
+    samples, shards = usable(), 0
     with atomic(out) as folder:
         folder.mkdir()
         for first in samples:
-            tar = folder / f"shard-{shards:06d}.tar"
-            index = build_index(tar, _write_shard(tar, chain([first], samples), shard_bytes))
-            index.save(index_beside(tar))
+            tar = folder / shard_name(shards)
+            probed = _write_shard(tar, chain([first], samples), shard_bytes)
+            index = replace(index_tar(File.at(tar), probed), layout=f"packed from {dataset.layout}")
+            (folder / index_name(tar.name)).write_text(index.dumps())
             shards += 1
-        if not shards:
-            raise UserError(nothing_usable(str(source), skipped))
+        check_skips(source, len(dataset.items), len(skipped), skipped, max_skip_share)
         # The skips travel with the last shard, so that every run on these tars reports them.
-        replace(index, skipped=skipped).save(index_beside(tar))
-    return Packed(shards, len(clips) - len(skipped), skipped)
+        (folder / index_name(tar.name)).write_text(
+            replace(index, skipped=index.skipped + skipped).dumps()
+        )
+    return Packed(shards, len(dataset.items) - len(skipped), skipped)
 
 
-def pack_into_cache(clips: Sequence[ClipFiles], source: Path) -> Path:
-    """The folder of tars for these files, packed again only after one of them has changed."""
-    files = [path for clip in clips for path in (clip.video, clip.caption) if path]
-    stamps = [(str(path.resolve()), _stamp(path)) for path in files]
-    key = repr((SHARD_FORMAT, [(clip.name, clip.needs_caption) for clip in clips], stamps))
-    out = cache_dir("packed") / hashlib.sha256(key.encode()).hexdigest()[:24]
+def stamp_of(dataset: Dataset) -> str:
+    """Changes when a caption or a file does. It reads no file's contents."""
+
+    def stamp(content: Content | str | None) -> object:
+        if not isinstance(content, Path) or not content.exists():
+            return str(content)
+        files = visible_files(content) if content.is_dir() else [content]
+        return [File.at(file.absolute()) for file in files]
+
+    stamps = []
+    for item in dataset.items:
+        files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
+        stamps.append(digest_of(item, [stamp(file) for file in files]))
+    return digest_of(dataset.layout, dataset.has_captions, stamps)
+
+
+def pack_into_cache(
+    dataset: Dataset, source: str, options: LayoutOptions, max_skip_share: float
+) -> Path:
+    """The folder of tars for a dataset, packed again only after it has changed."""
+    key = digest_of(SHARD_FORMAT, stamp_of(dataset), options.allow_empty_captions)
+    out = cache_dir("packed") / key
     with FileLock(out.with_suffix(".lock")):
         if not out.exists():
-            pack(clips, source, out)
+            pack(dataset, source, out, options, max_skip_share)
     return out
 
 
-def nothing_usable(source: str, skipped: Sequence[Skip]) -> str:
-    if not skipped:
-        return f"{source} holds no tars and no videos ({', '.join(VIDEO_EXTENSIONS)})"
-    more = [f"and {len(skipped) - 5} more"] if len(skipped) > 5 else []
-    return "\n  ".join([f"{source} has no usable clip:", *map(str, skipped[:5]), *more])
+def _check(needs_caption: bool, numbered: tuple[int, Item]) -> _Checked | Skip:
+    number, item = numbered
+    try:
+        if item.problem:
+            raise Unusable(item.problem)
+        if isinstance(caption := item.caption, Path):
+            check_caption_size(caption.stat().st_size)
+            caption = decode_caption(caption.read_bytes())
+        check_caption_size(len(caption.encode()))
+        if needs_caption and not caption:
+            raise Unusable(NO_CAPTION)
+        for extra in chain.from_iterable(item.extras.values()):
+            _check_file(extra)
+        info = None
+        if item.target is not None:
+            with _open(item.target) as file:
+                info = probe(file)
+    except (Unusable, OSError) as reason:
+        return Skip(item.name, str(reason))
+    return _Checked(sample_key(number), item, caption, info)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
-
-
-def _load(clips: Iterable[ClipFiles], skipped: list[Skip]) -> Iterator[Sample]:
-    for number, clip in enumerate(clips):
-        try:
-            caption = decode_caption(clip.caption.read_bytes()) if clip.caption else ""
-            if clip.needs_caption and not caption:
-                raise UnreadableCaption(f"it has no caption: write one in {clip.video.stem}.txt")
-            video = clip.video.read_bytes()
-            info = probe(video)
-        except (UnusableVideo, UnreadableCaption, OSError) as reason:
-            skipped.append(Skip(clip.name, str(reason)))
-            continue
-        # Keys are numbers, because WebDataset would cut a name at its first dot.
-        members = {
-            "__key__": f"{number:09d}",
-            clip.video.suffix[1:].lower(): video,
-            "txt": caption.encode(),
-            "json": json.dumps({"videodit_format": SHARD_FORMAT, "name": clip.name}).encode(),
-        }
-        yield members, info
-
-
-def _write_shard(tar: Path, samples: Iterator[Sample], limit: int) -> dict[str, VideoInfo]:
-    """Take samples until the tar holds `limit` bytes, and return what is known of their videos."""
-    from webdataset import TarWriter
-
-    probed, size = {}, 0
-    with tar.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as writer:
-        for members, info in samples:
-            probed[members["__key__"]] = info
-            size += writer.write(members)
-            if size >= limit:
+def _write_shard(tar: Path, samples: Iterator[_Checked], limit: int) -> dict[str, MediaInfo]:
+    """Take samples until the tar holds `limit` bytes, and return what is known of their targets."""
+    probed = {}
+    with ShardWriter(tar) as writer:
+        for sample in samples:
+            item, key = sample.item, sample.key
+            members = {
+                f"{role}.{number}.{_extension(content)}": content
+                for role, contents in item.extras.items()
+                for number, content in enumerate(contents)
+            }
+            if item.target is not None and sample.info is not None:
+                probed[key], kind = sample.info, _extension(item.target)
+                # Decoding goes by content, so any known extension will do for an unknown one.
+                known = kind in (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
+                members = {kind if known else "mp4": item.target, **members}
+            for name, content in members.items():
+                with _open(content) as file:
+                    writer.add(key, name, file)
+            flags = {"prompt_only": item.target is None, "caption_optional": not sample.caption}
+            record = {
+                name: value for name, value in {**flags, "columns": item.columns}.items() if value
+            }
+            writer.describe(key, item.name, sample.caption, record)
+            if writer.size >= limit:
                 break
     return probed
+
+
+def _extension(content: Content) -> str:
+    if isinstance(content, Slice):
+        return content.extension
+    if content.is_dir():
+        return FRAME_FOLDER_EXTENSION
+    return extension(content) if extension(content).isalnum() else "bin"
+
+
+def _check_file(content: Content) -> None:
+    if isinstance(content, Slice):
+        return
+    if content.is_dir():
+        _frames_in(content)
+    elif not content.is_file():
+        raise Unusable(f"{content} is not an ordinary file")
+    elif (size := content.stat().st_size) > MAX_MEDIA_BYTES:
+        raise Unusable(f"it holds {in_mib(size)}, over the limit of {in_mib(MAX_MEDIA_BYTES)}")
+
+
+@contextmanager
+def _open(content: Content) -> Iterator[BinaryIO]:
+    _check_file(content)
+    if isinstance(content, Slice):
+        with content.file.open() as file:
+            yield window(file, content.offset, content.size)
+    elif content.is_dir():
+        with tempfile.TemporaryFile() as zipped:
+            with zipfile.ZipFile(zipped, "w") as archive:
+                for frame in _frames_in(content):
+                    archive.writestr(zipfile.ZipInfo(frame.name), frame.read_bytes())
+            yield cast(BinaryIO, zipped)
+    else:
+        with content.open("rb") as file:
+            yield file
+
+
+def _frames_in(folder: Path) -> Sequence[Path]:
+    images = [f for f in folder.iterdir() if extension(f) in IMAGE_EXTENSIONS and f.name[0] != "."]
+    if not images:
+        raise Unusable(f"the folder {folder} holds no frames")
+    return in_natural_order(images)

@@ -1,10 +1,17 @@
 """The strings of `data.train` and `data.val`: comma-separated sources, with braces and globs."""
 
 import glob
-from pathlib import Path
+import re
+from itertools import islice
+
+from braceexpand import braceexpand
 
 from videodit.core.errors import UserError
 from videodit.core.paths import exists
+from videodit.data.files import is_remote
+
+MAX_NAMES = 1_000_000
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
 def split_sources(text: str) -> list[str]:
@@ -21,21 +28,33 @@ def split_sources(text: str) -> list[str]:
     return [source.strip() for source in sources if source.strip()]
 
 
-def expand(pattern: str) -> list[Path]:
-    """The existing paths that one source names. Every name that braces spell out must exist."""
-    if exists(pattern):
-        return [Path(pattern)]
-    from webdataset.shardlists import expand_urls
-
+def spell_out(pattern: str) -> list[str]:
+    """The names that a pattern's braces stand for."""
     try:
-        names = expand_urls(pattern)
-    except (ValueError, AssertionError) as error:
+        # braceexpand builds a range's whole list before it yields the first name.
+        if any(abs(int(a) - int(b)) >= MAX_NAMES for a, b in _RANGE.findall(pattern)):
+            raise ValueError(f"it has more than {MAX_NAMES:,} names")
+        names = list(islice(braceexpand(pattern, escape=False), MAX_NAMES + 1))
+        if len(names) > MAX_NAMES:
+            raise ValueError(f"it has more than {MAX_NAMES:,} names")
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{pattern} is not a valid pattern ({error}): check its braces") from None
-    paths: list[Path] = []
-    for name in names:
-        matches = [name] if exists(name) else sorted(glob.glob(name))  # noqa: PTH207
+    return names
+
+
+def expand(pattern: str) -> list[str]:
+    """Every name that braces spell out must exist. URLs are left for their store to look up."""
+    if exists(pattern):
+        return [pattern]
+    found: list[str] = []
+    for name in spell_out(pattern):
+        matches = [name] if is_remote(name) or exists(name) else sorted(glob.glob(name))  # noqa: PTH207
         if not matches:
-            within = "" if name == pattern else f" (from {pattern})"
-            raise UserError(f"{name}{within} does not exist: check the path")
-        paths += map(Path, matches)
-    return paths
+            raise missing(name, pattern)
+        found += matches
+    return found
+
+
+def missing(name: str, pattern: str) -> UserError:
+    within = "" if name == pattern else f" (from {pattern})"
+    return UserError(f"{name}{within} does not exist: check the path")

@@ -1,111 +1,97 @@
-"""A source: the tars behind one entry of `data.train`, with each usable sample addressable."""
+"""A source: the samples behind one entry of `data.train`, each addressable by bucket and shard."""
 
-import functools
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
-from videodit.core.batch import Clip
+from videodit.core.batch import Clip, EncodedClip
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape
-from videodit.core.storage import cache_dir, write_text
-from videodit.data.captions import decode_caption
-from videodit.data.index import Entry, Skip, checksum, load_index
-from videodit.data.layouts import find_clips
-from videodit.data.pack import nothing_usable, pack_into_cache
-from videodit.data.patterns import expand
-from videodit.media import demo
-from videodit.media.read import UnusableVideo, read_clip
-from videodit.media.write import write_mp4
+from videodit.data.census import Census, Rules, take_census
+from videodit.data.files import File
+from videodit.data.shards.index import Entry, Skip
+from videodit.data.shards.reader import Reader
+from videodit.data.shards.store import load_index
+from videodit.media.frames import View
 
 
 @dataclass(frozen=True)
 class SampleRef:
-    tar: Path
-    entry: Entry
+    """Equal for the same sample, so that it can key a cache."""
 
-    def read(self, shape: ClipShape) -> Clip:
-        with self.tar.open("rb") as file:
-            parts = []
-            for offset, size in (self.entry.video, self.entry.caption):
-                file.seek(offset)
-                parts.append(file.read(size))
-        video, caption = parts
-        if checksum(video, caption) != self.entry.checksum:
-            raise UnusableVideo(f"its bytes in {self.tar} have changed since it was indexed")
-        return Clip(self.entry.name, decode_caption(caption), read_clip(video, shape))
+    place: tuple[str, int]
+    name: str
+    shape: ClipShape
+    read: Callable[[View], Clip | EncodedClip] = field(compare=False)
+    """Raises `Unusable`."""
 
 
-class Source:
-    """Holds a count for each tar, never a list of all samples."""
-
-    def __init__(self, pattern: str, shape: ClipShape) -> None:
-        self.pattern, self.shape = pattern, shape
-        self.tars: list[Path] = []
-        self.counts: list[int] = []
-        self.skipped: list[Skip] = []
-        self.uncaptioned = 0
-        self.fingerprint = 0
-        """Changes with the samples and their order, but not with where the files are."""
-        for tar in (tar for path in expand(pattern) for tar in _tars(path)):
-            entries, skipped = _usable(tar, _stamp(tar), shape)
-            self.skipped += skipped
-            if entries:
-                self.tars.append(tar)
-                self.counts.append(len(entries))
-                self.uncaptioned += sum(entry.caption[1] == 0 for entry in entries)
-                checksums = repr([entry.checksum for entry in entries]).encode()
-                self.fingerprint = zlib.crc32(checksums, self.fingerprint)
-        if not self.tars:
-            raise UserError(nothing_usable(pattern, self.skipped))
+class Source(ABC):
+    pattern: str
+    census: Census
 
     def __len__(self) -> int:
-        return sum(self.counts)
+        return sum(map(sum, self.census.counts.values()))
 
+    @abstractmethod
+    def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
+        """`number` counts that shard's samples of that bucket."""
+
+    @abstractmethod
     def samples(self) -> Iterator[SampleRef]:
         """In stored order."""
-        for shard, count in enumerate(self.counts):
-            yield from (self.sample(shard, number) for number in range(count))
 
-    def sample(self, shard: int, number: int) -> SampleRef:
-        tar = self.tars[shard]
-        entries, _ = _usable(tar, _stamp(tar), self.shape)
-        if len(entries) != self.counts[shard]:
-            raise UserError(f"{tar} has changed while the run was reading it: put it back")
-        return SampleRef(tar, entries[number])
+    def skips(self) -> Iterator[Skip]:
+        return iter(())
 
 
-def demo_video(shape: ClipShape) -> Path:
-    """The demo's clip at this size, as an mp4 with its caption beside it."""
-    size = f"{shape.frames}x{shape.height}x{shape.width}-{shape.fps:g}fps"
-    video = cache_dir("demo") / f"v{demo.REVISION}-{size}" / "balloon.mp4"
-    if not video.exists():
-        write_text(video.with_suffix(".txt"), demo.CAPTION)
-        write_mp4(video, demo.draw_demo(shape), shape.fps)
-    return video
+class ShardSource(Source):
+    """Holds counts for each shard and the indexes in use, never a list of all samples."""
 
+    def __init__(
+        self, pattern: str, shards: Sequence[File], rules: Rules, reader: Reader, window: int
+    ) -> None:
+        """`window` is how many neighbouring samples are read in any order."""
+        self.pattern, self.shards, self.rules, self.reader = pattern, shards, rules, reader
+        self.census = take_census(shards, rules)
+        self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
+        self._most_loaded = sum(
+            2 + window * sum(map(bool, counts)) // sum(counts)
+            for counts in self.census.counts.values()
+        )
 
-def _tars(path: Path) -> list[Path]:
-    if path.is_file() and path.suffix.lower() == ".tar":
-        return [path]
-    if path.is_dir() and (tars := sorted(path.glob("[!.]*.tar"))):
-        return tars
-    return sorted(pack_into_cache(find_clips(path), path).glob("*.tar"))
+    def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
+        return self.reference(shard, bucket, self._by_bucket(shard)[bucket][number])
 
+    def samples(self) -> Iterator[SampleRef]:
+        for shard in range(len(self.shards)):
+            yield from (self.reference(shard, *sample) for sample in self.entries(shard))
 
-def _stamp(tar: Path) -> int:
-    return tar.stat().st_mtime_ns
+    def skips(self) -> Iterator[Skip]:
+        for shard, count in zip(self.shards, self.census.skips, strict=True):
+            yield from self.rules.sort(load_index(shard))[1] if count else ()
 
+    def entries(self, shard: int) -> list[tuple[ClipShape, Entry]]:
+        usable, _ = self.rules.sort(load_index(self.shards[shard]))
+        if len(usable) != sum(counts[shard] for counts in self.census.counts.values()):
+            raise UserError(
+                f"{self.shards[shard].location} has changed during the run: put it back"
+            )
+        return usable
 
-@functools.lru_cache(maxsize=64)
-def _usable(tar: Path, stamp: int, shape: ClipShape) -> tuple[list[Entry], list[Skip]]:
-    """`stamp` is only a cache key, for a process that outlives the file, such as a notebook's."""
-    index = load_index(tar)
-    entries, skipped = [], list(index.skipped)
-    for entry in index.entries:
-        if reason := entry.info.too_short_for(shape):
-            skipped.append(Skip(entry.name, reason))
-        else:
-            entries.append(entry)
-    return entries, skipped
+    def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:
+        file, offset = self.shards[shard], min(m.offset for m in entry.members.values())
+        read = partial(self.reader.read, file, entry, shape)
+        return SampleRef((file.location, offset), entry.name, shape, read)
+
+    def _by_bucket(self, shard: int) -> dict[ClipShape, list[Entry]]:
+        if (buckets := self._loaded.pop(shard, None)) is None:
+            buckets = defaultdict(list)
+            for shape, entry in self.entries(shard):
+                buckets[shape].append(entry)
+        self._loaded[shard] = buckets  # the most recently used comes last
+        if len(self._loaded) > self._most_loaded:
+            del self._loaded[next(iter(self._loaded))]
+        return buckets

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Generic, TypeVar
 
-from videodit.core.errors import UserError
+from videodit.core.errors import Unusable, UserError
 from videodit.core.seeding import Slot, derive_seed
-from videodit.data.index import Skip
 from videodit.data.mixing import Mixer
-from videodit.data.order import ShuffledOrder
+from videodit.data.order import ORDERS, OrderName
+from videodit.data.shards.index import Skip
 from videodit.data.source import SampleRef, Source
-from videodit.media.read import UnusableVideo
+from videodit.data.views import Views
+from videodit.media.frames import View
 
-MAX_DRAWS = 20
+MAX_DRAWS = 50
 
 T = TypeVar("T")
 
@@ -21,50 +23,88 @@ T = TypeVar("T")
 class StepSamples(Generic[T]):
     slots: list[Slot]
     samples: list[T]
-    skipped: list[Skip]
-    """Samples that failed to decode and were replaced."""
+    skipped: list[tuple[int, Skip]]
+    """Samples that failed to decode and were replaced, each with the number of its source."""
 
 
 class Stream:
+    """Each step takes a bucket, and each of its slots a source and that source's next sample."""
+
     def __init__(
         self,
         sources: Sequence[Source],
-        weights: Sequence[float] | None,
+        weights: Sequence[float] | None = None,
         *,
         seed: int,
         global_batch_size: int,
-        shuffle_buffer: int,
+        order: OrderName = "one_pass",
+        shuffle_buffer: int = 1000,
+        views: Views | None = None,
+        repeat_batch: bool = False,
     ) -> None:
         """Without `weights`, every sample is equally likely."""
         self.sources, self.seed, self.global_batch_size = sources, seed, global_batch_size
-        weights = weights or [len(source) for source in sources]
-        self.shares = [weight / sum(weights) for weight in weights]
-        self._mixer = Mixer(weights, seed)
-        self._orders = [
-            ShuffledOrder(source.counts, shuffle_buffer, derive_seed(seed, "order", number))
-            for number, source in enumerate(sources)
+        self.views, self._repeat_batch = views or Views(), repeat_batch
+        exact = [Fraction(w) for w in weights or [len(source) for source in sources]]
+        self.shares = [float(weight / sum(exact)) for weight in exact]
+        self.buckets = sorted({bucket for source in sources for bucket in source.census.counts})
+
+        # A source's weight is split over the buckets as its samples are, so that its share of all
+        # samples is its weight whatever the buckets.
+        split = [
+            [
+                w * sum(s.census.counts.get(bucket, [])) / len(s)
+                for w, s in zip(exact, sources, strict=True)
+            ]
+            for bucket in self.buckets
         ]
+        key = 0 if order == "unshuffled" else seed
+        self._bucket_mixer = Mixer([sum(row) for row in split], derive_seed(key, "buckets"))
+        self._source_mixers = [
+            Mixer(row, derive_seed(key, "sources", b)) for b, row in enumerate(split)
+        ]
+        self._orders = {
+            (b, s): ORDERS[order](counts, shuffle_buffer, derive_seed(key, "order", b, s))
+            for b, bucket in enumerate(self.buckets)
+            for s, source in enumerate(sources)
+            if (counts := source.census.counts.get(bucket))
+        }
 
     def read_step(
-        self, step: int, indices: Sequence[int], read: Callable[[SampleRef], T]
+        self, step: int, indices: Sequence[int], read: Callable[[SampleRef, View], T]
     ) -> StepSamples[T]:
         """`indices` are the caller's own slots of the global batch; no other slot is read."""
-        slots = [Slot(self.seed, step, index) for index in indices]
-        skipped: list[Skip] = []
-        return StepSamples(slots, [self._read(slot, read, skipped) for slot in slots], skipped)
+        skipped: list[tuple[int, Skip]] = []
+        drawn_at = 1 if self._repeat_batch else step
+        samples = [self._read(Slot(self.seed, drawn_at, index), read, skipped) for index in indices]
+        return StepSamples([Slot(self.seed, step, index) for index in indices], samples, skipped)
 
-    def _read(self, slot: Slot, read: Callable[[SampleRef], T], skipped: list[Skip]) -> T:
-        number, position = self._mixer.locate((slot.step - 1) * self.global_batch_size + slot.index)
-        source = self.sources[number]
+    def samples_read(self, steps: int) -> list[int]:
+        """From each source, by all ranks, in the first `steps` steps."""
+        steps_by_bucket = self._bucket_mixer.counts(min(steps, 1) if self._repeat_batch else steps)
+        by_bucket = [
+            mixer.counts(count * self.global_batch_size)
+            for mixer, count in zip(self._source_mixers, steps_by_bucket, strict=True)
+        ]
+        return [sum(column) for column in zip(*by_bucket, strict=True)]
+
+    def _read(
+        self, slot: Slot, read: Callable[[SampleRef, View], T], skipped: list[tuple[int, Skip]]
+    ) -> T:
+        b, earlier_steps = self._bucket_mixer.locate(slot.step - 1)
+        s, position = self._source_mixers[b].locate(
+            earlier_steps * self.global_batch_size + slot.index
+        )
+        source, bucket = self.sources[s], self.buckets[b]
         for draw in range(MAX_DRAWS):
-            sample = source.sample(*self._orders[number].locate(position))
+            sample = source.sample(bucket, *self._orders[b, s].locate(position))
             try:
-                return read(sample)
-            except UnusableVideo as reason:
-                skipped.append(Skip(sample.entry.name, str(reason)))
-            # From the same source, to keep the mix; no other slot moves.
+                return read(sample, self.views.draw(slot))
+            except Unusable as reason:
+                skipped.append((s, Skip(sample.name, str(reason))))
+            # From the same source and bucket, to keep the mix; no other slot moves.
             position = derive_seed(slot.seed, "redraw", slot.step, slot.index, draw)
         raise UserError(
-            f"{MAX_DRAWS} draws in a row from {source.pattern} were unusable, the last being "
-            f"{skipped[-1]}. Repair or remove the damaged clips"
+            f"{MAX_DRAWS} draws in a row of {bucket} from {source.pattern} were unusable, the last "
+            f"being {skipped[-1][1]}. Repair or remove the damaged samples"
         )

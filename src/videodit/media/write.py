@@ -14,11 +14,11 @@ from videodit.core.storage import atomic
 _BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer function
 
 
-def write_mp4(path: Path, pixels: Tensor, fps: float) -> None:
-    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, nearly lossless, tagged BT.709."""
+def write_mp4(path: Path, pixels: Tensor, fps: float, crf: int = 12) -> None:
+    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, tagged BT.709."""
     with atomic(path) as scratch, av.open(scratch, "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "12"})
+        stream = container.add_stream("libx264", rate=rate, options={"crf": str(crf)})
         stream.height, stream.width = pixels.shape[1:3]
         stream.pix_fmt = "yuv420p"
         codec = stream.codec_context

@@ -1,8 +1,7 @@
 """The Family seam: everything that differs between Wan and another video model."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
@@ -30,14 +29,6 @@ class Codec(Protocol):
 class TextEncoder(Protocol):
     def encode(self, caption: str) -> Conditions:
         """The caption's tensors, with a batch size of 1."""
-
-
-@dataclass(frozen=True)
-class Encoders:
-    """Frozen, and no part of a checkpoint."""
-
-    codec: Codec
-    text: TextEncoder
 
 
 class Family(Component):
@@ -74,7 +65,22 @@ class Family(Component):
         """The units of activation checkpointing and sharding."""
 
     @abstractmethod
-    def load_encoders(self, compute: Compute) -> Encoders: ...
+    def load_codec(self, compute: Compute) -> Codec: ...
+
+    @abstractmethod
+    def load_text_encoder(self, compute: Compute) -> TextEncoder: ...
+
+    @abstractmethod
+    def check_encoder_files(self, *, codec: bool, text: bool) -> None:
+        """Refuse an encoder that will be needed and could not load, before anything else does."""
+
+    @abstractmethod
+    def encoder_ids(self) -> dict[str, str | None]:
+        """For `codec` and `text`, a string that changes with it; None if its files are absent."""
+
+    @abstractmethod
+    def caption_overflow(self) -> Callable[[str], bool]:
+        """A test of whether the text encoder cuts a caption short. It loads no weights."""
 
     @abstractmethod
     def velocity(

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from videodit.core.batch import Conditions
 from videodit.core.seeding import generator
+from videodit.core.shapes import LatentFormat
 
 CHANNELS = 40
 FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 8
 TEXT_TOKENS = 16
 TEXT_WIDTH = 64
+FORMAT = LatentFormat(CHANNELS, FRAMES_PER_LATENT, PIXELS_PER_LATENT, TEXT_TOKENS, TEXT_WIDTH)
+REVISION = "nano-1"
+"""Recorded in encoded tars. Change it with either formula."""
 
 
 class CosineCodec:

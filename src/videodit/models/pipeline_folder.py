@@ -9,7 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError
+from videodit.core.storage import cache_dir, write_text
 from videodit.core.tensor_files import is_whole, load_tensors
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -69,10 +71,22 @@ class PipelineFolder:
 
     def check_files(self, *models: str) -> None:
         """Find what is missing before anything loads. Hub files are checked as they arrive."""
-        if self._is_local:
-            self.tokenizer()
-            for name in models:
-                self.weight_files(name)
+        for name in models if self._is_local else ():
+            self.weight_files(name)
+
+    def digest(self, name: str) -> str | None:
+        """Of a part's weights and config, and a text encoder's vocabulary. None if it is absent."""
+        try:
+            files, config = self.weight_files(name), self.config(f"{name}/config.json")
+            if name == "text_encoder":
+                files += sorted(
+                    [*self.tokenizer().glob("tokenizer.json"), *self.tokenizer().glob("*.model")]
+                )[:1]
+        except UserError:
+            return None
+        # Keys such as _name_or_path and transformers_version say only who saved it.
+        settings = {k: v for k, v in config.items() if k[0] != "_" and not k.endswith("_version")}
+        return digest_of(json.dumps(settings, sort_keys=True), [_digest_once(f) for f in files])
 
     def weights(self, name: str) -> Iterator[tuple[str, Tensor]]:
         for file in self.weight_files(name):
@@ -89,6 +103,16 @@ class PipelineFolder:
                 f"is not a folder here, and the Hub did not serve it ({reason}): "
                 "check the name, the network and `hf auth login`"
             ) from None
+
+
+def _digest_once(path: Path) -> str:
+    """Remembered in the cache, since a text encoder is many gigabytes."""
+    status = path.stat()
+    memo = cache_dir("digests") / digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
+    if not memo.exists():
+        with path.open("rb") as file:
+            write_text(memo, digest_of_file(file))
+    return memo.read_text()
 
 
 @functools.cache

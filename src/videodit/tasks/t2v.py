@@ -3,16 +3,20 @@
 import torch
 from torch import Tensor
 
-from videodit.core.batch import Batch, Clip, EncodedClip, Latents, to_model_range
+from videodit.core.batch import Batch, Clip, Latents, to_model_range
 from videodit.core.flow import add_noise, target_velocity
-from videodit.models.family import Encoders
+from videodit.models.encoders import Encoders
 from videodit.tasks.task import Problem, Task
 
 
 class TextToVideo(Task):
-    def encode(self, clip: Clip, encoders: Encoders, device: torch.device) -> EncodedClip:
-        latents = encoders.codec.encode(to_model_range(clip.pixels.to(device)))
-        return EncodedClip(clip.name, {"video": latents}, encoders.text.encode(clip.caption))
+    def encode_latents(self, clip: Clip, encoders: Encoders) -> Latents:
+        device = encoders.compute.device
+        if clip.pixels is None:  # a prompt, of whose latents only the shape matters
+            return {
+                "video": torch.zeros(1, *encoders.format.latent_shape(clip.shape), device=device)
+            }
+        return {"video": encoders.codec.encode(to_model_range(clip.pixels.to(device)))}
 
     def pose(self, batch: Batch, noise: Latents, sigma: Tensor) -> Problem:
         return Problem(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from videodit.core.batch import Batch, Clip, Conditions, EncodedClip, Latents
+from videodit.core.batch import Batch, Clip, Conditions, Latents
 from videodit.core.spec import Component
-from videodit.models.family import Encoders
+from videodit.models.encoders import Encoders
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Problem:
 
 class Task(Component):
     @abstractmethod
-    def encode(self, clip: Clip, encoders: Encoders, device: torch.device) -> EncodedClip:
+    def encode_latents(self, clip: Clip, encoders: Encoders) -> Latents:
         """Draws nothing at random, so that the result can be kept and used again."""
 
     @abstractmethod

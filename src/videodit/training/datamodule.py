@@ -1,7 +1,6 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice, zip_longest
 from typing import Any
 
@@ -10,57 +9,65 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from videodit.config.specs import Config
-from videodit.core.batch import Batch, Clip, EncodedClip
+from videodit.core.batch import Batch, Clip, Conditions, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
-from videodit.data.index import Skip
-from videodit.data.source import SampleRef, Source, demo_video
+from videodit.core.errors import RunError, Unusable, UserError
+from videodit.data.encoded import read_prompt
+from videodit.data.shards.index import Skip
+from videodit.data.skips import check_skips
+from videodit.data.source import SampleRef, ShardSource
 from videodit.data.stream import StepSamples, Stream
-from videodit.media.read import UnusableVideo
-from videodit.models.family import Encoders
+from videodit.inputs.sources import has_kind, open_sources, open_stream
+from videodit.media.frames import View
+from videodit.models.encoders import Encoders
+
+_SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them all
 
 
 class VideoData(LightningDataModule):
     """Constructing it finds, packs and indexes the data, and loads no weights."""
 
-    encoders: Encoders
-
     def __init__(self, config: Config, compute: Compute) -> None:
         super().__init__()
-        self.config, self.compute, data = config, compute, config.data
-        self.sources = self._open("data.train", data.train or [str(demo_video(data.shape))])
-        self.val_sources = self._open("data.val", data.val or [])
-        self.stream = Stream(
-            self.sources,
-            data.weights,
-            seed=config.seed,
-            global_batch_size=config.global_batch_size,
-            shuffle_buffer=data.shuffle_buffer,
-        )
+        self.config, self.encoders = config, Encoders(config.model, compute)
+        self.sources, self.val_sources = open_sources(config, "train"), open_sources(config, "val")
+        self.stream = open_stream(config, self.sources)
         self.first_step = 1
-        self.resident = sum(map(len, self.sources)) <= data.keep_encoded
-        self._kept: dict[SampleRef, EncodedClip] = {}
-        self.skipped: set[Skip] = set()
-        for source in self.sources + self.val_sources:
-            self._report(source.skipped)
+        few = sum(map(len, self.sources)) <= config.data.keep_encoded
+        self.resident = config.data.repeat_batch or (few and not self.stream.views.is_random)
+        self.truncated: set[str] = set()
+        self._kept: dict[tuple[SampleRef, View], EncodedClip] = {}
+        self._failed: dict[int, set[Skip]] = {}
+
+        everything = self.sources + self.val_sources
+        decodes = has_kind(everything, "media", "prompt", "primus_frames")
+        config.model.check_encoder_files(
+            codec=decodes or bool(config.validation.every), text=decodes
+        )
+        self._overflows = config.model.caption_overflow() if decodes else None
+        for source in everything:
+            for skip in islice(source.skips(), _SKIPS_SHOWN):
+                warn(f"skipping {skip}")
+            if (more := sum(source.census.skips) - _SKIPS_SHOWN) > 0:
+                warn(f"and {more:,} more of {source.pattern}, which `videodit inspect` lists")
 
     @property
-    def fingerprint(self) -> list[int]:
-        return [source.fingerprint for source in self.sources]
+    def fingerprint(self) -> list[str]:
+        return [source.census.fingerprint for source in self.sources]
 
-    def setup(self, stage: str) -> None:
-        self.encoders = self.config.model.load_encoders(self.compute)
+    @property
+    def skipped(self) -> int:
+        known = sum(sum(source.census.skips) for source in self.sources + self.val_sources)
+        return known + sum(map(len, self._failed.values()))
 
     def train_dataloader(self) -> DataLoader[Any]:
         config = self.config
         steps = range(self.first_step, config.trainer.max_steps + 1)
         slots = config.strategy.slots(config.global_batch_size)
         # Workers only decode: the encoders stay in this process, on its device.
-        decode = partial(SampleRef.read, shape=config.data.shape)
-        read = self._encode_once if self.resident else decode
+        dataset = _Steps(self.stream, steps, slots, self._encode_once if self.resident else _decode)
         workers = 0 if self.resident else config.data.num_workers
-        dataset = _Steps(self.stream, steps, slots, read)
         return DataLoader(
             dataset,
             batch_size=None,
@@ -71,12 +78,12 @@ class VideoData(LightningDataModule):
         )
 
     def transfer_batch_to_device(
-        self, batch: StepSamples[Any] | UserError, device: torch.device, dataloader_idx: int
+        self, batch: StepSamples[Any] | Exception, device: torch.device, dataloader_idx: int
     ) -> list[Batch]:
         """Encode the step's clips, and group them into micro-batches."""
-        if isinstance(batch, UserError):
+        if isinstance(batch, Exception):
             raise batch
-        self._report(batch.skipped)
+        self._count_failures(batch.skipped)
         clips = batch.samples if self.resident else [self._encode(c) for c in batch.samples]
         size = self.config.data.batch_size
         return [
@@ -84,61 +91,79 @@ class VideoData(LightningDataModule):
             for first in range(0, len(clips), size)
         ]
 
-    def validation_clips(self, count: int) -> list[tuple[Clip, EncodedClip]]:
-        """The first ones that decode, taking the sources in turn."""
-        sources = self.val_sources or self.sources
-        queues = [source.samples() for source in sources]
-        in_turn = (ref for row in zip_longest(*queues) for ref in row if ref is not None)
-        clips = list(islice(filter(None, map(self._validation_clip, in_turn)), count))
+    def validation_clips(self, count: int) -> list[tuple[Clip | EncodedClip, EncodedClip]]:
+        """The first ones that can be read, taking the sources in turn: as read, and encoded."""
+        sources, view, clips = self.val_sources or self.sources, self.stream.views.fixed, []
+        rows = zip_longest(*(source.samples() for source in sources))
+        for sample in (sample for row in rows for sample in row if sample is not None):
+            try:
+                clip = sample.read(view)
+            except Unusable as reason:
+                warn(f"not validating on {sample.name}: {reason}")
+                continue
+            self._kept[sample, view] = self._encode(clip)
+            clips.append((clip, self._kept[sample, view]))
+            if len(clips) == count:
+                break
         if not clips:
-            raise UserError(f"no clip of {sources[0].pattern} can be decoded: repair them")
+            raise UserError(f"no sample of {sources[0].pattern} can be read: repair them")
         return clips
 
-    def _validation_clip(self, ref: SampleRef) -> tuple[Clip, EncodedClip] | None:
-        try:
-            clip = ref.read(self.config.data.shape)
-        except UnusableVideo as reason:
-            self._report([Skip(ref.entry.name, str(reason))])
-            return None
-        if ref not in self._kept:
-            self._kept[ref] = self._encode(clip)
-        return clip, self._kept[ref]
+    def embed(self, prompt: str) -> Conditions:
+        """From an encoded source that has it, so that the text encoder need not load."""
+        for source in self.sources + self.val_sources:
+            for made in source.census.encodings:
+                assert isinstance(source, ShardSource)
+                if stored := read_prompt(source.shards[0], prompt, made["text"]):
+                    return self.encoders.ready_conditions(stored)
+        return self.encoders.text.encode(prompt)
 
-    def _encode_once(self, ref: SampleRef) -> EncodedClip:
-        if ref not in self._kept:
-            self._kept[ref] = self._encode(ref.read(self.config.data.shape))
-        return self._kept[ref]
+    def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
+        if (sample, view) not in self._kept:
+            self._kept[sample, view] = self._encode(sample.read(view))
+        return self._kept[sample, view]
 
-    def _encode(self, clip: Clip) -> EncodedClip:
-        return self.config.task.encode(clip, self.encoders, self.compute.device)
+    def _encode(self, clip: Clip | EncodedClip) -> EncodedClip:
+        if isinstance(clip, EncodedClip):
+            return self.encoders.ready(clip)
+        if self._overflows and self._overflows(clip.caption):
+            self.truncated.add(clip.name)
+        latents = self.config.task.encode_latents(clip, self.encoders)
+        conditions = self.encoders.text.encode(clip.caption)
+        return EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
 
-    def _open(self, key: str, patterns: Sequence[str]) -> list[Source]:
-        try:
-            return [Source(pattern, self.config.data.shape) for pattern in patterns]
-        except UserError as error:
-            raise UserError(f"{key}: {error}") from None
-
-    def _report(self, skipped: Sequence[Skip]) -> None:
-        for skip in skipped:
-            if skip not in self.skipped:
-                self.skipped.add(skip)
+    def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:
+        for number, skip in failures:
+            source, failed = self.sources[number], self._failed.setdefault(number, set())
+            if skip not in failed:
+                failed.add(skip)
                 warn(f"skipping {skip}")
+                known, limit = sum(source.census.skips), self.config.data.max_skip_share
+                check_skips(source.pattern, len(source) + known, known + len(failed), failed, limit)
 
 
 class _Steps(Dataset[Any]):
     def __init__(
-        self, stream: Stream, steps: range, slots: Sequence[int], read: Callable[[SampleRef], Any]
+        self,
+        stream: Stream,
+        steps: range,
+        slots: Sequence[int],
+        read: Callable[[SampleRef, View], Any],
     ) -> None:
         self._stream, self._steps, self._slots, self._read = stream, steps, slots, read
 
     def __len__(self) -> int:
         return len(self._steps)
 
-    def __getitem__(self, index: int) -> StepSamples[Any] | UserError:
+    def __getitem__(self, index: int) -> StepSamples[Any] | Exception:
         try:
             return self._stream.read_step(self._steps[index], self._slots, self._read)
-        except UserError as error:
+        except (UserError, RunError, OSError) as error:
             return error  # raised in a worker, it would arrive with a traceback in its message
+
+
+def _decode(sample: SampleRef, view: View) -> Clip | EncodedClip:
+    return sample.read(view)
 
 
 def _unchanged(item: Any) -> Any:

@@ -35,7 +35,8 @@ class Launch:
     compute: Compute
     folder: RunFolder
     journal: Journal
-    data_fingerprint: list[int]
+    samples: int
+    data_fingerprint: list[str]
     checkpoint: Checkpoint | None
 
 

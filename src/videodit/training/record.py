@@ -19,7 +19,7 @@ class Record:
     """How many steps run dense before quantization starts."""
     config: dict[str, Any]
     training_keys: dict[str, Any]
-    data_fingerprint: list[int]
+    data_fingerprint: list[str]
 
     def save(self, path: Path, format_version: int) -> None:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}

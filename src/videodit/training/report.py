@@ -8,6 +8,7 @@ from torch import nn
 
 from videodit.core.console import counted, print_rows
 from videodit.core.device import has_bf16
+from videodit.inputs.describe import describe_source
 from videodit.quant import Prepared
 from videodit.training.checkpoints import step_folders
 from videodit.training.datamodule import VideoData
@@ -36,14 +37,20 @@ def print_banner(
 
 
 def print_summary(
-    title: str, folder: RunFolder, latest: dict[str, Any], skipped: int, dashboard: str | None
+    title: str, folder: RunFolder, latest: dict[str, Any], data: VideoData, dashboard: str | None
 ) -> None:
     rows = []
     if "val/ms_ssim" in latest:
-        score, ceiling = latest["val/ms_ssim"], latest["val/ms_ssim_ceiling"]
-        rows.append(("MS-SSIM", f"{score:.3f}, where the codec's ceiling is {ceiling:.3f}"))
+        ceiling = latest.get("val/ms_ssim_ceiling")
+        beside = (
+            f", where the codec's ceiling is {ceiling:.3f}"
+            if ceiling
+            else ", against decoded latents"
+        )
+        rows.append(("MS-SSIM", f"{latest['val/ms_ssim']:.3f}{beside}"))
     if videos := folder.newest_videos():
         rows += [("video", str(video)) for video in videos]
+    if videos and "val/ms_ssim" in latest:
         rows.append(("", "the target is on the left and the sample on the right"))
     if folder.export.exists():
         rows.append(("export", str(folder.export)))
@@ -52,8 +59,10 @@ def print_summary(
     rows.append(("metrics", str(folder.metrics)))
     if dashboard:
         rows.append(("dashboard", dashboard))
-    if skipped:
-        rows.append(("skipped", f"{counted(skipped, 'clip')}, named in the warnings above"))
+    if data.skipped:
+        rows.append(("skipped", f"{counted(data.skipped, 'sample')}, named in the warnings above"))
+    if data.truncated:
+        rows.append(("truncated", f"{counted(len(data.truncated), 'caption')}, at the token limit"))
     print_rows(title, rows)
 
 
@@ -72,17 +81,14 @@ def _arithmetic(module: VideoModule, layers: int) -> Rows:
 
 def _data(module: VideoModule, data: VideoData) -> Rows:
     config = module.config
-    if config.data.train is None:
-        yield "data", "the demo's clip; for your own, add data.train=my.mp4"
+    lines = []
+    if config.data.train is None and not config.data.synthetic:
+        lines.append("the demo's clip; for your own, add data.train=my.mp4")
     for source, share in zip(data.sources, data.stream.shares, strict=True):
-        mixed = f", {share:.1%} of samples" if len(data.sources) > 1 else ""
-        uncaptioned = f", {source.uncaptioned} with no caption" if source.uncaptioned else ""
-        label = "data" if config.data.train and source is data.sources[0] else ""
-        yield label, f"{source.pattern} ({counted(len(source), 'clip')}{uncaptioned}{mixed})"
-    kept = ", encoded once" if data.resident else ""
-    yield "", f"{config.data.shape}{kept}"
-    steps = counted(config.trainer.max_steps, "step")
-    yield (
-        "training",
-        f"{steps} of {counted(config.global_batch_size, 'clip')} at lr {config.optim.lr:g}",
-    )
+        title, *facts = describe_source(source, share if len(data.sources) > 1 else None)
+        lines += [title, *(f"  {fact}" for fact in facts)]
+    yield from (("" if number else "data", line) for number, line in enumerate(lines))
+    steps, batch = config.trainer.max_steps, counted(config.global_batch_size, "sample")
+    epochs = sum(data.stream.samples_read(steps)) / module.launch.samples
+    length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
+    yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {config.optim.lr:g}"

@@ -56,7 +56,7 @@ def train(config: Config) -> TrainResult:
         if before.exported_step == max_steps or (before.saved_step == max_steps and not exporters):
             latest = latest_values(read_rows(folder.metrics))
             print_summary(
-                f"This run finished earlier, at step {max_steps}", folder, latest, 0, None
+                f"This run finished earlier, at step {max_steps}", folder, latest, data, None
             )
             return TrainResult(folder.path, max_steps, latest)
 
@@ -64,18 +64,26 @@ def train(config: Config) -> TrainResult:
         dashboard = config.logger.open(folder.path, settings, before.saved_step)
         folder.begin(config.to_yaml(), before.saved_step)
         with Journal(folder.metrics, dashboard, before.saved_step) as journal:
-            launch = Launch(config, compute, folder, journal, data.fingerprint, before.checkpoint)
+            launch = Launch(
+                config,
+                compute,
+                folder,
+                journal,
+                sum(map(len, data.sources)),
+                data.fingerprint,
+                before.checkpoint,
+            )
             module = VideoModule(launch)
             print_banner(module, data, experts)
             if module.step < max_steps:
                 data.first_step = module.step + 1
                 stopwatch = Stopwatch()
-                built_in = [Metrics(stopwatch), Validation(data), Checkpointing()]
+                built_in = [Metrics(data.stream, stopwatch), Validation(data), Checkpointing()]
                 fit(module, data, [*built_in, *extras, stopwatch])
             else:  # stopped between its last checkpoint and its export
                 module.configure_model()
                 exporters[0].after_training(module)
 
     title = f"Finished step {module.step} in {format_duration(time.monotonic() - started)}"
-    print_summary(title, folder, journal.latest, len(data.skipped), dashboard.location)
+    print_summary(title, folder, journal.latest, data, dashboard.location)
     return TrainResult(folder.path, module.step, journal.latest)

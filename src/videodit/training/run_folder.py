@@ -68,7 +68,7 @@ class RunFolder:
                 warn(f"{self.path} cannot be locked ({error.strerror}): start only one run in it")
             yield
 
-    def saved_state(self, training_keys: dict[str, Any], data_fingerprint: list[int]) -> SavedState:
+    def saved_state(self, training_keys: dict[str, Any], data_fingerprint: list[str]) -> SavedState:
         """Refuses a folder whose contents this run would destroy, or continue wrongly."""
         checkpoint = self.checkpoints.newest()
         exported = Record.load(self.export / EXPORT_RECORD, EXPORT_FORMAT)
@@ -95,13 +95,13 @@ class RunFolder:
             if later > step or step == 0:
                 discard(path)
 
-    def _check_same_run(self, before: Record, now: dict[str, Any], fingerprint: list[int]) -> None:
+    def _check_same_run(self, before: Record, now: dict[str, Any], fingerprint: list[str]) -> None:
         was = before.training_keys
         changed = {key for key in was.keys() | now.keys() if was.get(key) != now.get(key)}
         if now[_LENGTH] > was[_LENGTH]:
             changed.remove(_LENGTH)
         if fingerprint == before.data_fingerprint:
-            changed.discard("data.train")  # the same clips, moved
+            changed -= {"data.train", "data.root"}  # the same clips, moved
         elif not changed:
             raise UserError(
                 f"the clips or captions of data.train have changed since the run in {self.path} "

@@ -10,9 +10,23 @@ from torch import Tensor
 from videodit.core.batch import Conditions
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
+from videodit.core.shapes import LatentFormat
 from videodit.models.pipeline_folder import PipelineFolder
 
 TEXT_TOKENS = 512
+
+
+def latent_format(folder: PipelineFolder) -> LatentFormat:
+    vae, transformer = (folder.config(f"{name}/config.json") for name in ("vae", "transformer"))
+    return LatentFormat(
+        channels=vae["z_dim"],
+        frames_per_latent=vae.get("scale_factor_temporal", 4),
+        pixels_per_latent=vae.get("scale_factor_spatial", 8),
+        text_tokens=TEXT_TOKENS,
+        text_width=transformer["text_dim"],
+        mean=tuple(vae["latents_mean"]),
+        std=tuple(vae["latents_std"]),
+    )
 
 
 class WanVAE:
@@ -23,42 +37,48 @@ class WanVAE:
             from diffusers import AutoencoderKLWan
 
         self._vae = _load(AutoencoderKLWan, folder, "vae").to(device)
-        self._mean, self._std = (
-            torch.tensor(values, device=device).view(1, -1, 1, 1, 1)
-            for values in (self._vae.config.latents_mean, self._vae.config.latents_std)
-        )
+        self._format = latent_format(folder)
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
         """The posterior's mean, as Wan's own code takes it: no randomness."""
-        return (self._vae.encode(video).latent_dist.mode() - self._mean) / self._std
+        return self._format.normalise(self._vae.encode(video).latent_dist.mode())
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        return self._vae.decode(latents * self._std + self._mean).sample
+        return self._vae.decode(self._format.denormalise(latents)).sample
+
+
+class WanTokenizer:
+    def __init__(self, folder: PipelineFolder) -> None:
+        with quiet_import():
+            from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+            from transformers import AutoTokenizer
+
+        self._clean = prompt_clean
+        self._tokenizer = AutoTokenizer.from_pretrained(folder.tokenizer())
+
+    def __call__(self, caption: str, length: int = TEXT_TOKENS) -> Any:
+        options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+        return self._tokenizer([self._clean(caption)], max_length=length, **options)
+
+    def overflows(self, caption: str) -> bool:
+        return bool(self(caption, TEXT_TOKENS + 1).attention_mask.all())
 
 
 class WanTextEncoder:
     def __init__(self, folder: PipelineFolder, compute: Compute) -> None:
         with quiet_import():
-            from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-            from transformers import AutoTokenizer, UMT5EncoderModel
+            from transformers import UMT5EncoderModel
 
-        self._clean = prompt_clean
-        self._tokenizer = AutoTokenizer.from_pretrained(folder.tokenizer())
+        self._tokenize = WanTokenizer(folder)
         self._model = _load(UMT5EncoderModel, folder, "text_encoder", dtype=compute.dtype)
         self._model.to(compute.device)
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:
         """The transformer attends to all 512 rows without a mask, so padding must be zeros."""
-        tokens = self._tokenizer(
-            [self._clean(caption)],
-            padding="max_length",
-            max_length=TEXT_TOKENS,
-            truncation=True,
-            return_tensors="pt",
-        ).to(self._model.device)
+        tokens = self._tokenize(caption).to(self._model.device)
         hidden = self._model(tokens.input_ids, tokens.attention_mask).last_hidden_state
         return {"text": hidden.float().masked_fill(tokens.attention_mask[..., None] == 0, 0.0)}
 

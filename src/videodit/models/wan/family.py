@@ -1,6 +1,7 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,10 +15,10 @@ from videodit.core.paths import absolute_if_present
 from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.models import nano
-from videodit.models.family import Encoders, Family, Weights
+from videodit.models.family import Codec, Family, TextEncoder, Weights
 from videodit.models.pipeline_folder import PipelineFolder
 from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.models.wan.encoders import TEXT_TOKENS, WanTextEncoder, WanVAE
+from videodit.models.wan.encoders import WanTextEncoder, WanTokenizer, WanVAE, latent_format
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
@@ -53,13 +54,12 @@ class Wan(Family):
         return self
 
     def geometry(self) -> Geometry:
-        config = self._config()
-        frames, pixels = nano.FRAMES_PER_LATENT, nano.PIXELS_PER_LATENT
+        latents, config = nano.FORMAT, self._config()
         if self.pretrained is not None:
-            vae = _checked_pipeline(self.pretrained).config("vae/config.json")
-            frames, pixels = vae.get("scale_factor_temporal", 4), vae.get("scale_factor_spatial", 8)
-        patch = config["patch_size"]
-        return Geometry("Wan", frames * patch[0], pixels * patch[1], config["rope_max_seq_len"])
+            latents = latent_format(_checked_pipeline(self.pretrained))
+        frames, pixels = config["patch_size"][:2]
+        frames, pixels = frames * latents.frames_per_latent, pixels * latents.pixels_per_latent
+        return Geometry("Wan", latents, frames, pixels, config["rope_max_seq_len"])
 
     def describe(self) -> list[str]:
         if self.pretrained is not None:
@@ -97,11 +97,30 @@ class Wan(Family):
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return list(model.get_submodule("blocks").children())
 
-    def load_encoders(self, compute: Compute) -> Encoders:
+    def load_codec(self, compute: Compute) -> Codec:
         if self.pretrained is None:
-            return Encoders(nano.CosineCodec(), nano.HashedText(compute.device))
+            return nano.CosineCodec()
+        return WanVAE(PipelineFolder(self.pretrained), compute.device)
+
+    def load_text_encoder(self, compute: Compute) -> TextEncoder:
+        if self.pretrained is None:
+            return nano.HashedText(compute.device)
+        return WanTextEncoder(PipelineFolder(self.pretrained), compute)
+
+    def check_encoder_files(self, *, codec: bool, text: bool) -> None:
+        if self.pretrained is not None:
+            PipelineFolder(self.pretrained).check_files(*["vae"] * codec, *["text_encoder"] * text)
+
+    def encoder_ids(self) -> dict[str, str | None]:
+        if self.pretrained is None:
+            return {"codec": nano.REVISION, "text": nano.REVISION}
         folder = PipelineFolder(self.pretrained)
-        return Encoders(WanVAE(folder, compute.device), WanTextEncoder(folder, compute))
+        return {"codec": folder.digest("vae"), "text": folder.digest("text_encoder")}
+
+    def caption_overflow(self) -> Callable[[str], bool]:
+        if self.pretrained is None:
+            return lambda caption: False
+        return WanTokenizer(PipelineFolder(self.pretrained)).overflows
 
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
@@ -111,10 +130,8 @@ class Wan(Family):
         return {"video": video}
 
     def forward_flops(self, shape: ClipShape) -> int:
-        config = self._config()
-        frames, rows, columns = self.geometry().grid(shape)
-        tokens = frames * rows * columns
-        text = nano.TEXT_TOKENS if self.pretrained is None else TEXT_TOKENS
+        config, geometry = self._config(), self.geometry()
+        tokens, text = math.prod(geometry.grid(shape)), geometry.latents.text_tokens
         width = config["num_attention_heads"] * config["attention_head_dim"]
         linears = (6 * tokens + 2 * text) * width**2 + 2 * tokens * width * config["ffn_dim"]
         attention = 2 * tokens * (tokens + text) * width
@@ -154,7 +171,7 @@ def _checked_pipeline(location: str) -> PipelineFolder:
     elif index.get("boundary_ratio") is not None:
         problem = "has two experts"
     else:
-        folder.check_files("transformer", "vae", "text_encoder")
+        folder.check_files("transformer")
         return folder
     raise folder.error(
         f"{problem}, and videodit trains text-to-video Wan models with one transformer: "

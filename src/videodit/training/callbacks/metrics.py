@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from videodit.core.batch import Batch
+from videodit.data.stream import Stream
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 
@@ -28,15 +29,12 @@ class Stopwatch(RunCallback):
 
 
 class Metrics(RunCallback):
-    def __init__(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch = stopwatch
-        self._started, self._step_flops = 0.0, 0
+    def __init__(self, stream: Stream, stopwatch: Stopwatch) -> None:
+        self._stream, self._stopwatch, self._started = stream, stopwatch, 0.0
 
     def before_training(self, module: VideoModule) -> None:
-        config = module.config
-        clips = len(module.plan.slots(config.global_batch_size))
         # The backward pass costs two forwards. Recomputation does not count as useful work.
-        self._step_flops = 3 * clips * config.model.forward_flops(config.data.shape)
+        self._flops = {b: 3 * module.config.model.forward_flops(b) for b in self._stream.buckets}
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         self._started = time.perf_counter()
@@ -52,9 +50,16 @@ class Metrics(RunCallback):
         row = metrics | {
             "perf/step_time": seconds,
             "perf/data_wait": self._started - self._stopwatch.idle_since,
-            "perf/tflops": self._step_flops / seconds / 1e12,
+            "perf/tflops": sum(len(b.slots) * self._flops[b.shape] for b in batches)
+            / seconds
+            / 1e12,
             "perf/peak_memory": _peak_bytes(module.launch.compute.device) / 2**30,
         }
+        read = self._stream.samples_read(module.step)
+        row["data/epoch"] = sum(read) / module.launch.samples
+        for number, source in enumerate(self._stream.sources if len(read) > 1 else ()):
+            row[f"data/share/{number}"] = read[number] / sum(read)
+            row[f"data/epoch/{number}"] = read[number] / len(source)
         if log.sample_keys:
             row["data/keys"] = [name for batch in batches for name in batch.names]
         module.launch.journal.log(module.step, row)

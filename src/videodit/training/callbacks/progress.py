@@ -8,11 +8,9 @@ from typing import Any
 from rich import progress
 
 from videodit.core.batch import Batch
-from videodit.core.console import console, format_duration
+from videodit.core.console import SECONDS_BETWEEN_LINES, console, format_duration
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
-
-_SECONDS_BETWEEN_LINES = 30.0
 
 
 class Progress(RunCallback):
@@ -40,7 +38,7 @@ class Progress(RunCallback):
             self._losses.append(metrics["train/loss"])
         if module.dense_steps and module.step == module.dense_steps:
             console.print(f"Quantization is on from step {module.step + 1}.")
-        overdue = time.monotonic() - self._printed > _SECONDS_BETWEEN_LINES
+        overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
         last = module.step == module.config.trainer.max_steps
         self._show(module, as_line=overdue or last or module.due(module.config.validation.every))
 
@@ -60,6 +58,8 @@ class Progress(RunCallback):
     def _status(self, module: VideoModule) -> str:
         steps, latest = module.config.trainer.max_steps, module.launch.journal.latest
         parts = [f"step {module.step}/{steps}"]
+        if module.launch.samples > module.config.global_batch_size and "data/epoch" in latest:
+            parts.append(f"epoch {latest['data/epoch']:.2f}")
         if self._losses:
             parts.append(f"loss {fmean(self._losses):.4f}")
         if "val/ms_ssim" in latest:

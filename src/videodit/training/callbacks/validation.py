@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from videodit.core.batch import Batch, Clip, EncodedClip, Latents, to_pixels
+from videodit.core.batch import Batch, EncodedClip, Latents, to_pixels
 from videodit.core.errors import RunError
 from videodit.core.seeding import generator
 from videodit.evaluation.ms_ssim import ms_ssim
@@ -24,9 +24,10 @@ from videodit.training.module import VideoModule
 @dataclass(frozen=True)
 class _Target:
     label: str
-    clip: Clip
     encoded: EncodedClip
-    ceiling: float
+    pixels: Tensor | None
+    """What the sample is scored against: the clip, or its decoded latents, or nothing."""
+    ceiling: float | None
     """The score of the clip's own latents: what the codec alone loses."""
 
 
@@ -44,11 +45,14 @@ class Validation(RunCallback):
             return
         for number, (clip, encoded) in enumerate(self._data.validation_clips(settings.clips)):
             stem = re.sub(r"[^A-Za-z0-9_-]+", "_", PurePosixPath(clip.name).stem)[:60]
-            ceiling = ms_ssim(self._decode(encoded.latents), clip.pixels)
-            self._targets.append(_Target(f"{number:02d}-{stem}", clip, encoded, ceiling))
+            pixels, ceiling = None, None
+            if isinstance(clip, EncodedClip):
+                pixels = self._decode(encoded.latents)
+            elif clip.pixels is not None:
+                pixels, ceiling = clip.pixels, ms_ssim(self._decode(encoded.latents), clip.pixels)
+            self._targets.append(_Target(f"{number:02d}-{stem}", encoded, pixels, ceiling))
         if settings.guidance != 1:
-            negative = self._data.encoders.text.encode(settings.negative_prompt)
-            self._guidance = Guidance(settings.guidance, negative)
+            self._guidance = Guidance(settings.guidance, self._data.embed(settings.negative_prompt))
         if module.step == 0:
             self._validate(module)
 
@@ -63,16 +67,17 @@ class Validation(RunCallback):
         scores = []
         for number, target in enumerate(self._targets):
             pixels = self._decode(self._sample(module, number, target.encoded))
-            scores.append(ms_ssim(pixels, target.clip.pixels))
-            side_by_side = torch.cat([target.clip.pixels, pixels], dim=2)
+            if target.pixels is not None:
+                scores.append(ms_ssim(pixels, target.pixels))
+                pixels = torch.cat([target.pixels, pixels], dim=2)
             mp4 = launch.folder.videos(module.step) / f"{target.label}.mp4"
-            write_mp4(mp4, side_by_side, fps)
-            video = Video(f"val/video/{target.label}", target.clip.caption, side_by_side, fps, mp4)
+            write_mp4(mp4, pixels, fps)
+            video = Video(f"val/video/{target.label}", target.encoded.caption, pixels, fps, mp4)
             launch.journal.log_video(module.step, video)
-        ceiling = fmean(target.ceiling for target in self._targets)
-        launch.journal.log(
-            module.step, {"val/ms_ssim": fmean(scores), "val/ms_ssim_ceiling": ceiling}
-        )
+        ceilings = [target.ceiling for target in self._targets if target.ceiling is not None]
+        means = {"val/ms_ssim": scores, "val/ms_ssim_ceiling": ceilings}
+        if scores:
+            launch.journal.log(module.step, {key: fmean(v) for key, v in means.items() if v})
 
     def _sample(self, module: VideoModule, number: int, encoded: EncodedClip) -> Latents:
         settings = module.config.validation

@@ -1,0 +1,6 @@
+# Random latents and text embeddings, for timing a model.
+defaults:
+  - clips
+  - _self_
+
+synthetic: 16  # how many different samples

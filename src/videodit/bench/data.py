@@ -1,0 +1,209 @@
+"""The data path beside the plainest way of doing the same work."""
+
+import io
+import os
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+from safetensors.torch import load
+
+from videodit.bench.timing import race
+from videodit.core.console import console
+from videodit.core.device import Compute
+from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.buckets import Buckets
+from videodit.data.census import Rules
+from videodit.data.files import File
+from videodit.data.shards.index import Entry, Member, ShardIndex, index_name
+from videodit.data.shards.reader import Reader
+from videodit.data.shards.store import local_shards
+from videodit.data.shards.tar import index_tar
+from videodit.data.shards.tensors import dump_tensors
+from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
+from videodit.data.source import ShardSource
+from videodit.data.stream import Stream
+from videodit.media.demo import draw_demo
+from videodit.media.frames import MediaInfo
+from videodit.media.read import read_clip
+from videodit.media.write import write_mp4
+
+_CPU = Compute(torch.device("cpu"), torch.float32)
+_WAN = LatentFormat(16, 4, 8, text_tokens=512, text_width=4096)
+_TINY = ClipShape(1, 16, 16, 16)
+
+
+@dataclass(frozen=True)
+class DataSizes:
+    clip: ClipShape
+    source: ClipShape
+    encoded_samples: int
+    scaling_samples: int
+    planned_shards: int
+
+
+REAL_SIZES = DataSizes(ClipShape(81, 480, 832, 16), ClipShape(130, 720, 1280, 25), 32, 2000, 10_000)
+
+
+def bench_data(sizes: DataSizes, rounds: int) -> dict[str, Any]:
+    with _scratch() as folder:
+        return {
+            "suite": "data",
+            "encoded": _encoded(folder / "encoded", sizes, rounds),
+            "decoding": _decoding(folder, sizes, rounds),
+            "scaling": _scaling(folder, sizes.scaling_samples),
+            "planning": _planning(folder / "many", sizes.planned_shards),
+        }
+
+
+def print_result(result: dict[str, Any]) -> None:
+    for suite, what in [("encoded", "Pre-encoded samples"), ("decoding", "Clip decoding")]:
+        (baseline, theirs), (_, ours) = result[suite].items()
+        console.print(
+            f"{what}: {1 / ours['ratio']:.2f}x the rate of {baseline} (quartiles "
+            f"{1 / ours['high']:.2f} to {1 / ours['low']:.2f}; {1000 * ours['seconds']:.0f} ms "
+            f"beside {1000 * theirs['seconds']:.0f})"
+        )
+    console.print(
+        "Ten times the samples, from {samples:,}: {time_ratio:.1f}x the time, and "
+        "{memory_ratio:.2f}x the peak Python memory ({peak_mib:.1f} MiB)".format(
+            **result["scaling"]
+        )
+    )
+    console.print(
+        "{shards:,} shards: counted once in {first_open:.1f} s; after that, opening takes "
+        "{open:.2f} s, resuming at step 100,000 takes {resume:.3f} s, and planning a step of 8 "
+        "takes {step_ms:.2f} ms".format(**result["planning"])
+    )
+
+
+def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+    import webdataset
+
+    count = sizes.encoded_samples
+    tars = _write_encoded(folder, count, count // 2, sizes.clip, text_tokens=100)
+
+    def bare() -> None:
+        for sample in webdataset.WebDataset([tar.location for tar in tars], shardshuffle=False):
+            load(sample["latents.safetensors"]), load(sample["text.safetensors"])
+            sample["txt"].decode()
+
+    stream = _stream(tars, sizes.clip)
+    return race({"bare webdataset": bare, "videodit": lambda: _read(stream, count)}, _CPU, rounds)
+
+
+def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+    path, source, shape = folder / "clip.mp4", sizes.source, sizes.clip
+    wide = draw_demo(ClipShape(1, source.height, source.width + 2 * source.frames, source.fps))[0]
+    pan = torch.stack([wide[:, 2 * n : 2 * n + source.width] for n in range(source.frames)])
+    write_mp4(path, pan, source.fps, crf=23)
+    data, scaled = path.read_bytes(), round(source.width * shape.height / source.height)
+
+    def plain() -> np.ndarray:
+        pictures: list[np.ndarray] = []
+        with av.open(io.BytesIO(data), "r") as container:
+            for frame in container.decode(video=0):
+                if frame.time + 0.5 / source.fps > len(pictures) / shape.fps:
+                    picture = frame.to_ndarray(
+                        width=scaled, height=shape.height, format="rgb24", interpolation="BICUBIC"
+                    )
+                    pictures.append(picture[:, (scaled - shape.width) // 2 :][:, : shape.width])
+                if len(pictures) == shape.frames:
+                    break
+        return np.stack(pictures)
+
+    contenders = {
+        "a plain PyAV loop": plain,
+        "videodit": lambda: read_clip(io.BytesIO(data), shape),
+    }
+    return race(contenders, _CPU, rounds)
+
+
+def _scaling(folder: Path, samples: int) -> dict[str, float]:
+    """Opening a source and reading one pass, of samples so small that only bookkeeping counts."""
+    seconds, peaks = [], []
+    for count in (samples, 10 * samples):
+        tars = _write_encoded(folder / str(count), count, samples // 20, _TINY, text_tokens=1)
+        seconds.append(_seconds(lambda: _read(_stream(tars, _TINY), count)))  # noqa: B023
+        tracemalloc.start()
+        _read(_stream(tars, _TINY), count)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    ratios = {"time_ratio": seconds[1] / seconds[0], "memory_ratio": peaks[1] / peaks[0]}
+    return {"samples": samples, "peak_mib": peaks[1] / 2**20, **ratios}
+
+
+def _planning(folder: Path, shards: int) -> dict[str, float]:
+    """On indexes of 100 samples each, beside empty tars: no sample is read."""
+    folder.mkdir()
+    members, info = {"target": Member(0, 0, 0, "mp4")}, MediaInfo(16, 16, 1, None)
+    entries = [Entry(str(n), "media", members, "clip", "caption", info) for n in range(100)]
+    (index := folder / "index").write_text(ShardIndex(0, "synthetic", entries, []).dumps())
+    for number in range(shards):
+        (folder / shard_name(number)).touch()
+        (folder / index_name(shard_name(number))).hardlink_to(index)
+
+    def plan(stream: Stream, steps: range) -> None:
+        for step in steps:
+            stream.read_step(step, range(8), lambda sample, view: sample)
+
+    def opened() -> Stream:
+        return _stream(local_shards(folder), _TINY, batch=8)
+
+    result = {"shards": shards, "first_open": _seconds(opened), "open": _seconds(opened)}
+    stream = opened()
+    result["resume"] = _seconds(lambda: plan(stream, range(100_000, 100_001)))
+    return result | {"step_ms": _seconds(lambda: plan(stream, range(100_001, 101_001)))}
+
+
+def _write_encoded(
+    folder: Path, count: int, per_tar: int, shape: ClipShape, text_tokens: int
+) -> list[File]:
+    folder.mkdir()
+    latents = dump_tensors({"video": torch.randn(1, *_WAN.latent_shape(shape))})
+    text = dump_tensors({"text": torch.randn(1, text_tokens, _WAN.text_width).bfloat16()})
+    record = {"encoded": {"shape": astuple(shape), "encoding": {}}}
+    for number in range(count // per_tar):
+        with ShardWriter(tar := folder / shard_name(number)) as writer:
+            for key in map(sample_key, range(per_tar)):
+                writer.add(key, "latents.safetensors", latents)
+                writer.add(key, "text.safetensors", text)
+                writer.describe(key, key, "a caption", record)
+        (folder / index_name(tar.name)).write_text(index_tar(File.at(tar)).dumps())
+    return local_shards(folder)
+
+
+def _stream(tars: list[File], shape: ClipShape, batch: int = 1) -> Stream:
+    source = ShardSource("bench", tars, Rules(Buckets.of(shape), _WAN), Reader(_WAN), window=1000)
+    return Stream([source], seed=0, global_batch_size=batch, shuffle_buffer=1000)
+
+
+def _read(stream: Stream, steps: int) -> None:
+    for step in range(1, steps + 1):
+        stream.read_step(step, [0], lambda sample, view: sample.read(view))
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    """With a cache of its own, which starts cold and leaves nothing in the user's."""
+    before = os.environ.get("VIDEODIT_CACHE", "")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["VIDEODIT_CACHE"] = folder
+        try:
+            yield Path(folder)
+        finally:
+            os.environ["VIDEODIT_CACHE"] = before

@@ -1,0 +1,57 @@
+"""Encode data.train to tars of latents and text embeddings, so that training needs no encoder."""
+
+import os
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import videodit
+from videodit.cli.arguments import add_overrides
+
+EXAMPLES = """\
+  videodit encode data.train=clips/ --out encoded/
+  torchrun --nproc-per-node 8 -m videodit encode data.train=clips/ --out encoded/
+  videodit train data.train=encoded/
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument("--out", type=Path, default=Path("encoded"), help="default: encoded")
+
+
+def run(options: Namespace) -> None:
+    config = videodit.compose(options.overrides)
+
+    from videodit.core.console import console, counted
+    from videodit.core.device import Compute
+    from videodit.inputs.encode import encode
+
+    rank, world, local_rank = _ranks()
+    compute = Compute.resolve(
+        config.trainer.accelerator, config.precision.compute_dtype, local_rank
+    )
+    tally = encode(config, options.out.absolute(), compute, rank, world)
+    who = f"Rank {rank} of {world} encoded" if world > 1 else "Encoded"
+    cut = f", {tally.truncated:,} of them cut at the token limit" if tally.truncated else ""
+    console.print(
+        f"{who} {counted(tally.latents, 'clip')} and {counted(tally.text, 'caption')}{cut}."
+    )
+    if not tally.finished:
+        console.print("The last rank to finish completes the folder.")
+        return
+    kept = [o for o in options.overrides if not o.startswith("data.train=")]
+    train = f"data.train={','.join(map(str, tally.folders))}"
+    console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")
+
+
+def _ranks() -> tuple[int, int, int]:
+    """Rank, world size and local rank, under torchrun or srun."""
+    for names in [
+        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    ]:
+        if names[0] in os.environ and names[1] in os.environ:
+            rank, world, local = (int(os.environ.get(name, 0)) for name in names)
+            return rank, world, local
+    return 0, 1, 0

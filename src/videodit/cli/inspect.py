@@ -1,0 +1,31 @@
+"""Count the data by source and bucket, list what is skipped, and write an HTML contact sheet."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+import videodit
+from videodit.cli.arguments import add_overrides, positive
+
+EXAMPLES = """\
+  videodit inspect data.train=clips/
+  videodit inspect data.train=clips/ data.crop=random --out sheet.html
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument(
+        "--out", type=Path, default=Path("inspect.html"), help="default: inspect.html"
+    )
+    parser.add_argument(
+        "--samples", type=positive, default=12, help="shown for each bucket; default: 12"
+    )
+
+
+def run(options: Namespace) -> None:
+    config = videodit.compose(options.overrides)
+
+    from videodit.inputs.inspection import inspect
+
+    page = options.out / "inspect.html" if options.out.is_dir() else options.out
+    inspect(config, page.absolute(), options.samples)

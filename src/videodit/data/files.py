@@ -1,0 +1,99 @@
+"""Local and remote files behind one interface."""
+
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from videodit.core.errors import UserError
+from videodit.data.remote import RemoteFile, with_retries
+
+_VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
+
+
+def is_remote(location: str) -> bool:
+    return "://" in location
+
+
+@dataclass(frozen=True)
+class File:
+    location: str
+    size: int
+    stamp: str
+    """Changes when the file does: its modification time, or its store's version tag."""
+
+    @classmethod
+    def at(cls, location: str | Path) -> "File":
+        """Raises FileNotFoundError."""
+        location = str(location)
+        if not is_remote(location):
+            status = Path(location).stat()
+            return cls(location, status.st_size, str(status.st_mtime_ns))
+        return cls.described(location, with_retries(location, lambda store: store.info(location)))
+
+    @classmethod
+    def described(cls, url: str, info: dict[str, Any]) -> "File":
+        if info["size"] is None:
+            raise UserError(f"the server does not tell the size of {url}: download it first")
+        return cls(
+            url, info["size"], next((str(info[k]) for k in _VERSION_FIELDS if k in info), "")
+        )
+
+    @property
+    def name(self) -> str:
+        return self._path.rpartition("/")[2]
+
+    def sibling(self, name: str) -> str:
+        return f"{self._path.rpartition('/')[0]}/{name}"
+
+    def open(self) -> BinaryIO:
+        if is_remote(self.location):
+            return cast(
+                BinaryIO, io.BufferedReader(RemoteFile(self.location, self.size, self.stamp))
+            )
+        return open(self.location, "rb")  # noqa: PTH123 (once for each sample, so no Path is built)
+
+    @property
+    def _path(self) -> str:
+        """Without a signed URL's query."""
+        return (
+            self.location.partition("?")[0] if self.location.startswith("http") else self.location
+        )
+
+
+def read_if_present(location: str) -> bytes | None:
+    try:
+        if is_remote(location):
+            return with_retries(location, lambda store: store.cat_file(location))
+        return Path(location).read_bytes()
+    except (FileNotFoundError, UserError):  # a store may answer "forbidden" for what is not there
+        return None
+
+
+class Window(io.RawIOBase):
+    """A stretch of an open file as a file of its own, so that a long video is never read whole."""
+
+    def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
+        self._file, self._offset, self._size, self._position = file, offset, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, (0, self._position, self._size)[whence] + offset)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._offset + self._position)
+        wanted = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]
+        count = cast(Any, self._file).readinto(wanted)
+        self._position += count
+        return count
+
+
+def window(file: BinaryIO, offset: int, size: int) -> BinaryIO:
+    return cast(BinaryIO, Window(file, offset, size))

@@ -1,0 +1,1 @@
+"""Recognising the dataset layouts of other trainers, and listing their samples."""

@@ -1,0 +1,112 @@
+"""Telling which layout a file or folder is in."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from videodit.core.errors import UserError
+from videodit.data.layouts import folders, metadata
+from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
+from videodit.data.layouts.locating import locate
+from videodit.data.layouts.musubi import is_dataset_toml, musubi
+from videodit.data.layouts.tables import TABLE_EXTENSIONS
+from videodit.data.text import read_metadata
+from videodit.media.read import MEDIA_EXTENSIONS
+
+_TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")
+_VIDEO_LISTS = ("videos.txt", "video.txt")
+_PROMPT_LISTS = ("prompt.txt", "prompts.txt")
+_SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
+
+
+def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
+    if not source.exists():
+        raise UserError(f"{source} does not exist: check the path")
+    if source.is_dir():
+        return _in_folder(source, options)
+    name, kind = source.name.lower(), extension(source)
+    if kind in MEDIA_EXTENSIONS:
+        return folders.lone_file(source)
+    if kind in TABLE_EXTENSIONS:
+        return metadata.table(source, options)
+    if kind == "toml":
+        return musubi(source, options)
+    if name == "merge.txt":
+        return _merge_file(source, options)
+    if name in _VIDEO_LISTS + _PROMPT_LISTS and (lists := _two_lists(source.parent)):
+        return metadata.two_lists(*lists, options)
+    raise UserError(
+        f"{source} is not a video, an image, a shard or a metadata file "
+        f"({', '.join(TABLE_EXTENSIONS)}, toml, merge.txt, videos.txt with prompt.txt)"
+    )
+
+
+def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
+    files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+    tables = [
+        f for f in files if f.stem.lower() in _TABLE_NAMES and extension(f) in TABLE_EXTENSIONS
+    ]
+    prompts = [f for f in files if f.name == "validation.json"]
+    tomls = [f for f in files if is_dataset_toml(f)]
+    merges = [f for f in files if f.name == "merge.txt" and not _is_caption(f, files)]
+    listing = (prompts if options.split == "val" else []) or tomls or tables or merges
+    if len(listing) > 1:
+        raise UserError(f"{folder} holds {' and '.join(f.name for f in listing)}: name one of them")
+    if listing:
+        return find_dataset(listing[0], options)
+    if lists := _two_lists(folder):
+        return metadata.two_lists(*lists, options)
+    if (folder / "input").is_dir() and (folder / "output").is_dir():
+        return folders.pairs(folder)
+    if (folder / "train").is_dir():
+        return _in_split(folder, options)
+
+    dataset = folders.sidecars(folder)
+    others = [f for f in files if extension(f) in TABLE_EXTENSIONS]
+    if len(others) == 1 and not any(item.caption for item in dataset.items):
+        return metadata.table(others[0], options)  # a table by another name, and no other captions
+    return dataset
+
+
+def _in_split(folder: Path, options: LayoutOptions) -> Dataset:
+    split = next((name for name in _SPLITS[options.split] if (folder / name).is_dir()), None)
+    if split is None:
+        raise UserError(f"{folder} has train/ but no validation/ or test/: name a subfolder")
+    dataset = _in_folder(folder / split, options)
+    return replace(dataset, layout=f"{dataset.layout}, in {split}/")
+
+
+def _is_caption(file: Path, files: list[Path]) -> bool:
+    return any(f.stem == file.stem and extension(f) in MEDIA_EXTENSIONS for f in files)
+
+
+def _two_lists(folder: Path) -> tuple[Path, Path] | None:
+    files = [path for path in folder.iterdir() if path.is_file()]
+    videos, prompts = (
+        next((f for f in files if f.name.lower() in names and not _is_caption(f, files)), None)
+        for names in (_VIDEO_LISTS, _PROMPT_LISTS)
+    )
+    if videos and not prompts:
+        raise UserError(
+            f"{videos} has no prompt.txt beside it: add one, with a line for each video"
+        )
+    return (videos, prompts) if videos and prompts else None
+
+
+def _merge_file(path: Path, options: LayoutOptions) -> Dataset:
+    """FastVideo's: a folder, a comma and a JSON file on each line, relative to where it was run."""
+
+    def find(written: str) -> Path:
+        places = [locate(written, base) for base in (path.parent, *path.parent.parents, Path.cwd())]
+        found = next(filter(None, [*places, locate(Path(written.strip()).name, path.parent)]), None)
+        if found is None:
+            raise UserError(f"{path} names {written.strip()}, which does not exist")
+        return found
+
+    items = []
+    for line in filter(str.strip, read_metadata(path).split("\n")):
+        folder, comma, listing = line.partition(",")
+        if not comma:
+            raise UserError(f"{path} should have a folder, a comma and a JSON file on each line")
+        videos = find(folder) / "videos" if (find(folder) / "videos").is_dir() else find(folder)
+        items += metadata.table(find(listing), replace(options, root=options.root or videos)).items
+    return Dataset("FastVideo (merge.txt)", items)

@@ -1,0 +1,115 @@
+"""Layouts that list their samples: in a table, or in two files of lines."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from videodit.core.errors import UserError
+from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
+from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, printable
+from videodit.data.layouts.locating import as_posix, choose_base, locate, not_found
+from videodit.data.layouts.tables import Row, read_table, tidy
+from videodit.data.text import read_metadata
+
+# Who writes a table with these columns.
+_WRITERS = [
+    ({"path", "cap"}, "FastVideo"),
+    ({"caption", "image_path", "video_path"}, "FastVideo validation"),
+    ({"caption", "video_path"}, "musubi-tuner"),
+    ({"caption", "image_path"}, "musubi-tuner"),
+    ({"caption", "video"}, "LTX-2 trainer"),
+    ({"caption", "media_path"}, "LTX-2 trainer"),
+    ({"prompt", "video"}, "DiffSynth-Studio"),
+    ({"prompt", "image"}, "DiffSynth-Studio"),
+]
+
+
+def table(path: Path, options: LayoutOptions) -> Dataset:
+    named = [tidy(name) for name in (options.video_column, options.caption_column) if name]
+    rows = read_table(path, [*TARGETS, *CAPTIONS, *named])
+    if not rows:
+        raise UserError(f"{path} lists no samples")
+    present = list(dict.fromkeys(column for row in rows for column in row))
+    columns = choose_columns(path, present, options)
+    writer = _writer(path, set(present))
+
+    # FastVideo's paths start in videos/, and Primus's in data/.
+    folders = ["videos", ".", "data"] if writer == "FastVideo" else [".", "data", "videos"]
+    names = [name for row in rows for c in columns.targets for name in _texts(row.get(c))]
+    base = choose_base(names, [path.parent / folder for folder in folders], options.root)
+    prompts = writer == "FastVideo validation" or not columns.targets
+    items = [_item(row, number, columns, base, prompts) for number, row in enumerate(rows, start=1)]
+    used = ", ".join([*columns.targets, *filter(None, [columns.caption]), *columns.extras])
+    is_pairs = columns.caption is None and "source" in columns.extras.values()
+    return Dataset(f"{writer} ({path.name}: {used})", items, has_captions=not is_pairs)
+
+
+def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
+    names, captions = (
+        [line.strip() for line in read_metadata(path).rstrip().split("\n")]
+        for path in (videos, prompts)
+    )
+    counts = f"{videos} has {len(names)} lines and {prompts} has {len(captions)}"
+    for path, lines in [(videos, names), (prompts, captions)]:
+        if "" in lines:
+            raise UserError(
+                f"{counts}, and line {lines.index('') + 1} of {path.name} is blank: "
+                "fill it, or remove that line from both"
+            )
+    if len(names) != len(captions):
+        raise UserError(f"{counts}: line n of one must go with line n of the other")
+    base = choose_base(names, [videos.parent, videos.parent / "videos"], options.root)
+    columns = Columns(["video"], "prompt", {})
+    items = [
+        _item({"video": name, "prompt": caption}, number, columns, base, prompts=False)
+        for number, (name, caption) in enumerate(zip(names, captions, strict=True), start=1)
+    ]
+    return Dataset(f"two lists ({videos.name}, {prompts.name})", items)
+
+
+def _writer(path: Path, present: set[str]) -> str:
+    if path.name == "meta.jsonl":
+        return "Primus"
+    if path.name == "validation.json":
+        return "FastVideo validation"
+    if any(column.endswith(("file_name", "file_names")) for column in present):
+        return "Hugging Face videofolder"
+    return next((name for columns, name in _WRITERS if columns <= present), "a table")
+
+
+def _item(row: Row, number: int, columns: Columns, base: Path, prompts: bool) -> Item:
+    """Among `prompts`, an image is something to start from, and a row needs no target."""
+    named: dict[str, list[str]] = defaultdict(list)
+    for column in columns.targets:
+        is_source = columns.is_image(column) and (prompts or bool(named["target"]))
+        if is_source or not named["target"]:
+            named["source" if is_source else "target"] += _texts(row.get(column))
+    for column, role in columns.extras.items():
+        named[role] += _texts(row.get(column))
+    target, *more = named.pop("target", None) or [""]
+    named["reference"] += more
+
+    name = printable(as_posix(target)) or f"row {number}"
+    if not target and not prompts:
+        return Item(name, None, problem="it names no video")
+    found = {
+        text: locate(text, base) for texts in [[target], *named.values()] for text in texts if text
+    }
+    if lost := [text for text, path in found.items() if path is None]:
+        return Item(name, None, problem=printable(not_found(lost[0], base)))
+    paths = {text: path for text, path in found.items() if path}
+    used = {*columns.targets, columns.caption, *columns.extras}
+    return Item(
+        name,
+        paths.get(target),
+        printable(next(iter(_texts(row.get(columns.caption or ""))), "")),
+        extras={role: [paths[text] for text in texts] for role, texts in named.items() if texts},
+        columns={column: value for column, value in row.items() if column not in used},
+    )
+
+
+def _texts(cell: Any) -> list[str]:
+    """A cell may hold nothing, one value or a list of them."""
+    values = cell if isinstance(cell, list) else [cell]
+    texts = (str(v).strip() for v in values if v is not None and not isinstance(v, dict | list))
+    return [text.replace("\r\n", "\n") for text in texts if text]

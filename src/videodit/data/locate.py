@@ -1,0 +1,69 @@
+"""From one entry of `data.train` to its shards, packing what is not in shards yet."""
+
+from pathlib import Path
+
+from videodit.core.errors import UserError
+from videodit.core.shapes import ClipShape
+from videodit.core.storage import cache_dir, write_text
+from videodit.core.threads import map_in_threads
+from videodit.data.files import File, is_remote
+from videodit.data.layouts.dataset import Dataset, LayoutOptions
+from videodit.data.layouts.detect import find_dataset
+from videodit.data.pack import pack_into_cache
+from videodit.data.patterns import expand, missing
+from videodit.data.shards.store import local_shards, remote_shards
+from videodit.media import demo
+from videodit.media.write import write_mp4
+
+STAGING = ".encoding"
+"""Inside a folder that `videodit encode` has not finished."""
+
+
+def find_shards(pattern: str, options: LayoutOptions, max_skip_share: float) -> list[File]:
+    found = find_files(pattern, options)
+    if isinstance(found, Dataset):
+        return local_shards(pack_into_cache(found, pattern, options, max_skip_share))
+    return found
+
+
+def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
+    """What the pattern names, as it is. Nothing is packed or indexed."""
+    names = expand(pattern)
+    if is_remote(pattern):
+        listed = map_in_threads(lambda url: _remote(url, pattern), names)
+        return [shard for shards in listed for shard in shards]
+    paths = [Path(name) for name in names]
+    for path in paths:
+        if (path / STAGING).exists() or (len(paths) == 1 and path.with_name(STAGING).exists()):
+            raise UserError(f"`videodit encode` has not finished {path}: run it again")
+    shards = [local_shards(path) for path in paths]
+    if all(shards):
+        return [shard for some in shards for shard in some]
+    if any(shards):
+        raise UserError(f"{pattern} matches both shards and other files: narrow it")
+    datasets = [find_dataset(path, options) for path in paths]
+    items = [item for dataset in datasets for item in dataset.items]
+    return Dataset(datasets[0].layout, items, datasets[0].has_captions)
+
+
+def demo_video(shape: ClipShape) -> Path:
+    """The demo's clip at this size, as an mp4 with its caption beside it."""
+    size = f"{shape.frames}x{shape.height}x{shape.width}-{shape.fps:g}fps"
+    video = cache_dir("demo") / f"v{demo.REVISION}-{size}" / "balloon.mp4"
+    if not video.exists():
+        write_text(video.with_suffix(".txt"), demo.CAPTION)
+        write_mp4(video, demo.draw_demo(shape), shape.fps)
+    return video
+
+
+def _remote(url: str, pattern: str) -> list[File]:
+    try:
+        shards = remote_shards(url)
+    except FileNotFoundError:
+        raise missing(url, pattern) from None
+    if not shards:
+        raise UserError(
+            f"{url} matches no tar or TFRecord file: check the path. Remote data must be in "
+            "shards, which `videodit pack` makes"
+        )
+    return shards

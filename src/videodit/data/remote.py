@@ -1,0 +1,143 @@
+"""Files on s3://, gs://, hf:// and https://, read in blocks through a size-capped local cache."""
+
+import io
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from videodit.core.digest import digest_of
+from videodit.core.errors import RunError, UserError
+from videodit.core.storage import cache_dir
+
+BLOCK_BYTES = 8 * 2**20
+RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16, 32)  # seconds
+
+T = TypeVar("T")
+
+
+def filesystem(url: str) -> Any:
+    """Endpoints and keys come from the environment, so that they never reach a saved config."""
+    import fsspec
+
+    protocol = url.partition("://")[0]
+    try:
+        return fsspec.filesystem(protocol)
+    except ImportError as error:
+        extra = "gcs" if protocol in ("gs", "gcs") else "s3"
+        raise UserError(
+            f"{url} needs a package that is missing ({error}): "
+            f"run pip install '.[{extra}]' in the videodit checkout"
+        ) from None
+    except ValueError:
+        raise UserError(f"{url} has no known protocol: use s3, gs, hf or https") from None
+
+
+def with_retries(url: str, request: Callable[[Any], T]) -> T:
+    """`request` is given the file system. A missing file raises FileNotFoundError at once."""
+    delays = iter(RETRY_DELAYS)
+    while True:
+        store = filesystem(url)
+        try:
+            return request(store)
+        except Exception as error:  # each store's client has its own
+            # fsspec's HTTP file system reports any failure as a missing file, with the real cause.
+            cause = error.__cause__ if url.startswith("http") and error.__cause__ else error
+            status = getattr(cause, "status", None)
+            if isinstance(cause, FileNotFoundError) or status == 404:
+                raise FileNotFoundError(url) from None
+            refused = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
+            if refused or status in (401, 403):
+                raise UserError(f"{url} cannot be read ({cause}): check the credentials") from None
+            if (delay := next(delays, None)) is None:
+                raise RunError(
+                    f"{url} could not be read in {len(RETRY_DELAYS) + 1} tries ({cause!r}): "
+                    "run the same command again once it is reachable"
+                ) from error
+            time.sleep(delay)
+
+
+class RemoteFile(io.RawIOBase):
+    """Read-only and seekable. `stamp` changes with the object, and so retires its cached blocks."""
+
+    def __init__(self, url: str, size: int, stamp: str) -> None:
+        self._url, self._size, self._key = url, size, digest_of(url, size, stamp, BLOCK_BYTES)
+        self._folder, self._position = cache_dir("remote"), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = (0, self._position, self._size)[whence] + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        number, offset = divmod(self._position, BLOCK_BYTES)
+        count = min(len(buffer), BLOCK_BYTES - offset, self._size - self._position)
+        if count <= 0:
+            return 0
+        data = self._from_cache(number, offset, count) or self._fetch(number)[offset:][:count]
+        buffer[:count] = data
+        self._position += count
+        return count
+
+    def _from_cache(self, number: int, offset: int, count: int) -> bytes | None:
+        """Another process may evict a block at any moment, and a crash may have cut one short."""
+        with suppress(FileNotFoundError), self._path(number).open("rb", buffering=0) as block:
+            os.utime(block.fileno())
+            data = os.pread(block.fileno(), count, offset)
+            return data if len(data) == count else None
+        return None
+
+    def _fetch(self, number: int) -> memoryview:
+        start = number * BLOCK_BYTES
+        end = min(start + BLOCK_BYTES, self._size)
+
+        def request(store: Any) -> memoryview:
+            data = memoryview(store.cat_file(self._url, start=start, end=end))
+            if len(data) not in (end - start, self._size):
+                raise OSError(f"{len(data)} of {end - start} bytes arrived")
+            return data
+
+        data = with_retries(self._url, request)
+        if len(data) > end - start:  # the server ignores ranges, so keep all that it sent
+            for first in range(0, self._size, BLOCK_BYTES):
+                self._store(first // BLOCK_BYTES, data[first : first + BLOCK_BYTES])
+            return data[start:end]
+        self._store(number, data)
+        return data
+
+    def _store(self, number: int, data: memoryview) -> None:
+        if _make_room(self._folder, len(data)):
+            scratch = self._folder / f"{self._key}.{os.getpid()}.{id(self)}"
+            scratch.write_bytes(data)
+            with suppress(FileNotFoundError):
+                scratch.replace(self._path(number))
+
+    def _path(self, number: int) -> Path:
+        return self._folder / f"{self._key}-{number}"
+
+
+def _make_room(folder: Path, wanted: int) -> bool:
+    """Evict the blocks that were used longest ago. False if the cap leaves no room at all."""
+    setting = os.environ.get("VIDEODIT_CACHE_GB", "50")
+    try:
+        room = float(setting) * 1e9 - wanted
+    except ValueError:
+        raise UserError(f"VIDEODIT_CACHE_GB={setting} should be a number, such as 50") from None
+    blocks = []
+    for entry in os.scandir(folder):
+        with suppress(FileNotFoundError):
+            blocks.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+    used = sum(size for _, size, _ in blocks)
+    for _, size, path in sorted(blocks):
+        if used <= room:
+            break
+        Path(path).unlink(missing_ok=True)
+        used -= size
+    return room >= 0

@@ -1,0 +1,1 @@
+"""Tars and TFRecord files: their indexes, and reading one sample from them."""

@@ -1,0 +1,102 @@
+"""Reading one sample from its shard."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import BinaryIO
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Clip, EncodedClip, to_pixels
+from videodit.core.errors import Unusable
+from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.files import File, window
+from videodit.data.shards.index import LATENT_KINDS, Entry, Member
+from videodit.data.shards.tar import read_caption
+from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
+from videodit.media.frames import View
+from videodit.media.images import resize
+from videodit.media.read import first_frame, probe, read_clip, stack
+
+VISUAL_ROLES = ("source", "control", "mask", "reference")
+
+
+@dataclass(frozen=True)
+class Reader:
+    latents: LatentFormat
+    latents_normalized: bool | None = None
+    """Of other trainers' latents. None goes by the format: MaxDiffusion's are, Primus's are not."""
+    extras: Collection[str] = ()
+    """The roles to decode beside the target."""
+
+    def read(self, shard: File, entry: Entry, shape: ClipShape, view: View) -> Clip | EncodedClip:
+        with shard.open() as file:
+            caption = read_caption(file, entry.members)
+            if entry.kind in LATENT_KINDS:
+                return self._encoded(file, entry, caption, shape)
+            first = first_frame(entry.info, shape, view) if entry.info else 0
+            extras = {
+                role: _extra(file, role, member, shape, view, first)
+                for role, member in entry.members.items()
+                if role.split(".")[0] in self.extras
+            }
+            return Clip(
+                entry.name, caption, shape, _target(file, entry, shape, view, first), extras
+            )
+
+    def is_normalized(self, kind: str) -> bool:
+        if kind == "encoded" or self.latents_normalized is None:
+            return kind != "primus_latents"
+        return self.latents_normalized
+
+    def _encoded(self, file: BinaryIO, entry: Entry, caption: str, shape: ClipShape) -> EncodedClip:
+        if entry.kind == "encoded":
+            latents, conditions = (
+                read_tensors(file, entry.members[r]) for r in ("latents", "text")
+            )
+        else:
+            video, text = (_foreign(file, entry, role) for role in ("latents", "text"))
+            if not (video.isfinite().all() and text.isfinite().all()):
+                raise Unusable("its tensors hold an inf or a NaN")
+            if not self.is_normalized(entry.kind):
+                video = self.latents.normalise(video.float())
+            latents, conditions = {"video": video[None]}, {"text": text[None]}
+        return EncodedClip(entry.name, caption, shape, latents, conditions)
+
+
+def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:
+    member = entry.members[role]
+    if entry.kind == "primus_latents":
+        return load_pickled_tensor(file, member)
+    member.check(file)
+    return read_raw(file, member.offset, member.extension, entry.details["shapes"][role])
+
+
+def _target(
+    file: BinaryIO, entry: Entry, shape: ClipShape, view: View, first: int
+) -> Tensor | None:
+    if entry.kind == "prompt":
+        return None
+    member = entry.members["target"]
+    if entry.kind == "primus_frames":
+        video = load_pickled_tensor(file, member)[:, first : first + shape.frames]
+        if not (video.abs() <= 1.5).all():
+            raise Unusable("its frames are not in the range -1 to 1")
+        pictures = to_pixels(video[None]).numpy()
+        return stack((resize(p, shape.height, shape.width, view) for p in pictures), shape, view)
+    member.check(file)
+    return read_clip(window(file, member.offset, member.size), shape, view, first)
+
+
+def _extra(
+    file: BinaryIO, role: str, member: Member, shape: ClipShape, view: View, first: int
+) -> torch.Tensor:
+    """Cut as the target is, in space and in time. A still stays one frame."""
+    member.check(file)
+    content = window(file, member.offset, member.size)
+    try:
+        if probe(content).frames == 1:
+            shape, first = replace(shape, frames=1), 0
+        return read_clip(content, shape, view, first)
+    except Unusable as reason:
+        raise Unusable(f"its {role.split('.')[0]} is unusable: {reason}") from None

@@ -1,0 +1,65 @@
+"""Finding shards, and getting each one's index."""
+
+import glob
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from videodit.core.digest import digest_of
+from videodit.core.storage import cache_dir, write_text
+from videodit.data.files import File, read_if_present
+from videodit.data.remote import with_retries
+from videodit.data.shards.index import ShardIndex, index_name
+from videodit.data.shards.tar import index_tar
+from videodit.data.shards.tfrecord import index_tfrecord
+
+_TFRECORD = (".tfrec", ".tfrecord", ".tfrecords")
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.zst", ".tar.bz2")  # listed so as to be refused
+
+
+def is_shard(name: str) -> bool:
+    return name.lower().endswith((".tar", *_COMPRESSED, *_TFRECORD)) and not name.startswith(".")
+
+
+def local_shards(path: Path) -> list[File]:
+    """The shard at `path`, or those directly in that folder, where backups such as .tgz are not."""
+    if path.is_dir():
+        files = [f for f in sorted(path.iterdir()) if not f.name.lower().endswith(_COMPRESSED)]
+    else:
+        files = [path]
+    return [File.at(file) for file in files if is_shard(file.name) and file.is_file()]
+
+
+def remote_shards(url: str) -> list[File]:
+    """The shard at `url`, or those that it lists as a folder or a glob."""
+    over_http = url.startswith("http")
+    if over_http or (is_shard(url.rpartition("/")[2]) and not glob.has_magic(url)):
+        return [File.at(url)]
+    pattern = url if glob.has_magic(url) else f"{url.rstrip('/')}/*"
+
+    def listing(store: Any) -> list[File]:
+        store.invalidate_cache()
+        found = sorted(store.glob(pattern, detail=True).items())
+        files = [(name, info) for name, info in found if info["type"] == "file"]
+        protocol = url.partition("://")[0]
+        return [File.described(f"{protocol}://{name}", info) for name, info in files]
+
+    return [file for file in with_retries(url, listing) if is_shard(file.name)]
+
+
+def load_index(shard: File) -> ShardIndex:
+    """The one beside the shard, or one built once in the cache. The shard's folder stays as is."""
+    cached = cache_dir("indexes") / f"{digest_of(shard.location, shard.size, shard.stamp)}.json"
+    for location in (str(cached), shard.sibling(index_name(shard.name))):
+        index = ShardIndex.loads(read_if_present(location), location)
+        if index and index.shard_size == shard.size:
+            return index
+    with FileLock(cached.with_suffix(".lock")):  # the other ranks wait, and read it
+        if index := ShardIndex.loads(read_if_present(str(cached)), str(cached)):
+            return index
+        index = (
+            index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)
+        )
+        write_text(cached, index.dumps())
+        return index

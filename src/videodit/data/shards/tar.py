@@ -1,0 +1,204 @@
+"""Indexing a WebDataset tar: ours, video2dataset's, FlowInOne's or Primus's."""
+
+import json
+import tarfile
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO
+
+from videodit.core.digest import digest_of, digest_of_file
+from videodit.core.errors import Unusable, UserError
+from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
+from videodit.core.version import check_format
+from videodit.data.files import File, window
+from videodit.data.layouts.dataset import EXTRA_ROLES, printable
+from videodit.data.shards.index import SHARD_FORMAT, Entry, Kind, Member, ShardIndex, Skip
+from videodit.data.shards.tensors import load_pickled_tensor, read_tensors
+from videodit.data.text import check_caption_size, decode_caption
+from videodit.media.frames import MediaInfo
+from videodit.media.read import FRAME_FOLDER_EXTENSION, MEDIA_EXTENSIONS, probe
+
+_TARGETS = (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
+
+
+def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> ShardIndex:
+    """`probed` holds what the caller already knows about the targets, by sample key."""
+    entries, layouts = [], Counter[str]()
+    with shard.open() as file:
+        samples, skipped = _group_members(shard, file)
+        for key, members in samples.items():
+            try:
+                layout, entry = _Sample(shard, file, key, members).entry((probed or {}).get(key))
+            except Unusable as reason:
+                skipped.append(Skip(f"{shard.name}/{key}", str(reason)))
+            else:
+                entries.append(entry)
+                layouts[layout] += 1
+    layout = layouts.most_common(1)[0][0] if layouts else "WebDataset tars"
+    return ShardIndex(shard.size, layout, entries, skipped)
+
+
+def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
+    if "caption" not in members:
+        return ""
+    raw = members["caption"].read(file)
+    if members["caption"].extension == "json":  # video2dataset's, where it kept no .txt
+        return printable(_json_object(raw)["caption"]).strip()
+    return decode_caption(raw)
+
+
+def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Member]], list[Skip]]:
+    """By WebDataset's key, the name up to its first dot. A sample's members may lie anywhere."""
+    from webdataset.tariterators import base_plus_ext
+
+    samples: dict[str, dict[str, Member]] = defaultdict(dict)
+    skipped = []
+    try:
+        with tarfile.open(fileobj=file, mode="r:", tarinfo=_BoundedHeader) as archive:
+            for info in archive:
+                path = PurePosixPath(printable(info.name))
+                key, extension = base_plus_ext(str(path))
+                if ".." in path.parts or path.is_absolute():
+                    skipped.append(Skip(f"{shard.name}/{path}", "its name leads out of the tar"))
+                elif info.isreg() and key and not path.name.startswith("."):
+                    if extension.lower() in samples[key]:
+                        raise UserError(
+                            f"{shard.location} has two members named {path}, so its samples "
+                            "cannot be told apart: extract them, and run `videodit pack` on them"
+                        )
+                    member = Member.at(file, info.offset_data, info.size, path.suffix[1:].lower())
+                    samples[key][extension.lower()] = member
+            # tarfile takes a file that stops, or is damaged, between two members for a whole one.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it has no end marker")
+    except tarfile.TarError as error:
+        raise UserError(
+            f"{shard.location} is not a whole, uncompressed tar ({error}): copy it again, or "
+            "decompress it"
+        ) from None
+    return samples, skipped
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    """tarfile would read an extended header of any size into memory."""
+
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Any:
+        info = super().frombuf(buf, encoding, errors)
+        extended = (
+            tarfile.XHDTYPE,
+            tarfile.XGLTYPE,
+            tarfile.GNUTYPE_LONGNAME,
+            tarfile.GNUTYPE_LONGLINK,
+        )
+        if info.size < 0 or info.size > (
+            MAX_TEXT_BYTES if info.type in extended else MAX_MEDIA_BYTES
+        ):
+            raise tarfile.ReadError(f"{info.name} claims {in_mib(info.size)}, over the limit")
+        return info
+
+
+class _Sample:
+    def __init__(self, shard: File, file: BinaryIO, key: str, found: dict[str, Member]) -> None:
+        self._file, self._key, self._found = file, key, found
+        for member in found.values():
+            if member.extension in ("txt", "json"):
+                check_caption_size(member.size)
+        self._record = _json_object(found["json"].read(file)) if "json" in found else {}
+        self._ours = "videodit_format" in self._record
+        check_format(self._record.get("videodit_format", 1), SHARD_FORMAT, shard.location)
+
+    def entry(self, info: MediaInfo | None) -> tuple[str, Entry]:
+        """With the name of the layout that it is in."""
+        found, record = self._found, self._record
+        if "latents.safetensors" in found and self._ours:
+            tensors = {role: self._need(f"{role}.safetensors") for role in ("latents", "text")}
+            read_tensors(self._file, tensors["latents"])
+            return "videodit's encoded tars", self._entry(
+                "encoded", tensors, None, record["encoded"]
+            )
+        if "latents.pth" in found:
+            return "Primus pre-encoded shards", self._primus_latents()
+        if "frames" in found:
+            return "Primus raw shards", self._primus_frames()
+        if self._ours and record.get("prompt_only"):
+            return "videodit's tars", self._entry("prompt", self._extras(), None, {})
+        if record.get("status", "success") != "success":
+            raise Unusable(
+                f"its download failed ({record.get('error_message') or record['status']})"
+            )
+
+        source = self._first("in.")
+        target = self._first("out.") if source else self._first("") or self._first("out.")
+        if target is None:
+            raise Unusable(
+                f"it has no video or image: after the first dot its members are named "
+                f"{', '.join(found)}, and a name with more dots needs `videodit pack`"
+            )
+        members = {"target": target, **self._extras(), **({"source.0": source} if source else {})}
+        info = info or probe(window(self._file, target.offset, target.size))
+        optional = source is not None or (self._ours and record.get("caption_optional"))
+        layout = "video2dataset tars" if "status" in record else "WebDataset tars"
+        layout = "FlowInOne pair tars" if source else "videodit's tars" if self._ours else layout
+        details = {"caption_optional": True} if optional else {}
+        return layout, self._entry("media", members, info, details)
+
+    def _primus_latents(self) -> Entry:
+        members = {
+            "latents": self._need("latents.pth"),
+            "text": self._need("encoder_hidden_states.pth"),
+        }
+        shapes = {
+            role: list(load_pickled_tensor(self._file, m).shape) for role, m in members.items()
+        }
+        return self._entry("primus_latents", members, None, {"shapes": shapes})
+
+    def _primus_frames(self) -> Entry:
+        video = load_pickled_tensor(self._file, self._found["frames"])
+        if video.ndim != 4 or len(video) != 3 or not video.numel():
+            raise Unusable(f"its frames have shape {tuple(video.shape)}, not [3, F, H, W]")
+        info = MediaInfo(video.shape[3], video.shape[2], video.shape[1], None)
+        return self._entry("primus_frames", {"target": self._found["frames"]}, info, {})
+
+    def _entry(
+        self,
+        kind: Kind,
+        members: dict[str, Member],
+        info: MediaInfo | None,
+        details: dict[str, Any],
+    ) -> Entry:
+        content = [members[role] for role in ("target", "latents", "text") if role in members]
+        digests = [digest_of_file(window(self._file, m.offset, m.size)) for m in content]
+        if text := self._found.get("txt") or self._found.get("caption.txt"):
+            members["caption"] = text
+        elif isinstance(self._record.get("caption"), str):
+            members["caption"] = self._found["json"]
+        caption = read_caption(self._file, members)
+        name = self._record.get("name", self._key) if self._ours else self._key
+        return Entry(
+            name, kind, members, digest_of(digests), caption and digest_of(caption), info, details
+        )
+
+    def _extras(self) -> dict[str, Member]:
+        """`pack` names them ROLE.NUMBER.EXTENSION."""
+        names = [name for name in self._found if self._ours and name.split(".")[0] in EXTRA_ROLES]
+        return {name.rpartition(".")[0]: self._found[name] for name in names}
+
+    def _first(self, prefix: str) -> Member | None:
+        return next((self._found[prefix + e] for e in _TARGETS if prefix + e in self._found), None)
+
+    def _need(self, name: str) -> Member:
+        if name not in self._found:
+            raise Unusable(f"it has no {name}")
+        return self._found[name]
+
+
+def _json_object(raw: bytes) -> dict[str, Any]:
+    """Other tools put anything in a sample's json."""
+    try:
+        record = json.loads(raw)
+    except (ValueError, RecursionError):
+        return {}
+    return record if isinstance(record, dict) else {}

@@ -1,0 +1,151 @@
+"""Indexing MaxDiffusion's TFRecord files, without TensorFlow.
+
+A record is its length, that length's checksum, a `tf.train.Example` and the example's checksum. The
+index points at each tensor's raw bytes, so reading a sample parses nothing.
+"""
+
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
+
+import google_crc32c
+
+from videodit.core.digest import digest_of
+from videodit.core.errors import Unusable, UserError
+from videodit.core.limits import MAX_TENSOR_BYTES, in_mib
+from videodit.data.files import File
+from videodit.data.shards.index import Entry, Member, ShardIndex, Skip
+from videodit.data.shards.tensors import DTYPES
+
+_ROLES = {"latents": "latents", "encoder_hidden_states": "text", "conditioning_latents": "control"}
+_DTYPES = {1: "F32", 14: "BF16", 19: "F16"}  # TensorFlow's numbers
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class TensorSpan(NamedTuple):
+    dtype: str
+    shape: list[int]
+    data: Span
+
+
+def index_tfrecord(shard: File) -> ShardIndex:
+    entries, skipped = [], []
+    with shard.open() as file:
+        for number, (offset, payload, intact) in enumerate(_records(shard, file)):
+            name = f"{shard.name}/{number}"
+            try:
+                if not intact:
+                    raise Unusable("its checksum is wrong")
+                entries.append(_entry(name, file, offset, payload))
+            except Unusable as reason:
+                skipped.append(Skip(name, str(reason)))
+    return ShardIndex(shard.size, "MaxDiffusion TFRecords", entries, skipped)
+
+
+def parse_example(data: bytes) -> tuple[dict[str, TensorSpan], dict[str, int]]:
+    """The known tensors by feature name, and the features that are one integer."""
+    tensors, integers = {}, {}
+    for features in _messages(data, Span(0, len(data)), 1):
+        for pair in _messages(data, features, 1):
+            name = data[slice(*_only(data, pair, 1))].decode(errors="replace")
+            feature = _only(data, pair, 2)
+            if name in _ROLES:
+                tensors[name] = _tensor(data, _only(data, _only(data, feature, 1), 1))
+            for numbers in _messages(data, feature, 3):
+                for _, value in _fields(data, numbers):
+                    integers[name] = value if isinstance(value, int) else _varint(data, *value)[0]
+    return tensors, integers
+
+
+def _records(shard: File, file: BinaryIO) -> Iterator[tuple[int, bytes, bool]]:
+    """Each payload's offset, its bytes and whether its checksum holds."""
+    position = 0
+    while position < shard.size:
+        file.seek(position)
+        header = file.read(12).ljust(12, b"\0")
+        length, checksum = struct.unpack("<QI", header)
+        if checksum != _checksum(header[:8]) or position + 16 + length > shard.size:
+            raise UserError(
+                f"{shard.location} is truncated, compressed or not a TFRecord file, from byte "
+                f"{position:,} on: copy it again"
+            )
+        if length > MAX_TENSOR_BYTES:
+            raise UserError(f"{shard.location} has a record of {in_mib(length)}, over the limit")
+        payload = file.read(length)
+        yield position + 12, payload, struct.unpack("<I", file.read(4))[0] == _checksum(payload)
+        position += 16 + length
+
+
+def _checksum(data: bytes) -> int:
+    crc = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _entry(name: str, file: BinaryIO, offset: int, payload: bytes) -> Entry:
+    tensors, integers = parse_example(payload)
+    for needed in ("latents", "encoder_hidden_states"):
+        if needed not in tensors:
+            raise Unusable(f"it has no {needed}")
+    members, shapes = {}, {}
+    for feature, (dtype, shape, (start, end)) in tensors.items():
+        members[_ROLES[feature]] = Member.at(file, offset + start, end - start, dtype)
+        shapes[_ROLES[feature]] = shape
+    details: dict[str, Any] = {"shapes": shapes, **({"integers": integers} if integers else {})}
+    return Entry(
+        name, "tfrecord", members, digest_of(len(payload), _checksum(payload)), "", None, details
+    )
+
+
+def _tensor(data: bytes, proto: Span) -> TensorSpan:
+    dtype = _DTYPES.get(_integer(data, proto, 1))
+    shape = [_integer(data, axis, 1) for axis in _messages(data, _only(data, proto, 2), 2)]
+    content = _only(data, proto, 4)
+    if dtype is None or content.end - content.start != math.prod(shape) * DTYPES[dtype].itemsize:
+        raise Unusable("it holds a tensor that is not floating-point, or not as long as its shape")
+    return TensorSpan(dtype, shape, content)
+
+
+def _fields(data: bytes, message: Span) -> Iterator[tuple[int, int | Span]]:
+    """Protobuf's wire format: each field's number, with its integer or the span of its bytes."""
+    position, end = message
+    while position < end:
+        tag, position = _varint(data, position, end)
+        if tag & 7 in (0, 2):
+            value, position = _varint(data, position, end)
+            if tag & 7 == 0:
+                yield tag >> 3, value
+                continue
+        else:
+            value = {1: 8, 5: 4}.get(tag & 7, end)
+        if position + value > end:
+            raise Unusable("it is not a tf.train.Example")
+        yield tag >> 3, Span(position, position + value)
+        position += value
+
+
+def _varint(data: bytes, start: int, end: int) -> tuple[int, int]:
+    value = 0
+    for position in range(start, min(end, start + 10)):
+        value |= (data[position] & 0x7F) << 7 * (position - start)
+        if data[position] < 0x80:
+            return value, position + 1
+    raise Unusable("it is not a tf.train.Example")
+
+
+def _messages(data: bytes, message: Span, number: int) -> list[Span]:
+    return [v for n, v in _fields(data, message) if n == number and isinstance(v, Span)]
+
+
+def _only(data: bytes, message: Span, number: int) -> Span:
+    if len(found := _messages(data, message, number)) != 1:
+        raise Unusable("it is not a tf.train.Example of serialised tensors")
+    return found[0]
+
+
+def _integer(data: bytes, message: Span, number: int) -> int:
+    return next((v for n, v in _fields(data, message) if n == number and isinstance(v, int)), 0)

@@ -1,0 +1,32 @@
+"""Random latents and text embeddings, for timing a model without any data or encoder."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from videodit.core.batch import EncodedClip
+from videodit.core.seeding import generator
+from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.census import Census
+from videodit.data.source import SampleRef, Source
+from videodit.media.frames import View
+
+
+class SyntheticSource(Source):
+    def __init__(self, count: int, shape: ClipShape, latents: LatentFormat) -> None:
+        self.pattern, self._shape, self._latents = "synthetic", shape, latents
+        self.census = Census({shape: [count]}, layouts=["random tensors"], kinds=["synthetic"])
+
+    def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
+        name = f"synthetic-{number}"
+        return SampleRef((self.pattern, number), name, bucket, partial(self._draw, name))
+
+    def samples(self) -> Iterator[SampleRef]:
+        return (self.sample(self._shape, 0, number) for number in range(len(self)))
+
+    def _draw(self, name: str, view: View) -> EncodedClip:
+        random, latents = generator(name), self._latents
+        video = torch.randn(1, *latents.latent_shape(self._shape), generator=random)
+        text = torch.randn(1, latents.text_tokens, latents.text_width, generator=random)
+        return EncodedClip(name, "", self._shape, {"video": video}, {"text": text})

@@ -1,0 +1,44 @@
+"""Captions and metadata files as text, however an editor or a spreadsheet saved them."""
+
+import codecs
+from pathlib import Path
+
+from videodit.core.errors import Unusable, UserError
+from videodit.core.limits import MAX_METADATA_BYTES, MAX_TEXT_BYTES, in_mib
+
+
+def decode_text(raw: bytes) -> str | None:
+    """UTF-8, or UTF-16 with its byte-order mark; None for anything else. Lines end in LF."""
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError:
+        return None
+    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_caption(raw: bytes) -> str:
+    if (text := decode_text(raw)) is None:
+        raise Unusable("its caption is not UTF-8: save it as UTF-8")
+    return text.strip()
+
+
+def check_caption_size(size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise Unusable(f"its text is {in_mib(size)}, over the limit of {in_mib(MAX_TEXT_BYTES)}")
+
+
+def check_metadata_size(path: Path, size: int) -> None:
+    if size > MAX_METADATA_BYTES:
+        raise UserError(
+            f"{path} holds {in_mib(size)}, over the limit of {in_mib(MAX_METADATA_BYTES)}: split it"
+        )
+
+
+def read_metadata(path: Path) -> str:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist: check the path")
+    check_metadata_size(path, path.stat().st_size)
+    if (text := decode_text(path.read_bytes())) is None:
+        raise UserError(f"{path} is not UTF-8 text: save it as UTF-8")
+    return text

@@ -1,0 +1,1 @@
+"""The config's data, opened: for training, and for the commands that prepare or show it."""

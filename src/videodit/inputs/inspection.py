@@ -1,0 +1,91 @@
+"""`videodit inspect`: what each source holds, what is skipped, and a contact sheet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from videodit.config.specs import Config
+from videodit.core.batch import Clip, to_pixels
+from videodit.core.console import console, counted, with_progress
+from videodit.core.device import Compute
+from videodit.core.errors import Unusable
+from videodit.core.seeding import Slot, derive_seed
+from videodit.core.storage import write_text
+from videodit.data.order import Unshuffled
+from videodit.data.shards.reader import VISUAL_ROLES
+from videodit.data.shards.tar import read_caption
+from videodit.data.source import SampleRef, ShardSource, Source
+from videodit.inputs.contact_sheet import Card, Section, render
+from videodit.inputs.describe import describe_source
+from videodit.inputs.sources import Split, open_sources, open_stream
+from videodit.models.encoders import Encoders
+
+
+def inspect(config: Config, page: Path, per_bucket: int) -> None:
+    """Loads no weights, except the VAE's to show latents."""
+    train, val = (open_sources(config, split, VISUAL_ROLES) for split in ("train", "val"))
+    shares = open_stream(config, train).shares if len(train) > 1 else [None]
+    compute = Compute.resolve(config.trainer.accelerator, config.precision.compute_dtype)
+    encoders = Encoders(config.model, compute)
+    sections = [
+        _section(config, "train", *pair, encoders, per_bucket)
+        for pair in zip(train, shares, strict=True)
+    ]
+    sections += [_section(config, "val", source, None, encoders, per_bucket) for source in val]
+    write_text(page, render(sections))
+    console.print(f"Open {page}")
+
+
+def _section(
+    config: Config,
+    split: Split,
+    source: Source,
+    share: float | None,
+    encoders: Encoders,
+    per_bucket: int,
+) -> Section:
+    title, *facts = describe_source(source, share)
+    if truncated := _count_truncated(config, source):
+        facts.append(f"{counted(truncated, 'caption')} past the token limit, and cut there")
+    cards, skipped = [], [str(skip) for skip in source.skips()]
+    for number, sample in enumerate(_spread(source, per_bucket)):
+        views = config.data.views
+        view = (
+            views.draw(Slot(derive_seed(config.seed, "inspect"), number, 0))
+            if split == "train"
+            else views.fixed
+        )
+        try:
+            clip = sample.read(view)
+        except Unusable as reason:
+            skipped.append(f"{sample.name}: {reason}")
+            continue
+        if isinstance(clip, Clip):
+            pictures = {} if clip.pixels is None else {"target": clip.pixels}
+            pictures, note = pictures | clip.extras, str(clip.shape)
+        else:
+            video = encoders.codec.decode(encoders.ready(clip).latents["video"])
+            pictures, note = {"target": to_pixels(video).cpu()}, f"{clip.shape}, from latents"
+        cards.append(Card(clip.name, clip.caption, note, clip.shape.fps, pictures))
+
+    console.print(f"data.{split}: {title}", style="bold")
+    for line in [*facts, *(f"skipped {skip}" for skip in skipped)]:
+        console.print(f"  {line}")
+    return Section(f"data.{split}: {title}", facts, cards, skipped)
+
+
+def _spread(source: Source, per_bucket: int) -> Iterator[SampleRef]:
+    """Evenly spaced through each bucket."""
+    for bucket, counts in source.census.counts.items():
+        order, shown = Unshuffled(counts, 1, 0), min(per_bucket, sum(counts))
+        for number in range(shown):
+            yield source.sample(bucket, *order.locate(number * sum(counts) // shown))
+
+
+def _count_truncated(config: Config, source: Source) -> int:
+    if not isinstance(source, ShardSource) or config.model.pretrained is None:
+        return 0
+    overflows, count = config.model.caption_overflow(), 0
+    for shard in with_progress(range(len(source.shards)), len(source.shards), "Reading captions"):
+        with source.shards[shard].open() as file:
+            count += sum(overflows(read_caption(file, e.members)) for _, e in source.entries(shard))
+    return count

@@ -1,0 +1,116 @@
+"""Stills, animated GIF, PNG and WebP, and zipped folders of frames, through Pillow."""
+
+import io
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, BinaryIO
+
+import numpy as np
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+from videodit.core.errors import Unusable
+from videodit.core.limits import MAX_PIXELS, MAX_TENSOR_BYTES
+from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
+
+# Named, because some of Pillow's other formats run outside programs.
+_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]
+_ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")  # the further pictures of a JPEG or TIFF are not frames
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, zipfile.BadZipFile)
+
+# Pillow warns from 89 million pixels on; `check_pixels` is the limit here.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+def is_image(head: bytes) -> bool:
+    starts = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+    return head.startswith(starts) or head[8:12] == b"WEBP" or head[4:11] == b"ftypavi"
+
+
+def is_frame_folder(head: bytes) -> bool:
+    return head.startswith(b"PK\3\4")
+
+
+def probe_image(file: IO[bytes]) -> MediaInfo:
+    with _open(file) as image:
+        width, height = ImageOps.exif_transpose(image).size
+        delays = [delay for _, delay in _sequence(image)]
+    return MediaInfo(width, height, len(delays), sum(delays) if len(delays) > 1 else None)
+
+
+def image_frames(file: IO[bytes], height: int, width: int, view: View) -> Iterator[Frame]:
+    with _open(file) as image:
+        start = 0.0
+        for picture, delay in _sequence(image):
+            yield Frame(start, start + delay, partial(_fit, picture.copy(), height, width, view))
+            start += delay
+
+
+def probe_frame_folder(file: BinaryIO) -> MediaInfo:
+    with _damage_as_unusable(), zipfile.ZipFile(file) as archive:
+        frames = archive.infolist()
+        first = probe_image(_unzip(archive, frames[0]))
+    return MediaInfo(first.width, first.height, len(frames), None)
+
+
+def folder_frames(
+    file: BinaryIO, height: int, width: int, view: View, first: int
+) -> Iterator[np.ndarray]:
+    with _damage_as_unusable(), zipfile.ZipFile(file) as archive:
+        for member in archive.infolist()[first:]:
+            with _open(_unzip(archive, member)) as image:
+                yield _fit(image, height, width, view)
+
+
+def resize(picture: np.ndarray, height: int, width: int, view: View) -> np.ndarray:
+    """picture: [H, W, 3] uint8."""
+    box = cover(picture.shape[0], picture.shape[1], height, width, view)
+    scaled = Image.fromarray(picture).resize((box.width, box.height), Image.Resampling.BICUBIC)
+    return np.asarray(scaled)[box.rows, box.columns]
+
+
+def _sequence(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
+    for picture in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
+        picture.load()  # WebP's delay is known only now
+        delay = picture.info.get("duration") or 0
+        yield picture, (delay if delay > 10 else 100) / 1000  # as browsers treat the shortest
+
+
+def _fit(image: Image.Image, height: int, width: int, view: View) -> np.ndarray:
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F":
+        raise Unusable("its pixels are floating-point, with no known range")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        return resize(flatten_alpha(np.asarray(image.convert("RGBA"))), height, width, view)
+    return resize(np.asarray(image.convert("RGB")), height, width, view)
+
+
+def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    if member.file_size > MAX_TENSOR_BYTES:
+        raise Unusable(f"its frame {member.filename} is over the size limit")
+    return io.BytesIO(archive.read(member))
+
+
+@contextmanager
+def _open(file: IO[bytes]) -> Iterator[Image.Image]:
+    with _damage_as_unusable(), Image.open(file, formats=_FORMATS) as image:
+        check_pixels(*image.size)
+        yield image
+
+
+@contextmanager
+def _damage_as_unusable() -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise Unusable(f"its pixels are over the limit of {MAX_PIXELS:,}") from None
+    except UnidentifiedImageError:
+        raise Unusable("it cannot be decoded as an image") from None
+    except _DAMAGE as error:
+        if getattr(error, "errno", None):  # the disk failed, not the picture
+            raise
+        raise Unusable(f"it cannot be decoded as an image ({error})") from None

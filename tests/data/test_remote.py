@@ -1,0 +1,147 @@
+"""Against an S3 server and a web server that these tests start on the loopback interface."""
+
+import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import boto3
+import pytest
+import s3fs
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from tests.support.runs import series, train
+from tests.support.sources import captions
+from tests.support.videos import tar_folder, write_clips
+from videodit import UserError
+from videodit.cli.main import main
+from videodit.core.errors import RunError
+from videodit.data import remote
+
+
+class FlakyStore:
+    """Passes requests to moto, but breaks off some downloads of a tar half-way."""
+
+    def __init__(self):
+        self.moto = DomainDispatcherApplication(create_backend_app)
+        self.downloads, self.drops = 0, range(0)
+
+    def __call__(self, environ, start_response):
+        body = b"".join(self.moto(environ, start_response))
+        if environ["REQUEST_METHOD"] == "GET" and environ["PATH_INFO"].endswith(".tar"):
+            self.downloads += 1
+            if self.downloads in self.drops:
+                yield body[: len(body) // 2]
+                environ["werkzeug.socket"].shutdown(2)
+                return
+        yield body
+
+
+def serve(server):
+    threading.Thread(target=partial(server.serve_forever, 0.01), daemon=True).start()
+    return f"http://127.0.0.1:{server.server_address[1]}"
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch, tmp_path):
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(remote, "RETRY_DELAYS", [0] * 4)
+    monkeypatch.setenv("VIDEODIT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """The bucket `data`, holding packed tars under ours/ and one without an index under theirs/."""
+    flaky = FlakyStore()
+    server = make_server("127.0.0.1", 0, flaky, threaded=True)
+    settings = {
+        "ENDPOINT_URL": serve(server),
+        "ACCESS_KEY_ID": "dummy",
+        "SECRET_ACCESS_KEY": "dummy",
+    }
+    settings |= {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # so that the retries seen are ours
+    assert main(["pack", str(write_clips(Path("clips"), 6)), "ours", "--shard-mib", "0.01"]) == 0
+    Path("theirs").mkdir()
+    tar_folder(Path("theirs/a.tar"), Path("clips"))
+    flaky.client = boto3.client("s3", endpoint_url=settings["ENDPOINT_URL"])
+    flaky.client.create_bucket(Bucket="data")
+    for file in [*Path("ours").iterdir(), Path("theirs/a.tar")]:
+        flaky.client.upload_file(str(file), "data", str(file))
+    yield flaky
+    server.shutdown()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_run_on_s3_survives_dropped_connections_and_equals_a_local_one(store, workers):
+    store.drops = {2, 3, 6}
+    settings = ["data.keep_encoded=0", f"data.num_workers={workers}"]
+    train("remote", "data.train=s3://data/ours/shard-{000000..000002}.tar", *settings)
+    train("local", "data.train=ours", *settings)
+    assert series("remote") == series("local")
+    assert store.downloads > 6
+
+
+def test_folders_globs_and_foreign_tars_are_downloaded_once(store):
+    store.drops = {3}
+    assert captions("s3://data/theirs/*.tar") == captions("theirs")
+    assert captions("s3://data/ours") == captions("ours")
+    downloads = store.downloads
+    assert captions("s3://data/theirs/") == captions("theirs")
+    assert store.downloads == downloads
+
+
+def test_a_replaced_object_is_not_served_from_the_cache(store):
+    assert captions("s3://data/theirs/a.tar")["clip0"] == "clip number 0"
+    Path("clips/clip0.txt").write_text("clip number X")
+    store.client.upload_file(str(tar_folder(Path("a.tar"), Path("clips"))), "data", "theirs/a.tar")
+    assert captions("s3://data/theirs/a.tar")["clip0"] == "clip number X"
+
+
+@pytest.mark.parametrize("cap", [0, 10_000])
+def test_the_cache_stays_under_its_cap(store, monkeypatch, cap):
+    monkeypatch.setenv("VIDEODIT_CACHE_GB", str(cap / 1e9))
+    assert captions("s3://data/ours") == captions("ours")
+    assert cap / 3 <= sum(block.stat().st_size for block in Path("cache/remote").iterdir()) <= cap
+
+
+def test_an_outage_stops_the_run_rather_than_skipping_samples(store):
+    store.drops = range(10**6)
+    with pytest.raises(RunError, match="could not be read in 5 tries"):
+        train("run", "data.train=s3://data/ours")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        (
+            "s3://data/ours/shard-{000000..000009}.tar",
+            r"shard-000003\.tar \(from .*\) does not exist",
+        ),
+        ("s3://data/nothing-*.tar", "matches no tar"),
+        ("nonsense://a.tar", "no known protocol"),
+    ],
+)
+def test_a_remote_pattern_that_matches_nothing_is_an_error(store, pattern, message):
+    with pytest.raises(UserError, match=message):
+        captions(pattern)
+
+
+def test_a_web_server_without_range_requests():
+    tar_folder(Path("a.tar"), write_clips(Path("clips"), 4))
+    server = ThreadingHTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=os.curdir)
+    )
+    url = serve(server)
+    try:
+        assert captions(f"{url}/a.tar?signature=x") == captions("a.tar")
+        with pytest.raises(UserError, match="does not exist"):
+            captions(f"{url}/b.tar")
+    finally:
+        server.shutdown()
+        server.server_close()
