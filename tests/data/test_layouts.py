@@ -188,6 +188,8 @@ def test_each_split_takes_its_own_subfolder():
     write_clips(Path("set/test"), 1, "unseen")
     assert list(read_all(open_source("set"))) == ["seen0.mp4"]
     assert list(read_all(open_source("set", split="val"))) == ["unseen0.mp4"]
+    write_clips(Path("set/car"), 1)
+    assert len(open_source("set")) == 3
 
 
 def test_musubis_control_folder_and_folder_of_frames():

@@ -3,6 +3,7 @@ import struct
 import tracemalloc
 import zlib
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from PIL import Image
 
 from tests.support.videos import decode, flat, footage, write_image, write_video
-from videodit.core.errors import Unusable
+from videodit.core.errors import RunError, Unusable
 from videodit.core.shapes import ClipShape
 from videodit.media import read, video
 from videodit.media.demo import draw_demo
@@ -275,3 +276,21 @@ def test_a_picture_over_the_pixel_limit_is_refused_unread(tmp_path, side):
     struct.pack_into(">I", data, 29, zlib.crc32(data[12:29]))
     with pytest.raises(Unusable, match="over the limit"):
         probe(bytes(data))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.png"])
+@pytest.mark.parametrize("action", [read.probe, partial(read.read_clip, shape=ONE_FRAME)])
+def test_storage_that_fails_mid_file_is_not_taken_for_a_bad_sample(tmp_path, name, action):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell() + size > 100_000:
+                raise RunError("the store is down")
+            return super().read(size)
+
+    noise = np.random.default_rng(0).integers(0, 256, (8, 256, 256, 3), np.uint8)
+    if name == "a.png":
+        Image.fromarray(noise[0]).save(tmp_path / name)
+    else:
+        write_video(tmp_path / name, noise, muxer={"movflags": "faststart"})
+    with pytest.raises(RunError, match="the store is down"):
+        action(Failing((tmp_path / name).read_bytes()))

@@ -8,6 +8,7 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,8 @@ def bench_data(sizes: DataSizes, rounds: int) -> dict[str, Any]:
             "suite": "data",
             "encoded": _encoded(folder / "encoded", sizes, rounds),
             "decoding": _decoding(folder, sizes, rounds),
-            "scaling": _scaling(folder, sizes.scaling_samples),
-            "planning": _planning(folder / "many", sizes.planned_shards),
+            "scaling": _scaling(folder, sizes.scaling_samples, rounds),
+            "planning": _planning(folder / "planned", sizes.planned_shards),
         }
 
 
@@ -127,17 +128,23 @@ def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str
     return race(contenders, _CPU, rounds)
 
 
-def _scaling(folder: Path, samples: int) -> dict[str, float]:
+def _scaling(folder: Path, samples: int, rounds: int) -> dict[str, float]:
     """Opening a source and reading one pass, of samples so small that only bookkeeping counts."""
-    seconds, peaks = [], []
-    for count in (samples, 10 * samples):
-        tars = _write_encoded(folder / str(count), count, samples // 20, _TINY, text_tokens=1)
-        seconds.append(_seconds(lambda: _read(_stream(tars, _TINY), count)))  # noqa: B023
-        tracemalloc.start()
+
+    def one_pass(tars: list[File], count: int) -> None:
         _read(_stream(tars, _TINY), count)
+
+    passes, peaks = {}, []
+    for name, count in [("few", samples), ("many", 10 * samples)]:
+        tars = _write_encoded(folder / name, count, samples // 20, _TINY, text_tokens=1)
+        passes[name] = partial(one_pass, tars, count)
+    time_ratio = race(passes, _CPU, rounds)["many"]["ratio"]
+    for run in passes.values():
+        tracemalloc.start()
+        run()
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    ratios = {"time_ratio": seconds[1] / seconds[0], "memory_ratio": peaks[1] / peaks[0]}
+    ratios = {"time_ratio": time_ratio, "memory_ratio": peaks[1] / peaks[0]}
     return {"samples": samples, "peak_mib": peaks[1] / 2**20, **ratios}
 
 

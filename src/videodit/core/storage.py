@@ -27,10 +27,11 @@ def atomic(path: Path) -> Iterator[Path]:
         yield scratch
         for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
             _flush(written)
-        if path.is_dir():
-            discard(path)
+        old = path.rename(_scratch_name(path)) if path.is_dir() else None
         scratch.replace(path)
         _flush(path.parent)
+        if old is not None:
+            _delete(old)
     finally:
         _delete(scratch)
 
@@ -47,7 +48,7 @@ def discard(path: Path) -> None:
 
 def remove_unfinished(folder: Path) -> None:
     """Clear what a killed writer left. Only for a folder that no other process writes to."""
-    for leftover in list(folder.rglob(f"{_UNFINISHED}*")):
+    for leftover in list(folder.glob(f"{_UNFINISHED}*")):
         _delete(leftover)
 
 

@@ -49,7 +49,7 @@ def with_retries(url: str, request: Callable[[Any], T]) -> T:
             if isinstance(cause, FileNotFoundError) or status == 404:
                 raise FileNotFoundError(url) from None
             refused = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
-            if refused or status in (401, 403):
+            if refused or status in (400, 401, 403):
                 raise UserError(f"{url} cannot be read ({cause}): check the credentials") from None
             if (delay := next(delays, None)) is None:
                 raise RunError(

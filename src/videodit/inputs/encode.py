@@ -104,9 +104,7 @@ class _Folder:
             for skip in source.skips():
                 warn(f"skipping {skip}")
         plans, position = [], 0
-        for shard in with_progress(
-            range(len(source.shards)), len(source.shards), "Encoding shards"
-        ):
+        for shard in range(len(source.shards)):
             jobs = self._jobs(shard)
             plans.append(
                 plan := digest_of(shard, self._encoding, [(j.entry.name, j.keys) for j in jobs])
@@ -157,7 +155,8 @@ class _Folder:
             return job, caption, clip
 
         todo = [job for job in jobs if not self._is_ready(plan, job)]
-        for job, caption, clip in map_in_threads(read, todo):
+        doing = f"Encoding shard {shard + 1:,} of {len(self._source.shards):,}"
+        for job, caption, clip in with_progress(map_in_threads(read, todo), len(todo), doing):
             if isinstance(clip, Unusable):
                 warn(f"skipping {job.entry.name}: {clip}")
                 write_text(self._piece(plan, job, "failed"), str(clip))

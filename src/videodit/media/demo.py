@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from videodit.core.console import with_progress
 from videodit.core.seeding import uniform
 from videodit.core.shapes import ClipShape
 
@@ -32,7 +33,8 @@ def draw_demo(shape: ClipShape) -> Tensor:
     pixel = 1 / shape.height
     rows, columns = np.indices((shape.height, shape.width), dtype=np.float32) + 0.5
     x, y = (columns - shape.width / 2) * pixel, rows * pixel
-    frames = (_frame(x, y, n / shape.fps, pixel) for n in range(shape.frames))
+    numbers = with_progress(range(shape.frames), shape.frames, "Drawing the demo's clip")
+    frames = (_frame(x, y, n / shape.fps, pixel) for n in numbers)
     return torch.from_numpy(np.stack([(f.clip(0, 1) * 255).round().astype("u1") for f in frames]))
 
 

@@ -11,7 +11,7 @@ from typing import IO, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
-from videodit.core.errors import Unusable
+from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_PIXELS, MAX_TENSOR_BYTES
 from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
 
@@ -111,6 +111,6 @@ def _damage_as_unusable() -> Iterator[None]:
     except UnidentifiedImageError:
         raise Unusable("it cannot be decoded as an image") from None
     except _DAMAGE as error:
-        if getattr(error, "errno", None):  # the disk failed, not the picture
+        if isinstance(error, UserError) or getattr(error, "errno", None):  # the storage failed
             raise
         raise Unusable(f"it cannot be decoded as an image ({error})") from None

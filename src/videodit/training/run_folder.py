@@ -90,7 +90,8 @@ class RunFolder:
     def begin(self, config_yaml: str, step: int) -> None:
         """Forget what a killed launch wrote after `step`, which is about to be done again."""
         write_text(self.config, _HEADER + config_yaml)
-        remove_unfinished(self.path)
+        for folder in (self.path, self.checkpoints.folder, self.path / "videos"):
+            remove_unfinished(folder)
         for later, path in step_folders(self.path / "videos").items():
             if later > step or step == 0:
                 discard(path)

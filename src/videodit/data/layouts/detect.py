@@ -57,7 +57,7 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
         return metadata.two_lists(*lists, options)
     if (folder / "input").is_dir() and (folder / "output").is_dir():
         return folders.pairs(folder)
-    if (folder / "train").is_dir():
+    if _is_split(folder, files):
         return _in_split(folder, options)
 
     dataset = folders.sidecars(folder)
@@ -65,6 +65,13 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     if len(others) == 1 and not any(item.caption for item in dataset.items):
         return metadata.table(others[0], options)  # a table by another name, and no other captions
     return dataset
+
+
+def _is_split(folder: Path, files: list[Path]) -> bool:
+    """Beside other folders of clips, `train/` is just one more of them."""
+    names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
+    only_splits = "train" in names and names <= {*_SPLITS["train"], *_SPLITS["val"]}
+    return only_splits and not any(extension(file) in MEDIA_EXTENSIONS for file in files)
 
 
 def _in_split(folder: Path, options: LayoutOptions) -> Dataset:

@@ -51,7 +51,7 @@ def read_tensors(file: BinaryIO, member: Member) -> dict[str, Tensor]:
             name: read_raw(file, start + spec["data_offsets"][0], spec["dtype"], spec["shape"])
             for name, spec in header.items()
         }
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
         raise Unusable("its safetensors header is damaged") from None
 
 
