@@ -1,8 +1,10 @@
 """Each trainer's layout, through `data.train` and through `videodit pack`."""
 
+import fcntl
 import json
 import os
 import unicodedata
+from contextlib import ExitStack
 from pathlib import Path
 
 import pyarrow
@@ -10,7 +12,7 @@ import pytest
 import webdataset
 from pyarrow import parquet
 
-from tests.support.sources import captions, open_source, read_all, reasons
+from tests.support.sources import captions, open_source, read_all, reasons, stream
 from tests.support.videos import grey, tar_folder, write_clips, write_grey, write_image
 from videodit import UserError
 from videodit.cli.main import main
@@ -313,6 +315,7 @@ def test_the_cache_is_reused_until_a_file_changes():
         ({"videos.txt": "a.mp4"}, ".", "has no prompt.txt"),
         ({"a.toml": "[[datasets]]\nx = 1"}, "a.toml", "none of video_jsonl_file"),
         ({"metadata.parquet": "x"}, ".", "not a readable Parquet"),
+        ({"a.tar": "", "a.mp4": ""}, ".", "holds both a.tar and a.mp4"),
         ({}, "t-*.tar", "does not exist"),
         ({}, "s-{0.tar", "check its braces"),
     ],
@@ -322,3 +325,55 @@ def test_what_cannot_be_a_dataset_is_refused(files, pattern, message):
         write(path, content)
     with pytest.raises(UserError, match=message):
         open_source(pattern)
+
+
+def test_a_glob_of_clips_needs_captions_as_a_folder_does():
+    write_clips(Path("clips"), 3)
+    Path("clips/clip1.txt").unlink()
+    assert captions("clips/*.mp4") == captions("clips")
+    assert list(reasons(open_source("clips/*.mp4"))) == ["clip1.mp4"]
+
+
+def test_a_captioned_file_of_an_unknown_kind_is_a_counted_skip():
+    write_clips(Path(), 1)
+    write("photo.heic", "x"), write("photo.txt", "a caption"), write("clip0.npz", "a cache")
+    assert list(reasons(open_source("."))) == ["photo.heic"]
+
+
+def test_a_missing_windows_path_is_never_replaced_by_a_namesake():
+    clips("cats"), write_grey(Path("9.mp4"), 9)
+    write(
+        "metadata.csv",
+        "video,prompt\nC:\\x\\cats\\0.mp4,cat\nC:\\x\\cats\\1.mp4,cat\nC:\\x\\dogs\\9.mp4,dog",
+    )
+    assert list(captions("metadata.csv").values()) == ["cat", "cat"]
+
+
+def test_an_extra_column_that_names_no_file_is_just_a_column():
+    clips(".")
+    write("metadata.jsonl", rows("video", "prompt", audio="yes"))
+    assert list(captions(".").values()) == TEXTS
+
+
+def test_column_options_are_refused_where_there_is_no_table():
+    with pytest.raises(UserError, match=r"data\.caption_column is for a metadata file"):
+        stream(f"data.train={write_clips(Path('clips'), 1)}", "data.caption_column=long")
+
+
+def test_an_outdated_packed_copy_is_removed_unless_a_run_still_reads_it():
+    folder, copies = write_clips(Path("clips"), 1), []
+    with ExitStack() as other_run:
+        for version in range(3):
+            (folder / "clip0.txt").write_text("a" * (version + 1))
+            copies.append(Path(open_source(folder).shards[0].location).parent)
+            if version == 0:
+                fcntl.flock(other_run.enter_context((copies[0] / ".readers").open()), fcntl.LOCK_SH)
+        assert [copy.exists() for copy in copies] == [True, False, True]
+
+
+def test_packing_into_a_link_keeps_the_link():
+    Path("scratch").mkdir()
+    Path("shards").symlink_to("scratch")
+    assert main(["pack", str(write_clips(Path("clips"), 1)), "shards"]) == 0
+    assert Path("shards").is_symlink()
+    assert Path("scratch/shard-000000.tar").exists()

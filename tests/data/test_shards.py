@@ -55,7 +55,7 @@ def test_video2datasets_tars(video):
         return json.dumps({"url": "u", "status": status, "caption": caption}).encode()
 
     members = {"0.mp4": video, "0.json": facts("success", "json"), "0.txt": b"txt"}
-    members |= {"1.mp4": video, "1.json": facts("success", "only json")}
+    members |= {"1.mp4": video, "1.json": facts("success", "only json"), "1.txt": b""}
     members |= {"2.mp4": video, "2.json": facts("success"), "2.txt": b""}
     members |= {"3.json": facts("failed_to_download")}
     Path("set").mkdir()
@@ -184,7 +184,7 @@ def test_against_a_record_that_tensorflow_wrote():
 
 def test_damaged_tfrecords_are_skipped_or_refused(wan):
     good = record(example(latents=torch.ones(16, 1, 2, 2), encoder_hidden_states=torch.ones(1, 32)))
-    Path("a.tfrec").write_bytes(2 * good + good[:90] + b"?" + good[91:] + FROM_TENSORFLOW)
+    Path("a.tfrec").write_bytes(2 * good + good[:90] + b"!" + good[91:] + FROM_TENSORFLOW)
     assert list(reasons(open_source("a.tfrec", base=wan)).values()) == [
         "its checksum is wrong",
         "it has no encoder_hidden_states",
@@ -215,3 +215,11 @@ def test_any_damage_to_an_example_is_noticed_or_harmless(position, junk, end):
     assert all(
         0 <= tensor.data.start <= tensor.data.end <= len(payload) for tensor in tensors.values()
     )
+
+
+def test_dotted_names_in_a_tar_keep_their_own_captions(video):
+    stems = ["a", "a.1", "a.2", "b.v1.5"]
+    members = {f"{s}.{e}": v for s in stems for e, v in [("mp4", video), ("txt", s.encode())]}
+    write_tar(Path("a.tar"), members | {"a.depth.mp4": video})
+    assert captions("a.tar") == {stem: stem for stem in stems}
+    assert reasons(open_source("a.tar")) == {}

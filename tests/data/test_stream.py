@@ -156,7 +156,7 @@ def test_random_views_cut_the_target_and_its_extras_alike():
     def views(*overrides):
         data, seen = stream("data.train=metadata.csv", *overrides), set()
         for step in range(1, 25):
-            (clip,) = data.read_step(step, [0], lambda sample, view: sample.read(view)).samples
+            (clip,) = data.read_step(step, [0], lambda s, view: s.read(view, ["control"])).samples
             assert (clip.pixels.float() - clip.extras["control.0"]).abs().mean() < 2.5
             red, green = clip.pixels[0, :, :, 0].float(), clip.pixels[0, :, :, 1].float()
             seen.add(

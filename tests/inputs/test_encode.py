@@ -214,3 +214,17 @@ def test_what_cannot_be_encoded_is_refused(encode, arguments):
     before = sorted(Path().rglob("*"))
     assert main(["encode", *SMALL, "data.train=clips", *arguments]) == 2
     assert sorted(Path().rglob("*")) == before
+
+
+def test_another_datasets_encoding_is_not_replaced(encode):
+    encode()
+    before = tars()
+    assert main(["encode", *SMALL, f"data.train={write_clips(Path('other'), 2, 'other')}"]) == 2
+    assert tars() == before
+
+
+def test_the_printed_command_trains_without_a_false_alarm(encode, capsys):
+    Path("rows.csv").write_text("video,prompt\nclip0.mp4,a caption")
+    encode("data.train=rows.csv", "data.root=clips")
+    assert main(shlex.split(encode.printed.rpartition("videodit ")[2])) == 0
+    assert "warning" not in capsys.readouterr().out

@@ -77,3 +77,11 @@ def test_validation_prompts_without_videos_are_sampled_and_not_scored():
     train("run", "data.val=validation.json", "validation.every=6")
     assert decode("run/videos/step-000006/00-row_1.mp4").shape == (5, 32, 32, 3)
     assert not any("val/ms_ssim" in row for row in rows("run"))
+
+
+def test_a_bad_extra_is_noted_beside_its_sample():
+    write_clips(Path(), 1), write_clips(Path(), 1, "short", frames=2)
+    Path("metadata.csv").write_text("video,prompt,control_video\nclip0.mp4,p,short0.mp4")
+    assert main(["inspect", *SMALL, "data.train=metadata.csv"]) == 0
+    assert len(Page().videos()) == 1
+    assert any("its control is unusable" in text for text in Page().text)

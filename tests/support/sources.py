@@ -9,12 +9,12 @@ from videodit.media.frames import View
 
 def open_source(pattern, *overrides, split="train", base=SMALL):
     config = videodit.compose([*base, "validation.every=1", f"data.{split}={pattern}", *overrides])
-    (source,) = open_sources(config, split, VISUAL_ROLES)
+    (source,) = open_sources(config, split)
     return source
 
 
 def read_all(source):
-    return {sample.name: sample.read(View()) for sample in source.samples()}
+    return {sample.name: sample.read(View(), VISUAL_ROLES) for sample in source.samples()}
 
 
 def captions(pattern, *overrides):
@@ -27,7 +27,7 @@ def reasons(source):
 
 def stream(*overrides):
     config = videodit.compose([*SMALL, *overrides])
-    return open_stream(config, open_sources(config, "train", VISUAL_ROLES))
+    return open_stream(config, open_sources(config, "train"))
 
 
 def names(stream, steps, slots=(0,)):

@@ -156,3 +156,10 @@ def test_two_live_runs_cannot_share_a_folder():
         videodit.compose([*SMALL, "run.dir=run", f"+callbacks.r._target_={__name__}.Rival"])
     )
     assert Rival.status == 2
+
+
+def test_an_export_beyond_the_last_checkpoint_is_not_rolled_back():
+    train("run", "trainer.max_steps=2")
+    train("run", "trainer.max_steps=4", "checkpoint.every=0")
+    with pytest.raises(UserError, match="is from step 4, which has no checkpoint"):
+        train("run", "trainer.max_steps=5")

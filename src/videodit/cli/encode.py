@@ -26,6 +26,7 @@ def run(options: Namespace) -> None:
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
     from videodit.inputs.encode import encode
+    from videodit.inputs.sources import TABLE_KEYS
 
     rank, world, local_rank = _ranks()
     compute = Compute.resolve(
@@ -40,7 +41,8 @@ def run(options: Namespace) -> None:
     if not tally.finished:
         console.print("The last rank to finish completes the folder.")
         return
-    kept = [o for o in options.overrides if not o.startswith("data.train=")]
+    spent = [f"data.{key}" for key in ("train", *([] if config.data.val else TABLE_KEYS))]
+    kept = [override for override in options.overrides if override.partition("=")[0] not in spent]
     train = f"data.train={','.join(map(str, tally.folders))}"
     console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")
 

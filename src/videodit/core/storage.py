@@ -21,6 +21,7 @@ def cache_dir(purpose: str) -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there is flushed, then renamed to `path`."""
+    path = path.resolve()  # a link to another disk stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = _scratch_name(path)
     try:

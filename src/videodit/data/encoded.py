@@ -11,6 +11,7 @@ from videodit.core.digest import digest_of
 from videodit.core.storage import write_text
 from videodit.core.version import check_format
 from videodit.data.files import File, read_if_present
+from videodit.data.layouts.dataset import LayoutOptions
 from videodit.data.shards.index import SHARD_FORMAT
 
 MANIFEST = "encoded.json"
@@ -19,19 +20,23 @@ MANIFEST = "encoded.json"
 @dataclass(frozen=True)
 class Manifest:
     source: str
+    options: LayoutOptions
     stamp: str
-    """Of the source's files when they were encoded."""
+    """Of the source's files when they were read."""
 
     def save(self, folder: Path) -> None:
-        write_text(folder / MANIFEST, json.dumps({"format_version": SHARD_FORMAT, **asdict(self)}))
+        stored = {"format_version": SHARD_FORMAT, **asdict(self)}
+        write_text(folder / MANIFEST, json.dumps(stored, default=str))
 
     @classmethod
-    def beside(cls, shard: File) -> "Manifest | None":
-        if (raw := read_if_present(shard.sibling(MANIFEST))) is None:
+    def load(cls, location: str) -> "Manifest | None":
+        if (raw := read_if_present(location)) is None:
             return None
         stored = json.loads(raw)
-        check_format(stored.pop("format_version"), SHARD_FORMAT, shard.sibling(MANIFEST))
-        return cls(**stored)
+        check_format(stored["format_version"], SHARD_FORMAT, location)
+        root = stored["options"].pop("root")
+        options = LayoutOptions(root=Path(root) if root else None, **stored["options"])
+        return cls(stored["source"], options, stored["stamp"])
 
 
 def prompt_name(prompt: str, text_encoder: str) -> str:

@@ -7,12 +7,14 @@ from videodit.core.shapes import ClipShape
 from videodit.core.storage import cache_dir, write_text
 from videodit.core.threads import map_in_threads
 from videodit.data.files import File, is_remote
-from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.layouts.detect import find_dataset
-from videodit.data.pack import pack_into_cache
+from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
+from videodit.data.layouts.detect import find_dataset, loose_data
+from videodit.data.layouts.folders import matched_files
+from videodit.data.pack_cache import pack_into_cache
 from videodit.data.patterns import expand, missing
 from videodit.data.shards.store import local_shards, remote_shards
 from videodit.media import demo
+from videodit.media.read import MEDIA_EXTENSIONS
 from videodit.media.write import write_mp4
 
 STAGING = ".encoding"
@@ -34,13 +36,21 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
         return [shard for shards in listed for shard in shards]
     paths = [Path(name) for name in names]
     for path in paths:
-        if (path / STAGING).exists() or (len(paths) == 1 and path.with_name(STAGING).exists()):
+        if (path / STAGING).exists() or (path.is_file() and (path.parent / STAGING).exists()):
             raise UserError(f"`videodit encode` has not finished {path}: run it again")
     shards = [local_shards(path) for path in paths]
+    for path, some in zip(paths, shards, strict=True):
+        if some and path.is_dir() and (loose := loose_data(path)):
+            raise UserError(
+                f"{path} holds both {some[0].name} and {loose.name}: name the shards with a "
+                "pattern such as '*.tar', or move them away to use the other files"
+            )
     if all(shards):
         return [shard for some in shards for shard in some]
     if any(shards):
         raise UserError(f"{pattern} matches both shards and other files: narrow it")
+    if len(paths) > 1 and all(extension(p) in MEDIA_EXTENSIONS and p.is_file() for p in paths):
+        return matched_files(paths)
     datasets = [find_dataset(path, options) for path in paths]
     items = [item for dataset in datasets for item in dataset.items]
     return Dataset(datasets[0].layout, items, datasets[0].has_captions)

@@ -10,13 +10,10 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from filelock import FileLock
-
 from videodit.core.console import with_progress
-from videodit.core.digest import digest_of
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
-from videodit.core.storage import atomic, cache_dir
+from videodit.core.storage import atomic
 from videodit.core.threads import map_in_threads
 from videodit.data.files import File, window
 from videodit.data.layouts.dataset import (
@@ -27,9 +24,8 @@ from videodit.data.layouts.dataset import (
     Slice,
     extension,
     in_natural_order,
-    visible_files,
 )
-from videodit.data.shards.index import SHARD_FORMAT, Skip, index_name
+from videodit.data.shards.index import Skip, index_name
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
 from videodit.data.skips import NO_CAPTION, check_skips
@@ -92,34 +88,6 @@ def pack(
             replace(index, skipped=index.skipped + skipped).dumps()
         )
     return Packed(shards, len(dataset.items) - len(skipped), skipped)
-
-
-def stamp_of(dataset: Dataset) -> str:
-    """Changes when a caption or a file does. It reads no file's contents."""
-
-    def stamp(content: Content | str | None) -> object:
-        if not isinstance(content, Path) or not content.exists():
-            return str(content)
-        files = visible_files(content) if content.is_dir() else [content]
-        return [File.at(file.absolute()) for file in files]
-
-    stamps = []
-    for item in dataset.items:
-        files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
-        stamps.append(digest_of(item, [stamp(file) for file in files]))
-    return digest_of(dataset.layout, dataset.has_captions, stamps)
-
-
-def pack_into_cache(
-    dataset: Dataset, source: str, options: LayoutOptions, max_skip_share: float
-) -> Path:
-    """The folder of tars for a dataset, packed again only after it has changed."""
-    key = digest_of(SHARD_FORMAT, stamp_of(dataset), options.allow_empty_captions)
-    out = cache_dir("packed") / key
-    with FileLock(out.with_suffix(".lock")):
-        if not out.exists():
-            pack(dataset, source, out, options, max_skip_share)
-    return out
 
 
 def _check(needs_caption: bool, numbered: tuple[int, Item]) -> _Checked | Skip:

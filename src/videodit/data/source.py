@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Protocol
 
 from videodit.core.batch import Clip, EncodedClip
 from videodit.core.errors import UserError
@@ -17,6 +18,11 @@ from videodit.data.shards.store import load_index
 from videodit.media.frames import View
 
 
+class Read(Protocol):
+    def __call__(self, view: View, extras: Collection[str] = ()) -> Clip | EncodedClip:
+        """Raises `Unusable`."""
+
+
 @dataclass(frozen=True)
 class SampleRef:
     """Equal for the same sample, so that it can key a cache."""
@@ -24,8 +30,7 @@ class SampleRef:
     place: tuple[str, int]
     name: str
     shape: ClipShape
-    read: Callable[[View], Clip | EncodedClip] = field(compare=False)
-    """Raises `Unusable`."""
+    read: Read = field(compare=False)
 
 
 class Source(ABC):

@@ -1,6 +1,6 @@
 """Random latents and text embeddings, for timing a model without any data or encoder."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 import torch
@@ -25,7 +25,7 @@ class SyntheticSource(Source):
     def samples(self) -> Iterator[SampleRef]:
         return (self.sample(self._shape, 0, number) for number in range(len(self)))
 
-    def _draw(self, name: str, view: View) -> EncodedClip:
+    def _draw(self, name: str, view: View, extras: Collection[str] = ()) -> EncodedClip:
         random, latents = generator(name), self._latents
         video = torch.randn(1, *latents.latent_shape(self._shape), generator=random)
         text = torch.randn(1, latents.text_tokens, latents.text_width, generator=random)

@@ -76,8 +76,9 @@ def encode(config: Config, out: Path, compute: Compute, rank: int = 0, world: in
                 f"{folder} holds files that `videodit encode` did not write: name another"
             )
     tally, encoders = Tally(folders), Encoders(config.model, compute)
-    for source, folder in zip(sources, folders, strict=True):
-        _Folder(config, source, folder, encoders, tally).fill(rank, world)
+    pairs = zip(sources, folders, strict=True)
+    for writer in [_Folder(config, source, folder, encoders, tally) for source, folder in pairs]:
+        writer.fill(rank, world)
     return tally
 
 
@@ -92,13 +93,14 @@ class _Folder:
         self._encoding = ids | {"framing": framing(config)}
         self._truncates = config.model.caption_overflow()
         self._earlier: dict[str, tuple[File, Member]] = {}
+        options = layout_options(config, "train")
+        self._manifest = Manifest(source.pattern, options, source_stamp(source.pattern, options))
 
     def fill(self, rank: int, world: int) -> None:
         source = self._source
         with self._lock():
-            if not (self._path / MANIFEST).exists():
-                Manifest(source.pattern, stamp="").save(self._path)
             self._earlier = self._find_earlier()
+            self._claim()
         if rank == 0:
             self._write_prompts()
             for skip in source.skips():
@@ -116,6 +118,19 @@ class _Folder:
                 self._write_tar(shard, plan, jobs)
         self._tally.finished &= self._publish(plans)
 
+    def _claim(self) -> None:
+        """Refuse to replace the encoding of an unrelated dataset."""
+        before = Manifest.load(str(self._path / MANIFEST))
+        if before is None:
+            self._manifest.save(self._path)
+        elif self._earlier and before.source != self._source.pattern:
+            jobs = (job for shard in range(len(self._source.shards)) for job in self._jobs(shard))
+            if not any(job.keys["latents"] in self._earlier for job in jobs):
+                raise UserError(
+                    f"{self._path} holds the encoding of {before.source}: name another folder "
+                    "with --out, or delete that one"
+                )
+
     def _jobs(self, shard: int) -> list[_Job]:
         view, jobs = self._config.data.views.fixed, []
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
@@ -127,9 +142,9 @@ class _Folder:
         return jobs
 
     def _find_earlier(self) -> dict[str, tuple[File, Member]]:
-        """What earlier encodings left in finished tars, by key."""
+        """What earlier encodings published, by key. Not staged tars: all ranks must agree."""
         earlier: dict[str, tuple[File, Member]] = {}
-        for shard in local_shards(self._path) + local_shards(self._staging):
+        for shard in local_shards(self._path):
             for entry in load_index(shard).entries:
                 earlier |= {entry.details["keys"][r]: (shard, entry.members[r]) for r in _ROLES}
         return earlier
@@ -214,10 +229,7 @@ class _Folder:
             for surplus in self._path.glob("shard-*.tar*"):
                 if surplus.name.partition(".")[0] >= shard_name(len(plans)).partition(".")[0]:
                     surplus.unlink()
-            pattern = self._source.pattern
-            Manifest(pattern, source_stamp(pattern, layout_options(self._config, "train"))).save(
-                self._path
-            )
+            self._manifest.save(self._path)
             shutil.rmtree(self._staging, ignore_errors=True)
         return True
 

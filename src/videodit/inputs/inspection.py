@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from videodit.config.specs import Config
-from videodit.core.batch import Clip, to_pixels
+from videodit.core.batch import Clip, EncodedClip, to_pixels
 from videodit.core.console import console, counted, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable
@@ -17,12 +17,13 @@ from videodit.data.source import SampleRef, ShardSource, Source
 from videodit.inputs.contact_sheet import Card, Section, render
 from videodit.inputs.describe import describe_source
 from videodit.inputs.sources import Split, open_sources, open_stream
+from videodit.media.frames import View
 from videodit.models.encoders import Encoders
 
 
 def inspect(config: Config, page: Path, per_bucket: int) -> None:
     """Loads no weights, except the VAE's to show latents."""
-    train, val = (open_sources(config, split, VISUAL_ROLES) for split in ("train", "val"))
+    train, val = (open_sources(config, split) for split in ("train", "val"))
     shares = open_stream(config, train).shares if len(train) > 1 else [None]
     compute = Compute.resolve(config.trainer.accelerator, config.precision.compute_dtype)
     encoders = Encoders(config.model, compute)
@@ -55,13 +56,13 @@ def _section(
             else views.fixed
         )
         try:
-            clip = sample.read(view)
+            clip, problem = _read(sample, view)
         except Unusable as reason:
             skipped.append(f"{sample.name}: {reason}")
             continue
         if isinstance(clip, Clip):
             pictures = {} if clip.pixels is None else {"target": clip.pixels}
-            pictures, note = pictures | clip.extras, str(clip.shape)
+            pictures, note = pictures | clip.extras, f"{clip.shape}{problem}"
         else:
             video = encoders.codec.decode(encoders.ready(clip).latents["video"])
             pictures, note = {"target": to_pixels(video).cpu()}, f"{clip.shape}, from latents"
@@ -71,6 +72,14 @@ def _section(
     for line in [*facts, *(f"skipped {skip}" for skip in skipped)]:
         console.print(f"  {line}")
     return Section(f"data.{split}: {title}", facts, cards, skipped)
+
+
+def _read(sample: SampleRef, view: View) -> tuple[Clip | EncodedClip, str]:
+    """A bad extra is only noted, since a task that does not use it still trains on the sample."""
+    try:
+        return sample.read(view, VISUAL_ROLES), ""
+    except Unusable as reason:
+        return sample.read(view), f"; {reason}"
 
 
 def _spread(source: Source, per_bucket: int) -> Iterator[SampleRef]:

@@ -1,6 +1,5 @@
 """From the `data` section to checked sources and their stream. No weights are loaded."""
 
-from collections.abc import Collection
 from dataclasses import astuple
 from typing import Literal
 
@@ -9,11 +8,11 @@ from videodit.core.console import warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.data.census import Rules
-from videodit.data.encoded import Manifest
+from videodit.data.encoded import MANIFEST, Manifest
 from videodit.data.files import is_remote
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
 from videodit.data.locate import demo_video, find_files, find_shards
-from videodit.data.pack import stamp_of
+from videodit.data.pack_cache import stamp_of
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.reader import Reader
 from videodit.data.skips import check_skips
@@ -23,9 +22,10 @@ from videodit.data.synthetic import SyntheticSource
 from videodit.data.views import Views
 
 Split = Literal["train", "val"]
+TABLE_KEYS = ("video_column", "caption_column", "root")
 
 
-def open_sources(config: Config, split: Split, extras: Collection[str] = ()) -> list[Source]:
+def open_sources(config: Config, split: Split) -> list[Source]:
     data, latents = config.data, config.model.geometry().latents
     if split == "train" and data.synthetic:
         return [SyntheticSource(data.synthetic, data.shape, latents)]
@@ -33,7 +33,7 @@ def open_sources(config: Config, split: Split, extras: Collection[str] = ()) -> 
     rules = Rules(
         data.all_buckets, latents, data.allow_empty_captions, allow_prompts=split == "val"
     )
-    reader = Reader(latents, data.latents_normalized, extras)
+    reader = Reader(latents, data.latents_normalized)
     sources: list[Source] = []
     try:
         for pattern in patterns:
@@ -56,6 +56,7 @@ def open_stream(config: Config, sources: list[Source]) -> Stream:
         raise UserError(
             "data.latents_normalized is only for Primus's or MaxDiffusion's latents: remove it"
         )
+    _check_table_keys(config)
     return Stream(
         sources,
         data.weights,
@@ -88,6 +89,24 @@ def source_stamp(pattern: str, options: LayoutOptions) -> str:
 def framing(config: Config) -> str:
     """The settings that decide which pixels are encoded."""
     return f"{config.data.all_buckets}, from the {config.data.window}"
+
+
+def _check_table_keys(config: Config) -> None:
+    data = config.data
+    if given := [key for key in TABLE_KEYS if getattr(data, key) is not None]:
+        named: list[tuple[Split, tuple[str, ...]]] = [
+            ("train", data.train or ()),
+            ("val", data.val or ()),
+        ]
+        found = (
+            find_files(p, layout_options(config, split))
+            for split, patterns in named
+            for p in patterns
+        )
+        if not any(isinstance(files, Dataset) and files.listed for files in found):
+            raise UserError(
+                f"data.{given[0]} is for a metadata file, and no source has one: remove it"
+            )
 
 
 def _check_latents(config: Config, source: ShardSource, split: Split) -> None:
@@ -130,10 +149,10 @@ def _check_encoding(config: Config, source: ShardSource) -> None:
             elif ours[part] != made[part]:
                 raise UserError(f"{source.pattern} was encoded with another {label}: {again}")
 
-    manifest = Manifest.beside(source.shards[0])
+    manifest = Manifest.load(source.shards[0].sibling(MANIFEST))
     if manifest and not is_remote(manifest.source):
         try:
-            stamp = source_stamp(manifest.source, layout_options(config, "train"))
+            stamp = source_stamp(manifest.source, manifest.options)
         except UserError:
             return  # the originals need not be on this machine
         if stamp != manifest.stamp:

@@ -15,7 +15,10 @@ from videodit.media import images
 from videodit.media.frames import MediaInfo, View, resample
 from videodit.media.video import probe_video, video_frames
 
-VIDEO_EXTENSIONS = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mts", "mpg", "flv", "wmv", "ogv")
+VIDEO_EXTENSIONS = (
+    *("mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "wmv", "ogv"),
+    *("mpg", "mpeg", "ts", "mts", "m2ts"),
+)
 IMAGE_EXTENSIONS = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif")
 MEDIA_EXTENSIONS = VIDEO_EXTENSIONS + IMAGE_EXTENSIONS
 FRAME_FOLDER_EXTENSION = "zip"

@@ -81,11 +81,13 @@ class RunFolder:
         records = [record for record in (checkpoint and checkpoint.record, exported) if record]
         for record in records:
             self._check_same_run(record, training_keys, data_fingerprint)
-        if exported and not checkpoint and exported.step < training_keys[_LENGTH]:
+        state = SavedState(checkpoint, exported.step if exported else 0)
+        if state.saved_step < state.exported_step < training_keys[_LENGTH]:
             raise UserError(
-                f"{self.path} has an export but no checkpoint to train on from: set another run.dir"
+                f"{self.export} is from step {state.exported_step}, which has no checkpoint: set "
+                f"another run.dir, or move it away to train on from step {state.saved_step}"
             )
-        return SavedState(checkpoint, exported.step if exported else 0)
+        return state
 
     def begin(self, config_yaml: str, step: int) -> None:
         """Forget what a killed launch wrote after `step`, which is about to be done again."""

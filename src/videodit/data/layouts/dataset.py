@@ -56,6 +56,8 @@ class Dataset:
     items: list[Item]
     has_captions: bool = True
     """False where the layout itself has none, so that an empty one is no mistake."""
+    listed: bool = False
+    """Whether a metadata file names the samples, so that the column and root options apply."""
 
 
 def visible_files(folder: Path) -> list[Path]:

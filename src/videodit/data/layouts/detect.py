@@ -6,11 +6,11 @@ from pathlib import Path
 from videodit.core.errors import UserError
 from videodit.data.layouts import folders, metadata
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
-from videodit.data.layouts.locating import locate
+from videodit.data.layouts.locating import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.data.text import read_metadata
-from videodit.media.read import MEDIA_EXTENSIONS
+from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
 _TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")
 _VIDEO_LISTS = ("videos.txt", "video.txt")
@@ -40,11 +40,19 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
     )
 
 
+def loose_data(folder: Path) -> Path | None:
+    """A video or a metadata file directly in the folder, if there is one."""
+    files = (path for path in sorted(folder.iterdir()) if path.name[0] != ".")
+    return next((f for f in files if extension(f) in VIDEO_EXTENSIONS or _is_table(f)), None)
+
+
+def _is_table(file: Path) -> bool:
+    return file.stem.lower() in _TABLE_NAMES and extension(file) in TABLE_EXTENSIONS
+
+
 def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
-    tables = [
-        f for f in files if f.stem.lower() in _TABLE_NAMES and extension(f) in TABLE_EXTENSIONS
-    ]
+    tables = [f for f in files if _is_table(f)]
     prompts = [f for f in files if f.name == "validation.json"]
     tomls = [f for f in files if is_dataset_toml(f)]
     merges = [f for f in files if f.name == "merge.txt" and not _is_caption(f, files)]
@@ -103,8 +111,8 @@ def _merge_file(path: Path, options: LayoutOptions) -> Dataset:
     """FastVideo's: a folder, a comma and a JSON file on each line, relative to where it was run."""
 
     def find(written: str) -> Path:
-        places = [locate(written, base) for base in (path.parent, *path.parent.parents, Path.cwd())]
-        found = next(filter(None, [*places, locate(Path(written.strip()).name, path.parent)]), None)
+        base = choose_base([written], [path.parent, *path.parent.parents, Path.cwd()])
+        found = base.locate(written) or Base(path.parent).locate(Path(written.strip()).name)
         if found is None:
             raise UserError(f"{path} names {written.strip()}, which does not exist")
         return found
@@ -116,4 +124,4 @@ def _merge_file(path: Path, options: LayoutOptions) -> Dataset:
             raise UserError(f"{path} should have a folder, a comma and a JSON file on each line")
         videos = find(folder) / "videos" if (find(folder) / "videos").is_dir() else find(folder)
         items += metadata.table(find(listing), replace(options, root=options.root or videos)).items
-    return Dataset("FastVideo (merge.txt)", items)
+    return Dataset("FastVideo (merge.txt)", items, listed=True)

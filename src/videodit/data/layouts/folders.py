@@ -1,8 +1,9 @@
 """Layouts that are only files: sidecar captions, and FlowInOne's `input/` and `output/`."""
 
+import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from videodit.data.layouts.dataset import (
@@ -16,10 +17,22 @@ from videodit.data.layouts.dataset import (
 )
 from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
+_SIDECARS = "files with .txt captions"
+
 
 def lone_file(path: Path) -> Dataset:
     caption = _captions(path.parent.iterdir()).get(stem_key(path), "")
     return Dataset("a single file", [Item(printable(path.name), path, caption)], has_captions=False)
+
+
+def matched_files(paths: Sequence[Path]) -> Dataset:
+    """Those that a pattern names."""
+    parents = {path.parent for path in paths}
+    captions, top = _captions(f for p in parents for f in p.iterdir()), os.path.commonpath(parents)
+    items = [
+        Item(printable(os.path.relpath(p, top)), p, captions.get(stem_key(p), "")) for p in paths
+    ]
+    return Dataset(_SIDECARS, items)
 
 
 def sidecars(folder: Path, controls: Path | None = None, caption_extension: str = "txt") -> Dataset:
@@ -41,7 +54,17 @@ def sidecars(folder: Path, controls: Path | None = None, caption_extension: str 
                 problem=f"it has no control in {controls}" if controls and not control else None,
             )
         )
-    return Dataset("files with .txt captions", items)
+    used = {stem_key(file) for file in _media(files)}
+    for file in files:
+        if (
+            stem_key(file) in captions
+            and stem_key(file) not in used
+            and extension(file) != caption_extension
+        ):
+            used.add(stem_key(file))
+            problem = "it has a caption, but is not a known kind of video or image: convert it"
+            items.append(Item(printable(file.relative_to(folder)), None, problem=problem))
+    return Dataset(_SIDECARS, items)
 
 
 def pairs(folder: Path) -> Dataset:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -12,31 +13,49 @@ _ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
 _NAMES_TRIED = 200
 
 
+@dataclass(frozen=True)
+class Base:
+    """Where a table's paths start. One place for all rows, so none can drift to a namesake."""
+
+    folder: Path
+    windows_depth: int = 1
+    """How many leading parts of an absolute Windows path stand for `folder`."""
+
+    def locate(self, written: str) -> Path | None:
+        name = as_posix(written)
+        if _ON_WINDOWS.match(name) and not exists(name):
+            name = "/".join(_parts(name)[self.windows_depth :])
+        spellings = [
+            name,
+            written.strip(),
+            *(unicodedata.normalize(f, name) for f in ("NFC", "NFD")),
+        ]
+        return next(
+            (self.folder / s for s in spellings if s and exists(str(self.folder / s))), None
+        )
+
+    def not_found(self, written: str) -> str:
+        return (
+            f"{as_posix(written)} is not found from {self.folder} (if paths start elsewhere, set "
+            "data.root, or --root for `videodit pack`)"
+        )
+
+
 def as_posix(written: str) -> str:
     return re.sub(r"^(\./)+", "", written.strip().replace("\\", "/"))
 
 
-def locate(written: str, base: Path) -> Path | None:
-    name = as_posix(written)
-    spellings = [name, written.strip(), *(unicodedata.normalize(f, name) for f in ("NFC", "NFD"))]
-    if _ON_WINDOWS.match(name):
-        # That drive is not here, so look for ever shorter tails of the path under the base.
-        parts = [part for part in name.split("/")[1:] if part]
-        spellings += ["/".join(parts[start:]) for start in range(len(parts))]
-    return next((base / s for s in spellings if s and exists(str(base / s))), None)
+def choose_base(names: Sequence[str], folders: Sequence[Path], root: Path | None = None) -> Base:
+    """Under `root` if given, or else the first of `folders` that has most of the names."""
+    if root is not None and not root.is_dir():
+        raise UserError(f"the root {root} is not a folder: check the path")
+    names = names[:_NAMES_TRIED]
+    deepest = max((len(_parts(n)) for n in map(as_posix, names) if _ON_WINDOWS.match(n)), default=2)
+    bases = [
+        Base(f, depth) for depth in range(1, max(2, deepest)) for f in ([root] if root else folders)
+    ]
+    return max(bases, key=lambda base: sum(base.locate(name) is not None for name in names))
 
 
-def choose_base(names: Sequence[str], candidates: Sequence[Path], root: Path | None) -> Path:
-    """`root` if given, or else the first candidate under which most of the names exist."""
-    if root is not None:
-        if not root.is_dir():
-            raise UserError(f"the root {root} is not a folder: check the path")
-        return root
-    return max(candidates, key=lambda b: sum(bool(locate(n, b)) for n in names[:_NAMES_TRIED]))
-
-
-def not_found(written: str, base: Path) -> str:
-    return (
-        f"{as_posix(written)} is not found from {base} (if paths start elsewhere, set data.root, "
-        "or --root for `videodit pack`)"
-    )
+def _parts(name: str) -> list[str]:
+    return [part for part in name.split("/") if part]

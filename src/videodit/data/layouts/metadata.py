@@ -1,13 +1,14 @@
 """Layouts that list their samples: in a table, or in two files of lines."""
 
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from videodit.core.errors import UserError
 from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, printable
-from videodit.data.layouts.locating import as_posix, choose_base, locate, not_found
+from videodit.data.layouts.locating import Base, as_posix, choose_base
 from videodit.data.layouts.tables import Row, read_table, tidy
 from videodit.data.text import read_metadata
 
@@ -37,11 +38,18 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
     folders = ["videos", ".", "data"] if writer == "FastVideo" else [".", "data", "videos"]
     names = [name for row in rows for c in columns.targets for name in _texts(row.get(c))]
     base = choose_base(names, [path.parent / folder for folder in folders], options.root)
+    # A column that names no file at all, such as audio=yes, is just another column.
+    extras = {
+        column: role
+        for column, role in columns.extras.items()
+        if any(base.locate(text) for row in rows for text in _texts(row.get(column)))
+    }
+    columns = replace(columns, extras=extras)
     prompts = writer == "FastVideo validation" or not columns.targets
     items = [_item(row, number, columns, base, prompts) for number, row in enumerate(rows, start=1)]
     used = ", ".join([*columns.targets, *filter(None, [columns.caption]), *columns.extras])
     is_pairs = columns.caption is None and "source" in columns.extras.values()
-    return Dataset(f"{writer} ({path.name}: {used})", items, has_captions=not is_pairs)
+    return Dataset(f"{writer} ({path.name}: {used})", items, has_captions=not is_pairs, listed=True)
 
 
 def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
@@ -64,7 +72,7 @@ def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
         _item({"video": name, "prompt": caption}, number, columns, base, prompts=False)
         for number, (name, caption) in enumerate(zip(names, captions, strict=True), start=1)
     ]
-    return Dataset(f"two lists ({videos.name}, {prompts.name})", items)
+    return Dataset(f"two lists ({videos.name}, {prompts.name})", items, listed=True)
 
 
 def _writer(path: Path, present: set[str]) -> str:
@@ -77,7 +85,7 @@ def _writer(path: Path, present: set[str]) -> str:
     return next((name for columns, name in _WRITERS if columns <= present), "a table")
 
 
-def _item(row: Row, number: int, columns: Columns, base: Path, prompts: bool) -> Item:
+def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) -> Item:
     """Among `prompts`, an image is something to start from, and a row needs no target."""
     named: dict[str, list[str]] = defaultdict(list)
     for column in columns.targets:
@@ -93,10 +101,10 @@ def _item(row: Row, number: int, columns: Columns, base: Path, prompts: bool) ->
     if not target and not prompts:
         return Item(name, None, problem="it names no video")
     found = {
-        text: locate(text, base) for texts in [[target], *named.values()] for text in texts if text
+        text: base.locate(text) for texts in [[target], *named.values()] for text in texts if text
     }
     if lost := [text for text, path in found.items() if path is None]:
-        return Item(name, None, problem=printable(not_found(lost[0], base)))
+        return Item(name, None, problem=printable(base.not_found(lost[0])))
     paths = {text: path for text, path in found.items() if path}
     used = {*columns.targets, columns.caption, *columns.extras}
     return Item(

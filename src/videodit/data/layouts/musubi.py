@@ -7,7 +7,7 @@ from typing import Any
 from videodit.core.errors import UserError
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions
 from videodit.data.layouts.folders import sidecars
-from videodit.data.layouts.locating import locate, not_found
+from videodit.data.layouts.locating import choose_base
 from videodit.data.layouts.metadata import table
 from videodit.data.text import read_metadata
 
@@ -27,17 +27,18 @@ def musubi(path: Path, options: LayoutOptions) -> Dataset:
     except (tomllib.TOMLDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not a TOML with [[datasets]] sections ({error})") from None
     items = [item for section in sections for item in _section(path, section, options)]
-    return Dataset(f"musubi-tuner ({path.name})", items)
+    return Dataset(f"musubi-tuner ({path.name})", items, listed=True)
 
 
 def _section(path: Path, section: dict[str, Any], options: LayoutOptions) -> list[Item]:
-    base = options.root or path.parent
-
     def named(*keys: str) -> Path | None:
         written = next((str(section[key]) for key in keys if key in section), None)
-        if written is not None and locate(written, base) is None:
-            raise UserError(f"{path}: {not_found(written, base)}")
-        return None if written is None else locate(written, base)
+        if written is None:
+            return None
+        base = choose_base([written], [path.parent], options.root)
+        if (found := base.locate(written)) is None:
+            raise UserError(f"{path}: {base.not_found(written)}")
+        return found
 
     if rows := named(*_LISTS):
         return table(rows, options).items

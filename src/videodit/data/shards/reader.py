@@ -26,22 +26,23 @@ class Reader:
     latents: LatentFormat
     latents_normalized: bool | None = None
     """Of other trainers' latents. None goes by the format: MaxDiffusion's are, Primus's are not."""
-    extras: Collection[str] = ()
-    """The roles to decode beside the target."""
 
-    def read(self, shard: File, entry: Entry, shape: ClipShape, view: View) -> Clip | EncodedClip:
+    def read(
+        self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
+    ) -> Clip | EncodedClip:
+        """`extras` are the roles to decode beside the target."""
         with shard.open() as file:
             caption = read_caption(file, entry.members)
             if entry.kind in LATENT_KINDS:
                 return self._encoded(file, entry, caption, shape)
             first = first_frame(entry.info, shape, view) if entry.info else 0
-            extras = {
+            others = {
                 role: _extra(file, role, member, shape, view, first)
                 for role, member in entry.members.items()
-                if role.split(".")[0] in self.extras
+                if role.split(".")[0] in extras
             }
             return Clip(
-                entry.name, caption, shape, _target(file, entry, shape, view, first), extras
+                entry.name, caption, shape, _target(file, entry, shape, view, first), others
             )
 
     def is_normalized(self, kind: str) -> bool:

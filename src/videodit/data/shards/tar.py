@@ -78,7 +78,20 @@ def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Mem
             f"{shard.location} is not a whole, uncompressed tar ({error}): copy it again, or "
             "decompress it"
         ) from None
-    return samples, skipped
+    return dict(pair for item in samples.items() for pair in _split_dotted(*item)), skipped
+
+
+def _split_dotted(key: str, members: dict[str, Member]) -> list[tuple[str, dict[str, Member]]]:
+    """`a.1.mp4` with `a.1.txt` is a sample of its own, though WebDataset files it under `a`."""
+    own: dict[str, dict[str, Member]] = defaultdict(dict)
+    for name, member in members.items():
+        stem, _, extension = name.rpartition(".")
+        has_target = any(f"{stem}.{target}" in members for target in _TARGETS) if stem else False
+        if has_target and (f"{stem}.txt" in members or f"{stem}.json" in members):
+            own[f"{key}.{stem}"][extension] = member
+        else:
+            own[key][name] = member
+    return list(own.items())
 
 
 class _BoundedHeader(tarfile.TarInfo):
@@ -135,7 +148,7 @@ class _Sample:
         if target is None:
             raise Unusable(
                 f"it has no video or image: after the first dot its members are named "
-                f"{', '.join(found)}, and a name with more dots needs `videodit pack`"
+                f"{', '.join(found)}"
             )
         members = {"target": target, **self._extras(), **({"source.0": source} if source else {})}
         info = info or probe(window(self._file, target.offset, target.size))
@@ -171,7 +184,7 @@ class _Sample:
     ) -> Entry:
         content = [members[role] for role in ("target", "latents", "text") if role in members]
         digests = [digest_of_file(window(self._file, m.offset, m.size)) for m in content]
-        if text := self._found.get("txt") or self._found.get("caption.txt"):
+        if (text := self._found.get("txt") or self._found.get("caption.txt")) and text.size:
             members["caption"] = text
         elif isinstance(self._record.get("caption"), str):
             members["caption"] = self._found["json"]
