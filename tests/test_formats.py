@@ -1,0 +1,30 @@
+"""Files of each released format version must open, whole, for ever. Never regenerate them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from diffusers import WanTransformer3DModel
+
+from tests.support.runs import ROOT, series, train
+from tests.support.sources import captions
+
+FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
+SETTINGS = json.loads((FIXTURES / "expected.json").read_text())["overrides"]
+
+
+@pytest.mark.parametrize("folder", ["shards", "encoded"])
+def test_version_1_shards_open(folder):
+    assert captions(FIXTURES / folder) == {f"clip{n}.mp4": f"clip number {n}" for n in range(3)}
+
+
+def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys):
+    expected = json.loads((FIXTURES / "expected.json").read_text())
+    shutil.copytree(FIXTURES / "run", "run")
+    assert WanTransformer3DModel.from_pretrained("run/export/transformer").config.num_layers == 1
+    train("run", f"data.train={FIXTURES / 'encoded'}", "trainer.max_steps=6", base=SETTINGS)
+    assert "resuming from step 2" in capsys.readouterr().out
+    assert list(series("run", "data/keys").values()) == expected["keys"]
+    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
+    assert Path("run/checkpoints/step-000006").is_dir()
