@@ -377,3 +377,10 @@ def test_packing_into_a_link_keeps_the_link():
     assert main(["pack", str(write_clips(Path("clips"), 1)), "shards"]) == 0
     assert Path("shards").is_symlink()
     assert Path("scratch/shard-000000.tar").exists()
+
+
+def test_a_run_accepts_the_table_options_for_a_table():
+    clips("elsewhere")
+    write("metadata.jsonl", rows("video", "short", long="the long one"))
+    options = ["data.caption_column=long", "data.root=elsewhere"]
+    assert len(stream("data.train=metadata.jsonl", *options).sources[0]) == 2

@@ -1,5 +1,6 @@
 """From one entry of `data.train` to its shards, packing what is not in shards yet."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -53,7 +54,7 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
         return matched_files(paths)
     datasets = [find_dataset(path, options) for path in paths]
     items = [item for dataset in datasets for item in dataset.items]
-    return Dataset(datasets[0].layout, items, datasets[0].has_captions)
+    return replace(datasets[0], items=items)
 
 
 def demo_video(shape: ClipShape) -> Path:
