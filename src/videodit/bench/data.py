@@ -24,7 +24,7 @@ from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
 from videodit.data.census import Rules
 from videodit.data.files import File
-from videodit.data.shards.index import Entry, Member, ShardIndex, index_name
+from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
 from videodit.data.shards.reader import Reader
 from videodit.data.shards.store import local_shards
 from videodit.data.shards.tar import index_tar
@@ -156,7 +156,7 @@ def _planning(folder: Path, shards: int) -> dict[str, float]:
     (index := folder / "index").write_text(ShardIndex(0, "synthetic", entries, []).dumps())
     for number in range(shards):
         (folder / shard_name(number)).touch()
-        (folder / index_name(shard_name(number))).hardlink_to(index)
+        index_beside(folder / shard_name(number)).hardlink_to(index)
 
     def plan(stream: Stream, steps: range) -> None:
         for step in steps:
@@ -184,7 +184,7 @@ def _write_encoded(
                 writer.add(key, "latents.safetensors", latents)
                 writer.add(key, "text.safetensors", text)
                 writer.describe(key, key, "a caption", record)
-        (folder / index_name(tar.name)).write_text(index_tar(File.at(tar)).dumps())
+        index_beside(tar).write_text(index_tar(File.at(tar)).dumps())
     return local_shards(folder)
 
 

@@ -1,13 +1,13 @@
 """Local and remote files behind one interface."""
 
 import io
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from videodit.core.errors import UserError
 from videodit.data.remote import RemoteFile, with_retries
+from videodit.data.seekable import SeekableReader
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
 
@@ -71,21 +71,12 @@ def read_if_present(location: str) -> bytes | None:
         return None
 
 
-class Window(io.RawIOBase):
+class Window(SeekableReader):
     """A stretch of an open file as a file of its own, so that a long video is never read whole."""
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
-        self._file, self._offset, self._size, self._position = file, offset, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, (0, self._position, self._size)[whence] + offset)
-        return self._position
+        super().__init__(size)
+        self._file, self._offset = file, offset
 
     def readinto(self, buffer: Any) -> int:
         self._file.seek(self._offset + self._position)

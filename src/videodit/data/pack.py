@@ -25,7 +25,7 @@ from videodit.data.layouts.dataset import (
     extension,
     in_natural_order,
 )
-from videodit.data.shards.index import Skip, index_name
+from videodit.data.shards.index import Skip, index_beside
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
 from videodit.data.skips import NO_CAPTION, check_skips
@@ -80,13 +80,11 @@ def pack(
             tar = folder / shard_name(shards)
             probed = _write_shard(tar, chain([first], samples), shard_bytes)
             index = replace(index_tar(File.at(tar), probed), layout=f"packed from {dataset.layout}")
-            (folder / index_name(tar.name)).write_text(index.dumps())
+            index_beside(tar).write_text(index.dumps())
             shards += 1
         check_skips(source, len(dataset.items), len(skipped), skipped, max_skip_share)
         # The skips travel with the last shard, so that every run on these tars reports them.
-        (folder / index_name(tar.name)).write_text(
-            replace(index, skipped=index.skipped + skipped).dumps()
-        )
+        index_beside(tar).write_text(replace(index, skipped=index.skipped + skipped).dumps())
     return Packed(shards, len(dataset.items) - len(skipped), skipped)
 
 

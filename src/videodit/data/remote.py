@@ -1,6 +1,5 @@
 """Files on s3://, gs://, hf:// and https://, read in blocks through a size-capped local cache."""
 
-import io
 import os
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
 from videodit.core.storage import cache_dir
+from videodit.data.seekable import SeekableReader
 
 BLOCK_BYTES = 8 * 2**20
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16, 32)  # seconds
@@ -59,22 +59,13 @@ def with_retries(url: str, request: Callable[[Any], T]) -> T:
             time.sleep(delay)
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(SeekableReader):
     """Read-only and seekable. `stamp` changes with the object, and so retires its cached blocks."""
 
     def __init__(self, url: str, size: int, stamp: str) -> None:
-        self._url, self._size, self._key = url, size, digest_of(url, size, stamp, BLOCK_BYTES)
-        self._folder, self._position = cache_dir("remote"), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = (0, self._position, self._size)[whence] + offset
-        return self._position
+        super().__init__(size)
+        self._url, self._key = url, digest_of(url, size, stamp, BLOCK_BYTES)
+        self._folder = cache_dir("remote")
 
     def readinto(self, buffer: Any) -> int:
         number, offset = divmod(self._position, BLOCK_BYTES)

@@ -24,7 +24,7 @@ from videodit.core.threads import map_in_threads
 from videodit.data.encoded import MANIFEST, Manifest, prompt_name
 from videodit.data.files import File, read_if_present
 from videodit.data.locate import STAGING
-from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_name
+from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index, local_shards
 from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.tensors import dump_tensors
@@ -191,7 +191,7 @@ class _Folder:
         with self._lock():
             if self._is_done(shard, plan) or not all(self._is_ready(plan, job) for job in jobs):
                 return
-            tar, skipped = self._staging / f"{plan}.tar", []
+            tar, skipped = self._staged(plan), []
             source = self._source.shards[shard]
             with atomic(tar) as scratch, ShardWriter(scratch) as writer, source.open() as file:
                 for job in jobs:
@@ -211,7 +211,7 @@ class _Folder:
                         key, job.entry.name, read_caption(file, job.entry.members), record
                     )
             index = replace(index_tar(File.at(tar)), skipped=skipped, made_from=plan)
-            write_text(tar.with_name(index_name(tar.name)), index.dumps())
+            write_text(index_beside(tar), index.dumps())
             shutil.rmtree(self._staging / plan, ignore_errors=True)
 
     def _publish(self, plans: list[str]) -> bool:
@@ -220,12 +220,12 @@ class _Folder:
                 return False
             for shard, plan in enumerate(plans):
                 tar = self._path / shard_name(shard)
-                if (staged_index := self._staging / index_name(f"{plan}.tar")).exists():
+                if (staged_index := index_beside(self._staged(plan))).exists():
                     # In this order, so that a kill never leaves an index beside another's tar.
-                    tar.with_name(index_name(tar.name)).unlink(missing_ok=True)
-                    if (staged := self._staging / f"{plan}.tar").exists():
+                    index_beside(tar).unlink(missing_ok=True)
+                    if (staged := self._staged(plan)).exists():
                         staged.replace(tar)
-                    staged_index.replace(tar.with_name(index_name(tar.name)))
+                    staged_index.replace(index_beside(tar))
             for surplus in self._path.glob("shard-*.tar*"):
                 if surplus.name.partition(".")[0] >= shard_name(len(plans)).partition(".")[0]:
                     surplus.unlink()
@@ -234,10 +234,10 @@ class _Folder:
         return True
 
     def _is_done(self, shard: int, plan: str) -> bool:
-        if (self._staging / index_name(f"{plan}.tar")).exists():
+        if index_beside(self._staged(plan)).exists():
             return True
         tar = self._path / shard_name(shard)
-        location = str(tar.with_name(index_name(tar.name)))
+        location = str(index_beside(tar))
         index = ShardIndex.loads(read_if_present(location), location)
         return bool(
             index
@@ -252,6 +252,9 @@ class _Folder:
 
     def _lacks(self, plan: str, job: _Job, role: str) -> bool:
         return job.keys[role] not in self._earlier and not self._piece(plan, job, role).exists()
+
+    def _staged(self, plan: str) -> Path:
+        return self._staging / f"{plan}.tar"
 
     def _piece(self, plan: str, job: _Job, role: str) -> Path:
         return self._staging / plan / f"{job.number}.{role}"

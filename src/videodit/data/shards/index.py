@@ -3,6 +3,7 @@
 import json
 import zlib
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from videodit.core.errors import Unusable
@@ -94,3 +95,7 @@ class ShardIndex:
 
 def index_name(shard_name: str) -> str:
     return f"{shard_name}.index.json"
+
+
+def index_beside(tar: Path) -> Path:
+    return tar.with_name(index_name(tar.name))
