@@ -41,3 +41,24 @@ def tiny_wan(tmp_path_factory):
     from tests.support.pipelines import save_tiny_wan
 
     return save_tiny_wan(tmp_path_factory.mktemp("tiny-wan"))
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """The overrides of the run that every layout repeats. Its first step moves every weight."""
+    from tests.support.layouts import SHARED
+    from tests.support.runs import train
+    from tests.support.videos import write_clips
+
+    folder = tmp_path_factory.mktemp("shared")
+    settings = [*SHARED, f"data.train={write_clips(folder / 'clips', 5)}"]
+    train(folder / "start", "optim.lr=0.02", "validation.every=0", base=settings)
+    return [*settings, f"init_from={folder / 'start'}"]
+
+
+@pytest.fixture(scope="session")
+def one_process(shared, tmp_path_factory):
+    """The folder of that run in one process, with accumulation."""
+    from tests.support.runs import train
+
+    return train(tmp_path_factory.mktemp("one-process"), base=shared).dir

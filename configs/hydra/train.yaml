@@ -14,16 +14,20 @@ defaults:
   - experiment: null
 
 seed: 0
-resume: auto  # never: refuse a folder that already holds a run
+resume: auto  # the newest checkpoint; or one checkpoint's folder; or never, to refuse a used folder
+init_from: null  # a run, checkpoint or export whose weights, and nothing else, start a new run
 
 run:
-  dir: null  # runs/MODEL-VARIANT-PRECISION-HASH, the hash being of the keys that affect training
+  # A path, or an s3:// or gs:// URL. null is runs/MODEL-VARIANT-PRECISION-HASH, the hash being of
+  # the keys that affect training.
+  dir: null
 
 trainer:
   max_steps: ???
   accelerator: auto  # cuda if there is one, or cpu
-  devices: 1
-  num_nodes: 1
+  devices: auto  # ranks on each node: what torchrun or srun started, or else one for each GPU
+  num_nodes: auto  # likewise, or else 1
+  max_bad_steps: 2  # how many steps in a row may be skipped as not finite; one more stops the run
   activation_checkpointing: ???  # none, or full: run each block again in the backward pass
 
 validation:
@@ -38,6 +42,16 @@ validation:
 checkpoint:
   every: ???  # also at the end
   keep: 2  # the newest ones; 0 keeps all
+  best: val/ms_ssim  # also keep the best one by this metric; null keeps none
+  best_is: max  # or min
+  optimizer: true  # false makes them a third of the size, but a resume is then not exact
+  asynchronous: false  # copy to host memory, and write while training goes on
+
+ema:
+  decay: 0.0  # such as 0.999: validate and export a moving average of the weights; 0 is off
+
+slurm:
+  requeue: true  # after saving on SIGUSR1
 
 log:
   every: 10  # also the first and the last step

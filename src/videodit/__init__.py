@@ -9,12 +9,17 @@ from videodit.core.version import __version__
 if TYPE_CHECKING:
     from videodit import quant
     from videodit.config.compose import compose
-    from videodit.training.run import train
+    from videodit.training.ranks import train
+    from videodit.training.sweep import sweep
 
-__all__ = ["UserError", "__version__", "compose", "quant", "train"]
+__all__ = ["UserError", "__version__", "compose", "quant", "sweep", "train"]
 
 # Imported on first use, so that `videodit --help` does not wait for torch.
-_HOMES = {"compose": "videodit.config.compose", "train": "videodit.training.run"}
+_HOMES = {
+    "compose": "videodit.config.compose",
+    "sweep": "videodit.training.sweep",
+    "train": "videodit.training.ranks",
+}
 
 
 def __getattr__(name: str) -> Any:

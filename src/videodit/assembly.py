@@ -1,13 +1,16 @@
 """Putting a denoiser together. The order of the steps is the point of this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from torch import nn
 
 from videodit.core.device import Compute
+from videodit.core.pieces import Stored, fill
 from videodit.models.denoiser import Denoiser
-from videodit.models.family import Family, Weights
+from videodit.models.family import Family
+from videodit.parallel.holdings import pieces_of
+from videodit.parallel.mesh import Mesh
 from videodit.parallel.plan import Plan
 from videodit.quant.recipe import Prepared, Recipe
 
@@ -23,19 +26,24 @@ def assemble(
     recipe: Recipe,
     plan: Plan,
     compute: Compute,
+    mesh: Mesh,
     *,
+    trains: bool,
     recompute_blocks: bool,
-    weights: Callable[[str], Weights],
+    weights: Callable[[str], Iterable[Stored]],
 ) -> Denoiser:
     """`weights` gives an expert's tensors: the family's initial ones, or a checkpoint's."""
     denoiser = Denoiser(family, compute)
     for expert in family.experts():
         # Layers are swapped first, while they still have their plain names and classes.
         model, prepared = outline(family, recipe, expert)
+        model.requires_grad_(trains)
+        if mesh.sample.size > 1:
+            family.split(model, mesh)
         if recompute_blocks:
             cast(Any, model).enable_gradient_checkpointing()
         # Loading comes after sharding, so that no rank needs room for the whole model.
-        plan.shard(model, family.blocks(model), compute.device)
-        plan.load(model, weights(expert))
+        plan.distribute(model, family.blocks(model), compute, mesh)
+        fill(pieces_of(plan.holdings(model, mesh)), weights(expert))
         denoiser.add_expert(expert, model, prepared)
     return denoiser

@@ -1,18 +1,16 @@
 """Against an S3 server and a web server that these tests start on the loopback interface."""
 
 import os
-import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import boto3
 import pytest
 import s3fs
 from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import make_server
 
 from tests.support.runs import series, train
+from tests.support.servers import serve, start_s3
 from tests.support.sources import captions
 from tests.support.videos import tar_folder, write_clips
 from videodit import UserError
@@ -39,11 +37,6 @@ class FlakyStore:
         yield body
 
 
-def serve(server):
-    threading.Thread(target=partial(server.serve_forever, 0.01), daemon=True).start()
-    return f"http://127.0.0.1:{server.server_address[1]}"
-
-
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, tmp_path):
     monkeypatch.setattr(remote, "BLOCK_BYTES", 4096)
@@ -55,22 +48,11 @@ def small_blocks(monkeypatch, tmp_path):
 def store(monkeypatch):
     """The bucket `data`, holding packed tars under ours/ and one without an index under theirs/."""
     flaky = FlakyStore()
-    server = make_server("127.0.0.1", 0, flaky, threaded=True)
-    settings = {
-        "ENDPOINT_URL": serve(server),
-        "ACCESS_KEY_ID": "dummy",
-        "SECRET_ACCESS_KEY": "dummy",
-    }
-    settings |= {"EC2_METADATA_DISABLED": "true", "DEFAULT_REGION": "us-east-1"}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    s3fs.S3FileSystem.clear_instance_cache()
+    server, flaky.client = start_s3(monkeypatch, "data", flaky)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # so that the retries seen are ours
     assert main(["pack", str(write_clips(Path("clips"), 6)), "ours", "--shard-mib", "0.01"]) == 0
     Path("theirs").mkdir()
     tar_folder(Path("theirs/a.tar"), Path("clips"))
-    flaky.client = boto3.client("s3", endpoint_url=settings["ENDPOINT_URL"])
-    flaky.client.create_bucket(Bucket="data")
     for file in [*Path("ours").iterdir(), Path("theirs/a.tar")]:
         flaky.client.upload_file(str(file), "data", str(file))
     yield flaky

@@ -17,8 +17,10 @@ from tests.support.runs import SMALL, train
 from videodit import UserError
 from videodit.assembly import assemble, outline
 from videodit.core.device import Compute
+from videodit.core.pieces import as_stored
 from videodit.models.encoders import Encoders
 from videodit.models.pipeline_folder import PipelineFolder
+from videodit.parallel.mesh import Mesh
 from videodit.sampling.euler import Guidance, sample, sigma_schedule
 
 FP32 = Compute(torch.device("cpu"), torch.float32)
@@ -28,8 +30,9 @@ CAPTION = "A  cafÃ© &amp; a\nbike"
 def denoiser(*overrides):
     config = videodit.compose(overrides)
     return assemble(
-        config.model, config.precision, config.strategy, FP32, recompute_blocks=False,
-        weights=lambda expert: config.model.initial_weights(expert, config.seed),
+        config.model, config.precision, config.strategy, FP32, Mesh(), trains=True,
+        recompute_blocks=False,
+        weights=lambda expert: as_stored(config.model.initial_weights(expert, config.seed)),
     )  # fmt: skip
 
 

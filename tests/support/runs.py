@@ -5,13 +5,19 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
+import fsspec.config
 import torch
 from lightning.pytorch import Callback
+from safetensors.torch import load_file
 
 import videodit
 from videodit.cli.main import main
+from videodit.core import signals
+from videodit.core.digest import digest_of
+from videodit.training.ranks import PRELOAD
 
 ROOT = Path(__file__).parents[2]
 SHORT = [
@@ -38,45 +44,99 @@ def series(run_dir, key="train/loss"):
     return dict(pairs)
 
 
-def train_in_child(*overrides):
-    """The exit code of `videodit train`. The fork server has imported torch but never used it."""
+def exported_weights(folder):
+    """All of an export's weights as one vector."""
+    weights = load_file(Path(folder, "transformer/diffusion_pytorch_model.safetensors"))
+    return torch.cat([weights[name].flatten() for name in sorted(weights)])
+
+
+def listing(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def callback(kind, **arguments):
+    """The override that adds a callback. Its module must be importable in other ranks."""
+    fields = {"_target_": f"{kind.__module__}.{kind.__name__}"} | arguments
+    listed = ", ".join(f"{key}: {value}" for key, value in fields.items())
+    return f"+callbacks.{kind.__name__}_{digest_of(listed)[:4]}={{{listed}}}"
+
+
+def start_in_child(*overrides, **environment):
+    """`videodit train`. The fork server has imported torch but never used it."""
     # Where there is a GPU, importing diffusers can start CUDA, which does not survive a fork.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    context.set_forkserver_preload(
-        ["videodit.training.run", "diffusers.models.transformers.transformer_wan"]
-    )
-    child = context.Process(target=_child, args=(overrides, dict(os.environ), Path.cwd()))
+    context.set_forkserver_preload(PRELOAD)
+    child = context.Process(target=_child, args=(overrides, os.environ | environment, Path.cwd()))
     child.start()
+    return child
+
+
+def exit_code(child):
     child.join(300)
     child.kill()
     return child.exitcode
 
 
+def train_in_child(*overrides):
+    return exit_code(start_in_child(*overrides))
+
+
 def _child(overrides, environment, folder):
+    os.environ.clear()
     os.environ.update(environment)
+    fsspec.config.set_conf_env(fsspec.config.conf)  # it was imported under another environment
     os.chdir(folder)
+    signals.let_through()
     sys.exit(main(["train", *overrides]))
 
 
-def signal_at(step, name="SIGKILL", moment="after_step"):
-    target = "tests.support.runs.Signal"
-    return f"+callbacks.signal={{_target_: {target}, step: {step}, name: {name}, moment: {moment}}}"
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def signal_at(step, name="SIGKILL", moment="after_step", rank=0):
+    return callback(Signal, step=step, name=name, moment=moment, rank=rank)
 
 
 class Signal(Callback):
-    """Signals its own process after a step, or in the middle of that step's checkpoint."""
+    """Signals one rank before a step, after it, or in the middle of that step's checkpoint."""
 
-    def __init__(self, step, name, moment):
-        self.step, self.number, self.moment = step, signal.Signals[name], moment
+    def __init__(self, step, name, moment, rank):
+        self.step, self.number, self.moment, self.rank = step, signal.Signals[name], moment, rank
 
     def on_train_batch_start(self, trainer, module, batch, index):
-        if self.moment == "mid_save" and module.step + 1 == self.step:
-            parts = module.checkpoint_parts
-            module.checkpoint_parts = lambda: parts() | {"last": self._signal_when_read()}
+        if module.step + 1 == self.step and trainer.global_rank == self.rank:
+            if self.moment == "before_step":
+                signal.raise_signal(self.number)
+            if self.moment == "mid_save":
+                parts = module.checkpoint_parts
+                module.checkpoint_parts = lambda: parts() | {"last": self._signal_when_read()}
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if self.moment == "after_step" and module.step == self.step:
+        if (self.moment, self.step, self.rank) == ("after_step", module.step, trainer.global_rank):
             signal.raise_signal(self.number)
 
     def _signal_when_read(self):
-        yield signal.raise_signal(self.number)
+        signal.raise_signal(self.number)
+        yield from ()
+
+
+class Gate(Callback):
+    """Holds the run before a step, having made the file `at-STEP`, until a signal reaches it."""
+
+    def __init__(self, steps):
+        self.steps = steps
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        marker = Path(f"at-{module.step + 1}")
+        if module.step + 1 in self.steps and trainer.is_global_zero and not marker.exists():
+            marker.write_text(str(os.getpid()))
+            wait_for(signals.received)

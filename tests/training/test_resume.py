@@ -8,20 +8,22 @@ from lightning.pytorch import Callback
 
 import videodit
 from tests.support.pipelines import edit_json
-from tests.support.runs import QAT, SMALL, rows, series, signal_at, train, train_in_child
+from tests.support.runs import (
+    QAT,
+    SMALL,
+    contents,
+    listing,
+    rows,
+    series,
+    signal_at,
+    train,
+    train_in_child,
+)
 from tests.support.videos import write_clips
 from videodit import UserError
 from videodit.core import tensor_files
 
 WEIGHTS = "export/transformer/diffusion_pytorch_model.safetensors"
-
-
-def listing(folder):
-    return sorted(path.name for path in Path(folder).iterdir())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -30,6 +32,7 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path, d
         *SMALL, "precision=nvfp4_qat", "precision.start=5", "trainer.max_steps=12",
         f"data.train={write_clips(tmp_path / 'clips', 5)}", "data.keep_encoded=0",
         "data.global_batch_size=2", "validation.every=3", "validation.clips=1",
+        "checkpoint.best=null", "ema.decay=0.5",
         "checkpoint.every=4", "log.sample_keys=true", f"trainer.accelerator={device}",
     ]  # fmt: skip
     assert train_in_child(*command, "run.dir=unbroken") == 0
@@ -44,13 +47,6 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path, d
     assert (run / WEIGHTS).read_bytes() == Path("unbroken", WEIGHTS).read_bytes()
     assert listing(run / "checkpoints") == ["step-000008", "step-000012"]
     assert listing(run / "videos") == listing("unbroken/videos")
-
-
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_an_interrupted_run_does_not_pass_for_a_finished_one(name):
-    assert train_in_child(*SMALL, "run.dir=run", signal_at(3, name)) == 128 + signal.Signals[name]
-    assert not Path("run/export").exists()
-    assert train("run").step == 6
 
 
 @pytest.mark.parametrize(

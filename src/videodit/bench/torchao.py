@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.imports import quiet_import
-from videodit.quant.linear import Gemm
+from videodit.quant.linear import Gemm, SharedMax
 
 with quiet_import():
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -19,11 +19,18 @@ class TorchaoGemm(Gemm):
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def quantize_input(self, x: Tensor) -> Tensor:
+    def quantize_input(self, x: Tensor, shared_max: SharedMax) -> Tensor:
         return _FakeQuantize.apply(x, self._dtype)
 
-    def __call__(self, x: Tensor, quantized: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return F.linear(quantized, self.quantize_input(weight), bias)
+    def __call__(
+        self,
+        x: Tensor,
+        quantized: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        shared_max: SharedMax,
+    ) -> Tensor:
+        return F.linear(quantized, self.quantize_input(weight, None), bias)
 
 
 class _FakeQuantize(torch.autograd.Function):

@@ -1,12 +1,12 @@
 """Encode data.train to tars of latents and text embeddings, so that training needs no encoder."""
 
-import os
 import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import videodit
 from videodit.cli.arguments import add_overrides
+from videodit.cluster.placement import Launcher
 
 EXAMPLES = """\
   videodit encode data.train=clips/ --out encoded/
@@ -28,7 +28,10 @@ def run(options: Namespace) -> None:
     from videodit.inputs.encode import encode
     from videodit.inputs.sources import TABLE_KEYS
 
-    rank, world, local_rank = _ranks()
+    started = Launcher.detect()
+    rank, world, local_rank = (
+        (started.task, started.tasks, started.local_task) if started else (0, 1, 0)
+    )
     compute = Compute.resolve(
         config.trainer.accelerator, config.precision.compute_dtype, local_rank
     )
@@ -45,15 +48,3 @@ def run(options: Namespace) -> None:
     kept = [override for override in options.overrides if override.partition("=")[0] not in spent]
     train = f"data.train={','.join(map(str, tally.folders))}"
     console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")
-
-
-def _ranks() -> tuple[int, int, int]:
-    """Rank, world size and local rank, under torchrun or srun."""
-    for names in [
-        ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
-        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
-    ]:
-        if names[0] in os.environ and names[1] in os.environ:
-            rank, world, local = (int(os.environ.get(name, 0)) for name in names)
-            return rank, world, local
-    return 0, 1, 0

@@ -4,24 +4,45 @@ from argparse import ArgumentParser, Namespace
 
 import videodit
 from videodit.cli.arguments import add_overrides
+from videodit.core import signals
+from videodit.core.errors import RunError
 
 EXAMPLES = """\
   videodit train model=wan precision=nvfp4_qat
   videodit train model=wan precision=nvfp4_qat data.train=my.mp4
-  videodit train precision=nvfp4_qat model.pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+  videodit train precision=nvfp4_qat model.pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers strategy=fsdp
+  videodit train -m precision=bf16,nvfp4_qat optim.lr=1e-3,2e-3
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument(
+        "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B values"
+    )
+    parser.add_argument(
         "--cfg", choices=["job"], help="print the resolved config, and do not train"
     )
 
 
 def run(options: Namespace) -> None:
-    config = videodit.compose(options.overrides)
-    if options.cfg:
-        print(config.to_yaml(), end="")
-    else:
-        videodit.train(config)
+    # From before torch is imported: uncaught, Slurm's warning would end the job for good.
+    with signals.catching(signals.REQUEUEING):
+        if options.cfg:
+            _print_configs(options.overrides, options.multirun)
+        elif not options.multirun:
+            videodit.train(videodit.compose(options.overrides))
+        elif failed := sum(job.error is not None for job in videodit.sweep(options.overrides)):
+            raise RunError(
+                f"{failed} of the sweep's jobs failed. The same command tries them again"
+            )
+
+
+def _print_configs(overrides: list[str], multirun: bool) -> None:
+    jobs = [overrides]
+    if multirun:
+        from videodit.config.sweep import submitit_settings
+        from videodit.training.sweep import plan_jobs
+
+        jobs = [job.overrides for job in plan_jobs(overrides, submitit_settings(overrides))]
+    print("---\n".join(videodit.compose(job).to_yaml() for job in jobs), end="")

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from videodit.config.messages import explain_composition, explain_validation
-from videodit.config.overrides import quote_text
+from videodit.config.overrides import is_for_hydra, key_of, quote_text
 from videodit.core.errors import UserError
 from videodit.core.nesting import flatten
 
@@ -29,12 +29,16 @@ def compose(overrides: Sequence[str] = ()) -> "Config":
     """
     if isinstance(overrides, str):
         raise UserError(f"compose takes a list of overrides: use compose({overrides.split()})")
+    for override in filter(is_for_hydra, overrides):
+        fix = "add -m" if "launcher" in override else "use run.dir for the folder"
+        raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
     try:
         composed = _hydra_compose([quote_text(override) for override in overrides])
         _fill_from_variant(composed)
         settings = _plain(composed, resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(explain_composition(error, lambda: _known_keys(overrides))) from None
+        message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
+        raise UserError(message) from None
 
     from videodit.config.specs import Config
 
@@ -75,6 +79,14 @@ def _known_keys(overrides: Sequence[str]) -> list[str]:
         return groups + list(flatten(_plain(_hydra_compose(choices))))
     except HydraException:
         return groups
+
+
+def _choices_with(key: str) -> list[str]:
+    """Such as `strategy=fsdp`, for a key that only some choices of a group have."""
+    group = key.partition(".")[0]
+    files = sorted((CONFIG_DIR / group).glob("*.yaml")) if group.isidentifier() else []
+    choices = [f"{group}={path.stem}" for path in files]
+    return [choice for choice in choices if key in flatten(_plain(_hydra_compose([choice])))]
 
 
 def _plain(config: Any, resolve: bool = False) -> dict[str, Any]:

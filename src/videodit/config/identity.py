@@ -8,6 +8,7 @@ from typing import Any
 from videodit.config.specs import Config
 from videodit.core.nesting import flatten
 from videodit.core.paths import absolute
+from videodit.parallel.plan import DistributedPlan
 
 # These change how fast the same batches arrive, or what validation looks at.
 _NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded", "max_skip_share"}
@@ -25,14 +26,20 @@ def training_keys(config: Config) -> dict[str, Any]:
             "data": data | {"global_batch_size": config.global_batch_size},
             "optim": config.optim.model_dump(mode="json", exclude_defaults=True),
             "trainer": {"max_steps": config.trainer.max_steps},
+            "ema": config.ema.model_dump(exclude_defaults=True),
         }
+        | ({"init_from": config.init_from} if config.init_from else {})
     )
 
 
-def run_dir(config: Config) -> Path:
+def run_dir(config: Config) -> Path | str:
     """`run.dir`, or a folder that the same command will find again."""
     if config.run.dir is not None:
         return config.run.dir
-    digest = hashlib.sha256(json.dumps(training_keys(config), sort_keys=True).encode()).hexdigest()
+    keys = training_keys(config)
+    if config.data.global_batch_size is None and isinstance(config.strategy, DistributedPlan):
+        # Or a restart on another number of devices would begin a new run, and say nothing.
+        keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"
+    digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
     name = f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"
     return Path(absolute("runs"), name)

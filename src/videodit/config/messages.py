@@ -10,17 +10,23 @@ from pydantic import ValidationError
 _UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
 
 
-def explain_composition(error: Exception, known_keys: Callable[[], Iterable[str]]) -> str:
+def explain_composition(
+    error: Exception,
+    known_keys: Callable[[], Iterable[str]] = list,
+    choices_with: Callable[[str], list[str]] = lambda key: [],
+) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).partition("/")
         return f"{group}={choice} does not exist: use one of {', '.join(error.options)}"
     if isinstance(error, OverrideParseException):
         return f"cannot read {error.override!r}: write key=value, and quote unusual characters"
     if unknown := _UNKNOWN_KEY.search(str(error)):
+        if choices := choices_with(unknown[1]):
+            return f"{unknown[1]} is a setting only under {' or '.join(choices)}: choose one"
         return unknown_key(unknown[1], known_keys())
     if "Ambiguous value" in str(error):
         override = str(error).partition("\n")[0].partition("argument ")[2]
-        return f"{override} has several values: give one, or write a list as [a,b]"
+        return f"{override} has several values: give one, write a list as [a,b], or add -m to sweep"
     return str(error).strip().partition("\n")[0]
 
 

@@ -9,11 +9,13 @@ _TEXT_KEYS = {
     "data.train",
     "data.val",
     "data.video_column",
+    "init_from",
     "logger.entity",
     "logger.name",
     "logger.project",
     "model.pretrained",
     "precision.include",
+    "resume",
     "run.dir",
     "validation.negative_prompt",
 }
@@ -27,3 +29,11 @@ def quote_text(override: str) -> str:
     if key.lstrip("+") not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
         return override
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def is_for_hydra(override: str) -> bool:
+    return key_of(override).startswith(("hydra.", "hydra/"))

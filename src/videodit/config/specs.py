@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import torch
 import yaml
 from pydantic import (
     BeforeValidator,
@@ -12,36 +13,44 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from videodit.cluster.placement import fill_counts
 from videodit.config.data import DataSpec
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
-from videodit.core.paths import absolute
+from videodit.core.paths import location
 from videodit.core.spec import Spec
+from videodit.data.files import is_remote
 from videodit.methods import Method
 from videodit.models.family import Family
 from videodit.parallel import Plan
+from videodit.parallel.mesh import MeshShape
+from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Recipe
 from videodit.tasks import Task
 from videodit.tracking import Logger
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+DEFAULT_BEST = "val/ms_ssim"
+
 
 class RunSpec(Spec):
-    dir: Path | None
+    dir: Path | str | None
+    """A string for a folder in an object store."""
 
     @field_validator("dir", mode="before")
     @classmethod
-    def _absolute(cls, path: object) -> str | None:
+    def _absolute(cls, path: object) -> Path | str | None:
         if path == "":
             raise ValueError("is empty: give a folder, or null for the default one")
-        if "://" in str(path):
-            raise ValueError("must be a local path")
-        return None if path is None else absolute(str(path))
+        if path is None:
+            return None
+        return location(str(path)) if is_remote(str(path)) else Path(location(str(path)))
 
 
 class TrainerSpec(Spec):
@@ -50,6 +59,7 @@ class TrainerSpec(Spec):
     devices: PositiveInt
     num_nodes: PositiveInt
     activation_checkpointing: Literal["none", "full"]
+    max_bad_steps: NonNegativeInt = 0
 
 
 class OptimSpec(Spec):
@@ -75,6 +85,18 @@ class ValidationSpec(Spec):
 class CheckpointSpec(Spec):
     every: NonNegativeInt
     keep: NonNegativeInt
+    best: str | None = None
+    best_is: Literal["max", "min"] = "max"
+    optimizer: bool = True
+    asynchronous: bool = False
+
+
+class EmaSpec(Spec):
+    decay: Beta = 0.0
+
+
+class SlurmSpec(Spec):
+    requeue: bool = True
 
 
 class LogSpec(Spec):
@@ -84,7 +106,9 @@ class LogSpec(Spec):
 
 class Config(Spec):
     seed: int
-    resume: Literal["auto", "never"]
+    resume: str
+    """`auto`, `never`, or the location of a checkpoint or a run."""
+    init_from: str | None = None
     run: RunSpec
     model: Annotated[SerializeAsAny[Family], BeforeValidator(component(Family))]
     task: Annotated[SerializeAsAny[Task], BeforeValidator(component(Task))]
@@ -97,29 +121,69 @@ class Config(Spec):
     optim: OptimSpec
     validation: ValidationSpec
     checkpoint: CheckpointSpec
+    ema: EmaSpec = EmaSpec()
+    slurm: SlurmSpec = SlurmSpec()
     log: LogSpec
     callbacks: dict[str, dict[str, Any] | None]
 
     @property
+    def mesh_shape(self) -> MeshShape:
+        return self.strategy.mesh_shape(self.trainer.devices, self.trainer.num_nodes)
+
+    @property
     def batch_across_ranks(self) -> int:
-        ranks = self.strategy.world_size(self.trainer.devices, self.trainer.num_nodes)
-        return self.data.batch_size * ranks
+        return self.data.batch_size * self.mesh_shape.data
 
     @property
     def global_batch_size(self) -> int:
         return self.data.global_batch_size or self.batch_across_ranks
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch_size // self.batch_across_ranks
+
+    def with_global_batch_size(self, size: int) -> Self:
+        data = self.data.model_copy(update={"global_batch_size": size})
+        return self.model_copy(update={"data": data})
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
     @field_validator("resume", mode="before")
     @classmethod
-    def _yes_or_no(cls, resume: object) -> object:
-        return ("auto" if resume else "never") if isinstance(resume, bool) else resume
+    def _word_or_location(cls, resume: object) -> str:
+        word = {"true": "auto", "false": "never"}.get(str(resume).lower(), str(resume))
+        if resume is None or not word:
+            raise ValueError("should be auto, never, or the folder of a checkpoint")
+        return word if word in ("auto", "never") else location(word)
+
+    @field_validator("init_from")
+    @classmethod
+    def _location(cls, path: str | None) -> str | None:
+        return path and location(path)
+
+    @field_validator("trainer", mode="before")
+    @classmethod
+    def _count_ranks(cls, trainer: Any, info: ValidationInfo) -> object:
+        """Replace `auto`, so that the saved config says what the run really had."""
+        if not isinstance(trainer, dict):
+            return trainer
+        keys = ("devices", "num_nodes")
+        is_open = [trainer.get(key) in ("auto", -1) for key in keys]
+        counts = (1, 1)
+        if isinstance(info.data.get("strategy"), DistributedPlan):
+            given = [
+                n if isinstance(n := trainer.get(key), int) and n > 0 else None for key in keys
+            ]
+            gpus = 0 if trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
+            counts = fill_counts(given[0], given[1], gpus)
+        return trainer | {k: n for k, n, fill in zip(keys, counts, is_open, strict=True) if fill}
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         self.data.check_shapes(self.model.geometry())
+        if self.mesh_shape.context * self.mesh_shape.tensor > 1:
+            self.model.check_split(self.mesh_shape, self.precision.block_size)
         if self.global_batch_size % self.batch_across_ranks:
             raise ValueError(
                 f"data.global_batch_size={self.global_batch_size} is not a whole number of "

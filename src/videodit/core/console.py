@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -17,6 +18,16 @@ SECONDS_BETWEEN_LINES = 30.0
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+@contextmanager
+def silenced(quiet: bool) -> Iterator[None]:
+    """For the ranks that would only repeat what the first one prints."""
+    before, console.quiet = console.quiet, quiet
+    try:
+        yield
+    finally:
+        console.quiet = before
+
+
 def warn(message: str) -> None:
     console.print(Text.assemble(("warning: ", "yellow"), message))
 
@@ -25,6 +36,15 @@ def print_rows(title: str, rows: Iterable[tuple[str, str]]) -> None:
     console.print(title, style="bold")
     for label, value in rows:
         console.print(Text.assemble((f"  {label:<12}", "cyan"), value))
+
+
+def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
+    """Never wrapped or cut, so that paths can be copied."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    console.print(title, style="bold")
+    for row in [header, *rows]:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        console.print(f"  {line.rstrip()}", style="cyan" if row is header else None)
 
 
 def format_duration(seconds: float) -> str:

@@ -11,3 +11,7 @@ class RunError(RuntimeError):
 
 class Unusable(Exception):
     """A sample that must be skipped. The message is the reason, without the file's name."""
+
+
+EXPECTED = (UserError, RunError, OSError)
+"""What can end a run with no bug of ours."""

@@ -23,14 +23,14 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path. The file or folder made there is flushed, then renamed to `path`."""
     path = path.resolve()  # a link to another disk stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch_name(path)
+    scratch = scratch_name(path)
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch] if scratch.is_dir() else [scratch]:
-            _flush(written)
-        old = path.rename(_scratch_name(path)) if path.is_dir() else None
+            flush(written)
+        old = path.rename(scratch_name(path)) if path.is_dir() else None
         scratch.replace(path)
-        _flush(path.parent)
+        flush(path.parent)
         if old is not None:
             _delete(old)
     finally:
@@ -44,7 +44,7 @@ def write_text(path: Path, text: str) -> None:
 
 def discard(path: Path) -> None:
     """Delete by way of a rename, so that a half-deleted folder never passes for a whole one."""
-    _delete(path.rename(_scratch_name(path)))
+    _delete(path.rename(scratch_name(path)))
 
 
 def remove_unfinished(folder: Path) -> None:
@@ -53,7 +53,7 @@ def remove_unfinished(folder: Path) -> None:
         _delete(leftover)
 
 
-def _scratch_name(path: Path) -> Path:
+def scratch_name(path: Path) -> Path:
     return path.with_name(f"{_UNFINISHED}{uuid.uuid4().hex[:8]}-{path.name}")
 
 
@@ -64,7 +64,7 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -7,13 +7,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from videodit.core.errors import RunError
 
-def save_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+
+def save_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]], **metadata: str) -> None:
     # safetensors makes its file private to the owner; give it the mode of any other new file.
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file({name: t.contiguous() for name, t in tensors}, path, metadata={"format": "pt"})
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors}
+        save_file(contiguous, path, metadata={"format": "pt"} | metadata)
     except SafetensorError as error:
         raise OSError(f"could not write {path}: {error}") from error
     path.chmod(mode)
@@ -32,3 +35,12 @@ def is_whole(path: Path) -> bool:
             return True
     except (OSError, SafetensorError):
         return False
+
+
+def check_finite(tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
+    """A finite gradient can still make an update overflow."""
+    for name, tensor in tensors:
+        if not tensor.isfinite().all():
+            raise RunError(
+                f"{name} is not finite at step {step}, so nothing was saved: try a lower optim.lr"
+            )

@@ -35,7 +35,7 @@ def filesystem(url: str) -> Any:
         raise UserError(f"{url} has no known protocol: use s3, gs, hf or https") from None
 
 
-def with_retries(url: str, request: Callable[[Any], T]) -> T:
+def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T:
     """`request` is given the file system. A missing file raises FileNotFoundError at once."""
     delays = iter(RETRY_DELAYS)
     while True:
@@ -50,10 +50,12 @@ def with_retries(url: str, request: Callable[[Any], T]) -> T:
                 raise FileNotFoundError(url) from None
             refused = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
             if refused or status in (400, 401, 403):
-                raise UserError(f"{url} cannot be read ({cause}): check the credentials") from None
+                raise UserError(
+                    f"{url} cannot be {done} ({cause}): check the credentials"
+                ) from None
             if (delay := next(delays, None)) is None:
                 raise RunError(
-                    f"{url} could not be read in {len(RETRY_DELAYS) + 1} tries ({cause!r}): "
+                    f"{url} could not be {done} in {len(RETRY_DELAYS) + 1} tries ({cause!r}): "
                     "run the same command again once it is reachable"
                 ) from error
             time.sleep(delay)

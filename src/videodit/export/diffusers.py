@@ -14,9 +14,16 @@ SHARD_BYTES = 5 * 10**9
 _STEM = "diffusion_pytorch_model"
 
 
-def write_model(folder: Path, model: Any, weights: Weights, shard_bytes: int = SHARD_BYTES) -> None:
-    """`model` gives only its config. The weights come apart, since a Plan gathers them."""
-    model.save_config(folder)
+def config_of(model: Any) -> dict[str, Any]:
+    """What `config.json` holds. FSDP renames a model's class, so ask before it is sharded."""
+    return json.loads(model.to_json_string())
+
+
+def write_model(
+    folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = SHARD_BYTES
+) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
     shards, total = [], 0
     for number, shard in enumerate(_split(weights, shard_bytes)):
         save_tensors(folder / f"{number}.safetensors", shard.items())

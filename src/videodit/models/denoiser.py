@@ -1,8 +1,9 @@
 """The denoiser that training, validation and export all share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
@@ -19,6 +20,8 @@ class Denoiser(nn.Module):
         self.family, self.compute = family, compute
         self.windows = family.experts()
         self.prepared: dict[str, Prepared] = {}
+        self.run: Callable[[Callable[[], Latents]], Latents] = lambda forward: forward()
+        """A strategy that must see each forward pass puts itself here."""
 
     def add_expert(self, name: str, model: nn.Module, prepared: Prepared) -> None:
         self.add_module(name, model)
@@ -31,9 +34,14 @@ class Denoiser(nn.Module):
         self, expert: str, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
         """The velocity, in fp32."""
-        with self.compute.autocast():
-            velocity = self.family.velocity(self.get_submodule(expert), latents, sigma, conditions)
-        return {modality: v.float() for modality, v in velocity.items()}
+        model = self.get_submodule(expert)
+
+        def forward() -> Latents:
+            with self.compute.autocast():
+                velocity = self.family.velocity(model, latents, sigma, conditions)
+            return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
+
+        return self.run(forward)
 
     @contextmanager
     def quantizing(self, enabled: bool) -> Iterator[None]:

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
+from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.core.spec import Component
+from videodit.parallel.mesh import Mesh, MeshShape
 
 Weights = Iterable[tuple[str, Tensor]]
 """Named tensors, one at a time, so that no whole second copy of a model is ever held."""
@@ -63,6 +65,17 @@ class Family(Component):
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The units of activation checkpointing and sharding."""
+
+    def check_split(self, shape: MeshShape, block_size: int) -> None:
+        """Refuse context or tensor sizes that do not fit. `block_size` is the precision's."""
+        raise UserError(
+            f"{self.family} has no context or tensor parallelism: leave strategy.ulysses, "
+            "strategy.ring and strategy.tensor at 1"
+        )
+
+    def split(self, model: nn.Module, mesh: Mesh) -> None:
+        """Apply context and tensor parallelism to the model, which is still on the meta device."""
+        raise NotImplementedError
 
     @abstractmethod
     def load_codec(self, compute: Compute) -> Codec: ...

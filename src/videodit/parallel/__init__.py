@@ -1,6 +1,9 @@
 """Strategies: how a step is spread over devices."""
 
+from videodit.parallel.ddp import DataParallel
+from videodit.parallel.deepspeed import DeepSpeed
+from videodit.parallel.fsdp import FullySharded, HybridSharded
 from videodit.parallel.plan import Plan
 from videodit.parallel.single import SingleDevice
 
-__all__ = ["Plan", "SingleDevice"]
+__all__ = ["DataParallel", "DeepSpeed", "FullySharded", "HybridSharded", "Plan", "SingleDevice"]

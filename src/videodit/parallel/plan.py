@@ -1,59 +1,74 @@
-"""The Plan seam: what a choice of `strategy` does.
-
-Under manual optimisation Lightning neither accumulates, clips nor steps, so a Plan does.
-"""
+"""The Plan seam: what a choice of `strategy` does."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
+from videodit.core.device import Compute
+from videodit.core.errors import UserError
 from videodit.core.spec import Component
+from videodit.parallel.holdings import Holding, holdings_of
+from videodit.parallel.learner import Learner
+from videodit.parallel.mesh import Mesh, MeshShape
+
+MakeOptimizer = Callable[[list[dict[str, Any]]], Optimizer]
+"""From groups of parameters."""
 
 
 class Plan(Component):
-    @abstractmethod
-    def world_size(self, devices: int, num_nodes: int) -> int:
-        """How many ranks take samples of their own. Refuses a layout that it cannot run."""
+    label: ClassVar[str]
+    """Its name in the banner."""
 
     @abstractmethod
-    def slots(self, global_batch_size: int) -> Sequence[int]:
-        """This rank's places in the global batch."""
+    def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
+        """Refuses a layout that it cannot run."""
 
-    @abstractmethod
-    def shard(self, model: nn.Module, blocks: Sequence[nn.Module], device: torch.device) -> None:
-        """Give the meta parameters their storage, uninitialised, and move the buffers."""
+    def check(self, compute: Compute, *, trained_roles: int, experts: int) -> None:
+        """Refuse anything else that it cannot run, before any weights load."""
 
-    @abstractmethod
-    def load(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Fill every parameter from whole tensors of any float dtype."""
+    def describe(self, shape: MeshShape) -> str:
+        return f"{self.label}: {shape}"
 
-    @abstractmethod
-    def gather(self, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """The state dict's tensors, whole and on the CPU."""
-
-    @abstractmethod
-    def load_optimizer(
-        self, model: nn.Module, optimizer: Optimizer, state: Iterable[tuple[str, Tensor]]
+    def distribute(
+        self, model: nn.Module, blocks: Sequence[nn.Module], compute: Compute, mesh: Mesh
     ) -> None:
-        """The inverse of `gather_optimizer`."""
+        """Give this rank's part of the meta parameters its storage, and move the buffers."""
+        allocate(model, compute.device)
+
+    def holdings(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
+        return holdings_of(model, mesh)
 
     @abstractmethod
-    def gather_optimizer(
-        self, model: nn.Module, optimizer: Optimizer
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Whole CPU tensors named `PARAMETER.FIELD`, so that any layout can load them."""
+    def learner(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
+    ) -> Learner:
+        """`model` holds its experts as children, each sharded and loaded."""
 
-    @abstractmethod
-    def accumulate(self, losses: Iterable[Tensor], count: int) -> Tensor:
-        """Run each micro-batch's backward before asking for the next, and return the mean loss."""
+    def _trainable(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
+        return [holding for holding in self.holdings(model, mesh) if holding.tensor.requires_grad]
 
-    @abstractmethod
-    def clip(self, model: nn.Module, max_norm: float) -> tuple[Tensor, Tensor]:
-        """Return the gradient's norm and largest magnitude from before. At 0 it only measures."""
 
-    @abstractmethod
-    def step(self, optimizer: Optimizer) -> None:
-        """Update the weights and clear the gradients."""
+class DistributedPlan(Plan):
+    """A strategy with a process for each device."""
+
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
+
+    def backend_on(self, device: torch.device) -> str:
+        if self.backend == "nccl" and device.type != "cuda":
+            raise UserError("strategy.backend=nccl needs CUDA GPUs: use auto or gloo")
+        return "nccl" if device.type == "cuda" and self.backend != "gloo" else "gloo"
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """`to_empty` would also wipe the buffers, which no weights file refills."""
+    for module in model.modules():
+        for name, meta in module.named_parameters(recurse=False):
+            if meta.is_meta:
+                storage = torch.zeros(meta.shape, dtype=torch.float32, device=device)
+                setattr(module, name, nn.Parameter(storage, meta.requires_grad))
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))

@@ -2,12 +2,16 @@
 
 import re
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.errors import UserError
+
+SharedMax: TypeAlias = Callable[[Tensor], Tensor] | None
+"""For a tensor that is split over ranks, the elementwise maximum of what each of them passes."""
 
 
 class Gemm(ABC):
@@ -16,12 +20,14 @@ class Gemm(ABC):
     enabled: bool = True
 
     @abstractmethod
-    def quantize_input(self, x: Tensor) -> Any:
+    def quantize_input(self, x: Tensor, shared_max: SharedMax) -> Any:
         """The part of the work that layers with the same input can share."""
 
     @abstractmethod
-    def __call__(self, x: Tensor, quantized: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """`quantized` is `quantize_input(x)`."""
+    def __call__(
+        self, x: Tensor, quantized: Any, weight: Tensor, bias: Tensor | None, shared_max: SharedMax
+    ) -> Tensor:
+        """`quantized` comes from `quantize_input`, and `shared_max` is the weight's."""
 
     def state_dict(self) -> dict[str, Tensor]:
         return {}
@@ -35,18 +41,23 @@ class GemmLinear(nn.Linear):
     """Stands in for an `nn.Linear`, with the very same parameters and nothing else to save."""
 
     gemm: Gemm
+    input_max: SharedMax = None
+    weight_max: SharedMax = None
 
     def effective_weight(self) -> Tensor:
         return self.weight
 
     def forward(self, input: Tensor, quantized: Any = None) -> Tensor:
+        return self.product(input, self.bias, quantized)
+
+    def product(self, input: Tensor, bias: Tensor | None, quantized: Any = None) -> Tensor:
         if not self.gemm.enabled or input.numel() == 0:
-            return F.linear(input, self.effective_weight(), self.bias)
+            return F.linear(input, self.effective_weight(), bias)
         if input.shape[-1] != self.in_features:  # a GEMM that pads would not notice
             raise RuntimeError(f"expected {self.in_features} features, not {input.shape[-1]}")
         if quantized is None:
-            quantized = self.gemm.quantize_input(input)
-        return self.gemm(input, quantized, self.effective_weight(), self.bias)
+            quantized = self.gemm.quantize_input(input, self.input_max)
+        return self.gemm(input, quantized, self.effective_weight(), bias, self.weight_max)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gemm={type(self.gemm).__name__}"
@@ -84,7 +95,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     for layer in layers:
         if isinstance(layer, GemmLinear) and layer.gemm.enabled:
             if layer.gemm not in shared:
-                shared[layer.gemm] = layer.gemm.quantize_input(x)
+                shared[layer.gemm] = layer.gemm.quantize_input(x, layer.input_max)
             outputs.append(layer(x, shared[layer.gemm]))
         else:
             outputs.append(layer(x))

@@ -68,19 +68,23 @@ def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
     )
 
 
-def reference_operand(x: Tensor, dtype: torch.dtype) -> Operand:
-    """x: [samples, rows, K]."""
-    elements, scales, global_scale = _quantize(x)
+def reference_amax(x: Tensor) -> Tensor:
+    """[samples]: the largest finite magnitudes, after rounding to bf16."""
+    # Counting an inf would shrink the encode scale until every other value became zero.
+    return x.to(torch.bfloat16).float().abs().nan_to_num(nan=0.0, posinf=0.0).flatten(1).amax(dim=1)
+
+
+def reference_operand(x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+    """x: [samples, rows, K]. `amax` is that of the whole samples, if `x` is only a part of them."""
+    elements, scales, global_scale = _quantize(x, amax)
     return Operand((elements * scales).reshape(x.shape).to(dtype), global_scale)
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize(x: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """E2M1 values [samples, blocks, 16], scales [samples, blocks, 1], decode scales [samples]."""
     blocks = x.to(torch.bfloat16).float().reshape(len(x), -1, BLOCK)
-    magnitudes = blocks.abs()
-    block_max = magnitudes.amax(dim=2, keepdim=True)
-    # Counting an inf would shrink the encode scale until every other value became zero.
-    amax = magnitudes.nan_to_num(nan=0.0, posinf=0.0).amax(dim=(1, 2), keepdim=True)
+    block_max = blocks.abs().amax(dim=2, keepdim=True)
+    amax = (reference_amax(x) if amax is None else amax).view(-1, 1, 1)
 
     # `number / tensor` would multiply by a reciprocal, which differs in the last bit.
     encode = (torch.full_like(amax, E4M3_MAX * E2M1_MAX) / amax).clamp(max=MAX_ENCODE_SCALE)

@@ -60,6 +60,8 @@ class Recipe(Component):
 
     label: ClassVar[str]
     """A word for the names of run folders."""
+    block_size: ClassVar[int] = 1
+    """How many neighbours along a linear's input share a scale, and so must stay on one rank."""
 
     compute_dtype: ComputeDtype = "auto"
     start: int | float = Field(default=0, ge=0)

@@ -1,5 +1,6 @@
 """Euler's method on the flow, with classifier-free guidance."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -30,9 +31,11 @@ def sample(
     conditions: Conditions,
     sigmas: list[float],
     guidance: Guidance | None = None,
+    before_step: Callable[[], None] = lambda: None,
 ) -> Latents:
     latents, any_modality = noise, next(iter(noise.values()))
     for sigma, next_sigma in pairwise(sigmas):
+        before_step()
         expert, level = denoiser.expert_at(sigma), any_modality.new_full([len(any_modality)], sigma)
         velocity = denoiser(expert, latents, level, conditions)
         if guidance is not None:

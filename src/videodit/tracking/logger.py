@@ -27,6 +27,8 @@ class Dashboard:
 
     location: str | None = None
     """What to open or run to see it."""
+    run_id: str | None = None
+    """The service's name for this run, which checkpoints keep."""
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         pass
@@ -40,12 +42,19 @@ class Dashboard:
 
 class Logger(Component):
     @abstractmethod
-    def open(self, run_dir: Path, config: Mapping[str, Any], resumed_at: int) -> Dashboard:
-        """Called before weights load. Steps after `resumed_at` may have been logged before."""
+    def open(
+        self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
+    ) -> Dashboard:
+        """Called before weights load. Steps after `resumed_at` may have been logged before.
+
+        `run_id` is what the dashboard was called when the checkpoint of that step was saved.
+        """
 
 
 class Local(Logger):
     """Only the run folder's `metrics.jsonl` and videos, which are written under every logger."""
 
-    def open(self, run_dir: Path, config: Mapping[str, Any], resumed_at: int) -> Dashboard:
+    def open(
+        self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
+    ) -> Dashboard:
         return Dashboard()

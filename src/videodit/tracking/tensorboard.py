@@ -11,7 +11,9 @@ from videodit.tracking.logger import Dashboard, Logger, Video
 
 
 class TensorBoard(Logger):
-    def open(self, run_dir: Path, config: Mapping[str, Any], resumed_at: int) -> Dashboard:
+    def open(
+        self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
+    ) -> Dashboard:
         require("tensorboard", extra="tensorboard", needed_for="logger=tensorboard")
         return _Events(run_dir / "tensorboard", resumed_at)
 

@@ -22,7 +22,9 @@ class Wandb(Logger):
     entity: str | None
     mode: Literal["online", "offline", "disabled"] | None
 
-    def open(self, run_dir: Path, config: Mapping[str, Any], resumed_at: int) -> Dashboard:
+    def open(
+        self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
+    ) -> Dashboard:
         mode: Any = self.mode or os.environ.get("WANDB_MODE", "online")
         if mode == "disabled":
             return Dashboard()
@@ -31,7 +33,7 @@ class Wandb(Logger):
 
         id_file = run_dir / "wandb-id"
         if not id_file.exists():
-            write_text(id_file, uuid.uuid4().hex[:12])
+            write_text(id_file, run_id or uuid.uuid4().hex[:12])
         try:
             run = wandb.init(
                 project=self.project,
@@ -54,7 +56,7 @@ class Wandb(Logger):
 
 class _Run(Dashboard):
     def __init__(self, run: Any) -> None:
-        self._run = run
+        self._run, self.run_id = run, run.id
         run.define_metric("*", step_metric=_STEP)
         folder = shlex.quote(str(Path(run.dir).parent))
         self.location = f"wandb sync {folder}" if run.offline else run.url

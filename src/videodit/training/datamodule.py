@@ -1,7 +1,7 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import torch
@@ -9,10 +9,11 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Dataset
 
 from videodit.config.specs import Config
+from videodit.core import signals
 from videodit.core.batch import Batch, Clip, Conditions, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import RunError, Unusable, UserError
+from videodit.core.errors import EXPECTED, Unusable, UserError
 from videodit.data.encoded import read_prompt
 from videodit.data.shards.index import Skip
 from videodit.data.skips import check_skips
@@ -21,6 +22,7 @@ from videodit.data.stream import StepSamples, Stream
 from videodit.inputs.sources import has_kind, open_sources, open_stream
 from videodit.media.frames import View
 from videodit.models.encoders import Encoders
+from videodit.parallel.mesh import Mesh
 
 _SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them all
 
@@ -28,8 +30,9 @@ _SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them 
 class VideoData(LightningDataModule):
     """Constructing it finds, packs and indexes the data, and loads no weights."""
 
-    def __init__(self, config: Config, compute: Compute) -> None:
+    def __init__(self, config: Config, compute: Compute, mesh: Mesh) -> None:
         super().__init__()
+        self._mesh = mesh
         self.config, self.encoders = config, Encoders(config.model, compute)
         self.sources, self.val_sources = open_sources(config, "train"), open_sources(config, "val")
         self.stream = open_stream(config, self.sources)
@@ -61,10 +64,16 @@ class VideoData(LightningDataModule):
         known = sum(sum(source.census.skips) for source in self.sources + self.val_sources)
         return known + sum(map(len, self._failed.values()))
 
+    def use_batch_of(self, config: Config) -> None:
+        self.config, self.stream = config, open_stream(config, self.sources)
+
+    def count_truncated(self) -> None:
+        self.truncated = set().union(*self._mesh.world.share(self.truncated))
+
     def train_dataloader(self) -> DataLoader[Any]:
         config = self.config
         steps = range(self.first_step, config.trainer.max_steps + 1)
-        slots = config.strategy.slots(config.global_batch_size)
+        slots = self._mesh.slots(config.global_batch_size)
         # Workers only decode: the encoders stay in this process, on its device.
         dataset = _Steps(self.stream, steps, slots, self._encode_once if self.resident else _decode)
         workers = 0 if self.resident else config.data.num_workers
@@ -75,15 +84,22 @@ class VideoData(LightningDataModule):
             collate_fn=_unchanged,
             # A fork server's workers would outlive a run that is killed.
             multiprocessing_context="fork" if workers else None,
+            worker_init_fn=lambda _: signals.obey_only_parent(),
         )
 
     def transfer_batch_to_device(
         self, batch: StepSamples[Any] | Exception, device: torch.device, dataloader_idx: int
     ) -> list[Batch]:
         """Encode the step's clips, and group them into micro-batches."""
-        if isinstance(batch, Exception):
-            raise batch
-        self._count_failures(batch.skipped)
+
+        def skipped() -> list[tuple[int, Skip]]:
+            if isinstance(batch, Exception):
+                raise batch
+            return batch.skipped
+
+        # All ranks hear of every failure, so they count alike and stop together.
+        self._count_failures(chain.from_iterable(self._mesh.world.on_all(skipped)))
+        assert not isinstance(batch, Exception)
         clips = batch.samples if self.resident else [self._encode(c) for c in batch.samples]
         size = self.config.data.batch_size
         return [
@@ -158,7 +174,7 @@ class _Steps(Dataset[Any]):
     def __getitem__(self, index: int) -> StepSamples[Any] | Exception:
         try:
             return self._stream.read_step(self._steps[index], self._slots, self._read)
-        except (UserError, RunError, OSError) as error:
+        except EXPECTED as error:
             return error  # raised in a worker, it would arrive with a traceback in its message
 
 

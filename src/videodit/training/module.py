@@ -1,7 +1,7 @@
 """The LightningModule. One `training_step` is one optimizer step."""
 
-import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,32 +12,19 @@ from torch.optim import Optimizer
 
 from videodit.assembly import assemble
 from videodit.config.identity import training_keys
-from videodit.config.specs import Config
 from videodit.core.batch import Batch
-from videodit.core.device import Compute
+from videodit.core.console import warn
 from videodit.core.errors import RunError
+from videodit.core.pieces import Piece, Stored, as_stored, fill, join
 from videodit.methods.method import STUDENT
 from videodit.models.denoiser import Denoiser
-from videodit.models.family import Weights
+from videodit.parallel.average import Average
+from videodit.parallel.holdings import Holding, owned_pieces
+from videodit.parallel.learner import Learner, Update
 from videodit.quant import Dense
-from videodit.training.checkpoints import Checkpoint
-from videodit.training.journal import Journal
-from videodit.training.record import Record
-from videodit.training.run_folder import RunFolder
+from videodit.runs.record import Record
+from videodit.training.launch import Launch
 from videodit.training.schedule import rate_factor
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What one start of a run has to work with. Callbacks find it at `pl_module.launch`."""
-
-    config: Config
-    compute: Compute
-    folder: RunFolder
-    journal: Journal
-    samples: int
-    data_fingerprint: list[str]
-    checkpoint: Checkpoint | None
 
 
 class VideoModule(LightningModule):
@@ -46,17 +33,18 @@ class VideoModule(LightningModule):
         self.automatic_optimization = False
         self.launch, self.config, self.plan = launch, launch.config, launch.config.strategy
         self.denoisers: Any = nn.ModuleDict()
-        self.trained = [name for name, role in self.config.method.roles().items() if role.trains]
-        self.role_optimizers: dict[str, Optimizer] = {}
+        self.learners: dict[str, Learner] = {}
+        self.average: Average | None = None
+        self._holdings: dict[str, dict[str, list[Holding]]] = {}
 
         # Our own counter: Lightning's global_step counts every optimizer, and restarts at 0.
-        self.step = 0
+        self.step, self.bad_steps = launch.start.step, 0
         self.dense_steps = self.config.precision.dense_steps(self.config.trainer.max_steps)
-        if launch.checkpoint:
-            self.step = launch.checkpoint.record.step
+        if checkpoint := launch.start.checkpoint:
+            self.bad_steps = checkpoint.record.bad_steps
             # Raising max_steps moves a fractional start, but must not undo one that has passed.
-            if self.step > launch.checkpoint.record.dense_steps:
-                self.dense_steps = launch.checkpoint.record.dense_steps
+            if self.step > checkpoint.record.dense_steps:
+                self.dense_steps = checkpoint.record.dense_steps
 
     @property
     def student(self) -> Denoiser:
@@ -69,35 +57,33 @@ class VideoModule(LightningModule):
     def configure_model(self) -> None:
         if self.denoisers:
             return
-        config, checkpoint = self.config, self.launch.checkpoint
+        config, launch = self.config, self.launch
         for name, role in config.method.roles().items():
             self.denoisers[name] = denoiser = assemble(
                 config.model,
                 config.precision if role.quantized else Dense(),
                 self.plan,
-                self.launch.compute,
+                launch.compute,
+                launch.mesh,
+                trains=role.trains,
                 recompute_blocks=config.trainer.activation_checkpointing == "full",
-                weights=partial(self._weights, name),
-            ).requires_grad_(role.trains)
-            if checkpoint and role.trains:
-                for expert, prepared in denoiser.prepared.items():
-                    prepared.load_state_dict(dict(checkpoint.read(f"{name}/{expert}.recipe")))
+                weights=partial(self._weights, name, role.trains),
+            )
+            if role.trains:
+                self.learners[name] = learner = self.plan.learner(
+                    denoiser, self._optimizer, launch.mesh, config.micro_batches
+                )
+                denoiser.run = learner.run
+                self._holdings[name] = {
+                    expert: self.plan.holdings(model, launch.mesh)
+                    for expert, model in denoiser.named_children()
+                }
+        if config.ema.decay:
+            self.average = Average(self._holdings[STUDENT], config.ema.decay)
+        self._restore()
 
     def configure_optimizers(self) -> list[Optimizer]:
-        optim, checkpoint = self.config.optim, self.launch.checkpoint
-        for role in self.trained:
-            denoiser = self.denoisers[role]
-            self.role_optimizers[role] = optimizer = torch.optim.AdamW(
-                denoiser.parameters(),
-                optim.lr,
-                optim.betas,
-                optim.eps,
-                optim.weight_decay,
-                fused=True,
-            )
-            if checkpoint:
-                self.plan.load_optimizer(denoiser, optimizer, checkpoint.read(f"{role}/optimizer"))
-        return list(self.role_optimizers.values())
+        return [learner.optimizer for learner in self.learners.values()]
 
     def training_step(self, batches: list[Batch]) -> dict[str, Any]:
         """The callbacks receive the result, the step's metrics, as `outputs`."""
@@ -105,54 +91,115 @@ class VideoModule(LightningModule):
         rate = optim.lr * rate_factor(
             step, self.config.trainer.max_steps, optim.warmup_steps, optim.decay_fraction
         )
-        metrics = {"train/lr": rate}
         with self.student.quantizing(step > self.dense_steps):
-            for role in self.config.method.updates(step):
-                prefix = "train/" if role == STUDENT else f"train/{role}/"
-                metrics |= {prefix + k: v for k, v in self._update(role, batches, rate).items()}
+            roles = self.config.method.updates(step)
+            updates = {role: self._update(role, batches, rate) for role in roles}
+        metrics: dict[str, Any] = {"train/lr": rate}
+        for role, update in updates.items():
+            prefix = "train/" if role == STUDENT else f"train/{role}/"
+            values = update._asdict() if update.is_finite else {"skipped": 1}
+            metrics |= {prefix + key: value for key, value in values.items()}
+        self._count_bad_step(step, [u for u in updates.values() if not u.is_finite])
         self.step = step
         return metrics
 
-    def _update(self, role: str, batches: list[Batch], rate: float) -> dict[str, float]:
-        config, denoiser = self.config, self.denoisers[role]
-        losses = (config.method.loss(role, self.denoisers, config.task, b) for b in batches)
-        loss = self.plan.accumulate(losses, len(batches))
-        norm, largest = self.plan.clip(denoiser, config.optim.max_grad_norm)
-        values = torch.stack([loss, norm, largest]).tolist()  # the step's one wait for the device
-        if not all(map(math.isfinite, values)):
-            raise RunError(
-                f"step {self.step + 1} has loss {values[0]:g} and gradient norm {values[1]:g}, so "
-                "it was not applied and the run has stopped: try a lower optim.lr"
-            )
-        # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
-        wrappers: Any = self.optimizers()
-        optimizer = wrappers[self.trained.index(role)] if len(self.trained) > 1 else wrappers
-        for group in optimizer.param_groups:
-            group["lr"] = rate
-        self.plan.step(optimizer)
-        return dict(zip(("loss", "grad_norm", "max_abs_grad"), values, strict=True))
+    @contextmanager
+    def served_weights(self) -> Iterator[None]:
+        """Give the student the weights that validation and the export use."""
+        if self.average is None:
+            yield
+            return
+        with self.average.swapped_in():
+            self.learners[STUDENT].weights_changed()
+            yield
+        self.learners[STUDENT].weights_changed()
+
+    def served_pieces(self, expert: str) -> list[Piece]:
+        if self.average is not None:
+            return self.average.pieces(expert, only_owned=True)
+        return owned_pieces(self._holdings[STUDENT][expert])
 
     def record(self) -> Record:
+        launch = self.launch
         return Record(
             step=self.step,
             dense_steps=self.dense_steps,
             config=self.config.model_dump(mode="json"),
             training_keys=training_keys(self.config),
-            data_fingerprint=self.launch.data_fingerprint,
+            data_fingerprint=launch.data_fingerprint,
+            models=launch.models,
+            quantized_layers={name: list(layers) for name, layers in self.student.prepared.items()},
+            ranks=launch.world.size,
+            batch_was_default=bool(launch.start.global_batch_size)
+            or self.config.data.global_batch_size is None,
+            bad_steps=self.bad_steps,
+            scores=launch.journal.numbers_at(self.step),
+            origin=launch.start.origin,
+            dashboard_id=launch.journal.dashboard.run_id,
         )
 
-    def checkpoint_parts(self) -> dict[str, Weights]:
-        """Everything that training changes. A frozen role is rebuilt from the config."""
-        parts: dict[str, Weights] = {}
-        for role, optimizer in self.role_optimizers.items():
-            denoiser = self.denoisers[role]
-            for expert, prepared in denoiser.prepared.items():
-                parts[f"{role}/{expert}"] = self.plan.gather(denoiser.get_submodule(expert))
-                parts[f"{role}/{expert}.recipe"] = prepared.state_dict().items()
-            parts[f"{role}/optimizer"] = self.plan.gather_optimizer(denoiser, optimizer)
+    def checkpoint_parts(self) -> dict[str, Iterable[Piece]]:
+        """This rank's share of what training changes. A frozen role is built anew."""
+        parts: dict[str, Iterable[Piece]] = {}
+        for role, learner in self.learners.items():
+            for expert, prepared in self.denoisers[role].prepared.items():
+                parts[f"{role}/{expert}"] = owned_pieces(self._holdings[role][expert])
+                if self.launch.world.is_first:
+                    state = prepared.state_dict().items()
+                    parts[f"{role}/{expert}.recipe"] = [Piece.whole(*named) for named in state]
+                if role == STUDENT and self.average is not None:
+                    parts[f"{role}/{expert}.ema"] = self.served_pieces(expert)
+            if self.config.checkpoint.optimizer:
+                parts[f"{role}/optimizer"] = learner.state()
         return parts
 
-    def _weights(self, role: str, expert: str) -> Weights:
-        if self.launch.checkpoint and role in self.trained:
-            return self.launch.checkpoint.read(f"{role}/{expert}")
-        return self.config.model.initial_weights(expert, self.config.seed)
+    def _restore(self) -> None:
+        """Everything of `checkpoint_parts` but the weights, which `assemble` has loaded."""
+        if (checkpoint := self.launch.start.checkpoint) is None:
+            return
+        for role, learner in self.learners.items():
+            learner.load_state(checkpoint.read(f"{role}/optimizer"))
+            for expert, prepared in self.denoisers[role].prepared.items():
+                prepared.load_state_dict(dict(join(checkpoint.read(f"{role}/{expert}.recipe"))))
+                if role == STUDENT and self.average is not None:
+                    targets = self.average.pieces(expert, only_owned=False)
+                    fill(targets, checkpoint.read(f"{role}/{expert}.ema"))
+
+    def _weights(self, role: str, trains: bool, expert: str) -> Iterable[Stored]:
+        start = self.launch.start
+        if trains and start.checkpoint:
+            return start.checkpoint.read(f"{role}/{expert}")
+        if role == STUDENT and start.weights:
+            return start.weights.read(expert)
+        return as_stored(self.config.model.initial_weights(expert, self.config.seed))
+
+    def _optimizer(self, groups: list[dict[str, Any]]) -> Optimizer:
+        optim = self.config.optim
+        return torch.optim.AdamW(
+            groups, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True
+        )
+
+    def _update(self, role: str, batches: list[Batch], rate: float) -> Update:
+        config, learner = self.config, self.learners[role]
+        losses = (config.method.loss(role, self.denoisers, config.task, b) for b in batches)
+        loss = learner.accumulate(losses, len(batches))
+        for group in learner.optimizer.param_groups:
+            group["lr"] = rate
+        # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
+        wrappers: Any = self.optimizers()
+        wrapper = wrappers[list(self.learners).index(role)] if len(self.learners) > 1 else wrappers
+        update = learner.update(loss, config.optim.max_grad_norm, wrapper.step)
+        if role == STUDENT and self.average is not None and update.is_finite:
+            self.average.update()
+        return update
+
+    def _count_bad_step(self, step: int, bad: list[Update]) -> None:
+        self.bad_steps = self.bad_steps + 1 if bad else 0
+        if bad:
+            what = f"step {step} has loss {bad[0].loss:g} and gradient norm {bad[0].grad_norm:g}"
+            if self.bad_steps > self.config.trainer.max_bad_steps:
+                raise RunError(
+                    f"{what}, which makes {self.bad_steps} in a row that were not finite and not "
+                    "applied, so the run has stopped: try a lower optim.lr"
+                )
+            warn(f"{what}, and is skipped")

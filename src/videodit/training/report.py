@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 
+from videodit.config.specs import Config
 from videodit.core.console import counted, print_rows
 from videodit.core.device import has_bf16
 from videodit.inputs.describe import describe_source
+from videodit.methods.method import STUDENT
+from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Prepared
-from videodit.training.checkpoints import step_folders
+from videodit.runs.checkpoints import step_folders
+from videodit.runs.folder import METRICS, RunFolder
 from videodit.training.datamodule import VideoData
 from videodit.training.module import VideoModule
-from videodit.training.run_folder import RunFolder
 
 Rows = Iterator[tuple[str, str]]
 
@@ -29,15 +32,19 @@ def print_banner(
         *(("", line) for line in more),
         *_arithmetic(module, layers=sum(len(prepared) for _, prepared in outline)),
         *_data(module, data),
-        ("run", str(module.launch.folder.path)),
+        ("run", str(module.launch.folder.store)),
+        *(("", line) for line in _start(module)),
     ]
-    if module.launch.checkpoint:
-        rows.append(("", f"resuming from step {module.step}"))
     print_rows("videodit", rows)
 
 
 def print_summary(
-    title: str, folder: RunFolder, latest: dict[str, Any], data: VideoData, dashboard: str | None
+    title: str,
+    config: Config,
+    folder: RunFolder,
+    latest: dict[str, Any],
+    data: VideoData,
+    dashboard: str | None,
 ) -> None:
     rows = []
     if "val/ms_ssim" in latest:
@@ -52,11 +59,13 @@ def print_summary(
         rows += [("video", str(video)) for video in videos]
     if videos and "val/ms_ssim" in latest:
         rows.append(("", "the target is on the left and the sample on the right"))
-    if folder.export.exists():
+    if folder.export.names():
         rows.append(("export", str(folder.export)))
     if checkpoints := step_folders(folder.checkpoints.folder):
         rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
-    rows.append(("metrics", str(folder.metrics)))
+    if best := folder.checkpoints.best(config.checkpoint):
+        rows.append(("best", f"{best} (by {config.checkpoint.best})"))
+    rows.append(("metrics", str(folder.store / METRICS)))
     if dashboard:
         rows.append(("dashboard", dashboard))
     if data.skipped:
@@ -66,6 +75,23 @@ def print_summary(
     print_rows(title, rows)
 
 
+def _start(module: VideoModule) -> Iterator[str]:
+    start, config, ranks = module.launch.start, module.config, module.launch.world.size
+    if start.weights:
+        yield f"starting from the weights of {config.init_from}"
+    if start.checkpoint is None:
+        return
+    yield f"resuming from step {module.step}, in {start.checkpoint.folder}"
+    if (before := start.checkpoint.record.ranks) != ranks:
+        yield (
+            f"saved by {counted(before, 'rank')} and loaded by {ranks}; the data goes on unchanged "
+            f"after {counted(module.step * config.global_batch_size, 'sample')}, with "
+            f"{config.global_batch_size} in each step"
+        )
+    if not start.checkpoint.has(f"{STUDENT}/optimizer"):
+        yield "it holds no optimizer state, so AdamW's moments start again from zero"
+
+
 def _arithmetic(module: VideoModule, layers: int) -> Rows:
     compute, precision = module.launch.compute, module.config.precision
     note = ""
@@ -73,6 +99,15 @@ def _arithmetic(module: VideoModule, layers: int) -> Rows:
         emulated = compute.dtype == torch.bfloat16
         note = f" ({'emulated, ' if emulated else ''}this device has no bf16 instructions)"
     yield "device", compute.device_name
+    if isinstance(plan := module.config.strategy, DistributedPlan):
+        trainer = module.config.trainer
+        ranks = (
+            f"{counted(trainer.devices, 'rank')} on each of {counted(trainer.num_nodes, 'node')}"
+        )
+        if trainer.num_nodes == 1:
+            ranks = counted(trainer.devices, "rank")
+        layout, backend = plan.describe(module.launch.mesh.shape), plan.backend_on(compute.device)
+        yield "strategy", f"{layout} ({ranks}, {backend})"
     yield "compute", f"{compute.dtype_name}{note}, with fp32 master weights"
     yield "precision", f"{counted(layers, 'quantized layer')}: {precision.describe(compute.device)}"
     if module.dense_steps:
@@ -89,6 +124,8 @@ def _data(module: VideoModule, data: VideoData) -> Rows:
         lines += [title, *(f"  {fact}" for fact in facts)]
     yield from (("" if number else "data", line) for number, line in enumerate(lines))
     steps, batch = config.trainer.max_steps, counted(config.global_batch_size, "sample")
+    if config.micro_batches > 1:
+        batch += f" in {config.micro_batches} passes"
     epochs = sum(data.stream.samples_read(steps)) / module.launch.samples
     length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
     yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {config.optim.lr:g}"

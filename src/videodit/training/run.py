@@ -1,6 +1,8 @@
-"""One launch of a run: check everything, find where it stands, train, report."""
+"""One launch of a run, on each of its ranks: check everything, find where it stands, train."""
 
+import math
 import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,82 +10,146 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from videodit.assembly import outline
-from videodit.config.identity import run_dir, training_keys
+from videodit.cluster.world import World
+from videodit.config.identity import run_dir
 from videodit.config.specs import Config
 from videodit.config.targets import instantiate
+from videodit.core import signals
 from videodit.core.console import format_duration
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
+from videodit.core.errors import EXPECTED, UserError
+from videodit.export.diffusers import config_of
+from videodit.parallel.mesh import Mesh
+from videodit.runs.folder import METRICS, RunFolder
+from videodit.runs.resume import Start, find_start
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.export import DiffusersExport
 from videodit.training.callbacks.metrics import Metrics, Stopwatch
+from videodit.training.callbacks.preemption import Preemption, conclude
 from videodit.training.callbacks.validation import Validation
 from videodit.training.datamodule import VideoData
-from videodit.training.journal import Journal, latest_values, read_rows
-from videodit.training.module import Launch, VideoModule
+from videodit.training.journal import Journal, latest_values, parse_rows
+from videodit.training.launch import Launch
+from videodit.training.module import VideoModule
 from videodit.training.report import print_banner, print_summary
-from videodit.training.run_folder import RunFolder
 from videodit.training.trainer import fit
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    dir: Path
+    dir: Path | str
+    """A string for a folder in an object store."""
     step: int
     metrics: dict[str, Any]
     """The last logged value of each key in `metrics.jsonl`."""
 
 
-def train(config: Config) -> TrainResult:
-    """Start the run that `config` describes, or resume it. A finished run takes no step."""
-    started, max_steps = time.monotonic(), config.trainer.max_steps
+def run(config: Config, compute: Compute, world: World) -> TrainResult:
+    with ExitStack() as listening:
+        try:
+            return _run(config, compute, world, listening)
+        except signals.Stopped as stop:  # by now all is saved, and the folder is free
+            raise conclude(stop.cause, config.slurm.requeue, world) from None
+
+
+def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -> TrainResult:
+    started, max_steps, location = time.monotonic(), config.trainer.max_steps, run_dir(config)
     # Every mistake is found before any weights load, and before the run folder changes.
-    compute = Compute.resolve(config.trainer.accelerator, config.precision.compute_dtype)
+    trained = sum(role.trains for role in config.method.roles().values())
+    config.strategy.check(compute, trained_roles=trained, experts=len(config.model.experts()))
     extras = [
         instantiate(f"callbacks.{name}", section, Callback)
         for name, section in config.callbacks.items()
         if section is not None
     ]
-    data = VideoData(config, compute)
-    experts = [outline(config.model, config.precision, name) for name in config.model.experts()]
-    folder = RunFolder(run_dir(config))
+    mesh = Mesh(config.mesh_shape, world)
+    data = world.first_then_rest(lambda: VideoData(config, compute, mesh))
+    _check_data(config, data, mesh)
+    experts = {e: outline(config.model, config.precision, e) for e in config.model.experts()}
+    folder = RunFolder(location)
 
-    with folder.lock():
-        before = folder.saved_state(training_keys(config), data.fingerprint)
-        if config.resume == "never" and (before.checkpoint or before.exported_step):
-            raise UserError(f"{folder.path} holds a run: use resume=auto, or set a new run.dir")
+    with ExitStack() as files:
+        world.on_first(lambda: files.enter_context(folder.lock()))
+        start = world.on_first(lambda: find_start(folder, config, data.fingerprint))
         exporters = [callback for callback in extras if isinstance(callback, DiffusersExport)]
-        if before.exported_step == max_steps or (before.saved_step == max_steps and not exporters):
-            latest = latest_values(read_rows(folder.metrics))
-            print_summary(
-                f"This run finished earlier, at step {max_steps}", folder, latest, data, None
-            )
-            return TrainResult(folder.path, max_steps, latest)
+        at_end = start.step == max_steps and not exporters and start.redo_from is None
+        if start.exported_step == max_steps or at_end:
+            latest = latest_values(parse_rows(world.on_first(lambda: folder.store.read(METRICS))))
+            title = f"This run finished earlier, at step {max_steps}"
+            world.on_first(lambda: print_summary(title, config, folder, latest, data, None))
+            return TrainResult(location, max_steps, latest)
+        if start.global_batch_size:
+            config = config.with_global_batch_size(start.global_batch_size)
+            data.use_batch_of(config)
 
-        settings = config.model_dump(mode="json")
-        dashboard = config.logger.open(folder.path, settings, before.saved_step)
-        folder.begin(config.to_yaml(), before.saved_step)
-        with Journal(folder.metrics, dashboard, before.saved_step) as journal:
-            launch = Launch(
-                config,
-                compute,
-                folder,
-                journal,
-                sum(map(len, data.sources)),
-                data.fingerprint,
-                before.checkpoint,
-            )
-            module = VideoModule(launch)
-            print_banner(module, data, experts)
-            if module.step < max_steps:
-                data.first_step = module.step + 1
-                stopwatch = Stopwatch()
-                built_in = [Metrics(data.stream, stopwatch), Validation(data), Checkpointing()]
-                fit(module, data, [*built_in, *extras, stopwatch])
-            else:  # stopped between its last checkpoint and its export
-                module.configure_model()
-                exporters[0].after_training(module)
+        journal = Journal()
+        world.on_first(lambda: _begin(config, folder, start, journal, files))
+        world.on_all(lambda: _check_shared(folder))
+        samples = sum(map(len, data.sources))
+        models = {name: config_of(model) for name, (model, _) in experts.items()}
+        module = VideoModule(
+            Launch(config, compute, mesh, folder, journal, start, samples, data.fingerprint, models)
+        )
+        print_banner(module, data, list(experts.values()))
+        module.configure_model()
 
+        # Until here there was nothing to save, so these signals ended the process at once.
+        listening.enter_context(signals.catching(signals.ENDING))
+        stopwatch, validation, saving = Stopwatch(), Validation(data), Checkpointing(module)
+        files.callback(saving.abandon)
+        preemption = Preemption(saving)
+        if module.step < max_steps:
+            data.first_step = module.step + 1
+            built_in = [Metrics(data.stream, stopwatch), validation, saving]
+            fit(module, data, [*built_in, *extras, preemption, stopwatch])
+        else:  # stopped between its last checkpoint and its export
+            validation.before_training(module)
+            preemption.before_training(module)
+            for exporter in exporters:
+                exporter.after_training(module)
+        world.on_first(journal.close)
+        world.on_first(folder.sync)
+
+    data.count_truncated()
     title = f"Finished step {module.step} in {format_duration(time.monotonic() - started)}"
-    print_summary(title, folder, journal.latest, data, dashboard.location)
-    return TrainResult(folder.path, module.step, journal.latest)
+    dashboard = journal.dashboard.location
+    world.on_first(lambda: print_summary(title, config, folder, journal.latest, data, dashboard))
+    return TrainResult(location, module.step, world.on_first(lambda: journal.latest))
+
+
+def _begin(
+    config: Config, folder: RunFolder, start: Start, journal: Journal, files: ExitStack
+) -> None:
+    if start.redo_from is not None:
+        folder.set_aside(start.redo_from)
+    folder.begin(config.to_yaml(), start.step)
+    run_id = start.checkpoint.record.dashboard_id if start.checkpoint else None
+    dashboard = config.logger.open(folder.path, config.model_dump(mode="json"), start.step, run_id)
+
+    def upload_what_is_left(error_type: type[BaseException] | None, *details: object) -> None:
+        if error_type is not None:
+            with suppress(*EXPECTED):
+                folder.sync()
+
+    files.push(upload_what_is_left)
+    files.enter_context(journal.writing(folder.path / METRICS, dashboard, start.step))
+    folder.sync()
+
+
+def _check_data(config: Config, data: VideoData, mesh: Mesh) -> None:
+    if any(other != data.fingerprint for other in mesh.world.share(data.fingerprint)):
+        raise UserError("data.train differs between the nodes: give all of them the same files")
+    for bucket in data.stream.buckets:
+        if (tokens := math.prod(config.model.geometry().grid(bucket))) < mesh.context.size:
+            raise UserError(
+                f"a clip of {bucket} has {tokens} tokens, too few for {mesh.context.size} ranks "
+                "to split: lower strategy.ulysses or strategy.ring"
+            )
+
+
+def _check_shared(folder: RunFolder) -> None:
+    for _ in range(60):  # NFS may go on saying that a new file is missing for a while
+        if folder.store.size(METRICS) is not None:
+            return
+        time.sleep(1)
+    raise UserError(f"not every node sees {folder.store}: put run.dir where all of them share it")

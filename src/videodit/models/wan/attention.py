@@ -3,15 +3,20 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
 from videodit.models.attention import attention
+from videodit.parallel.context import TokenSplit
+from videodit.parallel.mesh import Mesh
+from videodit.parallel.tensor import rms_norm
 from videodit.quant.linear import project
 
 
 class WanAttentionProcessor:
     """Computes what diffusers' processor does for a text-to-video model."""
+
+    def __init__(self, mesh: Mesh | None = None) -> None:
+        self._mesh = mesh or Mesh()
 
     def __call__(
         self,
@@ -21,24 +26,24 @@ class WanAttentionProcessor:
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
+        mesh = self._mesh
         if encoder_hidden_states is None:
             q, k, v = project(hidden_states, attn.to_q, attn.to_k, attn.to_v)
         else:
             q = attn.to_q(hidden_states)
             k, v = project(encoder_hidden_states, attn.to_k, attn.to_v)
         # Wan normalises q and k across all heads, before they are split.
-        q, k = _normalise(q, attn.norm_q), _normalise(k, attn.norm_k)
-        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (q, k, v))
+        q, k = rms_norm(q, attn.norm_q, mesh.tensor), rms_norm(k, attn.norm_k, mesh.tensor)
+        q, k, v = (x.unflatten(2, (attn.heads // mesh.tensor.size, -1)) for x in (q, k, v))
+        split = None
         if rotary_emb is not None:
             cos, sin = rotary_emb  # [1, tokens, 1, head width], each angle stored twice
+            if mesh.context.size > 1:
+                split = TokenSplit(mesh, cos.shape[1])
+                cos, sin = split.own(cos), split.own(sin)
             turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
             q, k = _rotate(q, turn), _rotate(k, turn)
-        return attn.to_out[0](attention(q, k, v, attention_mask).flatten(2))
-
-
-def _normalise(x: Tensor, norm: nn.RMSNorm) -> Tensor:
-    """Given a bf16 input and an fp32 master weight, `rms_norm` warns and takes a slow path."""
-    return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
+        return attn.to_out[0](attention(q, k, v, attention_mask, split).flatten(2))
 
 
 def _rotate(x: Tensor, turn: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ from videodit.models.family import Codec, Family, TextEncoder, Weights
 from videodit.models.pipeline_folder import PipelineFolder
 from videodit.models.wan.attention import WanAttentionProcessor
 from videodit.models.wan.encoders import WanTextEncoder, WanTokenizer, WanVAE, latent_format
+from videodit.models.wan.parallel import check_split, split_blocks
+from videodit.parallel.mesh import Mesh, MeshShape
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
@@ -96,6 +98,13 @@ class Wan(Family):
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return list(model.get_submodule("blocks").children())
+
+    def check_split(self, shape: MeshShape, block_size: int) -> None:
+        for expert in self.experts():
+            check_split(self._config(expert), shape, block_size)
+
+    def split(self, model: nn.Module, mesh: Mesh) -> None:
+        split_blocks(model, mesh)
 
     def load_codec(self, compute: Compute) -> Codec:
         if self.pretrained is None:

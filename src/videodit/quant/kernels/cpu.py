@@ -32,15 +32,23 @@ class CpuKernel(Kernel):
             library, name = _build(_NATIVE), "fused C++ on one thread (no OpenMP)"
         super().__init__(name)
         pointer, flag, size = ctypes.c_void_p, ctypes.c_bool, ctypes.c_int64
-        self._quantize = library.nvfp4_operand
-        self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, size, size, ctypes.c_int]
-        self._quantize.restype = None
+        extent = [size, size, ctypes.c_int]
+        self._amax, self._quantize = library.nvfp4_amax, library.nvfp4_operand
+        self._amax.argtypes = [pointer, flag, pointer, *extent]
+        self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, pointer, *extent]
+        self._amax.restype = self._quantize.restype = None
         self._bf16 = has_bf16(torch.device("cpu"))
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return compute_dtype if compute_dtype == torch.bfloat16 and self._bf16 else torch.float32
 
-    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+    def amax(self, x: Tensor) -> Tensor:
+        amax = x.new_empty(len(x), dtype=torch.float32)
+        extent = (len(x), x[0].numel(), torch.get_num_threads())
+        self._amax(x.data_ptr(), x.dtype == torch.bfloat16, amax.data_ptr(), *extent)
+        return amax
+
+    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         samples, rows, width = x.shape
         values = torch.empty_like(x, dtype=dtype)
         global_scale = x.new_empty(samples, dtype=torch.float32)
@@ -49,6 +57,7 @@ class CpuKernel(Kernel):
             x.dtype == torch.bfloat16,
             values.data_ptr(),
             dtype == torch.bfloat16,
+            None if amax is None else amax.data_ptr(),
             global_scale.data_ptr(),
             samples,
             rows * width,

@@ -87,40 +87,51 @@ void quantize_tile(const In* __restrict x, Out* __restrict out, int blocks, floa
   }
 }
 
-template <typename In, typename Out>
-float quantize_sample(const In* x, Out* out, int64_t size, int threads) {
-  const int64_t tiles = (size + kTile - 1) / kTile;
-  auto length = [&](int64_t tile) { return tile + 1 < tiles ? kTile : int(size - tile * kTile); };
+inline int64_t tiles_in(int64_t size) { return (size + kTile - 1) / kTile; }
+inline int tile_length(int64_t size, int64_t t) {
+  return size - t * kTile < kTile ? int(size - t * kTile) : kTile;
+}
+
+template <typename In>
+float sample_amax(const In* x, int64_t size, int threads) {
   int32_t amax = 0;
-  auto encode_scale = [&] {
-    float scale = 2688.0f / as_float(round_to_bf16(amax));
-    return scale < 0x1p116f ? scale : 0x1p116f;
-  };
-#pragma omp parallel num_threads(threads) if (size >= kParallelFrom)
-  {
-#pragma omp for schedule(static) reduction(max : amax)
-    for (int64_t t = 0; t < tiles; ++t) amax = imax(amax, finite_max(x + t * kTile, length(t)));
-    const float encode = encode_scale();
-#pragma omp for schedule(static) nowait
-    for (int64_t t = 0; t < tiles; ++t)
-      quantize_tile(x + t * kTile, out + t * kTile, length(t) / kBlock, encode);
-  }
-  return 1.0f / encode_scale();
+#pragma omp parallel for schedule(static) reduction(max : amax) num_threads(threads) \
+    if (size >= kParallelFrom)
+  for (int64_t t = 0; t < tiles_in(size); ++t)
+    amax = imax(amax, finite_max(x + t * kTile, tile_length(size, t)));
+  return as_float(round_to_bf16(amax));
 }
 
 template <typename In, typename Out>
-void quantize(const void* x, void* out, float* decode, int64_t samples, int64_t size, int threads) {
-  for (int64_t s = 0; s < samples; ++s)
-    decode[s] = quantize_sample(static_cast<const In*>(x) + s * size,
-                                static_cast<Out*>(out) + s * size, size, threads);
+void quantize(const void* xs, void* outs, const float* amax, float* decode, int64_t samples,
+              int64_t size, int threads) {
+  for (int64_t s = 0; s < samples; ++s) {
+    const In* x = static_cast<const In*>(xs) + s * size;
+    Out* out = static_cast<Out*>(outs) + s * size;
+    const float scale = 2688.0f / (amax ? amax[s] : sample_amax(x, size, threads));
+    const float encode = scale < 0x1p116f ? scale : 0x1p116f;
+#pragma omp parallel for schedule(static) num_threads(threads) if (size >= kParallelFrom)
+    for (int64_t t = 0; t < tiles_in(size); ++t)
+      quantize_tile(x + t * kTile, out + t * kTile, tile_length(size, t) / kBlock, encode);
+    decode[s] = 1.0f / encode;
+  }
 }
 
 }  // namespace
 
-// x, out: [samples, size], each fp32 or bf16; decode: [samples].
+// x: [samples, size], fp32 or bf16; amax: [samples].
+extern "C" void nvfp4_amax(const void* x, bool x_is_bf16, float* amax, int64_t samples,
+                           int64_t size, int threads) {
+  for (int64_t s = 0; s < samples; ++s)
+    amax[s] = x_is_bf16 ? sample_amax(static_cast<const bf16*>(x) + s * size, size, threads)
+                        : sample_amax(static_cast<const float*>(x) + s * size, size, threads);
+}
+
+// x, out: [samples, size], each fp32 or bf16; amax (or null, for that of x), decode: [samples].
 extern "C" void nvfp4_operand(const void* x, bool x_is_bf16, void* out, bool out_is_bf16,
-                              float* decode, int64_t samples, int64_t size, int threads) {
+                              const float* amax, float* decode, int64_t samples, int64_t size,
+                              int threads) {
   auto run = x_is_bf16 ? (out_is_bf16 ? quantize<bf16, bf16> : quantize<bf16, float>)
                        : (out_is_bf16 ? quantize<float, bf16> : quantize<float, float>);
-  run(x, out, decode, samples, size, threads);
+  run(x, out, amax, decode, samples, size, threads);
 }

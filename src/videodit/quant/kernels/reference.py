@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from videodit.quant.nvfp4 import Operand, reference_operand
+from videodit.quant.nvfp4 import Operand, reference_amax, reference_operand
 
 
 class Kernel:
@@ -16,9 +16,13 @@ class Kernel:
         """bf16 and fp32 both hold an operand exactly, so this affects only speed."""
         return torch.float32
 
-    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+    def amax(self, x: Tensor) -> Tensor:
         """x: [samples, rows, K], contiguous fp32 or bf16, with K a multiple of 16."""
-        return reference_operand(x, dtype)
+        return reference_amax(x)
+
+    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+        """x: as above. amax: fp32 [samples], in place of that of `x` itself."""
+        return reference_operand(x, dtype, amax)
 
     def matmul(
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype

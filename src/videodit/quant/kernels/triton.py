@@ -127,18 +127,19 @@ class TritonKernel(Kernel):
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16
 
-    def operand(self, x: Tensor, dtype: torch.dtype) -> Operand:
+    def amax(self, x: Tensor) -> Tensor:
+        with torch.cuda.device_of(x):
+            return _partial_amax(x).view(len(x), -1).amax(dim=1)
+
+    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         samples, rows, width = x.shape
         size = rows * width
-        parts = min(-(-size // AMAX_TILE), AMAX_PARTS)
         tiles = -(-size // (TILE_BLOCKS * BLOCK))
         values = torch.empty_like(x, dtype=dtype)
-        partial = x.new_empty(samples * parts, dtype=torch.float32)
         global_scale = x.new_empty(samples, dtype=torch.float32)
         with torch.cuda.device_of(x):
-            amax_kernel[(samples * parts,)](
-                x, partial, size, parts, AMAX_TILE, num_warps=8, **OPTIONS
-            )
+            partial = _partial_amax(x) if amax is None else amax
+            parts = len(partial) // samples
             operand_kernel[(samples * tiles,)](
                 x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS, **OPTIONS
             )
@@ -149,6 +150,17 @@ class TritonKernel(Kernel):
     ) -> Tensor:
         sums = torch.mm(x.values.flatten(0, 1), weight.values[0].T, out_dtype=torch.float32)
         return rescale(sums, x.global_scale, weight.global_scale, bias, dtype)
+
+
+def _partial_amax(x: Tensor) -> Tensor:
+    """[samples * parts]: the largest of a sample's parts is its amax."""
+    samples, rows, width = x.shape
+    parts = min(-(-rows * width // AMAX_TILE), AMAX_PARTS)
+    partial = x.new_empty(samples * parts, dtype=torch.float32)
+    amax_kernel[(samples * parts,)](
+        x, partial, rows * width, parts, AMAX_TILE, num_warps=8, **OPTIONS
+    )
+    return partial
 
 
 def rescale(

@@ -1,18 +1,47 @@
 """The export at the end of a run."""
 
-from videodit.core.storage import atomic
-from videodit.export.diffusers import write_model
+from collections import defaultdict, deque
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from videodit.cluster.world import World
+from videodit.core.pieces import Piece, join
+from videodit.runs.export import write_export
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
-from videodit.training.record import EXPORT_FORMAT
-from videodit.training.run_folder import EXPORT_RECORD
 
 
 class DiffusersExport(RunCallback):
-    """The student's fp32 master weights, which load as an ordinary diffusers model."""
+    """The student's fp32 weights, or their average, which load as an ordinary diffusers model."""
 
     def after_training(self, module: VideoModule) -> None:
-        with atomic(module.launch.folder.export) as folder:
-            for expert, model in module.student.named_children():
-                write_model(folder / expert, model, module.plan.gather(model))
-            module.record().save(folder / EXPORT_RECORD, EXPORT_FORMAT)
+        launch, record = module.launch, module.record()
+        weights = {e: _gathered(module.served_pieces(e), launch.world) for e in record.models}
+
+        def write() -> None:
+            try:
+                if launch.world.is_first:
+                    launch.folder.check_lock()
+                    write_export(
+                        launch.folder.export,
+                        record,
+                        weights.__getitem__,
+                        lambda expert: module.student.prepared[expert].state_dict().items(),
+                    )
+            finally:  # the other ranks only send, and a failed write must not leave them waiting
+                for tensors in weights.values():
+                    deque(tensors, maxlen=0)
+
+        launch.world.on_all(write)
+
+
+def _gathered(pieces: list[Piece], world: World) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors on the first rank, one at a time. Every rank must run it to its end."""
+    own: dict[str, list[Piece]] = defaultdict(list)
+    for piece in pieces:
+        own[piece.region.name].append(piece)
+    for name in sorted(set().union(*world.share(set(own)))):
+        # A view would be pickled with all of the buffer behind it.
+        copies = [Piece(region, values.to("cpu", copy=True)) for region, values in own[name]]
+        yield from join(piece.stored() for share in world.collect(copies) for piece in share)

@@ -42,27 +42,32 @@ class Metrics(RunCallback):
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
-        log = module.config.log
-        if not (module.due(log.every) or (log.every and module.step == 1)):
+        log, launch = module.config.log, module.launch
+        if not (module.due(log.every) or (log.every and (module.step == 1 or module.bad_steps))):
             return
-        module.launch.compute.synchronize()
+        launch.compute.synchronize()
         seconds = time.perf_counter() - self._started
+        own = (
+            [name for batch in batches for name in batch.names],
+            self._started - self._stopwatch.idle_since,
+            _peak_bytes(launch.compute.device),
+        )
+        names, waits, peaks = zip(*launch.world.share(own), strict=True)
+        flops = sum(len(b.slots) * self._flops[b.shape] for b in batches) / launch.mesh.sample.size
         row = metrics | {
             "perf/step_time": seconds,
-            "perf/data_wait": self._started - self._stopwatch.idle_since,
-            "perf/tflops": sum(len(b.slots) * self._flops[b.shape] for b in batches)
-            / seconds
-            / 1e12,
-            "perf/peak_memory": _peak_bytes(module.launch.compute.device) / 2**30,
+            "perf/data_wait": max(waits),
+            "perf/tflops": flops / seconds / 1e12,
+            "perf/peak_memory": max(peaks) / 2**30,
         }
         read = self._stream.samples_read(module.step)
-        row["data/epoch"] = sum(read) / module.launch.samples
+        row["data/epoch"] = sum(read) / launch.samples
         for number, source in enumerate(self._stream.sources if len(read) > 1 else ()):
             row[f"data/share/{number}"] = read[number] / sum(read)
             row[f"data/epoch/{number}"] = read[number] / len(source)
         if log.sample_keys:
-            row["data/keys"] = [name for batch in batches for name in batch.names]
-        module.launch.journal.log(module.step, row)
+            row["data/keys"] = [name for each in names[:: launch.mesh.sample.size] for name in each]
+        launch.journal.log(module.step, row)
 
 
 def _peak_bytes(device: torch.device) -> int:

@@ -21,7 +21,7 @@ class Progress(RunCallback):
     def before_training(self, module: VideoModule) -> None:
         self._first_step = module.step
         self._started = self._printed = time.monotonic()
-        if console.is_terminal:
+        if console.is_terminal and not console.quiet:
             steps = module.config.trainer.max_steps
             status = progress.TextColumn("{task.description}", markup=False)
             self._bar = progress.Progress(

@@ -1,0 +1,102 @@
+#!/usr/bin/env bash
+# Submit a training run to Slurm. The same command resumes it.
+#
+#   slurm/launch.sh [--dry-run] NODES [OVERRIDES...]
+#   PARTITION=gpu NUM_GPUS=8 slurm/launch.sh 2 strategy=hsdp precision=nvfp4_qat data.train=clips/
+#
+# --dry-run, or DRY_RUN=1, prints the batch script and submits nothing. From the environment:
+#
+#   NUM_GPUS        GPUs on each node (8); 0 trains on the CPU
+#   TASKS_PER_NODE  ranks on each node (NUM_GPUS, or 1 on the CPU)
+#   CPUS_PER_TASK   cores for each rank and its data workers (8)
+#   PARTITION, ACCOUNT, QOS, TIME, MEM, EXCLUDE   as sbatch takes them (the cluster's defaults)
+#   GRACE           seconds before the time limit at which the run saves and requeues (300)
+#   JOB_NAME        (videodit)
+#   LOG_DIR         (runs/slurm)
+#   PYTHON          (the checkout's .venv, or else python3)
+set -euo pipefail
+
+fail() {
+  echo "error: $1" >&2
+  exit 2
+}
+
+# One line of the script's header, if the value is set.
+directive() {
+  [[ $2 != *[$'\n\r"\\']* ]] || fail "the value for --$1 holds a quote, a backslash or a line break"
+  if [[ $2 =~ ^[][A-Za-z0-9_.,:/@%+-]+$ ]]; then
+    echo "#SBATCH --$1=$2"
+  elif [[ -n $2 ]]; then
+    echo "#SBATCH --$1=\"$2\""
+  fi
+}
+
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+dry_run=${DRY_RUN:-0}
+words=()
+for word in "$@"; do
+  case $word in
+    --dry-run) dry_run=1 ;;
+    -h | --help) sed -n '2,/^set/s/^# \?//p' "${BASH_SOURCE[0]}" && exit ;;
+    *) words+=("$word") ;;
+  esac
+done
+nodes=${words[0]:-}
+[[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "give the number of nodes first: $0 2 strategy=fsdp"
+
+NUM_GPUS=${NUM_GPUS:-8}
+[[ $NUM_GPUS =~ ^(0|[1-9][0-9]*)$ ]] || fail "NUM_GPUS=$NUM_GPUS should be a whole number"
+: "${TASKS_PER_NODE:=$((NUM_GPUS ? NUM_GPUS : 1))}" "${CPUS_PER_TASK:=8}" "${GRACE:=300}"
+for name in TASKS_PER_NODE CPUS_PER_TASK GRACE; do
+  [[ ${!name} =~ ^[1-9][0-9]*$ ]] || fail "$name=${!name} should be a positive whole number"
+done
+if [[ -z ${PYTHON:-} ]]; then
+  PYTHON=$([[ -x $here/../.venv/bin/python ]] && echo "${here%/*}/.venv/bin/python" || echo python3)
+fi
+logs=${LOG_DIR:-runs/slurm}
+
+# The user's overrides come last, and so win.
+overrides=("trainer.num_nodes=$nodes" "trainer.devices=$TASKS_PER_NODE")
+((NUM_GPUS)) || overrides+=(trainer.accelerator=cpu)
+strategy=$((nodes * TASKS_PER_NODE > 1))
+for word in "${words[@]}"; do
+  experiment=$here/../configs/hydra/experiment/${word#experiment=}.yaml
+  if [[ $word == strategy=* ]] || grep -qs '/strategy:' "$experiment"; then strategy=0; fi
+done
+((strategy == 0)) || overrides+=(strategy=fsdp)
+overrides+=("${words[@]:1}")
+
+script=$(
+  set -e
+  echo '#!/usr/bin/env bash'
+  directive job-name "${JOB_NAME:-videodit}"
+  directive nodes "$nodes"
+  directive ntasks-per-node "$TASKS_PER_NODE"
+  ((NUM_GPUS == 0)) || directive gres "gpu:$NUM_GPUS"
+  directive cpus-per-task "$CPUS_PER_TASK"
+  directive partition "${PARTITION:-}"
+  directive account "${ACCOUNT:-}"
+  directive qos "${QOS:-}"
+  directive time "${TIME:-}"
+  directive mem "${MEM:-}"
+  directive exclude "${EXCLUDE:-}"
+  directive output "$logs/%j.log"
+  directive signal "USR1@$GRACE"
+  grep -E '^#SBATCH --(requeue|open-mode)' "$here/train.sbatch"
+  echo
+  printf 'PYTHON=%q\n' "$PYTHON"
+  printf 'set --'
+  printf ' %q' "${overrides[@]}"
+  printf '\n\n'
+  sed -n '/^set -/,$p' "$here/train.sbatch"
+)
+
+if [[ $dry_run != 0 ]]; then
+  printf '%s\n' "$script"
+  exit
+fi
+command -v sbatch >/dev/null || fail "there is no sbatch here: run this on a login node"
+# A mistake is found now, and not after hours in the queue.
+"$PYTHON" -m videodit train "${overrides[@]}" --cfg job >/dev/null
+mkdir -p -- "$logs"
+printf '%s\n' "$script" | sbatch

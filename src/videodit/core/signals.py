@@ -1,0 +1,90 @@
+"""Signals that ask a run to stop. A handler only notes them: saving inside one can deadlock."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from signal import Signals
+
+ENDING = (Signals.SIGTERM, Signals.SIGINT)
+REQUEUEING = (Signals.SIGUSR1, Signals.SIGUSR2)  # the second is submitit's
+ALL = (*ENDING, *REQUEUEING)
+
+_received: set[Signals] = set()
+_repeats_abort = True
+
+
+class Stopped(SystemExit):
+    """A signal ended a run that is not finished. The status is 0 only if its job was requeued."""
+
+    def __init__(self, cause: Signals, requeued: bool = False) -> None:
+        super().__init__(cause, requeued)
+        self.cause, self.code = cause, 0 if requeued else 128 + cause
+
+
+@contextmanager
+def catching(signals: Iterable[Signals]) -> Iterator[None]:
+    """Note these signals instead of dying of them. It nests, and only the main thread can do it."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {number: signal.signal(number, _note) for number in signals}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if handler is not _note:
+                _received.discard(number)
+
+
+@contextmanager
+def held_back() -> Iterator[None]:
+    """Processes started in here keep their signals pending until they call `let_through`."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ALL)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def let_through() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ALL)
+
+
+def received() -> set[Signals]:
+    return set(_received)
+
+
+def strongest(signals: Iterable[Signals]) -> Signals | None:
+    """Ending outranks requeueing, so that a cancelled job stays cancelled."""
+    return min(signals, key=ALL.index, default=None)
+
+
+def ignore_repeats() -> None:
+    """For a process that gets each Ctrl-C twice, from the terminal and from its parent."""
+    global _repeats_abort
+    _repeats_abort = False
+
+
+def obey_only_parent() -> None:
+    """For a data worker. Slurm signals every process, and a dead worker would fail the save."""
+    parent = os.getppid()
+
+    def wait() -> None:
+        while (info := signal.sigwaitinfo(ALL)).si_pid != parent or info.si_signo != signal.SIGTERM:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, ALL)
+    if hasattr(signal, "sigwaitinfo"):
+        threading.Thread(target=wait, daemon=True).start()
+    else:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _note(number: int, frame: object) -> None:
+    if number == signal.SIGINT and number in _received and _repeats_abort:
+        raise KeyboardInterrupt
+    _received.add(Signals(number))

@@ -1,0 +1,39 @@
+"""An exponential moving average of a model's weights, sharded as they are."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from videodit.core.pieces import Piece
+from videodit.parallel.holdings import Holding, local
+
+
+class Average:
+    def __init__(self, holdings: Mapping[str, Sequence[Holding]], decay: float) -> None:
+        """`holdings` are by expert. The average starts at the weights as they are now."""
+        self._holdings, self._decay = holdings, decay
+        self._values = {h: local(h.tensor).clone() for own in holdings.values() for h in own}
+
+    def update(self) -> None:
+        weights = [local(holding.tensor) for holding in self._values]
+        torch._foreach_lerp_(list(self._values.values()), weights, 1 - self._decay)
+
+    def pieces(self, expert: str, *, only_owned: bool) -> list[Piece]:
+        holdings = (h for h in self._holdings[expert] if h.owned or not only_owned)
+        return [piece for h in holdings for piece in h.pieces(self._values[h])]
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for holding, value in self._values.items():
+            weight = local(holding.tensor)
+            before = weight.clone()
+            weight.copy_(value)
+            value.copy_(before)

@@ -1,0 +1,207 @@
+"""DeepSpeed's ZeRO stages 2 and 3.
+
+The engine runs in fp32 under the denoiser's own autocast. Its bf16 mode would round the timesteps,
+the RoPE tables and the master weights' starting values.
+"""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, ClassVar, Literal, Self, TypeVar
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from videodit.core.device import Compute
+from videodit.core.errors import UserError
+from videodit.core.imports import quiet_import, require
+from videodit.core.pieces import Region
+from videodit.parallel.holdings import Holding
+from videodit.parallel.learner import Learner, Through, Update
+from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.parallel.plan import DistributedPlan, MakeOptimizer, allocate
+
+T = TypeVar("T")
+
+
+class DeepSpeed(DistributedPlan):
+    label: ClassVar[str] = "deepspeed"
+
+    stage: Literal[2, 3]
+    offload: Literal["none", "optimizer", "all"]
+    bucket_size: PositiveInt
+
+    @model_validator(mode="after")
+    def _offload_fits_stage(self) -> Self:
+        if self.offload == "all" and self.stage == 2:
+            raise ValueError(
+                "strategy.offload=all moves sharded weights, and stage 2 has none: use "
+                "strategy.stage=3, or strategy.offload=optimizer"
+            )
+        return self
+
+    def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
+        return MeshShape(shard=devices * num_nodes)
+
+    def check(self, compute: Compute, *, trained_roles: int, experts: int) -> None:
+        require("deepspeed", extra="deepspeed", needed_for="strategy=deepspeed")
+        if trained_roles > 1 or experts > 1:
+            raise UserError(
+                "strategy=deepspeed steps all weights as one buffer, so it cannot train several "
+                "roles or experts in turn: use strategy=fsdp"
+            )
+
+    def describe(self, shape: MeshShape) -> str:
+        offload = "" if self.offload == "none" else f", offloading {self.offload} to the host"
+        return f"{self.label}: ZeRO stage {self.stage}, {shape}{offload}"
+
+    def distribute(
+        self, model: nn.Module, blocks: Sequence[nn.Module], compute: Compute, mesh: Mesh
+    ) -> None:
+        deepspeed = _start(compute.device, mesh.world.local_rank)
+        # A frozen role gets no engine, and so nothing that would gather its weights.
+        if self.stage == 2 or not any(p.requires_grad for p in model.parameters()):
+            allocate(model, compute.device)
+            return
+        # A block is gathered as a whole, since attention reads norms' weights without calling them.
+        deepspeed.utils.set_z3_leaf_modules(model, list({type(block) for block in blocks}))
+        for unit in (*blocks, model):
+            allocate(unit, compute.device)
+            deepspeed.zero.Init(unit, config_dict_or_path=self._config(1), dtype=torch.float32)
+
+    def holdings(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
+        holdings = super().holdings(model, mesh)
+        return [
+            Holding(p.ds_tensor, _partition(region.name, p, mesh.world.rank), owned=True)
+            if hasattr(p := holding.tensor, "ds_tensor")
+            else holding
+            for holding in holdings
+            for region, _ in holding.regions
+        ]
+
+    def learner(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
+    ) -> Learner:
+        import deepspeed
+
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        optimizer = make_optimizer([{"params": list(named.values())}])
+        handover = _Handover(optimizer)
+        engine, zero, *_ = deepspeed.initialize(
+            model=Through(model), optimizer=handover, config=self._config(micro_batches)
+        )
+        regions: list[tuple[Region, int]] = []
+        if self.stage == 2:
+            (flat,) = zero.single_partition_of_fp32_groups
+            for name, parameter in named.items():
+                regions += _fragment(name, parameter)
+        else:
+            (flat,) = zero.fp32_partitioned_groups_flat
+            for name, parameter in named.items():
+                start = zero.grad_position[zero.get_param_id(parameter)][1]
+                regions += _partition(name, parameter, mesh.world.rank, start)
+        return _Zero(optimizer, Holding(flat, regions, owned=True), mesh, engine, handover)
+
+    def _config(self, micro_batches: int) -> dict[str, Any]:
+        zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": self.bucket_size}
+        if self.stage == 2:
+            zero["allgather_bucket_size"] = self.bucket_size + self.bucket_size % 2
+        else:
+            zero["stage3_prefetch_bucket_size"] = self.bucket_size
+            zero["stage3_param_persistence_threshold"] = 0  # a gathered copy could go stale
+            zero["sub_group_size"] = 2**62  # one call of the optimizer, so one norm to clip by
+        host = {"device": "cpu", "pin_memory": torch.cuda.is_initialized()}
+        if self.offload != "none":
+            zero["offload_optimizer"] = host
+        if self.offload == "all":
+            zero["offload_param"] = host
+        return {
+            "train_micro_batch_size_per_gpu": 1,  # only its own statistics use this
+            "gradient_accumulation_steps": micro_batches,
+            "gradient_clipping": 0.0,
+            "zero_optimization": zero,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+
+class _Handover(Optimizer):
+    """What DeepSpeed steps. It has the flat gradient ready only then, so that is when we clip."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.state = optimizer.state
+        self.on_step: Callable[[], None] = lambda: None
+
+    def step(self, closure: Any = None) -> Any:
+        self.on_step()
+
+
+class _Zero(Learner):
+    def __init__(
+        self, optimizer: Optimizer, flat: Holding, mesh: Mesh, engine: Any, handover: _Handover
+    ) -> None:
+        super().__init__(optimizer, [flat], mesh)
+        self._engine, self._handover = engine, handover
+
+    def run(self, forward: Callable[[], T]) -> T:
+        return self._engine(forward)
+
+    def update(self, loss: Tensor, max_norm: float, step: Callable[[], Any]) -> Update:
+        updates: list[Update] = []
+        self._handover.on_step = lambda: updates.append(self._clip_and_step(loss, max_norm, step))
+        self._engine.step()
+        if updates:
+            return updates[0]
+        # DeepSpeed has found the gradient not finite, and skipped the step on all ranks.
+        losses = self.mesh.world.share(loss.item())
+        return Update(sum(losses) / len(losses), math.inf, math.inf)
+
+    def weights_changed(self) -> None:
+        self._engine.empty_partition_cache()
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not last:
+            self._engine.step()  # only counts the micro-batch
+
+
+@cache
+def _start(device: torch.device, local_rank: int) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    os.environ["LOCAL_RANK"] = str(local_rank if device.index is None else device.index)
+    with quiet_import():
+        import deepspeed
+
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # its own calls
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On the CPU it would compile a shared-memory all-reduce, which takes minutes.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(torch.distributed.get_backend())
+    return deepspeed
+
+
+def _partition(name: str, parameter: Any, rank: int, offset: int = 0) -> list[tuple[Region, int]]:
+    """Stage 3 cuts every flattened parameter into equal parts."""
+    size = parameter.ds_tensor.ds_numel
+    return _in_turn(
+        Region.stretch(name, parameter.ds_shape, rank * size, (rank + 1) * size), offset
+    )
+
+
+def _fragment(name: str, parameter: Any) -> list[tuple[Region, int]]:
+    """Stage 2 cuts one buffer of all parameters, so a rank has all, part or none of each."""
+    if (mapping := parameter._hp_mapping) is None:
+        return _in_turn(Region.stretch(name, parameter.shape, 0, 0), 0)
+    own = mapping.lp_fragment_address
+    regions = Region.stretch(name, parameter.shape, own.start, own.start + own.numel)
+    return _in_turn(regions, mapping.hp_fragment_address.start)
+
+
+def _in_turn(regions: list[Region], offset: int) -> list[tuple[Region, int]]:
+    return [(r, offset + sum(before.size for before in regions[:n])) for n, r in enumerate(regions)]

@@ -1,0 +1,86 @@
+"""The one mesh of ranks that every kind of parallelism shares."""
+
+import math
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.distributed as dist
+
+from videodit.cluster.world import World
+from videodit.core.errors import UserError
+from videodit.parallel.collectives import Group
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    """From the outermost axis in. The last ones talk most, and so fall inside a node."""
+
+    replicate: int = 1
+    shard: int = 1
+    ring: int = 1
+    ulysses: int = 1
+    tensor: int = 1
+
+    @classmethod
+    def fit(cls, ranks: int, **sizes: int) -> "MeshShape":
+        """One size may be -1, which takes the ranks that the others leave."""
+        free = [axis for axis, size in sizes.items() if size == -1]
+        if len(free) > 1:
+            keys = " and ".join(f"strategy.{axis}" for axis in free)
+            raise UserError(f"{keys} are each -1: only one size can be left open")
+        fixed = math.prod(size for size in sizes.values() if size != -1)
+        if ranks % fixed or (not free and fixed != ranks):
+            keys = " x ".join(f"strategy.{axis}={n}" for axis, n in sizes.items() if n > 1)
+            raise UserError(
+                f"{keys or 'the mesh'} takes {'a multiple of ' if free else ''}{fixed} ranks, and "
+                f"the run has {ranks}: change the sizes, trainer.devices or trainer.num_nodes"
+            )
+        return cls(**sizes | dict.fromkeys(free, ranks // fixed))
+
+    @property
+    def data(self) -> int:
+        """How many groups of ranks take samples of their own."""
+        return self.replicate * self.shard
+
+    @property
+    def context(self) -> int:
+        """How many ranks split a sample's tokens."""
+        return self.ring * self.ulysses
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {n}" for axis, n in asdict(self).items() if n > 1) or "one rank"
+
+
+class Mesh:
+    """This rank's groups. Every rank must construct it at the same point."""
+
+    def __init__(self, shape: MeshShape | None = None, world: World | None = None) -> None:
+        self.shape, self.world = shape or MeshShape(), world or World()
+        self._groups: dict[tuple[tuple[int, ...], ...], Group] = {}
+        self.ring = self._group("ring")
+        self.ulysses = self._group("ulysses")
+        self.context = self._group("ring", "ulysses")
+        self.tensor = self._group("tensor")
+        self.sample = self._group("ring", "ulysses", "tensor")
+        """The ranks that work on the same samples."""
+        self.same_weights = self._group("replicate", "shard", "ring", "ulysses")
+        """The ranks that compute with the same part of each weight, and average its gradient."""
+        self.data_rank = self.world.rank // self.sample.size
+
+    def slots(self, global_batch_size: int) -> range:
+        """This rank's places in the global batch."""
+        each = global_batch_size // self.shape.data
+        return range(self.data_rank * each, (self.data_rank + 1) * each)
+
+    def _group(self, *axes: str) -> Group:
+        sizes = asdict(self.shape)
+        size = math.prod(sizes[axis] for axis in axes)
+        if size == 1:
+            return Group()
+        inner = [list(sizes).index(axis) for axis in axes]
+        ranks = torch.arange(self.world.size).view(*sizes.values())
+        rows = ranks.movedim(inner, list(range(-len(inner), 0))).reshape(-1, size).tolist()
+        if (key := tuple(map(tuple, rows))) not in self._groups:
+            own, _ = dist.new_subgroups_by_enumeration(rows)
+            self._groups[key] = Group(size, dist.get_rank(own), own)
+        return self._groups[key]

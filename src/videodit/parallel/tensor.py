@@ -1,0 +1,74 @@
+"""Tensor parallelism: each rank of a group holds a part of a layer's weight.
+
+The parts are plain tensors, so a quantizer sees them as it would a whole weight, and FSDP can
+shard them further. A family applies these to its model while that is on the meta device.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from videodit.core.pieces import Region
+from videodit.parallel.collectives import Group
+from videodit.quant.linear import GemmLinear
+
+_REGIONS = "tensor_parallel_regions"
+
+
+def split_outputs(layer: nn.Linear, group: Group) -> None:
+    """Each rank computes some of the outputs. The input must have passed `group.fan_out`."""
+    for name, _ in list(layer.named_parameters(recurse=False)):
+        _split(layer, name, 0, group)
+    layer.out_features //= group.size
+    if isinstance(layer, GemmLinear):
+        layer.weight_max = group.max
+
+
+def split_inputs(layer: nn.Linear, group: Group) -> None:
+    """Each rank has some of the inputs, and all get the whole output."""
+    _split(layer, "weight", 1, group)
+    layer.in_features //= group.size
+    layer.forward = partial(_sum_of_products, layer, group)  # type: ignore[method-assign]
+    if isinstance(layer, GemmLinear):
+        layer.weight_max = group.max
+
+
+def split_norm(norm: nn.RMSNorm, group: Group) -> None:
+    """For use with `rms_norm` below."""
+    _split(norm, "weight", 0, group)
+
+
+def rms_norm(x: Tensor, norm: nn.RMSNorm, group: Group) -> Tensor:
+    """Over the features of all the group's ranks: a local norm would be wrong, with no error."""
+    if group.size == 1:
+        # Given a bf16 input and an fp32 master weight, `rms_norm` warns and takes a slow path.
+        return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
+    squares = group.fan_out(group.sum_parts(x.float().square().sum(dim=-1, keepdim=True)))
+    eps = torch.finfo(x.dtype).eps if norm.eps is None else norm.eps
+    scale = (squares / norm.normalized_shape[-1] + eps).rsqrt()
+    return (x * scale * norm.weight.to(x.dtype)).to(x.dtype)
+
+
+def own_region(module: nn.Module, name: str) -> Region | None:
+    """Which part of the whole parameter this rank has, if it is split."""
+    return getattr(module, _REGIONS, {}).get(name)
+
+
+def _split(module: nn.Module, name: str, axis: int, group: Group) -> None:
+    whole = module.get_parameter(name)
+    size = whole.shape[axis] // group.size
+    own = range(group.rank * size, (group.rank + 1) * size)
+    region = Region.whole(name, whole.shape)
+    region = replace(region, columns=own) if axis else replace(region, rows=own)
+    vars(module).setdefault(_REGIONS, {})[name] = region
+    part = whole.detach().narrow(axis, own.start, size).clone(memory_format=torch.contiguous_format)
+    setattr(module, name, nn.Parameter(part, whole.requires_grad))
+
+
+def _sum_of_products(layer: nn.Linear, group: Group, x: Tensor) -> Tensor:
+    part = layer.product(x, None) if isinstance(layer, GemmLinear) else F.linear(x, layer.weight)
+    total = group.sum_parts(part)
+    return total if layer.bias is None else total + layer.bias.to(total.dtype)

@@ -1,0 +1,101 @@
+"""A run's folder: what it holds, and how that gets to an object store."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from videodit.core.console import warn
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.core.storage import cache_dir, write_text
+from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
+from videodit.runs.lock import lock
+from videodit.runs.record import IN_CHECKPOINT
+from videodit.runs.store import ObjectStore, Store
+
+CONFIG, METRICS = "config.yaml", "metrics.jsonl"
+_HEADER = "# The resolved config of this run, written by videodit.\n"
+
+
+class RunFolder:
+    """Only the first rank changes it, apart from each rank's share of a checkpoint."""
+
+    def __init__(self, location: Path | str) -> None:
+        self.store = Store.at(location)
+        self.export, self.checkpoints = (
+            self.store / "export",
+            Checkpoints(self.store / "checkpoints"),
+        )
+        self.is_remote = isinstance(self.store, ObjectStore)
+        self.path = Path(location)
+        """Where small files are written. For a remote run it is a copy, which `sync` uploads."""
+        if self.is_remote:
+            self.path = cache_dir("runs") / digest_of(str(location)) / self.store.name
+        self.check_lock: Callable[[], None] = lambda: None
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+
+    def videos(self, step: int) -> Path:
+        return self.path / "videos" / step_name(step)
+
+    def newest_videos(self) -> list[Store]:
+        folders = list(step_folders(self.store / "videos").values())[-1:]
+        return [f / name for f in folders for name in f.names() if name.endswith(".mp4")]
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        with lock(self.store) as self.check_lock:
+            yield
+
+    def refuse_foreign_files(self) -> None:
+        if not (self.store.read(CONFIG) or b"").startswith(_HEADER.encode()):
+            for name in sorted({CONFIG, METRICS, "export", "videos"} & set(self.store.names())):
+                raise UserError(
+                    f"{self.store / name} is not from a videodit run: set another run.dir"
+                )
+
+    def set_aside(self, from_step: int) -> None:
+        """Make room for training these steps again, and lose nothing."""
+        later = [f for n, f in step_folders(self.checkpoints.folder).items() if n >= from_step]
+        if folders := [*later, *([self.export] if self.export.names() else [])]:
+            replaced = self.store / "replaced"
+            aside = replaced / str(
+                1 + max(map(int, filter(str.isdecimal, replaced.names())), default=0)
+            )
+            aside.write(METRICS, self.store.read(METRICS) or b"")
+            for folder in folders:
+                folder.move(aside / folder.name)
+            warn(f"what the run had saved from step {from_step} on is now in {aside}")
+
+    def begin(self, config_yaml: str, step: int) -> None:
+        """Forget what a killed launch wrote after `step`, which is about to be done again."""
+        videos = self.store / "videos"
+        if self.is_remote:
+            self._download()
+        write_text(self.path / CONFIG, _HEADER + config_yaml)
+        self.store.remove_unfinished()
+        self.checkpoints.folder.remove_unfinished(IN_CHECKPOINT)
+        videos.remove_unfinished()
+        for later, folder in step_folders(videos).items():
+            if later > step or step == 0:
+                folder.delete()
+
+    def sync(self) -> None:
+        if not self.is_remote:
+            return
+        self.check_lock()
+        for path in sorted(self.path.rglob("*")):
+            with suppress(FileNotFoundError):  # a logger's own threads write here too
+                if path.is_file() and not path.is_symlink():
+                    status = path.stat()
+                    if self._uploaded.get(path) != (stamp := (status.st_size, status.st_mtime_ns)):
+                        self.store.write(path.relative_to(self.path).as_posix(), path.read_bytes())
+                        self._uploaded[path] = stamp
+
+    def _download(self) -> None:
+        """The files that a launch continues, such as the metrics and a logger's id."""
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.path.mkdir(parents=True)
+        for name in self.store.names():
+            if not name.startswith(".") and self.store.size(name) is not None:
+                (self.path / name).write_bytes(self.store.read(name) or b"")

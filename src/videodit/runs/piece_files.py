@@ -1,0 +1,82 @@
+"""Pieces of tensors in safetensors files, read by byte range so that a rank fetches only its own.
+
+A whole tensor is stored under its name. A part is stored as a matrix, and the file's metadata says
+where it belongs: `pieces` maps its key to the whole's name and shape, and its first row and column.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from videodit.core.errors import RunError
+from videodit.core.pieces import Piece, Region, Stored
+from videodit.core.tensor_files import save_tensors
+from videodit.runs.store import Store
+
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
+}  # fmt: skip
+
+
+def save_pieces(path: Path, pieces: Iterable[Piece]) -> None:
+    tensors, places = {}, {}
+    for region, values in (piece for piece in pieces if piece.region.size):
+        if region.is_whole:
+            tensors[region.name] = values.view(region.shape)
+        else:
+            corner = (region.rows.start, region.columns.start)
+            tensors[key := f"{region.name}@{corner[0]},{corner[1]}"] = values
+            places[key] = (region.name, region.shape, *corner)
+    save_tensors(path, tensors.items(), **({"pieces": json.dumps(places)} if places else {}))
+
+
+def open_pieces(store: Store, name: str) -> Iterator[Stored]:
+    if (found := _header(store, name)) is None:
+        raise RunError(f"{store}/{name} is missing or cut short: restore it")
+    header, start = found
+    places = json.loads(header.pop("__metadata__", {}).get("pieces", "{}"))
+    for key, entry in header.items():
+        region = Region.whole(key, entry["shape"])
+        if key in places:
+            (whole, shape, row, column), (height, width) = places[key], entry["shape"]
+            rows, columns = range(row, row + height), range(column, column + width)
+            region = Region(whole, tuple(shape), rows, columns)
+        offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
+        yield Stored(region, partial(_read_rows, store, name, offset, dtype, region))
+
+
+def is_whole(store: Store, name: str) -> bool:
+    return _header(store, name) is not None
+
+
+def _header(store: Store, name: str) -> tuple[dict[str, Any], int] | None:
+    """With the offset of the data. None unless the file has every byte that it promises."""
+    if (size := store.size(name) or 0) <= 8:
+        return None
+    if (start := 8 + int.from_bytes(store.read_range(name, 0, 8), "little")) > min(size, 10**8):
+        return None
+    try:
+        header = json.loads(store.read_range(name, 8, start))
+    except ValueError:
+        return None
+    ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
+    return (header, start) if start + max(ends, default=0) == size else None
+
+
+def _read_rows(
+    store: Store, name: str, offset: int, dtype: torch.dtype, region: Region, rows: slice
+) -> Tensor:
+    first, last, _ = rows.indices(len(region.rows))
+    shape = (last - first, len(region.columns))
+    if not math.prod(shape):
+        return torch.empty(shape, dtype=dtype)
+    row_bytes = shape[1] * dtype.itemsize
+    data = store.read_range(name, offset + first * row_bytes, offset + last * row_bytes)
+    return torch.frombuffer(data, dtype=dtype).view(shape)

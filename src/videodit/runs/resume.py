@@ -1,0 +1,151 @@
+"""Where a launch picks up, and whether its config may continue what is saved."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from videodit.cluster import slurm
+from videodit.config.identity import training_keys
+from videodit.config.specs import Config
+from videodit.core.errors import UserError
+from videodit.core.pieces import Stored
+from videodit.methods.method import STUDENT
+from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.folder import RunFolder
+from videodit.runs.piece_files import open_pieces
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.store import Store
+
+_LENGTH = "trainer.max_steps"
+
+
+@dataclass(frozen=True)
+class InitialWeights:
+    """What `init_from` names: a checkpoint, or else an export."""
+
+    source: Checkpoint | Store
+
+    @classmethod
+    def find(cls, location: str) -> "InitialWeights":
+        if checkpoint := Checkpoint.find(location):
+            return cls(checkpoint)
+        for folder in (Store.at(location), Store.at(location) / "export"):
+            if Record.load(folder, IN_EXPORT):
+                return cls(folder)
+        raise UserError(
+            f"init_from={location} is no run, checkpoint or export of videodit's: check the path, "
+            "or use model.pretrained for a diffusers pipeline"
+        )
+
+    def read(self, expert: str) -> Iterator[Stored]:
+        if isinstance(self.source, Checkpoint):
+            yield from self.source.read(f"{STUDENT}/{expert}")
+            return
+        for name in (self.source / expert).names():
+            if name.endswith(".safetensors"):
+                yield from open_pieces(self.source / expert, name)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    weights: InitialWeights | None = None
+    exported_step: int = 0
+    origin: str | None = None
+    redo_from: int | None = None
+    """After `resume=PATH`, the first step whose saved state no longer belongs to the run."""
+    global_batch_size: int | None = None
+    """The run's own, if the config leaves it to the number of devices."""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.record.step if self.checkpoint else 0
+
+
+def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -> Start:
+    """Refuses a folder whose contents this run would destroy, or continue wrongly."""
+    path = None if config.resume in ("auto", "never") else config.resume
+    newest = folder.checkpoints.newest(or_refuse=path is None)
+    exported = Record.load(folder.export, IN_EXPORT)
+    records = {str(folder.store): newest.record if newest else None, str(folder.export): exported}
+    saved = {place: record for place, record in records.items() if record}
+    if not saved:
+        folder.refuse_foreign_files()
+    elif config.resume == "never" and not slurm.was_requeued():
+        raise UserError(f"{folder.store} holds a run: use resume=auto, or set a new run.dir")
+
+    origin = next((record.origin for record in saved.values()), None)
+    start = Start(newest, exported_step=exported.step if exported else 0, origin=origin)
+    # A path is followed once. Otherwise every restart of the same command would go back to it.
+    if path and (path != origin or not (newest or start.exported_step == config.trainer.max_steps)):
+        chosen = _chosen(path)
+        saved[path] = chosen.record
+        start = replace(start, origin=path)
+        if chosen != newest or start.exported_step > chosen.record.step:
+            own = chosen.folder == folder.checkpoints.folder / chosen.folder.name
+            start = Start(chosen, origin=path, redo_from=chosen.record.step + own)
+
+    keys = training_keys(config)
+    if size := _kept_batch_size(config, next(iter(saved.values()), None)):
+        start, keys["data.global_batch_size"] = replace(start, global_batch_size=size), size
+    for place, record in saved.items():
+        _check_same_run(place, record, keys, data_fingerprint)
+    if start.step < start.exported_step < config.trainer.max_steps:
+        raise UserError(
+            f"{folder.export} is from step {start.exported_step}, which has no checkpoint: set "
+            f"another run.dir, or move it away to train on from step {start.step}"
+        )
+    if config.init_from and not start.checkpoint and not start.exported_step:
+        start = replace(start, weights=InitialWeights.find(config.init_from))
+    return start
+
+
+def _chosen(path: str) -> Checkpoint:
+    if checkpoint := Checkpoint.find(path):
+        return checkpoint
+    raise UserError(
+        f"resume={path} is no checkpoint, and no run that has one: give a folder such as "
+        "RUN/checkpoints/step-000500, or auto"
+    )
+
+
+def _kept_batch_size(config: Config, record: Record | None) -> int | None:
+    """A run that took its batch from the number of devices keeps it when that number changes."""
+    if config.data.global_batch_size or not record or not record.batch_was_default:
+        return None
+    if record.config["data"]["batch_size"] != config.data.batch_size:
+        return None
+    size: int = record.training_keys["data.global_batch_size"]
+    if size % config.batch_across_ranks:
+        raise UserError(
+            f"this run has {size} samples in a step, which cannot be shared out in batches of "
+            f"{config.batch_across_ranks}: use fewer devices, give the extra ones to "
+            "strategy.ulysses, or set data.global_batch_size and a new run.dir for another run"
+        )
+    return size
+
+
+def _check_same_run(
+    place: str, before: Record, now: dict[str, Any], fingerprint: list[str]
+) -> None:
+    was = before.training_keys
+    changed = {key for key in was.keys() | now.keys() if was.get(key) != now.get(key)}
+    if now[_LENGTH] > was[_LENGTH]:
+        changed.remove(_LENGTH)
+    if fingerprint == before.data_fingerprint:
+        changed -= {"data.train", "data.root"}  # the same clips, moved
+    elif not changed:
+        raise UserError(
+            f"the clips or captions of data.train have changed since the run in {place} "
+            "began: restore them, or set a new run.dir"
+        )
+    if changed:
+        lines = [
+            f"  {key}: was {was.get(key, 'the default')}, is now {now.get(key, 'the default')}"
+            for key in sorted(changed)
+        ]
+        heading = (
+            f"{place} holds a run with other settings: restore them, or start a new run.dir, "
+            "with init_from=PATH to take only the weights"
+        )
+        raise UserError("\n".join([heading, *lines]))

@@ -1,0 +1,187 @@
+"""A folder on a disk, or a prefix on s3:// or gs://, behind one interface."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from operator import methodcaller
+from pathlib import Path
+from typing import Any, TypeVar
+
+from videodit.core import storage
+from videodit.data.files import is_remote
+from videodit.data.remote import with_retries
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Store:
+    """This class is the local one. A `name` is a relative path."""
+
+    location: str
+
+    @staticmethod
+    def at(location: str | Path) -> "Store":
+        return (ObjectStore if is_remote(str(location)) else Store)(str(location))
+
+    def __truediv__(self, name: str) -> "Store":
+        return type(self)(f"{self.location}/{name}")
+
+    def __str__(self) -> str:
+        return self.location
+
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2]
+
+    def is_file(self) -> bool:
+        parent, _, name = self.location.rpartition("/")
+        return not parent.endswith(":/") and type(self)(parent or "/").size(name) is not None
+
+    def names(self) -> list[str]:
+        """Of the files and folders directly inside."""
+        path = Path(self.location)
+        return sorted(child.name for child in path.iterdir()) if path.is_dir() else []
+
+    def size(self, name: str) -> int | None:
+        path = Path(self.location, name)
+        return path.stat().st_size if path.is_file() else None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return Path(self.location, name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+
+    def read_range(self, name: str, start: int, stop: int) -> bytearray:
+        data = bytearray(stop - start)
+        with Path(self.location, name).open("rb") as file:
+            file.seek(start)
+            del data[file.readinto(data) :]
+        return data
+
+    def write(self, name: str, data: bytes) -> None:
+        """All of it or nothing."""
+        with storage.atomic(Path(self.location, name)) as scratch:
+            scratch.write_bytes(data)
+
+    @contextmanager
+    def creating(self, name: str) -> Iterator[Path]:
+        """Yield a local path for a large file, which is safely stored by the end."""
+        path = Path(self.location, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield path
+        storage.flush(path)
+        storage.flush(path.parent)
+
+    @contextmanager
+    def replacing(self, marker: str) -> Iterator[Path]:
+        """Yield a local folder to make, with the file `marker`, which then replaces this one."""
+        with storage.atomic(Path(self.location)) as scratch:
+            yield scratch
+
+    def staging(self) -> "Store":
+        """Where several processes can write this folder's files, until `publish`."""
+        return Store(str(storage.scratch_name(Path(self.location))))
+
+    def publish(self, staging: "Store") -> None:
+        staging.move(self)
+
+    def move(self, to: "Store") -> None:
+        parent = Path(to.location).parent
+        parent.mkdir(parents=True, exist_ok=True)
+        Path(self.location).rename(to.location)
+        storage.flush(parent)
+
+    def delete(self, marker: str | None = None) -> None:
+        """If this is cut short, no folder with the file `marker` is left."""
+        if Path(self.location).exists():
+            storage.discard(Path(self.location))
+
+    def remove_unfinished(self, marker: str | None = None) -> None:
+        """Clear what a killed writer left inside. Whole folders have the file `marker`."""
+        storage.remove_unfinished(Path(self.location))
+
+
+class ObjectStore(Store):
+    """It has no rename. A folder counts once its marker is there, so that is written last."""
+
+    def names(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            paths = self._ask(lambda store: store.ls(self.location, detail=False))
+            prefix = f"{self.location.partition('://')[2]}/"
+            inside = {
+                path.removeprefix(prefix).strip("/") for path in paths if path.startswith(prefix)
+            }
+            return sorted(inside - {""})
+        return []
+
+    def size(self, name: str) -> int | None:
+        with suppress(FileNotFoundError):
+            info = self._ask(lambda store: store.info(f"{self}/{name}"))
+            return info["size"] if info["type"] == "file" else None
+        return None
+
+    def read(self, name: str) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._ask(lambda store: store.cat_file(f"{self}/{name}"))
+        return None
+
+    def read_range(self, name: str, start: int, stop: int) -> bytearray:
+        return bytearray(self._ask(lambda s: s.cat_file(f"{self}/{name}", start=start, end=stop)))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._ask(lambda store: store.pipe_file(f"{self}/{name}", data), "written")
+
+    @contextmanager
+    def creating(self, name: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=storage.cache_dir("uploads")) as scratch:
+            yield Path(scratch, "file")
+            self._upload(Path(scratch, "file"), name)
+
+    @contextmanager
+    def replacing(self, marker: str) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=storage.cache_dir("uploads")) as scratch:
+            folder = Path(scratch, "folder")
+            yield folder
+            self.delete(marker)
+            files = [path for path in folder.rglob("*") if path.is_file()]
+            for path in sorted(files, key=lambda path: path == folder / marker):
+                self._upload(path, path.relative_to(folder).as_posix())
+
+    def staging(self) -> Store:
+        return self
+
+    def publish(self, staging: Store) -> None:
+        pass
+
+    def move(self, to: Store) -> None:
+        for name in self._files():
+            self._ask(methodcaller("cp_file", f"{self}/{name}", f"{to}/{name}"), "copied")
+        self.delete()
+
+    def delete(self, marker: str | None = None) -> None:
+        for name in sorted(self._files(), key=lambda name: name != marker):
+            with suppress(FileNotFoundError):
+                self._ask(methodcaller("rm_file", f"{self}/{name}".rstrip("/")), "deleted")
+
+    def remove_unfinished(self, marker: str | None = None) -> None:
+        for name in self.names() if marker else ():
+            if name.startswith("step-") and self.size(f"{name}/{marker}") is None:
+                (self / name).delete()
+
+    def _files(self) -> list[str]:
+        prefix = self.location.partition("://")[2]
+        found = self._ask(lambda store: store.find(self.location))
+        return [path.removeprefix(prefix).lstrip("/") for path in found]
+
+    def _upload(self, path: Path, name: str) -> None:
+        self._ask(lambda store: store.put_file(str(path), f"{self}/{name}"), "written")
+
+    def _ask(self, request: Callable[[Any], T], done: str = "read") -> T:
+        def afresh(store: Any) -> T:
+            store.invalidate_cache()  # other ranks write here too
+            return request(store)
+
+        return with_retries(self.location, afresh, done)

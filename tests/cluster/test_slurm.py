@@ -1,0 +1,162 @@
+"""The scripts in slurm/, and real jobs on a Slurm that these tests start."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+import videodit
+from tests.support import slurm
+from tests.support.layouts import LAYOUTS
+from tests.support.runs import (
+    QAT,
+    ROOT,
+    SMALL,
+    Gate,
+    callback,
+    exported_weights,
+    listing,
+    series,
+    train,
+    wait_for,
+)
+from tests.support.slurm import call
+
+AWKWARD = """validation.negative_prompt=it's "dull", $HOME; `grey`  & \\ *"""
+
+
+def launch(*arguments, **environment):
+    command = [ROOT / "slurm/launch.sh", *arguments]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_a_dry_run_prints_a_script_with_the_resources_and_submits_nothing():
+    settings = {"PARTITION": "gpu", "NUM_GPUS": "4", "CPUS_PER_TASK": "12", "MEM": "200G"}
+    settings |= {"EXCLUDE": "node[1-3]", "TIME": "1-00:00:00", "ACCOUNT": "my lab", "GRACE": "90"}
+    done = launch("--dry-run", "2", "seed=1", **settings)
+    options = {line.removeprefix("#SBATCH --") for line in done.stdout.splitlines()}
+    assert options >= {
+        "nodes=2", "ntasks-per-node=4", "gres=gpu:4", "cpus-per-task=12", "partition=gpu",
+        "mem=200G", "exclude=node[1-3]", "time=1-00:00:00", 'account="my lab"', "signal=USR1@90",
+        "requeue", "open-mode=append",
+    }  # fmt: skip
+    assert listing(".") == []
+
+
+@pytest.mark.parametrize(("given", "added"), [("seed=1", ["strategy=fsdp"]), ("strategy=ddp", [])])
+def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path, given, added):
+    overrides = [given, AWKWARD, "data.train=a b/{0..3}.tar, c\nd", "run.dir="]
+    Path("job").write_text(launch("2", *overrides, DRY_RUN="1", PYTHON="my python").stdout)
+    Path("srun").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"; exit 7\n")
+    Path("srun").chmod(0o755)
+    path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "job"], env=os.environ | path, capture_output=True, text=True)
+    counts = ["trainer.num_nodes=2", "trainer.devices=8"]
+    expected = ["my python", "-m", "videodit", "train", *counts, *added, *overrides]
+    assert (done.stdout.split("\0")[1:-1], done.returncode) == (expected, 7)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "environment", "message"),
+    [
+        ("seed=1", {}, "number of nodes first"),
+        ("1", {"NUM_GPUS": "all"}, "NUM_GPUS=all"),
+        ("1", {"PARTITION": "a\necho b"}, "--partition"),
+    ],
+)
+def test_the_launcher_refuses_bad_input(nodes, environment, message):
+    done = launch("--dry-run", nodes, **environment)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with pytest.MonkeyPatch.context() as monkeypatch, slurm.cluster(monkeypatch):
+        settings = {"NUM_GPUS": "0", "TASKS_PER_NODE": "2", "CPUS_PER_TASK": "1"}
+        settings |= {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+        for name, value in settings.items():
+            monkeypatch.setenv(name, value)
+        yield
+
+
+def submit(*overrides):
+    done = launch("1", *overrides, PARTITION="test", TIME="30", MEM="4G")
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()[-1]
+
+
+def wait_at(step, job):
+    wait_for(lambda: Path(f"at-{step}").exists() or not call("squeue", "--noheader", "-j", job))
+    assert Path(f"at-{step}").exists(), [log.read_text() for log in Path().rglob("*.log")]
+
+
+def end_of(job):
+    wait_for(lambda: not call("squeue", "--noheader", "-j", job))
+    fields = (field.partition("=") for field in call("scontrol", "show", "job", job).split())
+    facts = {key: value for key, _, value in fields}
+    return facts["JobState"], int(facts["Restarts"])
+
+
+@pytest.mark.ci
+def test_a_qat_job_that_is_preempted_twice_has_the_losses_of_an_unbroken_one(cluster, shared):
+    settings = [*shared, *QAT, "checkpoint.every=0", "data.keep_encoded=0", AWKWARD]
+    job = submit(*settings, "run.dir=run", "logger=wandb", callback(Gate, steps=[2, 5]))
+    train("unbroken", *LAYOUTS["fsdp"], base=settings)
+    for step, target in [(2, []), (5, ["--batch"])]:
+        wait_at(step, job)
+        call("scancel", "--signal=USR1", *target, job)
+    assert end_of(job) == ("COMPLETED", 2)
+
+    for key in ("train/loss", "train/lr", "data/keys", "val/ms_ssim"):
+        assert series("run", key) == series("unbroken", key)
+    assert torch.equal(exported_weights("run/export"), exported_weights("unbroken/export"))
+    assert listing("run/checkpoints") == ["step-000002", "step-000005"]
+    launches = [path.name for path in Path("run/wandb").glob("offline-run-*")]
+    assert [name.rpartition("-")[2] for name in launches] == [Path("run/wandb-id").read_text()] * 3
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config["validation"]["negative_prompt"] == AWKWARD.partition("=")[2]
+    assert Path(f"runs/slurm/{job}.log").read_text().count("Requeueing job") == 2
+
+
+@pytest.mark.ci
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
+    job = submit(*SMALL, "run.dir=run", callback(Gate, steps=[3]))
+    wait_at(3, job)
+    call("scancel", job)
+    assert end_of(job) == ("CANCELLED", 0)
+    assert listing("run/checkpoints")[-1] == "step-000003"
+
+
+@pytest.mark.ci
+def test_a_mistake_is_found_before_the_job_is_queued(cluster):
+    done = launch("1", "optim.lrr=1")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "did you mean optim.lr?" in done.stderr
+
+
+@pytest.mark.ci
+def test_a_submitit_sweep_survives_preemption(cluster, shared):
+    launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=2"]
+    launcher += ["hydra.launcher.partition=test", "hydra.launcher.array_parallelism=1"]
+    settings = [*shared, "strategy=fsdp", "run.dir=sweep", "precision=bf16,nvfp4_qat"]
+
+    def preempt():
+        wait_for(Path("at-3").exists)
+        task = call("squeue", "--noheader", "--states=RUNNING", "--format=%i")
+        call("scancel", "--signal=USR2", task)
+
+    with ThreadPoolExecutor(1) as thread:
+        preempted = thread.submit(preempt)
+        jobs = videodit.sweep([*settings, *launcher, callback(Gate, steps=[3])])
+        preempted.result()
+    assert [(job.step, job.error) for job in jobs] == [(6, None)] * 2
+    logs = "".join(log.read_text() for log in Path("sweep/.submitit").rglob("*_0_log.out"))
+    assert logs.count("resuming from step 3") == logs.count("Requeueing job") == 1
+    train("unbroken", *LAYOUTS["fsdp"], base=shared)
+    assert series(jobs[0].dir) == series("unbroken")

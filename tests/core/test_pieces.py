@@ -1,0 +1,54 @@
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from videodit import UserError
+from videodit.core.pieces import Piece, Region, as_stored, fill, join
+from videodit.runs.piece_files import is_whole, open_pieces, save_pieces
+from videodit.runs.store import Store
+
+
+def flat_pieces(tensor, cuts):
+    """Views of the stretches between the cuts, as ZeRO holds them."""
+    ends = [0, *sorted(cut % (tensor.numel() + 1) for cut in cuts), tensor.numel()]
+    for start, stop in pairwise(ends):
+        for region in Region.stretch("w", tensor.shape, start, stop):
+            values = tensor.view(-1)[start : start + region.size]
+            yield Piece(region, values.view(len(region.rows), len(region.columns)))
+            start += region.size
+
+
+CUTS = st.lists(st.integers(0, 500), max_size=4)
+
+
+@given(shape=st.lists(st.integers(1, 6), max_size=3), saved=CUTS, loaded=CUTS)
+def test_a_tensor_cut_anywhere_loads_under_any_other_cuts(tmp_path_factory, shape, saved, loaded):
+    tensor = torch.arange(math.prod(shape), dtype=torch.float32).view(shape)
+    folder = tmp_path_factory.mktemp("pieces")
+    save_pieces(folder / "file", flat_pieces(tensor, saved))
+    stored = list(open_pieces(Store.at(folder), "file"))
+    found = torch.full(shape, torch.nan)
+    fill(flat_pieces(found, loaded), stored)
+    assert torch.equal(found, tensor)
+    assert torch.equal(dict(join(stored))["w"], tensor)
+
+
+def test_a_missing_part_or_a_foreign_tensor_is_refused():
+    target = [Piece.whole("w", torch.zeros(4, 3))]
+    *most, _ = flat_pieces(torch.ones(4, 3), [11])
+    with pytest.raises(UserError, match="lack 1 of the model's tensors, such as w"):
+        fill(target, (piece.stored() for piece in most))
+    with pytest.raises(UserError, match=r"w of shape \(3, 4\)"):
+        fill(target, as_stored([("w", torch.ones(3, 4))]))
+
+
+def test_a_file_cut_at_any_byte_is_not_whole(tmp_path):
+    save_pieces(tmp_path / "file", [Piece.whole("w", torch.ones(2, 2))])
+    data, store = (tmp_path / "file").read_bytes(), Store.at(tmp_path)
+    for length in range(len(data) + 1):
+        (tmp_path / "cut").write_bytes(data[:length])
+        assert is_whole(store, "cut") == (length == len(data))

@@ -1,0 +1,106 @@
+"""Split layers against whole ones, on the same inputs."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import videodit
+from tests.support.fp4 import relative_error
+from tests.support.layouts import SHARED
+from tests.support.runs import QAT
+from videodit.assembly import outline
+from videodit.cluster.placement import Placement
+from videodit.cluster.processes import run_ranks
+from videodit.cluster.world import World
+from videodit.core.pieces import as_stored, fill
+from videodit.parallel import ring
+from videodit.parallel.collectives import Group
+from videodit.parallel.context import TokenSplit
+from videodit.parallel.holdings import holdings_of, pieces_of
+from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.parallel.plan import allocate
+from videodit.training.ranks import PRELOAD
+
+CPU = torch.device("cpu")
+
+
+def whole_and_split(mesh, *overrides):
+    config, models = videodit.compose([*SHARED, *overrides]), []
+    for own in (Mesh(), mesh):
+        model, prepared = outline(config.model, config.precision, "transformer")
+        if own is mesh:
+            config.model.split(model, mesh)
+        allocate(model, CPU)
+        torch.manual_seed(0)
+        initial = config.model.initial_weights("transformer", 0)
+        weights = [(name, w + 0.05 * torch.randn_like(w)) for name, w in initial]
+        fill(pieces_of(holdings_of(model, own)), as_stored(weights))
+        models.append(model)
+    return *models, prepared
+
+
+def layer_errors(placement):
+    """Each sample has one outlier, on one rank, so a scale that was not shared would show."""
+    world = World.join(placement, CPU, "gloo")
+    mesh = Mesh(MeshShape(ulysses=2, tensor=2), world)
+    whole, split, prepared = whole_and_split(mesh, *QAT)
+    errors = {}
+    for name in prepared:
+        layer, part = whole.get_submodule(name), split.get_submodule(name)
+        x = torch.randn(2, 25, layer.in_features)
+        x[0, 0, 0], x[1, -1, -1] = 37.0, -91.0
+        is_text = name.endswith(("attn2.to_k", "attn2.to_v"))
+        tokens = (lambda y: y) if is_text else TokenSplit(mesh, 25).own
+
+        def own(y, width, tokens=tokens):
+            return tokens(y).split(width, dim=2)[mesh.tensor.rank if width < y.shape[2] else 0]
+
+        found = part(own(x, part.in_features))
+        errors[name] = float(relative_error(found, own(layer(x), part.out_features)))
+    return world.share(errors)
+
+
+def test_every_split_nvfp4_layer_computes_its_part_of_the_whole_one():
+    ranks = run_ranks(Placement.detect(4, 1), layer_errors, PRELOAD)
+    assert [len(errors) for errors in ranks] == [20] * 4
+    assert max(error for errors in ranks for error in errors.values()) < 1e-6
+
+
+def per_token_error(placement):
+    mesh = Mesh(MeshShape(ring=2), World.join(placement, CPU, "gloo"))
+    whole, split, _ = whole_and_split(mesh)
+    inputs = (torch.randn(2, 40, 1, 6, 10), 1000 * torch.rand(2, 15))
+    inputs = (*inputs, torch.randn(2, 4, whole.config.text_dim))
+    return float(relative_error(split(*inputs).sample, whole(*inputs).sample))
+
+
+def test_timesteps_for_each_token_are_split_with_the_tokens():
+    assert run_ranks(Placement.detect(2, 1), per_token_error, PRELOAD) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_ring_kernels_merge_uneven_stretches_into_plain_attention(
+    monkeypatch, device, dtype, tolerance
+):
+    """One process plays one rank's queries, and is handed the stretches that would go round."""
+    q, k, v, grad = (torch.randn(2, n, 3, 64, device=device).to(dtype) for n in (37, 101, 101, 37))
+    exact = [x.double().transpose(1, 2).requires_grad_() for x in (q, k, v)]
+    expected = F.scaled_dot_product_attention(*exact).transpose(1, 2)
+    expected.backward(grad.double())
+
+    kv = torch.stack([k, v])
+    monkeypatch.setattr(ring, "_go_round", lambda *_: iter(kv.split([34, 34, 33], dim=2)))
+    sent = []
+
+    def pass_on(self, x, shape):
+        sent.append(x)
+        return lambda: x.new_zeros(*x.shape[:2], [34, 33, 34][len(sent) - 1], *x.shape[3:])
+
+    monkeypatch.setattr(Group, "pass_on", pass_on)
+    found = ring.ring_attention(q.requires_grad_(), k[:, :34], v[:, :34], Group(3), [34, 33, 34])
+    found.backward(grad)
+    gradients = [q.grad, *torch.cat(sent, dim=2)]
+    assert relative_error(found.double(), expected) < tolerance
+    for gradient, leaf in zip(gradients, exact, strict=True):
+        assert relative_error(gradient.double(), leaf.grad.transpose(1, 2)) < tolerance
