@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import signal
+import uuid
 from pathlib import Path
 
 import fsspec
@@ -42,8 +43,8 @@ def bucket(request, monkeypatch):
         with gcs_server(monkeypatch, "runs"):
             yield "gs://runs"
     else:
-        server, _ = start_s3(monkeypatch, "runs")
-        yield "s3://runs"
+        server, _ = start_s3(monkeypatch, name := uuid.uuid4().hex)  # moto's state is global
+        yield f"s3://{name}"
         server.shutdown()
 
 

@@ -6,7 +6,7 @@ where it belongs: `pieces` maps its key to the whole's name and shape, and its f
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ def open_pieces(store: Store, name: str) -> Iterator[Stored]:
         raise RunError(f"{store}/{name} is missing or cut short: restore it")
     header, start = found
     places = json.loads(header.pop("__metadata__", {}).get("pieces", "{}"))
+    read = store.range_reader(name)
     for key, entry in header.items():
         region = Region.whole(key, entry["shape"])
         if key in places:
@@ -49,7 +50,7 @@ def open_pieces(store: Store, name: str) -> Iterator[Stored]:
             rows, columns = range(row, row + height), range(column, column + width)
             region = Region(whole, tuple(shape), rows, columns)
         offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
-        yield Stored(region, partial(_read_rows, store, name, offset, dtype, region))
+        yield Stored(region, partial(_read_rows, read, offset, dtype, region))
 
 
 def is_whole(store: Store, name: str) -> bool:
@@ -71,12 +72,16 @@ def _header(store: Store, name: str) -> tuple[dict[str, Any], int] | None:
 
 
 def _read_rows(
-    store: Store, name: str, offset: int, dtype: torch.dtype, region: Region, rows: slice
+    read: Callable[[int, int], bytearray],
+    offset: int,
+    dtype: torch.dtype,
+    region: Region,
+    rows: slice,
 ) -> Tensor:
     first, last, _ = rows.indices(len(region.rows))
     shape = (last - first, len(region.columns))
     if not math.prod(shape):
         return torch.empty(shape, dtype=dtype)
     row_bytes = shape[1] * dtype.itemsize
-    data = store.read_range(name, offset + first * row_bytes, offset + last * row_bytes)
+    data = read(offset + first * row_bytes, offset + last * row_bytes)
     return torch.frombuffer(data, dtype=dtype).view(shape)

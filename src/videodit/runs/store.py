@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from videodit.data.files import is_remote
 from videodit.data.remote import with_retries
 
 T = TypeVar("T")
+
+_WORTH_RANGES = 16 * 2**20  # bytes; a smaller file arrives sooner whole than in many requests
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,10 @@ class Store:
             file.seek(start)
             del data[file.readinto(data) :]
         return data
+
+    def range_reader(self, name: str) -> Callable[[int, int], bytearray]:
+        """For many ranges of one file."""
+        return partial(self.read_range, name)
 
     def write(self, name: str, data: bytes) -> None:
         """All of it or nothing."""
@@ -130,6 +137,12 @@ class ObjectStore(Store):
 
     def read_range(self, name: str, start: int, stop: int) -> bytearray:
         return bytearray(self._ask(lambda s: s.cat_file(f"{self}/{name}", start=start, end=stop)))
+
+    def range_reader(self, name: str) -> Callable[[int, int], bytearray]:
+        if (size := self.size(name) or 0) > _WORTH_RANGES:
+            return super().range_reader(name)
+        whole = cache(partial(self.read_range, name, 0, size))
+        return lambda start, stop: whole()[start:stop]
 
     def write(self, name: str, data: bytes) -> None:
         self._ask(lambda store: store.pipe_file(f"{self}/{name}", data), "written")
