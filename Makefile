@@ -14,7 +14,8 @@ setup: .venv/installed
 	touch $@
 
 # A CUDA build of torch brings its own Triton. A CPU build needs one to check the GPU kernels.
-.venv/triton: .venv/installed
+.venv/installed-ci: .venv/installed
+	$(INSTALL) --editable '.[test-ci]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.9.0
 	touch $@
 
@@ -24,10 +25,10 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest
 
-test-ci: .venv/triton
+test-ci: .venv/installed-ci
 	$(BIN)/python -m pytest -m ci
 
-test-long: setup
+test-long: .venv/installed-ci
 	$(BIN)/python -m pytest -m long -s
 
 lint: setup

@@ -33,7 +33,9 @@ class Compute:
         return cls(device, torch.bfloat16 if bf16 else torch.float32)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+        # Its cache would hold a bf16 copy of every weight, each used once, until the pass ends.
+        enabled = self.dtype == torch.bfloat16
+        return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":

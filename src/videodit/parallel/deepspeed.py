@@ -114,6 +114,7 @@ class DeepSpeed(DistributedPlan):
         else:
             zero["stage3_prefetch_bucket_size"] = self.bucket_size
             zero["stage3_param_persistence_threshold"] = 0  # a gathered copy could go stale
+            zero["memory_efficient_linear"] = False  # it replaces F.linear, and rounds twice
             zero["sub_group_size"] = 2**62  # one call of the optimizer, so one norm to clip by
         host = {"device": "cpu", "pin_memory": torch.cuda.is_initialized()}
         if self.offload != "none":
