@@ -10,7 +10,8 @@
 #   TASKS_PER_NODE  ranks on each node (NUM_GPUS, or 1 on the CPU)
 #   CPUS_PER_TASK   cores for each rank and its data workers (8)
 #   PARTITION, ACCOUNT, QOS, TIME, MEM, EXCLUDE   as sbatch takes them (the cluster's defaults)
-#   GRACE           seconds before the time limit at which the run saves and requeues (300)
+#   GRACE           seconds before the time limit at which the run saves and requeues
+#                   (300, or a quarter of a TIME under 20 minutes)
 #   JOB_NAME        (videodit)
 #   LOG_DIR         (runs/slurm)
 #   PYTHON          (the checkout's .venv, or else python3)
@@ -31,6 +32,17 @@ directive() {
   fi
 }
 
+# Of a time as Slurm writes it: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S. 0 if it is none of those.
+seconds() {
+  [[ $1 =~ ^(([0-9]+)-)?([0-9]+)(:([0-9]+))?(:([0-9]+))?$ ]] || { echo 0 && return; }
+  local days=${BASH_REMATCH[2]} a=${BASH_REMATCH[3]} b=${BASH_REMATCH[5]} c=${BASH_REMATCH[7]}
+  if [[ -n $days$c ]]; then
+    echo $((((10#0$days * 24 + 10#$a) * 60 + 10#0$b) * 60 + 10#0$c))
+  else
+    echo $((10#$a * 60 + 10#0$b))
+  fi
+}
+
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 dry_run=${DRY_RUN:-0}
 words=()
@@ -46,10 +58,13 @@ nodes=${words[0]:-}
 
 NUM_GPUS=${NUM_GPUS:-8}
 [[ $NUM_GPUS =~ ^(0|[1-9][0-9]*)$ ]] || fail "NUM_GPUS=$NUM_GPUS should be a whole number"
-: "${TASKS_PER_NODE:=$((NUM_GPUS ? NUM_GPUS : 1))}" "${CPUS_PER_TASK:=8}" "${GRACE:=300}"
+: "${TASKS_PER_NODE:=$((NUM_GPUS ? NUM_GPUS : 1))}" "${CPUS_PER_TASK:=8}"
+limit=$(seconds "${TIME:-}")
+: "${GRACE:=$((limit > 0 && limit < 1200 ? (limit + 3) / 4 : 300))}"
 for name in TASKS_PER_NODE CPUS_PER_TASK GRACE; do
   [[ ${!name} =~ ^[1-9][0-9]*$ ]] || fail "$name=${!name} should be a positive whole number"
 done
+((limit == 0 || GRACE < limit)) || fail "GRACE=$GRACE leaves nothing of TIME=$TIME: lower it"
 if [[ -z ${PYTHON:-} ]]; then
   PYTHON=$([[ -x $here/../.venv/bin/python ]] && echo "${here%/*}/.venv/bin/python" || echo python3)
 fi
@@ -60,6 +75,9 @@ overrides=("trainer.num_nodes=$nodes" "trainer.devices=$TASKS_PER_NODE")
 ((NUM_GPUS)) || overrides+=(trainer.accelerator=cpu)
 strategy=$((nodes * TASKS_PER_NODE > 1))
 for word in "${words[@]}"; do
+  if [[ $word =~ ^trainer\.(devices|num_nodes)=[0-9] && " ${overrides[*]} " != *" $word "* ]]; then
+    fail "$word is not what Slurm would start: set it with NODES, NUM_GPUS or TASKS_PER_NODE"
+  fi
   experiment=$here/../configs/hydra/experiment/${word#experiment=}.yaml
   if [[ $word == strategy=* ]] || grep -qs '/strategy:' "$experiment"; then strategy=0; fi
 done

@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
-import videodit
 from tests.support.runs import ROOT
+from videodit.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = "\n".join(page.read_text() for page in PAGES)
@@ -16,7 +16,7 @@ TEXT = "\n".join(page.read_text() for page in PAGES)
 )
 def test_the_docs_commands_compose(command, tiny_wan):
     command = re.sub(r"Wan-AI/\S+", str(tiny_wan), command).partition("--")[0]
-    assert videodit.compose(shlex.split(command, comments=True)).trainer.max_steps > 0
+    assert main(["train", *shlex.split(command, comments=True), "--cfg", "job"]) == 0
 
 
 def test_the_docs_python_runs(tiny_wan):

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from diffusers import WanTransformer3DModel
 
-from tests.support.runs import ROOT, series, train
+from tests.support.runs import ROOT, exported_weights, series, train
 from tests.support.sources import captions
+from videodit.cli.main import main
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 SETTINGS = json.loads((FIXTURES / "expected.json").read_text())["overrides"]
@@ -28,3 +30,15 @@ def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys)
     assert list(series("run", "data/keys").values()) == expected["keys"]
     assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
     assert Path("run/checkpoints/step-000006").is_dir()
+
+
+def test_a_sharded_version_2_checkpoint_resumes_in_one_process_and_exports():
+    fixtures = FIXTURES.with_name("format-2")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    shutil.copytree(fixtures / "run", "run")
+    assert main(["export", "run", "out"]) == 0
+    assert torch.equal(exported_weights("out"), exported_weights("run/export"))
+    data = f"data.train={FIXTURES / 'encoded'}"
+    train("run", data, "trainer.max_steps=6", base=expected["overrides"])
+    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
+    assert exported_weights("run/export").norm() == pytest.approx(expected["norm"], rel=1e-5)

@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from lightning.pytorch import Callback
 
 import videodit
 from tests.support.layouts import assert_same_training, free_port
-from tests.support.runs import ROOT, exit_code, start_in_child, train
+from tests.support.runs import ROOT, SMALL, callback, exit_code, listing, start_in_child, train
 from videodit import UserError
 from videodit.cluster.placement import Placement
 
@@ -57,6 +59,31 @@ def test_strategy_single_is_refused_under_a_launcher(monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match="would train alone on each"):
         train("run")
+
+
+class RunOutOfMemory(Callback):
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if trainer.is_global_zero and module.config.optim.lr == 1:
+            raise torch.OutOfMemoryError
+
+
+def test_a_sweep_under_srun_goes_on_after_a_shared_failure_but_not_after_one_ranks():
+    sweep = [
+        *SMALL,
+        "-m",
+        "strategy=ddp",
+        "run.dir=s",
+        "optim.lr=1e15,1,2",
+        callback(RunOutOfMemory),
+    ]
+    srun = SRUN | {
+        "SLURM_STEP_NUM_TASKS": "2",
+        "SLURM_STEP_NUM_NODES": "1",
+        "MASTER_PORT": free_port(),
+    }
+    ranks = [start_in_child(*sweep, **srun | {"SLURM_PROCID": n, "SLURM_LOCALID": n}) for n in "01"]
+    assert [exit_code(rank) for rank in ranks] == [1, 1]
+    assert listing("s") == ["optim.lr-1", "optim.lr-1000000000000000.0"]
 
 
 @pytest.mark.ci

@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 from tests.support.layouts import LAYOUTS
@@ -14,6 +15,7 @@ from tests.support.runs import (
     Gate,
     callback,
     exit_code,
+    exported_weights,
     listing,
     series,
     signal_at,
@@ -25,6 +27,7 @@ from tests.support.runs import (
 from tests.support.videos import write_clips
 from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
+from videodit.runs import export
 
 
 @pytest.fixture
@@ -104,6 +107,28 @@ def test_ctrl_c_saves_and_a_second_one_does_not_wait(presses, saved):
     signals = [signal_at(3, "SIGINT", moment) for moment in moments]
     assert train_in_child(*SMALL, "run.dir=run", *signals) == 130
     assert listing("run/checkpoints")[-1] == saved
+
+
+class SignalEarly(Callback):
+    def __init__(self):
+        signal.raise_signal(signal.SIGUSR1)
+
+
+def test_a_job_that_never_gets_to_a_step_is_not_requeued_for_ever(calls):
+    assert [stop(callback(SignalEarly)) for _ in range(2)] == [0, 0]
+    with pytest.raises(RunError, match="longer time limit"):
+        train("run", callback(SignalEarly))
+    assert len(calls()) == 2
+
+
+def test_a_signal_during_the_export_saves_and_the_next_launch_exports(calls, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "check_finite", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        assert stop("checkpoint.every=0") == 0
+    assert not Path("run/export").exists()
+    train("run", "checkpoint.every=0")
+    train("unbroken")
+    assert torch.equal(exported_weights("run/export"), exported_weights("unbroken/export"))
 
 
 class SignalEveryone(Callback):

@@ -65,14 +65,21 @@ def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path,
     ("nodes", "environment", "message"),
     [
         ("seed=1", {}, "number of nodes first"),
+        ("1 trainer.devices=4", {}, "not what Slurm would start"),
+        ("1", {"TIME": "0-00:05", "GRACE": "300"}, "leaves nothing"),
         ("1", {"NUM_GPUS": "all"}, "NUM_GPUS=all"),
         ("1", {"PARTITION": "a\necho b"}, "--partition"),
     ],
 )
 def test_the_launcher_refuses_bad_input(nodes, environment, message):
-    done = launch("--dry-run", nodes, **environment)
+    done = launch("--dry-run", *nodes.split(), **environment)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(("limit", "grace"), [("8", 120), ("08:00", 120), ("08:00:00", 300)])
+def test_a_short_time_limit_is_not_all_grace(limit, grace):
+    assert f"--signal=USR1@{grace}\n" in launch("--dry-run", "1", TIME=limit).stdout
 
 
 @pytest.fixture(scope="module")

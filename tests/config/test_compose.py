@@ -73,7 +73,7 @@ def test_any_path_arrives_intact(text):
         ("data.height=100", "needs a multiple of 16: use 96 or 112"),
         ("data.width=8", "use 16"),
         ("data.train=", "is empty"),
-        ("run.dir=s3://bucket/run", "must be a local path"),
+        ("run.dir=https://host/run", "is not a local path"),
         ("data.buckets.frames=[6]", "in data.buckets, frames=6 does not fit Wan"),
         ("data.buckets.sizes=[[32,40]]", "in data.buckets, width=40 does not fit Wan"),
         ("data=synthetic data.train=a.mp4", "remove data.train"),

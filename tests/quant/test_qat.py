@@ -143,7 +143,7 @@ def test_layers_with_one_input_quantize_it_once(monkeypatch):
     layers, x = nn.ModuleList(nn.Linear(32, 32) for _ in range(3)), torch.randn(1, 6, 32)
     gemm = prepare(layers).gemm
     separately, calls, quantize = [layer(x) for layer in layers], [], gemm.quantize_input
-    monkeypatch.setattr(gemm, "quantize_input", lambda x: calls.append(x) or quantize(x))
+    monkeypatch.setattr(gemm, "quantize_input", lambda *x: calls.append(x) or quantize(*x))
     torch.testing.assert_close(project(x, *layers), separately, rtol=0, atol=0)
     assert len(calls) == 1
 

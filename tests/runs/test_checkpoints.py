@@ -124,7 +124,7 @@ def test_pruning_keeps_the_last_ones_and_the_best(best_is, kept, capsys):
     train("run", *settings, callback(Score), "trainer.max_steps=4")
     train("run", *settings, callback(Score))
     assert listing("run/checkpoints") == [f"step-00000{step}" for step in kept]
-    assert f"step-00000{kept[0]} (by score)" in capsys.readouterr().out
+    assert f"step-00000{kept[0]} (of the saved steps, by score)" in capsys.readouterr().out
 
 
 def test_a_best_metric_that_is_never_logged_is_pointed_out(capsys):
@@ -275,3 +275,30 @@ def test_two_runs_under_one_root_never_read_each_others_checkpoints(capsys):
     assert "resuming" not in capsys.readouterr().out
     first, second = Path("runs").iterdir()
     assert series(first) != series(second)
+
+
+def test_a_checkpoint_named_through_a_link_is_known_as_the_runs_own():
+    Path("real").mkdir()
+    Path("link").symlink_to("real")
+    train("link/step-distill")
+    assert train("link/step-distill", "resume=real/step-distill/checkpoints/step-000004").step == 6
+    assert "step-000004" not in listing("real/step-distill/replaced/1")
+    assert main(["export", "link/step-distill", "out"]) == 0
+
+
+def test_a_checkpoint_validated_after_a_signal_can_still_be_the_best():
+    settings = ["validation.every=2", "checkpoint.keep=1", "checkpoint.best=val/ms_ssim_ceiling"]
+    with pytest.raises(Stopped):
+        train("run", *settings, signal_at(2, "SIGTERM", "before_step"))
+    with pytest.raises(Stopped):
+        train("run", *settings, signal_at(3, "SIGTERM"))
+    assert listing("run/checkpoints") == ["step-000002", "step-000003"]
+
+
+def test_a_checkpoint_restores_its_runs_wandb_id_but_a_fork_gets_another():
+    train("run", "logger=wandb", "trainer.max_steps=2")
+    run_id = Path("run/wandb-id").read_text()
+    shutil.copytree("run/checkpoints", "moved/checkpoints")
+    train("moved", "logger=wandb", "trainer.max_steps=3")
+    train("fork", "logger=wandb", "trainer.max_steps=3", "resume=run")
+    assert Path("moved/wandb-id").read_text() == run_id != Path("fork/wandb-id").read_text()

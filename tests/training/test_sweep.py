@@ -37,6 +37,8 @@ def test_a_job_that_fails_does_not_stop_the_rest(capsys):
     assert main(["train", "-m", *SMALL, "optim.lr=1e15,1e-3", "run.dir=sweep"]) == 1
     assert Path("sweep/optim.lr-0.001/export").exists()
     assert "failed: step" in capsys.readouterr().out
+    with pytest.raises(UserError, match="holds the jobs of a wider sweep"):
+        videodit.sweep([*SMALL, "optim.lr=1e-3", "run.dir=sweep"])
 
 
 def folders(*overrides):
@@ -47,6 +49,10 @@ def test_folders_never_collide_and_data_paths_never_sweep():
     assert folders("run.dir=a,b", "data.train=x{0,1}.tar, y.tar", "seed=range(2)") == [
         "seed-0",
         "seed-1",
+    ]
+    assert folders("run.dir=s", "precision=glob(*,exclude=*qat*)")[:2] == [
+        "precision-bf16",
+        "precision-fp32",
     ]
     assert len(set(folders("data.num_workers=0,1"))) == 2
     assert len(set(folders("run.dir=s", "validation.negative_prompt=choice('a b','a-b')"))) == 2

@@ -31,7 +31,8 @@ def run(options: Namespace) -> None:
         if options.cfg:
             _print_configs(options.overrides, options.multirun)
         elif not options.multirun:
-            videodit.train(videodit.compose(options.overrides))
+            config = videodit.compose(options.overrides)  # before `train` imports torch
+            videodit.train(config)
         elif failed := sum(job.error is not None for job in videodit.sweep(options.overrides)):
             raise RunError(
                 f"{failed} of the sweep's jobs failed. The same command tries them again"

@@ -111,13 +111,18 @@ def _read(ranks: dict[Connection, Any], readers: list[Connection]) -> dict[Conne
             process.join()
             ended = True
         if ended:
-            code = process.exitcode
-            how = (
-                f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
-            error = RunError(f"{process.name} {how}. The same command resumes the run")
-            outcomes[reader] = _Outcome(_DIED, error)
+            outcomes[reader] = _Outcome(_DIED, RunError(_how_it_died(process)))
     return outcomes
+
+
+def _how_it_died(process: Any) -> str:
+    if process.exitcode < 0:
+        cause = signal.Signals(-process.exitcode).name
+        return f"{process.name} was killed by {cause}. The same command resumes the run"
+    return (
+        f"{process.name} exited with status {process.exitcode}. Each rank imports the main script, "
+        'so one that calls videodit must do so under `if __name__ == "__main__":`'
+    )
 
 
 def _signal(process: Any, number: int) -> None:

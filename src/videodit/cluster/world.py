@@ -18,6 +18,14 @@ T = TypeVar("T")
 _PATIENCE = timedelta(days=1)
 
 
+_ON_ALL = "raised_on_all_ranks"
+
+
+def raised_on_all(error: BaseException) -> bool:
+    """If so the ranks are still in step, and can go on to other work together."""
+    return hasattr(error, _ON_ALL)
+
+
 class World:
     """Every rank must make the same calls in the same order. Made bare, it is a lone process."""
 
@@ -81,6 +89,7 @@ class World:
         outcomes = self.share(own)
         for _, failure in [own, *outcomes]:
             if failure:
+                vars(failure)[_ON_ALL] = True
                 raise failure
         return [result for result, _ in outcomes]
 

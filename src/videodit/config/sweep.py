@@ -38,13 +38,14 @@ def combinations(overrides: Sequence[str]) -> list[Combination]:
     """Every choice among the swept values, the last key changing fastest."""
     choices: dict[str, list[str]] = {}
     with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-        parser = OverridesParser.create(GlobalHydra.instance().config_loader())
+        parser = OverridesParser.create()
         for text in (text for text in overrides if not is_for_hydra(text)):
             key, _, value = text.partition("=")
             try:
                 parsed = parser.parse_override(
                     text if value.startswith("choice(") else quote_text(text)
                 )
+                parsed.config_loader = GlobalHydra.instance().config_loader()  # for glob(*)
                 if parsed.is_interval_sweep():
                     raise UserError(f"{text} has no list of values: use a,b,c or range(a,b,step)")
                 swept = parsed.sweep_string_iterator() if parsed.is_sweep_override() else None

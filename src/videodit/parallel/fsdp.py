@@ -52,14 +52,9 @@ class FullySharded(DistributedPlan):
         self, model: nn.Module, blocks: Sequence[nn.Module], compute: Compute, mesh: Mesh
     ) -> None:
         from torch.distributed import fsdp
-        from torch.distributed.device_mesh import init_device_mesh
 
         # Changing that view in place would lose a hook, but the Denoiser hands out only a copy.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        # Ranks that split a sample's tokens shard the weights as well.
-        sizes = (mesh.shape.replicate, mesh.shape.shard * mesh.shape.context, mesh.shape.tensor)
-        names = ("replicate", "shard", "tensor")
-        ranks = init_device_mesh(compute.device.type, sizes, mesh_dim_names=names)
         # A block's linears are gathered in the compute dtype, to which they would be cast anyway.
         # Its norms and tables are used in fp32 and are small, so every rank keeps them whole.
         small = [
@@ -70,7 +65,7 @@ class FullySharded(DistributedPlan):
             for name, _ in module.named_parameters(recurse=False)
         ]
         options: dict[str, Any] = {
-            "mesh": ranks[names[:2]] if mesh.shape.replicate > 1 else ranks["shard"],
+            "mesh": mesh.for_fsdp(compute.device),
             "ignored_params": {module.get_parameter(name) for module, name in small},
             "reshard_after_forward": True,  # the root too, or validation would leave it gathered
         }

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from videodit.cluster.world import World
 from videodit.core.errors import UserError
@@ -56,7 +59,6 @@ class Mesh:
 
     def __init__(self, shape: MeshShape | None = None, world: World | None = None) -> None:
         self.shape, self.world = shape or MeshShape(), world or World()
-        self._groups: dict[tuple[tuple[int, ...], ...], Group] = {}
         self.ring = self._group("ring")
         self.ulysses = self._group("ulysses")
         self.context = self._group("ring", "ulysses")
@@ -80,7 +82,23 @@ class Mesh:
         inner = [list(sizes).index(axis) for axis in axes]
         ranks = torch.arange(self.world.size).view(*sizes.values())
         rows = ranks.movedim(inner, list(range(-len(inner), 0))).reshape(-1, size).tolist()
-        if (key := tuple(map(tuple, rows))) not in self._groups:
-            own, _ = dist.new_subgroups_by_enumeration(rows)
-            self._groups[key] = Group(size, dist.get_rank(own), own)
-        return self._groups[key]
+        return _own_group(dist.group.WORLD, tuple(map(tuple, rows)))
+
+    def for_fsdp(self, device: torch.device) -> Any:
+        """Ranks that split a sample's tokens shard the weights as well."""
+        shape = self.shape
+        sizes = (shape.replicate, shape.shard * shape.context, shape.tensor)
+        ranks = _device_mesh(dist.group.WORLD, device.type, sizes)
+        return ranks["replicate", "shard"] if shape.replicate > 1 else ranks["shard"]
+
+
+# Groups hold GPU buffers for as long as the world lasts, so the jobs of a sweep reuse them.
+@cache
+def _own_group(world: Any, groups: tuple[tuple[int, ...], ...]) -> Group:
+    own, _ = dist.new_subgroups_by_enumeration([list(ranks) for ranks in groups])
+    return Group(len(groups[0]), dist.get_rank(own), own)
+
+
+@cache
+def _device_mesh(world: Any, device: str, sizes: tuple[int, ...]) -> Any:
+    return init_device_mesh(device, sizes, mesh_dim_names=("replicate", "shard", "tensor"))

@@ -16,6 +16,7 @@ from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
 _FILES = "parts.txt"
+_STEP = re.compile(r"step-\d+")
 
 Parts = Mapping[str, Iterable[Piece]]
 """A rank's share of each part, by names such as `student/transformer`."""
@@ -28,7 +29,7 @@ def step_name(step: int) -> str:
 
 def step_folders(parent: Store) -> dict[int, Store]:
     """By step, oldest first."""
-    names = [name for name in parent.names() if re.fullmatch(r"step-\d+", name)]
+    names = [name for name in parent.names() if _STEP.fullmatch(name)]
     return {int(name[5:]): parent / name for name in sorted(names, key=lambda n: int(n[5:]))}
 
 
@@ -52,7 +53,7 @@ class Checkpoint:
     def find(cls, location: str) -> "Checkpoint | None":
         """The one that a user's path names: itself, or the newest of a run. None if neither."""
         folder = Store.at(location)
-        if not folder.name.startswith("step-") and folder.size(IN_CHECKPOINT) is None:
+        if not _STEP.fullmatch(folder.name) and folder.size(IN_CHECKPOINT) is None:
             return Checkpoints(folder / "checkpoints").newest() or Checkpoints(folder).newest()
         if (checkpoint := cls.open(folder)) is None and folder.names():
             raise UserError(f"{location} is an incomplete checkpoint: choose another")
@@ -70,6 +71,9 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Store) -> None:
         self.folder = folder
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.folder.is_same(self.folder / step_name(checkpoint.record.step))
 
     def newest(self, *, or_refuse: bool = True) -> Checkpoint | None:
         """The newest whole one. If all are damaged, starting again would be the wrong guess."""

@@ -81,9 +81,9 @@ def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -
         chosen = _chosen(path)
         saved[path] = chosen.record
         start = replace(start, origin=path)
-        if chosen != newest or start.exported_step > chosen.record.step:
-            own = chosen.folder == folder.checkpoints.folder / chosen.folder.name
-            start = Start(chosen, origin=path, redo_from=chosen.record.step + own)
+        step, own = chosen.record.step, folder.checkpoints.holds(chosen)
+        if not (own and step == start.step >= start.exported_step):
+            start = Start(chosen, origin=path, redo_from=step + 1 if own else step)
 
     keys = training_keys(config)
     if size := _kept_batch_size(config, next(iter(saved.values()), None)):

@@ -1,6 +1,7 @@
 """A folder on a disk, or a prefix on s3:// or gs://, behind one interface."""
 
-import tempfile
+import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from videodit.core import storage
+from videodit.core.digest import digest_of
 from videodit.data.files import is_remote
 from videodit.data.remote import with_retries
 
@@ -37,6 +39,10 @@ class Store:
     @property
     def name(self) -> str:
         return self.location.rpartition("/")[2]
+
+    def is_same(self, other: "Store") -> bool:
+        """Whatever links the two paths go through."""
+        return self == other or Path(self.location).resolve() == Path(other.location).resolve()
 
     def is_file(self) -> bool:
         parent, _, name = self.location.rpartition("/")
@@ -149,14 +155,14 @@ class ObjectStore(Store):
 
     @contextmanager
     def creating(self, name: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=storage.cache_dir("uploads")) as scratch:
-            yield Path(scratch, "file")
-            self._upload(Path(scratch, "file"), name)
+        with _scratch(f"{self}/{name}") as scratch:
+            yield scratch / "file"
+            self._upload(scratch / "file", name)
 
     @contextmanager
     def replacing(self, marker: str) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=storage.cache_dir("uploads")) as scratch:
-            folder = Path(scratch, "folder")
+        with _scratch(self.location) as scratch:
+            folder = scratch / "folder"
             yield folder
             self.delete(marker)
             files = [path for path in folder.rglob("*") if path.is_file()]
@@ -198,3 +204,15 @@ class ObjectStore(Store):
             return request(store)
 
         return with_retries(self.location, afresh, done)
+
+
+@contextmanager
+def _scratch(url: str) -> Iterator[Path]:
+    """The same folder at every step, so that the next save clears what a killed one left."""
+    folder = storage.cache_dir("uploads") / digest_of(re.sub(r"/step-\d+/", "/", url))
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

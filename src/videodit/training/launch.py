@@ -1,7 +1,6 @@
 """What one start of a run has to work with. Callbacks find it at `pl_module.launch`."""
 
 from dataclasses import dataclass
-from signal import Signals
 from typing import Any
 
 from videodit.cluster.world import World
@@ -31,6 +30,7 @@ class Launch:
     def world(self) -> World:
         return self.mesh.world
 
-    def stop_signal(self) -> Signals | None:
-        """Whether any rank has been asked to stop. All must call it, and all get one answer."""
-        return signals.strongest(set().union(*self.world.share(signals.received())))
+    def stop_if_asked(self) -> None:
+        """All ranks must call it, and all raise `Stopped` if a signal has reached any of them."""
+        if cause := signals.strongest(set().union(*self.world.share(signals.received()))):
+            raise signals.Stopped(cause)

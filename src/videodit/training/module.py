@@ -194,8 +194,7 @@ class VideoModule(LightningModule):
         return update
 
     def _count_bad_step(self, step: int, bad: list[Update]) -> None:
-        self.bad_steps = self.bad_steps + 1 if bad else 0
-        if bad:
+        def report() -> None:
             what = f"step {step} has loss {bad[0].loss:g} and gradient norm {bad[0].grad_norm:g}"
             if self.bad_steps > self.config.trainer.max_bad_steps:
                 raise RunError(
@@ -203,3 +202,7 @@ class VideoModule(LightningModule):
                     "applied, so the run has stopped: try a lower optim.lr"
                 )
             warn(f"{what}, and is skipped")
+
+        self.bad_steps = self.bad_steps + 1 if bad else 0
+        if bad:
+            self.launch.world.on_first(report)

@@ -64,7 +64,7 @@ def print_summary(
     if checkpoints := step_folders(folder.checkpoints.folder):
         rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
     if best := folder.checkpoints.best(config.checkpoint):
-        rows.append(("best", f"{best} (by {config.checkpoint.best})"))
+        rows.append(("best", f"{best} (of the saved steps, by {config.checkpoint.best})"))
     rows.append(("metrics", str(folder.store / METRICS)))
     if dashboard:
         rows.append(("dashboard", dashboard))

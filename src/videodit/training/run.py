@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from videodit.config.identity import run_dir
 from videodit.config.specs import Config
 from videodit.config.targets import instantiate
 from videodit.core import signals
-from videodit.core.console import format_duration
+from videodit.core.console import console, format_duration
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
 from videodit.export.diffusers import config_of
@@ -25,7 +26,7 @@ from videodit.runs.resume import Start, find_start
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.export import DiffusersExport
 from videodit.training.callbacks.metrics import Metrics, Stopwatch
-from videodit.training.callbacks.preemption import Preemption, conclude
+from videodit.training.callbacks.preemption import Preemption, check_progress, conclude
 from videodit.training.callbacks.validation import Validation
 from videodit.training.datamodule import VideoData
 from videodit.training.journal import Journal, latest_values, parse_rows
@@ -71,8 +72,7 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     with ExitStack() as files:
         world.on_first(lambda: files.enter_context(folder.lock()))
         start = world.on_first(lambda: find_start(folder, config, data.fingerprint))
-        exporters = [callback for callback in extras if isinstance(callback, DiffusersExport)]
-        at_end = start.step == max_steps and not exporters and start.redo_from is None
+        at_end = start.step == max_steps and not _exporters(extras) and start.redo_from is None
         if start.exported_step == max_steps or at_end:
             latest = latest_values(parse_rows(world.on_first(lambda: folder.store.read(METRICS))))
             title = f"This run finished earlier, at step {max_steps}"
@@ -95,18 +95,7 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
 
         # Until here there was nothing to save, so these signals ended the process at once.
         listening.enter_context(signals.catching(signals.ENDING))
-        stopwatch, validation, saving = Stopwatch(), Validation(data), Checkpointing(module)
-        files.callback(saving.abandon)
-        preemption = Preemption(saving)
-        if module.step < max_steps:
-            data.first_step = module.step + 1
-            built_in = [Metrics(data.stream, stopwatch), validation, saving]
-            fit(module, data, [*built_in, *extras, preemption, stopwatch])
-        else:  # stopped between its last checkpoint and its export
-            validation.before_training(module)
-            preemption.before_training(module)
-            for exporter in exporters:
-                exporter.after_training(module)
+        _train(module, data, extras)
         world.on_first(journal.close)
         world.on_first(folder.sync)
 
@@ -117,13 +106,41 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     return TrainResult(location, module.step, world.on_first(lambda: journal.latest))
 
 
+def _train(module: VideoModule, data: VideoData, extras: list[Callback]) -> None:
+    stopwatch, validation, saving = Stopwatch(), Validation(data), Checkpointing(module)
+    try:
+        if module.step < module.config.trainer.max_steps:
+            data.first_step = module.step + 1
+            built_in = [Metrics(data.stream, stopwatch), validation, saving]
+            fit(module, data, [*built_in, *extras, Preemption(), stopwatch])
+        else:  # stopped between its last checkpoint and its export
+            for callback in (validation, saving, Preemption()):
+                callback.before_training(module)
+            for exporter in _exporters(extras):
+                exporter.after_training(module)
+    except signals.Stopped as stop:
+        console.print(f"{stop.cause.name}: saving and stopping at step {module.step}.")
+        saving.save(module)
+        saving.wait()
+        module.launch.world.on_first(partial(check_progress, module, stop.cause))
+        raise
+    finally:
+        saving.close()
+
+
+def _exporters(callbacks: list[Callback]) -> list[DiffusersExport]:
+    return [callback for callback in callbacks if isinstance(callback, DiffusersExport)]
+
+
 def _begin(
     config: Config, folder: RunFolder, start: Start, journal: Journal, files: ExitStack
 ) -> None:
     if start.redo_from is not None:
         folder.set_aside(start.redo_from)
     folder.begin(config.to_yaml(), start.step)
-    run_id = start.checkpoint.record.dashboard_id if start.checkpoint else None
+    run_id = None  # a fork into another folder must not write into the original's curves
+    if start.checkpoint and folder.checkpoints.holds(start.checkpoint):
+        run_id = start.checkpoint.record.dashboard_id
     dashboard = config.logger.open(folder.path, config.model_dump(mode="json"), start.step, run_id)
 
     def upload_what_is_left(error_type: type[BaseException] | None, *details: object) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from videodit.cluster.placement import Launcher
+from videodit.cluster.world import raised_on_all
 from videodit.config.compose import compose
 from videodit.config.identity import run_dir
 from videodit.config.sweep import Submitit, combinations, submitit_settings
@@ -20,6 +21,8 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import EXPECTED, UserError
 from videodit.core.paths import absolute
 from videodit.data.files import is_remote
+from videodit.runs.folder import CONFIG
+from videodit.runs.store import Store
 from videodit.training import submit
 from videodit.training.ranks import train
 from videodit.training.run import TrainResult
@@ -79,9 +82,21 @@ def plan_jobs(overrides: Sequence[str], launcher: Submitit | None = None) -> lis
     for (own, varied, folder, given), label in zip(planned, labels, strict=True):
         if sharing[folder] > 1:
             folder = f"{folder}{'/' if given else '-'}{label}"
+        elif given:
+            _refuse_sweep_root(Store.at(folder))
         place = folder if is_remote(folder) else Path(folder)
         jobs.append(Job([*own, f"run.dir={folder}"], varied, place))
     return jobs
+
+
+def _refuse_sweep_root(folder: Store) -> None:
+    """One job alone would start afresh beside the folder that it had in the wider sweep."""
+    for name in folder.names():
+        if (folder / name).size(CONFIG) is not None:
+            raise UserError(
+                f"{folder} holds the jobs of a wider sweep: give all its values again, or name one "
+                f"job, as in run.dir={folder / name}"
+            )
 
 
 def _labels(varied: list[list[str]]) -> list[str]:
@@ -100,9 +115,13 @@ def _run_in_turn(jobs: list[Job]) -> Iterator[TrainResult | str]:
     for number, job in enumerate(jobs, start=1):
         with silenced(not _is_first()):
             console.print(f"Job {number} of {len(jobs)}: {' '.join(job.varied)}", style="bold")
+        config, launcher = compose(job.overrides), Launcher.detect()
         try:
-            yield train(compose(job.overrides))
+            yield train(config)
         except (*EXPECTED, torch.OutOfMemoryError) as error:
+            has_peers = config.trainer.num_nodes > 1 or (launcher and launcher.tasks > 1)
+            if has_peers and not raised_on_all(error):
+                raise  # the others are still inside this job, and only our exit will end them
             console.print(f"error: {error}")
             yield str(error)
         gc.collect()  # the last job's model is held in reference cycles

@@ -1,6 +1,7 @@
 """Saving checkpoints, at once or in the background."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from videodit.config.specs import DEFAULT_BEST
@@ -8,7 +9,7 @@ from videodit.core.batch import Batch
 from videodit.core.console import warn
 from videodit.core.pieces import Piece
 from videodit.runs.checkpoints import Parts
-from videodit.runs.record import Record
+from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 
@@ -24,6 +25,9 @@ class Checkpointing(RunCallback):
         if self._settings.asynchronous:
             self._world = self._world.for_another_thread()
         self._warned = False
+
+    def before_training(self, module: VideoModule) -> None:
+        self._launch.world.on_first(self._record_late_score)
 
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
@@ -58,9 +62,17 @@ class Checkpointing(RunCallback):
         if pending:
             pending.result()
 
-    def abandon(self) -> None:
+    def close(self) -> None:
         """After an error elsewhere, a save under way may still finish before the lock is let go."""
         self._thread.shutdown()
+
+    def _record_late_score(self) -> None:
+        """A checkpoint saved on a signal may only now have been validated."""
+        launch, best = self._launch, self._settings.best
+        if (saved := launch.start.checkpoint) and launch.folder.checkpoints.holds(saved):
+            scores = launch.journal.numbers_at(saved.record.step)
+            if best in scores and best not in saved.record.scores:
+                saved.folder.write(IN_CHECKPOINT, replace(saved.record, scores=scores).dumps())
 
     def _secure_logs(self) -> None:
         self._launch.journal.flush_to_disk()

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from videodit.cluster.world import World
+from videodit.core.errors import EXPECTED
 from videodit.core.pieces import Piece, join
 from videodit.runs.export import write_export
 from videodit.training.callbacks.base import RunCallback
+from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 
 
@@ -17,31 +18,36 @@ class DiffusersExport(RunCallback):
 
     def after_training(self, module: VideoModule) -> None:
         launch, record = module.launch, module.record()
-        weights = {e: _gathered(module.served_pieces(e), launch.world) for e in record.models}
+        weights = {e: _gathered(module.served_pieces(e), launch) for e in record.models}
+
+        def only_gather() -> None:
+            for tensors in weights.values():
+                deque(tensors, maxlen=0)
 
         def write() -> None:
             try:
-                if launch.world.is_first:
-                    launch.folder.check_lock()
-                    write_export(
-                        launch.folder.export,
-                        record,
-                        weights.__getitem__,
-                        lambda expert: module.student.prepared[expert].state_dict().items(),
-                    )
-            finally:  # the other ranks only send, and a failed write must not leave them waiting
-                for tensors in weights.values():
-                    deque(tensors, maxlen=0)
+                launch.folder.check_lock()
+                write_export(
+                    launch.folder.export,
+                    record,
+                    weights.__getitem__,
+                    lambda expert: module.student.prepared[expert].state_dict().items(),
+                )
+            except EXPECTED:
+                only_gather()  # or the other ranks would wait to send the rest
+                raise
 
-        launch.world.on_all(write)
+        launch.world.on_all(write if launch.world.is_first else only_gather)
 
 
-def _gathered(pieces: list[Piece], world: World) -> Iterator[tuple[str, Tensor]]:
+def _gathered(pieces: list[Piece], launch: Launch) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors on the first rank, one at a time. Every rank must run it to its end."""
     own: dict[str, list[Piece]] = defaultdict(list)
     for piece in pieces:
         own[piece.region.name].append(piece)
+    world = launch.world
     for name in sorted(set().union(*world.share(set(own)))):
+        launch.stop_if_asked()
         # A view would be pickled with all of the buffer behind it.
         copies = [Piece(region, values.to("cpu", copy=True)) for region, values in own[name]]
         yield from join(piece.stored() for share in world.collect(copies) for piece in share)

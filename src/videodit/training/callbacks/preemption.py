@@ -1,4 +1,4 @@
-"""Saving at one step on all ranks when a signal has reached any of them, and asking to go on."""
+"""Stopping all ranks at one step when a signal has reached any of them, and asking to go on."""
 
 from signal import Signals
 from typing import Any
@@ -10,30 +10,36 @@ from videodit.core.batch import Batch
 from videodit.core.console import console, warn
 from videodit.core.errors import RunError
 from videodit.training.callbacks.base import RunCallback
-from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.module import VideoModule
+
+MAX_IDLE_LAUNCHES = 3
+_IDLE = ".idle-launches"
 
 
 class Preemption(RunCallback):
     """Runs after the other callbacks, so that the step is complete."""
 
-    def __init__(self, saving: Checkpointing) -> None:
-        self._saving = saving
-
     def before_training(self, module: VideoModule) -> None:
-        self._stop_if_asked(module)
+        module.launch.stop_if_asked()
 
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
-        self._stop_if_asked(module)
+        module.launch.stop_if_asked()
 
-    def _stop_if_asked(self, module: VideoModule) -> None:
-        if cause := module.launch.stop_signal():
-            console.print(f"{cause.name}: saving and stopping at step {module.step}.")
-            self._saving.save(module)
-            self._saving.wait()
-            raise signals.Stopped(cause)
+
+def check_progress(module: VideoModule, cause: Signals) -> None:
+    """A job whose start-up outlasts its time limit would otherwise requeue itself for ever."""
+    store, step = module.launch.folder.store, module.step
+    if cause in signals.REQUEUEING and slurm.job_id() and step == module.launch.start.step:
+        idle = [*(store.read(_IDLE) or b"").split(), b"%d" % step][-MAX_IDLE_LAUNCHES:]
+        stuck = idle.count(idle[-1]) == MAX_IDLE_LAUNCHES
+        store.write(_IDLE, b"" if stuck else b" ".join(idle))
+        if stuck:
+            raise RunError(
+                f"{MAX_IDLE_LAUNCHES} launches in a row were stopped before they got past step "
+                f"{step}, so the job is not requeued: submit it with a longer time limit"
+            )
 
 
 def conclude(cause: Signals, requeue: bool, world: World) -> BaseException:

@@ -41,10 +41,6 @@ class _Result:
     ceiling: float | None
 
 
-class _Interrupted(Exception):
-    """The run has been asked to stop, and sampling may take longer than it has left."""
-
-
 class Validation(RunCallback):
     """Always samples with the quantized forward, since that is what would be served."""
 
@@ -91,23 +87,16 @@ class Validation(RunCallback):
         mesh, world, count = module.launch.mesh, module.launch.world, len(self._clips)
         samples = {}
         with module.served_weights(), module.student.quantizing(True):
-            try:
-                # Sharded ranks must all run every forward pass, so a spare one repeats a clip.
-                for first in range(0, count, mesh.shape.data):
-                    number = min(first + mesh.data_rank, count - 1)
-                    samples[number] = self._sample(module, number)
-            except _Interrupted:
-                return  # the launch that resumes this step will validate it
+            # Sharded ranks must all run every forward pass, so a spare one repeats a clip.
+            for first in range(0, count, mesh.shape.data):
+                number = min(first + mesh.data_rank, count - 1)
+                samples[number] = self._sample(module, number)
         own: list[_Result] = []
         world.on_all(lambda: own.extend(self._score(module, n, samples[n]) for n in self._targets))
         results = [result for share in world.collect(own) for result in share]
         world.on_first(lambda: _log(module, sorted(results, key=lambda result: result.label)))
 
     def _sample(self, module: VideoModule, number: int) -> Latents:
-        def stop_if_asked() -> None:
-            if module.launch.stop_signal():
-                raise _Interrupted
-
         settings, encoded = module.config.validation, self._clips[number]
         source = generator(settings.seed, "validation", number)
         noise = {
@@ -115,8 +104,14 @@ class Validation(RunCallback):
             for modality, clean in encoded.latents.items()
         }
         sigmas = sigma_schedule(settings.steps, settings.shift)
+        # Sampling may take longer than a signalled job has left. Its next launch makes up for it.
         return sample(
-            module.student, noise, encoded.conditions, sigmas, self._guidance, stop_if_asked
+            module.student,
+            noise,
+            encoded.conditions,
+            sigmas,
+            self._guidance,
+            module.launch.stop_if_asked,
         )
 
     def _score(self, module: VideoModule, number: int, latents: Latents) -> _Result:
