@@ -44,8 +44,8 @@ def run_ranks(placement: Placement, work: Callable[[Placement], T], preload: Seq
     )
     context.set_forkserver_preload(list(preload))
     threads = max(1, torch.get_num_threads() // placement.devices)
-    if "OMP_NUM_THREADS" in os.environ:
-        threads = torch.get_num_threads()
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = max(1, int(asked))
     ranks: dict[Connection, Any] = {}
     with tempfile.TemporaryDirectory() as scratch, signals.catching(signals.ALL):
         meeting_point = placement.meeting_point or f"file://{scratch}/ranks"
