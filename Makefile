@@ -14,9 +14,12 @@ setup: .venv/installed
 	touch $@
 
 # A CUDA build of torch brings its own Triton. A CPU build needs one to check the GPU kernels.
+# flashinfer is only there for its signatures, so it goes apart and without its CUDA packages.
 .venv/installed-ci: .venv/installed
 	$(INSTALL) --editable '.[test-ci]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.9.0
+	$(BIN)/python -c 'import flashinfer' 2>/dev/null || $(INSTALL) --no-deps --target .venv/flashinfer \
+		--upgrade flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70 tabulate==0.10.0
 	touch $@
 
 demo: setup

@@ -25,7 +25,12 @@ def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys)
     expected = json.loads((FIXTURES / "expected.json").read_text())
     shutil.copytree(FIXTURES / "run", "run")
     assert WanTransformer3DModel.from_pretrained("run/export/transformer").config.num_layers == 1
-    train("run", f"data.train={FIXTURES / 'encoded'}", "trainer.max_steps=6", base=SETTINGS)
+    train(
+        "run",
+        f"data.train={FIXTURES / 'encoded'}",
+        "trainer.max_steps=6",
+        base=SETTINGS,
+    )
     assert "resuming from step 2" in capsys.readouterr().out
     assert list(series("run", "data/keys").values()) == expected["keys"]
     assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)

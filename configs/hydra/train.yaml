@@ -56,3 +56,4 @@ slurm:
 log:
   every: 10  # also the first and the last step
   sample_keys: false  # add the names of each logged step's samples to metrics.jsonl
+  quantization_every: 0  # each layer's rounding error, and its shares of flushed and clipped values

@@ -12,13 +12,15 @@ from videodit.models.family import Family
 from videodit.parallel.holdings import pieces_of
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.plan import Plan
-from videodit.quant.recipe import Prepared, Recipe
+from videodit.quant import Prepared, Recipe
+from videodit.quant.layers import Anatomy
 
 
 def outline(family: Family, recipe: Recipe, expert: str) -> tuple[nn.Module, Prepared]:
     """An expert on the meta device, with its layers swapped. It costs no memory and no download."""
     model = family.build(expert)
-    return model, recipe.prepare(model, family.block_linears)
+    anatomy = Anatomy(family.layer_sets, family.blocks(model), family.self_attention)
+    return model, recipe.prepare(model, anatomy)
 
 
 def assemble(

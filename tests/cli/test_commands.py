@@ -106,12 +106,22 @@ def test_bench_times_each_contender_against_dense(monkeypatch, capsys):
         == 0
     )
     (result,) = json.loads(Path("out.json").read_text())
-    assert {"dense", "nvfp4_qat", "torchao's quantizer"} <= set(result["steps"])
+    assert {"dense", *block.ARMS, "torchao's quantizer"} == set(result["steps"])
     assert result["steps"]["dense"]["ratio"] == 1
     assert all(
         0 < step["low"] <= step["ratio"] <= step["high"] for step in result["steps"].values()
     )
     assert "over dense" in capsys.readouterr().out
+
+
+def test_bench_gives_fp4_attentions_time_and_memory_beside_sdpas(monkeypatch, capsys):
+    monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16))
+    options = ["--tokens", "64", "--rounds", "1", "--compute-dtype", "fp32", "--json", "out.json"]
+    assert main(["bench", "--only", "attention", "--accelerator", "cpu", *options]) == 0
+    steps = json.loads(Path("out.json").read_text())[0]["steps"]
+    gradients = 3 * 2 * 64 * 32 * 4
+    assert gradients < steps["SDPA"]["bytes"] < steps["FP4 Q, K, P and V"]["bytes"]
+    assert "over SDPA" in capsys.readouterr().out
 
 
 def test_bench_measures_the_data_path(monkeypatch, capsys):

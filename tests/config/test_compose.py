@@ -63,7 +63,7 @@ def test_any_path_arrives_intact(text):
         ("precison=bf16", "did you mean precision?"),
         ("+optim.lrr=1", "optim.lrr is not a setting: did you mean optim.lr?"),
         ("+method.shft=1", "method.shft is not a setting: did you mean method.shift?"),
-        ("precision=nvfp4", "precision=nvfp4 does not exist: use one of bf16, fp32, nvfp4_qat"),
+        ("precision=nvfp4", "precision=nvfp4 does not exist: use one of attn_qat, bf16, fp32,"),
         ("model.variant=huge", "use one of nano, pretrained"),
         ("model.variant=pretrained", "needs model.pretrained="),
         ("model.pretrained=/no/such/folder", "/no/such/folder does not exist"),

@@ -1,26 +1,15 @@
 import math
-from itertools import pairwise
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.pieces import flat_pieces
 from videodit import UserError
-from videodit.core.pieces import Piece, Region, as_stored, fill, join
+from videodit.core.pieces import Piece, as_stored, fill, join
 from videodit.runs.piece_files import is_whole, open_pieces, save_pieces
 from videodit.runs.store import Store
-
-
-def flat_pieces(tensor, cuts):
-    """Views of the stretches between the cuts, as ZeRO holds them."""
-    ends = [0, *sorted(cut % (tensor.numel() + 1) for cut in cuts), tensor.numel()]
-    for start, stop in pairwise(ends):
-        for region in Region.stretch("w", tensor.shape, start, stop):
-            values = tensor.view(-1)[start : start + region.size]
-            yield Piece(region, values.view(len(region.rows), len(region.columns)))
-            start += region.size
-
 
 CUTS = st.lists(st.integers(0, 500), max_size=4)
 

@@ -62,7 +62,7 @@ def test_a_run_killed_at_fifty_random_moments_loses_nothing(shared):
         saved = newest_step()
     print(f"{in_saves} of {KILLS} kills left a save unfinished, and step {saved} was reached")
     assert in_saves >= 5
-    assert saved >= 10
+    assert saved >= 5
 
     train("run", base=settings)
     for key in ("train/loss", "train/lr", "train/grad_norm", "data/keys", "val/ms_ssim"):

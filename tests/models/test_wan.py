@@ -21,6 +21,7 @@ from videodit.core.pieces import as_stored
 from videodit.models.encoders import Encoders
 from videodit.models.pipeline_folder import PipelineFolder
 from videodit.parallel.mesh import Mesh
+from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.sampling.euler import Guidance, sample, sigma_schedule
 
 FP32 = Compute(torch.device("cpu"), torch.float32)
@@ -114,9 +115,11 @@ def test_real_sizes_on_the_meta_device(
 
 def test_each_block_quantizes_seven_inputs_for_its_ten_linears():
     ours = denoiser(*SMALL, "precision=nvfp4_qat")
-    gemm, channels = ours.prepared["transformer"].gemm, ours.transformer.config.in_channels
+    channels = ours.transformer.config.in_channels
     latents, text = {"video": torch.randn(1, channels, 2, 4, 4)}, {"text": torch.randn(1, 16, 64)}
-    with mock.patch.object(gemm, "quantize_input", wraps=gemm.quantize_input) as quantize:
+    with mock.patch.object(
+        NVFP4Gemm, "quantize_input", autospec=True, side_effect=NVFP4Gemm.quantize_input
+    ) as quantize:
         ours("transformer", latents, torch.ones(1), text)
     assert quantize.call_count == 2 * 7
 

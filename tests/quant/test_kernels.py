@@ -33,7 +33,20 @@ def operand(request):
         pytest.skip("needs a C++ compiler")
     else:
         kernel = select_kernel(device, "fused")
-    return lambda x, dtype: [tensor.cpu() for tensor in kernel.operand(x.to(device), dtype)]
+
+    def run(x, dtype, *amax):
+        found = kernel.operand(x.to(device), dtype, *(a.to(device) for a in amax))
+        return [tensor.cpu() for tensor in found]
+
+    return run
+
+
+@pytest.mark.parametrize("amax", [0.3, 50.0, 2688.0])
+def test_a_given_amax_is_used_and_larger_values_saturate(operand, amax):
+    x, amax = torch.randn(2, 5, 64), torch.tensor([amax, 2 * amax])
+    values, decode = operand(x, torch.float32, amax)
+    assert torch.equal(values, reference_operand(x, torch.float32, amax).values)
+    torch.testing.assert_close(decode, amax / 2688)
 
 
 def assert_same_bits(operand, x, dtype=torch.float32):

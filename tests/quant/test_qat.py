@@ -9,6 +9,7 @@ from tests.support.fp4 import GOLDEN, flashinfer_values, relative_error
 from videodit import UserError
 from videodit.quant import NVFP4QAT, prepare, quantize_nvfp4
 from videodit.quant.linear import project
+from videodit.quant.nvfp4_qat import NVFP4Gemm
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -141,7 +142,8 @@ def test_a_wrong_input_width_is_an_error_even_where_padding_would_hide_it():
 
 def test_layers_with_one_input_quantize_it_once(monkeypatch):
     layers, x = nn.ModuleList(nn.Linear(32, 32) for _ in range(3)), torch.randn(1, 6, 32)
-    gemm = prepare(layers).gemm
+    prepare(layers)
+    gemm = NVFP4Gemm
     separately, calls, quantize = [layer(x) for layer in layers], [], gemm.quantize_input
     monkeypatch.setattr(gemm, "quantize_input", lambda *x: calls.append(x) or quantize(*x))
     torch.testing.assert_close(project(x, *layers), separately, rtol=0, atol=0)

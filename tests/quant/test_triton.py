@@ -12,7 +12,7 @@ pytestmark = pytest.mark.ci
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():
-    files = ["tests/quant/test_kernels.py", "tests/quant/interpreted_rescale.py"]
+    files = ["tests/quant/test_kernels.py", "tests/quant/interpreted.py"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-k", "interpreted", *files],
         cwd=ROOT,
@@ -34,7 +34,12 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     from videodit.quant.kernels import triton as kernels
 
     def build(kernel, **constants):
-        pointers = {"x_ptr": f"*{dtype}", "out_ptr": "*bf16"}
+        pointers = {
+            "x_ptr": f"*{dtype}",
+            "out_ptr": "*bf16",
+            "codes_ptr": "*u8",
+            "scales_ptr": "*u8",
+        }
         signature = {
             name: pointers.get(name, "*fp32" if name.endswith("_ptr") else "i32")
             for name in kernel.arg_names
@@ -46,8 +51,42 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
         assert compiled.asm["cubin"]
         return compiled.asm["ptx"]
 
+    build(kernels.pack_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
     build(kernels.amax_kernel, TILE=kernels.AMAX_TILE)
     build(kernels.rescale_kernel, ROWS=kernels.RESCALE_ROWS, COLUMNS=kernels.RESCALE_COLUMNS)
     ptx = build(kernels.operand_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
     assert "div.rn.f32" in ptx
     assert not any(inexact in ptx for inexact in ("div.full", "div.approx", "rcp.approx", ".ftz"))
+
+
+@pytest.mark.parametrize(
+    ("capability", "memory"),
+    [
+        (80, 99),
+        (90, 227),
+        (100, 227),
+    ],
+)
+def test_the_attention_kernels_compile_and_fit_in_shared_memory(capability, memory):
+    """99 KiB is what the smallest cards since Ampere allow."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from videodit.quant.kernels import triton_attention as kernels
+
+    constants = {"WIDTH": 128, "QUERIES": kernels.QUERIES, "KEYS": kernels.KEYS}
+    types = dict.fromkeys(["plain_ptr", "peak_ptr", "total_ptr", "delta_ptr"], "*fp32")
+    types |= {"queries": "i32", "keys": "i32", "scale": "fp32"} | dict.fromkeys(
+        constants, "constexpr"
+    )
+    for kernel in (
+        kernels.forward_kernel,
+        kernels.query_gradient_kernel,
+        kernels.key_gradient_kernel,
+    ):
+        source = ASTSource(kernel, {n: types.get(n, "*bf16") for n in kernel.arg_names}, constants)
+        target = GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(source, target=target, options=kernels.LAUNCH)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= memory * 1024

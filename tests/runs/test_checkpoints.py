@@ -251,14 +251,14 @@ def test_a_path_with_nothing_saved_in_it_is_refused(key):
 @pytest.mark.parametrize("part", ["", "/export", "/checkpoints/step-000006"])
 def test_init_from_takes_the_weights_and_nothing_else(part):
     train("first")
-    train("second", f"init_from=first{part}", *QAT, "optim.lr=0", "trainer.max_steps=1")
+    second = [f"init_from=first{part}", *QAT, "optim.lr=0"]
+    train("second", *second, "trainer.max_steps=1")
     assert list(series("second")) == [1]
     assert torch.equal(exported_weights("second/export"), exported_weights("first/export"))
     state = load_file("second/checkpoints/step-000001/student/optimizer.safetensors")
     assert state["transformer.proj_out.bias.step"] == 1
     shutil.rmtree("first")
-    second = [f"init_from=first{part}", *QAT, "optim.lr=0", "trainer.max_steps=2"]
-    assert train("second", *second).step == 2
+    assert train("second", *second, "trainer.max_steps=2").step == 2
 
 
 def test_every_printed_path_works_unquoted_as_an_override(capsys):

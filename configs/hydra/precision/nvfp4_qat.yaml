@@ -1,5 +1,14 @@
+defaults:
+  - shared/linears
+  - _self_
+
 _target_: videodit.quant.NVFP4QAT
-compute_dtype: auto  # of everything but the FP4 forward: auto, bf16 or fp32
 start: ???  # steps to train dense first, or a fraction of the run such as 0.5
-include: null  # a regular expression over layer names; null takes every linear in the blocks
-kernel: auto  # fused where it runs; `fused` insists on it, and `reference` is plain PyTorch
+damping: 0.0  # each quantized step pulls weights to their codes by this times step / max_steps
+kernel: auto  # the fastest that runs; or insist on flashinfer, fused or reference
+weight_only: false  # W4A16
+backward: unquantized  # or dequantized: the operands that the gradients are taken at
+
+activation_scale: dynamic  # each sample's own; static, calibrated as below; or unit, which is 1
+static_start: 0.9  # the step, or fraction of the run, after which static scales are frozen
+calibration_steps: 64  # they are the largest of this many steps before it

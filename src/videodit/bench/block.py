@@ -1,4 +1,4 @@
-"""What QAT adds to the forward and backward pass of one transformer block."""
+"""What each precision adds to the forward and backward pass of one transformer block."""
 
 import copy
 from collections.abc import Callable
@@ -10,14 +10,15 @@ import torch
 from rich.table import Table
 from torch import nn
 
+from videodit import quant
 from videodit.bench.timing import race
 from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.quant import prepare
 from videodit.quant.kernels import select_kernel
-from videodit.quant.linear import swap_linears
+from videodit.quant.layers import Anatomy, choose_linears
+from videodit.quant.linear import swap_linear
 
 
 @dataclass(frozen=True)
@@ -30,20 +31,30 @@ class BlockSize:
 
 
 WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_tokens=512)
+ARMS: dict[str, quant.Recipe] = {
+    "nvfp4_qat": quant.NVFP4QAT(),
+    "nvfp4_qat, reference kernel": quant.NVFP4QAT(kernel="reference"),
+    "attn_qat": quant.AttentionQAT(),
+    "nvfp4_attn_qat": quant.NVFP4AttentionQAT(),
+    "fp8": quant.FP8(),
+    "mxfp4": quant.MXFP4(),
+    "int8_qat": quant.Int8QAT(),
+}
 
 
 def bench_block(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> dict[str, Any]:
     """The optimizer is left out: it costs every contender the same, which flatters ratios."""
     dense = _block(size).to(compute.device)
     blocks = {"dense": dense}
-    for name, kernel in [("nvfp4_qat", "auto"), ("nvfp4_qat, reference kernel", "reference")]:
+    for name, recipe in ARMS.items():
         blocks[name] = copy.deepcopy(dense)
-        prepare(blocks[name], "nvfp4_qat", kernel=kernel)
+        recipe.prepare(blocks[name], Anatomy(attention="^attn1$"))
     if find_spec("torchao"):
         from videodit.bench.torchao import TorchaoGemm
 
         blocks["torchao's quantizer"] = block = copy.deepcopy(dense)
-        swap_linears(block, "", TorchaoGemm(compute.dtype))
+        for layer in choose_linears(block, "", None).values():
+            swap_linear(layer, TorchaoGemm(compute.dtype))
     steps = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
     return {
         "suite": "qat",

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.imports import quiet_import
-from videodit.quant.linear import Gemm, SharedMax
+from videodit.quant.linear import Gemm
+from videodit.quant.spread import Spread
 
 with quiet_import():
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -16,10 +17,12 @@ with quiet_import():
 class TorchaoGemm(Gemm):
     """torchao's own QAT layer needs Blackwell, so this feeds its quantizer to an ordinary GEMM."""
 
+    kin = 1
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def quantize_input(self, x: Tensor, shared_max: SharedMax) -> Tensor:
+    def quantize_input(self, x: Tensor, spread: Spread) -> Tensor:
         return _FakeQuantize.apply(x, self._dtype)
 
     def __call__(
@@ -28,9 +31,9 @@ class TorchaoGemm(Gemm):
         quantized: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        shared_max: SharedMax,
+        spread: Spread,
     ) -> Tensor:
-        return F.linear(quantized, self.quantize_input(weight, None), bias)
+        return F.linear(quantized, self.quantize_input(weight, spread), bias)
 
 
 class _FakeQuantize(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Time an NVFP4 QAT step beside a dense one, and the data path beside plain libraries."""
+"""Time each precision beside dense, FP4 attention beside SDPA, and the data path."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -15,7 +15,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--only", choices=["qat", "data"], help="default: both")
+    parser.add_argument("--only", choices=["qat", "attention", "data"], help="default: all")
     parser.add_argument("--tokens", type=positive, nargs="+", default=[1024], help="default: 1024")
     parser.add_argument("--rounds", type=positive, default=9, help="timed rounds; default: 9")
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
@@ -34,15 +34,18 @@ def run(options: Namespace) -> None:
 
 
 def _results(options: Namespace) -> Iterator[dict[str, Any]]:
-    from videodit.bench import block, data
+    from videodit.bench import attention, block, data
     from videodit.core.device import Compute
 
     compute = Compute.resolve(options.accelerator, options.compute_dtype)
-    for tokens in options.tokens if options.only != "data" else []:
-        block.print_result(
-            result := block.bench_block(block.WAN_1_3B, compute, tokens, options.rounds)
-        )
-        yield result
-    if options.only != "qat":
+    for tokens in options.tokens:
+        arguments = (block.WAN_1_3B, compute, tokens, options.rounds)
+        if options.only in (None, "qat"):
+            block.print_result(result := block.bench_block(*arguments))
+            yield result
+        if options.only in (None, "attention"):
+            attention.print_result(result := attention.bench_attention(*arguments))
+            yield result
+    if options.only in (None, "data"):
         data.print_result(result := data.bench_data(data.REAL_SIZES, options.rounds))
         yield result

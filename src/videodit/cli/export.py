@@ -2,8 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
+from videodit.cli.arguments import checked_location
 from videodit.core.errors import UserError
-from videodit.core.paths import location
 
 EXAMPLES = """\
   videodit export runs/my-run exported/
@@ -25,7 +25,7 @@ def run(options: Namespace) -> None:
     from videodit.runs.export import export_checkpoint
     from videodit.runs.store import Store
 
-    source, out = _location(options.source), Store.at(_location(options.out))
+    source, out = checked_location(options.source), Store.at(checked_location(options.out))
     if out.names() or out.is_file():
         raise UserError(f"{out} exists and is not an empty folder: choose another")
     checkpoint = export_checkpoint(source, out, averaged=not options.no_ema)
@@ -34,10 +34,3 @@ def run(options: Namespace) -> None:
     recipe = record.config["precision"]["_target_"].rpartition(".")[2]
     rows = [("checkpoint", str(checkpoint.folder)), ("precision", f"{recipe}, {layers}")]
     print_rows(f"Exported step {record.step}", [*rows, ("export", str(out))])
-
-
-def _location(text: str) -> str:
-    try:
-        return location(text)
-    except UserError as error:
-        raise UserError(f"{text} {error}") from None

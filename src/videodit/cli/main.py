@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from videodit.cli import bench, encode, export, inspect, pack, train
+from videodit.cli import bench, encode, export, inspect, pack, sensitivity, train
 from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, pack, encode, inspect, export, bench):
+    for module in (train, pack, encode, inspect, export, sensitivity, bench):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

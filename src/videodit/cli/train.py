@@ -21,11 +21,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B values"
     )
     parser.add_argument(
+        "--config-dir", metavar="DIR", help="more choices for the groups, as DIR/GROUP/NAME.yaml"
+    )
+    parser.add_argument(
         "--cfg", choices=["job"], help="print the resolved config, and do not train"
     )
 
 
 def run(options: Namespace) -> None:
+    if options.config_dir:
+        from videodit.config.overrides import config_dir_override
+
+        options.overrides.insert(0, config_dir_override(options.config_dir))
     # From before torch is imported: uncaught, Slurm's warning would end the job for good.
     with signals.catching(signals.REQUEUEING):
         if options.cfg:

@@ -1,6 +1,13 @@
 """Making overrides typed at a shell fit Hydra's grammar."""
 
+from pathlib import Path
+
 from hydra.core.override_parser.types import Quote, QuotedString
+
+from videodit.core.errors import UserError
+from videodit.core.paths import absolute
+
+_SEARCH_PATH = "hydra.searchpath"
 
 # Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
 _TEXT_KEYS = {
@@ -14,6 +21,7 @@ _TEXT_KEYS = {
     "logger.name",
     "logger.project",
     "model.pretrained",
+    "precision.exclude",
     "precision.include",
     "resume",
     "run.dir",
@@ -36,4 +44,13 @@ def key_of(override: str) -> str:
 
 
 def is_for_hydra(override: str) -> bool:
-    return key_of(override).startswith(("hydra.", "hydra/"))
+    """Apart from the search path, which `--config-dir` sets and every job needs."""
+    return key_of(override).startswith(("hydra.", "hydra/")) and key_of(override) != _SEARCH_PATH
+
+
+def config_dir_override(folder: str) -> str:
+    """Lets Hydra find a user's own choices, such as `FOLDER/precision/mine.yaml`."""
+    if not Path(folder).is_dir():
+        raise UserError(f"--config-dir {folder} is not a folder: check the path")
+    url = QuotedString(f"file://{absolute(folder)}", Quote.single).with_quotes()
+    return f"{_SEARCH_PATH}=[{url}]"

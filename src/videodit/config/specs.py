@@ -31,6 +31,7 @@ from videodit.parallel import Plan
 from videodit.parallel.mesh import MeshShape
 from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Recipe
+from videodit.quant.recipe import LinearRecipe
 from videodit.tasks import Task
 from videodit.tracking import Logger
 
@@ -102,6 +103,7 @@ class SlurmSpec(Spec):
 class LogSpec(Spec):
     every: NonNegativeInt
     sample_keys: bool
+    quantization_every: NonNegativeInt = 0
 
 
 class Config(Spec):
@@ -194,6 +196,14 @@ class Config(Spec):
                 f"precision.start={self.precision.start} leaves none of the "
                 f"trainer.max_steps={self.trainer.max_steps} steps quantized: lower it"
             )
+        self.precision.calibration(self.trainer.max_steps)
+        if self.precision.changes_attention and self.mesh_shape.ring > 1:
+            raise ValueError(
+                "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
+                "whole row: use strategy.ulysses in place of strategy.ring"
+            )
+        if self.log.quantization_every and not isinstance(self.precision, LinearRecipe):
+            raise ValueError("log.quantization_every needs a precision with quantized linears")
         if self.data.val and not self.validation.every:
             raise ValueError("data.val has no effect with validation.every=0: set only one of them")
         if self.log.sample_keys and not self.log.every:

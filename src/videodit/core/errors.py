@@ -13,5 +13,10 @@ class Unusable(Exception):
     """A sample that must be skipped. The message is the reason, without the file's name."""
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote as a reason."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 EXPECTED = (UserError, RunError, OSError)
 """What can end a run with no bug of ours."""

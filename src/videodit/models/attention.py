@@ -6,22 +6,32 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.parallel.context import TokenSplit
+from videodit.quant.attention import FP4Attention
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, split: TokenSplit | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    split: TokenSplit | None = None,
+    core: FP4Attention | None = None,
 ) -> Tensor:
     """q, k, v and the result: [B, tokens, heads, head width]. mask: as SDPA takes it.
 
-    With `split`, all of them hold only this rank's stretch of the tokens.
+    With `split`, all of them hold only this rank's stretch of the tokens. `core` is what a
+    precision has left on the calling module, if anything.
     """
-    if split is None:
-        return _local(q, k, v, mask)
-    if mask is not None:
-        raise NotImplementedError("attention over split tokens takes no mask")
-    return split.attend(q, k, v, partial(_local, mask=None))
+    if mask is not None and (split is not None or core is not None):
+        raise NotImplementedError("attention takes no mask over split tokens or in FP4")
+    local = partial(_local, mask=mask, core=core)
+    return local(q, k, v) if split is None else split.attend(q, k, v, local)
 
 
-def _local(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def _local(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, core: FP4Attention | None
+) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    if core is not None and core.enabled:
+        return core(q, k, v).transpose(1, 2)
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)

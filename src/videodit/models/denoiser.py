@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
 from videodit.models.family import Family
-from videodit.quant.recipe import Prepared
+from videodit.quant import Prepared
 
 
 class Denoiser(nn.Module):

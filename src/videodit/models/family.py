@@ -36,8 +36,10 @@ class TextEncoder(Protocol):
 class Family(Component):
     """Describes a model and builds its parts. It holds no weights itself."""
 
-    block_linears: ClassVar[str]
-    """A regular expression for the layers that a precision quantizes by default."""
+    layer_sets: ClassVar[dict[str, str]]
+    """Regular expressions for the linears that a precision may take. The first is the default."""
+    self_attention: ClassVar[str | None] = None
+    """One for the modules whose attention it can quantize."""
 
     family: str
     variant: str

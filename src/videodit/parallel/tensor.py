@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from videodit.core.pieces import Region
 from videodit.parallel.collectives import Group
 from videodit.quant.linear import GemmLinear
+from videodit.quant.spread import Axis
 
 _REGIONS = "tensor_parallel_regions"
 
@@ -23,8 +24,7 @@ def split_outputs(layer: nn.Linear, group: Group) -> None:
     for name, _ in list(layer.named_parameters(recurse=False)):
         _split(layer, name, 0, group)
     layer.out_features //= group.size
-    if isinstance(layer, GemmLinear):
-        layer.weight_max = group.max
+    share_scales(layer, "outputs", group)
 
 
 def split_inputs(layer: nn.Linear, group: Group) -> None:
@@ -32,8 +32,13 @@ def split_inputs(layer: nn.Linear, group: Group) -> None:
     _split(layer, "weight", 1, group)
     layer.in_features //= group.size
     layer.forward = partial(_sum_of_products, layer, group)  # type: ignore[method-assign]
-    if isinstance(layer, GemmLinear):
-        layer.weight_max = group.max
+    share_scales(layer, "inputs", group)
+
+
+def share_scales(layer: nn.Module, axis: Axis, group: Group) -> None:
+    """Tell a quantized layer that the group splits this axis of its operands."""
+    if isinstance(layer, GemmLinear) and group.size > 1:
+        layer.spread = replace(layer.spread, **{str(axis): group.max})
 
 
 def split_norm(norm: nn.RMSNorm, group: Group) -> None:

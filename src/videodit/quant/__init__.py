@@ -5,16 +5,28 @@
 
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from videodit.core.errors import UserError
+from videodit.quant.attention import fp4_attention
+from videodit.quant.attention_qat import AttentionQAT, NVFP4AttentionQAT
+from videodit.quant.fp8 import FP8
+from videodit.quant.int8 import Int8QAT
+from videodit.quant.layers import Anatomy
+from videodit.quant.mxfp4_training import MXFP4
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.nvfp4_qat import NVFP4QAT
-from videodit.quant.recipe import Dense, Prepared, Recipe
+from videodit.quant.prepared import Prepared
+from videodit.quant.recipe import Dense, Recipe
 
-__all__ = ["NVFP4QAT", "Dense", "NVFP4Tensor", "Prepared", "Recipe", "prepare", "quantize_nvfp4"]
+__all__ = [
+    "FP8", "MXFP4", "NVFP4QAT", "AttentionQAT", "Dense", "Int8QAT", "NVFP4AttentionQAT",
+    "NVFP4Tensor", "Prepared", "Recipe", "fp4_attention", "prepare", "quantize_nvfp4",
+]  # fmt: skip
 
-_RECIPES: dict[str, type[Recipe]] = {"nvfp4_qat": NVFP4QAT}
+_RECIPES: dict[str, type[Recipe]] = {r.label: r for r in (NVFP4QAT, FP8, MXFP4, Int8QAT)}
+_FOR_THE_TRAINER = {"start", "damping", "compute_dtype", "static_start", "calibration_steps"}
 
 
 def prepare(
@@ -27,10 +39,18 @@ def prepare(
     earlier keeps working. `options` are the recipe's settings, such as `kernel="reference"`.
     """
     if recipe not in _RECIPES:
-        raise UserError(f"there is no recipe {recipe!r}: use one of {', '.join(_RECIPES)}")
-    if unusable := options.keys() & {"start", "compute_dtype"}:
+        raise UserError(
+            f"there is no recipe {recipe!r}: use one of {', '.join(_RECIPES)}, and for attention "
+            "call quant.fp4_attention"
+        )
+    if unusable := options.keys() & _FOR_THE_TRAINER:
         raise UserError(
             f"{' and '.join(sorted(unusable))} can only be set for videodit's trainer: in your own "
-            "loop, call enable() on the result and use torch.autocast"
+            "loop, call enable(), calibrating() or damp() on the result, and use torch.autocast"
         )
-    return _RECIPES[recipe](**options).prepare(model, default_include=include or "")
+    try:
+        settings = _RECIPES[recipe].model_validate({"include": include or None, **options})
+    except ValidationError as error:
+        problems = (" ".join([*map(str, p["loc"]), p["msg"]]) for p in error.errors())
+        raise UserError(f"{recipe}: {'; '.join(problems)}") from None
+    return settings.prepare(model, Anatomy.guess(model))

@@ -1,33 +1,46 @@
 """The one linear layer where weights and precisions meet: `gemm(x, effective_weight())`."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.errors import UserError
+from videodit.quant.calibration import StaticAmax
+from videodit.quant.spread import Spread
 
-SharedMax: TypeAlias = Callable[[Tensor], Tensor] | None
-"""For a tensor that is split over ranks, the elementwise maximum of what each of them passes."""
+
+class Rounding(NamedTuple):
+    """What quantizing does to a tensor, or to some of its rows. All three broadcast together."""
+
+    before: Tensor
+    after: Tensor
+    limit: Tensor
+    """The largest magnitude that each value's scale can express."""
 
 
 class Gemm(ABC):
-    """A low-precision `F.linear`. All the layers of one `prepare` call share one instance."""
+    """One layer's low-precision `F.linear`."""
 
     enabled: bool = True
+    kin: int = 0
+    """Gemms with the same number, unless it is 0, quantize an input in the same way."""
+    static: StaticAmax | None = None
 
-    @abstractmethod
-    def quantize_input(self, x: Tensor, shared_max: SharedMax) -> Any:
+    def quantize_input(self, x: Tensor, spread: Spread) -> Any:
         """The part of the work that layers with the same input can share."""
+        return None
 
     @abstractmethod
     def __call__(
-        self, x: Tensor, quantized: Any, weight: Tensor, bias: Tensor | None, shared_max: SharedMax
+        self, x: Tensor, quantized: Any, weight: Tensor, bias: Tensor | None, spread: Spread
     ) -> Tensor:
-        """`quantized` comes from `quantize_input`, and `shared_max` is the weight's."""
+        """`quantized` comes from `quantize_input`."""
+
+    def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
+        """Of the forward pass's `input` and `weight`, for diagnostics."""
+        return {}
 
     def state_dict(self) -> dict[str, Tensor]:
         return {}
@@ -41,8 +54,7 @@ class GemmLinear(nn.Linear):
     """Stands in for an `nn.Linear`, with the very same parameters and nothing else to save."""
 
     gemm: Gemm
-    input_max: SharedMax = None
-    weight_max: SharedMax = None
+    spread: Spread = Spread()
 
     def effective_weight(self) -> Tensor:
         return self.weight
@@ -56,47 +68,28 @@ class GemmLinear(nn.Linear):
         if input.shape[-1] != self.in_features:  # a GEMM that pads would not notice
             raise RuntimeError(f"expected {self.in_features} features, not {input.shape[-1]}")
         if quantized is None:
-            quantized = self.gemm.quantize_input(input, self.input_max)
-        return self.gemm(input, quantized, self.effective_weight(), bias, self.weight_max)
+            quantized = self.gemm.quantize_input(input, self.spread)
+        return self.gemm(input, quantized, self.effective_weight(), bias, self.spread)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gemm={type(self.gemm).__name__}"
 
 
-def swap_linears(model: nn.Module, include: str, gemm: Gemm) -> tuple[str, ...]:
-    """Turn the `nn.Linear`s whose names match into `GemmLinear`s, and return those names."""
-    try:
-        pattern = re.compile(include)
-    except re.error as error:
-        raise UserError(f"include={include!r} is not a regular expression: {error}") from None
-    # Subclasses are left alone: they have a forward of their own or, like the projection inside
-    # nn.MultiheadAttention, are never called.
-    linears = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, GemmLinear)}
-    chosen = {name: layer for name, layer in linears.items() if pattern.search(name)}
-    if not chosen:
-        names = ", ".join(list(linears)[:3] + list(linears)[3:][-3:])
-        hint = (
-            f"its {len(linears)} linears have names such as {names}" if linears else "it has none"
-        )
-        raise UserError(f"include={include!r} matches no linear layer of the model: {hint}")
-    if taken := [name for name, layer in chosen.items() if isinstance(layer, GemmLinear)]:
-        raise UserError(f"layer {taken[0]!r} is already quantized: prepare each layer once")
-    for layer in chosen.values():
-        # Changing the class in place keeps hooks, tied layers and every reference to the layer.
-        layer.__class__ = GemmLinear
-        layer.gemm = gemm  # type: ignore[assignment]
-    return tuple(chosen)
+def swap_linear(layer: nn.Module, gemm: Gemm) -> None:
+    """Changing the class in place keeps hooks, tied layers and every reference to the layer."""
+    layer.__class__ = GemmLinear
+    layer.gemm = gemm  # type: ignore[assignment]
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """Apply several linears to one input, such as q, k and v, quantizing it only once."""
-    shared: dict[Gemm, Any] = {}
+    shared: dict[int, Any] = {}
     outputs = []
     for layer in layers:
-        if isinstance(layer, GemmLinear) and layer.gemm.enabled:
-            if layer.gemm not in shared:
-                shared[layer.gemm] = layer.gemm.quantize_input(x, layer.input_max)
-            outputs.append(layer(x, shared[layer.gemm]))
+        if isinstance(layer, GemmLinear) and layer.gemm.enabled and layer.gemm.kin:
+            if layer.gemm.kin not in shared:
+                shared[layer.gemm.kin] = layer.gemm.quantize_input(x, layer.spread)
+            outputs.append(layer(x, shared[layer.gemm.kin]))
         else:
             outputs.append(layer(x))
     return outputs

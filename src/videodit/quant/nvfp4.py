@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
+from videodit.quant.e2m1 import E2M1_MAX, pack_codes, round_to_e2m1, unpack_codes
 
 BLOCK = 16
-E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-E2M1_MAX = 6.0
 E4M3_MAX = 448.0
+UNIT_AMAX = E4M3_MAX * E2M1_MAX
+"""The amax at which the global scale is 1."""
 # Up to here the smallest block scale (2^-9) over the encode scale is a normal fp32 number. Only
 # tensors with an amax below 3e-32, all-zero ones among them, reach it.
 MAX_ENCODE_SCALE = 2.0**116
@@ -35,9 +36,7 @@ class NVFP4Tensor:
 
     def dequantize(self) -> Tensor:
         """The fp32 values."""
-        magnitudes = torch.tensor(E2M1_VALUES, device=self.codes.device)
-        nibbles = torch.stack([self.codes & 0xF, self.codes >> 4], dim=-1).flatten(-2)
-        blocks = torch.cat([magnitudes, -magnitudes])[nibbles.int()].unflatten(-1, (-1, BLOCK))
+        blocks = unpack_codes(self.codes).unflatten(-1, (-1, BLOCK))
         return (blocks * self.scales.float()[..., None]).flatten(-2) * self.global_scale
 
 
@@ -57,15 +56,29 @@ def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
             f"NVFP4 needs a non-empty floating-point tensor whose last axis is a multiple of "
             f"{BLOCK}, not {x.dtype} of shape {tuple(x.shape)}"
         )
-    elements, scales, global_scale = _quantize(x.detach().reshape(1, -1, x.shape[-1]))
-    elements = elements.reshape(x.shape)
-    index = torch.bucketize(elements.abs(), torch.tensor(E2M1_VALUES, device=x.device))
-    nibbles = (index + 8 * (elements < 0)).to(torch.uint8)
-    return NVFP4Tensor(
-        codes=nibbles[..., 0::2] | (nibbles[..., 1::2] << 4),
-        scales=scales.reshape(*x.shape[:-1], -1).to(torch.float8_e4m3fn),
-        global_scale=global_scale[0],
-    )
+    codes, scales, global_scale = reference_pack(x.detach().reshape(1, -1, x.shape[-1]), None)
+    scales = scales.view(torch.float8_e4m3fn).reshape(*x.shape[:-1], -1)
+    return NVFP4Tensor(codes.reshape(*x.shape[:-1], -1), scales, global_scale[0])
+
+
+def reference_pack(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """x: [1, rows, K]. Codes [rows, K/2], the scales' bytes [rows, K/16], the decode scale [1]."""
+    elements, scales, global_scale = _quantize(x, amax)
+    scales = scales.view(x.shape[1], -1).to(torch.float8_e4m3fn).view(torch.uint8)
+    return pack_codes(elements.view(x.shape[1:])), scales, global_scale
+
+
+def values_and_limits(x: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
+    """x: [samples, rows, K], dequantized, and the largest magnitude that each block can hold."""
+    elements, scales, global_scale = _quantize(x, amax)
+    scales = (scales * global_scale.view(-1, 1, 1)).expand_as(elements)
+    limits = torch.where(scales > 0, E2M1_MAX * scales, torch.inf)  # those are flushed instead
+    return (elements * scales).view(x.shape), limits.reshape(x.shape)
+
+
+def encode_scale(amax: Tensor) -> Tensor:
+    # `number / tensor` would multiply by a reciprocal, which differs in the last bit.
+    return (torch.full_like(amax, UNIT_AMAX) / amax).clamp(max=MAX_ENCODE_SCALE)
 
 
 def reference_amax(x: Tensor) -> Tensor:
@@ -84,20 +97,10 @@ def _quantize(x: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor, Te
     """E2M1 values [samples, blocks, 16], scales [samples, blocks, 1], decode scales [samples]."""
     blocks = x.to(torch.bfloat16).float().reshape(len(x), -1, BLOCK)
     block_max = blocks.abs().amax(dim=2, keepdim=True)
-    amax = (reference_amax(x) if amax is None else amax).view(-1, 1, 1)
-
-    # `number / tensor` would multiply by a reciprocal, which differs in the last bit.
-    encode = (torch.full_like(amax, E4M3_MAX * E2M1_MAX) / amax).clamp(max=MAX_ENCODE_SCALE)
+    encode = encode_scale(reference_amax(x) if amax is None else amax).view(-1, 1, 1)
     decode = encode.reciprocal()
     scales = (encode * (block_max * (1 / E2M1_MAX))).clamp(max=E4M3_MAX)
     scales = torch.where(block_max.isfinite(), scales.to(torch.float8_e4m3fn).float(), torch.nan)
 
     scaled = torch.where(scales > 0, blocks * (scales * decode).reciprocal(), 0.0)
-    return _round_to_e2m1(scaled), scales, decode.flatten()
-
-
-def _round_to_e2m1(x: Tensor) -> Tensor:
-    """To the nearest code, ties to the even one, saturating at 6. Adding 0 turns -0 into 0."""
-    x = x.clamp(-E2M1_MAX, E2M1_MAX)
-    spacing = (x.abs() / 2).floor().clamp(0.5, 2.0)  # 0.5 below 2, 1 below 4, then 2
-    return (x / spacing).round() * spacing + 0.0
+    return round_to_e2m1(scaled), scales, decode.flatten()

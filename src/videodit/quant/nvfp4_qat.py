@@ -1,106 +1,175 @@
-"""NVFP4 quantization-aware training: the exact FP4 GEMM forward, straight-through backward."""
+"""NVFP4 quantization-aware training: the FP4 GEMM forward, straight-through backward."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from pydantic import Field, PositiveInt, model_validator
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from videodit.quant.kernels import KernelChoice, select_kernel
+from videodit.quant import nvfp4
+from videodit.quant.calibration import StaticAmax
+from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.linear import Gemm, SharedMax
-from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, Operand, quantize_nvfp4
-from videodit.quant.recipe import LinearRecipe
+from videodit.quant.layers import Anatomy
+from videodit.quant.linear import Gemm, Rounding
+from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, quantize_nvfp4, reference_amax
+from videodit.quant.prepared import Prepared
+from videodit.quant.products import compute_dtype, pad_to, some_rows, straight_through
+from videodit.quant.recipe import LinearRecipe, Moment, steps_until
+from videodit.quant.spread import Spread
 
 
 class NVFP4QAT(LinearRecipe):
-    """Weights and activations in NVFP4 (W4A4), with dynamic scales."""
-
     label: ClassVar[str] = "nvfp4_qat"
     block_size: ClassVar[int] = BLOCK
 
     kernel: KernelChoice = "auto"
+    weight_only: bool = False
+    backward: Literal["unquantized", "dequantized"] = "unquantized"
+    damping: float = Field(default=0.0, ge=0, lt=1)
+    activation_scale: Literal["dynamic", "static", "unit"] = "dynamic"
+    static_start: Moment = 0.9
+    calibration_steps: PositiveInt = 64
 
-    def gemm(self) -> Gemm:
-        return NVFP4Gemm(self.kernel)
+    @model_validator(mode="after")
+    def _every_option_has_an_effect(self) -> Self:
+        if self.weight_only and self.activation_scale != "dynamic":
+            raise ValueError("weight_only leaves activations dense: remove activation_scale")
+        if self.weight_only and self.kernel == "flashinfer":
+            raise ValueError("weight_only has no FP4 GEMM for flashinfer to run: use kernel=auto")
+        for key in (
+            ("static_start", "calibration_steps") if self.activation_scale != "static" else ()
+        ):
+            if getattr(self, key) != NVFP4QAT.model_fields[key].default:
+                raise ValueError(f"{key} has no effect without activation_scale=static")
+        return self
+
+    def calibration(self, max_steps: int) -> range:
+        if self.activation_scale != "static":
+            return range(0)
+        dense, last = self.dense_steps(max_steps), steps_until(self.static_start, max_steps)
+        if not dense < last <= max_steps:
+            raise ValueError(
+                f"precision.static_start={self.static_start} is step {last}, and calibration needs "
+                f"a quantized step before it: use {dense + 1} to {max_steps}"
+            )
+        return range(max(dense, last - self.calibration_steps) + 1, last + 1)
+
+    def damping_rate(self, progress: float) -> float:
+        return self.damping * progress
+
+    def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
+        gemms = super().prepare(model, anatomy).gemms
+        own = [name for name, gemm in gemms.items() if isinstance(gemm, NVFP4Gemm)]
+        return Prepared(gemms, nvfp4_layers={name: model.get_submodule(name) for name in own})
+
+    def gemm(self) -> "NVFP4Gemm":
+        return NVFP4Gemm(self)
 
     def pack(self, weight: Tensor) -> NVFP4Tensor:
         return quantize_nvfp4(weight)
 
-    def describe(self, device: torch.device) -> str:
-        return f"NVFP4 W4A4, exact emulation, kernel: {select_kernel(device, self.kernel).name}"
+    def describe_gemm(self, device: torch.device) -> str:
+        kernel = select_kernel(device, self.gemm().kernel)
+        scales = "" if self.activation_scale == "dynamic" else f", {self.activation_scale} scales"
+        how = "on FP4 units" if kernel.is_native else "exact emulation"
+        return f"NVFP4 W4A{16 if self.weight_only else 4}{scales}, {how}, kernel: {kernel.name}"
 
-    def identity(self) -> dict[str, Any]:
-        """The kernels agree, so a run may resume on another."""
-        return {key: value for key, value in super().identity().items() if key != "kernel"}
+
+class _Input(NamedTuple):
+    operand: Any
+    amax: Tensor | None
+    """Each sample's, if it was needed outside the kernel."""
 
 
 class NVFP4Gemm(Gemm):
-    def __init__(self, kernel: KernelChoice) -> None:
-        self.kernel = kernel
+    def __init__(self, recipe: NVFP4QAT) -> None:
+        self.weight_only, self.unit = recipe.weight_only, recipe.activation_scale == "unit"
+        self.dequantized_backward = recipe.backward == "dequantized"
+        self.static = StaticAmax() if recipe.activation_scale == "static" else None
+        self.kernel = "emulated" if self.weight_only and recipe.kernel == "auto" else recipe.kernel
 
-    def quantize_input(self, x: Tensor, shared_max: SharedMax) -> Operand:
-        """The first axis counts samples, each with its own scale: batch mates never interact."""
-        kernel, samples = select_kernel(x.device, self.kernel), len(x) if x.ndim > 1 else 1
-        return _operand(kernel, x, samples, _compute_dtype(x), shared_max)
+    def quantize_input(self, x: Tensor, spread: Spread) -> _Input | None:
+        if self.weight_only:
+            return None
+        kernel, samples = self._kernel_for(x), _samples(x)
+        amax = self._fixed_amax(samples)
+        observing = self.static is not None and self.static.observing
+        if amax is None and (observing or spread.splits("tokens", "inputs")):
+            amax = spread.max(kernel.amax(samples), "tokens", "inputs")
+        return _Input(kernel.operand(samples, kernel.operand_dtype(compute_dtype(x)), amax), amax)
 
     def __call__(
         self,
         x: Tensor,
-        quantized: Operand,
+        quantized: _Input | None,
         weight: Tensor,
         bias: Tensor | None,
-        shared_max: SharedMax,
+        spread: Spread,
     ) -> Tensor:
-        kernel, dtype = select_kernel(x.device, self.kernel), _compute_dtype(x)
-        return _StraightThrough.apply(x, weight, bias, quantized, kernel, dtype, shared_max)
-
-
-class _StraightThrough(torch.autograd.Function):
-    """The gradients are those of a dense linear, taken at the unquantized operands."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        quantized: Operand,
-        kernel: Kernel,
-        dtype: torch.dtype,
-        shared_max: SharedMax,
-    ) -> Tensor:
-        needs_x_grad, needs_weight_grad = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if needs_weight_grad else None, weight if needs_x_grad else None)
+        kernel, dtype = self._kernel_for(x), compute_dtype(x)
         # The weight is quantized afresh on every call. A cache would cost memory, and could not
         # tell when it is stale: fused AdamW updates a tensor without bumping its version.
-        y = kernel.matmul(quantized, _operand(kernel, weight, 1, dtype, shared_max), bias, dtype)
-        # Autograd forbids in-place changes, such as ReLU(inplace=True), to a view returned here.
-        return y if x.ndim == 3 else y.view(*x.shape[:-1], -1).detach()
+        matrix, amax = _samples(weight[None]), None
+        if spread.splits("inputs", "outputs"):
+            amax = spread.max(kernel.amax(matrix), "inputs", "outputs")
+        operand = kernel.weight_operand(matrix, kernel.operand_dtype(dtype), amax)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        rows = grad.reshape(-1, grad.shape[-1])
-        x_grad = None if weight is None else grad @ weight.to(grad.dtype)
-        weight_grad = None if x is None else rows.T @ x.reshape(len(rows), -1).to(grad.dtype)
-        bias_grad = rows.sum(dim=0) if ctx.needs_input_grad[2] else None
-        return x_grad, weight_grad, bias_grad, None, None, None, None
+        def dequantized(of: Any, like: Tensor) -> Tensor:
+            rows = like.numel() // like.shape[-1] // len(of.global_scale)
+            return kernel.dequantize(of)[:, :rows, : like.shape[-1]].reshape(like.shape).to(dtype)
+
+        offset = None if bias is None else bias.detach()
+        if quantized is None:  # as W4A16 is served: the weight is decoded for a dense GEMM
+            y = F.linear(x.detach(), dequantized(operand, weight), offset)
+        else:
+            y = kernel.matmul(quantized.operand, operand, offset, dtype)[..., : len(weight)]
+            if self.static is not None and self.static.observing and quantized.amax is not None:
+                self.static.observe(quantized.amax)
+        if not (self.dequantized_backward and torch.is_grad_enabled()):
+            return straight_through(y, x, weight, bias)
+        x_seen = None if quantized is None else dequantized(quantized.operand, x)
+        return straight_through(y, x, weight, bias, x_seen, dequantized(operand, weight))
+
+    def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
+        matrix, samples = _samples(weight[None]), _samples(x)
+        found = {"weight": (matrix, spread.max(reference_amax(matrix), "inputs", "outputs"))}
+        if not self.weight_only:
+            if (amax := self._fixed_amax(samples)) is None:
+                amax = spread.max(reference_amax(samples), "tokens", "inputs")
+            found["input"] = (samples, amax)
+        return {
+            name: Rounding(some_rows(t), *nvfp4.values_and_limits(some_rows(t), amax))
+            for name, (t, amax) in found.items()
+        }
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {} if self.static is None else self.static.state_dict()
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        if self.static is None:
+            super().load_state_dict(state)
+        else:
+            self.static.load_state_dict(state)
+
+    def _kernel_for(self, x: Tensor) -> Kernel:
+        """Each row of a 2-D input is a sample, and would cost flashinfer two launches."""
+        by_row = x.ndim < 3 and self.kernel in ("auto", "flashinfer")
+        return kernel_for(x.device, "emulated" if by_row else self.kernel)
+
+    def _fixed_amax(self, samples: Tensor) -> Tensor | None:
+        if self.unit:
+            return samples.new_full([len(samples)], UNIT_AMAX, dtype=torch.float32)
+        if self.static is not None and self.static.frozen:
+            return self.static.on(samples).repeat(len(samples))
+        return None
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def _operand(
-    kernel: Kernel, x: Tensor, samples: int, compute_dtype: torch.dtype, shared_max: SharedMax
-) -> Operand:
+def _samples(x: Tensor) -> Tensor:
+    """As kernels take it. Each entry of the first axis has its own scale, so none interact."""
     x = x.detach()
     if x.dtype not in (torch.float32, torch.bfloat16):
         x = x.to(torch.bfloat16)
-    if ragged := x.shape[-1] % BLOCK:
-        x = F.pad(x, (0, BLOCK - ragged))  # zeros change neither a scale nor a sum
-    x = x.contiguous().view(samples, -1, x.shape[-1])
-    amax = None if shared_max is None else shared_max(kernel.amax(x))
-    return kernel.operand(x, kernel.operand_dtype(compute_dtype), amax)
+    x = pad_to(x, BLOCK).contiguous()
+    return x.view(len(x) if x.ndim > 1 else 1, -1, x.shape[-1])

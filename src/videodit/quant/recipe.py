@@ -1,58 +1,35 @@
 """The Recipe seam: what a choice of `precision` does to a model."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
 from torch import Tensor, nn
 
+from videodit.core.console import counted
 from videodit.core.device import ComputeDtype
+from videodit.core.errors import UserError
 from videodit.core.spec import Component
-from videodit.quant.linear import Gemm, swap_linears
+from videodit.quant.fp8_gemm import FP8Gemm
+from videodit.quant.kernels.scaled_mm import select_product
+from videodit.quant.layers import Anatomy, choose_linears
+from videodit.quant.linear import Gemm, swap_linear
+from videodit.quant.prepared import Prepared
 
 
-@dataclass(frozen=True)
-class Prepared:
-    """What `prepare` changed, and the switch for it."""
+def _step_or_fraction(moment: int | float) -> int | float:
+    if isinstance(moment, float) and moment >= 1:
+        raise ValueError("must be a whole number of steps, or a fraction below 1")
+    return moment
 
-    layers: tuple[str, ...] = ()
-    gemm: Gemm | None = None
 
-    def __len__(self) -> int:
-        return len(self.layers)
+Moment = Annotated[int | float, Field(ge=0), AfterValidator(_step_or_fraction)]
+"""A whole number of steps, or a fraction of the run."""
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.layers)
 
-    @property
-    def enabled(self) -> bool:
-        """Whether the layers quantize. When they do not, they compute what `nn.Linear` does."""
-        return self.gemm is not None and self.gemm.enabled
-
-    def enable(self, enabled: bool = True) -> None:
-        if self.gemm is not None:
-            self.gemm.enabled = enabled
-
-    @contextmanager
-    def quantizing(self, enabled: bool = True) -> Iterator[None]:
-        before = self.enabled
-        self.enable(enabled)
-        try:
-            yield
-        finally:
-            self.enable(before)
-
-    def state_dict(self) -> dict[str, Tensor]:
-        """The recipe's own state, such as calibrated scales. It never enters the model's."""
-        return {} if self.gemm is None else self.gemm.state_dict()
-
-    def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        if self.gemm is not None:
-            self.gemm.load_state_dict(state)
+def steps_until(moment: Moment, max_steps: int) -> int:
+    return moment if isinstance(moment, int) else int(moment * max_steps + 1e-9)
 
 
 class Recipe(Component):
@@ -61,29 +38,35 @@ class Recipe(Component):
     label: ClassVar[str]
     """A word for the names of run folders."""
     block_size: ClassVar[int] = 1
-    """How many neighbours along a linear's input share a scale, and so must stay on one rank."""
+    """How many neighbours along a linear's axis share a scale, and so must stay on one rank."""
+    changes_attention: ClassVar[bool] = False
 
     compute_dtype: ComputeDtype = "auto"
-    start: int | float = Field(default=0, ge=0)
-    """Steps to train dense first: a whole number, or a fraction of the run."""
-
-    @field_validator("start")
-    @classmethod
-    def _step_or_fraction(cls, start: int | float) -> int | float:
-        if isinstance(start, float) and start >= 1:
-            raise ValueError("must be a whole number of steps, or a fraction below 1")
-        return start
+    start: Moment = 0
+    """How long to train dense first."""
 
     def dense_steps(self, max_steps: int) -> int:
-        return self.start if isinstance(self.start, int) else int(self.start * max_steps + 1e-9)
+        return steps_until(self.start, max_steps)
+
+    def calibration(self, max_steps: int) -> range:
+        """The steps that set the static activation scales, if there are any."""
+        return range(0)
+
+    def damping_rate(self, progress: float) -> float:
+        """How far NVFP4 weights are pulled to their codes, at this share of the run."""
+        return 0.0
 
     @abstractmethod
-    def prepare(self, model: nn.Module, default_include: str) -> Prepared:
-        """Change `model` in place. `default_include` matches the layers that suit its family."""
+    def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
+        """Change `model` in place."""
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:
-        """The format and the kernel that will run, for the banner."""
+        """The format and the kernel that will run, for the banner. It refuses one that cannot."""
+
+    def identity(self) -> dict[str, Any]:
+        """Kernels agree up to rounding, so a run may resume on another."""
+        return {key: v for key, v in super().identity().items() if not key.endswith("kernel")}
 
 
 class Dense(Recipe):
@@ -98,7 +81,7 @@ class Dense(Recipe):
             raise ValueError("has no effect on a dense run: remove it, or use precision=nvfp4_qat")
         return start
 
-    def prepare(self, model: nn.Module, default_include: str) -> Prepared:
+    def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         return Prepared()
 
     def describe(self, device: torch.device) -> str:
@@ -108,17 +91,53 @@ class Dense(Recipe):
 class LinearRecipe(Recipe):
     """A precision that replaces the GEMM of linear layers."""
 
+    layers: str | None = None
     include: str | None = None
-    """A regular expression over layer names, in place of the family's default."""
+    exclude: str | None = None
+    first_blocks: NonNegativeInt = 0
+    last_blocks: NonNegativeInt = 0
+    edge_precision: Literal["bf16", "fp8"] = "bf16"
+
+    @model_validator(mode="after")
+    def _layers_are_chosen_once(self) -> Self:
+        if self.layers is not None and self.include is not None:
+            raise ValueError("layers and include both choose the layers: set only one of them")
+        if self.edge_precision == "fp8" and not (self.first_blocks or self.last_blocks):
+            raise ValueError("edge_precision has no effect without first_blocks or last_blocks")
+        return self
 
     @abstractmethod
-    def gemm(self) -> Gemm: ...
+    def gemm(self) -> Gemm:
+        """A new one, for one layer."""
 
     @abstractmethod
     def pack(self, weight: Tensor) -> Any:
         """A weight in its storage format, holding exactly the values that the forward uses."""
 
-    def prepare(self, model: nn.Module, default_include: str) -> Prepared:
-        gemm = self.gemm()
-        include = default_include if self.include is None else self.include
-        return Prepared(swap_linears(model, include, gemm), gemm)
+    @abstractmethod
+    def describe_gemm(self, device: torch.device) -> str: ...
+
+    def describe(self, device: torch.device) -> str:
+        ends = {"first": self.first_blocks, "last": self.last_blocks}
+        edges = " and ".join(f"the {end} {counted(n, 'block')}" for end, n in ends.items() if n)
+        kept = "the compute dtype"
+        if self.edge_precision == "fp8":
+            kept = f"FP8, kernel: {select_product(device, 'auto', False)}"
+        return self.describe_gemm(device) + (f"; {edges} in {kept}" if edges else "")
+
+    def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
+        include = anatomy.pattern_of(self.layers) if self.include is None else self.include
+        chosen = choose_linears(model, include, self.exclude)
+        edges = anatomy.edge_modules(self.first_blocks, self.last_blocks)
+        if edges.issuperset(chosen.values()):
+            raise UserError("all the chosen layers are in first_blocks or last_blocks: lower them")
+        gemms: dict[str, Gemm] = {}
+        for name, layer in chosen.items():
+            if layer not in edges:
+                gemms[name] = self.gemm()
+                gemms[name].kin = 1 + hash(self) % 2**62
+            elif self.edge_precision == "fp8":
+                gemms[name] = FP8Gemm()
+        for name, gemm in gemms.items():
+            swap_linear(chosen[name], gemm)
+        return Prepared(gemms)

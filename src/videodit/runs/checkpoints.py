@@ -11,6 +11,7 @@ from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.core.pieces import Piece, Stored
 from videodit.core.tensor_files import check_finite
+from videodit.methods.method import STUDENT
 from videodit.runs.piece_files import is_whole, open_pieces, save_pieces
 from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
@@ -58,6 +59,17 @@ class Checkpoint:
         if (checkpoint := cls.open(folder)) is None and folder.names():
             raise UserError(f"{location} is an incomplete checkpoint: choose another")
         return checkpoint
+
+    @classmethod
+    def required(cls, location: str) -> "Checkpoint":
+        if checkpoint := cls.find(location):
+            return checkpoint
+        raise UserError(f"{location} is no checkpoint, and no run that has one: check the path")
+
+    def served_weights(self, expert: str, averaged: bool = True) -> Iterator[Stored]:
+        """The student's, or their average if the run kept one."""
+        part = f"{STUDENT}/{expert}"
+        return self.read(f"{part}.ema" if averaged and self.has(f"{part}.ema") else part)
 
     def has(self, part: str) -> bool:
         return any(stem.partition("@")[0] == part for stem in self.stems)

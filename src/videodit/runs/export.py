@@ -7,7 +7,6 @@ from torch import Tensor
 
 from videodit.assembly import outline
 from videodit.config.specs import Config
-from videodit.core.errors import UserError
 from videodit.core.pieces import join
 from videodit.core.tensor_files import check_finite, save_tensors
 from videodit.export.diffusers import config_of, write_model
@@ -35,19 +34,12 @@ def write_export(
 
 def export_checkpoint(location: str, out: Store, *, averaged: bool = True) -> Checkpoint:
     """In one process, a tensor at a time. `averaged` takes the weights' EMA if the run kept one."""
-    if (checkpoint := Checkpoint.find(location)) is None:
-        raise UserError(f"{location} is no checkpoint, and no run that has one: check the path")
+    checkpoint = Checkpoint.required(location)
     checkpoint = replace(checkpoint, record=_with_models(checkpoint.record))
-
-    def weights(expert: str) -> Weights:
-        part = f"{STUDENT}/{expert}"
-        use_average = averaged and checkpoint.has(f"{part}.ema")
-        return join(checkpoint.read(f"{part}.ema" if use_average else part))
-
     write_export(
         out,
         checkpoint.record,
-        weights,
+        lambda expert: join(checkpoint.served_weights(expert, averaged)),
         lambda expert: join(checkpoint.read(f"{STUDENT}/{expert}.recipe")),
     )
     return checkpoint

@@ -1,7 +1,7 @@
 """The LightningModule. One `training_step` is one optimizer step."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,14 @@ from videodit.core.batch import Batch
 from videodit.core.console import warn
 from videodit.core.errors import RunError
 from videodit.core.pieces import Piece, Stored, as_stored, fill, join
+from videodit.core.seeding import derive_seed
 from videodit.methods.method import STUDENT
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.average import Average
-from videodit.parallel.holdings import Holding, owned_pieces
+from videodit.parallel.holdings import Holding, owned_pieces, pieces_of
 from videodit.parallel.learner import Learner, Update
 from videodit.quant import Dense
+from videodit.quant.damping import damp
 from videodit.runs.record import Record
 from videodit.training.launch import Launch
 from videodit.training.schedule import rate_factor
@@ -91,7 +93,9 @@ class VideoModule(LightningModule):
         rate = optim.lr * rate_factor(
             step, self.config.trainer.max_steps, optim.warmup_steps, optim.decay_fraction
         )
-        with self.student.quantizing(step > self.dense_steps):
+        # For what cannot draw from a slot, such as stochastic rounding: it repeats on a resume.
+        torch.manual_seed(derive_seed(self.config.seed, "step", step, self.launch.world.rank))
+        with self.student.quantizing(step > self.dense_steps), self._calibrating(step):
             roles = self.config.method.updates(step)
             updates = {role: self._update(role, batches, rate) for role in roles}
         metrics: dict[str, Any] = {"train/lr": rate}
@@ -153,6 +157,23 @@ class VideoModule(LightningModule):
                 parts[f"{role}/optimizer"] = learner.state()
         return parts
 
+    @contextmanager
+    def _calibrating(self, step: int) -> Iterator[None]:
+        """Static activation scales are the largest that any rank met in a window of steps."""
+        window = self.config.precision.calibration(self.config.trainer.max_steps)
+        due = bool(window) and step >= window.start
+        pending = [p for p in self.student.prepared.values() if due and not p.calibrated]
+        with ExitStack() as stack:
+            for prepared in pending:
+                stack.enter_context(
+                    prepared.observing(
+                        lambda own: torch.stack(self.launch.world.share(own)).amax(0)
+                    )
+                )
+            yield
+        for prepared in pending if step >= window.stop - 1 else ():
+            prepared.freeze_scales()
+
     def _restore(self) -> None:
         """Everything of `checkpoint_parts` but the weights, which `assemble` has loaded."""
         if (checkpoint := self.launch.start.checkpoint) is None:
@@ -188,10 +209,26 @@ class VideoModule(LightningModule):
         # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
         wrappers: Any = self.optimizers()
         wrapper = wrappers[list(self.learners).index(role)] if len(self.learners) > 1 else wrappers
-        update = learner.update(loss, config.optim.max_grad_norm, wrapper.step)
+
+        def step() -> None:
+            wrapper.step()
+            self._damp(role)  # in here, so that DeepSpeed passes it on from its own copy
+
+        update = learner.update(loss, config.optim.max_grad_norm, step)
         if role == STUDENT and self.average is not None and update.is_finite:
             self.average.update()
         return update
+
+    def _damp(self, role: str) -> None:
+        rate = self.config.precision.damping_rate((self.step + 1) / self.config.trainer.max_steps)
+        if rate and self.step >= self.dense_steps:
+            experts = self.denoisers[role].prepared.items()
+            names = {
+                f"{e}.{layer}.weight" for e, prepared in experts for layer in prepared.nvfp4_layers
+            }
+            moved = (h for h in self.learners[role].updated if h.tensor.grad is not None)
+            pieces = [piece for piece in pieces_of(moved) if piece.region.name in names]
+            damp(pieces, rate, self.launch.world.share)
 
     def _count_bad_step(self, step: int, bad: list[Update]) -> None:
         def report() -> None:

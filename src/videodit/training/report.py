@@ -112,6 +112,11 @@ def _arithmetic(module: VideoModule, layers: int) -> Rows:
     yield "precision", f"{counted(layers, 'quantized layer')}: {precision.describe(compute.device)}"
     if module.dense_steps:
         yield "", f"trains dense for {counted(module.dense_steps, 'step')} first (precision.start)"
+    if window := precision.calibration(module.config.trainer.max_steps):
+        yield (
+            "",
+            f"calibrates over steps {window.start} to {window[-1]}, and then keeps those scales",
+        )
 
 
 def _data(module: VideoModule, data: VideoData) -> Rows:

@@ -24,6 +24,7 @@ from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.resume import Start, find_start
 from videodit.training.callbacks.checkpoint import Checkpointing
+from videodit.training.callbacks.diagnostics import Diagnostics
 from videodit.training.callbacks.export import DiffusersExport
 from videodit.training.callbacks.metrics import Metrics, Stopwatch
 from videodit.training.callbacks.preemption import Preemption, check_progress, conclude
@@ -58,6 +59,7 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     # Every mistake is found before any weights load, and before the run folder changes.
     trained = sum(role.trains for role in config.method.roles().values())
     config.strategy.check(compute, trained_roles=trained, experts=len(config.model.experts()))
+    config.precision.describe(compute.device)  # which tries its kernels
     extras = [
         instantiate(f"callbacks.{name}", section, Callback)
         for name, section in config.callbacks.items()
@@ -111,7 +113,7 @@ def _train(module: VideoModule, data: VideoData, extras: list[Callback]) -> None
     try:
         if module.step < module.config.trainer.max_steps:
             data.first_step = module.step + 1
-            built_in = [Metrics(data.stream, stopwatch), validation, saving]
+            built_in = [Metrics(data.stream, stopwatch), Diagnostics(), validation, saving]
             fit(module, data, [*built_in, *extras, Preemption(), stopwatch])
         else:  # stopped between its last checkpoint and its export
             for callback in (validation, saving, Preemption()):

@@ -43,7 +43,8 @@ class WanAttentionProcessor:
                 cos, sin = split.own(cos), split.own(sin)
             turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
             q, k = _rotate(q, turn), _rotate(k, turn)
-        return attn.to_out[0](attention(q, k, v, attention_mask, split).flatten(2))
+        out = attention(q, k, v, attention_mask, split, getattr(attn, "core", None))
+        return attn.to_out[0](out.flatten(2))
 
 
 def _rotate(x: Tensor, turn: Tensor) -> Tensor:

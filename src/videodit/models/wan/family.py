@@ -27,7 +27,14 @@ REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
 
 class Wan(Family):
     # Anchored to the blocks: a bare suffix would also match the image embedder of I2V models.
-    block_linears: ClassVar[str] = r"^blocks\.\d+\."
+    layer_sets: ClassVar[dict[str, str]] = {
+        "all": r"^blocks\.\d+\.",
+        "video": r"^blocks\.\d+\.(?!attn2\.to_[kv]$)",  # without the two that see only text
+        "attention": r"^blocks\.\d+\.attn",
+        "self_attention": r"^blocks\.\d+\.attn1\.",
+        "ffn": r"^blocks\.\d+\.ffn\.",
+    }
+    self_attention: ClassVar[str | None] = r"^blocks\.\d+\.attn1$"
 
     layers: PositiveInt | None
     heads: PositiveInt | None

@@ -10,8 +10,7 @@ from videodit.models.wan.attention import WanAttentionProcessor
 from videodit.parallel.collectives import Group
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.tensor import split_inputs, split_norm, split_outputs
-from videodit.quant.linear import GemmLinear
+from videodit.parallel.tensor import share_scales, split_inputs, split_norm, split_outputs
 
 
 def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:
@@ -40,8 +39,8 @@ def split_blocks(model: Any, mesh: Mesh) -> None:
         widening = [block.attn1.to_q, block.attn1.to_k, block.attn1.to_v, block.attn2.to_q]
         widening.append(block.ffn.net[0].proj)
         narrowing = [block.attn1.to_out[0], block.attn2.to_out[0], block.ffn.net[2]]
-        _share_input_scale(widening, mesh.context)
-        _share_input_scale(narrowing, mesh.sample)
+        for layer in (*widening, *narrowing):
+            share_scales(layer, "tokens", mesh.context)
         if mesh.tensor.size > 1:
             for layer in (*widening, block.attn2.to_k, block.attn2.to_v):
                 split_outputs(layer, mesh.tensor)
@@ -55,12 +54,6 @@ def split_blocks(model: Any, mesh: Mesh) -> None:
             block.register_forward_pre_hook(partial(_take_own, mesh, block is model.blocks[0]))
     if mesh.context.size > 1:
         model.blocks[-1].register_forward_hook(partial(_join, mesh))
-
-
-def _share_input_scale(layers: list[nn.Module], group: Group) -> None:
-    for layer in layers:
-        if isinstance(layer, GemmLinear) and group.size > 1:
-            layer.input_max = group.max
 
 
 def _fan_out(group: Group, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,31 +1,64 @@
 """Implementations of the NVFP4 quantizer and GEMM, and the choice between them."""
 
+import copy
 import functools
 from typing import Literal
 
 import torch
 
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import reference_operand
 
-KernelChoice = Literal["auto", "fused", "reference"]
+KernelChoice = Literal["auto", "flashinfer", "fused", "reference"]
+
+
+def kernel_for(device: torch.device, choice: str) -> Kernel:
+    """The selected kernel, in a form that `torch.compile` can trace if that is under way."""
+    if torch.compiler.is_compiling():
+        from videodit.quant.kernels.traceable import traceable
+
+        return traceable(device, choice)
+    return select_kernel(device, choice)
 
 
 @functools.cache
-def select_kernel(device: torch.device, choice: KernelChoice = "auto") -> Kernel:
-    """`auto` takes the fused kernel if it runs here; if not, the kernel's name says why."""
+def select_kernel(device: torch.device, choice: str = "auto") -> Kernel:
+    """`auto` takes the fastest that runs here; if a faster one should have, the name says why not.
+
+    Beside the user's choices there is `emulated`, which is `auto` without flashinfer.
+    """
     if choice == "reference":
         return Kernel()
+    native = choice == "flashinfer" or (choice == "auto" and has_fp4_units(device))
     try:
-        return _checked(_fused(device), device)
+        return _native(device) if native else _checked(_fused(device), device)
     except Exception as error:  # compilers and drivers fail in many ways
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        if choice == "fused":
+        reason = first_line(error)
+        if choice in ("fused", "flashinfer"):
             raise UserError(
-                f"kernel=fused cannot run on {device} ({reason}): use auto or reference"
+                f"kernel={choice} cannot run on {device} ({reason}): use auto or reference"
             ) from error
-        return Kernel(f"{Kernel().name}, which is slower, because the fused one failed: {reason}")
+        if not native:
+            return Kernel(
+                f"{Kernel().name}, which is slower, because the fused one failed: {reason}"
+            )
+        kernel = copy.copy(select_kernel(device, "emulated"))
+        kernel.name += f", and not flashinfer, because {reason}"
+        return kernel
+
+
+def has_fp4_units(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (10, 0)
+
+
+def _native(device: torch.device) -> Kernel:
+    # On Hopper flashinfer's quantizer would return without an error, and without a result.
+    if not has_fp4_units(device):
+        raise RuntimeError("it needs a Blackwell GPU, of compute capability 10.0 or more")
+    from videodit.quant.kernels.flashinfer import checked_kernel
+
+    return checked_kernel(select_kernel(device, "emulated"), device)
 
 
 def _fused(device: torch.device) -> Kernel:

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
-from videodit.quant.nvfp4 import Operand, reference_amax, reference_operand
+from videodit.quant.nvfp4 import Operand, reference_amax, reference_operand, reference_pack
 
 
 class Kernel:
     """Quantizes operands and multiplies them as FP4 hardware does, up to summation order."""
+
+    is_native = False
+    """Whether it runs on FP4 units. Its operands are then of a type of its own."""
 
     def __init__(self, name: str = "plain PyTorch") -> None:
         self.name = name
@@ -23,6 +26,17 @@ class Kernel:
     def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         """x: as above. amax: fp32 [samples], in place of that of `x` itself."""
         return reference_operand(x, dtype, amax)
+
+    def weight_operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+        return self.operand(x, dtype, amax)
+
+    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """As `reference_pack`."""
+        return reference_pack(x, amax)
+
+    def dequantize(self, operand: Operand) -> Tensor:
+        """fp32 [samples, rows, K], with any padding that the kernel added."""
+        return operand.values * operand.global_scale.view(-1, 1, 1)
 
     def matmul(
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype

@@ -70,10 +70,11 @@ def amax_kernel(
 
 
 @triton.jit
-def operand_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
-    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
-) -> None:  # fmt: skip
+def _quantize_tile(
+    x_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor, size: tl.tensor,
+    parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """This program's blocks: their E2M1 magnitudes, sign bits, scales, finiteness and places."""
     tiles = tl.cdiv(size, BLOCKS * 16)
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     part = tl.arange(0, PARTS)
@@ -93,10 +94,40 @@ def operand_kernel(
 
     scale = _round_to_grid(encode * (_float(block_max) * (1.0 / 6.0)), 448.0, -6, 3)
     inverse = tl.div_rn(1.0, tl.where(scale > 0, scale * decode, 1.0))
-    value = _bits(_round_to_grid(_float(magnitude) * inverse, 6.0, 0, 1) * scale)
-    value = tl.where(value == 0, 0, value | (_bits(x) & ~_MAGNITUDE))
-    value = tl.where(block_max < _EXPONENT, value, _NAN)
+    element = _round_to_grid(_float(magnitude) * inverse, 6.0, 0, 1)
+    return element, _bits(x) & ~_MAGNITUDE, scale, block_max < _EXPONENT, start, offsets, inside
+
+
+@triton.jit
+def operand_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
+    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    element, sign, scale, finite, start, offsets, inside = _quantize_tile(
+        x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
+    )
+    value = _bits(element * scale)
+    value = tl.where(finite, tl.where(value == 0, 0, value | sign), _NAN)
     tl.store(out_ptr + start + offsets, _float(value), inside)  # exact in bf16
+
+
+@triton.jit
+def pack_kernel(
+    x_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor, partial_ptr: tl.tensor,
+    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """For one sample."""
+    element, sign, scale, finite, start, offsets, _ = _quantize_tile(
+        x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
+    )
+    code = tl.where(element < 2, 2 * element, tl.minimum(element + 2, 7.0)).to(tl.int32)
+    code = tl.where(finite & (scale > 0) & (code > 0), code | ((sign >> 28) & 8), 0)
+    pairs = tl.sum(tl.reshape(code << (4 * (offsets % 2)), (BLOCKS, 8, 2)), axis=2)
+    block = start // 16 + tl.arange(0, BLOCKS)[:, None]
+    tl.store(codes_ptr + block * 8 + tl.arange(0, 8)[None, :], pairs, block * 16 < size)
+    e4m3 = tl.where(scale < 2.0**-6, (scale * 512).to(tl.int32), (_bits(scale) >> 20) - (120 << 3))
+    tl.store(scales_ptr + block, tl.where(finite, e4m3, 0x7F), block * 16 < size)
 
 
 @triton.jit
@@ -144,6 +175,18 @@ class TritonKernel(Kernel):
                 x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS, **OPTIONS
             )
         return Operand(values, global_scale)
+
+    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        _, rows, width = x.shape
+        codes, scales = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
+        decode, size = x.new_empty(1, dtype=torch.float32), rows * width
+        with torch.cuda.device_of(x):
+            partial = _partial_amax(x) if amax is None else amax
+            pack_kernel[(-(-size // (TILE_BLOCKS * BLOCK)),)](
+                x, codes, scales, partial, decode, size, len(partial), AMAX_PARTS, TILE_BLOCKS,
+                **OPTIONS,
+            )  # fmt: skip
+        return codes, scales, decode
 
     def matmul(
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype

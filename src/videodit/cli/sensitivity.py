@@ -1,0 +1,53 @@
+"""Rank a run's layers by the output error that quantizing each causes, and spare the worst."""
+
+import json
+import shlex
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+from videodit.cli.arguments import checked_location, positive
+from videodit.core.errors import UserError
+
+EXAMPLES = """\
+  videodit sensitivity runs/my-run --keep 8 --out spared/
+  videodit train --config-dir spared/ precision=spared
+"""
+_SHOWN = 20
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("--keep", type=positive, default=4, help="layers to spare; default: 4")
+    parser.add_argument(
+        "--samples", type=positive, default=4, help="passes, each at its own sigma; default: 4"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("sensitivity"), help="a new folder; default: sensitivity"
+    )
+    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def run(options: Namespace) -> None:
+    if options.out.exists() and (not options.out.is_dir() or any(options.out.iterdir())):
+        raise UserError(f"{options.out} exists and is not an empty folder: choose another --out")
+
+    from videodit.core.console import console, counted, print_table
+    from videodit.core.storage import write_text
+    from videodit.training.sensitivity import rank_layers
+
+    source = checked_location(options.source)
+    ranking = rank_layers(source, options.samples, options.keep, options.accelerator)
+    found = ranking.sensitivity
+    write_text(options.out / "sensitivity.json", json.dumps(asdict(found), indent=2))
+    write_text(options.out / "precision" / "spared.yaml", ranking.precision_yaml)
+
+    worst = list(found.layers.items())[: max(_SHOWN, options.keep)]
+    rows = [[name, f"{error:.4f}", "spared" * (name in found.kept)] for name, error in worst]
+    print_table("Output error with one layer quantized", ["layer", "error", ""], rows)
+    console.print(
+        f"With all {len(found.layers)} quantized it is {found.everything:.4f}, and with the worst "
+        f"{counted(len(found.kept), 'layer')} spared {found.without_worst:.4f}.\n"
+        f"All the figures are in {options.out / 'sensitivity.json'}. To train so, add: "
+        f"--config-dir {shlex.quote(str(options.out))} precision=spared"
+    )

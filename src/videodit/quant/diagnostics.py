@@ -1,0 +1,56 @@
+"""How much each layer loses to quantization."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from videodit.quant.linear import GemmLinear
+
+Sums = dict[str, Tensor]
+"""By `LAYER/input` and `LAYER/weight`. They add up over passes and over ranks."""
+
+
+@contextmanager
+def watching(model: nn.Module) -> Iterator[Sums]:
+    """The forward passes in here fill the result, which `statistics` reads."""
+    sums: Sums = {}
+    hooks = [
+        layer.register_forward_pre_hook(partial(_add, sums, name))
+        for name, layer in model.named_modules()
+        if isinstance(layer, GemmLinear)
+    ]
+    try:
+        yield sums
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def statistics(sums: Sums) -> dict[str, float]:
+    """For each operand: its relative `error`, and the shares `flushed` to zero and `clipped`."""
+    found = {}
+    rows = torch.stack(list(sums.values())).tolist() if sums else []
+    for name, (error, energy, flushed, clipped, count) in zip(sums, rows, strict=True):
+        found[f"{name}_error"] = (error / energy) ** 0.5 if energy else 0.0
+        found[f"{name}_flushed"], found[f"{name}_clipped"] = flushed / count, clipped / count
+    return found
+
+
+@torch.no_grad()
+def _add(sums: Sums, name: str, layer: Any, arguments: tuple[Any, ...]) -> None:
+    roundings = layer.gemm.roundings(arguments[0], layer.effective_weight(), layer.spread)
+    for operand, (before, after, limit) in roundings.items():
+        before = before.bfloat16().float()
+        terms = [
+            (after - before).square(),
+            before.square(),
+            (after == 0) & (before != 0),
+            before.abs() > limit * (1 + 2**-20),  # the amax itself may be an fp32 rounding above
+            torch.ones_like(before),
+        ]
+        own = torch.stack([term.sum(dtype=torch.float32) for term in terms])
+        sums[f"{name}/{operand}"] = own + sums.get(f"{name}/{operand}", 0)

@@ -1,0 +1,33 @@
+"""E2M1, the four-bit element of NVFP4 and MXFP4. Bit 3 is the sign."""
+
+import torch
+from torch import Tensor
+
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+
+
+def round_to_e2m1(x: Tensor, stochastic: bool = False) -> Tensor:
+    """To the nearest code, ties to the even one, saturating at 6. Adding 0 turns -0 into 0.
+
+    `stochastic` takes either neighbour, with the chances that make the mean right.
+    """
+    x = x.clamp(-E2M1_MAX, E2M1_MAX)
+    spacing = (x.abs() / 2).floor().clamp(0.5, 2.0)  # 0.5 below 2, 1 below 4, then 2
+    steps = x / spacing
+    if stochastic:
+        return (steps.floor() + (torch.rand_like(x) < steps - steps.floor())) * spacing + 0.0
+    return steps.round() * spacing + 0.0
+
+
+def pack_codes(elements: Tensor) -> Tensor:
+    """uint8 [..., K/2], with the even element in the low nibble."""
+    index = torch.bucketize(elements.abs(), torch.tensor(E2M1_VALUES, device=elements.device))
+    nibbles = (index.clamp(max=7) + 8 * (elements < 0)).to(torch.uint8)
+    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+
+
+def unpack_codes(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(E2M1_VALUES, device=codes.device)
+    nibbles = torch.stack([codes & 0xF, codes >> 4], dim=-1).flatten(-2)
+    return torch.cat([magnitudes, -magnitudes])[nibbles.int()]

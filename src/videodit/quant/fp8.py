@@ -1,0 +1,30 @@
+"""FP8 training."""
+
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from videodit.quant.fp8_gemm import FP8Gemm, Scaling
+from videodit.quant.kernels.scaled_mm import ProductChoice, select_product
+from videodit.quant.products import Scaled, as_bf16_values
+from videodit.quant.recipe import LinearRecipe
+from videodit.quant.spread import Spread
+
+
+class FP8(LinearRecipe):
+    label: ClassVar[str] = "fp8"
+
+    edge_precision: Literal["bf16"] = "bf16"
+    scaling: Scaling = "tensor"
+    kernel: ProductChoice = "auto"
+
+    def gemm(self) -> FP8Gemm:
+        return FP8Gemm(self.scaling, self.kernel)
+
+    def pack(self, weight: Tensor) -> Scaled:
+        return self.gemm().quantize(as_bf16_values(weight), Spread(), "outputs", "inputs")
+
+    def describe_gemm(self, device: torch.device) -> str:
+        kernel = select_product(device, self.kernel, self.scaling == "row")
+        return f"FP8, E4M3 forward and E5M2 gradients, scaled by {self.scaling}, kernel: {kernel}"

@@ -1,0 +1,112 @@
+"""The selected kernel behind custom ops, so that `torch.compile` keeps whole graphs.
+
+Eager calls go straight to the kernel, since an op's dispatch costs more than a small launch.
+"""
+
+import torch
+from torch import Tensor
+
+from videodit.quant.kernels import select_kernel
+from videodit.quant.kernels.flashinfer import FlashinferKernel
+from videodit.quant.kernels.reference import Kernel
+from videodit.quant.nvfp4 import BLOCK, Operand
+
+
+def traceable(device: torch.device, choice: str) -> Kernel:
+    native, keeps_bf16, keeps_fp32 = _traits(device, choice)
+    if native:
+        return FlashinferKernel(_Ops("emulated", keeps_bf16, keeps_fp32))
+    return _Ops(choice, keeps_bf16, keeps_fp32)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _traits(device: torch.device, choice: str) -> tuple[bool, bool, bool]:
+    kernel = select_kernel(device, choice)
+    kept = (kernel.operand_dtype(dtype) == dtype for dtype in (torch.bfloat16, torch.float32))
+    return kernel.is_native, next(kept), next(kept)
+
+
+class _Ops(Kernel):
+    def __init__(self, choice: str, keeps_bf16: bool, keeps_fp32: bool) -> None:
+        self.choice, self.keeps_bf16, self.keeps_fp32 = choice, keeps_bf16, keeps_fp32
+
+    def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
+        bf16 = self.keeps_bf16 if compute_dtype == torch.bfloat16 else not self.keeps_fp32
+        return torch.bfloat16 if bf16 else torch.float32
+
+    def amax(self, x: Tensor) -> Tensor:
+        return _amax(self.choice, x)
+
+    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+        return Operand(*_operand(self.choice, x, dtype, amax))
+
+    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        return _pack(self.choice, x, amax)
+
+    def matmul(
+        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        return _matmul(self.choice, *x, *weight, bias, dtype)
+
+
+@torch.library.custom_op("videodit::nvfp4_amax", mutates_args=())
+def _amax(choice: str, x: Tensor) -> Tensor:
+    return select_kernel(x.device, choice).amax(x.contiguous())
+
+
+@_amax.register_fake
+def _(choice: str, x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[0], dtype=torch.float32)
+
+
+@torch.library.custom_op("videodit::nvfp4_operand", mutates_args=())
+def _operand(
+    choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    amax = None if amax is None else amax.contiguous()
+    values, scale = select_kernel(x.device, choice).operand(x.contiguous(), dtype, amax)
+    return values, scale
+
+
+@_operand.register_fake
+def _(choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[0], dtype=torch.float32)
+
+
+@torch.library.custom_op("videodit::nvfp4_pack", mutates_args=())
+def _pack(choice: str, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    return select_kernel(x.device, choice).pack(x.contiguous(), amax)
+
+
+@_pack.register_fake
+def _(choice: str, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    _, rows, width = x.shape
+    codes, scales = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
+    return codes, scales, x.new_empty(1, dtype=torch.float32)
+
+
+@torch.library.custom_op("videodit::nvfp4_matmul", mutates_args=())
+def _matmul(
+    choice: str,
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    kernel = select_kernel(x.device, choice)
+    return kernel.matmul(Operand(x, x_scale), Operand(weight, weight_scale), bias, dtype)
+
+
+@_matmul.register_fake
+def _(
+    choice: str,
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty(*x.shape[:2], weight.shape[1], dtype=dtype)

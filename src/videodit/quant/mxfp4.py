@@ -1,0 +1,84 @@
+"""The MXFP4 format: E2M1 codes, and a power of two for each 32 of them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from videodit.quant.e2m1 import E2M1_MAX, pack_codes, round_to_e2m1, unpack_codes
+from videodit.quant.products import pad_to
+
+BLOCK = 32
+ScaleRule = Literal["even", "floor", "rceil"]
+"""The scale's exponent for a block whose largest magnitude is b.
+
+`floor`, the MX specification's, is floor(log2 b) - 2. `even` adds 1 if b's significand is 1.75 or
+more. `rceil` is ceil(log2(b / 6)), and never clips.
+"""
+
+
+@dataclass(frozen=True)
+class MXFP4Tensor:
+    codes: Tensor
+    """uint8 [rows, K/2]; the even element is in the low nibble."""
+    scales: Tensor
+    """E8M0 as uint8 [rows, K/32]: the exponent plus 127. 255 marks an inf or a NaN."""
+
+    def dequantize(self) -> Tensor:
+        return unpack_codes(self.codes) * _scale(self.scales.int()).repeat_interleave(BLOCK, -1)
+
+
+def quantize_mxfp4(x: Tensor, rule: ScaleRule = "even", tiles: bool = False) -> MXFP4Tensor:
+    """x: fp32 [rows, K], whose K is padded to whole blocks."""
+    x = pad_to(x, BLOCK)
+    exponents = _exponents(x, rule, tiles)
+    elements = round_to_e2m1(_blocks(x) / _scale(exponents)[..., None]).flatten(-2)
+    return MXFP4Tensor(pack_codes(elements), exponents.to(torch.uint8))
+
+
+def round_to_mxfp4(
+    x: Tensor, rule: ScaleRule, *, tiles: bool = False, stochastic: bool = False
+) -> Tensor:
+    """The values of `quantize_mxfp4`, which bf16 holds exactly. x: fp32 [..., rows, K]."""
+    x = pad_to(x, BLOCK)
+    scale = _scale(_exponents(x, rule, tiles))[..., None]
+    return (round_to_e2m1(_blocks(x) / scale, stochastic) * scale).flatten(-2)
+
+
+def limits(x: Tensor, rule: ScaleRule, tiles: bool) -> Tensor:
+    """The largest magnitude that each value's block can hold."""
+    scale = _scale(_exponents(pad_to(x, BLOCK), rule, tiles))
+    return (E2M1_MAX * scale).repeat_interleave(BLOCK, -1)
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Each 16 along the last axis by the Sylvester matrix over 4. It cancels in a product."""
+    rows = torch.arange(16, device=x.device)
+    both = rows[:, None] & rows
+    parity = (both + (both >> 1) + (both >> 2) + (both >> 3)) & 1
+    with torch.autocast(x.device.type, enabled=False):
+        return (pad_to(x, 16).unflatten(-1, (-1, 16)) @ (0.25 - 0.5 * parity)).flatten(-2)
+
+
+def _blocks(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, BLOCK))
+
+
+def _exponents(x: Tensor, rule: ScaleRule, tiles: bool) -> Tensor:
+    """With `tiles`, 32 rows share each scale, so that it serves the transposed matrix too."""
+    largest = _blocks(x).abs().amax(dim=-1)
+    if tiles:
+        tiled = pad_to(largest, BLOCK, -2).unflatten(-2, (-1, BLOCK)).amax(dim=-2)
+        largest = tiled.repeat_interleave(BLOCK, -2)[..., : x.shape[-2], :]
+    if rule == "rceil":
+        biased = ((largest / E2M1_MAX).view(torch.int32) + 0x7FFFFF) >> 23
+    else:
+        biased = ((largest.view(torch.int32) + (1 << 21 if rule == "even" else 0)) >> 23) - 2
+    return torch.where(largest.isfinite(), biased.clamp(0, 254), 255)
+
+
+def _scale(exponents: Tensor) -> Tensor:
+    """2^-127 is a subnormal number, with bits of its own."""
+    powers = (exponents << 23).clamp(min=1 << 22).view(torch.float32)
+    return torch.where(exponents == 255, torch.nan, powers)

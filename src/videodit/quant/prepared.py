@@ -1,0 +1,125 @@
+"""What a precision has changed in a model, and the switches for it."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from videodit.core.errors import UserError
+from videodit.core.pieces import Piece
+from videodit.quant.attention import FP4Attention
+from videodit.quant.calibration import StaticAmax
+from videodit.quant.damping import damp
+from videodit.quant.linear import Gemm
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Iterating gives the names of the changed layers: the linears, then the attention modules."""
+
+    gemms: Mapping[str, Gemm] = field(default_factory=dict)
+    attention: Mapping[str, FP4Attention] = field(default_factory=dict)
+    nvfp4_layers: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return (*self.gemms, *self.attention)
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.layers)
+
+    @property
+    def enabled(self) -> bool:
+        """Whether any layer quantizes. One that does not computes what the plain layer does."""
+        return any(switch.enabled for switch in self._switches().values())
+
+    def enable(self, enabled: bool = True) -> None:
+        for switch in self._switches().values():
+            switch.enabled = enabled
+
+    @contextmanager
+    def quantizing(
+        self, enabled: bool = True, only: Collection[str] | None = None
+    ) -> Iterator[None]:
+        """With `only`, every layer but those of these names is dense."""
+        switches = self._switches()
+        before = {name: switch.enabled for name, switch in switches.items()}
+        for name, switch in switches.items():
+            switch.enabled = enabled and (only is None or name in only)
+        try:
+            yield
+        finally:
+            for name, switch in switches.items():
+                switch.enabled = before[name]
+
+    @contextmanager
+    def calibrating(self) -> Iterator[None]:
+        """The passes in here set the static activation scales, which are used from then on."""
+        if not (statics := self._statics()):
+            raise UserError('there is nothing to calibrate: prepare with activation_scale="static"')
+        for static in statics:
+            static.load_state_dict({})
+        with self.quantizing(), self.observing():
+            yield
+        self.freeze_scales()
+        if not self.calibrated:
+            raise UserError("no quantized layer ran while calibrating: run the model in there")
+
+    @property
+    def calibrated(self) -> bool:
+        return any(static.frozen for static in self._statics())
+
+    @contextmanager
+    def observing(self, shared_max: Callable[[Tensor], Tensor] | None = None) -> Iterator[None]:
+        """One stretch of a calibration. `shared_max` then merges what each rank has seen."""
+        statics = self._statics()
+        for static in statics:
+            static.observing = True
+        try:
+            yield
+        finally:
+            for static in statics:
+                static.observing = False
+        seen = [(static, static.amax) for static in statics if static.amax is not None]
+        if shared_max is not None and seen:
+            merged = shared_max(torch.stack([amax.cpu() for _, amax in seen]))
+            for (static, _), amax in zip(seen, merged, strict=True):
+                static.amax = amax
+
+    def freeze_scales(self) -> None:
+        for static in self._statics():
+            static.freeze()
+
+    def damp(self, rate: float) -> None:
+        """After an optimizer step, move whole NVFP4 weights `rate` of the way to their codes."""
+        layers = self.nvfp4_layers.items()
+        pieces = [
+            Piece.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
+        ]
+        damp(pieces, rate, lambda own: [own])
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The recipe's own state, such as calibrated scales. It never enters the model's."""
+        states = {name: gemm.state_dict() for name, gemm in self.gemms.items()}
+        return {f"{name}.{key}": t for name, state in states.items() for key, t in state.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        by_layer: dict[str, dict[str, Tensor]] = {name: {} for name in self.gemms}
+        for key, tensor in state.items():
+            layer, _, leaf = key.rpartition(".")
+            if layer not in by_layer:
+                raise UserError(f"the saved {key} is for a layer that is not quantized here")
+            by_layer[layer][leaf] = tensor
+        for layer, own in by_layer.items():
+            self.gemms[layer].load_state_dict(own)
+
+    def _switches(self) -> dict[str, Gemm | FP4Attention]:
+        return {**self.gemms, **self.attention}
+
+    def _statics(self) -> list[StaticAmax]:
+        return [gemm.static for gemm in self.gemms.values() if gemm.static is not None]

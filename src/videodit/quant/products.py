@@ -1,0 +1,186 @@
+"""What the low-precision GEMMs share: exact products, and the two kinds of backward pass."""
+
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from videodit.quant.linear import Gemm, Rounding
+from videodit.quant.spread import Spread
+
+_PROBED_ROWS = 256
+
+
+class Scaled(NamedTuple):
+    """A quantized matrix, `values * scale`."""
+
+    values: Tensor
+    """[rows, K], exact in bf16."""
+    scale: Tensor
+    """fp32 [rows, 1] or [1, 1]."""
+
+    def dequantize(self) -> Tensor:
+        return self.values.float() * self.scale
+
+    def times(self, other: "Scaled") -> Tensor:
+        """`self @ other.T` in fp32, with the scales applied last."""
+        return exact_product(self.values, other.values) * self.scale * other.scale.T
+
+
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b.T` with an fp32 result, for matrices whose values bf16 holds exactly."""
+    with torch.autocast(a.device.type, enabled=False):
+        if a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
+            return torch.mm(a.bfloat16(), b.bfloat16().T, out_dtype=torch.float32)
+        return a.float() @ b.float().T
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+
+def as_bf16_values(x: Tensor) -> Tensor:
+    """In fp32. Every format starts from these, so it is the same whichever dtype arrives."""
+    return x.detach().to(torch.bfloat16).float()
+
+
+def pad_to(x: Tensor, multiple: int, axis: int = -1) -> Tensor:
+    """With zeros, which change neither a scale nor a sum. It copies only if it has to."""
+    if missing := -x.shape[axis] % multiple:
+        return F.pad(x, (0, 0) * (-axis - 1) + (0, missing))
+    return x
+
+
+def some_rows(x: Tensor) -> Tensor:
+    """Evenly spaced ones, enough for a statistic."""
+    return x[..., :: max(1, x.shape[-2] // _PROBED_ROWS), :]
+
+
+def with_bias(y: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """From an fp32 product, rounded once."""
+    return (y if bias is None else y + bias.detach().to(dtype)).to(dtype)
+
+
+def straight_through(
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_seen: Tensor | None = None,
+    weight_seen: Tensor | None = None,
+) -> Tensor:
+    """`y`, with the gradients of a dense linear. The last two stand in for its operands there."""
+    return _StraightThrough.apply(
+        y.reshape(*x.shape[:-1], -1), x, weight, bias, x_seen, weight_seen
+    )
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, bias: Any, x_seen: Any, weight_seen: Any
+    ) -> Tensor:
+        x, weight = x if x_seen is None else x_seen, weight if weight_seen is None else weight_seen
+        needs_x_grad, needs_weight_grad = ctx.needs_input_grad[1:3]
+        ctx.save_for_backward(x if needs_weight_grad else None, weight if needs_x_grad else None)
+        return _own(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        x_grad = None if weight is None else grad @ weight.to(grad.dtype)
+        weight_grad = None if x is None else rows.T @ x.reshape(len(rows), -1).to(grad.dtype)
+        bias_grad = rows.sum(dim=0) if ctx.needs_input_grad[3] else None
+        return None, x_grad, weight_grad, bias_grad, None, None
+
+
+class RowwiseGemm(Gemm):
+    """QAT for a format with a scale for each token and for each of the weight's rows."""
+
+    @abstractmethod
+    def round(self, x: Tensor, amax: Tensor) -> Scaled:
+        """x: fp32 [rows, K], and each row's largest magnitude [rows, 1]."""
+
+    def quantize_input(self, x: Tensor, spread: Spread) -> Scaled:
+        rows = as_bf16_values(x).reshape(-1, x.shape[-1])
+        return self.round(rows, spread.max(rows.abs().amax(dim=1, keepdim=True), "inputs"))
+
+    def __call__(
+        self, x: Tensor, quantized: Scaled, weight: Tensor, bias: Tensor | None, spread: Spread
+    ) -> Tensor:
+        y = quantized.times(self.quantize_input(weight, spread))
+        return straight_through(with_bias(y, bias, compute_dtype(x)), x, weight, bias)
+
+    def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
+        rows = {"input": some_rows(x.reshape(-1, x.shape[-1])), "weight": some_rows(weight)}
+        # A local amax: ranks may look at different numbers of rows.
+        after = {name: self.quantize_input(t, Spread()).dequantize() for name, t in rows.items()}
+        return {n: Rounding(t, after[n], torch.tensor(torch.inf)) for n, t in rows.items()}
+
+
+class ThreeGemms(Gemm):
+    """A format in which the backward pass's two products are quantized too.
+
+    Activations and their gradients are [samples, tokens, width], and everything is fp32 that has
+    been rounded to bf16. The results are fp32.
+    """
+
+    @abstractmethod
+    def output(self, x: Tensor, weight: Tensor, spread: Spread) -> Tensor: ...
+
+    @abstractmethod
+    def input_gradient(self, grad: Tensor, weight: Tensor, spread: Spread) -> Tensor: ...
+
+    @abstractmethod
+    def weight_gradient(self, grad: Tensor, x: Tensor, spread: Spread) -> Tensor: ...
+
+    def __call__(
+        self, x: Tensor, quantized: None, weight: Tensor, bias: Tensor | None, spread: Spread
+    ) -> Tensor:
+        return _ThreeGemms.apply(x, weight, bias, self, spread, compute_dtype(x))
+
+
+def by_sample(x: Tensor) -> Tensor:
+    """[samples, tokens, width]. With fewer than three axes, it is all one sample."""
+    return as_bf16_values(x).reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])
+
+
+class _ThreeGemms(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any,
+        gemm: ThreeGemms,
+        spread: Spread,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.gemm, ctx.spread = gemm, spread
+        y = gemm.output(by_sample(x), as_bf16_values(weight), spread)
+        return _own(with_bias(y, bias, dtype).reshape(*x.shape[:-1], -1))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), samples = ctx.saved_tensors, by_sample(grad)
+        x_grad = weight_grad = bias_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = ctx.gemm.input_gradient(samples, as_bf16_values(weight), ctx.spread)
+            x_grad = x_grad.reshape(x.shape).to(x.dtype)
+        if ctx.needs_input_grad[1]:
+            weight_grad = ctx.gemm.weight_gradient(samples, by_sample(x), ctx.spread).to(
+                weight.dtype
+            )
+        if ctx.needs_input_grad[2]:
+            bias_grad = grad.reshape(-1, grad.shape[-1]).sum(dim=0, dtype=torch.float32)
+        return x_grad, weight_grad, bias_grad, None, None, None
+
+
+def _own(y: Tensor) -> Tensor:
+    """Autograd forbids in-place changes, such as ReLU(inplace=True), to a view that we return."""
+    return y.clone() if torch.compiler.is_compiling() else y.detach()
