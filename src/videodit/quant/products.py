@@ -44,7 +44,12 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 def as_bf16_values(x: Tensor) -> Tensor:
     """In fp32. Every format starts from these, so it is the same whichever dtype arrives."""
-    return x.detach().to(torch.bfloat16).float()
+    if not torch.compiler.is_compiling():
+        return x.detach().to(torch.bfloat16).float()
+    x = x.detach().float()  # Inductor would drop the two casts, and the rounding with them
+    bits = x.view(torch.int32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
+    return torch.where(x.isnan(), x, rounded.view(torch.float32))
 
 
 def pad_to(x: Tensor, multiple: int, axis: int = -1) -> Tensor:

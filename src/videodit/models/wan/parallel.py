@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from videodit.core.errors import UserError
 from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.parallel.collectives import Group
+from videodit.parallel.collectives import Group, exchange
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.tensor import share_scales, split_inputs, split_norm, split_outputs
+from videodit.quant.products import ThreeGemms
 
 
 def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:
@@ -51,6 +52,9 @@ def split_blocks(model: Any, mesh: Mesh) -> None:
             for module in (*attentions, block.ffn):
                 module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
         if mesh.context.size > 1:
+            for layer in (block.attn2.to_k, block.attn2.to_v):
+                if isinstance(getattr(layer, "gemm", None), ThreeGemms):
+                    layer.register_forward_hook(partial(_whole_gradient, mesh.context))
             block.register_forward_pre_hook(partial(_take_own, mesh, block is model.blocks[0]))
     if mesh.context.size > 1:
         model.blocks[-1].register_forward_hook(partial(_join, mesh))
@@ -59,6 +63,11 @@ def split_blocks(model: Any, mesh: Mesh) -> None:
 def _fan_out(group: Group, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """The first two arguments are the tokens and, in cross-attention, the text."""
     return (*(x if x is None else group.fan_out(x) for x in arguments[:2]), *arguments[2:])
+
+
+def _whole_gradient(group: Group, layer: nn.Module, arguments: Any, y: Tensor) -> Tensor:
+    """Each rank's queries give a part of the text's gradient, and it must be quantized whole."""
+    return exchange(y, Tensor.clone, lambda grad: group.sum(grad) / group.size)
 
 
 def _take_own(mesh: Mesh, first: bool, block: nn.Module, arguments: tuple[Any, ...]) -> Any:
