@@ -8,7 +8,7 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 
-from tests.support.runs import ROOT, exported_weights, series, train
+from tests.support.runs import PLAIN, ROOT, exported_weights, series, train
 from tests.support.sources import captions
 from videodit.cli.main import main
 
@@ -29,7 +29,7 @@ def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys)
         "run",
         f"data.train={FIXTURES / 'encoded'}",
         "trainer.max_steps=6",
-        base=SETTINGS,
+        base=[*SETTINGS, *PLAIN],
     )
     assert "resuming from step 2" in capsys.readouterr().out
     assert list(series("run", "data/keys").values()) == expected["keys"]

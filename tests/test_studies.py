@@ -3,7 +3,7 @@ import torch
 from studies import qat_recovery
 from tests.support.runs import SMALL, exported_weights, series, train
 
-VARIANT = ["precision.start=3", "precision.damping=0.1"]
+VARIANT = ["precision.start=3", "precision.damping=50"]
 
 
 def test_the_recovery_study_scores_what_plain_runs_would(tmp_path, monkeypatch):

@@ -26,7 +26,9 @@ SHORT = [
     "trainer.accelerator=cpu",
 ]  # fmt: skip
 SMALL = [*SHORT, "model.layers=2", "model.heads=2", "model.head_dim=16", "model.ffn_dim=32"]
-QAT = ["precision=nvfp4_qat", "precision.start=0"]
+PLAIN = ["precision.damping=0", "precision.backward=unquantized"]
+"""As a pretrained model has them."""
+QAT = ["precision=nvfp4_qat", "precision.start=0", *PLAIN]
 
 
 def train(run_dir, *overrides, base=SMALL):

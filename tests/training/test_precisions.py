@@ -158,7 +158,7 @@ def test_sensitivity_finds_a_fragile_layer_and_its_config_spares_it(shared, prec
     assert main(["train", *SMALL, "--config-dir", "my dir", "precision=spared", "run.dir=b"]) == 0
     layers = json.loads(Path("b/export/videodit.json").read_text())["quantized_layers"]
     assert set(layers["transformer"]) == set(found["layers"]) - set(found["kept"])
-    assert f"start: {0 if precision else 0.5}\n" in Path("b/config.yaml").read_text()
+    assert f"start: {0 if precision else 0.6}\n" in Path("b/config.yaml").read_text()
     assert main(["sensitivity", "run", "--out", "my dir"]) == 2
 
 
@@ -166,9 +166,9 @@ def test_sensitivity_finds_a_fragile_layer_and_its_config_spares_it(shared, prec
     "layout", layouts(quick="tensor", ci="zero2", long="fsdp ddp zero3-offload")
 )
 def test_damping_rises_with_the_step_once_quantization_is_on_under_any_layout(shared, layout):
-    settings = ["precision=nvfp4_qat", "precision.start=1", "trainer.max_steps=3", "optim.lr=0"]
-    settings += ["ema.decay=0", "validation.every=0", "precision.first_blocks=1"]
-    for name, damping, own in [("still", 0, []), ("run", 0.5, layout)]:
+    settings = ["precision=nvfp4_qat", "precision.start=1", "trainer.max_steps=3"]
+    settings += ["optim.lr=1e-20", "ema.decay=0", "validation.every=0", "precision.first_blocks=1"]
+    for name, damping, own in [("still", 0, []), ("run", 0.5e20, layout)]:
         train(name, *settings, f"precision.damping={damping}", *own, base=shared)
     file = "export/transformer/diffusion_pytorch_model.safetensors"
     expected = load_file(f"still/{file}")

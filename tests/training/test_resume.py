@@ -61,7 +61,7 @@ def test_a_finished_run_takes_no_step(saving, capsys):
 
 
 def test_raising_max_steps_trains_on_and_exports_again():
-    constant = ["optim.decay_fraction=0", "precision=nvfp4_qat"]
+    constant = ["optim.decay_fraction=0", "precision=nvfp4_qat", "precision.damping=0"]
     train("run", *constant, "precision.start=0.5", "trainer.max_steps=3")
     train("run", *constant, "precision.start=0.5", "trainer.max_steps=10")
     train("unbroken", *constant, "precision.start=1", "trainer.max_steps=10")

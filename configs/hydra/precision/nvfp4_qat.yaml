@@ -4,10 +4,10 @@ defaults:
 
 _target_: videodit.quant.NVFP4QAT
 start: ???  # steps to train dense first, or a fraction of the run such as 0.5
-damping: 0.0  # each quantized step pulls weights to their codes by this times step / max_steps
+damping: ???  # each quantized step pulls weights to their codes by this * optim.lr * step / max_steps
 kernel: auto  # the fastest that runs; or insist on flashinfer, fused or reference
 weight_only: false  # W4A16
-backward: unquantized  # or dequantized: the operands that the gradients are taken at
+backward: ???  # unquantized or dequantized: the operands that the gradients are taken at
 
 activation_scale: dynamic  # each sample's own; static, calibrated as below; or unit, which is 1
 static_start: 0.9  # the step, or fraction of the run, after which static scales are frozen

@@ -34,6 +34,7 @@ WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_toke
 ARMS: dict[str, quant.Recipe] = {
     "nvfp4_qat": quant.NVFP4QAT(),
     "nvfp4_qat, reference kernel": quant.NVFP4QAT(kernel="reference"),
+    "nvfp4_qat, dequantized backward": quant.NVFP4QAT(backward="dequantized"),
     "attn_qat": quant.AttentionQAT(),
     "nvfp4_attn_qat": quant.NVFP4AttentionQAT(),
     "fp8": quant.FP8(),

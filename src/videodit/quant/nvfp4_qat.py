@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -27,7 +27,7 @@ class NVFP4QAT(LinearRecipe):
     kernel: KernelChoice = "auto"
     weight_only: bool = False
     backward: Literal["unquantized", "dequantized"] = "unquantized"
-    damping: float = Field(default=0.0, ge=0, lt=1)
+    damping: NonNegativeFloat = 0.0
     activation_scale: Literal["dynamic", "static", "unit"] = "dynamic"
     static_start: Moment = 0.9
     calibration_steps: PositiveInt = 64
@@ -56,8 +56,8 @@ class NVFP4QAT(LinearRecipe):
             )
         return range(max(dense, last - self.calibration_steps) + 1, last + 1)
 
-    def damping_rate(self, progress: float) -> float:
-        return self.damping * progress
+    def damping_rate(self, progress: float, lr: float) -> float:
+        return min(1.0, self.damping * lr * progress)
 
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         gemms = super().prepare(model, anatomy).gemms

@@ -52,8 +52,8 @@ class Recipe(Component):
         """The steps that set the static activation scales, if there are any."""
         return range(0)
 
-    def damping_rate(self, progress: float) -> float:
-        """How far NVFP4 weights are pulled to their codes, at this share of the run."""
+    def damping_rate(self, progress: float, lr: float) -> float:
+        """How far NVFP4 weights are pulled to their codes. `lr` is the run's peak rate."""
         return 0.0
 
     @abstractmethod

@@ -220,7 +220,8 @@ class VideoModule(LightningModule):
         return update
 
     def _damp(self, role: str) -> None:
-        rate = self.config.precision.damping_rate((self.step + 1) / self.config.trainer.max_steps)
+        progress = (self.step + 1) / self.config.trainer.max_steps
+        rate = self.config.precision.damping_rate(progress, self.config.optim.lr)
         if rate and self.step >= self.dense_steps:
             experts = self.denoisers[role].prepared.items()
             names = {

@@ -77,8 +77,8 @@ def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator
 def _sparing(recipe: LinearRecipe, layers: list[str], trained_so: bool) -> str:
     """Only what differs from the defaults, so that it keeps following them."""
     settings: dict[str, Any] = recipe.model_dump(exclude={"target"}, exclude_defaults=True)
-    if trained_so:  # its default depends on the model
-        settings["start"] = recipe.start
+    if trained_so:  # their defaults depend on the model
+        settings |= recipe.model_dump(include={"start", "damping", "backward"})
     worst = f"^({'|'.join(map(re.escape, layers))})$"
     settings["exclude"] = f"{recipe.exclude}|{worst}" if recipe.exclude else worst
     text = yaml.safe_dump(
