@@ -1,3 +1,4 @@
+import functools
 import os
 
 # Before any library reads them: the tests reach no network.
@@ -37,10 +38,16 @@ def scratch_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def tiny_wan(tmp_path_factory):
+def tiny(tmp_path_factory):
+    """From a kind of Wan pipeline to the folder of a tiny one."""
     from tests.support.pipelines import save_tiny_wan
 
-    return save_tiny_wan(tmp_path_factory.mktemp("tiny-wan"))
+    return functools.cache(lambda kind: save_tiny_wan(tmp_path_factory.mktemp("tiny-wan"), kind))
+
+
+@pytest.fixture(scope="session")
+def tiny_wan(tiny):
+    return tiny("t2v")
 
 
 @pytest.fixture(scope="session")

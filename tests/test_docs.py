@@ -14,8 +14,8 @@ TEXT = "\n".join(page.read_text() for page in PAGES)
     "command",
     re.findall(r"^(?:python train\.py|videodit inspect|videodit encode) (.*)$", TEXT, re.MULTILINE),
 )
-def test_the_docs_commands_compose(command, tiny_wan):
-    command = re.sub(r"Wan-AI/\S+", str(tiny_wan), command).partition("--")[0]
+def test_the_docs_commands_compose(command):
+    command = command.partition("--")[0]
     assert main(["train", *shlex.split(command, comments=True), "--cfg", "job"]) == 0
 
 

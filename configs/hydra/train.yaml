@@ -1,11 +1,12 @@
-# `???` marks a key whose default depends on the model: see model/wan/nano.yaml and
-# model/wan/pretrained.yaml. Intervals count optimizer steps, and 0 turns one off.
+# `???` marks a key whose default depends on the model: see the variants in
+# model/wan. Intervals count optimizer steps, and 0 turns one off.
 defaults:
   - _self_
   - model: wan
   - task: t2v
   - method: flow
   - precision: bf16
+  - adapter: none
   - strategy: single
   - logger: local
   - data: clips
@@ -36,14 +37,17 @@ validation:
   steps: ???  # Euler steps
   shift: ???
   guidance: ???  # 1 is off
+  guidance_2: ???  # of the low-noise expert, where there are two; null is the same
   negative_prompt: ""
   seed: 0
+  loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
+  timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma
 
 checkpoint:
   every: ???  # also at the end
   keep: 2  # the newest ones; 0 keeps all
   best: val/ms_ssim  # also keep the best one by this metric; null keeps none
-  best_is: max  # or min
+  best_is: auto  # max or min; auto is min for a loss
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
   asynchronous: false  # copy to host memory, and write while training goes on
 

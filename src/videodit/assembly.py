@@ -1,6 +1,6 @@
 """Putting a denoiser together. The order of the steps is the point of this file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 from torch import nn
@@ -14,13 +14,21 @@ from videodit.parallel.mesh import Mesh
 from videodit.parallel.plan import Plan
 from videodit.quant import Prepared, Recipe
 from videodit.quant.layers import Anatomy
+from videodit.tuning import Tuning
 
 
-def outline(family: Family, recipe: Recipe, expert: str) -> tuple[nn.Module, Prepared]:
-    """An expert on the meta device, with its layers swapped. It costs no memory and no download."""
+def outline(
+    family: Family, recipe: Recipe, expert: str, tuning: Tuning | None = None
+) -> tuple[nn.Module, Prepared]:
+    """An expert on the meta device, with its layers swapped. Without `tuning` it is frozen."""
     model = family.build(expert)
-    anatomy = Anatomy(family.layer_sets, family.blocks(model), family.self_attention)
-    return model, recipe.prepare(model, anatomy)
+    anatomy = Anatomy(family.layer_sets, family.trunk(model), family.self_attention)
+    prepared = recipe.prepare(model, anatomy)
+    if tuning is None:
+        model.requires_grad_(False)
+    else:
+        tuning.apply(family, model)
+    return model, prepared
 
 
 def assemble(
@@ -30,16 +38,17 @@ def assemble(
     compute: Compute,
     mesh: Mesh,
     *,
-    trains: bool,
+    experts: Mapping[str, Tuning | None],
     recompute_blocks: bool,
     weights: Callable[[str], Iterable[Stored]],
 ) -> Denoiser:
     """`weights` gives an expert's tensors: the family's initial ones, or a checkpoint's."""
     denoiser = Denoiser(family, compute)
-    for expert in family.experts():
+    for expert, tuning in experts.items():
         # Layers are swapped first, while they still have their plain names and classes.
-        model, prepared = outline(family, recipe, expert)
-        model.requires_grad_(trains)
+        model, prepared = outline(family, recipe, expert, tuning)
+        if trained := frozenset(name for name, p in model.named_parameters() if p.requires_grad):
+            denoiser.trained[expert] = trained
         if mesh.sample.size > 1:
             family.split(model, mesh)
         if recompute_blocks:

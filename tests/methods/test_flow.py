@@ -33,6 +33,7 @@ def steps():
     for name in family.experts():
         denoiser.add_expert(name, torch.nn.Identity(), None)
         denoiser.get_submodule(name).name = name
+        denoiser.trained[name] = frozenset()
     losses = []
     for step in range(1, 1001):
         slots = [Slot(0, step, 0), Slot(0, step, 1)]

@@ -12,29 +12,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import videodit
 from tests.support.fp4 import relative_error
+from tests.support.models import FP32, denoiser, first_clips
 from tests.support.pipelines import edit_json
 from tests.support.runs import SMALL, train
 from videodit import UserError
-from videodit.assembly import assemble, outline
-from videodit.core.device import Compute
-from videodit.core.pieces import as_stored
 from videodit.models.encoders import Encoders
-from videodit.models.pipeline_folder import PipelineFolder
-from videodit.parallel.mesh import Mesh
+from videodit.models.parts import Part
 from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.sampling.euler import Guidance, sample, sigma_schedule
 
-FP32 = Compute(torch.device("cpu"), torch.float32)
 CAPTION = "A  cafÃ© &amp; a\nbike"
-
-
-def denoiser(*overrides):
-    config = videodit.compose(overrides)
-    return assemble(
-        config.model, config.precision, config.strategy, FP32, Mesh(), trains=True,
-        recompute_blocks=False,
-        weights=lambda expert: as_stored(config.model.initial_weights(expert, config.seed)),
-    )  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -95,24 +82,6 @@ def test_against_the_pipelines_guided_video(tiny_wan, stock, encoders):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("heads", "layers", "ffn", "parameters", "quantized"),
-    [(12, 30, 8960, 1_418_996_800, 300), (40, 40, 13824, 14_288_491_584, 400)],
-)
-def test_real_sizes_on_the_meta_device(
-    tiny_wan, tmp_path, heads, layers, ffn, parameters, quantized
-):
-    folder = shutil.copytree(tiny_wan, tmp_path / "wan")
-    edit_json(
-        folder / "transformer" / "config.json", num_attention_heads=heads, num_layers=layers,
-        ffn_dim=ffn, attention_head_dim=128, text_dim=4096,
-    )  # fmt: skip
-    config = videodit.compose([f"model.pretrained={folder}", "precision=nvfp4_qat"])
-    model, prepared = outline(config.model, config.precision, "transformer")
-    assert len(prepared) == quantized
-    assert sum(p.numel() for p in model.parameters() if p.is_meta) == parameters
-
-
 def test_each_block_quantizes_seven_inputs_for_its_ten_linears():
     ours = denoiser(*SMALL, "precision=nvfp4_qat")
     channels = ours.transformer.config.in_channels
@@ -124,11 +93,16 @@ def test_each_block_quantizes_seven_inputs_for_its_ten_linears():
     assert quantize.call_count == 2 * 7
 
 
-def test_against_torchs_flop_counter():
-    ours, config = denoiser(), videodit.compose()
-    latents = {"video": torch.randn(1, ours.transformer.config.in_channels, 3, 22, 22)}
+@pytest.mark.parametrize("task", ["t2v", "flf2v", "vace"])
+def test_against_torchs_flop_counter(task):
+    settings = [*SMALL, f"task={task}"]
+    ours, config, ((_, clip),) = (
+        denoiser(*settings),
+        videodit.compose(settings),
+        first_clips(1, *settings),
+    )
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        ours("transformer", latents, torch.ones(1), {"text": torch.randn(1, 16, 64)})
+        ours("transformer", clip.latents, torch.ones(1), clip.conditions)
     counts = counter.get_flop_counts()
     blocks = [name for name in counts if name.rpartition(".")[0].endswith("blocks")]
     assert config.model.forward_flops(config.data.shape) == sum(
@@ -152,10 +126,10 @@ def test_a_hub_id_is_read_from_the_hubs_cache(tiny_wan, stock, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
-        ("transformer/config.json", {"in_channels": 36}, "is an image-to-video model"),
+        ("transformer/config.json", {"in_channels": 36}, "was not built for task=t2v"),
         ("transformer/config.json", {"_class_name": "FluxTransformer2DModel"}, "holds a Flux"),
         ("transformer/config.json", {"rope_max_seq_len": 32}, "data.width=832 is beyond"),
-        ("model_index.json", {"boundary_ratio": 0.875}, "has two experts"),
+        ("model_index.json", {"boundary_ratio": 0.875}, "has no transformer_2/config.json"),
         ("model_index.json", None, "has no model_index.json"),
         ("text_encoder/model.safetensors", None, "lacks text_encoder/model.safetensors"),
         ("tokenizer/tokenizer.json", None, "has no tokenizer"),
@@ -166,7 +140,7 @@ def test_an_unfit_pipeline_is_refused_before_weights_load(
 ):
     folder = shutil.copytree(tiny_wan, tmp_path / "wan")
     edit_json(folder / file, **changes) if changes else (folder / file).unlink()
-    monkeypatch.setattr(PipelineFolder, "weights", None)
+    monkeypatch.setattr(Part, "weights", None)
     with pytest.raises(UserError, match=message):
         train("run", f"model.pretrained={folder}", base=["data.frames=1"])
 

@@ -23,6 +23,7 @@ buckets:  # beside the size and length above
 crop: center  # or random
 flip: false  # mirror half of the samples
 window: start  # which stretch of a longer video: start, center or random
+caption_dropout: 0.0  # the share of samples that get the empty caption
 
 order: one_pass  # every sample once in each pass; or resampled, or unshuffled
 shuffle_buffer: 1000  # shards are shuffled, then samples inside a window of this many

@@ -1,1 +1,2 @@
 _target_: videodit.tasks.TextToVideo
+loss_mask: false  # count the loss only where the sample's mask is white

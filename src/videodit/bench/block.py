@@ -16,6 +16,7 @@ from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.models.wan.attention import WanAttentionProcessor
+from videodit.models.wan.encoders import TEXT_TOKENS
 from videodit.quant.kernels import select_kernel
 from videodit.quant.layers import Anatomy, choose_linears
 from videodit.quant.linear import swap_linear
@@ -90,7 +91,7 @@ def _block(size: BlockSize) -> nn.Module:
     width = size.heads * size.head_dim
     block = WanTransformerBlock(width, size.ffn_dim, size.heads, cross_attn_norm=True)
     for attention in (block.attn1, block.attn2):
-        attention.set_processor(WanAttentionProcessor())
+        attention.set_processor(WanAttentionProcessor(TEXT_TOKENS))
     return block
 
 

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from videodit.config.messages import explain_composition, explain_validation
 from videodit.config.overrides import is_for_hydra, key_of, quote_text
+from videodit.config.variants import variant_defaults, variant_for
 from videodit.core.errors import UserError
 from videodit.core.nesting import flatten
 
@@ -56,18 +57,11 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
 def _fill_from_variant(config: DictConfig) -> None:
     """Keys that are still `???` take the variant's values, so anything that the user set wins."""
     model = config.model
-    model.variant = model.variant or ("nano" if model.pretrained is None else "pretrained")
-    presets = {
-        path.stem: path for path in (CONFIG_DIR / "model" / str(model.family)).glob("*.yaml")
-    }
-    if model.variant not in presets:
-        raise UserError(
-            f"model.variant={model.variant} does not exist for {model.family}: "
-            f"use one of {', '.join(sorted(presets))}"
-        )
+    folder = CONFIG_DIR / "model" / str(model.family)
+    model.variant = model.variant or variant_for(folder, model.pretrained)
     current = flatten(_plain(config))
-    for key, value in flatten(_plain(OmegaConf.load(presets[model.variant]))).items():
-        if current.get(key) == "???":
+    for key, value in variant_defaults(folder, str(model.variant), current).items():
+        if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
 
 

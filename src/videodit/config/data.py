@@ -52,6 +52,7 @@ class DataSpec(Spec):
     crop: Crop
     flip: bool
     window: Window
+    caption_dropout: float = Field(default=0.0, ge=0, le=1)
 
     order: OrderName
     shuffle_buffer: PositiveInt

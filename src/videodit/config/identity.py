@@ -8,6 +8,7 @@ from typing import Any
 from videodit.config.specs import Config
 from videodit.core.nesting import flatten
 from videodit.core.paths import absolute
+from videodit.lora import NoAdapter
 from videodit.parallel.plan import DistributedPlan
 
 # These change how fast the same batches arrive, or what validation looks at.
@@ -28,6 +29,7 @@ def training_keys(config: Config) -> dict[str, Any]:
             "trainer": {"max_steps": config.trainer.max_steps},
             "ema": config.ema.model_dump(exclude_defaults=True),
         }
+        | ({} if config.adapter == NoAdapter() else {"adapter": config.adapter.identity()})
         | ({"init_from": config.init_from} if config.init_from else {})
     )
 

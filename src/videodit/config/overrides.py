@@ -11,6 +11,10 @@ _SEARCH_PATH = "hydra.searchpath"
 
 # Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
 _TEXT_KEYS = {
+    "adapter.also_train",
+    "adapter.init_from",
+    "adapter.merge",
+    "adapter.targets",
     "data.caption_column",
     "data.root",
     "data.train",
@@ -20,7 +24,14 @@ _TEXT_KEYS = {
     "logger.entity",
     "logger.name",
     "logger.project",
+    "model.image_encoder",
     "model.pretrained",
+    "model.revision",
+    "model.text_encoder",
+    "model.transformer",
+    "model.transformer_2",
+    "model.vae",
+    "optim.freeze",
     "precision.exclude",
     "precision.include",
     "resume",
@@ -33,7 +44,8 @@ def quote_text(override: str) -> str:
     """Quote the value of a text key, unless it is null, a list or quoted already."""
     key, equals, value = override.partition("=")
     enclosed = len(value) > 1 and value[0] + value[-1] in ("''", '""')
-    is_list = key.lstrip("+").startswith("data.") and value[:1] + value[-1:] == "[]"
+    takes_lists = key.lstrip("+").startswith(("data.", "adapter.merge", "adapter.init_from"))
+    is_list = takes_lists and value[:1] + value[-1:] in ("[]", "{}" if "adapter." in key else "[]")
     if key.lstrip("+") not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
         return override
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"

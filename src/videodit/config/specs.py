@@ -20,11 +20,13 @@ from pydantic import (
 
 from videodit.cluster.placement import fill_counts
 from videodit.config.data import DataSpec
+from videodit.config.optim import Beta, OptimSpec
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
 from videodit.core.paths import location
 from videodit.core.spec import Spec
 from videodit.data.files import is_remote
+from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
 from videodit.models.family import Family
 from videodit.parallel import Plan
@@ -32,10 +34,9 @@ from videodit.parallel.mesh import MeshShape
 from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Recipe
 from videodit.quant.recipe import LinearRecipe
-from videodit.tasks import Task
+from videodit.tasks import Task, tasks_for
 from videodit.tracking import Logger
-
-Beta = Annotated[float, Field(ge=0, lt=1)]
+from videodit.tuning import Tuning
 
 DEFAULT_BEST = "val/ms_ssim"
 
@@ -63,33 +64,36 @@ class TrainerSpec(Spec):
     max_bad_steps: NonNegativeInt = 0
 
 
-class OptimSpec(Spec):
-    lr: NonNegativeFloat
-    betas: tuple[Beta, Beta]
-    eps: PositiveFloat
-    weight_decay: NonNegativeFloat
-    warmup_steps: NonNegativeInt
-    decay_fraction: float = Field(ge=0, le=1)
-    max_grad_norm: NonNegativeFloat
-
-
 class ValidationSpec(Spec):
     every: NonNegativeInt
     clips: PositiveInt
     steps: PositiveInt
     shift: PositiveFloat
     guidance: NonNegativeFloat
+    guidance_2: NonNegativeFloat | None = None
     negative_prompt: str
     seed: int
+    loss_clips: NonNegativeInt = 0
+    timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(
+        default=(500,), min_length=1
+    )
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance != 1 or self.guidance_2 not in (None, 1)
 
 
 class CheckpointSpec(Spec):
     every: NonNegativeInt
     keep: NonNegativeInt
     best: str | None = None
-    best_is: Literal["max", "min"] = "max"
+    best_is: Literal["auto", "max", "min"] = "max"
     optimizer: bool = True
     asynchronous: bool = False
+
+    @property
+    def best_is_least(self) -> bool:
+        return self.best_is == "min" or (self.best_is == "auto" and "loss" in str(self.best))
 
 
 class EmaSpec(Spec):
@@ -116,6 +120,7 @@ class Config(Spec):
     task: Annotated[SerializeAsAny[Task], BeforeValidator(component(Task))]
     method: Annotated[SerializeAsAny[Method], BeforeValidator(component(Method))]
     precision: Annotated[SerializeAsAny[Recipe], BeforeValidator(component(Recipe))]
+    adapter: Annotated[SerializeAsAny[Adapter], BeforeValidator(component(Adapter))] = NoAdapter()
     strategy: Annotated[SerializeAsAny[Plan], BeforeValidator(component(Plan))]
     logger: Annotated[SerializeAsAny[Logger], BeforeValidator(component(Logger))]
     trainer: TrainerSpec
@@ -143,6 +148,15 @@ class Config(Spec):
     @property
     def micro_batches(self) -> int:
         return self.global_batch_size // self.batch_across_ranks
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(
+            lora=self.adapter if isinstance(self.adapter, LoRA) else None,
+            part=self.task.trained_part(self.model.inputs()),
+            freeze=self.optim.freeze,
+            untrained_base=self.model.starts_random() and not self.init_from,
+        )
 
     def with_global_batch_size(self, size: int) -> Self:
         data = self.data.model_copy(update={"global_batch_size": size})
@@ -180,6 +194,30 @@ class Config(Spec):
             gpus = 0 if trainer.get("accelerator") == "cpu" else torch.cuda.device_count()
             counts = fill_counts(given[0], given[1], gpus)
         return trainer | {k: n for k, n, fill in zip(keys, counts, is_open, strict=True) if fill}
+
+    @model_validator(mode="after")
+    def _model_fits(self) -> Self:
+        self.model.check()
+        inputs, experts = self.model.inputs(), self.model.experts()
+        if not self.task.suits(inputs):
+            raise ValueError(
+                f"{self.model.origin()} was not built for task={self.task.label}: use "
+                f"task={' or '.join(tasks_for(inputs))}, or another model.variant"
+            )
+        self.method.check({expert: experts[expert] for expert in self.model.trained_experts()})
+        if self.validation.guidance_2 is not None and len(experts) == 1:
+            raise ValueError("validation.guidance_2 is for a model with two experts: remove it")
+        if self.validation.negative_prompt and not self.task.guides_by_text:
+            raise ValueError(f"task={self.task.label} has no use for validation.negative_prompt")
+        if self.task.needs.motion and 1 in self.data.all_buckets.lengths:
+            raise ValueError(
+                f"task={self.task.label} makes videos: use more than one of data.frames"
+            )
+        if self.validation.every and self.validation.is_guided and not self.task.can_be_guided:
+            raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
+        if self.tuning.lora and self.precision.damping_rate(1.0, 1.0):
+            raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

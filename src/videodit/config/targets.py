@@ -17,7 +17,7 @@ def component(seam: type[Component]) -> Callable[[object], Component]:
     def validate(section: object) -> Component:
         if isinstance(section, seam):
             return section
-        return _target_class(section, seam).model_validate(section)
+        return target_class(section, seam).model_validate(section)
 
     return validate
 
@@ -26,14 +26,14 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     """Call an ordinary class with the section's other keys."""
     arguments = {name: value for name, value in section.items() if name != "_target_"}
     try:
-        found = _target_class(section, base)
+        found = target_class(section, base)
         inspect.signature(found).bind(**arguments)
     except (UserError, TypeError) as error:
         raise UserError(f"{key}: {error}") from None
     return found(**arguments)
 
 
-def _target_class(section: object, base: type[T]) -> type[T]:
+def target_class(section: object, base: type[T]) -> type[T]:
     if not isinstance(section, dict) or not isinstance(target := section.get("_target_"), str):
         raise UserError(f"needs a _target_ that names a {base.__name__} class")
     try:

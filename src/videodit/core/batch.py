@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 
@@ -13,7 +14,26 @@ Latents = dict[str, Tensor]
 """Normalised latents by modality. Wan has only "video": [B, C, T, H, W]."""
 
 Conditions = dict[str, Tensor]
-"""What a denoiser sees beside the latents and sigma, by name. "text" is [B, tokens, width]."""
+"""What a denoiser sees beside the latents and sigma. Only `text` is always there.
+
+text: [B, tokens, width]
+prefix: [B, C, frames, H, W], clean latent frames that stand before the noisy ones, at sigma 0
+frames: [B, 4 + C, T, H, W], which pixel frames are given, then the latents of a clip of only those
+images: [B, images, tokens, width], from the image encoder
+control: [B, 2C + 64, T, H, W], the latents of what is kept and of what guides, then the mask
+references: [B, frames], whose width counts the reference images at the start of `control`
+loss_mask: [B, 1, T, H, W], from 0 to 1; only the loss reads it
+"""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a task asks of a sample. One that falls short is skipped."""
+
+    roles: tuple[str, ...] = ()
+    """The extras that it reads, of a sample that has them."""
+    source: bool = False
+    motion: bool = False
 
 
 @dataclass(frozen=True)
@@ -27,6 +47,12 @@ class Clip:
     """[T, H, W, 3], uint8 RGB. None for a validation prompt that has no video."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """By role and number, such as `mask.0`, cut as `pixels` is. A still has one frame."""
+
+    def all_of(self, role: str) -> list[Tensor]:
+        """Its extras of that role, in order."""
+        numbered = (name.partition(".") for name in self.extras)
+        numbers = sorted(int(number) for kind, _, number in numbered if kind == role)
+        return [self.extras[f"{role}.{number}"] for number in numbers]
 
 
 @dataclass(frozen=True)
@@ -60,8 +86,26 @@ class Batch:
             _concatenate([clip.conditions for clip in clips]),
         )
 
+    def noise(self) -> Latents:
+        """Each slot's own, shaped like the latents."""
+        return {
+            modality: torch.stack(
+                [
+                    torch.randn(x.shape[1:], generator=s.generator(f"{modality} noise"))
+                    for s in self.slots
+                ]
+            ).to(x.device)
+            for modality, x in self.latents.items()
+        }
+
 
 def _concatenate(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    for key, first in parts[0].items():
+        if any(part[key].shape != first.shape for part in parts):
+            raise UserError(
+                "the samples of a batch differ in their number of reference images or source "
+                "frames: use data.batch_size=1, and data.global_batch_size for a larger batch"
+            )
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 

@@ -82,6 +82,15 @@ def as_stored(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[Stored]:
     return (Piece.whole(name, tensor).stored() for name, tensor in tensors)
 
 
+def overlay(under: Iterable[Stored], over: Iterable[Stored]) -> Iterator[Stored]:
+    """All of `over`, and the tensors of `under` that it lacks."""
+    names = set()
+    for stored in over:
+        names.add(stored.region.name)
+        yield stored
+    yield from (stored for stored in under if stored.region.name not in names)
+
+
 def fill(targets: Iterable[Piece], sources: Iterable[Stored]) -> None:
     """Copy what overlaps. Every target must be filled, and every source belong to some tensor."""
     by_name: dict[str, list[Piece]] = defaultdict(list)

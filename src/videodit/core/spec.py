@@ -1,8 +1,32 @@
 """The base classes of all settings."""
 
-from typing import Any
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+
+def _step_or_fraction(moment: int | float) -> int | float:
+    if isinstance(moment, float) and moment >= 1:
+        raise ValueError("must be a whole number of steps, or a fraction below 1")
+    return moment
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        return re.compile(pattern).pattern
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from None
+
+
+Moment = Annotated[int | float, Field(ge=0), AfterValidator(_step_or_fraction)]
+"""A whole number of steps, or a fraction of the run."""
+Pattern = Annotated[str, AfterValidator(_compiles)]
+
+
+def steps_until(moment: Moment, max_steps: int) -> int:
+    return moment if isinstance(moment, int) else int(moment * max_steps + 1e-9)
 
 
 class Spec(BaseModel):
@@ -26,6 +50,16 @@ class Spec(BaseModel):
         if value is True and cls.model_fields[str(info.field_name)].annotation in (int, float):
             raise ValueError("should be a number")
         return value
+
+    def changed(self, *keys: str) -> list[str]:
+        """Those that are neither null nor at their defaults."""
+        fields = type(self).model_fields
+        return [key for key in keys if getattr(self, key) not in (None, fields[key].default)]
+
+    def only_under(self, key: str, choices: Sequence[str], *options: str) -> None:
+        """Refuse options that were set although `key` has none of the choices that use them."""
+        if getattr(self, key) not in choices and (unused := self.changed(*options)):
+            raise ValueError(f"{unused[0]} has no effect without {key}={' or '.join(choices)}")
 
 
 class Component(Spec):

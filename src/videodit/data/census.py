@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TypeVar
 
+from videodit.core.batch import Needs
 from videodit.core.console import with_progress
 from videodit.core.digest import digest_of
 from videodit.core.errors import Unusable
@@ -35,6 +36,7 @@ class Rules:
     allow_empty_captions: bool = False
     allow_prompts: bool = False
     """Samples without a video, which only validation can use."""
+    needs: Needs = field(default_factory=Needs)
 
     def bucket(self, entry: Entry) -> ClipShape:
         if entry.kind == "encoded":
@@ -48,6 +50,10 @@ class Rules:
             or self.allow_empty_captions
         ):
             raise Unusable(NO_CAPTION)
+        if self.needs.source and "source.0" not in entry.members:
+            raise Unusable("it has no source picture, which this task needs")
+        if self.needs.motion and entry.info is not None and entry.info.frames == 1:
+            raise Unusable("it is a still, and this task needs a video")
         if entry.info is not None:
             return self.buckets.assign(entry.info)
         if not self.allow_prompts:
@@ -74,6 +80,8 @@ class Census:
     kinds: list[str] = field(default_factory=list)
     encodings: list[dict[str, str]] = field(default_factory=list)
     """Each way in which `encode` made some of the samples."""
+    roles: list[str] = field(default_factory=list)
+    """Those of the task's that some sample has."""
     uncaptioned: int = 0
     upscaled: int = 0
     fingerprint: str = ""
@@ -106,12 +114,21 @@ def _count(shards: Sequence[File], rules: Rules) -> Census:
             _note(census.kinds, entry.kind)
             if entry.kind == "encoded":
                 _note(census.encodings, entry.details["encoding"])
+            for role in entry.extras(rules.needs.roles):
+                _note(census.roles, role.partition(".")[0])
             census.uncaptioned += not entry.caption_digest
             if entry.info:
                 census.upscaled += (
                     entry.info.height < shape.height or entry.info.width < shape.width
                 )
-        contents = [(entry.digest, entry.caption_digest) for _, entry in usable]
+        contents = [
+            (
+                entry.digest,
+                entry.caption_digest,
+                *((m.size, m.head_checksum) for m in entry.extras(rules.needs.roles).values()),
+            )
+            for _, entry in usable
+        ]
         census.fingerprint = digest_of(census.fingerprint, contents)
     census.counts = dict(sorted(counts.items()))
     return census

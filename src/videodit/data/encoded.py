@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from safetensors.torch import load
+from torch import Tensor
 
-from videodit.core.batch import Conditions
+from videodit.core.batch import Conditions, Latents
 from videodit.core.digest import digest_of
 from videodit.core.storage import write_text
 from videodit.core.version import check_format
@@ -15,6 +16,7 @@ from videodit.data.layouts.dataset import LayoutOptions
 from videodit.data.shards.index import SHARD_FORMAT
 
 MANIFEST = "encoded.json"
+_CONDITION = "condition."
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,16 @@ class Manifest:
         root = stored["options"].pop("root")
         options = LayoutOptions(root=Path(root) if root else None, **stored["options"])
         return cls(stored["source"], options, stored["stamp"])
+
+
+def join_stored(latents: Latents, conditions: Conditions) -> dict[str, Tensor]:
+    """A task's conditions are made from the same pixels as the latents, and stored with them."""
+    return latents | {_CONDITION + name: tensor for name, tensor in conditions.items()}
+
+
+def split_stored(stored: dict[str, Tensor]) -> tuple[Latents, Conditions]:
+    latents = {name: x for name, x in stored.items() if not name.startswith(_CONDITION)}
+    return latents, {n.removeprefix(_CONDITION): x for n, x in stored.items() if n not in latents}
 
 
 def prompt_name(prompt: str, text_encoder: str) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape
-from videodit.core.storage import cache_dir, write_text
+from videodit.core.storage import atomic, cache_dir, write_text
 from videodit.core.threads import map_in_threads
 from videodit.data.files import File, is_remote
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
@@ -14,9 +14,10 @@ from videodit.data.layouts.folders import matched_files
 from videodit.data.pack_cache import pack_into_cache
 from videodit.data.patterns import expand, missing
 from videodit.data.shards.store import local_shards, remote_shards
+from videodit.data.shards.writer import ShardWriter
 from videodit.media import demo
 from videodit.media.read import MEDIA_EXTENSIONS
-from videodit.media.write import write_mp4
+from videodit.media.write import encode_png, write_mp4
 
 STAGING = ".encoding"
 """Inside a folder that `videodit encode` has not finished."""
@@ -65,6 +66,18 @@ def demo_video(shape: ClipShape) -> Path:
         write_text(video.with_suffix(".txt"), demo.CAPTION)
         write_mp4(video, demo.draw_demo(shape), shape.fps)
     return video
+
+
+def demo_pairs(shape: ClipShape) -> Path:
+    """Pictures of the demo's scene, each with a sketch as its source, in a FlowInOne tar."""
+    tar = cache_dir("demo") / f"v{demo.REVISION}-{shape.height}x{shape.width}" / "sketches.tar"
+    if not tar.exists():
+        pictures = demo.draw_demo(replace(shape, frames=4, fps=0.6))
+        with atomic(tar) as scratch, ShardWriter(scratch) as writer:
+            for number, picture in enumerate(pictures):
+                writer.add(f"sketch-{number}", "in.png", encode_png(demo.sketch(picture)))
+                writer.add(f"sketch-{number}", "out.png", encode_png(picture))
+    return tar
 
 
 def _remote(url: str, pattern: str) -> list[File]:

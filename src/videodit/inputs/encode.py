@@ -16,13 +16,14 @@ from videodit.config.specs import Config
 from videodit.core.batch import Clip, Conditions, trim_padding
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
-from videodit.core.digest import digest_of
+from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import Unusable, UserError
+from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 from videodit.core.storage import atomic, write_text
 from videodit.core.threads import map_in_threads
-from videodit.data.encoded import MANIFEST, Manifest, prompt_name
-from videodit.data.files import File, read_if_present
+from videodit.data.encoded import MANIFEST, Manifest, join_stored, prompt_name
+from videodit.data.files import File, read_if_present, window
 from videodit.data.locate import STAGING
 from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index, local_shards
@@ -30,7 +31,15 @@ from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.tensors import dump_tensors
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
 from videodit.data.source import ShardSource, Source
-from videodit.inputs.sources import framing, has_kind, layout_options, open_sources, source_stamp
+from videodit.inputs.sources import (
+    PLAIN,
+    framing,
+    has_kind,
+    layout_options,
+    open_sources,
+    source_stamp,
+    task_encoding,
+)
 from videodit.models.encoders import Encoders
 
 _ROLES = ("latents", "text")
@@ -64,10 +73,12 @@ def encode(config: Config, out: Path, compute: Compute, rank: int = 0, world: in
             "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
             "data.window"
         )
+    if config.task.draws_inputs:
+        raise UserError("encoding fixes one mask for each clip: add task.masks=[]")
     sources = open_sources(config, "train")
     if has_kind(sources, "synthetic", *LATENT_KINDS):
         raise UserError("data.train holds latents already: train on it as it is")
-    config.model.check_encoder_files(codec=True, text=True)
+    config.model.check_files(encoders=("codec", "text", "image"))
     folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
     for folder in folders:
         theirs = folder.is_file() or any(not p.name.startswith(".") for p in folder.glob("*"))
@@ -91,6 +102,9 @@ class _Folder:
         self._encoders, self._tally, self._staging = encoders, tally, path / STAGING
         ids = {part: str(value) for part, value in config.model.encoder_ids().items()}
         self._encoding = ids | {"framing": framing(config)}
+        self._roles, self._for_task = config.task.needs.roles, []
+        if (task := task_encoding(config)) != PLAIN:
+            self._encoding["task"], self._for_task = task, [task, ids.get("image")]
         self._truncates = config.model.caption_overflow()
         self._earlier: dict[str, tuple[File, Member]] = {}
         options = layout_options(config, "train")
@@ -134,12 +148,19 @@ class _Folder:
     def _jobs(self, shard: int) -> list[_Job]:
         view, jobs = self._config.data.views.fixed, []
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
+            more = [*self._for_task, *self._extra_digests(shard, entry)]
             keys = {
-                "latents": digest_of(entry.digest, shape, view, self._encoding["codec"]),
+                "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
                 "text": digest_of(entry.caption_digest, self._encoding["text"]),
             }
             jobs.append(_Job(number, shape, entry, keys))
         return jobs
+
+    def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
+        if not (extras := entry.extras(self._roles)):
+            return []
+        with self._source.shards[shard].open() as file:
+            return [(n, digest_of_file(window(file, m.offset, m.size))) for n, m in extras.items()]
 
     def _find_earlier(self) -> dict[str, tuple[File, Member]]:
         """What earlier encodings published, by key. Not staged tars: all ranks must agree."""
@@ -162,7 +183,7 @@ class _Folder:
                 return job, caption, None
             try:
                 clip = self._source.reference(shard, job.shape, job.entry).read(
-                    self._config.data.views.fixed
+                    self._config.data.views.fixed, self._roles
                 )
             except Unusable as reason:
                 return job, caption, reason
@@ -177,8 +198,8 @@ class _Folder:
                 write_text(self._piece(plan, job, "failed"), str(clip))
                 continue
             if clip is not None:
-                latents = self._config.task.encode_latents(clip, self._encoders)
-                _write(self._piece(plan, job, "latents"), dump_tensors(latents))
+                encoded = self._config.task.encode(clip, self._encoders, Slot(0, 0, 0))
+                _write(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
                 self._tally.latents += 1
             if self._lacks(plan, job, "text"):
                 _write(

@@ -64,7 +64,8 @@ def _section(
             pictures = {} if clip.pixels is None else {"target": clip.pixels}
             pictures, note = pictures | clip.extras, f"{clip.shape}{problem}"
         else:
-            video = encoders.codec.decode(encoders.ready(clip).latents["video"])
+            ready = encoders.ready(clip)
+            video = encoders.codec.decode(config.task.video(ready.latents, ready.conditions))
             pictures, note = {"target": to_pixels(video).cpu()}, f"{clip.shape}, from latents"
         cards.append(Card(clip.name, clip.caption, note, clip.shape.fps, pictures))
 

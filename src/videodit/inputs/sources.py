@@ -11,7 +11,7 @@ from videodit.data.census import Rules
 from videodit.data.encoded import MANIFEST, Manifest
 from videodit.data.files import is_remote
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.locate import demo_video, find_files, find_shards
+from videodit.data.locate import demo_pairs, demo_video, find_files, find_shards
 from videodit.data.pack_cache import stamp_of
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.reader import Reader
@@ -22,6 +22,8 @@ from videodit.data.synthetic import SyntheticSource
 from videodit.data.views import Views
 
 Split = Literal["train", "val"]
+PLAIN = "task=t2v"
+"""The encoding of latents that have no condition but text."""
 TABLE_KEYS = ("video_column", "caption_column", "root")
 
 
@@ -29,10 +31,10 @@ def open_sources(config: Config, split: Split) -> list[Source]:
     data, latents = config.data, config.model.geometry().latents
     if split == "train" and data.synthetic:
         return [SyntheticSource(data.synthetic, data.shape, latents)]
-    patterns = data.val or [] if split == "val" else data.train or [str(demo_video(data.shape))]
-    rules = Rules(
-        data.all_buckets, latents, data.allow_empty_captions, allow_prompts=split == "val"
-    )
+    needs = config.task.needs
+    demo = demo_pairs if needs.source else demo_video
+    patterns = data.val or [] if split == "val" else data.train or [str(demo(data.shape))]
+    rules = Rules(data.all_buckets, latents, data.allow_empty_captions, split == "val", needs)
     reader = Reader(latents, data.latents_normalized)
     sources: list[Source] = []
     try:
@@ -57,6 +59,9 @@ def open_stream(config: Config, sources: list[Source]) -> Stream:
             "data.latents_normalized is only for Primus's or MaxDiffusion's latents: remove it"
         )
     _check_table_keys(config)
+    has_masks = any("mask" in s.census.roles or s.census.encodings for s in sources)
+    if config.task.loss_mask and not (has_masks or config.task.draws_inputs):
+        raise UserError("task.loss_mask=true has no effect, since no sample has a mask: remove it")
     return Stream(
         sources,
         data.weights,
@@ -91,6 +96,10 @@ def framing(config: Config) -> str:
     return f"{config.data.all_buckets}, from the {config.data.window}"
 
 
+def task_encoding(config: Config) -> str:
+    return config.task.encoding(config.model.inputs())
+
+
 def _check_table_keys(config: Config) -> None:
     data = config.data
     if given := [key for key in TABLE_KEYS if getattr(data, key) is not None]:
@@ -112,6 +121,11 @@ def _check_table_keys(config: Config) -> None:
 def _check_latents(config: Config, source: ShardSource, split: Split) -> None:
     if not has_kind([source], *LATENT_KINDS):
         return
+    if has_kind([source], "primus_latents", "tfrecord") and task_encoding(config) != PLAIN:
+        raise UserError(
+            f"{source.pattern} holds latents and text alone, and {task_encoding(config)} needs the "
+            "pixels: train on the videos, or on what `videodit encode` makes of them"
+        )
     views = config.data.views
     if split == "train" and (views.is_random or (views != Views() and not source.census.encodings)):
         raise UserError(
@@ -143,7 +157,13 @@ def _check_encoding(config: Config, source: ShardSource) -> None:
                 f"{source.pattern} was encoded as {made['framing']}, and the config asks for "
                 f"{framing(config)}: change the config, or {again}"
             )
-        for part, label in [("codec", "VAE"), ("text", "text encoder")]:
+        if (task := made.get("task", PLAIN)) != task_encoding(config):
+            raise UserError(
+                f"{source.pattern} was encoded for {task}, and the config asks for "
+                f"{task_encoding(config)}: change the config, or {again}"
+            )
+        for part in ours:
+            label = "VAE" if part == "codec" else f"{part} encoder"
             if ours[part] is None:
                 warn(f"the {label}'s weights are absent, so {source.pattern} is taken on trust")
             elif ours[part] != made[part]:

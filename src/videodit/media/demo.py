@@ -38,6 +38,13 @@ def draw_demo(shape: ClipShape) -> Tensor:
     return torch.from_numpy(np.stack([(f.clip(0, 1) * 255).round().astype("u1") for f in frames]))
 
 
+def sketch(picture: Tensor) -> Tensor:
+    """[H, W, 3] uint8: its edges, in black on white."""
+    down, across = torch.gradient(picture.float(), dim=(0, 1))
+    ink = (down.hypot(across).mean(dim=2, keepdim=True) * len(picture) / 12).clamp(max=255)
+    return (255 - ink).to(torch.uint8).expand(-1, -1, 3)
+
+
 def _frame(x: Array, y: Array, time: float, pixel: float) -> Array:
     # Below the shore, look up the scene at the mirrored place, displaced by ripples.
     depth = np.maximum(y - _SHORE, 0)

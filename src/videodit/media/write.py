@@ -42,3 +42,10 @@ def encode_gif(pixels: Tensor, fps: float) -> bytes:
     buffer = io.BytesIO()
     first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
     return buffer.getvalue()
+
+
+def encode_png(picture: Tensor) -> bytes:
+    """picture: [H, W, 3], uint8 RGB."""
+    buffer = io.BytesIO()
+    Image.fromarray(picture.cpu().contiguous().numpy()).save(buffer, "PNG")
+    return buffer.getvalue()

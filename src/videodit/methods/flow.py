@@ -1,45 +1,75 @@
 """Flow matching: predict the velocity from data to noise at a random sigma."""
 
+import math
 from collections.abc import Mapping
+from functools import cache
+from statistics import fmean
+from typing import Literal, Self
 
 import torch
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Batch
-from videodit.core.flow import shift_sigma, unshift_sigma
 from videodit.core.seeding import Slot, uniform
 from videodit.methods.method import Method
+from videodit.methods.timesteps import Timesteps
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import SigmaWindow
 from videodit.tasks.task import Task
 
 
-class FlowMatching(Method):
-    shift: PositiveFloat
+class FlowMatching(Method, Timesteps):
+    weighting: Literal["none", "midpoint", "min_snr"] = "none"
+    snr_gamma: PositiveFloat = 5.0
+
+    @model_validator(mode="after")
+    def _gamma_has_an_effect(self) -> Self:
+        self.only_under("weighting", ["min_snr"], "snr_gamma")
+        return self
+
+    def check(self, windows: Mapping[str, SigmaWindow]) -> None:
+        for expert, (low, high) in windows.items():
+            if not self.share((low, high)):
+                raise ValueError(
+                    f"method.window={list(self.window)} leaves nothing of {low:g} to {high:g}, "
+                    f"where {expert} trains: widen it, or change model.train_experts"
+                )
 
     def loss(
         self, role: str, denoisers: Mapping[str, Denoiser], task: Task, batch: Batch
     ) -> Tensor:
-        denoiser, first = denoisers[role], batch.slots[0]
-        # One expert serves a whole step, and each is chosen as often as sigma falls in its window.
-        draw = uniform(first.seed, "expert", first.step)
-        expert = denoiser.expert_at(shift_sigma(draw, self.shift))
-        sigma = torch.tensor([self._sigma(slot, denoiser.windows[expert]) for slot in batch.slots])
-        noise = {
-            modality: torch.stack(
-                [_noise(slot, modality, clean.shape[1:]) for slot in batch.slots]
-            ).to(clean.device)
-            for modality, clean in batch.latents.items()
-        }
-        problem = task.pose(batch, noise, sigma.to(denoiser.compute.device))
-        velocity = denoiser(expert, problem.latents, problem.sigma, problem.conditions)
-        return problem.squared_error(velocity).mean()
+        denoiser, slots = denoisers[role], batch.slots
+        expert = self._expert(denoiser, slots[0])
+        window, device = denoiser.windows[expert], denoiser.compute.device
+        sigmas = [self.sigma(slot.uniform("sigma"), window) for slot in slots]
+        problem = task.pose(batch, batch.noise(), torch.tensor(sigmas).to(device))
+        conditions = task.with_dropout(problem.conditions, slots)
+        errors = problem.squared_error(denoiser(expert, problem.latents, problem.sigma, conditions))
+        if self.weighting != "none":
+            errors = errors * torch.tensor([self.weight(s, window) for s in sigmas]).to(device)
+        return errors.mean()
 
-    def _sigma(self, slot: Slot, window: SigmaWindow) -> float:
-        low, high = (unshift_sigma(end, self.shift) for end in window)
-        return shift_sigma(low + (high - low) * slot.uniform("sigma"), self.shift)
+    def weight(self, sigma: float, window: SigmaWindow) -> float:
+        """A function of that sample's sigma alone, so that it is right at any batch size."""
+        if self.weighting == "midpoint":
+            return _bell(sigma) / _mean_bell(self, window)
+        if self.weighting == "min_snr":  # min(SNR, gamma) on the data's error, which is sigma * v's
+            return min((1 - sigma) ** 2, self.snr_gamma * sigma**2)
+        return 1.0
+
+    def _expert(self, denoiser: Denoiser, slot: Slot) -> str:
+        """One serves a whole step on every rank, as often as sigma falls in its window."""
+        ends = [end for expert in denoiser.trained for end in denoiser.windows[expert]]
+        sigma = self.sigma(uniform(slot.seed, "expert", slot.step), (min(ends), max(ends)))
+        return denoiser.expert_at(sigma) if len(ends) > 2 else next(iter(denoiser.trained))
 
 
-def _noise(slot: Slot, modality: str, shape: torch.Size) -> Tensor:
-    return torch.randn(shape, generator=slot.generator(f"{modality} noise"))
+def _bell(sigma: float) -> float:
+    return math.exp(-2 * (sigma - 0.5) ** 2) - math.exp(-0.5)
+
+
+@cache
+def _mean_bell(timesteps: Timesteps, window: SigmaWindow) -> float:
+    """For each expert apart, or the high-noise one would learn at a third of the other's pace."""
+    return fmean(_bell(timesteps.sigma((n + 0.5) / 1000, window)) for n in range(1000))

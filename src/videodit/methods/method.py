@@ -9,6 +9,7 @@ from torch import Tensor
 from videodit.core.batch import Batch
 from videodit.core.spec import Component
 from videodit.models.denoiser import Denoiser
+from videodit.models.family import SigmaWindow
 from videodit.tasks.task import Task
 
 STUDENT = "student"
@@ -25,6 +26,9 @@ class Method(Component):
     def roles(self) -> dict[str, Role]:
         """Each role gets a denoiser of its own and, if it trains, an optimizer."""
         return {STUDENT: Role(trains=True, quantized=True)}
+
+    def check(self, windows: Mapping[str, SigmaWindow]) -> None:
+        """Refuse settings that do not fit these, which are those of the experts that train."""
 
     def updates(self, step: int) -> Sequence[str]:
         """The roles whose optimizers step at this step, in order."""

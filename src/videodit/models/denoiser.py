@@ -20,8 +20,12 @@ class Denoiser(nn.Module):
         self.family, self.compute = family, compute
         self.windows = family.experts()
         self.prepared: dict[str, Prepared] = {}
+        self.trained: dict[str, frozenset[str]] = {}
+        """The experts that learn, each with the names of its parameters that do."""
+        self.used: set[str] = set()
+        """The experts that have run with gradients since this was cleared."""
         self.run: Callable[[Callable[[], Latents]], Latents] = lambda forward: forward()
-        """A strategy that must see each forward pass puts itself here."""
+        """A strategy that must see each forward pass of a trained expert puts itself here."""
 
     def add_expert(self, name: str, model: nn.Module, prepared: Prepared) -> None:
         self.add_module(name, model)
@@ -34,14 +38,18 @@ class Denoiser(nn.Module):
         self, expert: str, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
         """The velocity, in fp32."""
-        model = self.get_submodule(expert)
+        model, learning = self.get_submodule(expert), torch.is_grad_enabled()
+        if model.training != learning:  # for dropout
+            model.train(learning)
+        if learning:
+            self.used.add(expert)
 
         def forward() -> Latents:
             with self.compute.autocast():
                 velocity = self.family.velocity(model, latents, sigma, conditions)
             return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
 
-        return self.run(forward)
+        return self.run(forward) if expert in self.trained else forward()
 
     @contextmanager
     def quantizing(self, enabled: bool) -> Iterator[None]:

@@ -1,20 +1,22 @@
-"""A family's codec and text encoder. They are frozen, and no part of a checkpoint."""
+"""A family's codec and text and image encoders. They are frozen, and no part of a checkpoint."""
 
 from dataclasses import replace
 from functools import cached_property
 
+from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.core.batch import Conditions, EncodedClip
+from videodit.core.batch import Conditions, EncodedClip, to_model_range
 from videodit.core.device import Compute
-from videodit.models.family import Codec, Family, TextEncoder
+from videodit.models.family import Codec, Family, ImageEncoder, TextEncoder
 
 
 class Encoders:
-    """Each loads on first use, so a run on stored latents loads neither."""
+    """Each loads on first use, so a run on stored latents loads none."""
 
     def __init__(self, family: Family, compute: Compute) -> None:
         self._family, self.compute, self.format = family, compute, family.geometry().latents
+        self.inputs = family.inputs()
 
     @cached_property
     def codec(self) -> Codec:
@@ -23,6 +25,14 @@ class Encoders:
     @cached_property
     def text(self) -> TextEncoder:
         return self._family.load_text_encoder(self.compute)
+
+    @cached_property
+    def image(self) -> ImageEncoder:
+        return self._family.load_image_encoder(self.compute)
+
+    def on_device(self, pixels: Tensor) -> Tensor:
+        """[T, H, W, 3] uint8 as the codec takes it."""
+        return to_model_range(pixels.to(self.compute.device))
 
     def ready(self, stored: EncodedClip) -> EncodedClip:
         """A stored sample as the encoders would have given it: on the device, in fp32."""

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, Protocol
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Protocol
 
 from torch import Tensor, nn
 
@@ -33,6 +34,30 @@ class TextEncoder(Protocol):
         """The caption's tensors, with a batch size of 1."""
 
 
+class ImageEncoder(Protocol):
+    def encode(self, picture: Tensor) -> Tensor:
+        """[H, W, 3] uint8 to fp32 [1, tokens, width]."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a model was built to take beside text. Each names an entry of `Conditions`."""
+
+    frames: Literal["channels", "prefix"] | None = None
+    """How it is given some of the video's frames: in `frames`, or as a clean `prefix`."""
+    images: int = 0
+    """How many of those frames it also takes from the image encoder."""
+    image_shape: tuple[int, int] = (0, 0)
+    """The tokens and width of each."""
+    control_branch: str | None = None
+    """If it takes `control`, a regular expression for the parameters that read it."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it can do without any of them."""
+        return self.frames != "channels" and self.control_branch is None
+
+
 class Family(Component):
     """Describes a model and builds its parts. It holds no weights itself."""
 
@@ -40,6 +65,10 @@ class Family(Component):
     """Regular expressions for the linears that a precision may take. The first is the default."""
     self_attention: ClassVar[str | None] = None
     """One for the modules whose attention it can quantize."""
+    adapted_layers: ClassVar[str] = ""
+    """One for the linears of its blocks that LoRA takes by default."""
+    expert_labels: ClassVar[dict[str, str]] = {}
+    """If there can be several experts, the word by which files and metrics name each."""
 
     family: str
     variant: str
@@ -49,6 +78,20 @@ class Family(Component):
     def geometry(self) -> Geometry:
         """Reads no weights, so this is also where a bad `pretrained` is refused."""
 
+    def check(self) -> None:
+        """Refuse settings that do not fit the model's configs."""
+
+    def origin(self) -> str:
+        """The setting that decides which denoiser it is, for a message."""
+        return self.pretrained or f"model.variant={self.variant}"
+
+    def inputs(self) -> Inputs:
+        return Inputs()
+
+    @abstractmethod
+    def starts_random(self) -> bool:
+        """Whether `initial_weights` are untrained."""
+
     @abstractmethod
     def describe(self) -> list[str]:
         """Lines for the banner."""
@@ -57,6 +100,9 @@ class Family(Component):
         """The denoising networks by their diffusers subfolder, from the noisiest window down."""
         return {"transformer": (0.0, 1.0)}
 
+    def trained_experts(self) -> list[str]:
+        return list(self.experts())
+
     @abstractmethod
     def build(self, expert: str) -> nn.Module:
         """The diffusers model, with parameters on the meta device and real buffers."""
@@ -64,9 +110,17 @@ class Family(Component):
     @abstractmethod
     def initial_weights(self, expert: str, seed: int) -> Weights: ...
 
+    def adapted_name(self, name: str) -> str:
+        """The diffusers name of a tensor, from its name in any trainer's adapter."""
+        return name
+
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         """The units of activation checkpointing and sharding."""
+
+    def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
+        """The blocks that the latents pass through, in order."""
+        return self.blocks(model)
 
     def check_split(self, shape: MeshShape, block_size: int) -> None:
         """Refuse context or tensor sizes that do not fit. `block_size` is the precision's."""
@@ -85,13 +139,16 @@ class Family(Component):
     @abstractmethod
     def load_text_encoder(self, compute: Compute) -> TextEncoder: ...
 
+    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
+        raise NotImplementedError
+
     @abstractmethod
-    def check_encoder_files(self, *, codec: bool, text: bool) -> None:
-        """Refuse an encoder that will be needed and could not load, before anything else does."""
+    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
+        """Refuse a part that will be needed and could not load, before anything else does."""
 
     @abstractmethod
     def encoder_ids(self) -> dict[str, str | None]:
-        """For `codec` and `text`, a string that changes with it; None if its files are absent."""
+        """For `codec`, `text` and any `image`, a string that changes with it; None if absent."""
 
     @abstractmethod
     def caption_overflow(self) -> Callable[[str], bool]:
@@ -101,7 +158,7 @@ class Family(Component):
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
-        """The predicted noise minus data. sigma: fp32 [B], or [B, tokens]; 1 is pure noise."""
+        """The predicted noise minus data. sigma: fp32 [B]; 1 is pure noise."""
 
     @abstractmethod
     def forward_flops(self, shape: ClipShape) -> int:

@@ -1,4 +1,4 @@
-"""A codec and a text encoder that are formulas, so that the `nano` variants need no download."""
+"""A codec and encoders that are formulas, so that the `nano` variants need no download."""
 
 import functools
 import math
@@ -6,8 +6,9 @@ import re
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from videodit.core.batch import Conditions
+from videodit.core.batch import Conditions, to_model_range
 from videodit.core.seeding import generator
 from videodit.core.shapes import LatentFormat
 
@@ -16,9 +17,10 @@ FRAMES_PER_LATENT = 4
 PIXELS_PER_LATENT = 8
 TEXT_TOKENS = 16
 TEXT_WIDTH = 64
+IMAGE_TOKENS, IMAGE_WIDTH = 16, 48
 FORMAT = LatentFormat(CHANNELS, FRAMES_PER_LATENT, PIXELS_PER_LATENT, TEXT_TOKENS, TEXT_WIDTH)
 REVISION = "nano-1"
-"""Recorded in encoded tars. Change it with either formula."""
+"""Recorded in encoded tars. Change it with any formula."""
 
 
 class CosineCodec:
@@ -56,6 +58,17 @@ class HashedText:
         for position, word in enumerate(re.findall(r"\w+", caption.lower())):
             text[0, position % TEXT_TOKENS] += torch.randn(TEXT_WIDTH, generator=generator(word))
         return {"text": text.to(self._device)}
+
+
+class Thumbnail:
+    """In place of CLIP: the picture at 16x16 pixels, with a token for each 4x4 of them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def encode(self, picture: Tensor) -> Tensor:
+        small = F.adaptive_avg_pool2d(to_model_range(picture[None])[:, :, 0], 16)
+        return F.unfold(small, 4, stride=4).transpose(1, 2).to(self._device)
 
 
 def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import, require
 from videodit.core.pieces import Region
 from videodit.parallel.holdings import Holding
-from videodit.parallel.learner import Learner, Through, Update
+from videodit.parallel.learner import Learner, Limits, Through, Update
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.plan import DistributedPlan, MakeOptimizer, allocate
 
@@ -48,12 +48,15 @@ class DeepSpeed(DistributedPlan):
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
         return MeshShape(shard=devices * num_nodes)
 
+    def splits_weights(self, shape: MeshShape) -> bool:
+        return True
+
     def check(self, compute: Compute, *, trained_roles: int, experts: int) -> None:
         require("deepspeed", extra="deepspeed", needed_for="strategy=deepspeed")
         if trained_roles > 1 or experts > 1:
             raise UserError(
                 "strategy=deepspeed steps all weights as one buffer, so it cannot train several "
-                "roles or experts in turn: use strategy=fsdp"
+                "roles or experts in turn: use strategy=fsdp, or model.train_experts for one"
             )
 
     def describe(self, shape: MeshShape) -> str:
@@ -153,9 +156,9 @@ class _Zero(Learner):
     def run(self, forward: Callable[[], T]) -> T:
         return self._engine(forward)
 
-    def update(self, loss: Tensor, max_norm: float, step: Callable[[], Any]) -> Update:
+    def update(self, loss: Tensor, limits: Limits, step: Callable[[], Any]) -> Update:
         updates: list[Update] = []
-        self._handover.on_step = lambda: updates.append(self._clip_and_step(loss, max_norm, step))
+        self._handover.on_step = lambda: updates.append(self._clip_and_step(loss, limits, step))
         self._engine.step()
         if updates:
             return updates[0]

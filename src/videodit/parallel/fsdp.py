@@ -56,7 +56,7 @@ class FullySharded(DistributedPlan):
         # Changing that view in place would lose a hook, but the Denoiser hands out only a copy.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         # A block's linears are gathered in the compute dtype, to which they would be cast anyway.
-        # Its norms and tables are used in fp32 and are small, so every rank keeps them whole.
+        # Its norms, tables and adapters are used in fp32 and are small, so they stay whole.
         small = [
             (module, name)
             for block in blocks

@@ -27,6 +27,10 @@ class Plan(Component):
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
         """Refuses a layout that it cannot run."""
 
+    def splits_weights(self, shape: MeshShape) -> bool:
+        """Whether an optimizer is given parts of weights."""
+        return shape.shard * shape.context * shape.tensor > 1
+
     def check(self, compute: Compute, *, trained_roles: int, experts: int) -> None:
         """Refuse anything else that it cannot run, before any weights load."""
 

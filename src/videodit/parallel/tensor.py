@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.pieces import Region
+from videodit.lora.layer import LoRALinear
 from videodit.parallel.collectives import Group
 from videodit.quant.linear import GemmLinear
 from videodit.quant.spread import Axis
@@ -23,6 +24,7 @@ def split_outputs(layer: nn.Linear, group: Group) -> None:
     """Each rank computes some of the outputs. The input must have passed `group.fan_out`."""
     for name, _ in list(layer.named_parameters(recurse=False)):
         _split(layer, name, 0, group)
+    _split_adapter(layer, "up", "down", 0, group)
     layer.out_features //= group.size
     share_scales(layer, "outputs", group)
 
@@ -30,6 +32,7 @@ def split_outputs(layer: nn.Linear, group: Group) -> None:
 def split_inputs(layer: nn.Linear, group: Group) -> None:
     """Each rank has some of the inputs, and all get the whole output."""
     _split(layer, "weight", 1, group)
+    _split_adapter(layer, "down", "up", 1, group)
     layer.in_features //= group.size
     layer.forward = partial(_sum_of_products, layer, group)  # type: ignore[method-assign]
     share_scales(layer, "inputs", group)
@@ -71,6 +74,12 @@ def _split(module: nn.Module, name: str, axis: int, group: Group) -> None:
     vars(module).setdefault(_REGIONS, {})[name] = region
     part = whole.detach().narrow(axis, own.start, size).clone(memory_format=torch.contiguous_format)
     setattr(module, name, nn.Parameter(part, whole.requires_grad))
+
+
+def _split_adapter(layer: nn.Linear, split: str, whole: str, axis: int, group: Group) -> None:
+    if isinstance(layer, LoRALinear):
+        _split(layer.lora, split, axis, group)
+        layer.lora.shared[whole] = group.fan_out
 
 
 def _sum_of_products(layer: nn.Linear, group: Group, x: Tensor) -> Tensor:

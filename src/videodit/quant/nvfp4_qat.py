@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from videodit.core.spec import Moment, steps_until
 from videodit.quant import nvfp4
 from videodit.quant.calibration import StaticAmax
 from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
@@ -16,7 +17,7 @@ from videodit.quant.linear import Gemm, Rounding
 from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, quantize_nvfp4, reference_amax
 from videodit.quant.prepared import Prepared
 from videodit.quant.products import compute_dtype, pad_to, some_rows, straight_through
-from videodit.quant.recipe import LinearRecipe, Moment, steps_until
+from videodit.quant.recipe import LinearRecipe
 from videodit.quant.spread import Spread
 
 

@@ -1,35 +1,21 @@
 """The Recipe seam: what a choice of `precision` does to a model."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import AfterValidator, Field, NonNegativeInt, field_validator, model_validator
+from pydantic import NonNegativeInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from videodit.core.console import counted
 from videodit.core.device import ComputeDtype
 from videodit.core.errors import UserError
-from videodit.core.spec import Component
+from videodit.core.spec import Component, Moment, steps_until
 from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.kernels.scaled_mm import select_product
 from videodit.quant.layers import Anatomy, choose_linears
 from videodit.quant.linear import Gemm, swap_linear
 from videodit.quant.prepared import Prepared
-
-
-def _step_or_fraction(moment: int | float) -> int | float:
-    if isinstance(moment, float) and moment >= 1:
-        raise ValueError("must be a whole number of steps, or a fraction below 1")
-    return moment
-
-
-Moment = Annotated[int | float, Field(ge=0), AfterValidator(_step_or_fraction)]
-"""A whole number of steps, or a fraction of the run."""
-
-
-def steps_until(moment: Moment, max_steps: int) -> int:
-    return moment if isinstance(moment, int) else int(moment * max_steps + 1e-9)
 
 
 class Recipe(Component):

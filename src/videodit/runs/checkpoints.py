@@ -9,13 +9,14 @@ from videodit.cluster.world import World
 from videodit.config.specs import CheckpointSpec
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.pieces import Piece, Stored
+from videodit.core.pieces import Piece, Stored, overlay
 from videodit.core.tensor_files import check_finite
 from videodit.methods.method import STUDENT
 from videodit.runs.piece_files import is_whole, open_pieces, save_pieces
 from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
+FILE_BYTES = 5 * 10**9
 _FILES = "parts.txt"
 _STEP = re.compile(r"step-\d+")
 
@@ -39,7 +40,7 @@ class Checkpoint:
     folder: Store
     record: Record
     stems: list[str]
-    """Of its tensor files: a part's name, and `@RANK` if there were several ranks."""
+    """Of its tensor files: a part's name, and after `@` what tells its several files apart."""
 
     @classmethod
     def open(cls, folder: Store) -> "Checkpoint | None":
@@ -67,9 +68,9 @@ class Checkpoint:
         raise UserError(f"{location} is no checkpoint, and no run that has one: check the path")
 
     def served_weights(self, expert: str, averaged: bool = True) -> Iterator[Stored]:
-        """The student's, or their average if the run kept one."""
+        """What it holds of the student's, with their average if the run kept one."""
         part = f"{STUDENT}/{expert}"
-        return self.read(f"{part}.ema" if averaged and self.has(f"{part}.ema") else part)
+        return overlay(self.read(part), self.read(f"{part}.ema") if averaged else ())
 
     def has(self, part: str) -> bool:
         return any(stem.partition("@")[0] == part for stem in self.stems)
@@ -142,7 +143,7 @@ class Checkpoints:
         for step, folder in step_folders(self.folder).items() if settings.best else ():
             record = Record.load(folder, IN_CHECKPOINT)
             if record and (score := record.scores.get(str(settings.best))) is not None:
-                scored.append((score if settings.best_is == "max" else -score, step, folder))
+                scored.append((-score if settings.best_is_least else score, step, folder))
         return max(scored)[2] if scored else None
 
     def prune(self, step: int, settings: CheckpointSpec) -> None:
@@ -158,9 +159,24 @@ class Checkpoints:
 def _write_share(staging: Store, step: int, parts: Parts, world: World) -> list[str]:
     stems = []
     for part, share in parts.items():
-        if pieces := [piece for piece in share if piece.region.size]:
+        for number, pieces in enumerate(_in_files(share)):
             check_finite(((region.name, values) for region, values in pieces), step)
-            stems.append(f"{part}@{world.rank}" if world.size > 1 else part)
+            stem = f"{part}@{world.rank}" if world.size > 1 or number else part
+            stems.append(f"{stem}-{number}" if number else stem)
             with staging.creating(f"{stems[-1]}.safetensors") as path:
                 save_pieces(path, pieces)
     return stems
+
+
+def _in_files(share: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """So that the host never holds a copy of all of a large part."""
+    pieces: list[Piece] = []
+    size = 0
+    for piece in (piece for piece in share if piece.region.size):
+        if pieces and size + piece.values.nbytes > FILE_BYTES:
+            yield pieces
+            pieces, size = [], 0
+        pieces.append(piece)
+        size += piece.values.nbytes
+    if pieces:
+        yield pieces

@@ -49,7 +49,9 @@ class RunFolder:
 
     def refuse_foreign_files(self) -> None:
         if not (self.store.read(CONFIG) or b"").startswith(_HEADER.encode()):
-            for name in sorted({CONFIG, METRICS, "export", "videos"} & set(self.store.names())):
+            for name in sorted(
+                {CONFIG, METRICS, "base", "export", "videos"} & set(self.store.names())
+            ):
                 raise UserError(
                     f"{self.store / name} is not from a videodit run: set another run.dir"
                 )

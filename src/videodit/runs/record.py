@@ -8,8 +8,8 @@ from typing import Any
 from videodit.core.version import __version__, check_format
 from videodit.runs.store import Store
 
-FORMAT = 2
-"""Of checkpoints and exports. Version 1 lacks the fields that have a default."""
+FORMAT = 3
+"""Of checkpoints and exports. Earlier versions lack some of the fields that have a default."""
 
 IN_CHECKPOINT = "checkpoint.json"
 IN_EXPORT = "videodit.json"
@@ -26,7 +26,7 @@ class Record:
     data_fingerprint: list[str]
 
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Each expert's diffusers config."""
+    """The diffusers config of each expert that trains."""
     quantized_layers: dict[str, list[str]] = field(default_factory=dict)
     ranks: int = 1
     batch_was_default: bool = False
@@ -38,6 +38,11 @@ class Record:
     origin: str | None = None
     """The last `resume=PATH` that the run followed."""
     dashboard_id: str | None = None
+
+    base: str | None = None
+    """The run's copy of the frozen weights that it took from `init_from`, if there are any."""
+    base_digests: dict[str, str] = field(default_factory=dict)
+    """For each expert whose frozen weights the checkpoints leave out, a digest of those."""
 
     def dumps(self) -> bytes:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}

@@ -1,6 +1,5 @@
 """Where a launch picks up, and whether its config may continue what is saved."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,42 +7,12 @@ from videodit.cluster import slurm
 from videodit.config.identity import training_keys
 from videodit.config.specs import Config
 from videodit.core.errors import UserError
-from videodit.core.pieces import Stored
-from videodit.methods.method import STUDENT
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.folder import RunFolder
-from videodit.runs.piece_files import open_pieces
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.store import Store
+from videodit.runs.weights import InitialWeights
 
 _LENGTH = "trainer.max_steps"
-
-
-@dataclass(frozen=True)
-class InitialWeights:
-    """What `init_from` names: a checkpoint, or else an export."""
-
-    source: Checkpoint | Store
-
-    @classmethod
-    def find(cls, location: str) -> "InitialWeights":
-        if checkpoint := Checkpoint.find(location):
-            return cls(checkpoint)
-        for folder in (Store.at(location), Store.at(location) / "export"):
-            if Record.load(folder, IN_EXPORT):
-                return cls(folder)
-        raise UserError(
-            f"init_from={location} is no run, checkpoint or export of videodit's: check the path, "
-            "or use model.pretrained for a diffusers pipeline"
-        )
-
-    def read(self, expert: str) -> Iterator[Stored]:
-        if isinstance(self.source, Checkpoint):
-            yield from self.source.read(f"{STUDENT}/{expert}")
-            return
-        for name in (self.source / expert).names():
-            if name.endswith(".safetensors"):
-                yield from open_pieces(self.source / expert, name)
 
 
 @dataclass(frozen=True)
@@ -56,6 +25,8 @@ class Start:
     """After `resume=PATH`, the first step whose saved state no longer belongs to the run."""
     global_batch_size: int | None = None
     """The run's own, if the config leaves it to the number of devices."""
+    base: str | None = None
+    """Where the run keeps those of `weights` that its checkpoints leave out."""
 
     @property
     def step(self) -> int:
@@ -95,8 +66,13 @@ def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -
             f"{folder.export} is from step {start.exported_step}, which has no checkpoint: set "
             f"another run.dir, or move it away to train on from step {start.step}"
         )
-    if config.init_from and not start.checkpoint and not start.exported_step:
-        start = replace(start, weights=InitialWeights.find(config.init_from))
+    if start.checkpoint:
+        return replace(
+            start, weights=InitialWeights(start.checkpoint, start.checkpoint.record).base()
+        )
+    if config.init_from and not start.exported_step:
+        (weights := InitialWeights.find(config.init_from)).check(config)
+        start = replace(start, weights=weights)
     return start
 
 

@@ -1,7 +1,7 @@
 """Euler's method on the flow, with classifier-free guidance."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import torch
@@ -17,6 +17,8 @@ class Guidance:
 
     scale: float
     negative: Conditions
+    by_expert: Mapping[str, float] = field(default_factory=dict)
+    """The scale of each expert that has its own."""
 
 
 def sigma_schedule(steps: int, shift: float) -> list[float]:
@@ -38,8 +40,8 @@ def sample(
         before_step()
         expert, level = denoiser.expert_at(sigma), any_modality.new_full([len(any_modality)], sigma)
         velocity = denoiser(expert, latents, level, conditions)
-        if guidance is not None:
+        if guidance and (scale := guidance.by_expert.get(expert, guidance.scale)) != 1:
             negative = denoiser(expert, latents, level, conditions | guidance.negative)
-            velocity = {m: negative[m].lerp(v, guidance.scale) for m, v in velocity.items()}
+            velocity = {m: negative[m].lerp(v, scale) for m, v in velocity.items()}
         latents = {m: x + (next_sigma - sigma) * velocity[m] for m, x in latents.items()}
     return latents

@@ -1,6 +1,24 @@
-"""What the model is asked to generate, and from what."""
+"""What is generated, and from what."""
 
+from videodit.models.family import Inputs
+from videodit.tasks.i2v import FirstLastFrameToVideo, ImageToVideo
+from videodit.tasks.pairs import Pairs
 from videodit.tasks.t2v import TextToVideo
 from videodit.tasks.task import Task
+from videodit.tasks.vace import VACE
 
-__all__ = ["Task", "TextToVideo"]
+__all__ = [
+    "VACE",
+    "FirstLastFrameToVideo",
+    "ImageToVideo",
+    "Pairs",
+    "Task",
+    "TextToVideo",
+    "tasks_for",
+]
+
+
+def tasks_for(inputs: Inputs) -> list[str]:
+    """The names of those that a model can do, for an error to suggest."""
+    kinds = (TextToVideo, ImageToVideo, FirstLastFrameToVideo, VACE, Pairs)
+    return [kind.label for kind in kinds if kind.suits(inputs)]

@@ -1,6 +1,7 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -10,18 +11,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from videodit.config.specs import Config
 from videodit.core import signals
-from videodit.core.batch import Batch, Clip, Conditions, EncodedClip
+from videodit.core.batch import Batch, Clip, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, Unusable, UserError
-from videodit.data.encoded import read_prompt
 from videodit.data.shards.index import Skip
 from videodit.data.skips import check_skips
-from videodit.data.source import SampleRef, ShardSource
+from videodit.data.source import SampleRef
 from videodit.data.stream import StepSamples, Stream
-from videodit.inputs.sources import has_kind, open_sources, open_stream
+from videodit.inputs.samples import SampleEncoder
+from videodit.inputs.sources import open_sources, open_stream
 from videodit.media.frames import View
-from videodit.models.encoders import Encoders
 from videodit.parallel.mesh import Mesh
 
 _SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them all
@@ -33,22 +33,19 @@ class VideoData(LightningDataModule):
     def __init__(self, config: Config, compute: Compute, mesh: Mesh) -> None:
         super().__init__()
         self._mesh = mesh
-        self.config, self.encoders = config, Encoders(config.model, compute)
+        self.config, self._roles = config, config.task.needs.roles
         self.sources, self.val_sources = open_sources(config, "train"), open_sources(config, "val")
         self.stream = open_stream(config, self.sources)
         self.first_step = 1
         few = sum(map(len, self.sources)) <= config.data.keep_encoded
-        self.resident = config.data.repeat_batch or (few and not self.stream.views.is_random)
+        varies = self.stream.views.is_random or config.task.draws_inputs
+        self.resident = config.data.repeat_batch or (few and not varies)
         self.truncated: set[str] = set()
         self._kept: dict[tuple[SampleRef, View], EncodedClip] = {}
         self._failed: dict[int, set[Skip]] = {}
 
         everything = self.sources + self.val_sources
-        decodes = has_kind(everything, "media", "prompt", "primus_frames")
-        config.model.check_encoder_files(
-            codec=decodes or bool(config.validation.every), text=decodes
-        )
-        self._overflows = config.model.caption_overflow() if decodes else None
+        self.encoder = SampleEncoder(config, compute, everything)
         for source in everything:
             for skip in islice(source.skips(), _SKIPS_SHOWN):
                 warn(f"skipping {skip}")
@@ -68,14 +65,15 @@ class VideoData(LightningDataModule):
         self.config, self.stream = config, open_stream(config, self.sources)
 
     def count_truncated(self) -> None:
-        self.truncated = set().union(*self._mesh.world.share(self.truncated))
+        self.truncated = set().union(*self._mesh.world.share(self.encoder.truncated))
 
     def train_dataloader(self) -> DataLoader[Any]:
         config = self.config
         steps = range(self.first_step, config.trainer.max_steps + 1)
         slots = self._mesh.slots(config.global_batch_size)
         # Workers only decode: the encoders stay in this process, on its device.
-        dataset = _Steps(self.stream, steps, slots, self._encode_once if self.resident else _decode)
+        read = self._encode_once if self.resident else partial(_decode, self._roles)
+        dataset = _Steps(self.stream, steps, slots, read)
         workers = 0 if self.resident else config.data.num_workers
         return DataLoader(
             dataset,
@@ -92,61 +90,59 @@ class VideoData(LightningDataModule):
     ) -> list[Batch]:
         """Encode the step's clips, and group them into micro-batches."""
 
-        def skipped() -> list[tuple[int, Skip]]:
+        batches: list[Batch] = []
+
+        def collate() -> list[tuple[int, Skip]]:
             if isinstance(batch, Exception):
                 raise batch
+            clips, size = [], self.config.data.batch_size
+            for sample, slot in zip(batch.samples, batch.slots, strict=True):
+                encoded = sample if self.resident else self.encoder.encode(sample, slot)
+                clips.append(self.encoder.with_caption_dropout(encoded, slot))
+            for span in (slice(first, first + size) for first in range(0, len(clips), size)):
+                batches.append(Batch.collate(batch.slots[span], clips[span]))
             return batch.skipped
 
         # All ranks hear of every failure, so they count alike and stop together.
-        self._count_failures(chain.from_iterable(self._mesh.world.on_all(skipped)))
-        assert not isinstance(batch, Exception)
-        clips = batch.samples if self.resident else [self._encode(c) for c in batch.samples]
-        size = self.config.data.batch_size
-        return [
-            Batch.collate(batch.slots[first : first + size], clips[first : first + size])
-            for first in range(0, len(clips), size)
-        ]
+        self._count_failures(chain.from_iterable(self._mesh.world.on_all(collate)))
+        return batches
 
     def validation_clips(self, count: int) -> list[tuple[Clip | EncodedClip, EncodedClip]]:
-        """The first ones that can be read, taking the sources in turn: as read, and encoded."""
-        sources, view, clips = self.val_sources or self.sources, self.stream.views.fixed, []
-        rows = zip_longest(*(source.samples() for source in sources))
-        for sample in (sample for row in rows for sample in row if sample is not None):
-            try:
-                clip = sample.read(view)
-            except Unusable as reason:
-                warn(f"not validating on {sample.name}: {reason}")
-                continue
-            self._kept[sample, view] = self._encode(clip)
-            clips.append((clip, self._kept[sample, view]))
-            if len(clips) == count:
-                break
+        """The first ones that can be read: as read, and encoded."""
+        clips = list(islice(filter(None, map(self._for_validation, self._in_turn())), count))
         if not clips:
-            raise UserError(f"no sample of {sources[0].pattern} can be read: repair them")
+            source = (self.val_sources or self.sources)[0]
+            raise UserError(f"no sample of {source.pattern} can be validated on: see the warnings")
         return clips
 
-    def embed(self, prompt: str) -> Conditions:
-        """From an encoded source that has it, so that the text encoder need not load."""
-        for source in self.sources + self.val_sources:
-            for made in source.census.encodings:
-                assert isinstance(source, ShardSource)
-                if stored := read_prompt(source.shards[0], prompt, made["text"]):
-                    return self.encoders.ready_conditions(stored)
-        return self.encoders.text.encode(prompt)
+    def loss_clips(self, count: int) -> dict[int, EncodedClip]:
+        """This rank's share of the first ones, by number, without prompts and unreadable ones."""
+        own = islice(enumerate(self._in_turn()), self._mesh.data_rank, count, self._mesh.shape.data)
+        found = {number: both for number, sample in own if (both := self._for_validation(sample))}
+        return {
+            number: encoded
+            for number, (clip, encoded) in found.items()
+            if not (isinstance(clip, Clip) and clip.pixels is None)
+        }
+
+    def _in_turn(self) -> Iterator[SampleRef]:
+        rows = zip_longest(*(source.samples() for source in self.val_sources or self.sources))
+        return (sample for row in rows for sample in row if sample is not None)
+
+    def _for_validation(self, sample: SampleRef) -> tuple[Clip | EncodedClip, EncodedClip] | None:
+        key = (sample, self.stream.views.fixed)
+        try:
+            clip = sample.read(key[1], self._roles)
+            self._kept[key] = self._kept.get(key) or self.encoder.encode(clip)
+        except Unusable as reason:
+            warn(f"not validating on {sample.name}: {reason}")
+            return None
+        return clip, self._kept[key]
 
     def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
         if (sample, view) not in self._kept:
-            self._kept[sample, view] = self._encode(sample.read(view))
+            self._kept[sample, view] = self.encoder.encode(sample.read(view, self._roles))
         return self._kept[sample, view]
-
-    def _encode(self, clip: Clip | EncodedClip) -> EncodedClip:
-        if isinstance(clip, EncodedClip):
-            return self.encoders.ready(clip)
-        if self._overflows and self._overflows(clip.caption):
-            self.truncated.add(clip.name)
-        latents = self.config.task.encode_latents(clip, self.encoders)
-        conditions = self.encoders.text.encode(clip.caption)
-        return EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
 
     def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:
         for number, skip in failures:
@@ -178,8 +174,8 @@ class _Steps(Dataset[Any]):
             return error  # raised in a worker, it would arrive with a traceback in its message
 
 
-def _decode(sample: SampleRef, view: View) -> Clip | EncodedClip:
-    return sample.read(view)
+def _decode(roles: Sequence[str], sample: SampleRef, view: View) -> Clip | EncodedClip:
+    return sample.read(view, roles)
 
 
 def _unchanged(item: Any) -> Any:

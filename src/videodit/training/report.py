@@ -10,6 +10,7 @@ from videodit.config.specs import Config
 from videodit.core.console import counted, print_rows
 from videodit.core.device import has_bf16
 from videodit.inputs.describe import describe_source
+from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT
 from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Prepared
@@ -30,6 +31,7 @@ def print_banner(
     rows = [
         ("model", f"{first} ({parameters / 1e6:,.1f}M parameters)"),
         *(("", line) for line in more),
+        *_what_trains(module.config, [model for model, _ in outline]),
         *_arithmetic(module, layers=sum(len(prepared) for _, prepared in outline)),
         *_data(module, data),
         ("run", str(module.launch.folder.store)),
@@ -58,7 +60,10 @@ def print_summary(
     if videos := folder.newest_videos():
         rows += [("video", str(video)) for video in videos]
     if videos and "val/ms_ssim" in latest:
-        rows.append(("", "the target is on the left and the sample on the right"))
+        order = "the target is on the left and the sample on the right"
+        rows.append(
+            ("", "from the left: source, sample, target" if config.task.shows_source else order)
+        )
     if folder.export.names():
         rows.append(("export", str(folder.export)))
     if checkpoints := step_folders(folder.checkpoints.folder):
@@ -92,6 +97,25 @@ def _start(module: VideoModule) -> Iterator[str]:
         yield "it holds no optimizer state, so AdamW's moments start again from zero"
 
 
+def _what_trains(config: Config, models: list[nn.Module]) -> Rows:
+    family, lora = config.model, config.tuning.lora
+    if len(experts := family.experts()) > 1:
+        for number, (expert, (low, high)) in enumerate(experts.items()):
+            does = "trains" if expert in family.trained_experts() else "is left as it is"
+            line = f"{family.expert_labels[expert]} serves sigma {low:g} to {high:g}, and {does}"
+            yield "" if number else "experts", line
+    yield "task", config.task.label
+    named = [(name, p) for model in models for name, p in model.named_parameters()]
+    if not all(p.requires_grad for _, p in named):
+        factors = [p for name, p in named if name.endswith(DOWN)]
+        count = sum(p.numel() for _, p in named if p.requires_grad)
+        what = f": LoRA of rank {lora.rank} on {counted(len(factors), 'layer')}" if lora else ""
+        if lora and config.tuning.untrained_base and lora.also_train is None:
+            what += ", and the layers outside the blocks, since the base is untrained"
+        yield "trainable", f"{count / 1e6:,.2f}M parameters{what}"
+    yield from (("merged", f"{file.path} at {file.scale:g}") for file in config.adapter.merge)
+
+
 def _arithmetic(module: VideoModule, layers: int) -> Rows:
     compute, precision = module.launch.compute, module.config.precision
     note = ""
@@ -123,7 +147,8 @@ def _data(module: VideoModule, data: VideoData) -> Rows:
     config = module.config
     lines = []
     if config.data.train is None and not config.data.synthetic:
-        lines.append("the demo's clip; for your own, add data.train=my.mp4")
+        demo = ("sketches", "pairs.tar") if config.task.needs.source else ("clip", "my.mp4")
+        lines.append("the demo's {}; for your own, add data.train={}".format(*demo))
     for source, share in zip(data.sources, data.stream.shares, strict=True):
         title, *facts = describe_source(source, share if len(data.sources) > 1 else None)
         lines += [title, *(f"  {fact}" for fact in facts)]
@@ -133,4 +158,5 @@ def _data(module: VideoModule, data: VideoData) -> Rows:
         batch += f" in {config.micro_batches} passes"
     epochs = sum(data.stream.samples_read(steps)) / module.launch.samples
     length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
-    yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {config.optim.lr:g}"
+    rate = config.optim.peak_rate(config.global_batch_size)
+    yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {rate:g}"

@@ -10,7 +10,6 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from videodit.assembly import outline
 from videodit.cluster.world import World
 from videodit.config.identity import run_dir
 from videodit.config.specs import Config
@@ -21,6 +20,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
+from videodit.runs.export import keep_base
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.resume import Start, find_start
 from videodit.training.callbacks.checkpoint import Checkpointing
@@ -33,6 +33,7 @@ from videodit.training.datamodule import VideoData
 from videodit.training.journal import Journal, latest_values, parse_rows
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
+from videodit.training.preflight import check_adapter_files, preflight
 from videodit.training.report import print_banner, print_summary
 from videodit.training.trainer import fit
 
@@ -57,9 +58,7 @@ def run(config: Config, compute: Compute, world: World) -> TrainResult:
 def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -> TrainResult:
     started, max_steps, location = time.monotonic(), config.trainer.max_steps, run_dir(config)
     # Every mistake is found before any weights load, and before the run folder changes.
-    trained = sum(role.trains for role in config.method.roles().values())
-    config.strategy.check(compute, trained_roles=trained, experts=len(config.model.experts()))
-    config.precision.describe(compute.device)  # which tries its kernels
+    experts = preflight(config, compute)
     extras = [
         instantiate(f"callbacks.{name}", section, Callback)
         for name, section in config.callbacks.items()
@@ -68,7 +67,6 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     mesh = Mesh(config.mesh_shape, world)
     data = world.first_then_rest(lambda: VideoData(config, compute, mesh))
     _check_data(config, data, mesh)
-    experts = {e: outline(config.model, config.precision, e) for e in config.model.experts()}
     folder = RunFolder(location)
 
     with ExitStack() as files:
@@ -84,8 +82,12 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
             config = config.with_global_batch_size(start.global_batch_size)
             data.use_batch_of(config)
 
+        if start.checkpoint is None:
+            world.on_first(lambda: check_adapter_files(config, experts))
+
         journal = Journal()
         world.on_first(lambda: _begin(config, folder, start, journal, files))
+        start = world.on_first(lambda: keep_base(folder, config, start))
         world.on_all(lambda: _check_shared(folder))
         samples = sum(map(len, data.sources))
         models = {name: config_of(model) for name, (model, _) in experts.items()}

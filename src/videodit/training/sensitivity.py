@@ -24,6 +24,7 @@ from videodit.parallel.mesh import Mesh
 from videodit.quant import NVFP4QAT, NVFP4AttentionQAT
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.weights import whole_model
 from videodit.training.datamodule import VideoData
 
 
@@ -43,18 +44,18 @@ def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator
         recipe = kind.model_validate(recipe.model_dump(exclude={"target"}))
     compute, mesh = Compute.resolve(accelerator, recipe.compute_dtype), Mesh()
     clips = [encoded for _, encoded in VideoData(config, compute, mesh).validation_clips(samples)]
+    if len(config.model.experts()) > 1:
+        raise UserError("sensitivity ranks the layers of a model with one expert")
     denoiser = assemble(
         config.model,
         recipe,
         SingleDevice(),
         compute,
         mesh,
-        trains=False,
+        experts=dict.fromkeys(config.model.experts()),
         recompute_blocks=False,
-        weights=checkpoint.served_weights,
+        weights=partial(whole_model, checkpoint),
     )
-    if len(denoiser.prepared) > 1:
-        raise UserError("sensitivity ranks the layers of a model with one expert")
     ((expert, prepared),) = denoiser.prepared.items()
     prepared.load_state_dict(dict(join(checkpoint.read(f"{STUDENT}/{expert}.recipe"))))
     if keep >= len(prepared.gemms):

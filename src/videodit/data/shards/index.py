@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
@@ -62,6 +63,9 @@ class Entry:
     info: MediaInfo | None = None
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else its kind needs, such as its tensors' shapes."""
+
+    def extras(self, roles: Collection[str]) -> dict[str, Member]:
+        return {name: m for name, m in self.members.items() if name.partition(".")[0] in roles}
 
 
 @dataclass(frozen=True)

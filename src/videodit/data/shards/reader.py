@@ -10,11 +10,12 @@ from torch import Tensor
 from videodit.core.batch import Clip, EncodedClip, to_pixels
 from videodit.core.errors import Unusable
 from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.encoded import split_stored
 from videodit.data.files import File, window
 from videodit.data.shards.index import LATENT_KINDS, Entry, Member
 from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
-from videodit.media.frames import View
+from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
 from videodit.media.read import first_frame, probe, read_clip, stack
 
@@ -38,8 +39,7 @@ class Reader:
             first = first_frame(entry.info, shape, view) if entry.info else 0
             others = {
                 role: _extra(file, role, member, shape, view, first)
-                for role, member in entry.members.items()
-                if role.split(".")[0] in extras
+                for role, member in entry.extras(extras).items()
             }
             return Clip(
                 entry.name, caption, shape, _target(file, entry, shape, view, first), others
@@ -52,9 +52,8 @@ class Reader:
 
     def _encoded(self, file: BinaryIO, entry: Entry, caption: str, shape: ClipShape) -> EncodedClip:
         if entry.kind == "encoded":
-            latents, conditions = (
-                read_tensors(file, entry.members[r]) for r in ("latents", "text")
-            )
+            latents, conditions = split_stored(read_tensors(file, entry.members["latents"]))
+            conditions |= read_tensors(file, entry.members["text"])
         else:
             video, text = (_foreign(file, entry, role) for role in ("latents", "text"))
             if not (video.isfinite().all() and text.isfinite().all()):
@@ -92,12 +91,26 @@ def _target(
 def _extra(
     file: BinaryIO, role: str, member: Member, shape: ClipShape, view: View, first: int
 ) -> torch.Tensor:
-    """Cut as the target is, in space and in time. A still stays one frame."""
+    """Cut as the target is, in space and in time, unless it is a reference. A still stays one."""
     member.check(file)
     content = window(file, member.offset, member.size)
     try:
-        if probe(content).frames == 1:
+        info = probe(content)
+        if role.startswith("reference."):
+            return _letterboxed(content, info, shape)
+        if info.frames == 1:
             shape, first = replace(shape, frames=1), 0
         return read_clip(content, shape, view, first)
     except Unusable as reason:
         raise Unusable(f"its {role.split('.')[0]} is unusable: {reason}") from None
+
+
+def _letterboxed(content: BinaryIO, info: MediaInfo, shape: ClipShape) -> Tensor:
+    """All of its first frame, on white."""
+    scale = min(shape.height / info.height, shape.width / info.width)
+    height, width = (max(1, round(side * scale)) for side in (info.height, info.width))
+    top, left = (shape.height - height) // 2, (shape.width - width) // 2
+    canvas = torch.full((1, shape.height, shape.width, 3), BACKGROUND, dtype=torch.uint8)
+    picture = read_clip(content, ClipShape(1, height, width, shape.fps))
+    canvas[:, top : top + height, left : left + width] = picture
+    return canvas

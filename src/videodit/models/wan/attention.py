@@ -13,10 +13,10 @@ from videodit.quant.linear import project
 
 
 class WanAttentionProcessor:
-    """Computes what diffusers' processor does for a text-to-video model."""
+    """Computes what diffusers' processor does."""
 
-    def __init__(self, mesh: Mesh | None = None) -> None:
-        self._mesh = mesh or Mesh()
+    def __init__(self, text_tokens: int, mesh: Mesh | None = None) -> None:
+        self._text_tokens, self._mesh = text_tokens, mesh or Mesh()
 
     def __call__(
         self,
@@ -26,12 +26,14 @@ class WanAttentionProcessor:
         attention_mask: Tensor | None = None,
         rotary_emb: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        mesh = self._mesh
+        mesh, images = self._mesh, None
         if encoder_hidden_states is None:
             q, k, v = project(hidden_states, attn.to_q, attn.to_k, attn.to_v)
         else:
-            q = attn.to_q(hidden_states)
-            k, v = project(encoder_hidden_states, attn.to_k, attn.to_v)
+            q, text = attn.to_q(hidden_states), encoder_hidden_states
+            if attn.add_k_proj is not None:
+                images, text = text[:, : -self._text_tokens], text[:, -self._text_tokens :]
+            k, v = project(text, attn.to_k, attn.to_v)
         # Wan normalises q and k across all heads, before they are split.
         q, k = rms_norm(q, attn.norm_q, mesh.tensor), rms_norm(k, attn.norm_k, mesh.tensor)
         q, k, v = (x.unflatten(2, (attn.heads // mesh.tensor.size, -1)) for x in (q, k, v))
@@ -44,7 +46,12 @@ class WanAttentionProcessor:
             turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
             q, k = _rotate(q, turn), _rotate(k, turn)
         out = attention(q, k, v, attention_mask, split, getattr(attn, "core", None))
-        return attn.to_out[0](out.flatten(2))
+        if images is not None:
+            k, v = project(images, attn.add_k_proj, attn.add_v_proj)
+            k = rms_norm(k, attn.norm_added_k, mesh.tensor)
+            out = out + attention(q, *(x.unflatten(2, q.shape[2:]) for x in (k, v)))
+        projection, dropout = attn.to_out
+        return dropout(projection(out.flatten(2)))
 
 
 def _rotate(x: Tensor, turn: Tensor) -> Tensor:

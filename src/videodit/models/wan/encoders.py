@@ -1,7 +1,5 @@
-"""Wan's pretrained video VAE and UMT5 text encoder, used as `WanPipeline` uses them."""
+"""Wan's pretrained VAE, UMT5 and CLIP, used as diffusers' pipelines use them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,19 +9,19 @@ from videodit.core.batch import Conditions
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.core.shapes import LatentFormat
-from videodit.models.pipeline_folder import PipelineFolder
+from videodit.models.wan.pipeline import HIGH, Pipeline
 
-TEXT_TOKENS = 512
+TEXT_TOKENS, IMAGE_TOKENS = 512, 257
 
 
-def latent_format(folder: PipelineFolder) -> LatentFormat:
-    vae, transformer = (folder.config(f"{name}/config.json") for name in ("vae", "transformer"))
+def latent_format(pipeline: Pipeline) -> LatentFormat:
+    vae = pipeline.config("vae")
     return LatentFormat(
         channels=vae["z_dim"],
         frames_per_latent=vae.get("scale_factor_temporal", 4),
         pixels_per_latent=vae.get("scale_factor_spatial", 8),
         text_tokens=TEXT_TOKENS,
-        text_width=transformer["text_dim"],
+        text_width=pipeline.config(HIGH)["text_dim"],
         mean=tuple(vae["latents_mean"]),
         std=tuple(vae["latents_std"]),
     )
@@ -32,12 +30,13 @@ def latent_format(folder: PipelineFolder) -> LatentFormat:
 class WanVAE:
     """In fp32. The VAE neither normalises its latents nor undoes that, so both happen here."""
 
-    def __init__(self, folder: PipelineFolder, device: torch.device) -> None:
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
         with quiet_import():
             from diffusers import AutoencoderKLWan
 
-        self._vae = _load(AutoencoderKLWan, folder, "vae").to(device)
-        self._format = latent_format(folder)
+        pipeline.check_config("vae")
+        self._vae = pipeline.part("vae").load(AutoencoderKLWan, torch.float32).to(device)
+        self._format = latent_format(pipeline)
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:
@@ -50,13 +49,13 @@ class WanVAE:
 
 
 class WanTokenizer:
-    def __init__(self, folder: PipelineFolder) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         with quiet_import():
             from diffusers.pipelines.wan.pipeline_wan import prompt_clean
             from transformers import AutoTokenizer
 
         self._clean = prompt_clean
-        self._tokenizer = AutoTokenizer.from_pretrained(folder.tokenizer())
+        self._tokenizer = AutoTokenizer.from_pretrained(pipeline.vocabulary().parent)
 
     def __call__(self, caption: str, length: int = TEXT_TOKENS) -> Any:
         options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
@@ -67,12 +66,12 @@ class WanTokenizer:
 
 
 class WanTextEncoder:
-    def __init__(self, folder: PipelineFolder, compute: Compute) -> None:
+    def __init__(self, pipeline: Pipeline, compute: Compute) -> None:
         with quiet_import():
             from transformers import UMT5EncoderModel
 
-        self._tokenize = WanTokenizer(folder)
-        self._model = _load(UMT5EncoderModel, folder, "text_encoder", dtype=compute.dtype)
+        self._tokenize = WanTokenizer(pipeline)
+        self._model = pipeline.part("text_encoder").load(UMT5EncoderModel, compute.dtype)
         self._model.to(compute.device)
 
     @torch.no_grad()
@@ -83,25 +82,20 @@ class WanTextEncoder:
         return {"text": hidden.float().masked_fill(tokens.attention_mask[..., None] == 0, 0.0)}
 
 
-def _load(model_class: Any, folder: PipelineFolder, name: str, **options: Any) -> Any:
-    path = folder.weight_files(name)[0].parent
-    with _no_progress_bars():
-        model, report = model_class.from_pretrained(
-            path, use_safetensors=True, output_loading_info=True, **options
+class WanImageEncoder:
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        with quiet_import():
+            from transformers import CLIPImageProcessorPil, CLIPVisionModel
+
+        self._model = pipeline.part("image_encoder").load(CLIPVisionModel, torch.float32).to(device)
+        side = self._model.config.image_size
+        uncropped = {"size": {"height": side, "width": side}, "do_center_crop": False}
+        self._process = CLIPImageProcessorPil.from_dict(pipeline.image_processor() or uncropped)
+
+    @torch.no_grad()
+    def encode(self, picture: Tensor) -> Tensor:
+        inputs = self._process(
+            picture.cpu().numpy(), input_data_format="channels_last", return_tensors="pt"
         )
-    if missing := sorted(report["missing_keys"]):
-        raise folder.error(f"lacks the tensor {missing[0]} in {name}/: download it again")
-    return model.eval().requires_grad_(False)
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    shown = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if shown:
-            logging.enable_progress_bar()
+        hidden = self._model(inputs.pixel_values.to(self._model.device), output_hidden_states=True)
+        return hidden.hidden_states[-2]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -15,69 +15,146 @@ from videodit.core.paths import absolute_if_present
 from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.models import nano
-from videodit.models.family import Codec, Family, TextEncoder, Weights
-from videodit.models.pipeline_folder import PipelineFolder
+from videodit.models.family import (
+    Codec,
+    Family,
+    ImageEncoder,
+    Inputs,
+    SigmaWindow,
+    TextEncoder,
+    Weights,
+)
+from videodit.models.wan import encoders, forward, names, released
 from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.models.wan.encoders import WanTextEncoder, WanTokenizer, WanVAE, latent_format
-from videodit.models.wan.parallel import check_split, split_blocks
+from videodit.models.wan.initial import scratch_weights
+from videodit.models.wan.parallel import all_blocks, check_split, split_blocks
+from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, Pipeline
+from videodit.models.wan.small import Form, nano_config
 from videodit.parallel.mesh import Mesh, MeshShape
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+# Anchored to the blocks: a bare suffix would also match the image embedder of I2V models.
+_BLOCK = r"^(vace_)?blocks\.\d+\."
+_SIZES = ("layers", "heads", "head_dim", "ffn_dim")
 
 
 class Wan(Family):
-    # Anchored to the blocks: a bare suffix would also match the image embedder of I2V models.
     layer_sets: ClassVar[dict[str, str]] = {
-        "all": r"^blocks\.\d+\.",
-        "video": r"^blocks\.\d+\.(?!attn2\.to_[kv]$)",  # without the two that see only text
-        "attention": r"^blocks\.\d+\.attn",
-        "self_attention": r"^blocks\.\d+\.attn1\.",
-        "ffn": r"^blocks\.\d+\.ffn\.",
+        "all": _BLOCK,
+        "video": _BLOCK + r"(?!attn2\.(to_[kv]|add_._proj)$)",  # not those for text or images
+        "attention": _BLOCK + "attn",
+        "self_attention": _BLOCK + r"attn1\.",
+        "ffn": _BLOCK + r"ffn\.",
     }
-    self_attention: ClassVar[str | None] = r"^blocks\.\d+\.attn1$"
+    self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
+    adapted_layers: ClassVar[str] = _BLOCK + r"(attn.\.to_|ffn\.)"
+    expert_labels: ClassVar[dict[str, str]] = EXPERT_LABELS
 
+    revision: str | None = None
+    transformer: str | None = None
+    transformer_2: str | None = None
+    vae: str | None = None
+    text_encoder: str | None = None
+    image_encoder: str | None = None
+    from_scratch: bool = False
+
+    boundary: float | None = Field(default=None, gt=0, lt=1)
+    train_experts: Literal["both", "high_noise", "low_noise"] = "both"
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    ffn_dropout: float = Field(default=0.0, ge=0, lt=1)
+
+    form: Form = "t2v"
     layers: PositiveInt | None
     heads: PositiveInt | None
     head_dim: int | None = Field(gt=0, multiple_of=16)
     ffn_dim: PositiveInt | None
 
-    @field_validator("pretrained")
+    @field_validator("pretrained", *PARTS)
     @classmethod
-    def _absolute(cls, pretrained: str | None) -> str | None:
-        return None if pretrained is None else absolute_if_present(pretrained)
+    def _absolute(cls, location: str | None) -> str | None:
+        return None if location is None else absolute_if_present(location)
 
     @model_validator(mode="after")
     def _one_source_of_weights(self) -> Self:
-        sizes = {key: getattr(self, key) for key in ("layers", "heads", "head_dim", "ffn_dim")}
-        if self.variant == "nano" and self.pretrained is not None:
+        is_nano = self.variant.startswith("nano")
+        if is_nano and self.pretrained is not None:
             raise ValueError(
-                "model.variant=nano has no pretrained weights: set only one of the two"
+                f"model.variant={self.variant} has no pretrained weights: set only one of the two"
             )
-        if self.variant != "nano" and self.pretrained is None:
+        if not is_nano and self.pretrained is None:
             raise ValueError(f"model.variant={self.variant} needs model.pretrained={REAL_MODEL}")
-        for key, size in sizes.items():
-            if self.pretrained is not None and size is not None:
-                raise ValueError(f"model.{key} comes from the pretrained model: remove it")
-            if self.pretrained is None and size is None:
-                raise ValueError(f"model.{key} must be a number for nano")
+        if is_nano and (keys := self.changed("revision", "from_scratch", *PARTS)):
+            raise ValueError(f"model.{keys[0]} needs model.pretrained or a real model.variant")
+        if is_nano and (keys := [key for key in _SIZES if getattr(self, key) is None]):
+            raise ValueError(f"model.{keys[0]} must be a number for nano")
+        if not is_nano and (keys := self.changed("form", *_SIZES)):
+            raise ValueError(f"model.{keys[0]} comes from the pretrained model: remove it")
         return self
 
     def geometry(self) -> Geometry:
         latents, config = nano.FORMAT, self._config()
-        if self.pretrained is not None:
-            latents = latent_format(_checked_pipeline(self.pretrained))
+        if pipeline := self._pipeline():
+            latents = encoders.latent_format(pipeline)
         frames, pixels = config["patch_size"][:2]
         frames, pixels = frames * latents.frames_per_latent, pixels * latents.pixels_per_latent
         return Geometry("Wan", latents, frames, pixels, config["rope_max_seq_len"])
 
+    def check(self) -> None:
+        if len(self.experts()) == 1 and (keys := self.changed("train_experts", LOW, "boundary")):
+            raise ValueError(f"model.{keys[0]} is for a model with two experts: remove it")
+        if self.image_encoder and not self.inputs().images:
+            raise ValueError("model.image_encoder is for a model that uses CLIP: remove it")
+        if self.from_scratch and (keys := self.changed(HIGH, LOW)):
+            raise ValueError(
+                f"model.from_scratch leaves model.{keys[0]} unused: remove one of them"
+            )
+        if pipeline := self._pipeline():
+            pipeline.check_parts_fit(list(self.experts()))
+
+    def origin(self) -> str:
+        return f"model.transformer={self.transformer}" if self.transformer else super().origin()
+
+    def inputs(self) -> Inputs:
+        config, pipeline = self._config(), self._pipeline()
+        if config["_class_name"] == released.VACE:
+            return Inputs(control_branch="^vace_")
+        if config["in_channels"] > config["out_channels"]:
+            images = 2 if config.get("pos_embed_seq_len") else int(bool(config.get("image_dim")))
+            tokens = encoders.IMAGE_TOKENS if pipeline else nano.IMAGE_TOKENS
+            return Inputs("channels", images, (tokens, config.get("image_dim") or 0))
+        starts_clean = pipeline.expands_timesteps() if pipeline else self.form == "ti2v"
+        return Inputs(frames="prefix" if starts_clean else None)
+
     def describe(self) -> list[str]:
-        if self.pretrained is not None:
-            return [f"Wan, fine-tuning {self.pretrained}"]
+        if self.pretrained is None:
+            return [
+                "Wan nano: the small model, which needs no download and trains from scratch",
+                f"for a real one: python train.py model=wan precision=nvfp4_qat "
+                f"model.pretrained={REAL_MODEL}",
+            ]
+        doing = (
+            "from scratch, with the sizes and encoders of" if self.from_scratch else "fine-tuning"
+        )
+        pinned = f" at {self.revision}" if self.revision else ""
+        swaps = [f"{part} from {getattr(self, part)}" for part in self.changed(*PARTS)]
+        hint = "with general defaults; model.variant brings those of one of Wan's own models"
         return [
-            "Wan nano: the small model, which needs no download and trains from scratch",
-            f"for a real one: python train.py model=wan precision=nvfp4_qat "
-            f"model.pretrained={REAL_MODEL}",
+            f"Wan, {doing} {self.pretrained}{pinned}",
+            *swaps,
+            *[hint] * (self.variant == "pretrained"),
         ]
+
+    def starts_random(self) -> bool:
+        return self.pretrained is None or self.from_scratch
+
+    def experts(self) -> dict[str, SigmaWindow]:
+        boundary = self.boundary
+        if pipeline := self._pipeline():
+            boundary = (own := pipeline.boundary()) and (boundary or own)
+        return {HIGH: (boundary, 1.0), LOW: (0.0, boundary)} if boundary else {HIGH: (0.0, 1.0)}
+
+    def trained_experts(self) -> list[str]:
+        return [e for e in self.experts() if self.train_experts in ("both", EXPERT_LABELS[e])]
 
     def build(self, expert: str) -> nn.Module:
         from accelerate import init_empty_weights
@@ -85,12 +162,18 @@ class Wan(Family):
         # The RoPE tables are buffers that no checkpoint holds, so they must be built for real.
         with init_empty_weights(include_buffers=False):
             model = _transformer(self._config(expert))
-        model.set_attn_processor(WanAttentionProcessor())
+        model.set_attn_processor(WanAttentionProcessor(self.geometry().latents.text_tokens))
+        for block in all_blocks(model):
+            block.attn1.to_out[1].p = block.attn2.to_out[1].p = self.attention_dropout
+            block.ffn.net[1].p = self.ffn_dropout
         return model
 
     def initial_weights(self, expert: str, seed: int) -> Weights:
-        if self.pretrained is not None:
-            weights = PipelineFolder(self.pretrained).weights(expert)
+        if self.from_scratch:
+            return scratch_weights(self.build(expert), seed, "weights", expert)
+        if pipeline := self._pipeline():
+            pipeline.check_config(expert)
+            weights = pipeline.part(expert).weights()
             # Some conversions keep a norm that the model does not have; diffusers drops it too.
             return ((name, tensor) for name, tensor in weights if "norm_added_q" not in name)
         with torch.random.fork_rng(devices=[]):
@@ -103,7 +186,13 @@ class Wan(Family):
         nn.init.zeros_(model.proj_out.bias)
         return model.state_dict().items()
 
+    def adapted_name(self, name: str) -> str:
+        return names.adapted_name(name)
+
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return all_blocks(model)
+
+    def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
         return list(model.get_submodule("blocks").children())
 
     def check_split(self, shape: MeshShape, block_size: int) -> None:
@@ -111,85 +200,65 @@ class Wan(Family):
             check_split(self._config(expert), shape, block_size)
 
     def split(self, model: nn.Module, mesh: Mesh) -> None:
-        split_blocks(model, mesh)
+        split_blocks(model, WanAttentionProcessor(self.geometry().latents.text_tokens, mesh), mesh)
 
     def load_codec(self, compute: Compute) -> Codec:
-        if self.pretrained is None:
-            return nano.CosineCodec()
-        return WanVAE(PipelineFolder(self.pretrained), compute.device)
+        pipeline = self._pipeline()
+        return encoders.WanVAE(pipeline, compute.device) if pipeline else nano.CosineCodec()
 
     def load_text_encoder(self, compute: Compute) -> TextEncoder:
-        if self.pretrained is None:
-            return nano.HashedText(compute.device)
-        return WanTextEncoder(PipelineFolder(self.pretrained), compute)
+        if pipeline := self._pipeline():
+            return encoders.WanTextEncoder(pipeline, compute)
+        return nano.HashedText(compute.device)
 
-    def check_encoder_files(self, *, codec: bool, text: bool) -> None:
-        if self.pretrained is not None:
-            PipelineFolder(self.pretrained).check_files(*["vae"] * codec, *["text_encoder"] * text)
+    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
+        if pipeline := self._pipeline():
+            return encoders.WanImageEncoder(pipeline, compute.device)
+        return nano.Thumbnail(compute.device)
+
+    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
+        if pipeline := self._pipeline():
+            parts = [part for name, part in self._encoders().items() if name in encoders]
+            for part in parts if self.from_scratch else [*experts, *parts]:
+                pipeline.part(part).check_files()
 
     def encoder_ids(self) -> dict[str, str | None]:
-        if self.pretrained is None:
-            return {"codec": nano.REVISION, "text": nano.REVISION}
-        folder = PipelineFolder(self.pretrained)
-        return {"codec": folder.digest("vae"), "text": folder.digest("text_encoder")}
+        pipeline, parts = self._pipeline(), self._encoders().items()
+        return {name: pipeline.digest(part) if pipeline else nano.REVISION for name, part in parts}
 
     def caption_overflow(self) -> Callable[[str], bool]:
-        if self.pretrained is None:
-            return lambda caption: False
-        return WanTokenizer(PipelineFolder(self.pretrained)).overflows
+        pipeline = self._pipeline()
+        return encoders.WanTokenizer(pipeline).overflows if pipeline else lambda caption: False
 
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
-        # The timestep stays fp32: bf16 would turn 999 into 1000.
-        (video,) = model(latents["video"], 1000 * sigma, conditions["text"], return_dict=False)
-        return {"video": video}
+        return {"video": forward.velocity(model, latents["video"], sigma, conditions)}
 
     def forward_flops(self, shape: ClipShape) -> int:
-        config, geometry = self._config(), self.geometry()
-        tokens, text = math.prod(geometry.grid(shape)), geometry.latents.text_tokens
-        width = config["num_attention_heads"] * config["attention_head_dim"]
-        linears = (6 * tokens + 2 * text) * width**2 + 2 * tokens * width * config["ffn_dim"]
-        attention = 2 * tokens * (tokens + text) * width
-        return 2 * config["num_layers"] * (linears + attention)
+        geometry, inputs = self.geometry(), self.inputs()
+        context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
+        return forward.block_flops(self._config(), math.prod(geometry.grid(shape)), context)
 
-    def _config(self, expert: str = "transformer") -> dict[str, Any]:
-        shared = {"patch_size": [1, 2, 2], "rope_max_seq_len": 1024}
-        if self.pretrained is not None:
-            return shared | PipelineFolder(self.pretrained).config(f"{expert}/config.json")
-        return shared | {
-            "num_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "attention_head_dim": self.head_dim,
-            "ffn_dim": self.ffn_dim,
-            "in_channels": nano.CHANNELS,
-            "out_channels": nano.CHANNELS,
-            "text_dim": nano.TEXT_WIDTH,
-            "freq_dim": 64,
-        }
+    def _encoders(self) -> dict[str, str]:
+        image = {"image": "image_encoder"} if self.inputs().images else {}
+        return {"codec": "vae", "text": "text_encoder"} | image
+
+    def _pipeline(self) -> Pipeline | None:
+        if self.pretrained is None:
+            return None
+        return Pipeline(
+            self.pretrained, self.revision, {p: getattr(self, p) for p in self.changed(*PARTS)}
+        )
+
+    def _config(self, expert: str = HIGH) -> dict[str, Any]:
+        if pipeline := self._pipeline():
+            return pipeline.config(expert)
+        return nano_config(self.form, *(getattr(self, key) for key in _SIZES))
 
 
 def _transformer(config: dict[str, Any]) -> Any:
     with quiet_import():
-        from diffusers import WanTransformer3DModel
+        import diffusers
 
-    return WanTransformer3DModel.from_config(config)
-
-
-def _checked_pipeline(location: str) -> PipelineFolder:
-    folder = PipelineFolder(location)
-    index, config = folder.config("model_index.json"), folder.config("transformer/config.json")
-    channels = config.get("in_channels")
-    if config.get("_class_name") != "WanTransformer3DModel":
-        problem = f"holds a {config.get('_class_name')}"
-    elif config.get("image_dim") or channels != (config.get("out_channels") or channels):
-        problem = "is an image-to-video model"
-    elif index.get("boundary_ratio") is not None:
-        problem = "has two experts"
-    else:
-        folder.check_files("transformer")
-        return folder
-    raise folder.error(
-        f"{problem}, and videodit trains text-to-video Wan models with one transformer: "
-        f"use one like {REAL_MODEL}"
-    )
+        return getattr(diffusers, config["_class_name"]).from_config(config)

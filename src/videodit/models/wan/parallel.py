@@ -32,32 +32,52 @@ def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> No
             )
 
 
-def split_blocks(model: Any, mesh: Mesh) -> None:
-    model.set_attn_processor(WanAttentionProcessor(mesh))
+def all_blocks(model: Any) -> list[Any]:
+    return [*model.blocks, *getattr(model, "vace_blocks", ())]
+
+
+def split_blocks(model: Any, processor: WanAttentionProcessor, mesh: Mesh) -> None:
+    model.set_attn_processor(processor)
+    for block in all_blocks(model):
+        _split_layers(block, mesh)
+    if mesh.context.size == 1:
+        return
     for block in model.blocks:
-        attentions = (block.attn1, block.attn2)
-        # Text is not split, so its keys and values need no exchange.
-        widening = [block.attn1.to_q, block.attn1.to_k, block.attn1.to_v, block.attn2.to_q]
-        widening.append(block.ffn.net[0].proj)
-        narrowing = [block.attn1.to_out[0], block.attn2.to_out[0], block.ffn.net[2]]
-        for layer in (*widening, *narrowing):
+        block.register_forward_pre_hook(partial(_take_own, mesh, block is model.blocks[0]))
+    model.blocks[-1].register_forward_hook(partial(_join, mesh))
+    for number, block in enumerate(getattr(model, "vace_blocks", ())):
+        for layer in (block.proj_in, block.proj_out):
             share_scales(layer, "tokens", mesh.context)
-        if mesh.tensor.size > 1:
-            for layer in (*widening, block.attn2.to_k, block.attn2.to_v):
-                split_outputs(layer, mesh.tensor)
-            for layer in narrowing:
-                split_inputs(layer, mesh.tensor)
-            for norm in (norm for attn in attentions for norm in (attn.norm_q, attn.norm_k)):
-                split_norm(norm, mesh.tensor)
-            for module in (*attentions, block.ffn):
-                module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
-        if mesh.context.size > 1:
-            for layer in (block.attn2.to_k, block.attn2.to_v):
-                if isinstance(getattr(layer, "gemm", None), ThreeGemms):
-                    layer.register_forward_hook(partial(_whole_gradient, mesh.context))
-            block.register_forward_pre_hook(partial(_take_own, mesh, block is model.blocks[0]))
-    if mesh.context.size > 1:
-        model.blocks[-1].register_forward_hook(partial(_join, mesh))
+        if number == 0:
+            block.register_forward_pre_hook(partial(_take_own_control, mesh))
+        if model.config.vace_layers[number] == len(model.blocks) - 1:
+            block.register_forward_hook(partial(_join_hint, mesh))
+
+
+def _split_layers(block: Any, mesh: Mesh) -> None:
+    first, second = block.attn1, block.attn2
+    widening = [first.to_q, first.to_k, first.to_v, second.to_q, block.ffn.net[0].proj]
+    narrowing = [first.to_out[0], second.to_out[0], block.ffn.net[2]]
+    # Text and images are not split, so their keys and values need no exchange.
+    context = [second.to_k, second.to_v]
+    norms = [first.norm_q, first.norm_k, second.norm_q, second.norm_k]
+    if second.add_k_proj is not None:
+        context += [second.add_k_proj, second.add_v_proj]
+        norms.append(second.norm_added_k)
+    for layer in (*widening, *narrowing):
+        share_scales(layer, "tokens", mesh.context)
+    if mesh.tensor.size > 1:
+        for layer in (*widening, *context):
+            split_outputs(layer, mesh.tensor)
+        for layer in narrowing:
+            split_inputs(layer, mesh.tensor)
+        for norm in norms:
+            split_norm(norm, mesh.tensor)
+        for module in (first, second, block.ffn):
+            module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
+    for layer in context if mesh.context.size > 1 else ():
+        if isinstance(getattr(layer, "gemm", None), ThreeGemms):
+            layer.register_forward_hook(partial(_whole_gradient, mesh.context))
 
 
 def _fan_out(group: Group, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -84,4 +104,16 @@ def _take_own(mesh: Mesh, first: bool, block: nn.Module, arguments: tuple[Any, .
 
 
 def _join(mesh: Mesh, block: nn.Module, arguments: tuple[Any, ...], tokens: Tensor) -> Tensor:
-    return TokenSplit(mesh, arguments[3][0].shape[1]).join(tokens)
+    return TokenSplit(mesh, arguments[-1][0].shape[1]).join(tokens)
+
+
+def _take_own_control(mesh: Mesh, block: nn.Module, arguments: tuple[Any, ...]) -> Any:
+    tokens, text, control, time, rope = arguments
+    split = TokenSplit(mesh, rope[0].shape[1])
+    return split.own(tokens), text, split.own(control), time, rope
+
+
+def _join_hint(mesh: Mesh, block: nn.Module, arguments: tuple[Any, ...], outputs: Any) -> Any:
+    """This hint is added after the last block, by when the tokens are whole again."""
+    hint, control = outputs
+    return _join(mesh, block, arguments, hint), control

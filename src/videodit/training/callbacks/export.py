@@ -7,7 +7,9 @@ from torch import Tensor
 
 from videodit.core.errors import EXPECTED
 from videodit.core.pieces import Piece, join
+from videodit.methods.method import STUDENT
 from videodit.runs.export import write_export
+from videodit.runs.weights import is_factor
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
@@ -18,7 +20,13 @@ class DiffusersExport(RunCallback):
 
     def after_training(self, module: VideoModule) -> None:
         launch, record = module.launch, module.record()
-        weights = {e: _gathered(module.served_pieces(e), launch) for e in record.models}
+        weights, factors = {}, {}
+        for expert in record.models:
+            pieces = module.trainees[STUDENT].served_pieces(expert)
+            factors[expert] = dict(
+                _gathered([p for p in pieces if is_factor(p.region.name)], launch)
+            )
+            weights[expert] = _gathered([p for p in pieces if not is_factor(p.region.name)], launch)
 
         def only_gather() -> None:
             for tensors in weights.values():
@@ -30,7 +38,7 @@ class DiffusersExport(RunCallback):
                 write_export(
                     launch.folder.export,
                     record,
-                    weights.__getitem__,
+                    lambda expert: (weights[expert], factors[expert]),
                     lambda expert: module.student.prepared[expert].state_dict().items(),
                 )
             except EXPECTED:

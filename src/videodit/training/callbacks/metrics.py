@@ -3,12 +3,16 @@
 import resource
 import sys
 import time
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 
 from videodit.core.batch import Batch
+from videodit.core.shapes import ClipShape
 from videodit.data.stream import Stream
+from videodit.models.family import Family
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 
@@ -32,10 +36,6 @@ class Metrics(RunCallback):
     def __init__(self, stream: Stream, stopwatch: Stopwatch) -> None:
         self._stream, self._stopwatch, self._started = stream, stopwatch, 0.0
 
-    def before_training(self, module: VideoModule) -> None:
-        # The backward pass costs two forwards. Recomputation does not count as useful work.
-        self._flops = {b: 3 * module.config.model.forward_flops(b) for b in self._stream.buckets}
-
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         self._started = time.perf_counter()
 
@@ -53,11 +53,12 @@ class Metrics(RunCallback):
             _peak_bytes(launch.compute.device),
         )
         names, waits, peaks = zip(*launch.world.share(own), strict=True)
-        flops = sum(len(b.slots) * self._flops[b.shape] for b in batches) / launch.mesh.sample.size
+        # The backward pass costs two forwards. Recomputation does not count as useful work.
+        flops = sum(3 * _forward_flops(module.config.model, batch) for batch in batches)
         row = metrics | {
             "perf/step_time": seconds,
             "perf/data_wait": max(waits),
-            "perf/tflops": flops / seconds / 1e12,
+            "perf/tflops": flops / launch.mesh.sample.size / seconds / 1e12,
             "perf/peak_memory": max(peaks) / 2**30,
         }
         read = self._stream.samples_read(module.step)
@@ -68,6 +69,19 @@ class Metrics(RunCallback):
         if log.sample_keys:
             row["data/keys"] = [name for each in names[:: launch.mesh.sample.size] for name in each]
         launch.journal.log(module.step, row)
+
+
+def _forward_flops(family: Family, batch: Batch) -> int:
+    parts = (batch.latents["video"], batch.conditions.get("prefix"))
+    frames = sum(part.shape[2] for part in parts if part is not None)
+    return len(batch.slots) * _flops_of_one(family, batch.shape, frames)
+
+
+@cache
+def _flops_of_one(family: Family, shape: ClipShape, latent_frames: int) -> int:
+    """A task's source or reference frames make a clip that much longer."""
+    frames = (latent_frames - 1) * family.geometry().latents.frames_per_latent + 1
+    return family.forward_flops(replace(shape, frames=frames))
 
 
 def _peak_bytes(device: torch.device) -> int:

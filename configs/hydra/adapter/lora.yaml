@@ -1,0 +1,10 @@
+defaults:
+  - none
+  - _self_
+
+_target_: videodit.lora.LoRA
+rank: ???
+alpha: null  # the update is alpha / rank times BA; null is the rank
+targets: null  # a regular expression over the blocks' linears; null is their attention and FFN
+also_train: null  # one over the names of other parameters, which then train whole
+init_from: []  # files to go on training, given as in `merge`

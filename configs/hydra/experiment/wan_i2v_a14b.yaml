@@ -1,0 +1,8 @@
+# @package _global_
+# Fine-tuning Wan 2.2 I2V A14B. Add data.train, and a precision.
+defaults:
+  - override /task: i2v
+  - override /strategy: fsdp
+
+model: {variant: i2v-a14b}
+data: {frames: 81, height: 720, width: 1280, global_batch_size: 8, caption_dropout: 0.1}

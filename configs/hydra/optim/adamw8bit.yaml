@@ -1,0 +1,5 @@
+defaults:
+  - adamw
+  - _self_
+
+_target_: videodit.optim.AdamW8bit

@@ -1,0 +1,9 @@
+# Any other optimizer: optim=custom optim._target_=torch.optim.SGD +optim.options.momentum=0.9
+defaults:
+  - adamw
+  - _self_
+
+_target_: torch.optim.SGD
+betas: null
+eps: null
+weight_decay: null

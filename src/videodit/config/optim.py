@@ -1,0 +1,72 @@
+"""The config's `optim` section."""
+
+import inspect
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from torch.optim import Optimizer
+
+from videodit.config.targets import target_class
+from videodit.core.spec import Moment, Pattern, Spec, steps_until
+from videodit.optim.schedule import Schedule, rate_factor
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+_COMMON = ("lr", "betas", "eps", "weight_decay")
+
+
+class OptimSpec(Spec):
+    target: str = Field(default="torch.optim.AdamW", alias="_target_")
+    lr: NonNegativeFloat
+    betas: tuple[Beta, ...] | None
+    eps: PositiveFloat | None
+    weight_decay: NonNegativeFloat | None
+    options: dict[str, Any] = Field(default={})
+
+    scale_lr: Literal["none", "linear", "sqrt"] = "none"
+    warmup_steps: Moment
+    schedule: Schedule = "plateau"
+    decay_fraction: float | None = Field(ge=0, le=1)
+    final_lr_ratio: float = Field(default=0.0, ge=0, lt=1)
+
+    max_grad_norm: NonNegativeFloat
+    max_grad_value: NonNegativeFloat = 0.0
+    freeze: Pattern | None = None
+
+    def rate(self, step: int, max_steps: int, batch_size: int) -> float:
+        warmup, decay = steps_until(self.warmup_steps, max_steps), self.decay_fraction or 0.0
+        factor = rate_factor(step, max_steps, warmup, decay, self.schedule, self.final_lr_ratio)
+        return self.peak_rate(batch_size) * factor
+
+    def peak_rate(self, batch_size: int) -> float:
+        return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
+
+    def build(self, groups: list[dict[str, Any]]) -> Optimizer:
+        return self._class()(groups, **self._arguments())
+
+    @model_validator(mode="after")
+    def _keys_have_an_effect(self) -> Self:
+        if self.decay_fraction and self.schedule != "plateau":
+            raise ValueError("optim.decay_fraction is for optim.schedule=plateau: remove it")
+        if self.final_lr_ratio and not (
+            self.decay_fraction or self.schedule in ("linear", "cosine")
+        ):
+            raise ValueError("optim.final_lr_ratio needs a rate that falls: set optim.schedule")
+        if own := sorted(self.options.keys() & set(_COMMON)):
+            raise ValueError(f"optim.options.{own[0]} has a key of its own: use optim.{own[0]}")
+        taken = inspect.signature(self._class()).parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
+        for key in [] if takes_any else sorted(self._arguments().keys() - taken.keys()):
+            fix = f"optim.options.{key}" if key in self.options else f"it with optim.{key}=null"
+            raise ValueError(f"optim._target_={self.target} takes no {key}: remove {fix}")
+        if self._class() is torch.optim.AdamW and self.betas and len(self.betas) != 2:
+            raise ValueError("optim.betas should be two numbers")
+        return self
+
+    def _class(self) -> Any:
+        return target_class({"_target_": self.target}, Optimizer)
+
+    def _arguments(self) -> dict[str, Any]:
+        common = {key: getattr(self, key) for key in _COMMON}
+        fused = {"fused": True} if self._class() is torch.optim.AdamW else {}
+        return fused | {k: v for k, v in common.items() if v is not None} | self.options

@@ -1,0 +1,34 @@
+"""The flow loss at fixed timesteps and noise, so that its values at two steps can be compared."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from videodit.core.batch import Batch, EncodedClip
+from videodit.core.seeding import Slot, derive_seed
+from videodit.models.denoiser import Denoiser
+from videodit.tasks.task import Task
+
+
+def covering(timesteps: Sequence[int], denoiser: Denoiser) -> list[int]:
+    """With the middle of its window for any expert that trains and would get none of them."""
+    served = {denoiser.expert_at(timestep / 1000) for timestep in timesteps}
+    middles = (round(500 * sum(denoiser.windows[e])) for e in denoiser.trained if e not in served)
+    return sorted({*timesteps, *middles})
+
+
+@torch.no_grad()
+def fixed_losses(
+    denoiser: Denoiser, task: Task, clip: EncodedClip, timesteps: Sequence[int], *seed: int
+) -> Iterator[float]:
+    """Unweighted. A timestep is 1000 times the sigma, and is not shifted."""
+    for timestep in timesteps:
+        batch, sigma = (
+            Batch.collate([Slot(derive_seed(*seed), 0, timestep)], [clip]),
+            timestep / 1000,
+        )
+        problem = task.pose(batch, batch.noise(), torch.tensor([sigma]).to(denoiser.compute.device))
+        found = denoiser(
+            denoiser.expert_at(sigma), problem.latents, problem.sigma, problem.conditions
+        )
+        yield problem.squared_error(found).item()

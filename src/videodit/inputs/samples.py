@@ -1,0 +1,95 @@
+"""From a sample as it was read to what the model is given."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from videodit.config.specs import Config
+from videodit.core.batch import Clip, Conditions, EncodedClip
+from videodit.core.device import Compute
+from videodit.core.seeding import Slot, derive_seed, generator
+from videodit.core.shapes import ClipShape
+from videodit.data.encoded import read_prompt
+from videodit.data.source import ShardSource, Source
+from videodit.inputs.sources import PLAIN, has_kind, task_encoding
+from videodit.models.encoders import Encoders
+
+
+class SampleEncoder:
+    """Constructing it checks the files of the encoders that the sources need, and loads none."""
+
+    def __init__(self, config: Config, compute: Compute, sources: list[Source]) -> None:
+        self.encoders = Encoders(config.model, compute)
+        self.truncated: set[str] = set()
+        self._config, self._sources = config, sources
+        self._is_plain = task_encoding(config) == PLAIN
+        decodes = has_kind(sources, "media", "prompt", "primus_frames")
+        embeds_nothing = config.data.caption_dropout and not self._stored_prompt("")
+        needed = {
+            "codec": decodes or config.validation.every,
+            "text": decodes or embeds_nothing,
+            "image": decodes,
+        }
+        config.model.check_files(encoders=[name for name, need in needed.items() if need])
+        self._overflows = config.model.caption_overflow() if decodes else None
+
+    def encode(self, clip: Clip | EncodedClip, slot: Slot | None = None) -> EncodedClip:
+        """Without a slot, whatever the task draws is the same each time for a sample."""
+        slot = slot or Slot(derive_seed(clip.name), 0, 0)
+        if isinstance(clip, EncodedClip):
+            is_bare = not self._is_plain and clip.conditions.keys() == {"text"}
+            return self.encoders.ready(self._completed(clip, slot) if is_bare else clip)
+        if self._overflows and self._overflows(clip.caption):
+            self.truncated.add(clip.name)
+        latents, conditions = self._config.task.encode(clip, self.encoders, slot)
+        conditions |= self.encoders.text.encode(clip.caption)
+        return EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
+
+    def with_caption_dropout(self, clip: EncodedClip, slot: Slot) -> EncodedClip:
+        if slot.uniform("caption dropout") >= self._config.data.caption_dropout:
+            return clip
+        return replace(clip, caption="", conditions=clip.conditions | self._no_caption)
+
+    def embed(self, prompt: str) -> Conditions:
+        """From an encoded source that has it, so that the text encoder need not load."""
+        if stored := self._stored_prompt(prompt):
+            return self.encoders.ready_conditions(stored)
+        return self.encoders.text.encode(prompt)
+
+    @cached_property
+    def _no_caption(self) -> Conditions:
+        return self.embed("")
+
+    def _stored_prompt(self, prompt: str) -> Conditions | None:
+        for source in self._sources:
+            for made in source.census.encodings:
+                assert isinstance(source, ShardSource)
+                if stored := read_prompt(source.shards[0], prompt, made["text"]):
+                    return stored
+        return None
+
+    def _completed(self, synthetic: EncodedClip, slot: Slot) -> EncodedClip:
+        """With random conditions of the shapes that the task makes."""
+        shape, task = synthetic.shape, self._config.task
+        pixels = torch.zeros(shape.frames, shape.height, shape.width, 3, dtype=torch.uint8)
+        clip = Clip("", "", shape, pixels, {"source.0": pixels[:1]} if task.needs.source else {})
+        encoders = Encoders(self._config.model, self.encoders.compute)
+        vars(encoders).update(dict.fromkeys(("codec", "image"), _Noise(encoders, synthetic.name)))
+        latents, conditions = task.encode(clip, encoders, slot)
+        return replace(synthetic, latents=latents, conditions=conditions | synthetic.conditions)
+
+
+class _Noise:
+    """Stands in for the codec and for the image encoder."""
+
+    def __init__(self, encoders: Encoders, name: str) -> None:
+        self._encoders, self._random = encoders, generator(name)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        shape: tuple[int, ...] = self._encoders.inputs.image_shape
+        if pixels.ndim == 5:
+            _, _, frames, height, width = pixels.shape
+            shape = self._encoders.format.latent_shape(ClipShape(frames, height, width, 1))
+        return torch.randn(1, *shape, generator=self._random).to(self._encoders.compute.device)

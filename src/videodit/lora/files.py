@@ -1,0 +1,140 @@
+"""Adapters on disk, in the keys of diffusers, peft, ComfyUI, kohya or DiffSynth-Studio."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+
+from videodit.core.errors import UserError
+from videodit.core.tensor_files import is_whole, load_tensors, save_tensors
+from videodit.lora.layer import DOWN, UP
+
+Shapes = Mapping[str, Sequence[int]]
+
+_PEFT_FILE = "adapter_model.safetensors"
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?:transformer(?:_2)?\.|pipe\.(?:dit2?|vace)\.)?(?P<layer>.+?)\."
+    r"(?:lora[_.](?P<factor>A|B|down|up)(?:\.\w+)?\.(?P<leaf>weight|bias)|(?P<other>alpha|diff(?:_[bm])?))"
+)
+
+
+@dataclass(frozen=True)
+class Change:
+    """What is added to one tensor: `up @ down`, which holds the file's alpha, and `difference`."""
+
+    down: Tensor | None = None
+    up: Tensor | None = None
+    difference: Tensor | None = None
+
+    def rows(self, rows: range) -> Tensor:
+        """Of the sum, as a matrix of the tensor's first axis by all the others."""
+        parts, own = [], slice(rows.start, rows.stop)
+        if self.down is not None and self.up is not None:
+            parts.append(self.up[own] @ self.down)
+        if self.difference is not None:
+            parts.append(self.difference.unsqueeze(-1).flatten(1)[own])
+        return sum(parts[1:], parts[0])
+
+
+@dataclass
+class Changes:
+    by_tensor: dict[str, Change] = field(default_factory=dict)
+    unattached: list[str] = field(default_factory=list)
+    """The file's layers that the model does not have."""
+
+
+def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Changes:
+    """`shapes` are those of the model's tensors, and `rename` leads to their names."""
+    inside = list(path.glob("adapter*.safetensors"))  # of peft's folder, or an export
+    file = inside[0] if len(inside) == 1 else path
+    if not is_whole(file):
+        raise UserError(f"{file} is missing, or is no whole safetensors file: check the path")
+    found, settings = Changes(), _peft_settings(file)
+    for layer, tensors in _by_layer(file).items():
+        for leaf, change in _changes(file, layer, tensors, settings).items():
+            names = [rename(f"{layer}.{leaf}"), rename(layer)]  # a table has no leaf
+            if name := next((name for name in names if name in shapes), None):
+                _check_shape(file, name, change, tuple(shapes[name]))
+                found.by_tensor[name] = change
+            else:
+                found.unattached.append(layer)
+    if not found.by_tensor:
+        example = f" It has layers such as {found.unattached[0]}." if found.unattached else ""
+        raise UserError(f"{file} attaches to nothing: use an adapter for this model.{example}")
+    return found
+
+
+def write_adapter(file: Path, factors: Mapping[str, Tensor], scale: float) -> None:
+    """In diffusers' keys. With the scale in B, a reader that takes alpha for the rank is right."""
+    tensors = {}
+    for layer in (name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)):
+        tensors[f"transformer.{layer}.lora_A.weight"] = factors[layer + DOWN]
+        tensors[f"transformer.{layer}.lora_B.weight"] = factors[layer + UP] * scale
+    save_tensors(file, tensors.items())
+
+
+def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
+    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in load_tensors(file):
+        if not (parts := _KEY.fullmatch(key)):
+            raise UserError(f"{file} holds {key}, which is no part of a plain LoRA: use one")
+        factor = {"A": "down", "B": "up"}.get(parts["factor"], parts["factor"])
+        kind = parts["other"] or ("up_bias" if parts["leaf"] == "bias" else factor)
+        layer = parts["layer"]
+        if kind == "diff_m":  # LightX2V's, for a block's modulation table
+            layer, kind = f"{layer}.modulation", "diff"
+        if kind in layers[layer]:
+            raise UserError(f"{file} holds two adapters for {layer}: give each a file of its own")
+        layers[layer][kind] = tensor.float()
+    return layers
+
+
+def _changes(
+    file: Path, layer: str, tensors: dict[str, Tensor], settings: dict[str, Any]
+) -> dict[str, Change]:
+    if ("down" in tensors) != ("up" in tensors):
+        raise UserError(f"{file} has only one of the two factors of {layer}: download it again")
+    changes, bias = {}, tensors.get("diff_b")
+    if "down" in tensors:
+        rank = len(tensors["down"])
+        patterns = settings.get("alpha_pattern") or {}
+        own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?{key}", layer))
+        alpha = float(tensors.get("alpha", next(own, settings.get("lora_alpha", rank))))
+        scale = alpha / (rank**0.5 if settings.get("use_rslora") else rank)
+        up = tensors["up"].flatten(1) * scale
+        changes["weight"] = Change(tensors["down"].flatten(1), up, tensors.get("diff"))
+        bias = tensors["up_bias"] * scale if "up_bias" in tensors else bias
+    elif "diff" in tensors:
+        changes["weight"] = Change(difference=tensors["diff"])
+    return changes if bias is None else changes | {"bias": Change(difference=bias)}
+
+
+def _peft_settings(file: Path) -> dict[str, Any]:
+    """diffusers keeps them in the file, and peft beside it. Without them, alpha is the rank."""
+    with safe_open(file, "pt") as opened:
+        text = (opened.metadata() or {}).get("lora_adapter_metadata", "{}")
+    if file.name == _PEFT_FILE and (beside := file.with_name("adapter_config.json")).exists():
+        text = beside.read_text(encoding="utf-8")
+    try:
+        return {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError):
+        raise UserError(f"the settings of {file} are damaged: download it again") from None
+
+
+def _check_shape(file: Path, name: str, change: Change, shape: tuple[int, ...]) -> None:
+    matrix = (shape[0], math.prod(shape[1:]))
+    fits = change.difference is None or tuple(change.difference.shape) == shape
+    if change.down is not None and change.up is not None:
+        fits &= (len(change.up), change.down.shape[1]) == matrix
+        fits &= change.up.shape[1] == len(change.down)
+    if not fits:
+        raise UserError(
+            f"{file} does not fit {name}, of shape {shape}: it is for a model of another size"
+        )

@@ -1,0 +1,69 @@
+"""A linear layer with a low-rank update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from videodit.quant.linear import Gemm, GemmLinear
+from videodit.quant.products import as_bf16_values
+
+DOWN, UP = ".lora.down", ".lora.up"
+"""What follows a layer's name in those of its factors: A [rank, in] and B [out, rank]."""
+
+
+class Factors(nn.Module):
+    """A module of their own, so that FSDP leaves them whole and in fp32."""
+
+    def __init__(self, like: Tensor, rank: int, scale: float) -> None:
+        super().__init__()
+        self.down = nn.Parameter(like.new_empty(rank, like.shape[1]))
+        self.up = nn.Parameter(like.new_empty(len(like), rank))
+        self.scale = scale
+        self.shared: dict[str, Callable[[Tensor], Tensor]] = {}
+        """Tensor parallelism splits one factor, and passes the other through its entry here."""
+
+    def forward(self) -> list[Tensor]:
+        factors = {"down": self.down, "up": self.up}.items()
+        return [self.shared[name](f) if name in self.shared else f for name, f in factors]
+
+
+class LoRALinear(GemmLinear):
+    """Quantized, it multiplies by the merged weight, since that is what gets packed and served."""
+
+    lora: Factors
+
+    def effective_weight(self) -> Tensor:
+        down, up = self.lora()
+        return merge(self.weight, down, up, self.lora.scale, quantized=True)
+
+    def product(self, input: Tensor, bias: Tensor | None, quantized: Any = None) -> Tensor:
+        if self.gemm.enabled:
+            return super().product(input, bias, quantized)
+        # A separate branch needs no gradient of the weight's size, and loses no small update.
+        down, up = self.lora()
+        update = F.linear(F.linear(input, down), up)
+        return F.linear(input, self.weight, bias).add(update, alpha=self.lora.scale)
+
+
+class _NoGemm(Gemm):
+    enabled = False
+
+    def __call__(self, *arguments: Any, **options: Any) -> Tensor:
+        raise NotImplementedError
+
+
+def adapt(layer: nn.Linear, rank: int, scale: float) -> None:
+    if not isinstance(layer, GemmLinear):
+        layer.gemm = _NoGemm()  # type: ignore[assignment]
+    layer.__class__ = LoRALinear
+    layer.lora = Factors(layer.weight, rank, scale)
+
+
+def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, *, quantized: bool) -> Tensor:
+    """In fp32. FSDP gathers weights in bf16, so a quantizer must start from those everywhere."""
+    with torch.autocast(weight.device.type, enabled=False):
+        base = as_bf16_values(weight) if quantized else weight.float()
+        return torch.addmm(base, up, down, alpha=scale)

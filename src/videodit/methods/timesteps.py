@@ -1,0 +1,110 @@
+"""How often training meets each sigma. Every draw is one uniform number through a quantile."""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from statistics import NormalDist
+from typing import Annotated, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, Field, PositiveFloat, model_validator
+
+from videodit.core.flow import shift_sigma, unshift_sigma
+from videodit.core.spec import Spec
+from videodit.models.family import SigmaWindow
+
+
+def _in_order(window: SigmaWindow) -> SigmaWindow:
+    if not 0 <= window[0] < window[1] <= 1:
+        raise ValueError("should be a lower and a higher sigma from 0 to 1, such as [0.2,0.8]")
+    return window
+
+
+Window = Annotated[SigmaWindow, AfterValidator(_in_order)]
+EVERYTHING = (0.0, 1.0)
+_TINY = 1e-12
+
+
+class _Stretch(NamedTuple):
+    low: float
+    high: float
+    """Both are quantiles of the distribution before any window or bias."""
+    mass: float
+
+
+class Timesteps(Spec):
+    """`u` is drawn and shifted. The window and the bias then apply to the shifted sigma."""
+
+    shift: PositiveFloat
+    timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"
+    logit_mean: float = 0.0
+    logit_std: PositiveFloat = 1.0
+    mode_scale: float = Field(default=1.29, ge=-1, le=1.75)  # beyond these it folds back on itself
+    window: Window = EVERYTHING
+    bias: Literal["none", "earlier", "later", "range"] = "none"
+    bias_multiplier: PositiveFloat = 2.0
+    bias_portion: float = Field(default=0.25, gt=0, lt=1)
+    bias_range: Window = EVERYTHING
+
+    @model_validator(mode="after")
+    def _options_have_an_effect(self) -> Self:
+        self.only_under("timesteps", ["logit_normal"], "logit_mean", "logit_std")
+        self.only_under("timesteps", ["mode"], "mode_scale")
+        self.only_under("bias", ["earlier", "later", "range"], "bias_multiplier")
+        self.only_under("bias", ["earlier", "later"], "bias_portion")
+        self.only_under("bias", ["range"], "bias_range")
+        low, high = self._biased()
+        if self.bias != "none" and not any(
+            self.window[0] < e < self.window[1] for e in (low, high)
+        ):
+            raise ValueError(
+                f"bias={self.bias} covers sigma {low:g} to {high:g}, which is all or none of the "
+                "window: change bias_range or bias_portion"
+            )
+        return self
+
+    def share(self, within: SigmaWindow) -> float:
+        """Proportional to how often sigma falls there."""
+        return sum(stretch.mass for stretch in self._stretches(within))
+
+    def sigma(self, draw: float, within: SigmaWindow = EVERYTHING) -> float:
+        """From a uniform `draw`, given that sigma falls `within`."""
+        *earlier, chosen = self._stretches(within)
+        left = draw * (chosen.mass + sum(stretch.mass for stretch in earlier))
+        for stretch in earlier:
+            if left < stretch.mass:
+                chosen = stretch
+                break
+            left -= stretch.mass
+        quantile = chosen.low + (chosen.high - chosen.low) * min(1.0, left / chosen.mass)
+        return shift_sigma(self._unshifted(quantile), self.shift)
+
+    def _stretches(self, within: SigmaWindow) -> Iterator[_Stretch]:
+        lowest, highest = max(within[0], self.window[0]), min(within[1], self.window[1])
+        biased = self._biased()
+        ends = [lowest, *(end for end in biased if lowest < end < highest), highest]
+        for start, stop in pairwise(ends):
+            low, high = (self._quantile(unshift_sigma(end, self.shift)) for end in (start, stop))
+            is_biased = self.bias != "none" and biased[0] <= start < biased[1]
+            if high > low:
+                yield _Stretch(low, high, (high - low) * (self.bias_multiplier if is_biased else 1))
+
+    def _biased(self) -> SigmaWindow:
+        ends = {"earlier": (0.0, self.bias_portion), "later": (1 - self.bias_portion, 1.0)}
+        return ends.get(self.bias, self.bias_range)
+
+    def _unshifted(self, quantile: float) -> float:
+        if self.timesteps == "logit_normal":
+            normal = NormalDist(self.logit_mean, self.logit_std)
+            return (1 + math.tanh(normal.inv_cdf(min(max(quantile, _TINY), 1 - _TINY)) / 2)) / 2
+        if self.timesteps == "mode":  # Esser et al., 2024, equation 20, mirrored so that it rises
+            return quantile - self.mode_scale * (math.sin(math.pi * quantile / 2) ** 2 - quantile)
+        return quantile
+
+    def _quantile(self, u: float) -> float:
+        if self.timesteps == "uniform" or not _TINY < u < 1 - _TINY:
+            return u
+        low, high = 0.0, 1.0
+        while high - low > _TINY:
+            middle = (low + high) / 2
+            low, high = (middle, high) if self._unshifted(middle) < u else (low, middle)
+        return high

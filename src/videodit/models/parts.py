@@ -1,0 +1,112 @@
+"""One model of a pipeline, such as its VAE, wherever and in whichever layout it is stored."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from videodit.core.digest import digest_of, digest_of_file
+from videodit.core.storage import cache_dir, write_text
+from videodit.models.repository import Repository
+from videodit.models.weight_files import read_weights
+
+
+class Part(ABC):
+    """Its config and its tensors' names are those of diffusers or transformers."""
+
+    def __init__(self, repository: Repository, folder: str) -> None:
+        self.repository, self.folder = repository, folder
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def files(self) -> list[Path]:
+        """Those that hold its weights, downloaded if need be, and each checked to be whole."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return read_weights(self.files())
+
+    def check_files(self) -> None:
+        """Find what is missing before anything loads. Hub files are checked as they arrive."""
+        if self.repository.is_local:
+            self.files()
+
+    def digest(self, *more: Path) -> str:
+        # Keys such as _name_or_path and transformers_version say only who saved it.
+        config = self.config().items()
+        settings = {k: v for k, v in config if k[0] != "_" and not k.endswith("_version")}
+        files = [*self.files(), *more]
+        return digest_of(json.dumps(settings, sort_keys=True), [_digest_once(f) for f in files])
+
+    def load(self, model_class: Any, dtype: torch.dtype) -> Any:
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=False):
+            if hasattr(model_class, "config_class"):  # transformers'
+                model = model_class(model_class.config_class(**self.config()))
+            else:
+                model = model_class.from_config(self.config())
+        weights = {name: tensor.to(dtype) for name, tensor in self.weights()}
+        missing, _ = model.load_state_dict(weights, strict=False, assign=True)
+        return self._frozen(model, missing)
+
+    def _frozen(self, model: Any, missing: list[str]) -> Any:
+        if missing:
+            place = f" in {self.folder}/" if self.folder else ""
+            raise self.repository.error(f"lacks the tensor {missing[0]}{place}: download it again")
+        return model.eval().requires_grad_(False)
+
+
+class SavedPart(Part):
+    """A folder that `save_pretrained` wrote. Only its JSON and safetensors are read."""
+
+    def config(self) -> dict[str, Any]:
+        return self.repository.json(self.folder, "config.json")
+
+    def files(self) -> list[Path]:
+        self.repository.files(self.folder, "*.json")
+        stem = "model" if "model_type" in self.config() else "diffusion_pytorch_model"
+        return self.repository.shards(self.folder, stem)
+
+    def load(self, model_class: Any, dtype: torch.dtype) -> Any:
+        key = "dtype" if hasattr(model_class, "config_class") else "torch_dtype"
+        with _quiet_transformers():
+            model, report = model_class.from_pretrained(
+                self.files()[0].parent,
+                use_safetensors=True,
+                output_loading_info=True,
+                **{key: dtype},
+            )
+        return self._frozen(model, sorted(report["missing_keys"]))
+
+
+def _digest_once(path: Path) -> str:
+    """Remembered in the cache, since a text encoder is many gigabytes."""
+    status = path.stat()
+    memo = cache_dir("digests") / digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
+    if not memo.exists():
+        with path.open("rb") as file:
+            write_text(memo, digest_of_file(file))
+    return memo.read_text()
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """No progress bar, and no table about the projection that CLIP's files have and we skip."""
+    from transformers.utils import logging
+
+    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if shown:
+            logging.enable_progress_bar()

@@ -1,0 +1,81 @@
+"""The files of a pretrained model, on disk or on the Hugging Face Hub."""
+
+import functools
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from videodit.core.errors import UserError
+from videodit.core.tensor_files import is_whole
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Repository:
+    """Only the files that are asked for are downloaded."""
+
+    def __init__(self, key: str, location: str, revision: str | None = None) -> None:
+        """`key` is the setting that named it."""
+        self.key, self.location, self._revision = key, location, revision
+        self.is_local = Path(location).exists()
+        is_file_name = location.endswith((".safetensors", ".pth", ".gguf"))
+        if not self.is_local and (is_file_name or not _HUB_ID.fullmatch(location)):
+            raise self.error("does not exist: give a path, or a Hub id like owner/name")
+        if self.is_local and revision is not None:
+            raise self.error("is on disk, where there are no revisions: remove model.revision")
+
+    @property
+    def is_file(self) -> bool:
+        return Path(self.location).is_file()
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.key}={self.location} {problem}")
+
+    def files(self, folder: str, pattern: str) -> list[Path]:
+        """Those that match, in order."""
+        path = str(PurePosixPath(folder, pattern))
+        # A config is small, and one request for all of them is quicker than one for each.
+        root = self._root("*.json" if pattern.endswith(".json") else path)
+        return sorted(root.glob(path))
+
+    def json(self, folder: str, name: str) -> dict[str, Any]:
+        path = PurePosixPath(folder, name)
+        if not (found := self.files(folder, name)):
+            raise self.error(f"has no {path}: download the whole model")
+        try:
+            return json.loads(found[0].read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise self.error(f"has a damaged {path} ({error}): download it again") from None
+
+    def shards(self, folder: str, stem: str) -> list[Path]:
+        """`STEM.safetensors`, or the files that its index lists."""
+        names = [f"{stem}.safetensors"]
+        if self.files(folder, index := f"{stem}.safetensors.index.json"):
+            names = sorted(set(self.json(folder, index)["weight_map"].values()))
+        found = {file.name: file for file in self.files(folder, f"{stem}*.safetensors")}
+        for name in names:
+            if name not in found or not is_whole(found[name]):
+                path = PurePosixPath(folder, name)
+                raise self.error(f"lacks {path}, or part of it: download it again")
+        return [found[name] for name in names]
+
+    def _root(self, pattern: str) -> Path:
+        if self.is_local:
+            return Path(self.location)
+        try:
+            return _download(self.location, self._revision, pattern)
+        except Exception as error:  # the Hub's errors and its HTTP client's share no base class
+            reason = str(error).strip().partition("\n")[0]
+            raise self.error(
+                f"is not a folder here, and the Hub did not serve it ({reason}): "
+                f"check the name, {'model.revision, ' * bool(self._revision)}the network and "
+                "`hf auth login`"
+            ) from None
+
+
+@functools.cache
+def _download(repository: str, revision: str | None, pattern: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=[pattern]))

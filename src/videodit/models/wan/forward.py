@@ -1,0 +1,37 @@
+"""Calling a Wan transformer with a task's conditions, and what that costs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Conditions
+
+
+def velocity(model: Any, noisy: Tensor, sigma: Tensor, conditions: Conditions) -> Tensor:
+    frames, options = noisy.shape[2], {}
+    if "frames" in conditions:
+        noisy = torch.cat([noisy, conditions["frames"]], dim=1)
+    if "prefix" in conditions:
+        noisy = torch.cat([conditions["prefix"], noisy], dim=2)
+        _, height, width = model.config.patch_size
+        per_frame = noisy.shape[3] // height * (noisy.shape[4] // width)
+        is_noisy = torch.arange(noisy.shape[2], device=sigma.device) >= noisy.shape[2] - frames
+        sigma = sigma[:, None] * is_noisy.repeat_interleave(per_frame)
+    if "images" in conditions:
+        options["encoder_hidden_states_image"] = conditions["images"].flatten(0, 1)
+    if "control" in conditions:
+        options["control_hidden_states"] = conditions["control"]
+    # The timestep stays fp32: bf16 would turn 999 into 1000.
+    (found,) = model(noisy, 1000 * sigma, conditions["text"], return_dict=False, **options)
+    return found[:, :, -frames:]
+
+
+def block_flops(config: dict[str, Any], tokens: int, context: int) -> int:
+    """`context` counts the rows that cross-attention sees: those of the text and of the images."""
+    width = config["num_attention_heads"] * config["attention_head_dim"]
+    linears = (6 * tokens + 2 * context) * width**2 + 2 * tokens * width * config["ffn_dim"]
+    attention = 2 * tokens * (tokens + context) * width
+    branch = len(config.get("vace_layers", ()))
+    projections = (branch + bool(branch)) * tokens * width**2
+    return 2 * ((config["num_layers"] + branch) * (linears + attention) + projections)

@@ -1,0 +1,187 @@
+"""Where each part of a pretrained Wan comes from: the pipeline, in either layout, or a swap."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from videodit.core.errors import UserError
+from videodit.models.parts import Part, SavedPart
+from videodit.models.repository import Repository
+from videodit.models.wan import original, released
+
+HIGH, LOW = "transformer", "transformer_2"
+EXPERT_LABELS = {HIGH: "high_noise", LOW: "low_noise"}
+_CONVERTED: dict[str, type[Part]] = {
+    HIGH: original.Transformer,
+    LOW: original.Transformer,
+    "vae": original.VAE,
+    "text_encoder": original.TextEncoder,
+    "image_encoder": original.ImageEncoder,
+}
+PARTS = tuple(_CONVERTED)
+
+
+class Pipeline:
+    def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
+        """`swaps` give a file or a folder to take in place of a part."""
+        self._repository = Repository("model.pretrained", location, revision)
+        self._swaps = {name: Repository(f"model.{name}", path) for name, path in swaps.items()}
+        if self._repository.is_file:
+            raise self._repository.error(
+                "is one file, and the encoders are needed too: give it as model.transformer, "
+                "beside model.variant or a whole pipeline in model.pretrained"
+            )
+        as_released = not self._repository.is_local and revision is None
+        self._release = released.release_of(location) if as_released else None
+
+    def part(self, name: str) -> Part:
+        if name in self._swaps:
+            return _swapped(self._swaps[name], name)
+        if self._index is not None:
+            return SavedPart(self._repository, name)
+        is_expert = name in EXPERT_LABELS and self.boundary() is not None
+        return _CONVERTED[name](
+            self._repository, f"{EXPERT_LABELS[name]}_model" if is_expert else ""
+        )
+
+    def config(self, name: str) -> dict[str, Any]:
+        """Of an expert or the VAE."""
+        if self._release and name not in self._swaps:
+            return self._release.vae if name == "vae" else self._release.transformer
+        part = self.part(name)
+        if name == "vae":
+            return _of_kind(part, "z_dim", "Wan VAE")
+        config = released.DEFAULTS | part.config()
+        if name in self._swaps and part.repository.is_file:
+            config |= self._heads_for(config)
+        if (kind := config["_class_name"]) not in (released.PLAIN, released.VACE):
+            raise part.repository.error(f"holds a {kind}: use one of Wan's models")
+        return config | {"out_channels": config["out_channels"] or config["in_channels"]}
+
+    def check_parts_fit(self, experts: list[str]) -> None:
+        first, *others = (self.config(expert) for expert in experts)
+        keys = ("_class_name", "in_channels", "out_channels", "image_dim", "text_dim")
+        sizes = {key: (first.get(key), other.get(key)) for other in others for key in keys}
+        sizes["latent channels"] = first["out_channels"], self.config("vae")["z_dim"]
+        if "text_encoder" in self._swaps:
+            text = _of_kind(self.part("text_encoder"), "d_model", "UMT5 encoder")
+            sizes["text width"] = first["text_dim"], text["d_model"]
+        if "image_encoder" in self._swaps:
+            image = _of_kind(self.part("image_encoder"), "image_size", "CLIP vision model")
+            sizes["image width"] = first.get("image_dim"), image["hidden_size"]
+        for what, (one, other) in sizes.items():
+            if one != other:
+                raise UserError(
+                    f"the model's parts differ in {what} ({one} and {other}): take them all from "
+                    "one variant"
+                )
+        for expert, other in [(HIGH, LOW), (LOW, HIGH)] if others else ():
+            name = Path(self._swaps[expert].location).name if expert in self._swaps else ""
+            if EXPERT_LABELS[other] in name.lower() and EXPERT_LABELS[expert] not in name.lower():
+                raise self._swaps[expert].error(f"is the other expert: give it as model.{other}")
+
+    def check_config(self, name: str) -> None:
+        """Before its weights are read, since until then a released model's is taken on trust."""
+        if self._release and name not in self._swaps:
+            stored = self.part(name).config()
+            for key, value in self.config(name).items():
+                if stored.get(key, value) != value:
+                    raise self._repository.error(
+                        f"now has {key}={stored[key]} in {name}, where it was released with "
+                        f"{value}: add model.revision=main to use the Hub's settings"
+                    )
+
+    def boundary(self) -> float | None:
+        """The lowest sigma that the high-noise expert serves, if there are two."""
+        if self._release:
+            return self._release.boundary
+        if self._index is not None:
+            return self._index.get("boundary_ratio")
+        if not self._repository.files(folder := "high_noise_model", "*.json"):
+            return None
+        config = original.Transformer(self._repository, folder).config()
+        takes_frames = config["in_channels"] > config["out_channels"]
+        return released.I2V_BOUNDARY if takes_frames else released.T2V_BOUNDARY
+
+    def expands_timesteps(self) -> bool:
+        """Whether it was trained with a clean first frame among its tokens, as TI2V-5B was."""
+        if not self._release and self._index is not None:
+            return bool(self._index.get("expand_timesteps"))
+        return self.config(HIGH)["out_channels"] == released.VAE_22["z_dim"]
+
+    def vocabulary(self) -> Path:
+        """Checked here, because without this file a tokenizer loads, and knows no words."""
+        folder = "google/umt5-xxl" if self._index is None else "tokenizer"
+        for pattern in ("tokenizer.json", "*.model"):
+            if found := self._repository.files(folder, pattern):
+                return found[0]
+        raise self._repository.error(f"has no {folder}/tokenizer.json: download it again")
+
+    def image_processor(self) -> dict[str, Any] | None:
+        """Its settings, which only diffusers' layout stores."""
+        place = ("image_processor", "preprocessor_config.json")
+        return self._repository.json(*place) if self._repository.files(*place) else None
+
+    def digest(self, name: str) -> str | None:
+        """Of an encoder's weights and config, and of the vocabulary. None if it is absent."""
+        try:
+            return self.part(name).digest(*[self.vocabulary()] if name == "text_encoder" else [])
+        except UserError:
+            return None
+
+    def _heads_for(self, guessed: dict[str, Any]) -> dict[str, Any]:
+        """A lone file does not say how many it has, but the model that it replaces does."""
+        if self._release or self._index is None:
+            return {}
+        own = released.DEFAULTS | SavedPart(self._repository, HIGH).config()
+        heads, width = "num_attention_heads", "attention_head_dim"
+        same = own[heads] * own[width] == guessed[heads] * guessed[width]
+        return {heads: own[heads], width: own[width]} if same else {}
+
+    @cached_property
+    def _index(self) -> dict[str, Any] | None:
+        """None in the original layout."""
+        repository = self._repository
+        if repository.files("", "model_index.json"):
+            return repository.json("", "model_index.json")
+        if repository.files("", "config.json") or repository.files("high_noise_model", "*.json"):
+            if _is_saved(repository, ""):
+                raise repository.error(
+                    "is one model, and not a whole pipeline: give it as model.transformer, beside "
+                    "model.variant or a pipeline in model.pretrained"
+                )
+            return None
+        raise repository.error(
+            "has no model_index.json, as diffusers' layout does, and no config.json, as Wan's own "
+            "does: give the folder that holds the whole model"
+        )
+
+
+def _swapped(repository: Repository, name: str) -> Part:
+    """A file, a model's own folder, or a pipeline or export that has the part."""
+    if not repository.is_file:
+        for folder in (name, f"export/{name}", ""):
+            if _is_saved(repository, folder):
+                return SavedPart(repository, folder)
+        if repository.files("", "model_index.json") or repository.files("", "videodit.json"):
+            raise repository.error(f"has no {name}/ folder: name the folder of the model to use")
+        if name in EXPERT_LABELS and repository.files(
+            own := f"{EXPERT_LABELS[name]}_model", "*.json"
+        ):
+            return original.Transformer(repository, own)
+    return _CONVERTED[name](repository, "")
+
+
+def _of_kind(part: Part, key: str, kind: str) -> dict[str, Any]:
+    if key not in (config := part.config()):
+        raise part.repository.error(f"holds no {kind}: check the path")
+    return config
+
+
+def _is_saved(repository: Repository, folder: str) -> bool:
+    """Whether diffusers or transformers wrote it. Wan's own classes have other names."""
+    if not repository.files(folder, "config.json"):
+        return False
+    config = repository.json(folder, "config.json")
+    return "num_heads" not in config or "d_model" in config

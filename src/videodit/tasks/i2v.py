@@ -1,0 +1,72 @@
+"""Video from its first frame, or from its first and its last."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Clip, Conditions, Latents, Needs
+from videodit.core.errors import Unusable
+from videodit.models.encoders import Encoders
+from videodit.models.family import Inputs
+from videodit.tasks.task import Task, encode_target
+
+
+class ImageToVideo(Task):
+    label: ClassVar[str] = "i2v"
+    reads: ClassVar[Needs] = Needs(roles=("source",), motion=True)
+    given: ClassVar[tuple[int, ...]] = (0,)
+    """The frames that the model is given."""
+
+    @classmethod
+    def suits(cls, inputs: Inputs) -> bool:
+        return inputs.frames is not None and inputs.images <= 1
+
+    def encoding(self, inputs: Inputs) -> str:
+        images = " and images" * bool(inputs.images)
+        return f"{super().encoding(inputs)}, as {inputs.frames}{images}"
+
+    def condition(self, clip: Clip, encoders: Encoders) -> tuple[Latents, Conditions]:
+        pictures, video = self._pictures(clip), encode_target(clip, encoders)
+        if encoders.inputs.frames == "prefix":
+            first = encoders.codec.encode(encoders.on_device(pictures))
+            return {"video": video[:, :, 1:]}, {"prefix": first}
+        conditions = {"frames": self._channels(pictures, clip.shape.frames, encoders)}
+        if encoders.inputs.images:
+            conditions["images"] = torch.stack([encoders.image.encode(p) for p in pictures], dim=1)
+        return {"video": video}, conditions
+
+    def video(self, latents: Latents, conditions: Conditions) -> Tensor:
+        if "prefix" in conditions:
+            return torch.cat([conditions["prefix"], latents["video"]], dim=2)
+        return latents["video"]
+
+    def _pictures(self, clip: Clip) -> Tensor:
+        """[given, H, W, 3]: the sample's source images or, where it has none, its own frames."""
+        pictures = [source[0] for source in clip.all_of("source")][: len(self.given)]
+        if missing := self.given[len(pictures) :]:
+            if clip.pixels is None:
+                raise Unusable(f"task={self.label} needs a video, or an image for each given frame")
+            pictures += [clip.pixels[frame] for frame in missing]
+        return torch.stack(pictures)
+
+    def _channels(self, pictures: Tensor, frames: int, encoders: Encoders) -> Tensor:
+        """A pass of its own through the codec: the latents of grey frames are not zeros."""
+        shown = encoders.on_device(pictures)
+        video, flags = shown.new_zeros(1, 3, frames, *shown.shape[3:]), shown.new_zeros(frames)
+        video[:, :, self.given], flags[list(self.given)] = shown, 1
+        latents, each = encoders.codec.encode(video), encoders.format.frames_per_latent
+        # The first frame has a latent frame to itself, and so fills all of that one's flags.
+        flags = torch.cat([flags[:1].repeat(each - 1), flags]).view(-1, each).T
+        return torch.cat(
+            [flags[None, :, :, None, None].expand(1, -1, *latents.shape[2:]), latents], 1
+        )
+
+
+class FirstLastFrameToVideo(ImageToVideo):
+    label: ClassVar[str] = "flf2v"
+    given: ClassVar[tuple[int, ...]] = (0, -1)
+
+    @classmethod
+    def suits(cls, inputs: Inputs) -> bool:
+        return inputs.frames == "channels" and inputs.images != 1

@@ -1,0 +1,64 @@
+"""A target picture from a source picture, which stands clean before it among the tokens."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor
+
+from videodit.core.batch import Clip, Conditions, Latents, Needs
+from videodit.core.seeding import Slot
+from videodit.models.encoders import Encoders
+from videodit.models.family import Codec, Inputs
+from videodit.tasks.task import Task, encode_target
+
+
+class Pairs(Task):
+    label: ClassVar[str] = "pairs"
+    reads: ClassVar[Needs] = Needs(roles=("source",), source=True)
+    guides_by_text: ClassVar[bool] = False
+    shows_source: ClassVar[bool] = True
+
+    source_dropout: float = Field(ge=0, lt=1)
+    flow_from: Literal["noise", "source"]
+    source_noise: PositiveFloat = 0.5
+
+    @model_validator(mode="after")
+    def _noise_has_an_effect(self) -> Self:
+        self.only_under("flow_from", ["source"], "source_noise")
+        return self
+
+    @classmethod
+    def suits(cls, inputs: Inputs) -> bool:
+        return inputs.is_plain
+
+    @property
+    def can_be_guided(self) -> bool:
+        return self.source_dropout > 0
+
+    def condition(self, clip: Clip, encoders: Encoders) -> tuple[Latents, Conditions]:
+        sources = [encoders.codec.encode(encoders.on_device(s)) for s in clip.all_of("source")]
+        return {"video": encode_target(clip, encoders)}, {"prefix": torch.cat(sources, dim=2)}
+
+    def start(self, noise: Latents, conditions: Conditions) -> Latents:
+        if self.flow_from == "noise":
+            return noise
+        return {"video": _first_source(noise, conditions) + self.source_noise * noise["video"]}
+
+    def with_dropout(self, conditions: Conditions, slots: Sequence[Slot]) -> Conditions:
+        prefix = conditions["prefix"]
+        kept = [slot.uniform("source dropout") >= self.source_dropout for slot in slots]
+        return conditions | {"prefix": prefix * prefix.new_tensor(kept).view(-1, 1, 1, 1, 1)}
+
+    def negative(self, conditions: Conditions) -> Conditions:
+        return {"prefix": torch.zeros_like(conditions["prefix"])}
+
+    def source(self, latents: Latents, conditions: Conditions, codec: Codec) -> Tensor:
+        return codec.decode(_first_source(latents, conditions))
+
+
+def _first_source(latents: Latents, conditions: Conditions) -> Tensor:
+    """A video as long as the target, or else a still."""
+    prefix = conditions["prefix"]
+    return prefix if prefix.shape == latents["video"].shape else prefix[:, :, :1]

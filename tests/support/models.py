@@ -1,0 +1,27 @@
+"""A denoiser and its samples, outside any run."""
+
+import torch
+
+import videodit
+from videodit.assembly import assemble
+from videodit.core.device import Compute
+from videodit.parallel.mesh import Mesh
+from videodit.runs.weights import InitialWeights, base_weights
+from videodit.training.datamodule import VideoData
+
+FP32 = Compute(torch.device("cpu"), torch.float32)
+
+
+def denoiser(*overrides):
+    config = videodit.compose(overrides)
+    initial = config.init_from and InitialWeights.find(config.init_from)
+    return assemble(
+        config.model, config.precision, config.strategy, FP32, Mesh(), recompute_blocks=False,
+        experts=dict.fromkeys(config.model.experts(), config.tuning),
+        weights=lambda expert: base_weights(config, initial, expert),
+    )  # fmt: skip
+
+
+def first_clips(count, *overrides):
+    """Each as it is read, and as it is encoded."""
+    return VideoData(videodit.compose(overrides), FP32, Mesh()).validation_clips(count)
