@@ -69,3 +69,11 @@ def one_process(shared, tmp_path_factory):
     from tests.support.runs import train
 
     return train(tmp_path_factory.mktemp("one-process"), base=shared).dir
+
+
+@pytest.fixture(scope="session")
+def tiny_ltx2(tmp_path_factory):
+    """From a version of LTX-2 to the folder of a tiny pipeline."""
+    from tests.support.ltx2 import save_tiny_ltx2
+
+    return functools.cache(lambda version: save_tiny_ltx2(tmp_path_factory.mktemp("ltx2"), version))

@@ -1,5 +1,5 @@
 # `???` marks a key whose default depends on the model: see the variants in
-# model/wan. Intervals count optimizer steps, and 0 turns one off.
+# model/wan and model/ltx2. Intervals count optimizer steps, and 0 turns one off.
 defaults:
   - _self_
   - model: wan
@@ -34,10 +34,12 @@ trainer:
 validation:
   every: ???  # also at step 0 and at the end
   clips: ???  # how many of data.val, or else of data.train, from the first on
-  steps: ???  # Euler steps
-  shift: ???
+  steps: ???  # Euler steps, or the sigma of each before the shift, such as [1,0.9,0.5]
+  shift: ???  # a number, or tokens, as in method.shift
+  last_sigma: ???  # stretch the sigmas so that the last step starts here; null leaves them
   guidance: ???  # 1 is off
   guidance_2: ???  # of the low-noise expert, where there are two; null is the same
+  audio_guidance: ???  # of the sound; likewise
   negative_prompt: ""
   seed: 0
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off

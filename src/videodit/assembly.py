@@ -22,7 +22,9 @@ def outline(
 ) -> tuple[nn.Module, Prepared]:
     """An expert on the meta device, with its layers swapped. Without `tuning` it is frozen."""
     model = family.build(expert)
-    anatomy = Anatomy(family.layer_sets, family.trunk(model), family.self_attention)
+    anatomy = Anatomy(
+        family.layer_sets, family.trunk(model), family.self_attention, family.idle_part()
+    )
     prepared = recipe.prepare(model, anatomy)
     if tuning is None:
         model.requires_grad_(False)

@@ -22,8 +22,9 @@ class Tuning:
     """An adapter then cannot learn alone, so the layers outside the blocks train with it."""
 
     def apply(self, family: Family, model: nn.Module) -> None:
-        parameters = dict(model.named_parameters())
-        free = set(_matching("task.trains", self.part or "", list(parameters)))
+        parameters, idle = dict(model.named_parameters()), family.idle_part()
+        in_use = [name for name in parameters if not (idle and re.search(idle, name))]
+        free = set(_matching("task.trains", self.part or "", in_use))
         if self.freeze is not None:
             free -= set(_matching("optim.freeze", self.freeze, list(parameters)))
         if not free:

@@ -82,3 +82,17 @@ def test_min_snr_is_the_clamped_ratio_on_the_error_of_the_data():
 def test_a_setting_without_an_effect_is_refused(overrides):
     with pytest.raises(UserError, match=overrides.split()[-1].split("=")[0].split(".")[1]):
         videodit.compose(overrides.split())
+
+
+@pytest.mark.parametrize("tokens", [242, 4290])
+def test_stretched_draws_follow_ltx2s_recipe(tokens):
+    mu, count = torch.tensor(0.95 + 1.1 * (tokens - 1024) / 3072), 400_000
+    low, high = (mu - 2.5758).sigmoid(), (mu + 3.0902).sigmoid()
+    sigma = ((mu + torch.randn(count)).sigmoid() - low) / (high - low)
+    sigma = sigma.where(sigma >= 0.001, 0.002 - sigma).clamp(0, 1)
+    expected = sigma.where(torch.rand(count) > 0.1, 0.001 + 0.999 * torch.rand(count))
+    method = FlowMatching(shift="tokens", timesteps="stretched").for_tokens(tokens)
+    quantiles = torch.tensor([0.0005, 0.005, *QUANTILES, 0.995, 0.9995])
+    found = torch.tensor([method.sigma(quantile) for quantile in quantiles.tolist()])
+    torch.testing.assert_close(found, expected.quantile(quantiles), atol=5e-3, rtol=0)
+    assert 0.5 < method.sigma(0.01, (0.5, 0.6)) < method.sigma(0.99, (0.5, 0.6)) < 0.6

@@ -115,7 +115,12 @@ def test_pairs_start_at_the_noised_source_and_hide_it_from_a_share_of_samples(da
     start = clip.conditions["prefix"] + 0.5 * noise["video"]
     torch.testing.assert_close(problem.latents["video"], start)
     torch.testing.assert_close(problem.target["video"], start - clip.latents["video"])
-    shown = task.with_dropout(batch.conditions, batch.slots)["prefix"].flatten(1).any(dim=1)
+    shown = (
+        task.varied(task.pose(batch, batch.noise(), torch.ones(len(batch.slots))), batch)
+        .conditions["prefix"]
+        .flatten(1)
+        .any(dim=1)
+    )
     assert shown.float().mean() == pytest.approx(0.9, abs=0.04)
 
 

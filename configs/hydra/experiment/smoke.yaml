@@ -1,6 +1,6 @@
 # @package _global_
 # A few small steps through every stage, to try an install, a dataset or a change to the code.
-data: {frames: 5, height: 64, width: 64}
+data: {frames: 9, height: 64, width: 64}
 trainer: {max_steps: 10}
 validation: {every: 5, steps: 2}
 checkpoint: {every: 5}

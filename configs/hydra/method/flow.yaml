@@ -1,7 +1,8 @@
 _target_: videodit.methods.FlowMatching
-shift: ???  # applied to each draw; above 1 favours high noise. Sampling has validation.shift
+# Applied to each draw: above 1 favours high noise, and `tokens` grows with the clip's tokens.
+shift: ???  # sampling has validation.shift
 
-timesteps: uniform  # or logit_normal or mode
+timesteps: ???  # uniform, logit_normal, mode, or stretched, which is LTX-2's
 logit_mean: 0.0
 logit_std: 1.0
 mode_scale: 1.29  # above 0 favours the middle, and below 0 the ends

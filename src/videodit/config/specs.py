@@ -1,5 +1,6 @@
 """The config's sections. The YAML files in `configs/hydra` explain each key and its default."""
 
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +11,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     ValidationInfo,
@@ -23,6 +23,7 @@ from videodit.config.data import DataSpec
 from videodit.config.optim import Beta, OptimSpec
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
+from videodit.core.flow import Shift
 from videodit.core.paths import location
 from videodit.core.spec import Spec
 from videodit.data.files import is_remote
@@ -64,13 +65,25 @@ class TrainerSpec(Spec):
     max_bad_steps: NonNegativeInt = 0
 
 
+def _count_or_sigmas(steps: Any) -> Any:
+    if isinstance(steps, list | tuple):
+        are_numbers = steps and all(type(sigma) in (int, float) for sigma in steps)
+        if not (are_numbers and steps[0] == 1 and all(a > b for a, b in pairwise([*steps, 0]))):
+            raise ValueError("should be sigmas that fall from 1 and stay above 0, such as [1,0.7]")
+    elif type(steps) is not int or steps < 1:
+        raise ValueError("should be a whole number greater than 0, or a list of sigmas")
+    return steps
+
+
 class ValidationSpec(Spec):
     every: NonNegativeInt
     clips: PositiveInt
-    steps: PositiveInt
-    shift: PositiveFloat
+    steps: Annotated[int | tuple[float, ...], BeforeValidator(_count_or_sigmas)]
+    shift: Shift
+    last_sigma: float | None = Field(default=None, gt=0, lt=1)
     guidance: NonNegativeFloat
     guidance_2: NonNegativeFloat | None = None
+    audio_guidance: NonNegativeFloat | None = None
     negative_prompt: str
     seed: int
     loss_clips: NonNegativeInt = 0
@@ -80,7 +93,7 @@ class ValidationSpec(Spec):
 
     @property
     def is_guided(self) -> bool:
-        return self.guidance != 1 or self.guidance_2 not in (None, 1)
+        return not {self.guidance, self.guidance_2, self.audio_guidance} <= {None, 1}
 
 
 class CheckpointSpec(Spec):
@@ -162,6 +175,13 @@ class Config(Spec):
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
 
+    def with_sound(self, present: bool) -> Self:
+        """Once it is known whether any training sample has sound."""
+        if (model := self.model.with_sound(present)) is self.model:
+            return self
+        validation = self.validation.model_copy(update={} if present else {"audio_guidance": None})
+        return self.model_copy(update={"model": model, "validation": validation})
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
@@ -204,6 +224,9 @@ class Config(Spec):
                 f"{self.model.origin()} was not built for task={self.task.label}: use "
                 f"task={' or '.join(tasks_for(inputs))}, or another model.variant"
             )
+        self.task.check(inputs)
+        if self.validation.audio_guidance is not None and not self.model.geometry().latents.sound:
+            raise ValueError("validation.audio_guidance is for a run with sound: remove it")
         self.method.check({expert: experts[expert] for expert in self.model.trained_experts()})
         if self.validation.guidance_2 is not None and len(experts) == 1:
             raise ValueError("validation.guidance_2 is for a model with two experts: remove it")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +12,17 @@ from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 
 Latents = dict[str, Tensor]
-"""Normalised latents by modality. Wan has only "video": [B, C, T, H, W]."""
+"""Normalised, by modality. "video": [B, C, T, H, W]; with sound, also "audio": [B, tokens, C]."""
 
 Conditions = dict[str, Tensor]
-"""What a denoiser sees beside the latents and sigma. Only `text` is always there.
+"""What a denoiser sees beside the latents and sigma. `text` and `fps` are always there.
 
-text: [B, tokens, width]
+text, audio_text: [B, tokens, width]
+fps: [B]
+sounding: [B], beside audio latents; false for a silent sample, whose latents stand for nothing
 prefix: [B, C, frames, H, W], clean latent frames that stand before the noisy ones, at sigma 0
+parallel: [B], there if the prefix is no earlier part of the clip, but shows the same moments
+given: [B, T], true for a latent frame that has been left clean
 frames: [B, 4 + C, T, H, W], which pixel frames are given, then the latents of a clip of only those
 images: [B, images, tokens, width], from the image encoder
 control: [B, 2C + 64, T, H, W], the latents of what is kept and of what guides, then the mask
@@ -36,6 +41,12 @@ class Needs:
     motion: bool = False
 
 
+class Sound(NamedTuple):
+    samples: Tensor
+    """[2, n]: left and right, fp32 in [-1, 1]."""
+    rate: int
+
+
 @dataclass(frozen=True)
 class Clip:
     """A decoded sample. `name` is that of the original file."""
@@ -47,6 +58,8 @@ class Clip:
     """[T, H, W, 3], uint8 RGB. None for a validation prompt that has no video."""
     extras: dict[str, Tensor] = field(default_factory=dict)
     """By role and number, such as `mask.0`, cut as `pixels` is. A still has one frame."""
+    sound: Sound | None = None
+    """None if it is silent, or the model makes no sound."""
 
     def all_of(self, role: str) -> list[Tensor]:
         """Its extras of that role, in order."""

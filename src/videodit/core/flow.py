@@ -1,6 +1,24 @@
 """Flow matching. sigma runs from 0 (data) to 1 (pure noise)."""
 
+import math
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 from torch import Tensor
+
+
+def _positive_or_tokens(shift: object) -> object:
+    if shift != "tokens" and not (type(shift) in (int, float) and shift > 0):  # type: ignore[operator]
+        raise ValueError("should be greater than 0, or `tokens` for a shift that grows with them")
+    return shift
+
+
+Shift = Annotated[float | Literal["tokens"], BeforeValidator(_positive_or_tokens)]
+
+
+def shift_for(shift: Shift, tokens: int) -> float:
+    """`tokens` is LTX-2's rule: the logarithm is 0.95 at 1,024 video tokens and 2.05 at 4,096."""
+    return math.exp(0.95 + 1.1 * (tokens - 1024) / 3072) if shift == "tokens" else shift
 
 
 def shift_sigma(u: float, shift: float) -> float:

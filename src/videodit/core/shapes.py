@@ -1,5 +1,6 @@
 """The size of a clip, and the sizes that a model accepts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +16,26 @@ class ClipShape:
     width: int
     fps: float
 
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.fps
+
     def __str__(self) -> str:
         return f"{self.frames}x{self.height}x{self.width} at {self.fps:g} fps"
+
+
+@dataclass(frozen=True)
+class SoundFormat:
+    """Of a model that makes sound. Its latents are [tokens, channels]."""
+
+    rate: int
+    """Samples a second that its codec takes."""
+    tokens_per_second: float
+    channels: int
+    text_width: int
+
+    def latent_shape(self, shape: ClipShape) -> tuple[int, int]:
+        return max(1, round(shape.seconds * self.tokens_per_second)), self.channels
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,7 @@ class LatentFormat:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     """Of each channel before it is normalised, where the codec has such a stage."""
+    sound: SoundFormat | None = None
 
     def latent_shape(self, shape: ClipShape) -> tuple[int, int, int, int]:
         frames, side = (shape.frames - 1) // self.frames_per_latent + 1, self.pixels_per_latent
@@ -72,7 +92,7 @@ class Geometry:
     latents: LatentFormat
     frames_per_token: int
     pixels_per_token: int
-    max_tokens_per_axis: int
+    max_tokens_per_axis: int | None = None
 
     def grid(self, shape: ClipShape) -> tuple[int, int, int]:
         """Tokens along time, height and width."""
@@ -81,6 +101,9 @@ class Geometry:
             shape.height // self.pixels_per_token,
             shape.width // self.pixels_per_token,
         )
+
+    def tokens(self, shape: ClipShape) -> int:
+        return math.prod(self.grid(shape))
 
     def check(self, shape: ClipShape, whose: str = "data.") -> None:
         """Refuse a size that the codec would crop silently, naming the nearest that fit."""
@@ -92,7 +115,7 @@ class Geometry:
         ]
         for key, size, stride, smallest, rule in axes:
             below = size - (size - smallest) % stride
-            largest = smallest + (self.max_tokens_per_axis - 1) * stride
+            largest = smallest + ((self.max_tokens_per_axis or math.inf) - 1) * stride
             if below != size:
                 nearest = " or ".join(str(n) for n in (below, below + stride) if n > 0)
                 raise UserError(

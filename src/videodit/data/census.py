@@ -84,6 +84,8 @@ class Census:
     """Those of the task's that some sample has."""
     uncaptioned: int = 0
     upscaled: int = 0
+    sounding: int = 0
+    """Counted only for a model that makes sound."""
     fingerprint: str = ""
     """Changes with the samples and their order, but not with where the files are."""
 
@@ -117,6 +119,7 @@ def _count(shards: Sequence[File], rules: Rules) -> Census:
             for role in entry.extras(rules.needs.roles):
                 _note(census.roles, role.partition(".")[0])
             census.uncaptioned += not entry.caption_digest
+            census.sounding += bool(rules.latents.sound) and entry.may_sound
             if entry.info:
                 census.upscaled += (
                     entry.info.height < shape.height or entry.info.width < shape.width

@@ -58,13 +58,14 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
     return replace(datasets[0], items=items)
 
 
-def demo_video(shape: ClipShape) -> Path:
+def demo_video(shape: ClipShape, with_sound: bool = False) -> Path:
     """The demo's clip at this size, as an mp4 with its caption beside it."""
-    size = f"{shape.frames}x{shape.height}x{shape.width}-{shape.fps:g}fps"
+    size = f"{shape.frames}x{shape.height}x{shape.width}-{shape.fps:g}fps" + "-sound" * with_sound
     video = cache_dir("demo") / f"v{demo.REVISION}-{size}" / "balloon.mp4"
     if not video.exists():
         write_text(video.with_suffix(".txt"), demo.CAPTION)
-        write_mp4(video, demo.draw_demo(shape), shape.fps)
+        sound = demo.play_demo(shape.seconds) if with_sound else None
+        write_mp4(video, demo.draw_demo(shape), shape.fps, sound=sound)
     return video
 
 

@@ -17,6 +17,7 @@ class SyntheticSource(Source):
     def __init__(self, count: int, shape: ClipShape, latents: LatentFormat) -> None:
         self.pattern, self._shape, self._latents = "synthetic", shape, latents
         self.census = Census({shape: [count]}, layouts=["random tensors"], kinds=["synthetic"])
+        self.census.sounding = count if latents.sound else 0
 
     def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
         name = f"synthetic-{number}"
@@ -27,6 +28,10 @@ class SyntheticSource(Source):
 
     def _draw(self, name: str, view: View, extras: Collection[str] = ()) -> EncodedClip:
         random, latents = generator(name), self._latents
-        video = torch.randn(1, *latents.latent_shape(self._shape), generator=random)
-        text = torch.randn(1, latents.text_tokens, latents.text_width, generator=random)
-        return EncodedClip(name, "", self._shape, {"video": video}, {"text": text})
+        draw = partial(torch.randn, 1, generator=random)
+        modalities = {"video": draw(*latents.latent_shape(self._shape))}
+        text = {"text": draw(latents.text_tokens, latents.text_width)}
+        if latents.sound:
+            modalities["audio"] = draw(*latents.sound.latent_shape(self._shape))
+            text["audio_text"] = draw(latents.text_tokens, latents.sound.text_width)
+        return EncodedClip(name, "", self._shape, modalities, text)

@@ -16,6 +16,7 @@ def describe_source(source: Source, share: float | None = None) -> Iterator[str]
         yield f"{sum(counts):,} of {shape}"
     notes = {
         "skipped": sum(census.skips),
+        "with sound": census.sounding,
         "upscaled": census.upscaled,
         "with no caption": census.uncaptioned,
     }

@@ -33,6 +33,7 @@ from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
 from videodit.data.source import ShardSource, Source
 from videodit.inputs.sources import (
     PLAIN,
+    fitted_to,
     framing,
     has_kind,
     layout_options,
@@ -78,7 +79,8 @@ def encode(config: Config, out: Path, compute: Compute, rank: int = 0, world: in
     sources = open_sources(config, "train")
     if has_kind(sources, "synthetic", *LATENT_KINDS):
         raise UserError("data.train holds latents already: train on it as it is")
-    config.model.check_files(encoders=("codec", "text", "image"))
+    config = fitted_to(config, sources)
+    config.model.check_files(encoders=("codec", "text", "image", "sound"))
     folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
     for folder in folders:
         theirs = folder.is_file() or any(not p.name.startswith(".") for p in folder.glob("*"))
@@ -149,12 +151,17 @@ class _Folder:
         view, jobs = self._config.data.views.fixed, []
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
             more = [*self._for_task, *self._extra_digests(shard, entry)]
+            if self._has_sound(entry):
+                more.append(self._encoding["sound"])
             keys = {
                 "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
                 "text": digest_of(entry.caption_digest, self._encoding["text"]),
             }
             jobs.append(_Job(number, shape, entry, keys))
         return jobs
+
+    def _has_sound(self, entry: Entry) -> bool:
+        return "sound" in self._encoding and entry.may_sound
 
     def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
         if not (extras := entry.extras(self._roles)):
@@ -226,6 +233,7 @@ class _Folder:
                         "shape": astuple(job.shape),
                         "encoding": self._encoding,
                         "keys": job.keys,
+                        "sound": self._has_sound(job.entry),
                     }
                     record = {"fps": job.shape.fps, "encoded": details}
                     writer.describe(

@@ -29,6 +29,7 @@ class SampleEncoder:
         embeds_nothing = config.data.caption_dropout and not self._stored_prompt("")
         needed = {
             "codec": decodes or config.validation.every,
+            "sound": decodes or config.validation.every,
             "text": decodes or embeds_nothing,
             "image": decodes,
         }
@@ -39,13 +40,15 @@ class SampleEncoder:
         """Without a slot, whatever the task draws is the same each time for a sample."""
         slot = slot or Slot(derive_seed(clip.name), 0, 0)
         if isinstance(clip, EncodedClip):
-            is_bare = not self._is_plain and clip.conditions.keys() == {"text"}
+            is_bare = not self._is_plain and clip.conditions.keys() <= {"text", "audio_text"}
             return self.encoders.ready(self._completed(clip, slot) if is_bare else clip)
         if self._overflows and self._overflows(clip.caption):
             self.truncated.add(clip.name)
         latents, conditions = self._config.task.encode(clip, self.encoders, slot)
         conditions |= self.encoders.text.encode(clip.caption)
-        return EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
+        return self.encoders.ready(
+            EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
+        )
 
     def with_caption_dropout(self, clip: EncodedClip, slot: Slot) -> EncodedClip:
         if slot.uniform("caption dropout") >= self._config.data.caption_dropout:
@@ -78,7 +81,8 @@ class SampleEncoder:
         encoders = Encoders(self._config.model, self.encoders.compute)
         vars(encoders).update(dict.fromkeys(("codec", "image"), _Noise(encoders, synthetic.name)))
         latents, conditions = task.encode(clip, encoders, slot)
-        return replace(synthetic, latents=latents, conditions=conditions | synthetic.conditions)
+        conditions |= synthetic.conditions
+        return replace(synthetic, latents=synthetic.latents | latents, conditions=conditions)
 
 
 class _Noise:

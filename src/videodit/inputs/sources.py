@@ -1,6 +1,7 @@
 """From the `data` section to checked sources and their stream. No weights are loaded."""
 
 from dataclasses import astuple
+from functools import partial
 from typing import Literal
 
 from videodit.config.specs import Config
@@ -32,7 +33,7 @@ def open_sources(config: Config, split: Split) -> list[Source]:
     if split == "train" and data.synthetic:
         return [SyntheticSource(data.synthetic, data.shape, latents)]
     needs = config.task.needs
-    demo = demo_pairs if needs.source else demo_video
+    demo = demo_pairs if needs.source else partial(demo_video, with_sound=bool(latents.sound))
     patterns = data.val or [] if split == "val" else data.train or [str(demo(data.shape))]
     rules = Rules(data.all_buckets, latents, data.allow_empty_captions, split == "val", needs)
     reader = Reader(latents, data.latents_normalized)
@@ -50,6 +51,11 @@ def open_sources(config: Config, split: Split) -> list[Source]:
     except UserError as error:
         raise UserError(f"data.{split}: {error}") from None
     return sources
+
+
+def fitted_to(config: Config, sources: list[Source]) -> Config:
+    """With whatever the model left for its training data to decide."""
+    return config.with_sound(any(source.census.sounding for source in sources))
 
 
 def open_stream(config: Config, sources: list[Source]) -> Stream:
@@ -162,8 +168,8 @@ def _check_encoding(config: Config, source: ShardSource) -> None:
                 f"{source.pattern} was encoded for {task}, and the config asks for "
                 f"{task_encoding(config)}: change the config, or {again}"
             )
-        for part in ours:
-            label = "VAE" if part == "codec" else f"{part} encoder"
+        for part in (part for part in ours if part in made):
+            label = {"codec": "VAE", "sound": "audio VAE"}.get(part, f"{part} encoder")
             if ours[part] is None:
                 warn(f"the {label}'s weights are absent, so {source.pattern} is taken on trust")
             elif ours[part] != made[part]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from videodit.core.batch import Sound
 from videodit.core.console import with_progress
 from videodit.core.seeding import uniform
 from videodit.core.shapes import ClipShape
@@ -36,6 +37,15 @@ def draw_demo(shape: ClipShape) -> Tensor:
     numbers = with_progress(range(shape.frames), shape.frames, "Drawing the demo's clip")
     frames = (_frame(x, y, n / shape.fps, pixel) for n in numbers)
     return torch.from_numpy(np.stack([(f.clip(0, 1) * 255).round().astype("u1") for f in frames]))
+
+
+def play_demo(seconds: float, rate: int = 48_000) -> Sound:
+    """A chime that climbs a major chord, with four notes a second."""
+    time = torch.arange(round(seconds * rate), dtype=torch.float64) / rate
+    pitch, age = torch.tensor([440.0, 550, 660, 880])[(time * 4).long() % 4], time % 0.25
+    note = sum(torch.sin(2 * torch.pi * n * pitch * age) / n**2 for n in (1, 2, 3))
+    loudness = 0.3 * (age * 200).clamp(max=1) * ((0.25 - age) * 50).clamp(max=1) * (-6 * age).exp()
+    return Sound((note * loudness).float().expand(2, -1), rate)
 
 
 def sketch(picture: Tensor) -> Tensor:

@@ -24,6 +24,13 @@ class MediaInfo:
     frames: int
     seconds: float | None
     """None for frames without a clock, which are taken one by one at any frame rate."""
+    sound: bool | None = None
+    """Whether a video has a sound track. None for pictures, and in an index that does not say."""
+
+    @property
+    def may_sound(self) -> bool:
+        unknown = self.sound is None and self.frames > 1 and self.seconds is not None
+        return bool(self.sound) or unknown
 
     def frames_at(self, fps: float) -> int:
         if self.frames == 1 or self.seconds is None:

@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from videodit.core.batch import Sound
 from videodit.core.errors import Unusable
 from videodit.core.shapes import ClipShape
 from videodit.media import images
 from videodit.media.frames import MediaInfo, View, resample
+from videodit.media.sound import read_sound
 from videodit.media.video import probe_video, video_frames
 
 VIDEO_EXTENSIONS = (
@@ -51,6 +53,16 @@ def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int 
         pictures = resample(frames, first, shape.fps)
     with closing(cast(Any, frames)):
         return stack(pictures, shape, view)
+
+
+def read_clip_sound(
+    file: BinaryIO, shape: ClipShape, view: View, first: int, rate: int
+) -> Sound | None:
+    """What is heard during the frames that `read_clip` gives. None if that is nothing."""
+    if images.is_frame_folder(head := _head(file)) or images.is_image(head):
+        return None
+    samples = read_sound(file, first / shape.fps, shape.seconds, rate)
+    return Sound(samples.flip(0) if view.flip else samples, rate) if samples.any() else None
 
 
 def stack(pictures: Iterator[np.ndarray], shape: ClipShape, view: View) -> Tensor:

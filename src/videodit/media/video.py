@@ -27,7 +27,7 @@ _THREADS = min(4, os.cpu_count() or 1)  # few, since several data workers decode
 
 def probe_video(file: BinaryIO) -> MediaInfo:
     """Decodes one frame, and counts packets because headers are often wrong."""
-    with _open(file) as (container, stream):
+    with open_video(file) as (container, stream):
         first, count, earliest, latest = None, 0, np.inf, -np.inf
         for packet in container.demux(stream):
             if packet.is_corrupt:
@@ -42,14 +42,22 @@ def probe_video(file: BinaryIO) -> MediaInfo:
         if first.color_trc in _HDR_TRANSFERS:
             raise Unusable("it is HDR, which would look washed out: tone-map it to SDR first")
         height, width = _displayed_size(first, _pixel_aspect(stream))
-    return MediaInfo(round(width), round(height), count, latest - earliest)
+        has_sound = bool(container.streams.audio)
+    return MediaInfo(round(width), round(height), count, latest - earliest, has_sound)
+
+
+def first_moment(file: BinaryIO) -> float:
+    """When the first frame appears, in seconds by the file's own clock."""
+    with open_video(file) as (container, stream):
+        first = next(container.decode(stream), None)
+        return 0.0 if first is None else _span(first, 0, stream)[0]
 
 
 def video_frames(
     file: BinaryIO, height: int, width: int, view: View, from_second: float
 ) -> Iterator[Frame]:
     """With the first frame at time 0. Frames well before `from_second` are not decoded."""
-    with _open(file) as (container, stream):
+    with open_video(file) as (container, stream):
         stream.thread_type, stream.thread_count = "AUTO", _THREADS
         decoded: Iterator[av.VideoFrame] = container.decode(stream)
         if (first := next(decoded, None)) is None:
@@ -64,7 +72,8 @@ def video_frames(
 
 
 @contextmanager
-def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def open_video(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    file.seek(0)
     limit = {"max_pixels": str(MAX_PIXELS)}
     try:
         with av.open(

@@ -5,17 +5,21 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 from torch import Tensor
 
+from videodit.core.batch import Sound
 from videodit.core.storage import atomic
 
 _BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer function
 
 
-def write_mp4(path: Path, pixels: Tensor, fps: float, crf: int = 12) -> None:
-    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, tagged BT.709."""
+def write_mp4(
+    path: Path, pixels: Tensor, fps: float, crf: int = 12, sound: Sound | None = None
+) -> None:
+    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, tagged BT.709, and AAC."""
     with atomic(path) as scratch, av.open(scratch, "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": str(crf)})
@@ -25,6 +29,8 @@ def write_mp4(path: Path, pixels: Tensor, fps: float, crf: int = 12) -> None:
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709
         codec.color_range = ColorRange.MPEG
         codec.thread_count = 1  # x264's bytes depend on the number of threads
+        if sound is not None:
+            _add_sound(container, sound)
         for picture in pixels.cpu().contiguous().numpy():
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(
                 format="yuv420p",
@@ -34,6 +40,14 @@ def write_mp4(path: Path, pixels: Tensor, fps: float, crf: int = 12) -> None:
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+
+
+def _add_sound(container: OutputContainer, sound: Sound) -> None:
+    stream = container.add_stream("aac", rate=sound.rate, layout="stereo")
+    samples = sound.samples.float().clamp(-1, 1).cpu().contiguous().numpy()
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+    frame.sample_rate, frame.pts, frame.time_base = sound.rate, 0, Fraction(1, sound.rate)
+    container.mux([*stream.encode(frame), *stream.encode()])
 
 
 def encode_gif(pixels: Tensor, fps: float) -> bytes:

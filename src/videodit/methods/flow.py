@@ -30,7 +30,7 @@ class FlowMatching(Method, Timesteps):
 
     def check(self, windows: Mapping[str, SigmaWindow]) -> None:
         for expert, (low, high) in windows.items():
-            if not self.share((low, high)):
+            if not self.for_tokens(1024).share((low, high)):
                 raise ValueError(
                     f"method.window={list(self.window)} leaves nothing of {low:g} to {high:g}, "
                     f"where {expert} trains: widen it, or change model.train_experts"
@@ -40,14 +40,16 @@ class FlowMatching(Method, Timesteps):
         self, role: str, denoisers: Mapping[str, Denoiser], task: Task, batch: Batch
     ) -> Tensor:
         denoiser, slots = denoisers[role], batch.slots
-        expert = self._expert(denoiser, slots[0])
+        draws = self.for_tokens(denoiser.geometry.tokens(batch.shape))
+        expert = draws._expert(denoiser, slots[0])
         window, device = denoiser.windows[expert], denoiser.compute.device
-        sigmas = [self.sigma(slot.uniform("sigma"), window) for slot in slots]
+        sigmas = [draws.sigma(slot.uniform("sigma"), window) for slot in slots]
         problem = task.pose(batch, batch.noise(), torch.tensor(sigmas).to(device))
-        conditions = task.with_dropout(problem.conditions, slots)
-        errors = problem.squared_error(denoiser(expert, problem.latents, problem.sigma, conditions))
+        problem = task.varied(problem, batch)
+        found = denoiser(expert, problem.latents, problem.sigma, problem.conditions)
+        errors = problem.squared_error(found)
         if self.weighting != "none":
-            errors = errors * torch.tensor([self.weight(s, window) for s in sigmas]).to(device)
+            errors = errors * torch.tensor([draws.weight(s, window) for s in sigmas]).to(device)
         return errors.mean()
 
     def weight(self, sigma: float, window: SigmaWindow) -> float:

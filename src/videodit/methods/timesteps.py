@@ -1,14 +1,14 @@
 """How often training meets each sigma. Every draw is one uniform number through a quantile."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from statistics import NormalDist
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
-from videodit.core.flow import shift_sigma, unshift_sigma
+from videodit.core.flow import Shift, shift_for, shift_sigma, unshift_sigma
 from videodit.core.spec import Spec
 from videodit.models.family import SigmaWindow
 
@@ -22,6 +22,8 @@ def _in_order(window: SigmaWindow) -> SigmaWindow:
 Window = Annotated[SigmaWindow, AfterValidator(_in_order)]
 EVERYTHING = (0.0, 1.0)
 _TINY = 1e-12
+_LEAST = 1e-3
+"""The lowest sigma that `stretched` draws."""
 
 
 class _Stretch(NamedTuple):
@@ -34,8 +36,8 @@ class _Stretch(NamedTuple):
 class Timesteps(Spec):
     """`u` is drawn and shifted. The window and the bias then apply to the shifted sigma."""
 
-    shift: PositiveFloat
-    timesteps: Literal["uniform", "logit_normal", "mode"] = "uniform"
+    shift: Shift
+    timesteps: Literal["uniform", "logit_normal", "stretched", "mode"] = "uniform"
     logit_mean: float = 0.0
     logit_std: PositiveFloat = 1.0
     mode_scale: float = Field(default=1.29, ge=-1, le=1.75)  # beyond these it folds back on itself
@@ -47,7 +49,7 @@ class Timesteps(Spec):
 
     @model_validator(mode="after")
     def _options_have_an_effect(self) -> Self:
-        self.only_under("timesteps", ["logit_normal"], "logit_mean", "logit_std")
+        self.only_under("timesteps", ["logit_normal", "stretched"], "logit_mean", "logit_std")
         self.only_under("timesteps", ["mode"], "mode_scale")
         self.only_under("bias", ["earlier", "later", "range"], "bias_multiplier")
         self.only_under("bias", ["earlier", "later"], "bias_portion")
@@ -61,6 +63,10 @@ class Timesteps(Spec):
                 "window: change bias_range or bias_portion"
             )
         return self
+
+    def for_tokens(self, tokens: int) -> Self:
+        """With a number for its shift, which the methods below need."""
+        return self.model_copy(update={"shift": shift_for(self.shift, tokens)})
 
     def share(self, within: SigmaWindow) -> float:
         """Proportional to how often sigma falls there."""
@@ -76,14 +82,16 @@ class Timesteps(Spec):
                 break
             left -= stretch.mass
         quantile = chosen.low + (chosen.high - chosen.low) * min(1.0, left / chosen.mass)
-        return shift_sigma(self._unshifted(quantile), self.shift)
+        if self.timesteps == "stretched":
+            return _inverse(self._stretched_quantile, quantile)
+        return shift_sigma(self._unshifted(quantile), float(self.shift))
 
     def _stretches(self, within: SigmaWindow) -> Iterator[_Stretch]:
         lowest, highest = max(within[0], self.window[0]), min(within[1], self.window[1])
         biased = self._biased()
         ends = [lowest, *(end for end in biased if lowest < end < highest), highest]
         for start, stop in pairwise(ends):
-            low, high = (self._quantile(unshift_sigma(end, self.shift)) for end in (start, stop))
+            low, high = self._quantile(start), self._quantile(stop)
             is_biased = self.bias != "none" and biased[0] <= start < biased[1]
             if high > low:
                 yield _Stretch(low, high, (high - low) * (self.bias_multiplier if is_biased else 1))
@@ -100,11 +108,34 @@ class Timesteps(Spec):
             return quantile - self.mode_scale * (math.sin(math.pi * quantile / 2) ** 2 - quantile)
         return quantile
 
-    def _quantile(self, u: float) -> float:
-        if self.timesteps == "uniform" or not _TINY < u < 1 - _TINY:
-            return u
-        low, high = 0.0, 1.0
-        while high - low > _TINY:
-            middle = (low + high) / 2
-            low, high = (middle, high) if self._unshifted(middle) < u else (low, middle)
-        return high
+    def _quantile(self, sigma: float) -> float:
+        if self.timesteps == "stretched":
+            return self._stretched_quantile(sigma)
+        u = unshift_sigma(sigma, float(self.shift))
+        is_linear = self.timesteps == "uniform" or not _TINY < u < 1 - _TINY
+        return u if is_linear else _inverse(self._unshifted, u)
+
+    def _stretched_quantile(self, sigma: float) -> float:
+        """LTX-2's. Nine draws in ten are from the shifted logit-normal, stretched so that its
+        0.5th and 99.9th percentiles land on 0 and 1, and mirrored at `_LEAST`. One is uniform.
+        """
+        if not _LEAST < sigma < 1:
+            return float(sigma >= 1)
+        normal = NormalDist(self.logit_mean + math.log(float(self.shift)), self.logit_std)
+        low, high = ((1 + math.tanh(normal.inv_cdf(p) / 2)) / 2 for p in (0.005, 0.999))
+
+        def below(stretched: float) -> float:
+            s = min(max(low + stretched * (high - low), _TINY), 1 - _TINY)
+            return normal.cdf(math.log(s / (1 - s)))
+
+        mirrored = below(sigma) - below(2 * _LEAST - sigma)
+        return 0.9 * mirrored + 0.1 * (sigma - _LEAST) / (1 - _LEAST)
+
+
+def _inverse(rising: Callable[[float], float], value: float) -> float:
+    """Of a function from 0 to 1, by bisection."""
+    low, high = 0.0, 1.0
+    while high - low > _TINY:
+        middle = (low + high) / 2
+        low, high = (middle, high) if rising(middle) < value else (low, middle)
+    return high

@@ -18,7 +18,7 @@ class Denoiser(nn.Module):
     def __init__(self, family: Family, compute: Compute) -> None:
         super().__init__()
         self.family, self.compute = family, compute
-        self.windows = family.experts()
+        self.windows, self.geometry = family.experts(), family.geometry()
         self.prepared: dict[str, Prepared] = {}
         self.trained: dict[str, frozenset[str]] = {}
         """The experts that learn, each with the names of its parameters that do."""

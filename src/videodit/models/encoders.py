@@ -1,4 +1,4 @@
-"""A family's codec and text and image encoders. They are frozen, and no part of a checkpoint."""
+"""A family's codecs and text and image encoders. They are frozen, and no part of a checkpoint."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from videodit.core.batch import Conditions, EncodedClip, to_model_range
 from videodit.core.device import Compute
-from videodit.models.family import Codec, Family, ImageEncoder, TextEncoder
+from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
 
 class Encoders:
@@ -23,6 +23,10 @@ class Encoders:
         return self._family.load_codec(self.compute)
 
     @cached_property
+    def sound(self) -> SoundCodec:
+        return self._family.load_sound_codec(self.compute)
+
+    @cached_property
     def text(self) -> TextEncoder:
         return self._family.load_text_encoder(self.compute)
 
@@ -35,9 +39,19 @@ class Encoders:
         return to_model_range(pixels.to(self.compute.device))
 
     def ready(self, stored: EncodedClip) -> EncodedClip:
-        """A stored sample as the encoders would have given it: on the device, in fp32."""
-        latents = {name: x.to(self.compute.device).float() for name, x in stored.latents.items()}
-        return replace(stored, latents=latents, conditions=self.ready_conditions(stored.conditions))
+        """As the denoiser takes it: on the device, in fp32, and with just its modalities."""
+        video = stored.latents["video"].to(self.compute.device).float()
+        latents, conditions = {"video": video}, self.ready_conditions(stored.conditions)
+        conditions["fps"] = video.new_tensor([stored.shape.fps])
+        if sound := self.format.sound:  # so that silent and sounding samples can share a batch
+            silence = video.new_zeros(1, *sound.latent_shape(stored.shape))
+            latents["audio"] = stored.latents.get("audio", silence).to(video)
+            conditions["sounding"] = video.new_tensor(["audio" in stored.latents]).bool()
+            if "audio_text" not in conditions:  # another trainer's latents
+                conditions["audio_text"] = video.new_zeros(
+                    1, self.format.text_tokens, sound.text_width
+                )
+        return replace(stored, latents=latents, conditions=conditions)
 
     def ready_conditions(self, stored: Conditions) -> Conditions:
         """Text is stored without its padding, which the model attends to and so must get back."""

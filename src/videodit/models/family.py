@@ -1,13 +1,13 @@
-"""The Family seam: everything that differs between Wan and another video model."""
+"""The Family seam: everything that differs between one video model and another."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal, Protocol, Self
 
 from torch import Tensor, nn
 
-from videodit.core.batch import Conditions, Latents
+from videodit.core.batch import Conditions, Latents, Sound
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
@@ -27,6 +27,15 @@ class Codec(Protocol):
     def encode(self, video: Tensor) -> Tensor: ...
 
     def decode(self, latents: Tensor) -> Tensor: ...
+
+
+class SoundCodec(Protocol):
+    """For one clip. It may give more tokens than the clip lasts, and the caller cuts those."""
+
+    def encode(self, sound: Sound) -> Tensor:
+        """At its `SoundFormat`'s rate, to normalised fp32 latents [1, tokens, C]."""
+
+    def decode(self, latents: Tensor) -> Sound: ...
 
 
 class TextEncoder(Protocol):
@@ -81,12 +90,38 @@ class Family(Component):
     def check(self) -> None:
         """Refuse settings that do not fit the model's configs."""
 
+    def check_source(self, example: str, for_real: Sequence[str], sizes: Sequence[str]) -> None:
+        """For a family whose `nano` variants have no weights, and take these sizes from the config.
+
+        `example` is a real variant, and `for_real` are the keys that only those can use.
+        """
+        variant = f"model.variant={self.variant}"
+        if not self.variant.startswith("nano"):
+            if self.pretrained is None:
+                raise ValueError(f"{variant} needs model.pretrained: set it, or use {example}")
+            if keys := self.changed(*sizes):
+                raise ValueError(f"model.{keys[0]} comes from the pretrained model: remove it")
+        elif self.pretrained is not None:
+            raise ValueError(f"{variant} has no pretrained weights: set only one of the two")
+        elif keys := self.changed(*for_real):
+            raise ValueError(f"model.{keys[0]} needs model.pretrained or a real model.variant")
+        elif keys := [key for key in sizes if getattr(self, key) is None]:
+            raise ValueError(f"model.{keys[0]} must be given for nano")
+
     def origin(self) -> str:
         """The setting that decides which denoiser it is, for a message."""
         return self.pretrained or f"model.variant={self.variant}"
 
     def inputs(self) -> Inputs:
         return Inputs()
+
+    def with_sound(self, present: bool) -> Self:
+        """Once it is known whether any training sample has sound."""
+        return self
+
+    def idle_part(self) -> str | None:
+        """A regular expression for what has no effect in this run: it is frozen, and left dense."""
+        return None
 
     @abstractmethod
     def starts_random(self) -> bool:
@@ -142,13 +177,16 @@ class Family(Component):
     def load_image_encoder(self, compute: Compute) -> ImageEncoder:
         raise NotImplementedError
 
+    def load_sound_codec(self, compute: Compute) -> SoundCodec:
+        raise NotImplementedError
+
     @abstractmethod
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         """Refuse a part that will be needed and could not load, before anything else does."""
 
     @abstractmethod
     def encoder_ids(self) -> dict[str, str | None]:
-        """For `codec`, `text` and any `image`, a string that changes with it; None if absent."""
+        """For `codec`, `text` and any `image` or `sound`, a digest of it; None if it is absent."""
 
     @abstractmethod
     def caption_overflow(self) -> Callable[[str], bool]:

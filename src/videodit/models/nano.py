@@ -24,27 +24,30 @@ REVISION = "nano-1"
 
 
 class CosineCodec:
-    """Keeps, for each 4x8x8 patch, the frequency bands in which natural video has most energy.
+    """Keeps, for each patch, the frequency bands in which natural video has most energy.
 
-    Like Wan's VAE it is causal: the first frame is encoded alone, as a still. The spatial bands are
-    cut from a DCT of the whole frame, so what is lost shows as blur rather than as block edges.
+    Like a real VAE it is causal: the first frame is encoded alone, as a still. The spatial bands
+    are cut from a DCT of the whole frame, so what is lost shows as blur and not as block edges.
     """
 
-    def __init__(self) -> None:
-        self._still, self._moving = _strongest_bands(motion=0.0), _strongest_bands(motion=0.5)
+    def __init__(self, latents: LatentFormat = FORMAT) -> None:
+        self._frames, self._side = patch = latents.frames_per_latent, latents.pixels_per_latent
+        self._still, self._moving = (
+            _strongest_bands(latents.channels, *patch, m) for m in (0, 0.5)
+        )
 
     def encode(self, video: Tensor) -> Tensor:
-        first = video[:, :, :1].expand(-1, -1, FRAMES_PER_LATENT - 1, -1, -1)
-        bands = _analyse(torch.cat([first, video], dim=2))
+        first = video[:, :, :1].expand(-1, -1, self._frames - 1, -1, -1)
+        bands = _analyse(torch.cat([first, video], dim=2), self._frames, self._side)
         parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
         return torch.cat([part[:, kept] / std.to(part) for (kept, std), part in parts], dim=2)
 
     def decode(self, latents: Tensor) -> Tensor:
-        count = 3 * FRAMES_PER_LATENT * PIXELS_PER_LATENT**2
+        count = 3 * self._frames * self._side**2
         bands = latents.new_zeros(len(latents), count, *latents.shape[2:])
         for (kept, std), frames in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:
             bands[:, kept, frames] = latents[:, :, frames] * std.to(latents)
-        return _synthesise(bands)[:, :, FRAMES_PER_LATENT - 1 :].clamp(-1, 1)
+        return _synthesise(bands, self._frames, self._side)[:, :, self._frames - 1 :].clamp(-1, 1)
 
 
 class HashedText:
@@ -71,13 +74,13 @@ class Thumbnail:
         return F.unfold(small, 4, stride=4).transpose(1, 2).to(self._device)
 
 
-def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:
+def _strongest_bands(count: int, frames: int, side: int, motion: float) -> tuple[Tensor, Tensor]:
     """The kept bands' numbers [C] and expected standard deviations [C, 1, 1, 1].
 
     The model of video is the usual one, and the same for every clip: amplitude falls with spatial
     and temporal frequency, and colour varies less than brightness.
     """
-    sizes = (3, FRAMES_PER_LATENT, PIXELS_PER_LATENT, PIXELS_PER_LATENT)
+    sizes = (3, frames, side, side)
     colour, time, row, column = torch.meshgrid(
         *(torch.arange(size, dtype=torch.float64) for size in sizes), indexing="ij"
     )
@@ -86,42 +89,36 @@ def _strongest_bands(motion: float) -> tuple[Tensor, Tensor]:
     chroma = 0.4 * 0.6 ** (colour - 1) * 0.5 ** time.clamp(max=1) / (1 + frequency) ** 0.3
     std = 0.7 / (1 + 4 * frequency) ** 1.2
     std = (std * temporal.where(time > 0, 1) * chroma.where(colour > 0, 1)).flatten().float()
-    kept = std.argsort(descending=True, stable=True)[:CHANNELS]
+    kept = std.argsort(descending=True, stable=True)[:count]
     return kept, std[kept].view(-1, 1, 1, 1)
 
 
-def _analyse(video: Tensor) -> Tensor:
-    """[B, 3, 4t, 8h, 8w] to [B, 768, t, h, w]: orthogonal; band 0 follows the mean grey."""
-    colours, times, rows, columns = _bases(video.shape[3], video.shape[4], video.device)
+def _analyse(video: Tensor, frames: int, side: int) -> Tensor:
+    """To [B, bands, t, h, w]: orthogonal but for a gain, by which band 0 follows the mean grey."""
+    colours, times, rows, columns = _bases(frames, side, *video.shape[3:], video.device)
     x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
-    x = x.unflatten(4, (PIXELS_PER_LATENT, -1)).unflatten(3, (PIXELS_PER_LATENT, -1))
-    x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, FRAMES_PER_LATENT)))
-    return x.flatten(1, 4) / _GAIN
+    x = x.unflatten(4, (side, -1)).unflatten(3, (side, -1))
+    x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, frames)))
+    return x.flatten(1, 4) / (math.sqrt(frames) * side)
 
 
-def _synthesise(bands: Tensor) -> Tensor:
-    side = PIXELS_PER_LATENT
-    colours, times, rows, columns = _bases(
-        side * bands.shape[3], side * bands.shape[4], bands.device
-    )
-    x = (bands * _GAIN).unflatten(1, (3, FRAMES_PER_LATENT, side, side))
+def _synthesise(bands: Tensor, frames: int, side: int) -> Tensor:
+    height, width = side * bands.shape[3], side * bands.shape[4]
+    colours, times, rows, columns = _bases(frames, side, height, width, bands.device)
+    x = (bands * (math.sqrt(frames) * side)).unflatten(1, (3, frames, side, side))
     x = torch.einsum("kj,bckuvthw->bctjuhvw", times, x).flatten(6, 7).flatten(4, 5).flatten(2, 3)
     return rows.T @ torch.einsum("dc,bdthw->bcthw", colours, x) @ columns
 
 
-_GAIN = math.sqrt(FRAMES_PER_LATENT) * PIXELS_PER_LATENT
-
-
 @functools.lru_cache(maxsize=8)
-def _bases(height: int, width: int, device: torch.device) -> list[Tensor]:
-    matrices = _dct(3), _dct(FRAMES_PER_LATENT), _subbands(height), _subbands(width)
+def _bases(frames: int, side: int, height: int, width: int, device: torch.device) -> list[Tensor]:
+    matrices = _dct(3), _dct(frames), _subbands(height, side), _subbands(width, side)
     return [matrix.to(device, torch.float32) for matrix in matrices]
 
 
-def _subbands(size: int) -> Tensor:
-    """Split a line's spectrum into 8 bands, and turn each back into a line an eighth as long."""
-    bands = _dct(size).chunk(PIXELS_PER_LATENT)
-    back = _dct(size // PIXELS_PER_LATENT).T
+def _subbands(size: int, count: int) -> Tensor:
+    """Split a line's spectrum into bands, and turn each back into a line that much shorter."""
+    bands, back = _dct(size).chunk(count), _dct(size // count).T
     # Decimation mirrors the odd bands.
     return torch.cat([back @ (band.flip(0) if n % 2 else band) for n, band in enumerate(bands)])
 

@@ -37,6 +37,16 @@ class Part(ABC):
         if self.repository.is_local:
             self.files()
 
+    def check_still(self, released: dict[str, Any]) -> None:
+        """Refuse a config on the Hub that is no longer the built-in one."""
+        stored = self.config()
+        for key, value in released.items():
+            if stored.get(key, value) != value:
+                raise self.repository.error(
+                    f"now has {key}={stored[key]} in {self.folder or 'its config'}, where it was "
+                    f"released with {value}: add model.revision=main to use the Hub's settings"
+                )
+
     def digest(self, *more: Path) -> str:
         # Keys such as _name_or_path and transformers_version say only who saved it.
         config = self.config().items()
@@ -66,8 +76,15 @@ class Part(ABC):
 class SavedPart(Part):
     """A folder that `save_pretrained` wrote. Only its JSON and safetensors are read."""
 
+    def __init__(
+        self, repository: Repository, folder: str, defaults: dict[str, Any] | None = None
+    ) -> None:
+        """`defaults` stand in for the class's own, where the config does not have those keys."""
+        super().__init__(repository, folder)
+        self._defaults = defaults or {}
+
     def config(self) -> dict[str, Any]:
-        return self.repository.json(self.folder, "config.json")
+        return self._defaults | self.repository.json(self.folder, "config.json")
 
     def files(self) -> list[Path]:
         self.repository.files(self.folder, "*.json")
@@ -81,7 +98,7 @@ class SavedPart(Part):
                 self.files()[0].parent,
                 use_safetensors=True,
                 output_loading_info=True,
-                **{key: dtype},
+                **{key: dtype} | {name: self.config()[name] for name in self._defaults},
             )
         return self._frozen(model, sorted(report["missing_keys"]))
 

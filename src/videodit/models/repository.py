@@ -20,14 +20,25 @@ class Repository:
         self.key, self.location, self._revision = key, location, revision
         self.is_local = Path(location).exists()
         is_file_name = location.endswith((".safetensors", ".pth", ".gguf"))
-        if not self.is_local and (is_file_name or not _HUB_ID.fullmatch(location)):
+        self._hub_id, _, self._hub_file = location.rpartition("/")
+        if not is_file_name:
+            self._hub_id, self._hub_file = location, ""
+        if not self.is_local and not _HUB_ID.fullmatch(self._hub_id):
             raise self.error("does not exist: give a path, or a Hub id like owner/name")
         if self.is_local and revision is not None:
             raise self.error("is on disk, where there are no revisions: remove model.revision")
 
     @property
     def is_file(self) -> bool:
-        return Path(self.location).is_file()
+        return Path(self.location).is_file() if self.is_local else bool(self._hub_file)
+
+    def file(self) -> Path:
+        """If it `is_file`. One on the Hub is named as OWNER/NAME/FILE."""
+        if self.is_local:
+            return Path(self.location)
+        if not (found := self.files("", self._hub_file)):
+            raise self.error("is not on disk, and that repository has no such file: check the name")
+        return found[0]
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.key}={self.location} {problem}")
@@ -64,11 +75,11 @@ class Repository:
         if self.is_local:
             return Path(self.location)
         try:
-            return _download(self.location, self._revision, pattern)
+            return _download(self._hub_id, self._revision, pattern)
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
             reason = str(error).strip().partition("\n")[0]
             raise self.error(
-                f"is not a folder here, and the Hub did not serve it ({reason}): "
+                f"is not on disk, and the Hub did not serve it ({reason}): "
                 f"check the name, {'model.revision, ' * bool(self._revision)}the network and "
                 "`hf auth login`"
             ) from None

@@ -1,7 +1,7 @@
 """Other people's weights: safetensors, ComfyUI's scaled FP8 ones, and torch's own format."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,19 +14,23 @@ _SCALES = ("scale_weight", "weight_scale")
 _BOOKKEEPING = (*_SCALES, "scale_input", "input_scale", "scaled_fp8", "comfy_quant")
 
 
-def read_shapes(files: Sequence[Path]) -> dict[str, tuple[int, ...]]:
-    shapes = {name: tuple(t.shape) for file in files for name, t in _mapped(file).items()}
+def read_shapes(
+    files: Sequence[Path], wanted: Callable[[str], bool] = bool
+) -> dict[str, tuple[int, ...]]:
+    shapes = {n: tuple(t.shape) for file in files for n, t in _mapped(file).items() if wanted(n)}
     if any(name.endswith(".weight_scale_2") for name in shapes):
         raise UserError(f"{files[0]} holds packed FP4 weights: use the bf16, fp16 or FP8 file")
     return {name: shape for name, shape in shapes.items() if not _is_bookkeeping(name)}
 
 
-def read_weights(files: Sequence[Path]) -> Iterator[tuple[str, Tensor]]:
+def read_weights(
+    files: Sequence[Path], wanted: Callable[[str], bool] = bool
+) -> Iterator[tuple[str, Tensor]]:
     """Mapped from disk, so each is read only where it is used. FP8 ones come decoded."""
     for file in files:
         tensors = _mapped(file)
         for name, tensor in tensors.items():
-            if _is_bookkeeping(name):
+            if _is_bookkeeping(name) or not wanted(name):
                 continue
             if tensor.is_floating_point() and tensor.itemsize == 1:
                 layer = name.removesuffix("weight")

@@ -19,6 +19,8 @@ class Anatomy:
     blocks: Sequence[nn.Module] = ()
     attention: str | None = None
     """The modules whose attention may be quantized. They pass their `core` to `attention`."""
+    idle: str | None = None
+    """The layers whose results are never used, which stay dense even if they are chosen."""
 
     @classmethod
     def guess(cls, model: nn.Module) -> "Anatomy":

@@ -1,5 +1,6 @@
 """NVFP4 quantization-aware training: the FP4 GEMM forward, straight-through backward."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
@@ -61,9 +62,9 @@ class NVFP4QAT(LinearRecipe):
         return min(1.0, self.damping * lr * progress)
 
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
-        gemms = super().prepare(model, anatomy).gemms
-        own = [name for name, gemm in gemms.items() if isinstance(gemm, NVFP4Gemm)]
-        return Prepared(gemms, nvfp4_layers={name: model.get_submodule(name) for name in own})
+        prepared = super().prepare(model, anatomy)
+        own = [name for name, gemm in prepared.gemms.items() if isinstance(gemm, NVFP4Gemm)]
+        return replace(prepared, nvfp4_layers={name: model.get_submodule(name) for name in own})
 
     def gemm(self) -> "NVFP4Gemm":
         return NVFP4Gemm(self)

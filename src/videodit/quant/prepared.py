@@ -22,6 +22,8 @@ class Prepared:
     gemms: Mapping[str, Gemm] = field(default_factory=dict)
     attention: Mapping[str, FP4Attention] = field(default_factory=dict)
     nvfp4_layers: Mapping[str, nn.Module] = field(default_factory=dict)
+    idle: tuple[str, ...] = ()
+    """The linears that were chosen and yet left dense, since nothing uses their results."""
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The Recipe seam: what a choice of `precision` does to a model."""
 
+import re
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal, Self
 
@@ -114,6 +115,9 @@ class LinearRecipe(Recipe):
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         include = anatomy.pattern_of(self.layers) if self.include is None else self.include
         chosen = choose_linears(model, include, self.exclude)
+        idle = tuple(name for name in chosen if anatomy.idle and re.search(anatomy.idle, name))
+        if not (chosen := {name: layer for name, layer in chosen.items() if name not in idle}):
+            raise UserError(f"the chosen layers, such as {idle[0]}, are all idle: choose others")
         edges = anatomy.edge_modules(self.first_blocks, self.last_blocks)
         if edges.issuperset(chosen.values()):
             raise UserError("all the chosen layers are in first_blocks or last_blocks: lower them")
@@ -126,4 +130,4 @@ class LinearRecipe(Recipe):
                 gemms[name] = FP8Gemm()
         for name, gemm in gemms.items():
             swap_linear(chosen[name], gemm)
-        return Prepared(gemms)
+        return Prepared(gemms, idle=idle)

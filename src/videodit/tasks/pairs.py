@@ -1,17 +1,16 @@
 """A target picture from a source picture, which stands clean before it among the tokens."""
 
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
-from videodit.core.batch import Clip, Conditions, Latents, Needs
-from videodit.core.seeding import Slot
+from videodit.core.batch import Batch, Clip, Conditions, Latents, Needs
 from videodit.models.encoders import Encoders
 from videodit.models.family import Codec, Inputs
-from videodit.tasks.task import Task, encode_target
+from videodit.tasks.task import Problem, Task, encode_target
 
 
 class Pairs(Task):
@@ -39,17 +38,21 @@ class Pairs(Task):
 
     def condition(self, clip: Clip, encoders: Encoders) -> tuple[Latents, Conditions]:
         sources = [encoders.codec.encode(encoders.on_device(s)) for s in clip.all_of("source")]
-        return {"video": encode_target(clip, encoders)}, {"prefix": torch.cat(sources, dim=2)}
+        conditions = {"prefix": torch.cat(sources, dim=2), "parallel": sources[0].new_ones(1)}
+        return {"video": encode_target(clip, encoders)}, conditions
 
     def start(self, noise: Latents, conditions: Conditions) -> Latents:
         if self.flow_from == "noise":
             return noise
-        return {"video": _first_source(noise, conditions) + self.source_noise * noise["video"]}
+        video = _first_source(noise, conditions) + self.source_noise * noise["video"]
+        return noise | {"video": video}
 
-    def with_dropout(self, conditions: Conditions, slots: Sequence[Slot]) -> Conditions:
-        prefix = conditions["prefix"]
-        kept = [slot.uniform("source dropout") >= self.source_dropout for slot in slots]
-        return conditions | {"prefix": prefix * prefix.new_tensor(kept).view(-1, 1, 1, 1, 1)}
+    def varied(self, problem: Problem, batch: Batch) -> Problem:
+        """So that the model also learns what guidance steers away from."""
+        prefix = problem.conditions["prefix"]
+        kept = [slot.uniform("source dropout") >= self.source_dropout for slot in batch.slots]
+        prefix = prefix * prefix.new_tensor(kept).view(-1, 1, 1, 1, 1)
+        return replace(problem, conditions=problem.conditions | {"prefix": prefix})
 
     def negative(self, conditions: Conditions) -> Conditions:
         return {"prefix": torch.zeros_like(conditions["prefix"])}

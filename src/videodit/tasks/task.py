@@ -1,7 +1,6 @@
 """The Task seam: from a sample to what the denoiser is given and what it should answer."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
@@ -76,6 +75,9 @@ class Task(Component):
     def can_be_guided(self) -> bool:
         return True
 
+    def check(self, inputs: Inputs) -> None:
+        """Refuse settings that do not fit a model that it `suits`."""
+
     def trained_part(self, inputs: Inputs) -> str | None:
         """A regular expression for the parameters that may train, unless all may."""
         return None
@@ -88,6 +90,8 @@ class Task(Component):
         latents, conditions = self.condition(clip, encoders)
         if self.loss_mask:
             conditions["loss_mask"] = _latent_mask(clip, latents["video"], encoders)
+        if (audio := _encode_sound(clip, encoders)) is not None:
+            latents["audio"] = audio
         return latents, conditions
 
     def start(self, noise: Latents, conditions: Conditions) -> Latents:
@@ -96,18 +100,22 @@ class Task(Component):
 
     def pose(self, batch: Batch, noise: Latents, sigma: Tensor) -> Problem:
         """noise: shaped like the batch's latents; sigma: [B]."""
-        start, mask = self.start(noise, batch.conditions), batch.conditions.get("loss_mask")
+        start, masks = self.start(noise, batch.conditions), {}
+        if "loss_mask" in batch.conditions:
+            masks["video"] = batch.conditions["loss_mask"]
+        if "sounding" in batch.conditions:
+            masks["audio"] = batch.conditions["sounding"].view(-1, 1, 1)
         return Problem(
             latents={m: add_noise(clean, start[m], sigma) for m, clean in batch.latents.items()},
             sigma=sigma,
             conditions=batch.conditions,
             target={m: target_velocity(clean, start[m]) for m, clean in batch.latents.items()},
-            loss_masks={} if mask is None else {"video": mask},
+            loss_masks=masks,
         )
 
-    def with_dropout(self, conditions: Conditions, slots: Sequence[Slot]) -> Conditions:
-        """As training sees them, so that the model also learns what guidance steers away from."""
-        return conditions
+    def varied(self, problem: Problem, batch: Batch) -> Problem:
+        """As training sees it, with a condition dropped or added for some of the slots."""
+        return problem
 
     def negative(self, conditions: Conditions) -> Conditions:
         """What guidance replaces, beside any text."""
@@ -127,6 +135,15 @@ def encode_target(clip: Clip, encoders: Encoders) -> Tensor:
         shape = encoders.format.latent_shape(clip.shape)
         return torch.zeros(1, *shape, device=encoders.compute.device)
     return encoders.codec.encode(encoders.on_device(clip.pixels))
+
+
+def _encode_sound(clip: Clip, encoders: Encoders) -> Tensor | None:
+    if (sound := encoders.format.sound) is None:
+        return None
+    shape = sound.latent_shape(clip.shape)
+    if clip.pixels is None:
+        return torch.zeros(1, *shape, device=encoders.compute.device)
+    return None if clip.sound is None else encoders.sound.encode(clip.sound)[:, : shape[0]]
 
 
 def mask_of(clip: Clip, device: torch.device) -> Tensor:

@@ -20,7 +20,7 @@ from videodit.data.skips import check_skips
 from videodit.data.source import SampleRef
 from videodit.data.stream import StepSamples, Stream
 from videodit.inputs.samples import SampleEncoder
-from videodit.inputs.sources import open_sources, open_stream
+from videodit.inputs.sources import fitted_to, open_sources, open_stream
 from videodit.media.frames import View
 from videodit.parallel.mesh import Mesh
 
@@ -33,8 +33,9 @@ class VideoData(LightningDataModule):
     def __init__(self, config: Config, compute: Compute, mesh: Mesh) -> None:
         super().__init__()
         self._mesh = mesh
-        self.config, self._roles = config, config.task.needs.roles
-        self.sources, self.val_sources = open_sources(config, "train"), open_sources(config, "val")
+        self.sources = open_sources(config, "train")
+        self.config = config = fitted_to(config, self.sources)
+        self.val_sources, self._roles = open_sources(config, "val"), config.task.needs.roles
         self.stream = open_stream(config, self.sources)
         self.first_step = 1
         few = sum(map(len, self.sources)) <= config.data.keep_encoded

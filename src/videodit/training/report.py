@@ -32,7 +32,7 @@ def print_banner(
         ("model", f"{first} ({parameters / 1e6:,.1f}M parameters)"),
         *(("", line) for line in more),
         *_what_trains(module.config, [model for model, _ in outline]),
-        *_arithmetic(module, layers=sum(len(prepared) for _, prepared in outline)),
+        *_arithmetic(module, [prepared for _, prepared in outline]),
         *_data(module, data),
         ("run", str(module.launch.folder.store)),
         *(("", line) for line in _start(module)),
@@ -116,7 +116,8 @@ def _what_trains(config: Config, models: list[nn.Module]) -> Rows:
     yield from (("merged", f"{file.path} at {file.scale:g}") for file in config.adapter.merge)
 
 
-def _arithmetic(module: VideoModule, layers: int) -> Rows:
+def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
+    layers, idle = sum(map(len, prepared)), sum(len(each.idle) for each in prepared)
     compute, precision = module.launch.compute, module.config.precision
     note = ""
     if not has_bf16(compute.device):
@@ -134,6 +135,8 @@ def _arithmetic(module: VideoModule, layers: int) -> Rows:
         yield "strategy", f"{layout} ({ranks}, {backend})"
     yield "compute", f"{compute.dtype_name}{note}, with fp32 master weights"
     yield "precision", f"{counted(layers, 'quantized layer')}: {precision.describe(compute.device)}"
+    if idle:
+        yield "", f"{idle:,} more of the set are not quantized: they see only a dummy, or nothing"
     if module.dense_steps:
         yield "", f"trains dense for {counted(module.dense_steps, 'step')} first (precision.start)"
     if window := precision.calibration(module.config.trainer.max_steps):

@@ -1,6 +1,5 @@
 """One launch of a run, on each of its ranks: check everything, find where it stands, train."""
 
-import math
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -66,6 +65,8 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     ]
     mesh = Mesh(config.mesh_shape, world)
     data = world.first_then_rest(lambda: VideoData(config, compute, mesh))
+    if data.config is not config:  # the data has decided which parts of the model are in use
+        config, experts = data.config, preflight(data.config, compute)
     _check_data(config, data, mesh)
     folder = RunFolder(location)
 
@@ -161,7 +162,7 @@ def _check_data(config: Config, data: VideoData, mesh: Mesh) -> None:
     if any(other != data.fingerprint for other in mesh.world.share(data.fingerprint)):
         raise UserError("data.train differs between the nodes: give all of them the same files")
     for bucket in data.stream.buckets:
-        if (tokens := math.prod(config.model.geometry().grid(bucket))) < mesh.context.size:
+        if (tokens := config.model.geometry().tokens(bucket)) < mesh.context.size:
             raise UserError(
                 f"a clip of {bucket} has {tokens} tokens, too few for {mesh.context.size} ranks "
                 "to split: lower strategy.ulysses or strategy.ring"

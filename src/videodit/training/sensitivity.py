@@ -14,7 +14,7 @@ from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
-from videodit.core.flow import shift_sigma
+from videodit.core.flow import shift_for, shift_sigma
 from videodit.core.pieces import join
 from videodit.core.seeding import Slot, generator
 from videodit.evaluation.sensitivity import Sensitivity, measure
@@ -66,7 +66,8 @@ def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator
         batch = Batch.collate([Slot(0, 0, number)], [clips[number % len(clips)]])
         source = generator(config.validation.seed, "sensitivity", number)
         noise = {m: torch.randn(x.shape, generator=source).to(x) for m, x in batch.latents.items()}
-        sigma = shift_sigma((number + 0.5) / samples, config.validation.shift)
+        shift = shift_for(config.validation.shift, denoiser.geometry.tokens(batch.shape))
+        sigma = shift_sigma((number + 0.5) / samples, shift)
         problem = config.task.pose(batch, noise, torch.tensor([sigma], device=compute.device))
         found = denoiser(expert, problem.latents, problem.sigma, problem.conditions)
         return torch.cat([v.flatten() for v in found.values()])

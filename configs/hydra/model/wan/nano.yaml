@@ -1,14 +1,17 @@
 # The small model, trained from scratch to reproduce a clip in a few minutes on a CPU.
 model: {layers: 3, heads: 4, head_dim: 48, ffn_dim: 768, form: t2v, boundary: null}
 data: {frames: 9, height: 176, width: 176, fps: 16}  # MS-SSIM's five scales need sides of 176
-task: {trains: all}
+task: {trains: all, first_frame: 0.0}
 adapter: {rank: 16}
-method: {shift: 3.0}
+method: {shift: 3.0, timesteps: uniform}
 # There are no pretrained weights to start from, so it makes its own first.
 precision: {start: 0.6, damping: 5.0, backward: dequantized}
 optim: {lr: 2.0e-3, betas: [0.8, 0.95], weight_decay: 0.1, warmup_steps: 50, decay_fraction: null}
 trainer: {max_steps: 2400, activation_checkpointing: none}
-validation: {every: 300, clips: 4, steps: 16, shift: 3.0, guidance: 1.0, guidance_2: null, loss_clips: 4}
+validation: {
+  every: 300, clips: 4, loss_clips: 4, steps: 16, shift: 3.0, last_sigma: null,
+  guidance: 1.0, guidance_2: null, audio_guidance: null,
+}
 checkpoint: {every: 300}
 when:
   optim.schedule=plateau: {optim: {decay_fraction: 0.4}}

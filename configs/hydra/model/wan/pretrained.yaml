@@ -1,13 +1,16 @@
 # Fine-tuning real weights at 480p. The variants of Wan's own models start from this.
 model: {layers: null, heads: null, head_dim: null, ffn_dim: null, form: t2v, boundary: null}
 data: {frames: 81, height: 480, width: 832, fps: 16}
-task: {trains: branch}
+task: {trains: branch, first_frame: 0.0}
 adapter: {rank: 32}
-method: {shift: 3.0}
+method: {shift: 3.0, timesteps: uniform}
 precision: {start: 0, damping: 0.0, backward: unquantized}
 optim: {lr: 1.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 20, decay_fraction: 0.0}
 trainer: {max_steps: 1000, activation_checkpointing: full}
-validation: {every: 250, clips: 1, steps: 30, shift: 5.0, guidance: 5.0, guidance_2: null, loss_clips: 4}
+validation: {
+  every: 250, clips: 1, loss_clips: 4, steps: 30, shift: 5.0, last_sigma: null,
+  guidance: 5.0, guidance_2: null, audio_guidance: null,
+}
 checkpoint: {every: 250}
 when:
   adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}

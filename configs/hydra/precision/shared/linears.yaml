@@ -2,7 +2,7 @@
 # What every precision with quantized linears has.
 compute_dtype: auto  # of everything that is not quantized: auto, bf16 or fp32
 
-layers: null  # a named set; for Wan: all (the default), video, attention, self_attention or ffn
+layers: null  # one of the model's named sets, such as all or ffn; null is its default
 include: null  # or a regular expression over layer names
 exclude: null  # a regular expression for layers to leave dense
 first_blocks: 0  # how many blocks at each end to keep

@@ -64,6 +64,10 @@ class Entry:
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else its kind needs, such as its tensors' shapes."""
 
+    @property
+    def may_sound(self) -> bool:
+        return self.info.may_sound if self.info else bool(self.details.get("sound"))
+
     def extras(self, roles: Collection[str]) -> dict[str, Member]:
         return {name: m for name, m in self.members.items() if name.partition(".")[0] in roles}
 

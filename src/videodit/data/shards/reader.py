@@ -17,7 +17,7 @@ from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
 from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
-from videodit.media.read import first_frame, probe, read_clip, stack
+from videodit.media.read import first_frame, probe, read_clip, read_clip_sound, stack
 
 VISUAL_ROLES = ("source", "control", "mask", "reference")
 
@@ -41,9 +41,11 @@ class Reader:
                 role: _extra(file, role, member, shape, view, first)
                 for role, member in entry.extras(extras).items()
             }
-            return Clip(
-                entry.name, caption, shape, _target(file, entry, shape, view, first), others
-            )
+            pixels, sound = _target(file, entry, shape, view, first), None
+            if self.latents.sound and entry.may_sound:
+                target = window(file, *entry.members["target"][:2])
+                sound = read_clip_sound(target, shape, view, first, self.latents.sound.rate)
+            return Clip(entry.name, caption, shape, pixels, others, sound)
 
     def is_normalized(self, kind: str) -> bool:
         if kind == "encoded" or self.latents_normalized is None:

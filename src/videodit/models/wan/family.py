@@ -1,6 +1,5 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, Self
 
@@ -76,19 +75,7 @@ class Wan(Family):
 
     @model_validator(mode="after")
     def _one_source_of_weights(self) -> Self:
-        is_nano = self.variant.startswith("nano")
-        if is_nano and self.pretrained is not None:
-            raise ValueError(
-                f"model.variant={self.variant} has no pretrained weights: set only one of the two"
-            )
-        if not is_nano and self.pretrained is None:
-            raise ValueError(f"model.variant={self.variant} needs model.pretrained={REAL_MODEL}")
-        if is_nano and (keys := self.changed("revision", "from_scratch", *PARTS)):
-            raise ValueError(f"model.{keys[0]} needs model.pretrained or a real model.variant")
-        if is_nano and (keys := [key for key in _SIZES if getattr(self, key) is None]):
-            raise ValueError(f"model.{keys[0]} must be a number for nano")
-        if not is_nano and (keys := self.changed("form", *_SIZES)):
-            raise ValueError(f"model.{keys[0]} comes from the pretrained model: remove it")
+        self.check_source("t2v-1.3b", ("revision", "from_scratch", *PARTS), ("form", *_SIZES))
         return self
 
     def geometry(self) -> Geometry:
@@ -238,7 +225,7 @@ class Wan(Family):
     def forward_flops(self, shape: ClipShape) -> int:
         geometry, inputs = self.geometry(), self.inputs()
         context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
-        return forward.block_flops(self._config(), math.prod(geometry.grid(shape)), context)
+        return forward.block_flops(self._config(), geometry.tokens(shape), context)
 
     def _encoders(self) -> dict[str, str]:
         image = {"image": "image_encoder"} if self.inputs().images else {}

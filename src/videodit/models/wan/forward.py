@@ -6,18 +6,14 @@ import torch
 from torch import Tensor
 
 from videodit.core.batch import Conditions
+from videodit.models.clean_frames import with_clean_frames
 
 
 def velocity(model: Any, noisy: Tensor, sigma: Tensor, conditions: Conditions) -> Tensor:
     frames, options = noisy.shape[2], {}
     if "frames" in conditions:
         noisy = torch.cat([noisy, conditions["frames"]], dim=1)
-    if "prefix" in conditions:
-        noisy = torch.cat([conditions["prefix"], noisy], dim=2)
-        _, height, width = model.config.patch_size
-        per_frame = noisy.shape[3] // height * (noisy.shape[4] // width)
-        is_noisy = torch.arange(noisy.shape[2], device=sigma.device) >= noisy.shape[2] - frames
-        sigma = sigma[:, None] * is_noisy.repeat_interleave(per_frame)
+    noisy, sigma = with_clean_frames(noisy, sigma, conditions, model.config.patch_size[1])
     if "images" in conditions:
         options["encoder_hidden_states_image"] = conditions["images"].flatten(0, 1)
     if "control" in conditions:

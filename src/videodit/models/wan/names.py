@@ -2,14 +2,13 @@
 
 import re
 
-Rules = list[tuple[str, str]]
-"""Regular expressions with their replacements, applied in turn."""
+from videodit.models.renaming import Rules, renamed
 
 PREFIX = r"^(model\.)?diffusion_model\."
 """ComfyUI's."""
 
 _IMAGE = "condition_embedder.image_embedder."
-_TRANSFORMER: Rules = [
+TRANSFORMER: Rules = [
     (PREFIX, ""),
     (r"\.self_attn\.", ".attn1."),
     (r"\.cross_attn\.", ".attn2."),
@@ -34,7 +33,7 @@ _TRANSFORMER: Rules = [
     (r"^img_emb\.emb_pos$", f"{_IMAGE}pos_embed"),
 ]
 
-_VAE: Rules = [
+VAE: Rules = [
     (r"^conv1\.", "quant_conv."),
     (r"^conv2\.", "post_quant_conv."),
     (r"coder\.conv1\.", "coder.conv_in."),
@@ -57,7 +56,7 @@ _VAE: Rules = [
     *((rf"\.upsamples\.{n}\.", f".up_blocks.{n // 4}.resnets.{n % 4}.") for n in range(15)),
 ]
 
-_TEXT: Rules = [
+TEXT: Rules = [
     (r"^token_embedding\.", "shared."),
     (r"^norm\.", "encoder.final_layer_norm."),
     (r"^blocks\.", "encoder.block."),
@@ -70,7 +69,7 @@ _TEXT: Rules = [
     (r"\.ffn\.fc2\.", ".layer.1.DenseReluDense.wo."),
 ]
 
-_CLIP: Rules = [
+CLIP: Rules = [
     (r"^vision_model\.", ""),
     (r"^visual\.cls_embedding$", "embeddings.class_embedding"),
     (r"^visual\.pos_embedding$", "embeddings.position_embedding.weight"),
@@ -86,33 +85,10 @@ _CLIP: Rules = [
 ]
 
 
-def transformer_name(name: str) -> str:
-    """Like the others, it leaves a name that has been converted as it is."""
-    return _renamed(name, _TRANSFORMER)
-
-
-def vae_name(name: str) -> str:
-    return _renamed(name, _VAE)
-
-
-def text_name(name: str) -> str:
-    return _renamed(name, _TEXT)
-
-
-def clip_name(name: str) -> str:
-    return _renamed(name, _CLIP)
-
-
 def adapted_name(name: str) -> str:
     """Of a tensor that an adapter changes. kohya's trainers write underscores for the dots."""
     if kohya := re.fullmatch(r"lora_unet_+(.*)\.(\w+)", name):
         path = re.sub(r"_(?=\d)|(?<=\d)_|(?<=_attn)_", ".", kohya[1])
         path = path.replace("head_head", "head.head").replace("emb_proj", "emb.proj")
         name = f"{path}.{kohya[2]}"
-    return transformer_name(name)
-
-
-def _renamed(name: str, rules: Rules) -> str:
-    for pattern, replacement in rules:
-        name = re.sub(pattern, replacement, name)
-    return name
+    return renamed(name, TRANSFORMER)

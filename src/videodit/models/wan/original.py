@@ -1,56 +1,33 @@
 """Parts in Wan's own files or in ComfyUI's, whose configs are worked out from their tensors."""
 
-import re
-from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from videodit.models.parts import Part
+from videodit.models.renaming import RenamedPart, Shapes, count_of
 from videodit.models.wan import names, released
-from videodit.models.weight_files import read_shapes
-
-Shapes = dict[str, tuple[int, ...]]
 
 TRANSFORMER_STEM = "diffusion_pytorch_model"
 
 
-class _Converted(Part):
-    label: ClassVar[str]
+class _Converted(RenamedPart):
     patterns: ClassVar[tuple[str, ...]]
     """Of its file in the original layout, the safest format first."""
 
-    @staticmethod
-    @abstractmethod
-    def rename(name: str) -> str: ...
-
-    @abstractmethod
-    def _config(self, shapes: Shapes) -> dict[str, Any]: ...
-
-    def config(self) -> dict[str, Any]:
-        shapes = {self.rename(name): shape for name, shape in read_shapes(self.files()).items()}
-        try:
-            return self._config(shapes)
-        except KeyError as error:
-            raise self.repository.error(f"holds no {self.label}: it lacks {error}") from None
-
     def files(self) -> list[Path]:
         if self.repository.is_file:
-            return [Path(self.repository.location)]
+            return [self.repository.file()]
         for pattern in self.patterns:
             if found := self.repository.files(self.folder, pattern):
                 return found[:1]
         raise self.repository.error(f"has no {self.patterns[-1]}: download the whole model")
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((self.rename(name), tensor) for name, tensor in super().weights())
-
 
 class Transformer(_Converted):
     label = "Wan transformer"
-    rename = staticmethod(names.transformer_name)
+    rules = names.TRANSFORMER
 
     def files(self) -> list[Path]:
         if self.repository.is_file:
@@ -64,7 +41,7 @@ class Transformer(_Converted):
         width, channels, *patch = shapes["patch_embedding.weight"]
         # Nothing in the shapes tells the heads apart. All of Wan's are 128 wide.
         heads = stated.get("num_heads") or max(1, width // released.DEFAULTS["attention_head_dim"])
-        layers = _count(shapes, "blocks")
+        layers = count_of(shapes, "blocks")
         config = released.DEFAULTS | {
             "patch_size": patch,
             "num_attention_heads": heads,
@@ -81,7 +58,7 @@ class Transformer(_Converted):
         if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
             config["pos_embed_seq_len"] = positions[1]
         if control := shapes.get("vace_patch_embedding.weight"):
-            evenly = range(0, layers, -(-layers // _count(shapes, "vace_blocks")))
+            evenly = range(0, layers, -(-layers // count_of(shapes, "vace_blocks")))
             config |= {
                 "_class_name": released.VACE,
                 "vace_in_channels": control[1],
@@ -92,7 +69,7 @@ class Transformer(_Converted):
 
 class VAE(_Converted):
     label, patterns = "Wan VAE", ("Wan2.?_VAE.safetensors", "Wan2.?_VAE.pth")
-    rename = staticmethod(names.vae_name)
+    rules = names.VAE
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         width, channels = shapes["encoder.conv_in.weight"][:2]
@@ -102,7 +79,7 @@ class VAE(_Converted):
 
 class TextEncoder(_Converted):
     label, patterns = "UMT5 encoder", ("models_t5_*.safetensors", "models_t5_*.pth")
-    rename = staticmethod(names.text_name)
+    rules = names.TEXT
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().weights():
@@ -118,7 +95,7 @@ class TextEncoder(_Converted):
             "d_model": shapes["shared.weight"][1],
             "d_kv": shapes[f"{layer}.0.SelfAttention.q.weight"][0] // heads,
             "d_ff": shapes[f"{layer}.1.DenseReluDense.wi_0.weight"][0],
-            "num_layers": _count(shapes, "encoder.block"),
+            "num_layers": count_of(shapes, "encoder.block"),
             "num_heads": heads,
             "relative_attention_num_buckets": buckets,
         }
@@ -126,7 +103,7 @@ class TextEncoder(_Converted):
 
 class ImageEncoder(_Converted):
     label, patterns = "CLIP vision model", ("models_clip_*.safetensors", "models_clip_*.pth")
-    rename = staticmethod(names.clip_name)
+    rules = names.CLIP
     _HEAD_WIDTH = 80  # ViT-H's
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -145,13 +122,9 @@ class ImageEncoder(_Converted):
         return {
             "hidden_size": width,
             "intermediate_size": shapes["encoder.layers.0.mlp.fc1.weight"][0],
-            "num_hidden_layers": _count(shapes, "encoder.layers"),
+            "num_hidden_layers": count_of(shapes, "encoder.layers"),
             "num_attention_heads": max(1, width // self._HEAD_WIDTH),
             "patch_size": patch,
             "image_size": patch * round(patches**0.5),
             "hidden_act": "gelu",
         }
-
-
-def _count(shapes: Shapes, prefix: str) -> int:
-    return len({found[1] for name in shapes if (found := re.match(rf"{prefix}\.(\d+)\.", name))})

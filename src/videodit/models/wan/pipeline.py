@@ -84,13 +84,7 @@ class Pipeline:
     def check_config(self, name: str) -> None:
         """Before its weights are read, since until then a released model's is taken on trust."""
         if self._release and name not in self._swaps:
-            stored = self.part(name).config()
-            for key, value in self.config(name).items():
-                if stored.get(key, value) != value:
-                    raise self._repository.error(
-                        f"now has {key}={stored[key]} in {name}, where it was released with "
-                        f"{value}: add model.revision=main to use the Hub's settings"
-                    )
+            self.part(name).check_still(self.config(name))
 
     def boundary(self) -> float | None:
         """The lowest sigma that the high-noise expert serves, if there are two."""

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.core.batch import Batch, Clip, Conditions, EncodedClip, Latents, to_pixels
+from videodit.core.batch import Batch, Clip, Conditions, EncodedClip, Latents, Sound, to_pixels
 from videodit.core.errors import RunError
+from videodit.core.flow import shift_for
 from videodit.core.seeding import generator
 from videodit.core.storage import atomic
 from videodit.evaluation.loss import covering, fixed_losses
@@ -42,6 +43,9 @@ class _Result:
     label: str
     caption: str
     pixels: Tensor
+    fps: float
+    sound: Sound | None
+    """The sample's."""
     score: float | None
     ceiling: float | None
 
@@ -119,13 +123,15 @@ class Validation(RunCallback):
             module.student.windows,
         )
         own = {} if settings.guidance_2 is None else dict.fromkeys(later, settings.guidance_2)
+        audio = {} if settings.audio_guidance is None else {"audio": settings.audio_guidance}
+        shift = shift_for(settings.shift, module.student.geometry.tokens(encoded.shape))
         # Sampling may take longer than a signalled job has left. Its next launch makes up for it.
         return sample(
             module.student,
             task.start(noise, encoded.conditions),
             encoded.conditions,
-            sigma_schedule(settings.steps, settings.shift),
-            Guidance(settings.guidance, negative, own),
+            sigma_schedule(settings.steps, shift, settings.last_sigma),
+            Guidance(settings.guidance, negative, own, audio),
             module.launch.stop_if_asked,
         )
 
@@ -155,7 +161,13 @@ class Validation(RunCallback):
         if target.source is not None:
             panels = [target.source.expand_as(pixels), pixels, target.pixels]
         shown = torch.cat([panel for panel in panels if panel is not None], dim=2)
-        return _Result(target.label, target.encoded.caption, shown, score, target.ceiling)
+        clip, sound = target.encoded, None
+        if clip.conditions.get("sounding"):
+            samples, rate = self._data.encoder.encoders.sound.decode(latents["audio"])
+            sound = Sound(samples.cpu(), rate)
+        return _Result(
+            target.label, clip.caption, shown, clip.shape.fps, sound, score, target.ceiling
+        )
 
     def _decode(self, latents: Latents, encoded: EncodedClip) -> Tensor:
         video = self._data.config.task.video(latents, encoded.conditions)
@@ -171,11 +183,11 @@ def _is_missing(module: VideoModule) -> bool:
 
 
 def _log(module: VideoModule, results: list[_Result], losses: dict[str, float]) -> None:
-    launch, fps = module.launch, module.config.data.fps
+    launch = module.launch
     for result in results:
         mp4 = launch.folder.videos(module.step) / f"{result.label}.mp4"
-        write_mp4(mp4, result.pixels, fps)
-        video = Video(f"val/video/{result.label}", result.caption, result.pixels, fps, mp4)
+        write_mp4(mp4, result.pixels, result.fps, sound=result.sound)
+        video = Video(f"val/video/{result.label}", result.caption, result.pixels, result.fps, mp4)
         launch.journal.log_video(module.step, video)
     if module.config.task.shows_source:
         with atomic(launch.folder.videos(module.step) / "grid.png") as scratch:

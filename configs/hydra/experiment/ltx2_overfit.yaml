@@ -1,0 +1,17 @@
+# @package _global_
+# FastVideo's recipe for overfitting the distilled LTX-2 on one clip, on four GPUs. Add data.train,
+# and precision=bf16 or nvfp4_qat; or run slurm/ltx2_overfit.sh, which does both.
+defaults:
+  - optional ltx2_overfit@_global_: ${precision}
+  - override /model: ltx2
+  - override /task: t2v
+  - override /strategy: fsdp
+
+seed: 42
+model: {variant: 19b-distilled, audio: false}
+data: {frames: 81, height: 480, width: 832, fps: 24, global_batch_size: 4}
+task: {first_frame: 0.0}
+optim: {lr: 5.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 0, schedule: constant}
+trainer: {max_steps: 300, activation_checkpointing: full}
+validation: {every: 50, clips: 1}
+checkpoint: {every: 0}  # each would take 180 GB

@@ -1,0 +1,15 @@
+_target_: videodit.models.ltx2.LTX2
+family: ltx2
+variant: null  # a file of defaults in model/ltx2; null goes by `pretrained`, and is `nano` without it
+pretrained: null  # a diffusers folder or Hub id, or Lightricks' single file; null is the variant's
+revision: null  # a branch, tag or commit of that Hub id
+transformer: null  # a file, folder or export to use in place of its transformer
+text_encoder: null  # likewise a folder or Hub id for Gemma, which a single file lacks
+
+audio: auto  # true trains it with the video, false isolates and freezes it, and auto goes by the data
+
+# The shape of nano. A pretrained model brings its own.
+layers: ???
+heads: ???
+head_dim: ???
+audio_head_dim: ???

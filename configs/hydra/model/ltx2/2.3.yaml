@@ -1,0 +1,2 @@
+like: pretrained
+model: {pretrained: diffusers/LTX-2.3-Diffusers}

@@ -1,0 +1,18 @@
+# Fine-tuning real weights at 480p. The variants of Lightricks' own models start from this.
+model: {layers: null, heads: null, head_dim: null, audio_head_dim: null}
+data: {frames: 81, height: 480, width: 832, fps: 24}
+task: {first_frame: 0.1}
+adapter: {rank: 32}
+method: {shift: tokens, timesteps: stretched}
+precision: {start: 0, damping: 0.0, backward: unquantized}
+optim: {lr: 1.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 20, decay_fraction: 0.0}
+trainer: {max_steps: 1000, activation_checkpointing: full}
+validation: {
+  every: 250, clips: 1, loss_clips: 4, steps: 30, shift: tokens, last_sigma: 0.1,
+  guidance: 3.0, guidance_2: null, audio_guidance: null,
+}
+checkpoint: {every: 250}
+when:
+  adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}
+  validation.guidance=???: {validation: {audio_guidance: 7.0}}  # one that the user sets is for both
+  model.audio=False: {validation: {audio_guidance: null}}

@@ -1,0 +1,112 @@
+"""LTX-2's pretrained VAEs, vocoder, Gemma and connectors, used as diffusers' pipeline uses them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Conditions, Sound
+from videodit.core.device import Compute
+from videodit.core.imports import quiet_import
+from videodit.models.ltx2.mel import Mel
+from videodit.models.ltx2.pipeline import GEMMA, Pipeline
+
+TEXT_TOKENS = 1024
+
+
+class VideoVAE:
+    """In fp32. The VAE neither normalises its latents nor undoes that, so both happen here."""
+
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        with quiet_import():
+            from diffusers import AutoencoderKLLTX2Video
+
+        self._vae = vae = (
+            pipeline.part("vae").load(AutoencoderKLLTX2Video, torch.float32).to(device)
+        )
+        self._mean = vae.latents_mean.view(-1, 1, 1, 1)
+        self._std = vae.latents_std.view(-1, 1, 1, 1) / vae.config.scaling_factor
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        return (self._vae.encode(video).latent_dist.mode() - self._mean) / self._std
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        clean = latents.new_zeros(len(latents)) if self._vae.config.timestep_conditioning else None
+        return self._vae.decode(latents * self._std + self._mean, clean).sample
+
+
+class AudioVAE:
+    """In fp32, with the mel front end before it and the vocoder after it."""
+
+    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+        with quiet_import():
+            from diffusers import AutoencoderKLLTX2Audio
+            from diffusers.pipelines.ltx2 import LTX2Vocoder, LTX2VocoderWithBWE
+
+        self._vae = (
+            pipeline.part("audio_vae").load(AutoencoderKLLTX2Audio, torch.float32).to(device)
+        )
+        vocoder, config = pipeline.part("vocoder"), self._vae.config
+        kind = LTX2VocoderWithBWE if "bwe_hidden_channels" in vocoder.config() else LTX2Vocoder
+        self._vocoder = vocoder.load(kind, torch.float32).to(device)
+        self._mel = Mel(config.sample_rate, config.mel_hop_length, config.mel_bins)
+
+    @torch.no_grad()
+    def encode(self, sound: Sound) -> Tensor:
+        mel = self._mel.log_spectrogram(sound.samples.to(self._vae.device))
+        # The statistics are of whole tokens: every channel at every band.
+        tokens = self._vae.encode(mel[None]).latent_dist.mode().transpose(1, 2).flatten(2)
+        return (tokens - self._vae.latents_mean) / self._vae.latents_std
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Sound:
+        tokens = latents * self._vae.latents_std + self._vae.latents_mean
+        planes = tokens.unflatten(2, (self._vae.config.latent_channels, -1)).transpose(1, 2)
+        samples = self._vocoder(self._vae.decode(planes).sample)
+        return Sound(samples[0], self._vocoder.config.output_sampling_rate)
+
+
+class Tokenizer:
+    def __init__(self, pipeline: Pipeline) -> None:
+        with quiet_import():
+            from transformers import AutoTokenizer
+
+        folder = pipeline.vocabulary().parent
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+
+    def __call__(self, caption: str) -> Any:
+        options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
+        return self._tokenizer([caption.strip()], max_length=TEXT_TOKENS, **options)
+
+    def overflows(self, caption: str) -> bool:
+        return len(self._tokenizer(caption.strip(), verbose=False).input_ids) > TEXT_TOKENS
+
+
+class TextEncoder:
+    """It ends after the connectors, whose results are a 25th of the size of Gemma's."""
+
+    def __init__(self, pipeline: Pipeline, compute: Compute) -> None:
+        with quiet_import():
+            from diffusers import LTX2TextConnectors
+            from transformers import Gemma3ForConditionalGeneration
+
+        self._tokenize, gemma = Tokenizer(pipeline), pipeline.part(GEMMA)
+        if (kind := gemma.config().get("model_type")) != "gemma3":
+            raise gemma.repository.error(f"has {kind} as its text encoder: use Gemma 3")
+        whole = gemma.load(Gemma3ForConditionalGeneration, compute.dtype)
+        self._gemma = whole.model.language_model.to(compute.device)
+        self._connectors = pipeline.part("connectors").load(LTX2TextConnectors, compute.dtype)
+        self._connectors.to(compute.device)
+
+    @torch.no_grad()
+    def encode(self, caption: str) -> Conditions:
+        """Learned registers take the padding's place, so the transformer needs no mask."""
+        tokens = self._tokenize(caption).to(self._gemma.device)
+        layers = self._gemma(
+            tokens.input_ids, tokens.attention_mask, output_hidden_states=True, use_cache=False
+        ).hidden_states
+        text, audio_text, _ = self._connectors(torch.stack(layers, dim=-1), tokens.attention_mask)
+        return {"text": text.float(), "audio_text": audio_text.float()}

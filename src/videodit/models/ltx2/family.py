@@ -1,0 +1,214 @@
+"""LTX-2 as a Family. diffusers is imported late, so that a config error does not wait for it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, PositiveInt, field_validator, model_validator
+from torch import Tensor, nn
+
+from videodit.core.batch import Conditions, Latents
+from videodit.core.device import Compute
+from videodit.core.errors import UserError
+from videodit.core.imports import quiet_import
+from videodit.core.paths import absolute_if_present
+from videodit.core.seeding import derive_seed
+from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
+from videodit.models import nano
+from videodit.models.family import Codec, Family, Inputs, SoundCodec, TextEncoder, Weights
+from videodit.models.ltx2 import encoders, forward, names, small
+from videodit.models.ltx2.attention import set_processors
+from videodit.models.ltx2.parallel import check_split, split_model
+from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
+from videodit.parallel.mesh import Mesh, MeshShape
+
+_BLOCK = r"^transformer_blocks\.\d+\."
+_PROJECTION = r"\.to_([qkv]|out\.0)$"  # not the gates of 2.3
+_ALL = _BLOCK + rf"(\w+{_PROJECTION}|\w*ff\.)"
+_DEPLOYED = (
+    rf"attn1{_PROJECTION}|(attn2|audio_to_video_attn)\.to_(q|out\.0)$"
+    r"|video_to_audio_attn\.to_[kv]$|ff\."
+)
+_SIZES = ("layers", "heads", "head_dim", "audio_head_dim")
+_SWAPS = (TRANSFORMER, GEMMA)
+_ENCODERS = {"codec": ["vae"], "text": [GEMMA, "connectors"], "sound": ["audio_vae", "vocoder"]}
+
+
+class LTX2(Family):
+    layer_sets: ClassVar[dict[str, str]] = {
+        "deployment": _BLOCK + f"({_DEPLOYED})",  # those whose input is the video's tokens
+        "all": _ALL,
+        "attention": _BLOCK + rf"\w+{_PROJECTION}",
+        "self_attention": _BLOCK + rf"(audio_)?attn1{_PROJECTION}",
+        "ffn": _BLOCK + r"\w*ff\.",
+    }
+    self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
+    adapted_layers: ClassVar[str] = _ALL
+
+    revision: str | None = None
+    transformer: str | None = None
+    text_encoder: str | None = None
+    audio: bool | Literal["auto"]
+
+    layers: PositiveInt | None
+    heads: PositiveInt | None
+    head_dim: int | None = Field(gt=0, multiple_of=16)
+    audio_head_dim: int | None = Field(gt=0, multiple_of=16)
+
+    @field_validator("pretrained", *_SWAPS)
+    @classmethod
+    def _absolute(cls, location: str | None) -> str | None:
+        return None if location is None else absolute_if_present(location)
+
+    @field_validator("audio", mode="before")
+    @classmethod
+    def _one_of_three(cls, audio: object) -> object:
+        if audio != "auto" and not isinstance(audio, bool):
+            raise ValueError("should be auto, true or false")
+        return audio
+
+    @model_validator(mode="after")
+    def _one_source_of_weights(self) -> Self:
+        self.check_source("19b", ("revision", *_SWAPS), _SIZES)
+        return self
+
+    def geometry(self) -> Geometry:
+        config, sound = self._config(), None
+        text_width, audio_text_width = forward.text_widths(config)
+        if self.audio:
+            rate = config["audio_sampling_rate"]
+            tokens = rate / config["audio_hop_length"] / config["audio_scale_factor"]
+            sound = SoundFormat(rate, tokens, config["audio_in_channels"], audio_text_width)
+        frames, pixels, _ = config["vae_scale_factors"]
+        text = encoders.TEXT_TOKENS if self.pretrained else nano.TEXT_TOKENS
+        latents = LatentFormat(config["in_channels"], frames, pixels, text, text_width, sound=sound)
+        return Geometry("LTX-2", latents, frames, pixels)
+
+    def inputs(self) -> Inputs:
+        return Inputs(frames="prefix")
+
+    def with_sound(self, present: bool) -> Self:
+        if self.audio is True and not present:
+            raise UserError("model.audio=true, and no sample of data.train has sound: remove it")
+        return self.model_copy(update={"audio": present}) if self.audio == "auto" else self
+
+    def idle_part(self) -> str | None:
+        return None if self.audio else "audio|a2v|av_cross"
+
+    def describe(self) -> list[str]:
+        branches = "video and audio train together"
+        if not self.audio:
+            branches = "video only: the audio branch is isolated and frozen, and gets a dummy token"
+        if self.pretrained is None:
+            return [
+                "LTX-2 nano: the small model, which needs no download and trains from scratch",
+                "for a real one: python train.py model=ltx2 precision=nvfp4_qat model.variant=19b",
+                branches,
+            ]
+        pinned = f" at {self.revision}" if self.revision else ""
+        swaps = [f"{part} from {getattr(self, part)}" for part in self.changed(*_SWAPS)]
+        hint = "with general defaults; a distilled model needs model.variant=distilled"
+        return [
+            f"LTX-2, fine-tuning {self.pretrained}{pinned}",
+            *swaps,
+            *[hint] * (self.variant == "pretrained"),
+            branches,
+        ]
+
+    def starts_random(self) -> bool:
+        return self.pretrained is None
+
+    def build(self, expert: str) -> nn.Module:
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=False):
+            model = _transformer(self._config())
+        set_processors(model, Mesh())
+        for block in self.blocks(model):
+            forward.isolate_silent_samples(block)
+        return model
+
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        if pipeline := self._pipeline():
+            pipeline.check_config()
+            return pipeline.part(TRANSFORMER).weights()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(seed, "weights", expert))
+            model = _transformer(self._config())
+        small.calm_start(model)
+        return model.state_dict().items()
+
+    def adapted_name(self, name: str) -> str:
+        return names.adapted_name(name)
+
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return list(model.get_submodule("transformer_blocks").children())
+
+    def check_split(self, shape: MeshShape, block_size: int) -> None:
+        check_split(self._config(), shape, block_size)
+
+    def split(self, model: nn.Module, mesh: Mesh) -> None:
+        split_model(model, mesh)
+
+    def load_codec(self, compute: Compute) -> Codec:
+        if pipeline := self._pipeline():
+            return encoders.VideoVAE(pipeline, compute.device)
+        return nano.CosineCodec(self.geometry().latents)
+
+    def load_sound_codec(self, compute: Compute) -> SoundCodec:
+        if pipeline := self._pipeline():
+            return encoders.AudioVAE(pipeline, compute.device)
+        return small.MelCodec(compute.device)
+
+    def load_text_encoder(self, compute: Compute) -> TextEncoder:
+        if pipeline := self._pipeline():
+            return encoders.TextEncoder(pipeline, compute)
+        return small.HashedText(compute.device)
+
+    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
+        if pipeline := self._pipeline():
+            parts = (
+                p for name, parts in self._encoders().items() if name in encoders for p in parts
+            )
+            for part in [*experts, *parts]:
+                pipeline.part(part).check_files()
+
+    def encoder_ids(self) -> dict[str, str | None]:
+        pipeline, each = self._pipeline(), self._encoders().items()
+        return {
+            name: pipeline.digest(parts) if pipeline else small.REVISION for name, parts in each
+        }
+
+    def caption_overflow(self) -> Callable[[str], bool]:
+        pipeline = self._pipeline()
+        return encoders.Tokenizer(pipeline).overflows if pipeline else lambda caption: False
+
+    def velocity(
+        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        return forward.velocity(model, latents, sigma, conditions)
+
+    def forward_flops(self, shape: ClipShape) -> int:
+        geometry = self.geometry()
+        audio = sound.latent_shape(shape)[0] if (sound := geometry.latents.sound) else 0
+        text = geometry.latents.text_tokens
+        return forward.block_flops(self._config(), geometry.tokens(shape), audio, text)
+
+    def _encoders(self) -> dict[str, list[str]]:
+        return {name: parts for name, parts in _ENCODERS.items() if self.audio or name != "sound"}
+
+    def _pipeline(self) -> Pipeline | None:
+        swaps = {part: getattr(self, part) for part in self.changed(*_SWAPS)}
+        return None if self.pretrained is None else Pipeline(self.pretrained, self.revision, swaps)
+
+    def _config(self) -> dict[str, Any]:
+        if pipeline := self._pipeline():
+            return pipeline.config()
+        return small.nano_config(*(getattr(self, key) for key in _SIZES))
+
+
+def _transformer(config: dict[str, Any]) -> Any:
+    with quiet_import():
+        from diffusers import LTX2VideoTransformer3DModel
+
+    return LTX2VideoTransformer3DModel.from_config(config)

@@ -1,0 +1,89 @@
+"""Calling an LTX-2 transformer with a task's conditions, and what that costs."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from videodit.core.batch import Conditions, Latents
+from videodit.models.clean_frames import with_clean_frames
+
+
+def velocity(model: Any, latents: Latents, sigma: Tensor, conditions: Conditions) -> Latents:
+    """Without audio latents, the video is cut off from one token of zeros in the audio branch."""
+    batch, _, frames, height, width = latents["video"].shape
+    video, by_token = with_clean_frames(latents["video"], sigma, conditions)
+    lengths = [video.shape[2] - frames, frames] if "parallel" in conditions else [video.shape[2]]
+    grids = (
+        model.rope.prepare_video_coords(batch, n, height, width, video.device, 1) for n in lengths
+    )
+    coords = torch.cat(list(grids), dim=2)
+    coords[:, 0] /= conditions["fps"].view(-1, 1, 1)  # its clock counts seconds
+    if has_sound := "audio" in latents:
+        audio, audio_text = latents["audio"], conditions["audio_text"]
+    else:
+        audio = video.new_zeros(batch, 1, model.config.audio_in_channels)
+        audio_text = video.new_zeros(batch, 1, text_widths(model.config)[1])
+    # Timesteps stay fp32: bf16 would turn 999 into 1000.
+    found, found_audio = model(
+        hidden_states=video.flatten(2).transpose(1, 2),
+        audio_hidden_states=audio,
+        encoder_hidden_states=conditions["text"],
+        audio_encoder_hidden_states=audio_text,
+        timestep=1000 * by_token,
+        audio_timestep=1000 * sigma,
+        sigma=1000 * sigma,
+        use_cross_timestep=True,
+        video_coords=coords,
+        audio_num_frames=audio.shape[1],
+        isolate_modalities=not has_sound,
+        audio_encoder_attention_mask=conditions["sounding"].view(-1, 1, 1) if has_sound else None,
+        return_dict=False,
+    )
+    found = found.transpose(1, 2).unflatten(2, video.shape[2:])[:, :, -frames:]
+    return {"video": found, "audio": found_audio} if has_sound else {"video": found}
+
+
+def isolate_silent_samples(block: nn.Module) -> None:
+    """A silent sample among sounding ones gets the video that it would get with no audio branch.
+
+    The model can isolate only a whole batch, and would then leave weights without a gradient on
+    some ranks. It has no argument for the blocks' audio-to-video mask, so `velocity` sends that in
+    the place of the audio's text mask, and this hook moves it.
+    """
+    parameters = inspect.signature(block.forward).parameters.values()
+    hook = partial(_move_mask, {parameter.name: parameter.default for parameter in parameters})
+    block.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def _move_mask(defaults: dict[str, Any], block: nn.Module, args: Any, kwargs: Any) -> Any:
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    sounding = given["audio_encoder_attention_mask"]
+    given |= {"a2v_cross_attention_mask": sounding, "audio_encoder_attention_mask": None}
+    return tuple(given.values()), {}  # DeepSpeed sees only positional arguments
+
+
+def text_widths(config: Any) -> tuple[int, int]:
+    """Of the video's text and of the audio's."""
+    if config["use_prompt_embeddings"]:
+        return config["caption_channels"], config["caption_channels"]
+    return config["cross_attention_dim"], config["audio_cross_attention_dim"]
+
+
+def block_flops(config: dict[str, Any], video: int, audio: int, text: int) -> int:
+    """The three are numbers of tokens."""
+    width, audio_width = (
+        config[f"{branch}num_attention_heads"] * config[f"{branch}attention_head_dim"]
+        for branch in ("", "audio_")
+    )
+
+    def branch(tokens: int, width: int) -> int:
+        return (14 * tokens + 2 * text) * width**2 + 2 * tokens * (tokens + text) * width
+
+    products = branch(video, width)
+    if audio:
+        crossing = 4 * (video * width + audio * audio_width + video * audio) * audio_width
+        products += branch(audio, audio_width) + crossing
+    return 2 * config["num_layers"] * products

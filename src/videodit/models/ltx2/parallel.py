@@ -1,0 +1,66 @@
+"""How LTX-2 is split over the ranks that share a sample.
+
+Context parallelism splits only the video's tokens. The audio has few, and every rank has them all.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from videodit.models.ltx2.attention import VIDEO_SIDES, VideoSide, set_processors
+from videodit.models.splitting import (
+    attended_by_split_tokens,
+    check_sizes,
+    on_split_tokens,
+    split_feed_forward,
+    split_weights,
+)
+from videodit.parallel.context import TokenSplit
+from videodit.parallel.mesh import Mesh, MeshShape
+
+
+def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:
+    for branch in ("", "audio_"):
+        heads = config[f"{branch}num_attention_heads"]
+        check_sizes(heads, [heads * config[f"{branch}attention_head_dim"]], shape, block_size)
+
+
+def split_model(model: Any, mesh: Mesh) -> None:
+    set_processors(model, mesh)
+    for block in model.transformer_blocks:
+        for name, side in VIDEO_SIDES.items():
+            _split_attention(getattr(block, name), side, mesh)
+        on_split_tokens([block.ff.net[0].proj, block.ff.net[2]], mesh)
+        for feed_forward in (block.ff, block.audio_ff):
+            split_feed_forward(feed_forward, mesh.tensor)
+        attended_by_split_tokens([block.attn2.to_k, block.attn2.to_v], mesh)
+        # So that the audio has its whole gradient on every rank, as `TokenSplit.join` expects of
+        # what comes after it.
+        heard = block.audio_to_video_attn
+        attended_by_split_tokens([heard.to_k, heard.to_v], mesh, always=True)
+    if mesh.context.size > 1:
+        _split_tokens(model, mesh)
+
+
+def _split_attention(attn: Any, side: VideoSide, mesh: Mesh) -> None:
+    queries = [attn.to_q] if attn.to_gate_logits is None else [attn.to_q, attn.to_gate_logits]
+    keys, out = [attn.to_k, attn.to_v], attn.to_out[0]
+    on_split_tokens([*queries, out] if side in ("both", "queries") else [], mesh)
+    on_split_tokens(keys if side in ("both", "keys") else [], mesh)
+    split_weights([*queries, *keys], [out], [attn.norm_q, attn.norm_k], mesh.tensor)
+
+
+def _split_tokens(model: nn.Module, mesh: Mesh) -> None:
+    """The positions stay whole, and so tell every layer how many tokens there are."""
+
+    def take_own(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        split = TokenSplit(mesh, kwargs["video_coords"].shape[2])
+        by_token = (key for key in ("hidden_states", "timestep") if kwargs[key].ndim > 1)
+        return args, kwargs | {key: split.own(kwargs[key]) for key in by_token}
+
+    def join(model: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> Any:
+        return TokenSplit(mesh, kwargs["video_coords"].shape[2]).join(outputs[0]), outputs[1]
+
+    on_split_tokens([model.get_submodule(name) for name in ("proj_in", "proj_out")], mesh)
+    model.register_forward_pre_hook(take_own, with_kwargs=True)
+    model.register_forward_hook(join, with_kwargs=True)

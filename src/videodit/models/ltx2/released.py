@@ -1,0 +1,58 @@
+"""The configs of Lightricks' own models, which their single files do not hold in diffusers' terms.
+
+They also let a run's settings be checked with no download.
+"""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+TRANSFORMER_CLASS = "LTX2VideoTransformer3DModel"
+
+NOT_THE_DEFAULTS: dict[str, Config] = {
+    "transformer": {"rope_type": "split"},
+    "connectors": {"rope_type": "split"},
+    "vae": {"decoder_causal": False},
+}
+"""Where diffusers' classes differ from every checkpoint. Weights load either way, with no error."""
+
+# fmt: off
+TRANSFORMER: Config = NOT_THE_DEFAULTS["transformer"] | {
+    "_class_name": TRANSFORMER_CLASS, "num_layers": 48, "caption_channels": 3840,
+    "use_prompt_embeddings": True, "patch_size": 1, "patch_size_t": 1,
+    "in_channels": 128, "out_channels": 128, "vae_scale_factors": [8, 32, 32],
+    "num_attention_heads": 32, "attention_head_dim": 128, "cross_attention_dim": 4096,
+    "audio_in_channels": 128, "audio_out_channels": 128, "audio_scale_factor": 4,
+    "audio_sampling_rate": 16000, "audio_hop_length": 160, "audio_num_attention_heads": 32,
+    "audio_attention_head_dim": 64, "audio_cross_attention_dim": 2048,
+}
+TRANSFORMER_23: Config = TRANSFORMER | {
+    "gated_attn": True, "audio_gated_attn": True, "cross_attn_mod": True,
+    "audio_cross_attn_mod": True, "perturbed_attn": True, "use_prompt_embeddings": False,
+}
+
+VAE: Config = NOT_THE_DEFAULTS["vae"] | {
+    "spatial_compression_ratio": 32, "temporal_compression_ratio": 8, "upsample_factor": [2, 2, 2],
+}
+VAE_23: Config = VAE | {
+    "decoder_spatio_temporal_scaling": [True] * 4, "decoder_inject_noise": [False] * 5,
+    "upsample_type": ["spatiotemporal", "spatiotemporal", "temporal", "spatial"],
+    "upsample_residual": [False] * 4, "upsample_factor": [2, 2, 1, 2],
+    "decoder_spatial_padding_mode": "zeros",
+}
+# fmt: on
+
+WITH_GEMMA = "Lightricks/LTX-2"
+"""A pipeline that has the text encoder of all of them."""
+
+_ON_THE_HUB = {
+    WITH_GEMMA: TRANSFORMER,
+    "Lightricks/LTX-2/ltx-2-19b-dev.safetensors": TRANSFORMER,
+    "Lightricks/LTX-2/ltx-2-19b-distilled.safetensors": TRANSFORMER,
+    "diffusers/LTX-2.3-Diffusers": TRANSFORMER_23,
+    "diffusers/LTX-2.3-Distilled-Diffusers": TRANSFORMER_23,
+}
+
+
+def transformer_of(hub_id: str) -> Config | None:
+    return next((c for name, c in _ON_THE_HUB.items() if name.lower() == hub_id.lower()), None)

@@ -1,0 +1,146 @@
+"""The models in Lightricks' single file, which holds all of a pipeline but Gemma."""
+
+import json
+from pathlib import Path
+from typing import Any, ClassVar
+
+from safetensors import safe_open
+
+from videodit.models.ltx2 import names, released
+from videodit.models.renaming import RenamedPart, Shapes, count_of
+
+_GEMMA_WIDTH = 3840
+
+
+class _InFile(RenamedPart):
+    name: ClassVar[str]
+
+    def files(self) -> list[Path]:
+        return [self.repository.file()]
+
+    def owns(self, name: str) -> bool:
+        return names.part_of(name) == self.name
+
+    def _stated(self) -> dict[str, Any]:
+        """Lightricks' own settings, for what the shapes do not tell, such as the heads."""
+        if self.repository.file().suffix != ".safetensors":
+            return {}
+        with safe_open(self.repository.file(), "pt") as opened:
+            text = (opened.metadata() or {}).get("config", "{}")
+        try:
+            return dict(json.loads(text).get("transformer", {}))
+        except (ValueError, AttributeError, TypeError):
+            raise self.repository.error("has damaged settings: download it again") from None
+
+
+class Transformer(_InFile):
+    name, label, rules = "transformer", "LTX-2 transformer", names.TRANSFORMER
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        is_later = "transformer_blocks.0.prompt_scale_shift_table" in shapes
+        config, stated = (
+            released.TRANSFORMER_23 if is_later else released.TRANSFORMER,
+            self._stated(),
+        )
+        config = config | {"num_layers": count_of(shapes, "transformer_blocks")}
+        for branch in ("", "audio_"):
+            width, channels = shapes[f"{branch}proj_in.weight"]
+            key = f"{branch}num_attention_heads"
+            heads = stated.get(key) or config[key]
+            config |= {
+                key: heads,
+                f"{branch}attention_head_dim": width // heads,
+                f"{branch}cross_attention_dim": width,
+                f"{branch}in_channels": channels,
+                f"{branch}out_channels": shapes[f"{branch}proj_out.weight"][0],
+            }
+        if not is_later:
+            config["caption_channels"] = shapes["caption_projection.linear_1.weight"][1]
+        return config
+
+
+class Connectors(_InFile):
+    name, label, rules = "connectors", "LTX-2 text connectors", names.CONNECTORS
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        stated, is_later = self._stated(), "video_text_proj_in.weight" in shapes
+        width, stacked = shapes["video_text_proj_in.weight" if is_later else "text_proj_in.weight"]
+        gemma = stated.get("caption_channels", _GEMMA_WIDTH) if is_later else width
+        config = released.NOT_THE_DEFAULTS["connectors"] | {
+            "caption_channels": gemma,
+            "text_proj_in_factor": stacked // gemma,
+            "per_modality_projections": is_later,
+            "proj_bias": is_later,
+        }
+        heads = stated.get("connector_num_attention_heads", 32 if is_later else 30)
+        for branch in ("video", "audio"):
+            own = f"{branch}_connector"
+            registers, width = shapes[f"{own}.learnable_registers"]
+            heads = stated.get(f"{own}_num_attention_heads", heads)
+            config |= {
+                f"{own}_num_attention_heads": heads,
+                f"{own}_attention_head_dim": width // heads,
+                f"{own}_num_layers": count_of(shapes, f"{own}.transformer_blocks"),
+                f"{own}_num_learnable_registers": registers,
+                f"{branch}_hidden_dim": width,
+                f"{branch}_gated_attn": is_later,
+            }
+        return config
+
+
+class VAE(_InFile):
+    name, label, rules = "vae", "LTX-2 VAE", names.VAE
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        def stacks(half: str, blocks: str) -> list[str]:
+            """From the pixels to the latents."""
+            found = [f"{half}.{blocks}.{n}" for n in range(count_of(shapes, f"{half}.{blocks}"))]
+            return [*(found if half == "encoder" else found[::-1]), f"{half}.mid_block"]
+
+        def width(stack: str) -> int:
+            return shapes[f"{stack}.resnets.0.conv1.conv.weight"][0]
+
+        down, up = stacks("encoder", "down_blocks"), stacks("decoder", "up_blocks")
+        known = released.VAE if len(up) == 4 else released.VAE_23
+        return known | {
+            "latent_channels": shapes["latents_mean"][0],
+            "block_out_channels": [width(stack) for stack in down[1:]],
+            "layers_per_block": [count_of(shapes, f"{stack}.resnets") for stack in down],
+            "decoder_block_out_channels": [
+                width(stack) * n for stack, n in zip(up, known["upsample_factor"], strict=False)
+            ],
+            "decoder_layers_per_block": [count_of(shapes, f"{stack}.resnets") for stack in up],
+            "timestep_conditioning": "decoder.scale_shift_table" in shapes,
+        }
+
+
+class AudioVAE(_InFile):
+    name, label, rules = "audio_vae", "LTX-2 audio VAE", names.AUDIO_VAE
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        width, levels = shapes["latents_mean"][0], range(count_of(shapes, "encoder.down"))
+        return {
+            "base_channels": width,
+            "ch_mult": [
+                shapes[f"encoder.down.{n}.block.0.conv1.conv.weight"][0] // width for n in levels
+            ],
+            "num_res_blocks": count_of(shapes, "encoder.down.0.block"),
+            "latent_channels": shapes["decoder.conv_in.conv.weight"][1],
+        }
+
+
+class Vocoder(_InFile):
+    name, label, rules = "vocoder", "LTX-2 vocoder", names.VOCODER
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        if "bwe_generator.conv_in.weight" not in shapes:
+            return {"hidden_channels": shapes["conv_in.weight"][0]}
+        return {
+            "hidden_channels": shapes["vocoder.conv_in.weight"][0],
+            "bwe_hidden_channels": shapes["bwe_generator.conv_in.weight"][0],
+        }
+
+
+PARTS: dict[str, type[_InFile]] = {
+    part.name: part for part in (Transformer, Connectors, VAE, AudioVAE, Vocoder)
+}
