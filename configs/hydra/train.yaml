@@ -13,6 +13,7 @@ defaults:
   - optim: adamw
   - callbacks: default
   - experiment: null
+  - optional experiment/by_precision@precision: ${experiment}-${precision}
 
 seed: 0
 resume: auto  # the newest checkpoint; or one checkpoint's folder; or never, to refuse a used folder

@@ -110,18 +110,19 @@ def test_sampled_video_and_sound(tiny_ltx2, settings, version, task, variant):
     found = sample(denoiser(*overrides), noise, encoded.conditions, sigmas, guidance)
 
     stock, options = stock_ltx2(tiny_ltx2(version)), {"num_inference_steps": 3}
+    start = stock._denormalize_latents(
+        noise["video"], stock.vae.latents_mean, stock.vae.latents_std
+    )
     if task == "i2v":
         stock = stock_ltx2(tiny_ltx2(version), LTX2ImageToVideoPipeline)
-        first = to_model_range(clip.pixels[:1])
-        raw = stock.vae.encode(first).latent_dist.mode()
-        prefix = stock._normalize_latents(raw, stock.vae.latents_mean, stock.vae.latents_std)
-        noise["video"] = torch.cat([prefix, noise["video"]], dim=2)
+        first = stock.vae.encode(to_model_range(clip.pixels[:1])).latent_dist.mode()
+        start = torch.cat([first, start], dim=2)
     if variant == "distilled":
         stock.scheduler = FlowMatchEulerDiscreteScheduler()
         options = {"sigmas": DISTILLED_SIGMA_VALUES, "guidance_scale": 1, "audio_guidance_scale": 1}
     audio = noise["audio"] * stock.audio_vae.latents_std + stock.audio_vae.latents_mean
     expected = stock(
-        prompt=clip.caption, latents=packed(noise["video"]), audio_latents=audio, output_type="pt",
+        prompt=clip.caption, latents=start, audio_latents=audio, output_type="pt",
         **SIZE | ONLY_CFG | options,
     )  # fmt: skip
     video = encoders.codec.decode(config.task.video(found, encoded.conditions))

@@ -181,6 +181,7 @@ def test_configs_without_the_three_keys_get_the_checkpoints_values(tiny_ltx2):
     [
         ("data.frames=13", "data.frames=13 does not fit LTX-2, which needs 8n+1: use 9 or 17"),
         ("model.variant=19b data.height=720", "needs a multiple of 32: use 704 or 736"),
+        ("model.variant=19b data.width=32", "no less than 64: use 64"),
         ("task=vace", "was not built for task=vace: use task=t2v or i2v or pairs"),
         ("model.audio=maybe", "should be auto, true or false"),
         ("model.audio=false validation.audio_guidance=3", "is for a run with sound"),

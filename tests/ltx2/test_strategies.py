@@ -26,11 +26,12 @@ PRECISIONS = {
 
 @pytest.fixture(scope="module")
 def base(tiny_ltx2, tmp_path_factory):
-    """2.3 has all the layers of 2.0's blocks, and more. Its 9 tokens do not divide."""
+    """2.3 has all the layers of 2.0's blocks, and more. Its 27 tokens do not divide."""
     clips = write_mixed(tmp_path_factory.mktemp("clips"))
     return [
         "model=ltx2", f"model.pretrained={tiny_ltx2('2.3')}", *SHORT, f"data.train={clips}",
-        "data.frames=17", "data.fps=24", "data.width=96", "data.global_batch_size=2",
+        "data.frames=17", "data.fps=24", "data.height=96", "data.width=96",
+        "data.global_batch_size=2",
         "trainer.max_steps=3", "optim.lr=1e-3", "log.sample_keys=true", "validation.every=3",
         "validation.steps=1", "validation.guidance=1", "validation.loss_clips=0",
     ]  # fmt: skip

@@ -4,6 +4,7 @@ import torch
 from videodit.core.batch import Batch
 from videodit.core.device import Compute
 from videodit.core.seeding import Slot
+from videodit.core.shapes import ClipShape, Geometry
 from videodit.methods import FlowMatching
 from videodit.models.denoiser import Denoiser
 from videodit.tasks import TextToVideo
@@ -17,6 +18,9 @@ class Oracle:
 
     def __init__(self):
         self.calls = []
+
+    def geometry(self):
+        return Geometry("Oracle", None, 4, 16)
 
     def experts(self):
         return {"high": (0.875, 1.0), "low": (0.0, 0.875)}
@@ -37,7 +41,13 @@ def steps():
     losses = []
     for step in range(1, 1001):
         slots = [Slot(0, step, 0), Slot(0, step, 1)]
-        batch = Batch(slots, ["a", "a"], None, {"video": CLEAN.expand(2, -1, -1, -1, -1)}, {})
+        batch = Batch(
+            slots,
+            ["a", "a"],
+            ClipShape(13, 64, 64, 16),
+            {"video": CLEAN.expand(2, -1, -1, -1, -1)},
+            {},
+        )
         losses.append(FlowMatching(shift=3).loss("s", {"s": denoiser}, TextToVideo(), batch))
     return torch.stack(losses), family.calls
 

@@ -77,6 +77,8 @@ def shipped_choices():
         yield [f"{file.parent.name}={file.stem}"]
     for file in sorted(CONFIG_DIR.glob("model/wan/nano*.yaml")):
         yield [f"model.variant={file.stem}"]
+    for file in sorted(CONFIG_DIR.glob("model/ltx2/[0-9]*.yaml")):
+        yield [f"model.variant={file.stem}", "model=ltx2"]
 
 
 @pytest.mark.parametrize("choice", shipped_choices(), ids=lambda choice: choice[0])

@@ -59,7 +59,7 @@ NANO = [
     "model=ltx2", "model.layers=2", "model.heads=2", "model.head_dim=32", "model.audio_head_dim=16",
 ]
 SHORT = [
-    "data.frames=9", "data.height=32", "data.width=32", "data.fps=16", "trainer.max_steps=4",
+    "data.frames=9", "data.height=64", "data.width=64", "data.fps=16", "trainer.max_steps=4",
     "log.every=1", "validation.every=0", "validation.steps=2", "checkpoint.every=2",
     "optim.warmup_steps=2", "trainer.accelerator=cpu", "precision.compute_dtype=fp32",
     "validation.timesteps=[500]",

@@ -2,7 +2,6 @@
 # FastVideo's recipe for overfitting the distilled LTX-2 on one clip, on four GPUs. Add data.train,
 # and precision=bf16 or nvfp4_qat; or run slurm/ltx2_overfit.sh, which does both.
 defaults:
-  - optional ltx2_overfit@_global_: ${precision}
   - override /model: ltx2
   - override /task: t2v
   - override /strategy: fsdp

@@ -93,6 +93,7 @@ class Geometry:
     frames_per_token: int
     pixels_per_token: int
     max_tokens_per_axis: int | None = None
+    min_tokens_per_side: int = 1
 
     def grid(self, shape: ClipShape) -> tuple[int, int, int]:
         """Tokens along time, height and width."""
@@ -116,6 +117,11 @@ class Geometry:
         for key, size, stride, smallest, rule in axes:
             below = size - (size - smallest) % stride
             largest = smallest + ((self.max_tokens_per_axis or math.inf) - 1) * stride
+            if key != "frames" and size < (least := side * self.min_tokens_per_side):
+                raise UserError(
+                    f"{whose}{key}={size} does not fit {self.model}, which needs {rule} and no "
+                    f"less than {least}: use {least}"
+                )
             if below != size:
                 nearest = " or ".join(str(n) for n in (below, below + stride) if n > 0)
                 raise UserError(

@@ -1,7 +1,7 @@
 # The small model, trained from scratch to reproduce a clip and its sound in a few minutes on a CPU.
 model: {layers: 3, heads: 4, head_dim: 48, audio_head_dim: 32}
 data: {frames: 9, height: 176, width: 176, fps: 24}  # MS-SSIM's five scales need sides of 176
-task: {first_frame: 0.0}
+task: {first_frame: 0.0, trains: all}
 adapter: {rank: 16}
 method: {shift: tokens, timesteps: stretched}
 # There are no pretrained weights to start from, so it makes its own first.

@@ -1,7 +1,7 @@
 # Fine-tuning real weights at 480p. The variants of Lightricks' own models start from this.
 model: {layers: null, heads: null, head_dim: null, audio_head_dim: null}
 data: {frames: 81, height: 480, width: 832, fps: 24}
-task: {first_frame: 0.1}
+task: {first_frame: 0.1, trains: all}
 adapter: {rank: 32}
 method: {shift: tokens, timesteps: stretched}
 precision: {start: 0, damping: 0.0, backward: unquantized}

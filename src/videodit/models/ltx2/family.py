@@ -82,7 +82,8 @@ class LTX2(Family):
         frames, pixels, _ = config["vae_scale_factors"]
         text = encoders.TEXT_TOKENS if self.pretrained else nano.TEXT_TOKENS
         latents = LatentFormat(config["in_channels"], frames, pixels, text, text_width, sound=sound)
-        return Geometry("LTX-2", latents, frames, pixels)
+        least = 2 if self.pretrained else 1  # the VAE pads by reflection
+        return Geometry("LTX-2", latents, frames, pixels, min_tokens_per_side=least)
 
     def inputs(self) -> Inputs:
         return Inputs(frames="prefix")

@@ -28,7 +28,8 @@ class Mel:
         """Samples with about these magnitudes, [channels, frames, bins], by Griffin and Lim."""
         filters = self._filters().to(mel)
         magnitude = mel @ filters.T
-        for _ in range(rounds):  # least squares, kept above zero
+        for _ in range(rounds):  # least squares above zero, pushed towards a few sharp peaks
+            magnitude = magnitude**1.1
             magnitude = magnitude * (mel @ filters.T) / (magnitude @ filters @ filters.T + 1e-12)
         length = max(mel.shape[1] * self.hop, _WINDOW)
         magnitude = F.pad(magnitude.mT, (0, length // self.hop + 1 - mel.shape[1]), "replicate")

@@ -1,2 +1,2 @@
 # The published score is of every block linear in NVFP4, with dense attention.
-precision: {layers: all}
+layers: all
