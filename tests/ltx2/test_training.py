@@ -1,5 +1,6 @@
 import shlex
 import subprocess
+import wave
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,18 @@ def test_a_silent_sample_teaches_what_it_would_without_the_audio_branch(real):
     joint, alone = gradients
     torch.testing.assert_close({name: joint[name] for name in alone}, alone)
     assert not any(joint[name].any() for name in joint.keys() - alone.keys())
+
+
+def test_a_file_in_an_audio_column_replaces_the_sound_track(mixed):
+    with wave.open("clips/voice.wav", "wb") as file:
+        file.setparams((1, 2, 44_100, 0, "NONE", ""))
+        file.writeframes((tone(700) * 2**15).astype("<i2").tobytes())
+    rows = "video,prompt,input_audio\nclip0.mp4,a,voice.wav\nclip1.mp4,b,voice.wav\nclip2.mp4,c,\n"
+    Path("clips/metadata.csv").write_text(rows)
+    pitches = [pitch_of(*clip.sound) for clip, _ in first_clips(3, *mixed)]
+    assert pitches == pytest.approx([700, 700, 900], abs=1)
+    assert main(["inspect", *mixed, "--out", "page.html"]) == 0
+    assert Path("page.html").read_text().count(" controls>") == 3
 
 
 def test_the_loss_is_the_videos_mean_plus_the_audios(real):

@@ -38,6 +38,11 @@ class Rules:
     """Samples without a video, which only validation can use."""
     needs: Needs = field(default_factory=Needs)
 
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The extras that training reads."""
+        return (*self.needs.roles, "audio") if self.latents.sound else self.needs.roles
+
     def bucket(self, entry: Entry) -> ClipShape:
         if entry.kind == "encoded":
             return ClipShape(*entry.details["shape"])
@@ -128,7 +133,7 @@ def _count(shards: Sequence[File], rules: Rules) -> Census:
             (
                 entry.digest,
                 entry.caption_digest,
-                *((m.size, m.head_checksum) for m in entry.extras(rules.needs.roles).values()),
+                *((m.size, m.head_checksum) for m in entry.extras(rules.roles).values()),
             )
             for _, entry in usable
         ]

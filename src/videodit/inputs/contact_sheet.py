@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 from torch import Tensor
 
+from videodit.core.batch import Sound
 from videodit.media.write import write_mp4
 
 _STYLE = """
@@ -35,6 +36,7 @@ class Card:
     fps: float
     views: Mapping[str, Tensor]
     """By role: [T, H, W, 3], uint8 RGB."""
+    sound: Sound | None = None
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def _list(lines: Sequence[str]) -> str:
 def _card(card: Card) -> str:
     labelled = len(card.views) > 1
     views = "".join(
-        f"<figure>{_media(pixels, card.fps)}"
+        f"<figure>{_media(pixels, card.fps, card.sound if role == 'target' else None)}"
         f"<figcaption>{escape(role) if labelled else ''}</figcaption></figure>"
         for role, pixels in card.views.items()
     )
@@ -78,16 +80,17 @@ def _card(card: Card) -> str:
     )
 
 
-def _media(pixels: Tensor, fps: float) -> str:
+def _media(pixels: Tensor, fps: float, sound: Sound | None) -> str:
     still = io.BytesIO()
     Image.fromarray(pixels[0].numpy()).save(still, "JPEG", quality=92)
     first = _data_url("image/jpeg", still.getvalue())
     if len(pixels) == 1:
         return f'<img src="{first}" alt="">'
     with tempfile.TemporaryDirectory() as folder:
-        write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf=23)
+        write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf=23, sound=sound)
         video = _data_url("video/mp4", path.read_bytes())
-    return f'<video src="{video}" poster="{first}" autoplay loop muted playsinline></video>'
+    flags = "autoplay loop muted playsinline" + " controls" * (sound is not None)
+    return f'<video src="{video}" poster="{first}" {flags}></video>'
 
 
 def _data_url(kind: str, data: bytes) -> str:

@@ -164,7 +164,7 @@ class _Folder:
         return "sound" in self._encoding and entry.may_sound
 
     def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
-        if not (extras := entry.extras(self._roles)):
+        if not (extras := entry.extras(self._source.rules.roles)):
             return []
         with self._source.shards[shard].open() as file:
             return [(n, digest_of_file(window(file, m.offset, m.size))) for n, m in extras.items()]

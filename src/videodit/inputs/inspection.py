@@ -62,12 +62,13 @@ def _section(
             continue
         if isinstance(clip, Clip):
             pictures = {} if clip.pixels is None else {"target": clip.pixels}
-            pictures, note = pictures | clip.extras, f"{clip.shape}{problem}"
+            pictures, note, sound = pictures | clip.extras, f"{clip.shape}{problem}", clip.sound
         else:
             ready = encoders.ready(clip)
             video = encoders.codec.decode(config.task.video(ready.latents, ready.conditions))
             pictures, note = {"target": to_pixels(video).cpu()}, f"{clip.shape}, from latents"
-        cards.append(Card(clip.name, clip.caption, note, clip.shape.fps, pictures))
+            sound = encoders.heard(ready.latents, ready.conditions)
+        cards.append(Card(clip.name, clip.caption, note, clip.shape.fps, pictures, sound))
 
     console.print(f"data.{split}: {title}", style="bold")
     for line in [*facts, *(f"skipped {skip}" for skip in skipped)]:

@@ -56,12 +56,12 @@ def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int 
 
 
 def read_clip_sound(
-    file: BinaryIO, shape: ClipShape, view: View, first: int, rate: int
+    file: BinaryIO, shape: ClipShape, view: View, first: int, rate: int, apart: bool = False
 ) -> Sound | None:
     """What is heard during the frames that `read_clip` gives. None if that is nothing."""
-    if images.is_frame_folder(head := _head(file)) or images.is_image(head):
+    if not apart and (images.is_frame_folder(head := _head(file)) or images.is_image(head)):
         return None
-    samples = read_sound(file, first / shape.fps, shape.seconds, rate)
+    samples = read_sound(file, first / shape.fps, shape.seconds, rate, apart)
     return Sound(samples.flip(0) if view.flip else samples, rate) if samples.any() else None
 
 

@@ -11,17 +11,21 @@ from av.container import InputContainer
 from torch import Tensor
 
 from videodit.core.errors import Unusable
-from videodit.media.video import first_moment, open_video
+from videodit.media.video import first_moment, open_media
 
 _RUN_UP = 1.0  # seconds decoded before the stretch, since a decoder starts from silence
 _JITTER = 0.02  # seconds; a smaller gap between timestamps is their rounding
 
 
-def read_sound(file: BinaryIO, start: float, seconds: float, rate: int) -> Tensor:
-    """[2, n] fp32, from `start` seconds after the first frame. Where there is no sound, zeros."""
-    stretch, start = np.zeros((2, round(seconds * rate)), np.float32), first_moment(file) + start
-    with open_video(file) as (container, _):
-        position = None
+def read_sound(file: BinaryIO, start: float, seconds: float, rate: int, apart: bool) -> Tensor:
+    """[2, n] fp32, from `start` seconds after the first frame. Where there is no sound, zeros.
+
+    A file that is `apart` from its video begins with that frame.
+    """
+    stretch, position = np.zeros((2, round(seconds * rate)), np.float32), None
+    start += 0 if apart else first_moment(file)
+    with open_media(file, "sound") as container:
+        start += (container.start_time or 0) / av.time_base if apart else 0
         for moment, samples in _decode(container, start, rate):
             due = None if moment is None else round((moment - start) * rate)
             if position is None or (due is not None and abs(due - position) > _JITTER * rate):

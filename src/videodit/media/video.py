@@ -17,7 +17,7 @@ from videodit.core.limits import MAX_PIXELS
 from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
 
 # FFmpeg goes by content, and some of its formats are playlists that open other files and URLs.
-_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mp3,wav,flac"
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mp3,wav,flac,aac"
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
 _UNTAGGED = 2
 _SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
@@ -27,7 +27,7 @@ _THREADS = min(4, os.cpu_count() or 1)  # few, since several data workers decode
 
 def probe_video(file: BinaryIO) -> MediaInfo:
     """Decodes one frame, and counts packets because headers are often wrong."""
-    with open_video(file) as (container, stream):
+    with _open(file) as (container, stream):
         first, count, earliest, latest = None, 0, np.inf, -np.inf
         for packet in container.demux(stream):
             if packet.is_corrupt:
@@ -48,7 +48,7 @@ def probe_video(file: BinaryIO) -> MediaInfo:
 
 def first_moment(file: BinaryIO) -> float:
     """When the first frame appears, in seconds by the file's own clock."""
-    with open_video(file) as (container, stream):
+    with _open(file) as (container, stream):
         first = next(container.decode(stream), None)
         return 0.0 if first is None else _span(first, 0, stream)[0]
 
@@ -57,7 +57,7 @@ def video_frames(
     file: BinaryIO, height: int, width: int, view: View, from_second: float
 ) -> Iterator[Frame]:
     """With the first frame at time 0. Frames well before `from_second` are not decoded."""
-    with open_video(file) as (container, stream):
+    with _open(file) as (container, stream):
         stream.thread_type, stream.thread_count = "AUTO", _THREADS
         decoded: Iterator[av.VideoFrame] = container.decode(stream)
         if (first := next(decoded, None)) is None:
@@ -72,27 +72,33 @@ def video_frames(
 
 
 @contextmanager
-def open_video(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+def open_media(file: BinaryIO, kind: str) -> Iterator[InputContainer]:
+    """`kind` says, for a message, what it should be."""
     file.seek(0)
-    limit = {"max_pixels": str(MAX_PIXELS)}
     try:
         with av.open(
             file,
             "r",
             container_options={"format_whitelist": _CONTAINERS},
-            options=limit,
+            options={"max_pixels": str(MAX_PIXELS)},
             metadata_errors="ignore",
         ) as container:
-            cover_art = av.stream.Disposition.attached_pic
-            streams = [s for s in container.streams.video if not s.disposition & cover_art]
-            if not streams:
-                raise Unusable("it has no video stream")
-            if streams[0].codec_context is None:
-                raise Unusable("its video codec is not one that FFmpeg knows")
-            check_pixels(streams[0].width, streams[0].height)
-            yield container, streams[0]
+            yield container
     except av.FFmpegError as error:
-        raise Unusable(f"it cannot be decoded as a video or image ({error.strerror})") from None
+        raise Unusable(f"it cannot be decoded as {kind} ({error.strerror})") from None
+
+
+@contextmanager
+def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+    with open_media(file, "a video or image") as container:
+        cover_art = av.stream.Disposition.attached_pic
+        streams = [s for s in container.streams.video if not s.disposition & cover_art]
+        if not streams:
+            raise Unusable("it has no video stream")
+        if streams[0].codec_context is None:
+            raise Unusable("its video codec is not one that FFmpeg knows")
+        check_pixels(streams[0].width, streams[0].height)
+        yield container, streams[0]
 
 
 def _seek(

@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.core.batch import Conditions, EncodedClip, to_model_range
+from videodit.core.batch import Conditions, EncodedClip, Latents, Sound, to_model_range
 from videodit.core.device import Compute
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
@@ -37,6 +37,13 @@ class Encoders:
     def on_device(self, pixels: Tensor) -> Tensor:
         """[T, H, W, 3] uint8 as the codec takes it."""
         return to_model_range(pixels.to(self.compute.device))
+
+    def heard(self, latents: Latents, conditions: Conditions) -> Sound | None:
+        """One sample's sound, on the CPU. None for a silent one."""
+        if not conditions.get("sounding"):
+            return None
+        samples, rate = self.sound.decode(latents["audio"])
+        return Sound(samples.cpu(), rate)
 
     def ready(self, stored: EncodedClip) -> EncodedClip:
         """As the denoiser takes it: on the device, in fp32, and with just its modalities."""

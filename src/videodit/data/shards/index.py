@@ -17,6 +17,8 @@ _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
 LATENT_KINDS = ("encoded", "primus_latents", "tfrecord")
+SOUND_FILE = "audio.0"
+"""The extra that takes the place of the target's own sound track."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,9 @@ class Entry:
 
     @property
     def may_sound(self) -> bool:
-        return self.info.may_sound if self.info else bool(self.details.get("sound"))
+        if self.info is None:
+            return bool(self.details.get("sound"))
+        return self.info.may_sound or SOUND_FILE in self.members
 
     def extras(self, roles: Collection[str]) -> dict[str, Member]:
         return {name: m for name, m in self.members.items() if name.partition(".")[0] in roles}

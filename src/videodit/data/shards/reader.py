@@ -12,7 +12,7 @@ from videodit.core.errors import Unusable
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.encoded import split_stored
 from videodit.data.files import File, window
-from videodit.data.shards.index import LATENT_KINDS, Entry, Member
+from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
 from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
 from videodit.media.frames import BACKGROUND, MediaInfo, View
@@ -43,8 +43,10 @@ class Reader:
             }
             pixels, sound = _target(file, entry, shape, view, first), None
             if self.latents.sound and entry.may_sound:
-                target = window(file, *entry.members["target"][:2])
-                sound = read_clip_sound(target, shape, view, first, self.latents.sound.rate)
+                apart, rate = SOUND_FILE in entry.members, self.latents.sound.rate
+                (member := entry.members[SOUND_FILE if apart else "target"]).check(file)
+                content = window(file, member.offset, member.size)
+                sound = read_clip_sound(content, shape, view, first, rate, apart)
             return Clip(entry.name, caption, shape, pixels, others, sound)
 
     def is_normalized(self, kind: str) -> bool:

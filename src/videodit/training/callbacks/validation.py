@@ -161,10 +161,8 @@ class Validation(RunCallback):
         if target.source is not None:
             panels = [target.source.expand_as(pixels), pixels, target.pixels]
         shown = torch.cat([panel for panel in panels if panel is not None], dim=2)
-        clip, sound = target.encoded, None
-        if clip.conditions.get("sounding"):
-            samples, rate = self._data.encoder.encoders.sound.decode(latents["audio"])
-            sound = Sound(samples.cpu(), rate)
+        clip = target.encoded
+        sound = self._data.encoder.encoders.heard(latents, clip.conditions)
         return _Result(
             target.label, clip.caption, shown, clip.shape.fps, sound, score, target.ceiling
         )
