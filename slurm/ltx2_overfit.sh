@@ -18,7 +18,7 @@ for word in "$@"; do
     run.dir=* | precision=*) echo "error: $word would be the same for both runs" >&2 && exit 2 ;;
   esac
 done
-if ((${#data[@]})) && [[ ${DRY_RUN:-0} == 0 && ! -d $clips/video ]]; then
+if ((${#data[@]})) && [[ ${DRY_RUN:-0} == 0 ]]; then
   PATH=$here/../.venv/bin:$PATH hf download wlsaidhi/cats-overfit-merged --repo-type dataset --local-dir "$clips"
 fi
 for precision in bf16 nvfp4_qat; do

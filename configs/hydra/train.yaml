@@ -35,7 +35,8 @@ trainer:
 validation:
   every: ???  # also at step 0 and at the end
   clips: ???  # how many of data.val, or else of data.train, from the first on
-  steps: ???  # Euler steps, or the sigma of each before the shift, such as [1,0.9,0.5]
+  steps: ???
+  sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly
   shift: ???  # a number, or tokens, as in method.shift
   last_sigma: ???  # stretch the sigmas so that the last step starts here; null leaves them
   guidance: ???  # 1 is off

@@ -97,14 +97,14 @@ def test_velocities_with_sound_without_it_and_with_both_in_one_batch(tiny_ltx2, 
 )
 def test_sampled_video_and_sound(tiny_ltx2, settings, version, task, variant):
     overrides = [*settings(version), f"task={task}", f"model.variant={variant}"]
-    if variant == "distilled":
-        overrides.remove("validation.steps=2")
-    else:
-        overrides.append("validation.steps=3")
+    overrides.append(f"validation.steps={8 if variant == 'distilled' else 3}")
+    overrides.append(f"model.cross_timestep={version == '2.3'}")
     config, ((clip, encoded),) = videodit.compose(overrides), first_clips(1, *overrides)
     encoders, chosen = Encoders(config.model, FP32), config.validation
     noise = {modality: torch.randn_like(x) for modality, x in encoded.latents.items()}
-    sigmas = sigma_schedule(chosen.steps, shift_for(chosen.shift, 12), chosen.last_sigma)
+    sigmas = sigma_schedule(
+        chosen.sigmas or chosen.steps, shift_for(chosen.shift, 12), chosen.last_sigma
+    )
     audio_guidance = {"audio": chosen.audio_guidance or chosen.guidance}
     guidance = Guidance(chosen.guidance, encoders.text.encode(""), by_modality=audio_guidance)
     found = sample(denoiser(*overrides), noise, encoded.conditions, sigmas, guidance)
@@ -123,7 +123,7 @@ def test_sampled_video_and_sound(tiny_ltx2, settings, version, task, variant):
     audio = noise["audio"] * stock.audio_vae.latents_std + stock.audio_vae.latents_mean
     expected = stock(
         prompt=clip.caption, latents=start, audio_latents=audio, output_type="pt",
-        **SIZE | ONLY_CFG | options,
+        use_cross_timestep=version == "2.3", **SIZE | ONLY_CFG | options,
     )  # fmt: skip
     video = encoders.codec.decode(config.task.video(found, encoded.conditions))
     close((video.transpose(1, 2) / 2 + 0.5).clamp(0, 1), expected.frames)

@@ -101,6 +101,23 @@ def test_a_single_file_computes_what_the_folder_does(tiny_ltx2, version):
 
 
 @pytest.mark.ci
+def test_a_swapped_single_file_brings_its_connectors_and_keeps_its_vaes_id(tiny_ltx2):
+    folder, stock = tiny_ltx2("2.0"), stock_ltx2(tiny_ltx2("2.0"))
+    save_single_file("a.safetensors", stock)
+    stock.connectors.text_proj_in.weight.data.add_(1)
+    save_single_file("b.safetensors", stock)
+
+    def ids(*overrides):
+        return videodit.compose(["model=ltx2", *overrides]).model.encoder_ids()
+
+    a, b = (ids(f"model.pretrained={x}.safetensors", f"model.text_encoder={folder}") for x in "ab")
+    assert [a[part] == b[part] for part in ("codec", "sound", "text")] == [True, True, False]
+    assert ids(f"model.pretrained={folder}", "model.transformer=b.safetensors")["text"] == b["text"]
+    with pytest.raises(UserError, match="take both from one version"):
+        ids(f"model.pretrained={folder}", f"model.transformer={tiny_ltx2('2.3')}")
+
+
+@pytest.mark.ci
 def test_the_distilled_preset_takes_one_file_and_gemma_from_the_hub(tiny_ltx2, monkeypatch):
     hub, asked = shutil.copytree(tiny_ltx2("2.0"), Path("hub").absolute()), set()
     save_single_file(hub / "ltx-2-19b-distilled.safetensors", stock_ltx2(hub))
@@ -190,7 +207,7 @@ def test_configs_without_the_three_keys_get_the_checkpoints_values(tiny_ltx2):
         ("model.pretrained=WAN", "holds a WanTransformer3DModel"),
         ("model.pretrained=other.safetensors", "holds no LTX-2 transformer"),
         ("model.pretrained=models/absent.safetensors", "does not exist"),
-        ("validation.steps=[0.9,0.5]", "should be sigmas that fall from 1"),
+        ("validation.sigmas=[1,0.5]", "should be one for each of the 16 steps"),
         ("validation.shift=token", "or `tokens`"),
         ("model=wan task.first_frame=0.1", "is for a model that takes a clean frame"),
     ],

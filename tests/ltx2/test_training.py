@@ -2,23 +2,29 @@ import shlex
 import subprocess
 import wave
 from pathlib import Path
+from weakref import ref
 
 import pytest
 import torch
 from diffusers import LTX2VideoTransformer3DModel
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 import videodit
+from tests.support.conditions import picture
 from tests.support.ltx2 import NANO, SHORT, lightricks_name, stock_ltx2
-from tests.support.models import denoiser, first_clips
+from tests.support.models import FP32, denoiser, first_clips
 from tests.support.runs import QAT, ROOT, exported_weights, series, train
-from tests.support.sounds import pitch_of, sound_track, tone, write_mixed
+from tests.support.sounds import pitch_of, sound_track, tone, write_mixed, write_sounding
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.batch import Batch, Sound
 from videodit.core.seeding import Slot
-from videodit.models.ltx2.small import MelCodec
+from videodit.models.ltx2.small import HashedText, MelCodec
+from videodit.parallel.mesh import Mesh
+from videodit.training.callbacks.metrics import Metrics
+from videodit.training.datamodule import VideoData
 
 WEIGHTS = "export/transformer/diffusion_pytorch_model.safetensors"
 
@@ -94,6 +100,26 @@ def test_a_file_in_an_audio_column_replaces_the_sound_track(mixed):
     assert pitches == pytest.approx([700, 700, 900], abs=1)
     assert main(["inspect", *mixed, "--out", "page.html"]) == 0
     assert Path("page.html").read_text().count(" controls>") == 3
+
+
+def test_animations_empty_tracks_and_older_shards_without_sound_are_silent(mixed):
+    write_sounding(Path("silent/empty.mp4"), tone(440, level=0))
+    frames = [Image.fromarray(picture(n)) for n in range(12)]
+    frames[0].save("silent/moving.gif", append_images=frames[1:], duration=100)
+    Path("silent/moving.txt").write_text("a caption")
+    shards = ROOT / "tests" / "fixtures" / "format-1" / "shards"
+    config = videodit.compose([*mixed, f"data.train=silent,{shards}", "data.fps=24"])
+    data = VideoData(config, FP32, Mesh())
+    assert [len(source) for source in data.sources] == [2, 3]
+    assert data.config.model.audio is False
+
+
+def test_the_text_encoder_is_freed_once_a_small_dataset_is_encoded(mixed, monkeypatch):
+    loaded, encode = [], HashedText.encode
+    monkeypatch.setattr(HashedText, "encode", lambda s, c: loaded.append(ref(s)) or encode(s, c))
+    monkeypatch.setattr(Metrics, "after_step", lambda *_: loaded.append(loaded[0]() is None))
+    train("run", "data.caption_dropout=0.5", "model.audio=false", base=mixed)
+    assert loaded[4:] == [True] * 4  # after three captions and the empty one
 
 
 def test_the_loss_is_the_videos_mean_plus_the_audios(real):
@@ -177,7 +203,8 @@ def test_a_resumed_run_equals_an_unbroken_one(mixed):
 @pytest.mark.parametrize("data", [["data=synthetic", "data.train=null"], ["data.train=null"]])
 @pytest.mark.parametrize("task", ["t2v", "i2v", "pairs"])
 def test_each_task_runs_on_synthetic_data_and_on_the_demo(mixed, task, data):
-    result = train("run", *QAT, f"task={task}", *data, "validation.every=4", base=mixed)
+    batches = ["data.batch_size=2", "data.caption_dropout=0.5", f"model.audio={task == 'i2v'}"]
+    result = train("run", *QAT, f"task={task}", *data, *batches, "validation.every=4", base=mixed)
     losses = series("run", "val/loss")
     assert result.step == 4 and losses[4] != losses[0]
 
@@ -227,5 +254,5 @@ def test_one_command_submits_both_arms_of_fastvideos_overfit():
         assert config.model.pretrained.endswith("ltx-2-19b-distilled.safetensors")
         assert (config.mesh_shape.shard, config.global_batch_size, config.seed) == (4, 4, 42)
         assert {config.optim.rate(step, 300, 4) for step in range(1, 301)} == {5e-5}
-        assert (len(config.validation.steps), config.validation.is_guided) == (8, False)
+        assert (len(config.validation.sigmas), config.validation.is_guided) == (8, False)
         assert not (config.model.audio or config.task.first_frame or config.data.caption_dropout)

@@ -27,6 +27,7 @@ def heard(path, first=0, view=View()):  # noqa: B008
         ("a.mov", "pcm_s16le", (0, 0)),
         ("a.mkv", "libopus", (0.5, 0)),
         ("a.ts", "aac", (1, 1)),
+        ("a.mpg", "mp2", (1, 1)),
     ],
 )
 def test_a_beep_is_heard_at_the_frame_that_it_belongs_to(tmp_path, name, codec, starts):
@@ -48,7 +49,9 @@ def test_one_channel_keeps_its_level_and_two_swap_when_the_picture_is_mirrored(t
     assert pitch_of(*heard(stereo, view=View(flip=True))) == pytest.approx(880, abs=1)
 
 
-def test_surround_sound_is_mixed_down():
+def test_surround_sound_is_mixed_down_without_clipping(tmp_path):
+    loud = write_sounding(tmp_path / "a.mkv", np.stack([tone(440, level=0.8)] * 6), codec="flac")
+    assert heard(loud).samples.std() == pytest.approx(0.5**0.5, abs=0.02)  # still a sine
     with footage("bigbuckbunny.mp4").open("rb") as file:
         assert probe(file).sound
         samples, _ = read_clip_sound(file, HALF_A_SECOND, View(), 40, RATE)

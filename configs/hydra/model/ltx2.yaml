@@ -7,6 +7,7 @@ transformer: null  # a file, folder or export to use in place of its transformer
 text_encoder: null  # likewise a folder or Hub id for Gemma, which a single file lacks
 
 audio: auto  # true trains it with the video, false isolates and freezes it, and auto goes by the data
+cross_timestep: true  # modulate each branch by the other's sigma, as diffusers' pipelines do by default
 
 # The shape of nano. A pretrained model brings its own.
 layers: ???

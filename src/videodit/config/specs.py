@@ -65,20 +65,11 @@ class TrainerSpec(Spec):
     max_bad_steps: NonNegativeInt = 0
 
 
-def _count_or_sigmas(steps: Any) -> Any:
-    if isinstance(steps, list | tuple):
-        are_numbers = steps and all(type(sigma) in (int, float) for sigma in steps)
-        if not (are_numbers and steps[0] == 1 and all(a > b for a, b in pairwise([*steps, 0]))):
-            raise ValueError("should be sigmas that fall from 1 and stay above 0, such as [1,0.7]")
-    elif type(steps) is not int or steps < 1:
-        raise ValueError("should be a whole number greater than 0, or a list of sigmas")
-    return steps
-
-
 class ValidationSpec(Spec):
     every: NonNegativeInt
     clips: PositiveInt
-    steps: Annotated[int | tuple[float, ...], BeforeValidator(_count_or_sigmas)]
+    steps: PositiveInt
+    sigmas: tuple[float, ...] | None = None
     shift: Shift
     last_sigma: float | None = Field(default=None, gt=0, lt=1)
     guidance: NonNegativeFloat
@@ -90,6 +81,19 @@ class ValidationSpec(Spec):
     timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(
         default=(500,), min_length=1
     )
+
+    @model_validator(mode="after")
+    def _sigmas_fall(self) -> Self:
+        if self.sigmas is not None and not (
+            len(self.sigmas) == self.steps
+            and self.sigmas[0] == 1
+            and all(a > b for a, b in pairwise([*self.sigmas, 0]))
+        ):
+            raise ValueError(
+                f"validation.sigmas should be one for each of the {self.steps} steps, falling from "
+                "1 and staying above 0"
+            )
+        return self
 
     @property
     def is_guided(self) -> bool:

@@ -1,5 +1,6 @@
 """Named tensors on disk. Always safetensors: nothing is pickled."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def is_whole(path: Path) -> bool:
             return True
     except (OSError, SafetensorError):
         return False
+
+
+def checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    """Of its shape and values, whatever its dtype. Adding 0 turns -0 into 0."""
+    values = (tensor.detach().cpu().float() + 0.0).contiguous().view(-1)
+    return tuple(tensor.shape), zlib.crc32(values.numpy().data)
 
 
 def check_finite(tensors: Iterable[tuple[str, Tensor]], step: int) -> None:

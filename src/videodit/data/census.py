@@ -19,10 +19,11 @@ from videodit.core.storage import cache_dir, write_text
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
 from videodit.data.buckets import Buckets
-from videodit.data.files import File
-from videodit.data.shards.index import Entry, ShardIndex, Skip
+from videodit.data.files import File, window
+from videodit.data.shards.index import SOUND_FILE, Entry, ShardIndex, Skip
 from videodit.data.shards.store import load_index
 from videodit.data.skips import NO_CAPTION
+from videodit.media.read import probe
 
 T = TypeVar("T")
 
@@ -124,7 +125,7 @@ def _count(shards: Sequence[File], rules: Rules) -> Census:
             for role in entry.extras(rules.needs.roles):
                 _note(census.roles, role.partition(".")[0])
             census.uncaptioned += not entry.caption_digest
-            census.sounding += bool(rules.latents.sound) and entry.may_sound
+            census.sounding += bool(rules.latents.sound) and _sounds(shards[number], entry)
             if entry.info:
                 census.upscaled += (
                     entry.info.height < shape.height or entry.info.width < shape.width
@@ -140,6 +141,14 @@ def _count(shards: Sequence[File], rules: Rules) -> Census:
         census.fingerprint = digest_of(census.fingerprint, contents)
     census.counts = dict(sorted(counts.items()))
     return census
+
+
+def _sounds(shard: File, entry: Entry) -> bool:
+    is_known = entry.info is None or entry.info.sound is not None or SOUND_FILE in entry.members
+    if is_known or not entry.may_sound:
+        return entry.may_sound
+    with shard.open() as file:
+        return bool(probe(window(file, *entry.members["target"][:2])).sound)
 
 
 def _note(seen: list[T], value: T) -> None:

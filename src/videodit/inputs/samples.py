@@ -57,9 +57,14 @@ class SampleEncoder:
 
     def embed(self, prompt: str) -> Conditions:
         """From an encoded source that has it, so that the text encoder need not load."""
-        if stored := self._stored_prompt(prompt):
-            return self.encoders.ready_conditions(stored)
-        return self.encoders.text.encode(prompt)
+        stored = self._stored_prompt(prompt)
+        return self.encoders.ready_conditions(stored or self.encoders.text.encode(prompt))
+
+    def release_text_encoder(self) -> None:
+        """For when every caption has been encoded."""
+        if self._config.data.caption_dropout:
+            assert self._no_caption
+        self.encoders.release("text")
 
     @cached_property
     def _no_caption(self) -> Conditions:

@@ -25,7 +25,7 @@ class MediaInfo:
     seconds: float | None
     """None for frames without a clock, which are taken one by one at any frame rate."""
     sound: bool | None = None
-    """Whether a video has a sound track. None for pictures, and in an index that does not say."""
+    """Whether anything is heard in it. An older index does not say."""
 
     @property
     def may_sound(self) -> bool:

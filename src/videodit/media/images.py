@@ -37,7 +37,7 @@ def probe_image(file: IO[bytes]) -> MediaInfo:
     with _open(file) as image:
         width, height = ImageOps.exif_transpose(image).size
         delays = [delay for _, delay in _sequence(image)]
-    return MediaInfo(width, height, len(delays), sum(delays) if len(delays) > 1 else None)
+    return MediaInfo(width, height, len(delays), sum(delays) if len(delays) > 1 else None, False)
 
 
 def image_frames(file: IO[bytes], height: int, width: int, view: View) -> Iterator[Frame]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, BinaryIO, cast
 
@@ -14,7 +15,7 @@ from videodit.core.errors import Unusable
 from videodit.core.shapes import ClipShape
 from videodit.media import images
 from videodit.media.frames import MediaInfo, View, resample
-from videodit.media.sound import read_sound
+from videodit.media.sound import has_sound, read_sound
 from videodit.media.video import probe_video, video_frames
 
 VIDEO_EXTENSIONS = (
@@ -30,7 +31,10 @@ def probe(file: BinaryIO) -> MediaInfo:
     head = _head(file)
     if images.is_frame_folder(head):
         return images.probe_frame_folder(file)
-    return images.probe_image(file) if images.is_image(head) else probe_video(file)
+    if images.is_image(head):
+        return images.probe_image(file)
+    info = probe_video(file)
+    return replace(info, sound=info.sound and has_sound(file))
 
 
 def first_frame(info: MediaInfo, shape: ClipShape, view: View) -> int:

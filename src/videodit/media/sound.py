@@ -1,7 +1,6 @@
 """A video's sound track, in step with its frames."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import BinaryIO
 
 import av
@@ -35,11 +34,21 @@ def read_sound(file: BinaryIO, start: float, seconds: float, rate: int, apart: b
             inside = samples[:, max(0, -position) : stretch.shape[1] - position]
             stretch[:, max(0, position) :][:, : inside.shape[1]] = inside
             position += samples.shape[1]
-    return torch.from_numpy(stretch).nan_to_num().clamp(-1, 1)
+    heard = torch.from_numpy(stretch).nan_to_num()
+    return heard / heard.abs().amax().clamp(min=1)  # a downmix can be louder than its channels
+
+
+def has_sound(file: BinaryIO) -> bool:
+    """Cameras and editors often write a track of only zeros. It stops at the first sound."""
+    try:
+        with open_media(file, "sound") as container:
+            return any(samples.any() for _, samples in _decode(container, 0.0, None))
+    except Unusable:
+        return True  # for reading to report, and only to a model that listens
 
 
 def _decode(
-    container: InputContainer, start: float, rate: int
+    container: InputContainer, start: float, rate: int | None
 ) -> Iterator[tuple[float | None, np.ndarray]]:
     """Runs of one or two channels, each with its time."""
     if not container.streams.audio:
@@ -48,11 +57,21 @@ def _decode(
         raise Unusable("its sound codec is not one that FFmpeg knows")
     if start > 2 * _RUN_UP:
         container.seek(int((start - _RUN_UP) * av.time_base))
+
+    def frames() -> Iterator[av.AudioFrame | None]:
+        for packet in container.demux(stream):
+            try:
+                yield from stream.decode(packet)
+            except av.FFmpegError:  # a seek can land inside a frame
+                if packet.pts is not None and packet.pts * (packet.time_base or 0) >= start:
+                    raise
+        yield None
+
     # FFmpeg would spread one channel over two at a lower level.
     resampler = av.AudioResampler("fltp", "mono" if stream.channels == 1 else "stereo", rate)
     try:
-        for decoded in chain(container.decode(stream), [None]):
-            for frame in resampler.resample(decoded):
-                yield frame.time, frame.to_ndarray()
+        for decoded in frames():
+            yield from ((frame.time, frame.to_ndarray()) for frame in resampler.resample(decoded))
     except (av.FFmpegError, ValueError) as error:  # the second, if its format changes midway
-        raise Unusable(f"its sound cannot be decoded ({error})") from None
+        reason = f"its sound cannot be decoded ({error}); model.audio=false would not read it"
+        raise Unusable(reason) from None

@@ -1,6 +1,7 @@
 """Adapter files on a family's experts: merged into the weights, or as a new adapter's start."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -61,6 +62,11 @@ def initial_factors(
     given: dict[str, list[tuple[Tensor, Tensor]]] = {f"{name}.weight": [] for name in layers}
     for file, changes in attach(lora.init_from, family, expert):
         for name, change in changes.by_tensor.items():
+            if (idle := family.idle_part()) and re.search(idle, name):
+                raise UserError(
+                    f"{file.path} changes {name}, which is frozen since this run has no use for "
+                    "it: put the file in adapter.merge, in place of adapter.init_from"
+                )
             is_plain = change.difference is None and name in given
             if not is_plain or change.down is None or change.up is None:
                 raise UserError(

@@ -1,8 +1,10 @@
 """A family's codecs and text and image encoders. They are frozen, and no part of a checkpoint."""
 
+import gc
 from dataclasses import replace
 from functools import cached_property
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -34,6 +36,12 @@ class Encoders:
     def image(self) -> ImageEncoder:
         return self._family.load_image_encoder(self.compute)
 
+    def release(self, name: str) -> None:
+        """Free its memory. It loads again if it is used."""
+        if vars(self).pop(name, None) is not None and self.compute.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+
     def on_device(self, pixels: Tensor) -> Tensor:
         """[T, H, W, 3] uint8 as the codec takes it."""
         return to_model_range(pixels.to(self.compute.device))
@@ -63,5 +71,7 @@ class Encoders:
     def ready_conditions(self, stored: Conditions) -> Conditions:
         """Text is stored without its padding, which the model attends to and so must get back."""
         ready = {name: x.to(self.compute.device).float() for name, x in stored.items()}
+        if not self.format.sound:
+            ready.pop("audio_text", None)
         padding = self.format.text_tokens - ready["text"].shape[1]
         return ready | {"text": F.pad(ready["text"], (0, 0, 0, padding))}

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,8 @@ class Part(ABC):
         # Keys such as _name_or_path and transformers_version say only who saved it.
         config = self.config().items()
         settings = {k: v for k, v in config if k[0] != "_" and not k.endswith("_version")}
-        files = [*self.files(), *more]
-        return digest_of(json.dumps(settings, sort_keys=True), [_digest_once(f) for f in files])
+        files = [*map(self._digest_of, self.files()), *map(digest_once, more)]
+        return digest_of(json.dumps(settings, sort_keys=True), files)
 
     def load(self, model_class: Any, dtype: torch.dtype) -> Any:
         from accelerate import init_empty_weights
@@ -65,6 +65,9 @@ class Part(ABC):
         weights = {name: tensor.to(dtype) for name, tensor in self.weights()}
         missing, _ = model.load_state_dict(weights, strict=False, assign=True)
         return self._frozen(model, missing)
+
+    def _digest_of(self, file: Path) -> str:
+        return digest_once(file)
 
     def _frozen(self, model: Any, missing: list[str]) -> Any:
         if missing:
@@ -103,13 +106,13 @@ class SavedPart(Part):
         return self._frozen(model, sorted(report["missing_keys"]))
 
 
-def _digest_once(path: Path) -> str:
-    """Remembered in the cache, since a text encoder is many gigabytes."""
+def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = None) -> str:
+    """Of the file, or of a `part` of it. Cached, since a text encoder is many gigabytes."""
     status = path.stat()
     memo = cache_dir("digests") / digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
-    if not memo.exists():
+    if not (memo := memo.with_name(memo.name + part)).exists():
         with path.open("rb") as file:
-            write_text(memo, digest_of_file(file))
+            write_text(memo, compute() if compute else digest_of_file(file))
     return memo.read_text()
 
 

@@ -1,6 +1,7 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
@@ -102,6 +103,8 @@ class VideoData(LightningDataModule):
                 clips.append(self.encoder.with_caption_dropout(encoded, slot))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
                 batches.append(Batch.collate(batch.slots[span], clips[span]))
+            if self.resident and batch.slots[0].step == self.first_step:
+                self._encode_the_rest()
             return batch.skipped
 
         # All ranks hear of every failure, so they count alike and stop together.
@@ -144,6 +147,14 @@ class VideoData(LightningDataModule):
         if (sample, view) not in self._kept:
             self._kept[sample, view] = self.encoder.encode(sample.read(view, self._roles))
         return self._kept[sample, view]
+
+    def _encode_the_rest(self) -> None:
+        """So that the text encoder leaves the device before the optimizer's state arrives."""
+        for source in () if self.config.data.repeat_batch else self.sources:
+            for sample in source.samples():
+                with suppress(Unusable):  # it is counted when its turn comes
+                    self._encode_once(sample, self.stream.views.fixed)
+        self.encoder.release_text_encoder()
 
     def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:
         for number, skip in failures:

@@ -1,9 +1,10 @@
 # Fine-tuning a distilled model, which samples in eight steps of its own with no guidance.
 like: pretrained
-validation: {guidance: 1.0, audio_guidance: null}
+validation: {steps: 8, guidance: 1.0, audio_guidance: null}
 when:
-  validation.steps=???:
+  validation.steps=8: &its_own_steps
     validation:
-      steps: [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875]
+      sigmas: [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875]
       shift: 1.0
       last_sigma: null
+  validation.steps=???: *its_own_steps

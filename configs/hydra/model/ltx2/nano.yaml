@@ -10,7 +10,7 @@ optim: {lr: 2.0e-3, betas: [0.8, 0.95], weight_decay: 0.1, warmup_steps: 50, dec
 trainer: {max_steps: 2400, activation_checkpointing: none}
 validation: {
   every: 300, clips: 4, loss_clips: 4, steps: 16, shift: tokens, last_sigma: null,
-  guidance: 1.0, guidance_2: null, audio_guidance: null,
+  sigmas: null, guidance: 1.0, guidance_2: null, audio_guidance: null,
 }
 checkpoint: {every: 300}
 when:

@@ -9,7 +9,7 @@ optim: {lr: 1.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 20, de
 trainer: {max_steps: 1000, activation_checkpointing: full}
 validation: {
   every: 250, clips: 1, loss_clips: 4, steps: 30, shift: 5.0, last_sigma: null,
-  guidance: 5.0, guidance_2: null, audio_guidance: null,
+  sigmas: null, guidance: 5.0, guidance_2: null, audio_guidance: null,
 }
 checkpoint: {every: 250}
 when:

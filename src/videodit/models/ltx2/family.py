@@ -49,6 +49,7 @@ class LTX2(Family):
     transformer: str | None = None
     text_encoder: str | None = None
     audio: bool | Literal["auto"]
+    cross_timestep: bool = True
 
     layers: PositiveInt | None
     heads: PositiveInt | None
@@ -85,12 +86,19 @@ class LTX2(Family):
         least = 2 if self.pretrained else 1  # the VAE pads by reflection
         return Geometry("LTX-2", latents, frames, pixels, min_tokens_per_side=least)
 
+    def check(self) -> None:
+        if self.transformer and (pipeline := self._pipeline()):
+            pipeline.check_text_fits(forward.text_widths(self._config()))
+
     def inputs(self) -> Inputs:
         return Inputs(frames="prefix")
 
     def with_sound(self, present: bool) -> Self:
         if self.audio is True and not present:
-            raise UserError("model.audio=true, and no sample of data.train has sound: remove it")
+            raise UserError(
+                "model.audio=true, and no sample of data.train has sound: remove it or, for tars "
+                "that were encoded with model.audio=false, encode them again"
+            )
         return self.model_copy(update={"audio": present}) if self.audio == "auto" else self
 
     def idle_part(self) -> str | None:
@@ -187,7 +195,7 @@ class LTX2(Family):
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
-        return forward.velocity(model, latents, sigma, conditions)
+        return forward.velocity(model, latents, sigma, conditions, self.cross_timestep)
 
     def forward_flops(self, shape: ClipShape) -> int:
         geometry = self.geometry()

@@ -11,7 +11,9 @@ from videodit.core.batch import Conditions, Latents
 from videodit.models.clean_frames import with_clean_frames
 
 
-def velocity(model: Any, latents: Latents, sigma: Tensor, conditions: Conditions) -> Latents:
+def velocity(
+    model: Any, latents: Latents, sigma: Tensor, conditions: Conditions, cross_timestep: bool
+) -> Latents:
     """Without audio latents, the video is cut off from one token of zeros in the audio branch."""
     batch, _, frames, height, width = latents["video"].shape
     video, by_token = with_clean_frames(latents["video"], sigma, conditions)
@@ -35,7 +37,7 @@ def velocity(model: Any, latents: Latents, sigma: Tensor, conditions: Conditions
         timestep=1000 * by_token,
         audio_timestep=1000 * sigma,
         sigma=1000 * sigma,
-        use_cross_timestep=True,
+        use_cross_timestep=cross_timestep,
         video_coords=coords,
         audio_num_frames=audio.shape[1],
         isolate_modalities=not has_sound,

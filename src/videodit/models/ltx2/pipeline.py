@@ -1,5 +1,6 @@
 """Where each part of a pretrained LTX-2 comes from: a diffusers folder, a single file or a swap."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from videodit.core.errors import UserError
 from videodit.models.ltx2 import released, single_file
 from videodit.models.parts import Part, SavedPart
 from videodit.models.repository import Repository
+from videodit.models.weight_files import read_shapes
 
 TRANSFORMER, GEMMA = "transformer", "text_encoder"
 
@@ -23,6 +25,10 @@ class Pipeline:
 
     def part(self, name: str) -> Part:
         repository = self._swaps.get(name, self._repository)
+        # A single file's connectors were trained with its transformer.
+        if name == "connectors" and (swap := self._swaps.get(TRANSFORMER)) and swap.is_file:
+            own = single_file.Connectors(swap, "")
+            repository = swap if read_shapes(own.files(), own.owns) else repository
         if repository.is_file and name == GEMMA:
             repository = self._gemma_for(repository)
         if repository.is_file:
@@ -54,6 +60,21 @@ class Pipeline:
         """Before its weights are read, since until then a released model's is taken on trust."""
         if self._release:
             self.part(TRANSFORMER).check_still(self._release)
+
+    def check_text_fits(self, widths: tuple[int, int]) -> None:
+        config, keys = (
+            self.part("connectors").config(),
+            ("num_attention_heads", "attention_head_dim"),
+        )
+        given = tuple(
+            math.prod(config[f"{branch}_connector_{key}"] for key in keys)
+            for branch in ("video", "audio")
+        )
+        if given != widths:
+            raise self._swaps[TRANSFORMER].error(
+                f"takes text of widths {widths}, and the pipeline's connectors give {given}: take "
+                "both from one version of LTX-2"
+            )
 
     def vocabulary(self) -> Path:
         """Checked here, because without this file a tokenizer loads, and knows no words."""

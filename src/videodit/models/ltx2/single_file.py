@@ -6,7 +6,10 @@ from typing import Any, ClassVar
 
 from safetensors import safe_open
 
+from videodit.core.digest import digest_of
+from videodit.core.tensor_files import checksum
 from videodit.models.ltx2 import names, released
+from videodit.models.parts import digest_once
 from videodit.models.renaming import RenamedPart, Shapes, count_of
 
 _GEMMA_WIDTH = 3840
@@ -20,6 +23,14 @@ class _InFile(RenamedPart):
 
     def owns(self, name: str) -> bool:
         return names.part_of(name) == self.name
+
+    def _digest_of(self, file: Path) -> str:
+        """Of its own tensors, which stay the same when the file's transformer is fine-tuned."""
+
+        def own() -> str:
+            return digest_of(sorted((name, checksum(tensor)) for name, tensor in self.weights()))
+
+        return digest_once(file, self.name, own)
 
     def _stated(self) -> dict[str, Any]:
         """Lightricks' own settings, for what the shapes do not tell, such as the heads."""

@@ -130,7 +130,7 @@ class Validation(RunCallback):
             module.student,
             task.start(noise, encoded.conditions),
             encoded.conditions,
-            sigma_schedule(settings.steps, shift, settings.last_sigma),
+            sigma_schedule(settings.sigmas or settings.steps, shift, settings.last_sigma),
             Guidance(settings.guidance, negative, own, audio),
             module.launch.stop_if_asked,
         )
