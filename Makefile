@@ -15,11 +15,13 @@ setup: .venv/installed
 
 # A CUDA build of torch brings its own Triton. A CPU build needs one to check the GPU kernels.
 # flashinfer is only there for its signatures, so it goes apart and without its CUDA packages.
+# So do two independent readers that the tests compare with, which would bring torchvision.
 .venv/installed-ci: .venv/installed
 	$(INSTALL) --editable '.[test-ci]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.9.0
 	$(BIN)/python -c 'import flashinfer' 2>/dev/null || $(INSTALL) --no-deps --target .venv/flashinfer \
 		--upgrade flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70 tabulate==0.10.0
+	$(INSTALL) --no-deps --target .venv/readers --upgrade comfy-kitchen==0.2.44 torch-fidelity==0.4.0
 	touch $@
 
 demo: setup

@@ -20,9 +20,9 @@ from videodit.config.identity import training_keys
 from videodit.core.console import print_table, silenced
 from videodit.core.digest import digest_of
 from videodit.runs.checkpoints import step_name
+from videodit.runs.metrics import parse_rows
 from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import Store
-from videodit.training.journal import parse_rows
 
 NOISE_SEEDS = (0, 1, 2)
 FORK_POINTS = 10

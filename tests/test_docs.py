@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from tests.support.runs import ROOT
+from tests.support.runs import QAT, ROOT, SHORT, train
 from videodit.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -20,10 +20,12 @@ def test_the_docs_commands_compose(command):
 
 
 def test_the_docs_python_runs(tiny_wan):
+    train("RUN", *QAT, f"model.pretrained={tiny_wan}", "trainer.max_steps=1", base=SHORT)
+    assert main(["export", "RUN", "packed", "--format=nvfp4", "--calibration-passes=1"]) == 0
     blocks = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
     assert blocks
     for block in blocks:
-        exec(re.sub(r'RUN/export|Wan-AI/[^"]+', str(tiny_wan), block), {})
+        exec(block, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 
+import videodit
 from tests.support.runs import PLAIN, ROOT, exported_weights, series, train
 from tests.support.sources import captions
 from videodit.cli.main import main
@@ -35,6 +36,18 @@ def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys)
     assert list(series("run", "data/keys").values()) == expected["keys"]
     assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
     assert Path("run/checkpoints/step-000006").is_dir()
+
+
+def test_a_version_3_adapter_resumes_and_its_packed_export_samples():
+    fixtures = FIXTURES.with_name("format-3")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    shutil.copytree(fixtures / "run", "run")
+    data = f"data.train={FIXTURES / 'encoded'}"
+    train("run", data, "trainer.max_steps=4", base=expected["overrides"])
+    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-3)
+    for export in ("packed", "comfyui.safetensors"):
+        pixels = videodit.load(fixtures / export).sample("a clip").pixels
+        assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
 
 
 def test_a_sharded_version_2_checkpoint_resumes_in_one_process_and_exports():

@@ -35,6 +35,8 @@ trainer:
 validation:
   every: ???  # also at step 0 and at the end
   clips: ???  # how many of data.val, or else of data.train, from the first on
+  videos: 16  # how many of those are written as videos
+  solver: euler  # or unipc
   steps: ???
   sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly
   shift: ???  # a number, or tokens, as in method.shift
@@ -42,16 +44,21 @@ validation:
   guidance: ???  # 1 is off
   guidance_2: ???  # of the low-noise expert, where there are two; null is the same
   audio_guidance: ???  # of the sound; likewise
+  guidance_rescale: 0.0  # from 0 to 1: bring the guided velocity back to the unguided one's spread
   negative_prompt: ""
+  cache: none  # or cfg or sen: skip some passes through the model
+  tiled_decoding: false  # saves the VAE's memory
   seed: 0
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
   timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma
+  fid_network: null  # Inception's weights, for val/fid; or DINOv2's folder or id, for val/fd_dinov2
+  fid_statistics: null  # an .npz of mu and sigma, as `videodit statistics` writes
 
 checkpoint:
   every: ???  # also at the end
   keep: 2  # the newest ones; 0 keeps all
   best: val/ms_ssim  # also keep the best one by this metric; null keeps none
-  best_is: auto  # max or min; auto is min for a loss
+  best_is: auto  # max or min; auto is min for a loss or a Fréchet distance
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
   asynchronous: false  # copy to host memory, and write while training goes on
 

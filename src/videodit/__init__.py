@@ -9,14 +9,16 @@ from videodit.core.version import __version__
 if TYPE_CHECKING:
     from videodit import quant
     from videodit.config.compose import compose
+    from videodit.serving.model import load
     from videodit.training.ranks import train
     from videodit.training.sweep import sweep
 
-__all__ = ["UserError", "__version__", "compose", "quant", "sweep", "train"]
+__all__ = ["UserError", "__version__", "compose", "load", "quant", "sweep", "train"]
 
 # Imported on first use, so that `videodit --help` does not wait for torch.
 _HOMES = {
     "compose": "videodit.config.compose",
+    "load": "videodit.serving.model",
     "sweep": "videodit.training.sweep",
     "train": "videodit.training.ranks",
 }

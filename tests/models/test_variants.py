@@ -81,7 +81,7 @@ def shipped_choices():
         yield [f"model.variant={file.stem}", "model=ltx2"]
 
 
-@pytest.mark.parametrize("choice", shipped_choices(), ids=lambda choice: choice[0])
+@pytest.mark.parametrize("choice", list(shipped_choices()), ids=lambda choice: choice[0])
 def test_every_shipped_config_composes(choice):
     assert videodit.compose(choice).trainer.max_steps > 0
 

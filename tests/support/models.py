@@ -24,4 +24,4 @@ def denoiser(*overrides):
 
 def first_clips(count, *overrides):
     """Each as it is read, and as it is encoded."""
-    return VideoData(videodit.compose(overrides), FP32, Mesh()).validation_clips(count)
+    return list(VideoData(videodit.compose(overrides), FP32, Mesh()).held_out.clips(count))

@@ -12,7 +12,8 @@ from tests.support.conditions import picture, write_dataset
 from tests.support.models import FP32, denoiser, first_clips
 from tests.support.pipelines import stock_pipeline
 from videodit.models.encoders import Encoders
-from videodit.sampling.euler import Guidance, sample, sigma_schedule
+from videodit.sampling.guidance import Guidance
+from videodit.sampling.sampler import sample, sigma_schedule
 
 SIZE = {"height": 32, "width": 64, "frames": 9}
 VIDEO = [picture(n, 32, 64) for n in range(9)]
@@ -120,8 +121,9 @@ def test_control_masks_and_references(tiny, tmp_path, given):
     if "mask" in given:
         hidden = read["mask.0"].float().mean(dim=-1, keepdim=True) > 127.5
         inputs["mask"] = images(hidden.expand(-1, -1, -1, 3).to(torch.uint8) * 255)
-        greyed = (ours.clip.pixels / 255).where(~hidden, 0.5)
-        inputs.setdefault("video", list(greyed.permute(0, 3, 1, 2)))
+        if "control" not in given:  # as tensors, since no byte is exactly grey
+            videos = (ours.clip.pixels / 255).where(~hidden, 0.5), hidden.expand(-1, -1, -1, 3)
+            inputs["video"], inputs["mask"] = (v.float().permute(0, 3, 1, 2)[None] for v in videos)
     if "reference" in given:
         inputs["reference_images"] = images(references)
     calls, expected = run_stock(stock_pipeline(tiny("vace"), "vace"), ours.noise, **inputs)

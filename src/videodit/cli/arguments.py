@@ -1,6 +1,8 @@
 """Arguments that several commands take."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
 
 from videodit.core.errors import UserError
 from videodit.core.paths import location
@@ -21,3 +23,39 @@ def checked_location(text: str) -> str:
         return location(text)
     except UserError as error:
         raise UserError(f"{text} {error}") from None
+
+
+def add_source(parser: ArgumentParser, then: tuple[str, str, str] | None = None) -> None:
+    """`then` is the name, placeholder and help of an argument that comes before the overrides."""
+    parser.add_argument(
+        "source",
+        metavar="MODEL",
+        help="a run, a checkpoint, an export, or a pretrained model's id, folder or variant",
+    )
+    if then:
+        parser.add_argument(then[0], metavar=then[1], help=then[2])
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to its config")
+    parser.add_argument(
+        "--no-ema", action="store_true", help="the trained weights, even if they were averaged"
+    )
+    add_accelerator(parser)
+
+
+def add_accelerator(parser: ArgumentParser) -> None:
+    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+
+
+def refuse_existing(*paths: Path | None) -> None:
+    """An empty folder will do."""
+    for path in paths:
+        if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise UserError(f"{path} exists and is not an empty folder: choose another")
+        if path:
+            check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    """Before the work whose result goes there."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"{path} cannot be written, since {folder} is no writable folder")

@@ -1,36 +1,68 @@
-"""Write a checkpoint of any strategy as a model that loads elsewhere. It needs no GPU."""
+"""Write a run's model as another tool loads it, and check it by reading it back."""
 
 from argparse import ArgumentParser, Namespace
 
-from videodit.cli.arguments import checked_location
+from videodit.cli.arguments import add_source, checked_location, positive
 from videodit.core.errors import UserError
 
 EXAMPLES = """\
   videodit export runs/my-run exported/
-  videodit export s3://bucket/my-run/checkpoints/step-000500 exported/
+  videodit export runs/my-run packed/ --format nvfp4 --dtype bf16
+  videodit export runs/my-run my-model.safetensors --format comfyui
+  videodit export runs/dense packed/ --format nvfp4 precision=nvfp4_qat precision.layers=ffn
+  videodit export s3://bucket/my-run/checkpoints/step-000500 adapter/ --format lora
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN", help="a run folder, or one of its checkpoints")
-    parser.add_argument("out", metavar="OUT", help="a folder that is new or empty")
-    parser.add_argument("--format", choices=["diffusers"], default="diffusers")
+    add_source(parser, then=("out", "OUT", "a new folder; for comfyui, also NAME.safetensors"))
+    formats = ["diffusers", "nvfp4", "comfyui", "lora"]
+    parser.add_argument("--format", choices=formats, default=formats[0], help="default: diffusers")
     parser.add_argument(
-        "--no-ema", action="store_true", help="the trained weights, even if they were averaged"
+        "--dtype", choices=["fp32", "bf16"], help="of matrices that are not packed; default: fp32"
     )
+    parser.add_argument(
+        "--transformer-only", action="store_true", help="for diffusers: leave the encoders out"
+    )
+    parser.add_argument(
+        "--calibration-passes", type=positive, metavar="N", help="for NVFP4's scales; default: 16"
+    )
+    parser.add_argument("--force", action="store_true", help="replace an export that is there")
 
 
 def run(options: Namespace) -> None:
-    from videodit.core.console import counted, print_rows
-    from videodit.runs.export import export_checkpoint
-    from videodit.runs.store import Store
+    form = options.format
+    unused = {
+        "--dtype": options.dtype and form == "lora",
+        "--transformer-only": options.transformer_only and form != "diffusers",
+        "--calibration-passes": options.calibration_passes and form in ("diffusers", "lora"),
+    }
+    for flag in filter(unused.get, unused):
+        raise UserError(f"{flag} has no effect on --format {form}: remove it")
 
-    source, out = checked_location(options.source), Store.at(checked_location(options.out))
-    if out.names() or out.is_file():
-        raise UserError(f"{out} exists and is not an empty folder: choose another")
-    checkpoint = export_checkpoint(source, out, averaged=not options.no_ema)
-    record = checkpoint.record
+    import torch
+
+    from videodit.core.console import counted, print_rows
+    from videodit.runs.store import Store
+    from videodit.serving.calibration import PASSES
+    from videodit.serving.exporting import Options, check_destination, export
+    from videodit.serving.saved import Saved
+
+    out = Store.at(checked_location(options.out))
+    saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    check_destination(saved, out, form, options.force)
+    dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
+    passes = options.calibration_passes or PASSES
+    record = export(
+        saved, out, form, Options(dtype, not options.transformer_only, passes, options.accelerator)
+    )
+
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
     recipe = record.config["precision"]["_target_"].rpartition(".")[2]
-    rows = [("checkpoint", str(checkpoint.folder)), ("precision", f"{recipe}, {layers}")]
-    print_rows(f"Exported step {record.step}", [*rows, ("export", str(out))])
+    after = ", after training (PTQ)" * record.post_training
+    stored = (
+        f"{counted(record.packed_layers, 'layer')} packed" if record.packed_layers else "not packed"
+    )
+    rows = [("from", saved.describe()), ("precision", f"{recipe}, {layers}{after}")]
+    rows += [("format", f"{form}, {stored}, and read back equal"), ("export", str(out))]
+    print_rows(f"Exported step {record.step}", rows)

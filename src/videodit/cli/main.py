@@ -5,7 +5,19 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from videodit.cli import bench, encode, export, inspect, pack, sensitivity, train
+from videodit.cli import (
+    bench,
+    compare,
+    encode,
+    evaluate,
+    export,
+    inspect,
+    pack,
+    sample,
+    sensitivity,
+    statistics,
+    train,
+)
 from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
@@ -17,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (train, pack, encode, inspect, export, sensitivity, bench):
+    afterwards = (export, sample, evaluate, statistics, compare, sensitivity)
+    for module in (train, pack, encode, inspect, *afterwards, bench):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -6,8 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from videodit.cli.arguments import checked_location, positive
-from videodit.core.errors import UserError
+from videodit.cli.arguments import add_accelerator, checked_location, positive, refuse_existing
 
 EXAMPLES = """\
   videodit sensitivity runs/my-run --keep 8 --out spared/
@@ -25,16 +24,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("sensitivity"), help="a new folder; default: sensitivity"
     )
-    parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
+    add_accelerator(parser)
 
 
 def run(options: Namespace) -> None:
-    if options.out.exists() and (not options.out.is_dir() or any(options.out.iterdir())):
-        raise UserError(f"{options.out} exists and is not an empty folder: choose another --out")
+    refuse_existing(options.out)
 
     from videodit.core.console import console, counted, print_table
     from videodit.core.storage import write_text
-    from videodit.training.sensitivity import rank_layers
+    from videodit.serving.sensitivity import rank_layers
 
     source = checked_location(options.source)
     ranking = rank_layers(source, options.samples, options.keep, options.accelerator)

@@ -33,14 +33,20 @@ def compose(overrides: Sequence[str] = ()) -> "Config":
     for override in filter(is_for_hydra, overrides):
         fix = "add -m" if "launcher" in override else "use run.dir for the folder"
         raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
+    return checked(composed_settings(overrides))
+
+
+def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
     try:
         composed = _hydra_compose([quote_text(override) for override in overrides])
         _fill_from_variant(composed)
-        settings = _plain(composed, resolve=True)
+        return _plain(composed, resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
 
+
+def checked(settings: dict[str, Any]) -> "Config":
     from videodit.config.specs import Config
 
     try:

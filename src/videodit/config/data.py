@@ -7,7 +7,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -47,7 +46,7 @@ class DataSpec(Spec):
     frames: PositiveInt
     height: PositiveInt
     width: PositiveInt
-    fps: PositiveFloat
+    fps: float = Field(gt=0, le=1000)
     buckets: BucketsSpec
     crop: Crop
     flip: bool

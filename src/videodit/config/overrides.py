@@ -36,6 +36,8 @@ _TEXT_KEYS = {
     "precision.include",
     "resume",
     "run.dir",
+    "validation.fid_network",
+    "validation.fid_statistics",
     "validation.negative_prompt",
 }
 

@@ -1,6 +1,5 @@
 """The config's sections. The YAML files in `configs/hydra` explain each key and its default."""
 
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +8,6 @@ import yaml
 from pydantic import (
     BeforeValidator,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
     SerializeAsAny,
@@ -23,10 +21,10 @@ from videodit.config.data import DataSpec
 from videodit.config.optim import Beta, OptimSpec
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
-from videodit.core.flow import Shift
-from videodit.core.paths import location
+from videodit.core.paths import absolute_if_present, location
 from videodit.core.spec import Spec
 from videodit.data.files import is_remote
+from videodit.evaluation.frechet import Frechet
 from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
 from videodit.models.family import Family
@@ -35,6 +33,7 @@ from videodit.parallel.mesh import MeshShape
 from videodit.parallel.plan import DistributedPlan
 from videodit.quant import Recipe
 from videodit.quant.recipe import LinearRecipe
+from videodit.sampling.sampler import Sampler
 from videodit.tasks import Task, tasks_for
 from videodit.tracking import Logger
 from videodit.tuning import Tuning
@@ -65,39 +64,33 @@ class TrainerSpec(Spec):
     max_bad_steps: NonNegativeInt = 0
 
 
-class ValidationSpec(Spec):
+class ValidationSpec(Sampler):
     every: NonNegativeInt
     clips: PositiveInt
-    steps: PositiveInt
-    sigmas: tuple[float, ...] | None = None
-    shift: Shift
-    last_sigma: float | None = Field(default=None, gt=0, lt=1)
-    guidance: NonNegativeFloat
-    guidance_2: NonNegativeFloat | None = None
-    audio_guidance: NonNegativeFloat | None = None
-    negative_prompt: str
+    videos: PositiveInt = 16
     seed: int
     loss_clips: NonNegativeInt = 0
     timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(
         default=(500,), min_length=1
     )
+    fid_network: str | None = None
+    fid_statistics: str | None = None
+
+    @field_validator("fid_network", "fid_statistics")
+    @classmethod
+    def _absolute(cls, location: str | None) -> str | None:
+        return None if location is None else absolute_if_present(location)
 
     @model_validator(mode="after")
-    def _sigmas_fall(self) -> Self:
-        if self.sigmas is not None and not (
-            len(self.sigmas) == self.steps
-            and self.sigmas[0] == 1
-            and all(a > b for a, b in pairwise([*self.sigmas, 0]))
-        ):
-            raise ValueError(
-                f"validation.sigmas should be one for each of the {self.steps} steps, falling from "
-                "1 and staying above 0"
-            )
+    def _fid_has_both(self) -> Self:
+        if (self.fid_network is None) != (self.fid_statistics is None):
+            raise ValueError("validation.fid_network and validation.fid_statistics go together")
         return self
 
-    @property
-    def is_guided(self) -> bool:
-        return not {self.guidance, self.guidance_2, self.audio_guidance} <= {None, 1}
+    def frechet(self, device: torch.device) -> Frechet | None:
+        if self.fid_network is None or self.fid_statistics is None:
+            return None
+        return Frechet(self.fid_network, Path(self.fid_statistics), device)
 
 
 class CheckpointSpec(Spec):
@@ -110,7 +103,8 @@ class CheckpointSpec(Spec):
 
     @property
     def best_is_least(self) -> bool:
-        return self.best_is == "min" or (self.best_is == "auto" and "loss" in str(self.best))
+        is_a_cost = any(word in str(self.best) for word in ("loss", "/fid", "/fd_"))
+        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost)
 
 
 class EmaSpec(Spec):
@@ -271,6 +265,17 @@ class Config(Spec):
             raise ValueError("log.quantization_every needs a precision with quantized linears")
         if self.data.val and not self.validation.every:
             raise ValueError("data.val has no effect with validation.every=0: set only one of them")
+        if self.validation.fid_network and not self.validation.every:
+            raise ValueError("validation.fid_network has no effect with validation.every=0")
+        if self.validation.tiled_decoding and self.model.pretrained is None:
+            raise ValueError(
+                "validation.tiled_decoding is for a real VAE, and nano's codec is none"
+            )
+        if self.validation.cache == "sen" and self.mesh_shape.data > 1:
+            raise ValueError(
+                "validation.cache=sen skips other passes for each clip, and ranks must run the "
+                "same ones: use cfg or none"
+            )
         if self.log.sample_keys and not self.log.every:
             raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
         return self

@@ -6,14 +6,19 @@ tensor parallelism rows or columns, and a stretch of ZeRO's flat buffer is up to
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
+
+T = TypeVar("T")
+Lazy: TypeAlias = Mapping[str, Callable[[], T]]
+"""Named values, each read when it is called."""
 
 
 @dataclass(frozen=True)
@@ -119,13 +124,21 @@ def fill(targets: Iterable[Piece], sources: Iterable[Stored]) -> None:
 
 def join(sources: Iterable[Stored]) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, read one at a time."""
+    for name, read in lazily(sources).items():
+        yield name, read()
+
+
+def lazily(sources: Iterable[Stored]) -> Lazy[Tensor]:
     by_name: dict[str, list[Stored]] = defaultdict(list)
     for source in sources:
         by_name[source.region.name].append(source)
-    for name, parts in sorted(by_name.items()):
-        tensor = torch.empty(parts[0].region.shape, dtype=parts[0].read(slice(0)).dtype)
-        fill([Piece.whole(name, tensor)], parts)
-        yield name, tensor
+    return {name: partial(_joined, name, parts) for name, parts in sorted(by_name.items())}
+
+
+def _joined(name: str, parts: list[Stored]) -> Tensor:
+    tensor = torch.empty(parts[0].region.shape, dtype=parts[0].read(slice(0)).dtype)
+    fill([Piece.whole(name, tensor)], parts)
+    return tensor
 
 
 def _overlap(a: range, b: range) -> range:

@@ -1,6 +1,7 @@
 """The flow loss at fixed timesteps and noise, so that its values at two steps can be compared."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from statistics import fmean
 
 import torch
 
@@ -10,10 +11,10 @@ from videodit.models.denoiser import Denoiser
 from videodit.tasks.task import Task
 
 
-def covering(timesteps: Sequence[int], denoiser: Denoiser) -> list[int]:
-    """With the middle of its window for any expert that trains and would get none of them."""
+def covering(timesteps: Sequence[int], denoiser: Denoiser, trained: Collection[str]) -> list[int]:
+    """With the middle of its window for any trained expert that would get none of them."""
     served = {denoiser.expert_at(timestep / 1000) for timestep in timesteps}
-    middles = (round(500 * sum(denoiser.windows[e])) for e in denoiser.trained if e not in served)
+    middles = (round(500 * sum(denoiser.windows[e])) for e in trained if e not in served)
     return sorted({*timesteps, *middles})
 
 
@@ -32,3 +33,17 @@ def fixed_losses(
             denoiser.expert_at(sigma), problem.latents, problem.sigma, problem.conditions
         )
         yield problem.squared_error(found).item()
+
+
+def mean_losses(
+    denoiser: Denoiser,
+    timesteps: Sequence[int],
+    rows: Sequence[Sequence[float]],
+    trained: Collection[str],
+) -> dict[str, float]:
+    """`rows` has one for each clip. The overall loss is of the trained experts' timesteps."""
+    if not rows:
+        return {}
+    means = {t: fmean(row[n] for row in rows) for n, t in enumerate(timesteps)}
+    overall = fmean(v for t, v in means.items() if denoiser.expert_at(t / 1000) in trained)
+    return {"loss": overall} | {f"loss/{t}": mean for t, mean in means.items()}

@@ -19,16 +19,21 @@ def config_of(model: Any) -> dict[str, Any]:
     return json.loads(model.to_json_string())
 
 
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
 def write_model(
     folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = SHARD_BYTES
 ) -> None:
-    folder.mkdir(parents=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    write_config(folder, config)
     shards, total = [], 0
     for number, shard in enumerate(_split(weights, shard_bytes)):
         save_tensors(folder / f"{number}.safetensors", shard.items())
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()  # before the next one fills
 
     # The files' names hold their count, which is known only now.
     weight_map: dict[str, str] = {}

@@ -1,18 +1,13 @@
 """One self-contained HTML page of samples as the model will see them."""
 
-import base64
-import io
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 
-from PIL import Image
 from torch import Tensor
 
 from videodit.core.batch import Sound
-from videodit.media.write import write_mp4
+from videodit.media.embed import embedded
 
 _STYLE = """
 body { font: 15px/1.4 system-ui, sans-serif; margin: 2rem; color: #1c1c1e; background: #fafafa }
@@ -67,9 +62,9 @@ def _list(lines: Sequence[str]) -> str:
 
 
 def _card(card: Card) -> str:
-    labelled = len(card.views) > 1
+    labelled, flags = len(card.views) > 1, "autoplay loop muted playsinline"
     views = "".join(
-        f"<figure>{_media(pixels, card.fps, card.sound if role == 'target' else None)}"
+        f"<figure>{embedded(pixels, card.fps, card.sound if role == 'target' else None, flags, 23)}"
         f"<figcaption>{escape(role) if labelled else ''}</figcaption></figure>"
         for role, pixels in card.views.items()
     )
@@ -78,20 +73,3 @@ def _card(card: Card) -> str:
         f'<article><div class="views">{views}</div><p><b>{escape(card.name)}</b><br>'
         f'<small>{escape(card.note)}</small></p><p class="caption">{caption}</p></article>'
     )
-
-
-def _media(pixels: Tensor, fps: float, sound: Sound | None) -> str:
-    still = io.BytesIO()
-    Image.fromarray(pixels[0].numpy()).save(still, "JPEG", quality=92)
-    first = _data_url("image/jpeg", still.getvalue())
-    if len(pixels) == 1:
-        return f'<img src="{first}" alt="">'
-    with tempfile.TemporaryDirectory() as folder:
-        write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf=23, sound=sound)
-        video = _data_url("video/mp4", path.read_bytes())
-    flags = "autoplay loop muted playsinline" + " controls" * (sound is not None)
-    return f'<video src="{video}" poster="{first}" {flags}></video>'
-
-
-def _data_url(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -20,12 +20,19 @@ from videodit.models.encoders import Encoders
 class SampleEncoder:
     """Constructing it checks the files of the encoders that the sources need, and loads none."""
 
-    def __init__(self, config: Config, compute: Compute, sources: list[Source]) -> None:
-        self.encoders = Encoders(config.model, compute)
+    def __init__(
+        self,
+        config: Config,
+        compute: Compute,
+        sources: list[Source],
+        encoders: Encoders | None = None,
+    ) -> None:
+        """With no sources, it is for prompts. `encoders` are ones that may have loaded already."""
+        self.encoders = encoders or Encoders(config.model, compute)
         self.truncated: set[str] = set()
         self._config, self._sources = config, sources
         self._is_plain = task_encoding(config) == PLAIN
-        decodes = has_kind(sources, "media", "prompt", "primus_frames")
+        decodes = not sources or has_kind(sources, "media", "prompt", "primus_frames")
         embeds_nothing = config.data.caption_dropout and not self._stored_prompt("")
         needed = {
             "codec": decodes or config.validation.every,
@@ -59,6 +66,12 @@ class SampleEncoder:
         """From an encoded source that has it, so that the text encoder need not load."""
         stored = self._stored_prompt(prompt)
         return self.encoders.ready_conditions(stored or self.encoders.text.encode(prompt))
+
+    def negative_text(self) -> Conditions:
+        """What guidance steers away from, if it does so by text."""
+        settings = self._config.validation
+        guided = settings.is_guided and self._config.task.guides_by_text
+        return self.embed(settings.negative_prompt) if guided else {}
 
     def release_text_encoder(self) -> None:
         """For when every caption has been encoded."""

@@ -71,13 +71,27 @@ def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Ch
     return found
 
 
-def write_adapter(file: Path, factors: Mapping[str, Tensor], scale: float) -> None:
-    """In diffusers' keys. With the scale in B, a reader that takes alpha for the rank is right."""
+def write_adapter(
+    file: Path, factors: Mapping[str, Tensor], original: Callable[[str], str] | None = None
+) -> None:
+    """In diffusers' keys or, given the way to the `original` names, in ComfyUI's."""
     tensors = {}
     for layer in (name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)):
-        tensors[f"transformer.{layer}.lora_A.weight"] = factors[layer + DOWN]
-        tensors[f"transformer.{layer}.lora_B.weight"] = factors[layer + UP] * scale
+        key = f"transformer.{layer}"
+        if original is not None:
+            key = original(f"{layer}.weight").removesuffix(".weight")
+            key = f"diffusion_model.{key.removeprefix('model.diffusion_model.')}"
+        tensors[f"{key}.lora_A.weight"] = factors[layer + DOWN]
+        tensors[f"{key}.lora_B.weight"] = factors[layer + UP]
     save_tensors(file, tensors.items())
+
+
+def exported_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inverse of `write_adapter` in diffusers' keys."""
+    own = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()}
+    return {
+        k.replace(".lora_A.weight", DOWN).replace(".lora_B.weight", UP): t for k, t in own.items()
+    }
 
 
 def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:

@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, Protocol, Self
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 from torch import Tensor, nn
 
@@ -26,7 +27,7 @@ class Codec(Protocol):
 
     def encode(self, video: Tensor) -> Tensor: ...
 
-    def decode(self, latents: Tensor) -> Tensor: ...
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor: ...
 
 
 class SoundCodec(Protocol):
@@ -148,6 +149,21 @@ class Family(Component):
     def adapted_name(self, name: str) -> str:
         """The diffusers name of a tensor, from its name in any trainer's adapter."""
         return name
+
+    def original_name(self, name: str) -> str:
+        """A tensor's name in its makers' own files, which ComfyUI reads."""
+        raise UserError(f"{self.family} has no ComfyUI format: use another --format")
+
+    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
+        """The tensors and the metadata that such a file needs beside an expert's."""
+        return (), {}
+
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        """Its `model_index.json`, with a tuple of library and class for each part."""
+        return {}
+
+    def save_encoders(self, folder: Path) -> None:
+        """Each part of that index that is no expert, as diffusers lays them out."""
 
     @abstractmethod
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:

@@ -42,7 +42,7 @@ class CosineCodec:
         parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
         return torch.cat([part[:, kept] / std.to(part) for (kept, std), part in parts], dim=2)
 
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         count = 3 * self._frames * self._side**2
         bands = latents.new_zeros(len(latents), count, *latents.shape[2:])
         for (kept, std), frames in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:

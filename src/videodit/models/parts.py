@@ -1,9 +1,10 @@
 """One model of a pipeline, such as its VAE, wherever and in whichever layout it is stored."""
 
 import json
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ class Part(ABC):
         files = [*map(self._digest_of, self.files()), *map(digest_once, more)]
         return digest_of(json.dumps(settings, sort_keys=True), files)
 
-    def load(self, model_class: Any, dtype: torch.dtype) -> Any:
+    def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
@@ -62,9 +63,14 @@ class Part(ABC):
                 model = model_class(model_class.config_class(**self.config()))
             else:
                 model = model_class.from_config(self.config())
-        weights = {name: tensor.to(dtype) for name, tensor in self.weights()}
+        weights = {name: tensor.to(dtype=dtype) for name, tensor in self.weights()}
         missing, _ = model.load_state_dict(weights, strict=False, assign=True)
         return self._frozen(model, missing)
+
+    def save(self, folder: Path, model_class: Any) -> None:
+        """As `save_pretrained` does."""
+        with _quietly():
+            self.load(model_class, None).save_pretrained(folder)
 
     def _digest_of(self, file: Path) -> str:
         return digest_once(file)
@@ -94,9 +100,21 @@ class SavedPart(Part):
         stem = "model" if "model_type" in self.config() else "diffusion_pytorch_model"
         return self.repository.shards(self.folder, stem)
 
-    def load(self, model_class: Any, dtype: torch.dtype) -> Any:
+    def save(self, folder: Path, model_class: Any) -> None:
+        weights = self.files()
+        indexes = self.repository.files(self.folder, "*.index.json")
+        _copy(
+            [
+                *weights,
+                *(i for i in indexes if weights[0].name.startswith(i.name.partition(".")[0])),
+            ],
+            folder,
+        )
+        (folder / "config.json").write_text(json.dumps(self.config(), indent=2), encoding="utf-8")
+
+    def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
         key = "dtype" if hasattr(model_class, "config_class") else "torch_dtype"
-        with _quiet_transformers():
+        with _quietly():
             model, report = model_class.from_pretrained(
                 self.files()[0].parent,
                 use_safetensors=True,
@@ -104,6 +122,33 @@ class SavedPart(Part):
                 **{key: dtype} | {name: self.config()[name] for name in self._defaults},
             )
         return self._frozen(model, sorted(report["missing_keys"]))
+
+
+@contextmanager
+def tiling(vae: Any, enabled: bool) -> Iterator[None]:
+    """Only for a moment, since it would also change the latents that the VAE encodes."""
+    vae.use_tiling = enabled
+    try:
+        yield
+    finally:
+        vae.use_tiling = False
+
+
+def copy_tokenizer(vocabulary: Path, folder: Path) -> None:
+    """Its files may lie among the text encoder's."""
+    patterns = ("token*", "*_tokens*.json", "*.model", "*.jinja")
+    _copy({file for p in patterns for file in vocabulary.parent.glob(p) if file.is_file()}, folder)
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    """Weights are linked where the disk allows. A config is not, since someone may edit it."""
+    folder.mkdir()
+    for file in files:
+        if file.suffix == ".safetensors":
+            with suppress(OSError):
+                (folder / file.name).hardlink_to(file.resolve())
+                continue
+        shutil.copyfile(file, folder / file.name)
 
 
 def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = None) -> str:
@@ -117,16 +162,16 @@ def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = 
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """No progress bar, and no table about the projection that CLIP's files have and we skip."""
+    from diffusers.utils import logging as diffusers_logging
     from transformers.utils import logging
 
-    shown, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    try:
+    with ExitStack() as restoring:
+        for library in (logging, diffusers_logging):
+            if library.is_progress_bar_enabled():
+                restoring.callback(library.enable_progress_bar)
+            library.disable_progress_bar()
+        restoring.callback(logging.set_verbosity, logging.get_verbosity())
+        logging.set_verbosity_error()
         yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if shown:
-            logging.enable_progress_bar()

@@ -74,5 +74,10 @@ def allocate(model: nn.Module, device: torch.device) -> None:
             if meta.is_meta:
                 storage = torch.zeros(meta.shape, dtype=torch.float32, device=device)
                 setattr(module, name, nn.Parameter(storage, meta.requires_grad))
+    move_buffers(model, device)
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

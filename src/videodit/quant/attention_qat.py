@@ -57,3 +57,12 @@ class NVFP4AttentionQAT(NVFP4QAT, AttentionQAT):
 
     def describe(self, device: torch.device) -> str:
         return f"{NVFP4QAT.describe(self, device)}; {AttentionQAT.describe(self, device)}"
+
+
+def with_nvfp4_linears(recipe: Recipe) -> NVFP4QAT:
+    """For measuring or packing a model that trained without them. It keeps FP4 attention."""
+    kind = NVFP4AttentionQAT if recipe.changes_attention else NVFP4QAT
+    shared = {"compute_dtype", "attention", "attention_kernel"}
+    return kind.model_validate(
+        {"_target_": f"videodit.quant.{kind.__name__}"} | recipe.model_dump(include=shared)
+    )

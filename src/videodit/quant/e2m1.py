@@ -29,5 +29,9 @@ def pack_codes(elements: Tensor) -> Tensor:
 
 def unpack_codes(codes: Tensor) -> Tensor:
     magnitudes = torch.tensor(E2M1_VALUES, device=codes.device)
-    nibbles = torch.stack([codes & 0xF, codes >> 4], dim=-1).flatten(-2)
-    return torch.cat([magnitudes, -magnitudes])[nibbles.int()]
+    values = torch.cat([magnitudes, -magnitudes])
+    # Both elements of each of the 256 bytes, as one 64-bit number, so that one lookup does.
+    pairs = torch.cartesian_prod(values, values).flip(1).contiguous().view(torch.int64).flatten()
+    return (
+        pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(*codes.shape[:-1], -1)
+    )

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from videodit.quant.fp8_gemm import FP8Gemm, Scaling
 from videodit.quant.kernels.scaled_mm import ProductChoice, select_product
-from videodit.quant.products import Scaled, as_bf16_values
+from videodit.quant.products import Scaled
 from videodit.quant.recipe import LinearRecipe
-from videodit.quant.spread import Spread
 
 
 class FP8(LinearRecipe):
@@ -23,7 +22,7 @@ class FP8(LinearRecipe):
         return FP8Gemm(self.scaling, self.kernel)
 
     def pack(self, weight: Tensor) -> Scaled:
-        return self.gemm().quantize(as_bf16_values(weight), Spread(), "outputs", "inputs")
+        return self.gemm().pack(weight)
 
     def describe_gemm(self, device: torch.device) -> str:
         kernel = select_product(device, self.kernel, self.scaling == "row")

@@ -24,6 +24,8 @@ def quantize_fp8(x: Tensor, amax: Tensor, dtype: torch.dtype) -> Scaled:
 class FP8Gemm(ThreeGemms):
     """Scales are dynamic. A "tensor" is one sample's, so that batch mates never interact."""
 
+    bytes_per_weight = 1
+
     def __init__(
         self,
         scaling: Scaling = "tensor",
@@ -60,6 +62,9 @@ class FP8Gemm(ThreeGemms):
         if self.scaling == "tensor":
             amax = spread.max(amax.amax(dim=0, keepdim=True), rows)
         return quantize_fp8(x, amax, dtype or self.operands)
+
+    def pack(self, weight: Tensor) -> Scaled:
+        return self.quantize(as_bf16_values(weight), Spread(), "outputs", "inputs")
 
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
         def rounding(t: Tensor, rows: Axis) -> Rounding:

@@ -27,6 +27,8 @@ class Gemm(ABC):
     kin: int = 0
     """Gemms with the same number, unless it is 0, quantize an input in the same way."""
     static: StaticAmax | None = None
+    bytes_per_weight: float = 2
+    """In a packed export."""
 
     def quantize_input(self, x: Tensor, spread: Spread) -> Any:
         """The part of the work that layers with the same input can share."""

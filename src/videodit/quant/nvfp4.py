@@ -34,10 +34,17 @@ class NVFP4Tensor:
     global_scale: Tensor
     """The fp32 decode scale, a scalar."""
 
+    def to(self, device: torch.device | str) -> "NVFP4Tensor":
+        return NVFP4Tensor(*(t.to(device) for t in (self.codes, self.scales, self.global_scale)))
+
+    def elements(self) -> Tensor:
+        """Code times block scale, in fp32."""
+        blocks = unpack_codes(self.codes).unflatten(-1, (-1, BLOCK))
+        return (blocks * self.scales.float()[..., None]).flatten(-2)
+
     def dequantize(self) -> Tensor:
         """The fp32 values."""
-        blocks = unpack_codes(self.codes).unflatten(-1, (-1, BLOCK))
-        return (blocks * self.scales.float()[..., None]).flatten(-2) * self.global_scale
+        return self.elements() * self.global_scale
 
 
 class Operand(NamedTuple):

@@ -86,6 +86,8 @@ class _Input(NamedTuple):
 
 
 class NVFP4Gemm(Gemm):
+    bytes_per_weight = 1 / 2 + 1 / BLOCK
+
     def __init__(self, recipe: NVFP4QAT) -> None:
         self.weight_only, self.unit = recipe.weight_only, recipe.activation_scale == "unit"
         self.dequantized_backward = recipe.backward == "dequantized"
@@ -106,11 +108,17 @@ class NVFP4Gemm(Gemm):
         self,
         x: Tensor,
         quantized: _Input | None,
-        weight: Tensor,
+        weight: Tensor | NVFP4Tensor,
         bias: Tensor | None,
         spread: Spread,
     ) -> Tensor:
         kernel, dtype = self._kernel_for(x), compute_dtype(x)
+        if isinstance(weight, NVFP4Tensor):  # it is being served, and needs no gradient
+            if quantized is None:
+                return F.linear(x, weight.dequantize().to(dtype), bias)
+            packed = kernel.packed_operand(weight, kernel.operand_dtype(dtype))
+            y = kernel.matmul(quantized.operand, packed, bias, dtype)[..., : len(weight.codes)]
+            return y.reshape(*x.shape[:-1], -1)
         # The weight is quantized afresh on every call. A cache would cost memory, and could not
         # tell when it is stale: fused AdamW updates a tensor without bumping its version.
         matrix, amax = _samples(weight[None]), None
@@ -133,6 +141,12 @@ class NVFP4Gemm(Gemm):
             return straight_through(y, x, weight, bias)
         x_seen = None if quantized is None else dequantized(quantized.operand, x)
         return straight_through(y, x, weight, bias, x_seen, dequantized(operand, weight))
+
+    def weight_as_used(self, weight: Tensor) -> Tensor:
+        """In fp32, by the kernel that training runs on this device."""
+        kernel = kernel_for(weight.device, "emulated")
+        operand = kernel.weight_operand(_samples(weight[None]), torch.float32)
+        return kernel.dequantize(operand)[0, :, : weight.shape[1]]
 
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
         matrix, samples = _samples(weight[None]), _samples(x)

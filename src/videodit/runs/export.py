@@ -1,64 +1,69 @@
-"""Writing an export, from a live run or from any strategy's checkpoint."""
+"""Writing the dense export, which a run makes from its live weights and can start from."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
-from videodit.assembly import outline
 from videodit.config.specs import Config
+from videodit.core.console import warn
+from videodit.core.errors import UserError
 from videodit.core.pieces import join
 from videodit.core.tensor_files import check_finite, save_tensors
 from videodit.export.diffusers import config_of, write_model
+from videodit.export.ledger import Ledger
+from videodit.export.pipeline import write_index
 from videodit.lora.files import write_adapter
-from videodit.methods.method import STUDENT
-from videodit.models.family import Weights
-from videodit.runs.checkpoints import Checkpoint
+from videodit.models.family import Family, Weights
+from videodit.runs.card import write_card
 from videodit.runs.folder import RunFolder
+from videodit.runs.piece_files import open_folder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.resume import Start
 from videodit.runs.store import Store
-from videodit.runs.weights import BASE, adapter_scale, merged, split_adapter
+from videodit.runs.weights import BASE
 
 
-def write_export(
-    out: Store,
-    record: Record,
-    weights: Callable[[str], tuple[Weights, Mapping[str, Tensor]]],
-    recipe_state: Callable[[str], Weights],
+class Expert(NamedTuple):
+    weights: Weights
+    """With any adapter merged in."""
+    factors: Mapping[str, Tensor] = {}
+    """That adapter's, with its scale folded in."""
+    recipe_state: Mapping[str, Tensor] = {}
+
+
+def write_dense(
+    folder: Path, config: Config, record: Record, expert: Callable[[str], Expert], whole: bool
 ) -> None:
-    """Both functions take an expert's name. The first gives its weights and its factors."""
-    with out.replacing(IN_EXPORT) as folder:
-        for expert, config in record.models.items():
-            base, factors = weights(expert)
-            write_model(
-                folder / expert,
-                config,
-                _checked(merged(base, factors, record, expert), record.step),
-            )
-            if factors:
-                write_adapter(
-                    folder / _adapter_name(record, expert), factors, adapter_scale(record)
-                )
-            if state := list(recipe_state(expert)):
-                save_tensors(folder / f"{expert}.recipe.safetensors", state)
-        (folder / IN_EXPORT).write_bytes(record.dumps())
+    """A pipeline. Unless it is `whole`, without the encoders or an expert that did not train."""
+    family = config.model
+    for name in record.models:
+        _write_expert(folder, family, name, record, expert(name))
+    if whole:
+        _add_the_rest(folder, family, record, expert)
+    absent = write_index(folder, family, config.task.label, config.validation)
+    write_card(folder, config, record, absent)
+    (folder / IN_EXPORT).write_bytes(record.dumps())
 
 
-def export_checkpoint(location: str, out: Store, *, averaged: bool = True) -> Checkpoint:
-    """In one process, a tensor at a time. `averaged` takes the weights' EMA if the run kept one."""
-    checkpoint = Checkpoint.required(location)
-    checkpoint = replace(checkpoint, record=_with_models(checkpoint.record))
-
-    def weights(expert: str) -> tuple[Weights, Mapping[str, Tensor]]:
-        base, factors = split_adapter(checkpoint, expert, averaged)
-        return join(base), factors
-
-    def recipe_state(expert: str) -> Weights:
-        return join(checkpoint.read(f"{STUDENT}/{expert}.recipe"))
-
-    write_export(out, checkpoint.record, weights, recipe_state)
-    return checkpoint
+def _add_the_rest(
+    folder: Path, family: Family, record: Record, expert: Callable[[str], Expert]
+) -> None:
+    """A run on encoded data may have no encoders, or no room for them, and must still be saved."""
+    (rest := folder / ".rest").mkdir()
+    try:
+        for name in (name for name in family.experts() if name not in record.models):
+            family.check_files(experts=[name])
+            _write_expert(rest, family, name, record, expert(name))
+        family.save_encoders(rest)
+        for part in rest.iterdir():
+            part.rename(folder / part.name)
+    except (UserError, OSError) as error:
+        warn(f"the export has only what trained, and is no whole pipeline: {error}")
+    shutil.rmtree(rest)
 
 
 def keep_base(folder: RunFolder, config: Config, start: Start) -> Start:
@@ -71,30 +76,31 @@ def keep_base(folder: RunFolder, config: Config, start: Start) -> Start:
     if not (isinstance(initial.source, Store) and initial.source.is_same(out)):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
-        write_export(out, record, lambda expert: (join(initial.read(expert)), {}), lambda _: ())
+        with out.replacing(IN_EXPORT) as scratch:
+            for name in experts:
+                _write_expert(scratch, family, name, record, Expert(join(initial.read(name))))
+            (scratch / IN_EXPORT).write_bytes(record.dumps())
     return replace(start, base=out.location)
 
 
-def _adapter_name(record: Record, expert: str) -> str:
-    family = Config.model_validate(record.config).model
+def file_for(stem: str, family: Family, expert: str) -> str:
+    """Other tools tell two experts' files apart by these names."""
     label = f"_{family.expert_labels[expert]}" if len(family.experts()) > 1 else ""
-    return f"adapter{label}.safetensors"
+    return f"{stem}{label}.safetensors"
 
 
-def _with_models(record: Record) -> Record:
-    """Version 1 did not store these, so they are worked out from its config."""
-    if record.models:
-        return record
-    config = Config.model_validate(record.config)
-    experts = {e: outline(config.model, config.precision, e) for e in config.model.experts()}
-    return replace(
-        record,
-        models={name: config_of(model) for name, (model, _) in experts.items()},
-        quantized_layers={name: list(prepared) for name, (_, prepared) in experts.items()},
-    )
-
-
-def _checked(weights: Iterable[tuple[str, Tensor]], step: int) -> Iterator[tuple[str, Tensor]]:
+def finite(weights: Iterable[tuple[str, Tensor]], step: int) -> Iterator[tuple[str, Tensor]]:
     for named in weights:
         check_finite([named], step)
         yield named
+
+
+def _write_expert(folder: Path, family: Family, name: str, record: Record, expert: Expert) -> None:
+    model = family.build(name)
+    ledger, settings = Ledger(model), record.models.get(name) or config_of(model)
+    write_model(folder / name, settings, ledger.expecting(finite(expert.weights, record.step)))
+    ledger.check(join(open_folder(Store.at(folder / name))))
+    if expert.factors:
+        write_adapter(folder / file_for("adapter", family, name), expert.factors)
+    if expert.recipe_state:
+        save_tensors(folder / f"{name}.recipe.safetensors", expert.recipe_state.items())

@@ -11,7 +11,7 @@ from videodit.core.errors import UserError
 from videodit.core.storage import cache_dir, write_text
 from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
 from videodit.runs.lock import lock
-from videodit.runs.record import IN_CHECKPOINT
+from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT
 from videodit.runs.store import ObjectStore, Store
 
 CONFIG, METRICS = "config.yaml", "metrics.jsonl"
@@ -59,7 +59,8 @@ class RunFolder:
     def set_aside(self, from_step: int) -> None:
         """Make room for training these steps again, and lose nothing."""
         later = [f for n, f in step_folders(self.checkpoints.folder).items() if n >= from_step]
-        if folders := [*later, *([self.export] if self.export.names() else [])]:
+        exports = [self.store / n for n in self.store.names() if n.partition("-")[0] == "export"]
+        if folders := [*later, *(each for each in exports if each.size(IN_EXPORT) is not None)]:
             replaced = self.store / "replaced"
             aside = replaced / str(
                 1 + max(map(int, filter(str.isdecimal, replaced.names())), default=0)

@@ -16,13 +16,8 @@ from torch import Tensor
 
 from videodit.core.errors import RunError
 from videodit.core.pieces import Piece, Region, Stored
-from videodit.core.tensor_files import save_tensors
+from videodit.core.tensor_files import DTYPES, save_tensors
 from videodit.runs.store import Store
-
-_DTYPES = {
-    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
-    "I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8, "BOOL": torch.bool,
-}  # fmt: skip
 
 
 def save_pieces(path: Path, pieces: Iterable[Piece]) -> None:
@@ -49,8 +44,17 @@ def open_pieces(store: Store, name: str) -> Iterator[Stored]:
             (whole, shape, row, column), (height, width) = places[key], entry["shape"]
             rows, columns = range(row, row + height), range(column, column + width)
             region = Region(whole, tuple(shape), rows, columns)
-        offset, dtype = start + entry["data_offsets"][0], _DTYPES[entry["dtype"]]
+        offset, dtype = start + entry["data_offsets"][0], DTYPES[entry["dtype"]]
         yield Stored(region, partial(_read_rows, read, offset, dtype, region))
+
+
+def open_folder(store: Store) -> Iterator[Stored]:
+    for name in (name for name in store.names() if name.endswith(".safetensors")):
+        yield from open_pieces(store, name)
+
+
+def read_metadata(store: Store, name: str) -> dict[str, str]:
+    return found[0].get("__metadata__", {}) if (found := _header(store, name)) else {}
 
 
 def is_whole(store: Store, name: str) -> bool:

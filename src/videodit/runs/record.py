@@ -13,6 +13,8 @@ FORMAT = 3
 
 IN_CHECKPOINT = "checkpoint.json"
 IN_EXPORT = "videodit.json"
+IN_FILE = "videodit"
+"""Its key in the metadata of an export's safetensors."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,12 @@ class Record:
     base_digests: dict[str, str] = field(default_factory=dict)
     """For each expert whose frozen weights the checkpoints leave out, a digest of those."""
 
+    layout: str = "diffusers"
+    """Of an export: `diffusers`, `modelopt`, `comfyui` or `lora`."""
+    packed_layers: int = 0
+    post_training: bool = False
+    """Whether the config's precision is another than the weights were trained in."""
+
     def dumps(self) -> bytes:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}
         header = {"format_version": FORMAT, "versions": {"videodit": __version__} | versions}
@@ -53,9 +61,13 @@ class Record:
     def load(cls, folder: Store, name: str) -> "Record | None":
         """None if the file is missing or cut short."""
         try:
-            stored = json.loads(folder.read(name) or "")
-        except ValueError:
+            return cls.loads(folder.read(name) or "", folder.location)
+        except (json.JSONDecodeError, UnicodeDecodeError):
             return None
-        check_format(stored.pop("format_version"), FORMAT, folder.location)
+
+    @classmethod
+    def loads(cls, text: str | bytes, location: str) -> "Record":
+        stored = json.loads(text)
+        check_format(stored.pop("format_version"), FORMAT, location)
         del stored["versions"]
         return cls(**stored)

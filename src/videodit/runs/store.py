@@ -40,9 +40,17 @@ class Store:
     def name(self) -> str:
         return self.location.rpartition("/")[2]
 
+    @property
+    def parent(self) -> "Store":
+        return type(self)(self.location.rpartition("/")[0] or "/")
+
     def is_same(self, other: "Store") -> bool:
         """Whatever links the two paths go through."""
         return self == other or Path(self.location).resolve() == Path(other.location).resolve()
+
+    def holds(self, other: "Store") -> bool:
+        """Whether that is this, or lies inside it."""
+        return Path(other.location).resolve().is_relative_to(Path(self.location).resolve())
 
     def is_file(self) -> bool:
         parent, _, name = self.location.rpartition("/")
@@ -93,6 +101,19 @@ class Store:
         """Yield a local folder to make, with the file `marker`, which then replaces this one."""
         with storage.atomic(Path(self.location)) as scratch:
             yield scratch
+
+    @contextmanager
+    def adding(self) -> Iterator[Path]:
+        """Yield a local folder to make, whose files then move into this one, each of them whole."""
+        scratch = storage.scratch_name(Path(self.location, "files"))
+        scratch.mkdir(parents=True)
+        try:
+            yield scratch
+            for file in scratch.iterdir():
+                storage.flush(file)
+                file.replace(scratch.with_name(file.name))
+        finally:
+            shutil.rmtree(scratch)
 
     def staging(self) -> "Store":
         """Where several processes can write this folder's files, until `publish`."""
@@ -168,6 +189,13 @@ class ObjectStore(Store):
             files = [path for path in folder.rglob("*") if path.is_file()]
             for path in sorted(files, key=lambda path: path == folder / marker):
                 self._upload(path, path.relative_to(folder).as_posix())
+
+    @contextmanager
+    def adding(self) -> Iterator[Path]:
+        with _scratch(self.location) as scratch:
+            yield scratch
+            for file in scratch.iterdir():
+                self._upload(file, file.name)
 
     def staging(self) -> Store:
         return self

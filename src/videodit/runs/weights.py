@@ -19,7 +19,7 @@ from videodit.methods.method import STUDENT
 from videodit.models.adapters import with_merged_files
 from videodit.models.family import Weights
 from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.piece_files import open_pieces
+from videodit.runs.piece_files import open_folder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
 
@@ -66,11 +66,19 @@ class InitialWeights:
         elif isinstance(self.source, Checkpoint):
             yield from whole_model(self.source, expert, averaged=False)
         else:
-            files = (n for n in (self.source / expert).names() if n.endswith(".safetensors"))
-            for name in files:
-                yield from open_pieces(self.source / expert, name)
+            yield from open_folder(self.source / expert)
+
+    def or_base(self, config: Config, expert: str) -> Iterable[Stored]:
+        """`config` is that of the run that made it."""
+        return (
+            self.read(expert)
+            if self._has_own(expert)
+            else base_weights(config, self.base(), expert)
+        )
 
     def check(self, config: Config) -> None:
+        if self.record.layout != "diffusers":
+            raise UserError(f"init_from={config.init_from} has no weights to train: use its run")
         if not any(map(self.has, config.model.experts())):
             raise UserError(f"init_from={config.init_from} has none of this model's experts")
         before, lora = self.record.config.get("adapter", {}), config.tuning.lora
@@ -139,6 +147,11 @@ def is_factor(name: str) -> bool:
 
 def adapter_scale(record: Record) -> float:
     return LoRA.model_validate(record.config["adapter"]).scale
+
+
+def folded(factors: Mapping[str, Tensor], record: Record) -> dict[str, Tensor]:
+    """With the scale in B, a reader that takes alpha for the rank is right."""
+    return {n: t * adapter_scale(record) if n.endswith(UP) else t for n, t in factors.items()}
 
 
 def merged(weights: Weights, factors: Mapping[str, Tensor], record: Record, expert: str) -> Weights:

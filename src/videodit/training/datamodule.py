@@ -1,9 +1,9 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from videodit.core import signals
 from videodit.core.batch import Batch, Clip, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import EXPECTED, Unusable, UserError
+from videodit.core.errors import EXPECTED, Unusable
 from videodit.data.shards.index import Skip
 from videodit.data.skips import check_skips
 from videodit.data.source import SampleRef
 from videodit.data.stream import StepSamples, Stream
+from videodit.inputs.held_out import HeldOut
 from videodit.inputs.samples import SampleEncoder
 from videodit.inputs.sources import fitted_to, open_sources, open_stream
 from videodit.media.frames import View
@@ -43,11 +44,12 @@ class VideoData(LightningDataModule):
         varies = self.stream.views.is_random or config.task.draws_inputs
         self.resident = config.data.repeat_batch or (few and not varies)
         self.truncated: set[str] = set()
-        self._kept: dict[tuple[SampleRef, View], EncodedClip] = {}
         self._failed: dict[int, set[Skip]] = {}
 
         everything = self.sources + self.val_sources
         self.encoder = SampleEncoder(config, compute, everything)
+        self.held_out = HeldOut(config, self.val_sources or self.sources, self.encoder)
+        self._kept, self.frechet = self.held_out.kept, config.validation.frechet(compute.device)
         for source in everything:
             for skip in islice(source.skips(), _SKIPS_SHOWN):
                 warn(f"skipping {skip}")
@@ -110,38 +112,6 @@ class VideoData(LightningDataModule):
         # All ranks hear of every failure, so they count alike and stop together.
         self._count_failures(chain.from_iterable(self._mesh.world.on_all(collate)))
         return batches
-
-    def validation_clips(self, count: int) -> list[tuple[Clip | EncodedClip, EncodedClip]]:
-        """The first ones that can be read: as read, and encoded."""
-        clips = list(islice(filter(None, map(self._for_validation, self._in_turn())), count))
-        if not clips:
-            source = (self.val_sources or self.sources)[0]
-            raise UserError(f"no sample of {source.pattern} can be validated on: see the warnings")
-        return clips
-
-    def loss_clips(self, count: int) -> dict[int, EncodedClip]:
-        """This rank's share of the first ones, by number, without prompts and unreadable ones."""
-        own = islice(enumerate(self._in_turn()), self._mesh.data_rank, count, self._mesh.shape.data)
-        found = {number: both for number, sample in own if (both := self._for_validation(sample))}
-        return {
-            number: encoded
-            for number, (clip, encoded) in found.items()
-            if not (isinstance(clip, Clip) and clip.pixels is None)
-        }
-
-    def _in_turn(self) -> Iterator[SampleRef]:
-        rows = zip_longest(*(source.samples() for source in self.val_sources or self.sources))
-        return (sample for row in rows for sample in row if sample is not None)
-
-    def _for_validation(self, sample: SampleRef) -> tuple[Clip | EncodedClip, EncodedClip] | None:
-        key = (sample, self.stream.views.fixed)
-        try:
-            clip = sample.read(key[1], self._roles)
-            self._kept[key] = self._kept.get(key) or self.encoder.encode(clip)
-        except Unusable as reason:
-            warn(f"not validating on {sample.name}: {reason}")
-            return None
-        return clip, self._kept[key]
 
     def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
         if (sample, view) not in self._kept:

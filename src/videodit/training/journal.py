@@ -9,22 +9,8 @@ from typing import Any, TextIO
 
 from videodit.core.console import warn
 from videodit.core.storage import write_text
+from videodit.runs.metrics import parse_rows
 from videodit.tracking.logger import Dashboard, Video
-
-
-def parse_rows(text: bytes | None) -> list[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
-    rows = []
-    for line in (text or b"").splitlines():
-        try:
-            rows.append(json.loads(line))
-        except ValueError:
-            continue
-    return rows
-
-
-def latest_values(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for row in rows for key, value in row.items()}
 
 
 class Journal:

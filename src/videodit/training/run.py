@@ -21,6 +21,7 @@ from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.export import keep_base
 from videodit.runs.folder import METRICS, RunFolder
+from videodit.runs.metrics import latest_values, parse_rows
 from videodit.runs.resume import Start, find_start
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.diagnostics import Diagnostics
@@ -29,7 +30,7 @@ from videodit.training.callbacks.metrics import Metrics, Stopwatch
 from videodit.training.callbacks.preemption import Preemption, check_progress, conclude
 from videodit.training.callbacks.validation import Validation
 from videodit.training.datamodule import VideoData
-from videodit.training.journal import Journal, latest_values, parse_rows
+from videodit.training.journal import Journal
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 from videodit.training.preflight import check_adapter_files, preflight
@@ -75,6 +76,8 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
         start = world.on_first(lambda: find_start(folder, config, data.fingerprint))
         at_end = start.step == max_steps and not _exporters(extras) and start.redo_from is None
         if start.exported_step == max_steps or at_end:
+            for exporter in _exporters(extras):
+                world.on_first(partial(exporter.convert, folder, config))
             latest = latest_values(parse_rows(world.on_first(lambda: folder.store.read(METRICS))))
             title = f"This run finished earlier, at step {max_steps}"
             world.on_first(lambda: print_summary(title, config, folder, latest, data, None))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from videodit.core.errors import UserError
 from videodit.data.layouts import folders, metadata
-from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
+from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, extension, printable
 from videodit.data.layouts.locating import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
@@ -34,6 +34,12 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
         return _merge_file(source, options)
     if name in _VIDEO_LISTS + _PROMPT_LISTS and (lists := _two_lists(source.parent)):
         return metadata.two_lists(*lists, options)
+    if kind == "txt" and options.split == "val":
+        lines = enumerate(read_metadata(source).split("\n"), start=1)
+        items = [
+            Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()
+        ]
+        return Dataset("a prompt on each line", items)
     raise UserError(
         f"{source} is not a video, an image, a shard or a metadata file "
         f"({', '.join(TABLE_EXTENSIONS)}, toml, merge.txt, videos.txt with prompt.txt)"

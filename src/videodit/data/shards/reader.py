@@ -95,18 +95,22 @@ def _target(
 def _extra(
     file: BinaryIO, role: str, member: Member, shape: ClipShape, view: View, first: int
 ) -> torch.Tensor:
-    """Cut as the target is, in space and in time, unless it is a reference. A still stays one."""
     member.check(file)
-    content = window(file, member.offset, member.size)
+    role = role.partition(".")[0]
     try:
-        info = probe(content)
-        if role.startswith("reference."):
-            return _letterboxed(content, info, shape)
-        if info.frames == 1:
-            shape, first = replace(shape, frames=1), 0
-        return read_clip(content, shape, view, first)
+        return read_extra(window(file, member.offset, member.size), role, shape, view, first)
     except Unusable as reason:
-        raise Unusable(f"its {role.split('.')[0]} is unusable: {reason}") from None
+        raise Unusable(f"its {role} is unusable: {reason}") from None
+
+
+def read_extra(content: BinaryIO, role: str, shape: ClipShape, view: View, first: int) -> Tensor:
+    """Cut as the target is, in space and in time, unless it is a reference. A still stays one."""
+    info = probe(content)
+    if role == "reference":
+        return _letterboxed(content, info, shape)
+    if info.frames == 1:
+        shape, first = replace(shape, frames=1), 0
+    return read_clip(content, shape, view, first)
 
 
 def _letterboxed(content: BinaryIO, info: MediaInfo, shape: ClipShape) -> Tensor:

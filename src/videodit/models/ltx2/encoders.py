@@ -10,6 +10,7 @@ from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.models.ltx2.mel import Mel
 from videodit.models.ltx2.pipeline import GEMMA, Pipeline
+from videodit.models.parts import tiling
 
 TEXT_TOKENS = 1024
 
@@ -32,9 +33,10 @@ class VideoVAE:
         return (self._vae.encode(video).latent_dist.mode() - self._mean) / self._std
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         clean = latents.new_zeros(len(latents)) if self._vae.config.timestep_conditioning else None
-        return self._vae.decode(latents * self._std + self._mean, clean).sample
+        with tiling(self._vae, tiled):
+            return self._vae.decode(latents * self._std + self._mean, clean).sample
 
 
 class AudioVAE:

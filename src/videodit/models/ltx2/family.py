@@ -1,6 +1,7 @@
 """LTX-2 as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -16,10 +17,11 @@ from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
 from videodit.models import nano
 from videodit.models.family import Codec, Family, Inputs, SoundCodec, TextEncoder, Weights
-from videodit.models.ltx2 import encoders, forward, names, small
+from videodit.models.ltx2 import encoders, forward, names, shipping, small
 from videodit.models.ltx2.attention import set_processors
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
+from videodit.models.renaming import renamed
 from videodit.parallel.mesh import Mesh, MeshShape
 
 _BLOCK = r"^transformer_blocks\.\d+\."
@@ -149,6 +151,19 @@ class LTX2(Family):
 
     def adapted_name(self, name: str) -> str:
         return names.adapted_name(name)
+
+    def original_name(self, name: str) -> str:
+        return renamed(name, names.TO_ORIGINAL)
+
+    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
+        return shipping.rest_of_file(self._pipeline(), self._config())
+
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        return shipping.index(self._config(), task)
+
+    def save_encoders(self, folder: Path) -> None:
+        if pipeline := self._pipeline():
+            shipping.save_encoders(pipeline, folder)
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return list(model.get_submodule("transformer_blocks").children())

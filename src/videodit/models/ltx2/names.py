@@ -19,12 +19,27 @@ TRANSFORMER: Rules = [
     (r"scale_shift_table_a2v_ca_(video|audio)$", r"\1_a2v_cross_attn_scale_shift_table"),
     *_NORMS,
 ]
+TO_ORIGINAL: Rules = [
+    (r"^(audio_)?proj_in\.", r"\1patchify_proj."),
+    (r"^(audio_)?time_embed\.", r"\1adaln_single."),
+    (r"^(audio_)?prompt_adaln\.", r"\1prompt_adaln_single."),
+    (r"^av_cross_attn_(?:(\w+_scale_shift)|\w+_(\w2\w_gate))\.", r"av_ca_\1\2_adaln_single."),
+    (r"(video|audio)_a2v_cross_attn_scale_shift_table$", r"scale_shift_table_a2v_ca_\1"),
+    (r"\.norm_([qk])\.", r".\1_norm."),
+    (r"^", "model.diffusion_model."),
+]
 CONNECTORS: Rules = [
     (_MODEL, ""),
     (r"^text_embedding_projection\.(video_|audio_)?aggregate_embed\.", r"\1text_proj_in."),
     (r"_embeddings_connector\.", "_connector."),
     (r"\.transformer_1d_blocks\.", ".transformer_blocks."),
     *_NORMS,
+]
+CONNECTORS_TO_ORIGINAL: Rules = [
+    (r"^(\w*)text_proj_in\.", r"text_embedding_projection.\1aggregate_embed."),
+    (r"^(\w+)_connector\.", r"model.diffusion_model.\1_embeddings_connector."),
+    (r"\.transformer_blocks\.", ".transformer_1d_blocks."),
+    (r"\.norm_([qk])\.", r".\1_norm."),
 ]
 VAE: Rules = [
     (r"^vae\.", ""),

@@ -9,6 +9,7 @@ from videodit.core.batch import Conditions
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.core.shapes import LatentFormat
+from videodit.models.parts import tiling
 from videodit.models.wan.pipeline import HIGH, Pipeline
 
 TEXT_TOKENS, IMAGE_TOKENS = 512, 257
@@ -44,8 +45,9 @@ class WanVAE:
         return self._format.normalise(self._vae.encode(video).latent_dist.mode())
 
     @torch.no_grad()
-    def decode(self, latents: Tensor) -> Tensor:
-        return self._vae.decode(self._format.denormalise(latents)).sample
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
+        with tiling(self._vae, tiled):
+            return self._vae.decode(self._format.denormalise(latents)).sample
 
 
 class WanTokenizer:
@@ -82,15 +84,19 @@ class WanTextEncoder:
         return {"text": hidden.float().masked_fill(tokens.attention_mask[..., None] == 0, 0.0)}
 
 
+def processor_settings(pipeline: Pipeline, side: int) -> dict[str, Any]:
+    uncropped = {"size": {"height": side, "width": side}, "do_center_crop": False}
+    return pipeline.image_processor() or uncropped
+
+
 class WanImageEncoder:
     def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
         with quiet_import():
             from transformers import CLIPImageProcessorPil, CLIPVisionModel
 
         self._model = pipeline.part("image_encoder").load(CLIPVisionModel, torch.float32).to(device)
-        side = self._model.config.image_size
-        uncropped = {"size": {"height": side, "width": side}, "do_center_crop": False}
-        self._process = CLIPImageProcessorPil.from_dict(pipeline.image_processor() or uncropped)
+        settings = processor_settings(pipeline, self._model.config.image_size)
+        self._process = CLIPImageProcessorPil.from_dict(settings)
 
     @torch.no_grad()
     def encode(self, picture: Tensor) -> Tensor:

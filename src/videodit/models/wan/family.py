@@ -1,6 +1,7 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -23,7 +24,8 @@ from videodit.models.family import (
     TextEncoder,
     Weights,
 )
-from videodit.models.wan import encoders, forward, names, released
+from videodit.models.renaming import renamed
+from videodit.models.wan import encoders, forward, names, released, shipping
 from videodit.models.wan.attention import WanAttentionProcessor
 from videodit.models.wan.initial import scratch_weights
 from videodit.models.wan.parallel import all_blocks, check_split, split_blocks
@@ -175,6 +177,16 @@ class Wan(Family):
 
     def adapted_name(self, name: str) -> str:
         return names.adapted_name(name)
+
+    def original_name(self, name: str) -> str:
+        return renamed(name, names.TO_ORIGINAL)
+
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        return shipping.index(self._config()["_class_name"], self.experts(), self.inputs(), task)
+
+    def save_encoders(self, folder: Path) -> None:
+        if pipeline := self._pipeline():
+            shipping.save_encoders(pipeline, folder, bool(self.inputs().images))
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return all_blocks(model)

@@ -32,6 +32,35 @@ TRANSFORMER: Rules = [
     (r"^img_emb\.proj\.4\.", f"{_IMAGE}norm2."),
     (r"^img_emb\.emb_pos$", f"{_IMAGE}pos_embed"),
 ]
+TO_ORIGINAL: Rules = [
+    (rf"^{_IMAGE}pos_embed$", "img_emb.emb_pos"),
+    *(
+        (f"^{_IMAGE}{ours}", f"img_emb.proj.{theirs}")
+        for ours, theirs in [
+            ("norm1", 0),
+            (r"ff\.net\.0\.proj", 1),
+            (r"ff\.net\.2", 3),
+            ("norm2", 4),
+        ]
+    ),
+    (
+        r"^condition_embedder\.(\w+)_embedder\.linear_(\d)",
+        lambda m: f"{m[1]}_embedding.{2 * int(m[2]) - 2}",
+    ),
+    (r"^condition_embedder\.time_proj\.", "time_projection.1."),
+    (r"^scale_shift_table$", "head.modulation"),
+    (r"scale_shift_table$", "modulation"),
+    (r"^proj_out\.", "head.head."),
+    (r"\.proj_in\.", ".before_proj."),
+    (r"\.proj_out\.", ".after_proj."),
+    (r"\.norm2\.", ".norm3."),
+    (r"\.ffn\.net\.(\d)(\.proj)?\.", r".ffn.\1."),
+    (r"\.norm_added_k\.", ".norm_k_img."),
+    (r"\.add_([kv])_proj\.", r".\1_img."),
+    (r"\.to_([qkvo])(ut\.0)?\.", r".\1."),
+    (r"\.attn1\.", ".self_attn."),
+    (r"\.attn2\.", ".cross_attn."),
+]
 
 VAE: Rules = [
     (r"^conv1\.", "quant_conv."),

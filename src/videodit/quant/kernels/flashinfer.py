@@ -55,6 +55,11 @@ class FlashinferKernel(Kernel):
         )
         return Packed(codes[None], swizzle(scales)[None], decode)
 
+    def packed_operand(self, weight: NVFP4Tensor, dtype: torch.dtype) -> Any:
+        codes = pad_to(pad_to(weight.codes, _ALIGNMENT // 2), _ALIGNMENT, -2)
+        scales = swizzle(weight.scales.view(torch.uint8))
+        return Packed(codes[None], scales[None], weight.global_scale[None])
+
     def dequantize(self, operand: Any) -> Tensor:
         rows, blocks = operand.codes.shape[1], operand.codes.shape[2] * 2 // BLOCK
         scales = unswizzle(operand.scales)[:, :rows, :blocks].view(torch.float8_e4m3fn)

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from videodit.quant.nvfp4 import Operand, reference_amax, reference_operand, reference_pack
+from videodit.quant.nvfp4 import (
+    NVFP4Tensor,
+    Operand,
+    reference_amax,
+    reference_operand,
+    reference_pack,
+)
 
 
 class Kernel:
@@ -29,6 +35,10 @@ class Kernel:
 
     def weight_operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         return self.operand(x, dtype, amax)
+
+    def packed_operand(self, weight: NVFP4Tensor, dtype: torch.dtype) -> Operand:
+        """What `weight_operand` gives for the matrix that this was packed from."""
+        return Operand(weight.elements().to(dtype)[None], weight.global_scale[None])
 
     def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """As `reference_pack`."""

@@ -1,15 +1,37 @@
-"""Multi-scale structural similarity between two clips."""
+"""How near one clip is to another. Both are [T, H, W, 3], uint8 RGB."""
+
+import math
+from statistics import fmean
+from typing import cast
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.image import multiscale_structural_similarity_index_measure
+from torchmetrics.functional.image import (
+    multiscale_structural_similarity_index_measure,
+    structural_similarity_index_measure,
+)
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)  # Wang, Simoncelli and Bovik, 2003
 _LEAST_SIDES = (0, 22, 44, 99, 176)  # for each scale, as torchmetrics demands them
+_LEAST_ERROR = 1e-10  # so that identical frames score 100 dB, and a mean stays finite
+
+
+def compare(clip: Tensor, reference: Tensor) -> dict[str, float]:
+    """Each is the mean over frames."""
+    frames = [(_image(a), _image(b)) for a, b in zip(clip, reference, strict=True)]
+    errors = [max(float((a - b).square().mean()), _LEAST_ERROR) for a, b in frames]
+    return {
+        "ms_ssim": ms_ssim(clip, reference),
+        "ssim": fmean(
+            float(cast(Tensor, structural_similarity_index_measure(*f, data_range=1.0)))
+            for f in frames
+        ),
+        "psnr": fmean(-10 * math.log10(error) for error in errors),
+    }
 
 
 def ms_ssim(clip: Tensor, reference: Tensor) -> float:
-    """The mean over frames; 1 is identical. Both: [T, H, W, 3], uint8 RGB.
+    """The mean over frames; 1 is identical.
 
     Five scales need sides of 176. Smaller frames are scored on the finest scales that fit.
     """

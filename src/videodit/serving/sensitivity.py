@@ -18,14 +18,14 @@ from videodit.core.flow import shift_for, shift_sigma
 from videodit.core.pieces import join
 from videodit.core.seeding import Slot, generator
 from videodit.evaluation.sensitivity import Sensitivity, measure
+from videodit.inputs.held_out import HeldOut
 from videodit.methods.method import STUDENT
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
-from videodit.quant import NVFP4QAT, NVFP4AttentionQAT
+from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.weights import whole_model
-from videodit.training.datamodule import VideoData
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,9 @@ def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator
     config = Config.model_validate(checkpoint.record.config)
     recipe = config.precision
     if not isinstance(recipe, LinearRecipe):
-        kind = NVFP4AttentionQAT if recipe.changes_attention else NVFP4QAT
-        recipe = kind.model_validate(recipe.model_dump(exclude={"target"}))
+        recipe = with_nvfp4_linears(recipe)
     compute, mesh = Compute.resolve(accelerator, recipe.compute_dtype), Mesh()
-    clips = [encoded for _, encoded in VideoData(config, compute, mesh).validation_clips(samples)]
+    clips = [encoded for _, encoded in HeldOut.open(config, compute).clips(samples)]
     if len(config.model.experts()) > 1:
         raise UserError("sensitivity ranks the layers of a model with one expert")
     denoiser = assemble(

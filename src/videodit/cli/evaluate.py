@@ -1,0 +1,56 @@
+"""Score a run or an export on a validation set: MS-SSIM, SSIM, PSNR, the loss, and FID."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from videodit.cli.arguments import add_source, refuse_existing
+from videodit.cluster.placement import Launcher, Placement, fill_counts
+
+EXAMPLES = """\
+  videodit evaluate runs/my-run
+  videodit evaluate packed/ data.val=held-out/ validation.clips=100 --out scores.json
+  torchrun --nproc-per-node 8 -m videodit evaluate runs/my-run validation.clips=3000 \\
+      validation.fid_network=facebook/dinov2-small validation.fid_statistics=real.npz
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="also write the scores, as JSON")
+    parser.add_argument(
+        "--videos", type=Path, metavar="DIR", help="keep the samples in a new folder"
+    )
+    parser.add_argument(
+        "--offload", action="store_true", help="hold one block at a time on the device"
+    )
+
+
+def run(options: Namespace) -> None:
+    from videodit.cluster.world import World
+    from videodit.core.console import print_table, silenced, warn
+    from videodit.core.device import Compute
+    from videodit.core.storage import write_text
+    from videodit.serving.evaluation import evaluate
+    from videodit.serving.model import Model
+    from videodit.serving.saved import Saved
+
+    saved, started = (
+        Saved.open(options.source, options.overrides, not options.no_ema),
+        Launcher.detect(),
+    )
+    dtype, world = saved.config.precision.compute_dtype, World()
+    compute = Compute.resolve(options.accelerator, dtype, started.local_task if started else 0)
+    if started and started.tasks > 1:
+        counts = fill_counts(None, None, 1)
+        world = World.join(Placement.detect(*counts), compute.device, "gloo")
+    world.on_first(lambda: refuse_existing(options.out, options.videos))
+    with silenced(not world.is_first):
+        model = Model(saved, compute, offload=options.offload)
+        scores = evaluate(model, world, options.videos)
+        rows = [[key, f"{value:.5g}"] for key, value in scores.items()]
+        if not saved.config.data.val:
+            warn("these are training clips: add data.val=CLIPS for a held-out score")
+        print_table(f"{saved.describe()}; {model.describe()}", ["measure", "value"], rows)
+    if options.out and world.is_first:
+        write_text(options.out, json.dumps(scores, indent=2) + "\n")

@@ -1,0 +1,139 @@
+"""Generate from a run, an export or a pretrained model. The defaults are its validation's."""
+
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import videodit
+from videodit.cli.arguments import add_source, check_writable, positive
+from videodit.core.errors import UserError
+
+EXAMPLES = """\
+  videodit sample runs/my-run --prompt "A fox in the snow" --out fox.mp4
+  videodit sample packed/ --prompts prompts.txt --out videos/ --solver unipc --cache cfg
+  videodit sample i2v-a14b --image fox.png --prompt "It runs" --out fox.mp4 --offload \\
+      --lora style_high_noise.safetensors:0.8 --lora style_low_noise.safetensors
+"""
+
+
+def shift(text: str) -> str | float:
+    return text if text == "tokens" else float(text)
+
+
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "seed": {"type": int},
+    "frames": {"type": positive},
+    "height": {"type": positive},
+    "width": {"type": positive},
+    "fps": {"type": float},
+    "steps": {"type": positive},
+    "solver": {"choices": ["euler", "unipc"]},
+    "shift": {
+        "type": shift,
+        "help": "or `tokens`",
+    },
+    "negative-prompt": {"metavar": "TEXT"},
+    "guidance": {"type": float, "help": "1 is off"},
+    "guidance-2": {"type": float, "help": "of the low-noise expert"},
+    "audio-guidance": {"type": float},
+    "guidance-rescale": {"type": float, "help": "from 0 to 1"},
+    "cache": {"choices": ["none", "cfg", "sen"], "help": "skip some passes through the model"},
+    "tiled-decoding": {"action": "store_true", "default": None, "help": "saves the VAE's memory"},
+    "control": {"metavar": "FILE", "help": "for vace"},
+    "mask": {"metavar": "FILE", "help": "for vace: white is generated"},
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_source(parser)
+    text = parser.add_mutually_exclusive_group()
+    text.add_argument("--prompt", metavar="TEXT")
+    text.add_argument("--prompts", type=Path, metavar="FILE", help="one on each line")
+    parser.add_argument(
+        "--out", type=Path, required=True, help="an .mp4, a .png for one frame, or a folder"
+    )
+    several: dict[str, Any] = {"action": "append", "default": [], "metavar": "FILE"}
+    parser.add_argument(
+        "--image", **several, help="the first frame, then the last; or a pair's source"
+    )
+    parser.add_argument("--reference", **several, help="for vace")
+    several["metavar"] = "FILE[:SCALE[:EXPERT]]"
+    parser.add_argument("--lora", **several, type=_adapter)
+    for name, details in _SETTINGS.items():
+        parser.add_argument(f"--{name}", **details)
+    parser.add_argument(
+        "--offload", action="store_true", help="hold one block at a time on the device"
+    )
+    parser.add_argument("--force", action="store_true", help="replace videos that are there")
+
+
+def run(options: Namespace) -> None:
+    from videodit.core.console import console, print_rows
+    from videodit.evaluation.generation import check_suffix, label_of
+
+    prompts = _prompts(options)
+    model = videodit.load(
+        options.source,
+        options.overrides,
+        lora=options.lora,
+        ema=not options.no_ema,
+        offload=options.offload,
+        accelerator=options.accelerator,
+    )
+    frames, files = options.frames or model.config.data.frames, [options.out]
+    if options.prompts or options.out.is_dir() or not options.out.suffix:
+        if options.out.suffix in (".mp4", ".png") or options.out.is_file():
+            raise UserError(
+                f"--prompts writes a video for each line: give a folder in place of {options.out}"
+            )
+        suffix = ".png" if frames == 1 else ".mp4"
+        files = [options.out / (label_of(n, prompt) + suffix) for n, prompt in enumerate(prompts)]
+    for file in files:
+        check_suffix(file, frames)
+        check_writable(file)
+        if file.exists() and not options.force:
+            raise UserError(f"{file} exists: choose another --out, or add --force")
+    given = {name.replace("-", "_") for name in _SETTINGS}
+    settings = {
+        key: value for key, value in vars(options).items() if key in given and value is not None
+    }
+    videos = model.sample_each(
+        prompts, images=options.image, references=options.reference, **settings
+    )
+    device = f"{model.compute.device_name}, {model.compute.dtype_name}"
+    print_rows(
+        "videodit",
+        [("model", model.saved.describe()), ("device", device), ("precision", model.describe())],
+    )
+    for file, video in zip(files, videos, strict=True):
+        video.save(file)
+        console.print(f"Wrote {file}")
+
+
+def _prompts(options: Namespace) -> list[str]:
+    from videodit.data.text import read_metadata
+
+    if options.prompts is None:
+        if options.prompt is None and not (options.image or options.control or options.reference):
+            raise UserError(
+                "there is nothing to generate from: add --prompt TEXT or --prompts FILE"
+            )
+        return [options.prompt or ""]
+    if not (
+        lines := [
+            line.strip() for line in read_metadata(options.prompts).split("\n") if line.strip()
+        ]
+    ):
+        raise UserError(f"{options.prompts} has no prompts: write one on each line")
+    return lines
+
+
+def _adapter(text: str) -> dict[str, Any]:
+    if Path(text).exists() or ":" not in text:
+        return {"path": text}
+    for colons in (1, 2):
+        path, scale, *expert = text.rsplit(":", colons)
+        with suppress(ValueError):
+            return {"path": path, "scale": float(scale), "expert": expert[0] if expert else None}
+    raise ArgumentTypeError(f"{text} is no file, and no FILE:SCALE or FILE:SCALE:EXPERT")

@@ -1,0 +1,128 @@
+"""The Fréchet distance between two sets of pictures: FID, or the same on DINOv2's features."""
+
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from videodit.core.errors import UserError
+from videodit.core.imports import quiet_import
+from videodit.core.storage import atomic
+from videodit.evaluation.inception import Inception
+from videodit.models.parts import SavedPart
+from videodit.models.repository import Repository
+from videodit.models.weight_files import read_weights
+
+_AT_ONCE = 16
+
+
+class Features:
+    """`location` is a file of Inception's weights, or DINOv2's folder or Hub id."""
+
+    def __init__(self, key: str, location: str, device: torch.device) -> None:
+        repository, self._device = Repository(key, location), device
+        self._network: Callable[[Tensor], Tensor]
+        if repository.is_file:
+            self.metric, self.width = "fid", 2048
+            self._network = Inception(dict(read_weights([repository.file()])), location, device)
+            return
+        if (part := SavedPart(repository, "")).config().get("model_type") != "dinov2":
+            raise repository.error("is no DINOv2: give one, or a file of Inception's weights")
+        with quiet_import():
+            from transformers import Dinov2Model
+
+        model = part.load(Dinov2Model, torch.float32).to(device)
+        self.metric, self.width = "fd_dinov2", model.config.hidden_size
+        self._network = lambda pictures: model(_for_dinov2(pictures)).pooler_output
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """[T, H, W, 3] uint8 to [T, width], on the CPU."""
+        batches = (
+            part.to(self._device).permute(0, 3, 1, 2) / 255 for part in pixels.split(_AT_ONCE)
+        )
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return torch.cat([self._network(batch).cpu() for batch in batches])
+
+
+class Moments:
+    """Running sums, so that any number of pictures takes the same memory."""
+
+    def __init__(self, width: int) -> None:
+        self.count, self._sum = 0, torch.zeros(width, dtype=torch.float64)
+        self._products = torch.zeros(width, width, dtype=torch.float64)
+
+    def add(self, features: Tensor) -> None:
+        rows = features.double()
+        self.count += len(rows)
+        self._sum += rows.sum(dim=0)
+        self._products.addmm_(rows.T, rows)
+
+    def statistics(self) -> "Statistics":
+        mean = self._sum / self.count
+        scatter = self._products - self.count * mean.outer(mean)
+        return Statistics(mean, scatter / max(1, self.count - 1))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """The mean and the unbiased covariance of some pictures' features, in fp64."""
+
+    mu: Tensor
+    sigma: Tensor
+
+    @classmethod
+    def load(cls, path: Path, width: int) -> "Statistics":
+        try:
+            with np.load(path, allow_pickle=False) as stored:
+                mu, sigma = (torch.from_numpy(stored[key]).double() for key in ("mu", "sigma"))
+        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise UserError(
+                f"{path} is no .npz with the arrays mu and sigma: `videodit statistics` makes one"
+            ) from None
+        if mu.shape != (width,) or sigma.shape != (width, width):
+            raise UserError(
+                f"{path} has mu of shape {list(mu.shape)}, and these features are {width} wide: "
+                "use statistics from the same network"
+            )
+        if not (mu.isfinite().all() and sigma.isfinite().all()):
+            raise UserError(f"{path} holds an inf or a NaN: compute it again")
+        return cls(mu, sigma)
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as scratch, scratch.open("wb") as file:
+            np.savez(file, mu=self.mu.numpy(), sigma=self.sigma.numpy())
+
+    def distance(self, other: "Statistics") -> float:
+        """By symmetric matrices alone, so it is real and finite however few the pictures were."""
+        values, vectors = torch.linalg.eigh(self.sigma)
+        root = vectors * values.clamp(min=0).sqrt()
+        shared = torch.linalg.eigvalsh(root.T @ other.sigma @ root).clamp(min=0).sqrt().sum()
+        apart = (self.mu - other.mu).square().sum() + self.sigma.trace() + other.sigma.trace()
+        return max(0.0, float(apart - 2 * shared))
+
+
+class Frechet:
+    """A network, and the statistics to compare with."""
+
+    def __init__(self, network: str, statistics: Path, device: torch.device) -> None:
+        self.features = Features("validation.fid_network", network, device)
+        self._reference = Statistics.load(statistics, self.features.width)
+
+    def score(self, features: list[Tensor]) -> dict[str, float]:
+        moments = Moments(self.features.width)
+        for each in features:
+            moments.add(each)
+        return {self.features.metric: self._reference.distance(moments.statistics())}
+
+
+def _for_dinov2(pictures: Tensor) -> Tensor:
+    """The whole picture at 224x224, with ImageNet's normalisation."""
+    mean, std = pictures.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+    resized = F.interpolate(pictures, (224, 224), mode="bicubic", antialias=True).clamp(0, 1)
+    return (resized - mean) / std

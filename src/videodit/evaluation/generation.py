@@ -1,0 +1,116 @@
+"""Sampling an encoded clip under its task, and what the result is scored against."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch import Tensor
+
+from videodit.core.batch import Clip, Conditions, EncodedClip, Latents, Sound, to_pixels
+from videodit.core.errors import RunError, UserError
+from videodit.core.seeding import generator
+from videodit.core.storage import atomic
+from videodit.evaluation.pictures import ms_ssim
+from videodit.media.write import encode_png, write_mp4
+from videodit.models.denoiser import Denoiser
+from videodit.models.encoders import Encoders
+from videodit.sampling.sampler import Sampler, sample
+from videodit.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Video:
+    pixels: Tensor
+    """[T, H, W, 3], uint8 RGB, on the CPU."""
+    fps: float
+    sound: Sound | None = None
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As .mp4 or, if it has one frame, as .png."""
+        check_suffix(path := Path(path), len(self.pixels))
+        if path.suffix.lower() == ".mp4":
+            write_mp4(path, self.pixels, self.fps, sound=self.sound)
+        else:
+            with atomic(path) as scratch:
+                scratch.write_bytes(encode_png(self.pixels[0]))
+
+
+def check_suffix(path: Path, frames: int) -> None:
+    if path.suffix.lower() not in ((".mp4", ".png") if frames == 1 else (".mp4",)):
+        raise UserError(f"{path} should end in .mp4, or for one frame in .png")
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str
+    encoded: EncodedClip
+    video: Video | None
+    """What a sample is scored against: the clip, or its decoded latents, or nothing."""
+    ceiling: float | None
+    """The score of the clip's own latents: what the codec alone loses."""
+    source: Tensor | None
+
+
+@dataclass(frozen=True)
+class Generator:
+    sampler: Sampler
+    task: Task
+    encoders: Encoders
+    negative_text: Conditions
+
+    def latents(
+        self,
+        denoiser: Denoiser,
+        clip: EncodedClip,
+        seed: int,
+        number: int,
+        before_step: Callable[[], None] = lambda: None,
+    ) -> Latents:
+        """The noise depends on the seed and on the clip's number, and on nothing else."""
+        source, sampler = generator(seed, "validation", number), self.sampler
+        noise = {
+            modality: torch.randn(clean.shape, generator=source).to(clean.device)
+            for modality, clean in clip.latents.items()
+        }
+        return sample(
+            denoiser,
+            self.task.start(noise, clip.conditions),
+            clip.conditions,
+            sampler.schedule(denoiser.geometry.tokens(clip.shape)),
+            sampler.guide(list(denoiser.windows), self.negative(clip)),
+            before_step,
+            solver=sampler.solver,
+            cache=sampler.cache,
+        )
+
+    def negative(self, clip: EncodedClip) -> Conditions:
+        return self.negative_text | self.task.negative(clip.conditions)
+
+    def decode(self, latents: Latents, clip: EncodedClip) -> Video:
+        if not all(x.isfinite().all() for x in latents.values()):
+            raise RunError("a sample is not finite: try a lower optim.lr, or less guidance")
+        video = self.task.video(latents, clip.conditions)
+        pixels = to_pixels(self.encoders.codec.decode(video, self.sampler.tiled_decoding)).cpu()
+        return Video(pixels, clip.shape.fps, self.encoders.heard(latents, clip.conditions))
+
+    def target(self, number: int, clip: Clip | EncodedClip, encoded: EncodedClip) -> Target:
+        video, ceiling, source = None, None, None
+        if isinstance(clip, EncodedClip):
+            video = self.decode(encoded.latents, encoded)
+        elif clip.pixels is not None:
+            video = Video(clip.pixels, clip.shape.fps, clip.sound)
+            ceiling = ms_ssim(self.decode(encoded.latents, encoded).pixels, clip.pixels)
+        if self.task.shows_source:
+            shown = self.task.source(encoded.latents, encoded.conditions, self.encoders.codec)
+            source = to_pixels(shown).cpu()
+        return Target(
+            label_of(number, PurePosixPath(clip.name).stem), encoded, video, ceiling, source
+        )
+
+
+def label_of(number: int, text: str) -> str:
+    """For a file's name."""
+    return f"{number:02d}-{re.sub(r'[^A-Za-z0-9_-]+', '_', text)[:60]}"

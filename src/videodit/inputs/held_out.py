@@ -1,0 +1,74 @@
+"""The clips that validation, evaluation and calibration look at."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice, zip_longest
+
+from videodit.config.specs import Config
+from videodit.core.batch import Clip, EncodedClip
+from videodit.core.console import warn
+from videodit.core.device import Compute
+from videodit.core.errors import Unusable, UserError
+from videodit.data.source import SampleRef, Source
+from videodit.evaluation.generation import Generator
+from videodit.inputs.samples import SampleEncoder
+from videodit.inputs.sources import open_sources
+from videodit.media.frames import View
+
+Both = tuple[Clip | EncodedClip, EncodedClip]
+"""A clip as it was read, and as it is encoded."""
+
+
+class HeldOut:
+    """The first samples of each source in turn, in their fixed view."""
+
+    def __init__(self, config: Config, sources: list[Source], encoder: SampleEncoder) -> None:
+        self._config, self._sources, self.encoder = config, sources, encoder
+        self.kept: dict[tuple[SampleRef, View], EncodedClip] = {}
+
+    @classmethod
+    def open(cls, config: Config, compute: Compute) -> "HeldOut":
+        """Those of `data.val`, or else of `data.train`."""
+        sources = open_sources(config, "val" if config.data.val else "train")
+        return cls(config, sources, SampleEncoder(config, compute, sources))
+
+    @cached_property
+    def generator(self) -> Generator:
+        config, encoder = self._config, self.encoder
+        return Generator(config.validation, config.task, encoder.encoders, encoder.negative_text())
+
+    def clips(self, count: int) -> Iterator[Both]:
+        """The first ones that can be read."""
+        found = islice(filter(None, map(self._read, self._in_turn())), count)
+        if (first := next(found, None)) is None:
+            pattern = self._sources[0].pattern
+            raise UserError(f"no sample of {pattern} can be validated on: see the warnings")
+        yield first
+        yield from found
+
+    def share(self, count: int, rank: int, ranks: int) -> Iterator[tuple[int, Both]]:
+        """A rank's share of the first ones, by number. It reads no other, and skips bad ones."""
+        own = islice(enumerate(self._in_turn()), rank, count, ranks)
+        return ((number, both) for number, sample in own if (both := self._read(sample)))
+
+    def with_videos(self, count: int, rank: int, ranks: int) -> dict[int, EncodedClip]:
+        """As `share`, without the prompts."""
+        return {
+            number: encoded
+            for number, (clip, encoded) in self.share(count, rank, ranks)
+            if not (isinstance(clip, Clip) and clip.pixels is None)
+        }
+
+    def _in_turn(self) -> Iterator[SampleRef]:
+        rows = zip_longest(*(source.samples() for source in self._sources))
+        return (sample for row in rows for sample in row if sample is not None)
+
+    def _read(self, sample: SampleRef) -> Both | None:
+        key = (sample, self._config.data.views.fixed)
+        try:
+            clip = sample.read(key[1], self._config.task.needs.roles)
+            self.kept[key] = self.kept.get(key) or self.encoder.encode(clip)
+        except Unusable as reason:
+            warn(f"not validating on {sample.name}: {reason}")
+            return None
+        return clip, self.kept[key]

@@ -1,0 +1,28 @@
+"""A clip inside an HTML page."""
+
+import base64
+import io
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor
+
+from videodit.core.batch import Sound
+from videodit.media.write import encode_png, write_mp4
+
+
+def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: int = 14) -> str:
+    """pixels: [T, H, W, 3], uint8 RGB. An `img` for a still, and else a `video` with `flags`."""
+    if len(pixels) == 1:
+        return f'<img src="{_data_url("image/png", encode_png(pixels[0]))}" alt="">'
+    Image.fromarray(pixels[0].numpy()).save(still := io.BytesIO(), "JPEG", quality=92)
+    with tempfile.TemporaryDirectory() as folder:
+        write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf, sound)
+        video = _data_url("video/mp4", path.read_bytes())
+    poster, flags = _data_url("image/jpeg", still.getvalue()), flags + " controls" * bool(sound)
+    return f'<video src="{video}" poster="{poster}" {flags}></video>'
+
+
+def _data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -1,0 +1,1 @@
+"""Using a model after training: exporting, sampling, evaluating and comparing."""
