@@ -1,9 +1,11 @@
 """LTX-2's default settings must reproduce real footage, and tie a sound to its caption."""
 
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+import videodit
 from tests.support.conditions import picture
 from tests.support.runs import series, train
 from tests.support.sounds import pitch_of, sound_track, tone, write_sounding
@@ -26,11 +28,7 @@ def test_swapping_the_caption_swaps_the_pitch():
         write_sounding(Path(f"clips/{number}.mp4"), tone(pitch), pictures, caption=caption)
     small = ["data.train=clips", "data.height=64", "data.width=64"]
     train("run", *small, "trainer.max_steps=600", "validation.every=0", base=QAT)
-    # Each is the first prompt of a run of its own, so the two are sampled from the same noise.
-    for caption, pitch in pitches.items():
-        Path("prompts.txt").write_text(caption)
-        frozen = ["init_from=run", "optim.lr=0", "trainer.max_steps=1", "precision.start=0"]
-        train(f"sample-{pitch}", *small, *frozen, "data.val=prompts.txt", base=QAT)
-        (video,) = Path(f"sample-{pitch}/videos/step-000000").iterdir()
-        print(caption, found := pitch_of(*sound_track(video)))
-        assert found == pytest.approx(pitch, rel=0.05)
+    model = videodit.load("run")
+    for seed, (caption, pitch) in product(range(3), pitches.items()):
+        model.sample(caption, seed=seed).save("sample.mp4")
+        assert pitch_of(*sound_track("sample.mp4")) == pytest.approx(pitch, rel=0.05)
