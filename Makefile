@@ -31,7 +31,7 @@ test: setup
 	$(BIN)/python -m pytest
 
 test-ci: .venv/installed-ci
-	$(BIN)/python -m pytest -m ci
+	$(BIN)/python -m pytest -m 'ci and not long'
 
 test-long: .venv/installed-ci
 	$(BIN)/python -m pytest -m long -s

@@ -21,7 +21,8 @@ def pytest_collection_modifyitems(items):
 def pytest_terminal_summary(terminalreporter):
     left_out = terminalreporter.stats.get("deselected", [])
     for tier, command in [("ci", "make test-ci"), ("long", "make test-long")]:
-        if count := sum(item.get_closest_marker(tier) is not None for item in left_out):
+        own = [item for item in left_out if item.get_closest_marker(tier)]
+        if count := sum(tier == "long" or not item.get_closest_marker("long") for item in own):
             terminalreporter.write_line(f"Left out {count} tests that `{command}` runs.")
 
 

@@ -1,7 +1,10 @@
+import pytest
 import torch
 
 from studies import qat_recovery
 from tests.support.runs import SMALL, exported_weights, series, train
+
+pytestmark = pytest.mark.ci
 
 VARIANT = ["precision.start=3", "precision.damping=50"]
 

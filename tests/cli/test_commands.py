@@ -37,6 +37,7 @@ def test_the_main_command_explains_itself_and_prints_no_warning(tiny_wan, pretra
     assert all(Path(path).exists() for path in paths)
 
 
+@pytest.mark.ci
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

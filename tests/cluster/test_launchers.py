@@ -67,6 +67,7 @@ class RunOutOfMemory(Callback):
             raise torch.OutOfMemoryError
 
 
+@pytest.mark.ci
 def test_a_sweep_under_srun_goes_on_after_a_shared_failure_but_not_after_one_ranks():
     sweep = [
         *SMALL,

@@ -29,6 +29,8 @@ from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
 from videodit.runs import export
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.fixture
 def calls(monkeypatch, tmp_path):

@@ -19,8 +19,8 @@ OFFLOADED_ZERO = "zero2-offload zero3-offload"
 @pytest.mark.parametrize(
     "layout",
     layouts(
-        quick="ddp offload ulysses ring tensor",
-        ci="hsdp ring-of-3 ulysses-tensor zero2 zero3-offload",
+        quick="ddp offload ulysses",
+        ci="ring tensor hsdp ring-of-3 ulysses-tensor zero2 zero3-offload",
         long="fsdp ulysses-ring shard-tensor replicate-ulysses zero2-offload zero3",
     ),
 )
@@ -119,7 +119,8 @@ class Probe(Callback):
 def test_sharded_bf16_loads_only_shards_and_keeps_timesteps_and_rope_in_fp32(shared, layout):
     settings = [*FIRST_STEP, "precision.compute_dtype=bf16", "ema.decay=0"]
     train("one", *settings, base=shared)
-    train("run", *settings, *layout, callback(Probe), base=shared)
+    no_export = "callbacks.export=null"  # which reads itself back
+    train("run", *settings, *layout, callback(Probe), no_export, base=shared)
     assert series("run") == pytest.approx(series("one"), rel=1e-6)
     whole = Path("one/checkpoints/step-000001/student/transformer.safetensors").stat().st_size
     for rank in (0, 1):

@@ -59,6 +59,7 @@ def download(url):
 
 
 @pytest.mark.parametrize("bucket", ["s3", pytest.param("gs", marks=pytest.mark.ci)], indirect=True)
+@pytest.mark.ci
 def test_a_run_in_a_bucket_survives_a_kill_and_a_move_to_another_machine(
     bucket, shared, one_process, monkeypatch, tmp_path, capsys
 ):

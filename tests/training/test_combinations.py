@@ -93,6 +93,7 @@ def tier(number):
         for number, (form, on) in enumerate(ROWS)
     ],
 )
+@pytest.mark.ci
 def test_an_fsdp_run_resumes_exactly(base, form, on):
     switched = [setting for name in sorted(on) for setting in SWITCHES[name]]
     command = [*base, *FORMS[form].split(), *switched, *LAYOUTS["fsdp"]]

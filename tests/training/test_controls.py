@@ -7,7 +7,14 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.models import denoiser, first_clips
-from tests.support.runs import QAT, SMALL, exported_weights, listing, series, train
+from tests.support.runs import (
+    QAT,
+    SMALL,
+    exported_weights,
+    listing,
+    series,
+    train,
+)
 from tests.support.videos import write_clips
 from videodit.core.seeding import Slot, derive_seed
 from videodit.methods import FlowMatching
@@ -31,8 +38,9 @@ def test_the_idle_expert_takes_no_optimizer_or_ema_step():
 
 
 def test_experts_train_one_at_a_time_and_the_second_run_samples_with_the_firsts():
-    train("high", TWO, "model.train_experts=high_noise", "optim.lr=0.02")
-    assert listing("high/export") == ["transformer", "videodit.json"]
+    alone = "callbacks.export.whole_pipeline=false"
+    train("high", TWO, "model.train_experts=high_noise", "optim.lr=0.02", alone)
+    assert [name for name in listing("high/export") if "transformer" in name] == ["transformer"]
     second = [
         TWO,
         "model.train_experts=low_noise",
@@ -42,7 +50,8 @@ def test_experts_train_one_at_a_time_and_the_second_run_samples_with_the_firsts(
     train("alone", *second)
     train("low", *second, "init_from=high", "checkpoint.keep=0")
     train("resumed", *second, "init_from=high", "resume=low/checkpoints/step-000002")
-    assert listing("low/export") == ["transformer_2", "videodit.json"]
+    assert "transformer_2" in listing("low/export")
+    assert torch.equal(exported_weights("low/export"), exported_weights("high/export"))
     train("both", TWO, *second[2:], "init_from=low", "optim.lr=0")
     key = "val/loss/900"
     (high_loss,) = {

@@ -15,6 +15,8 @@ from videodit.cli.main import main
 from videodit.core.signals import Stopped
 from videodit.quant import quantize_nvfp4
 
+pytestmark = pytest.mark.ci
+
 ARMS = {
     "nvfp4_attn_qat": "precision=nvfp4_attn_qat",
     "qk": "precision=attn_qat precision.attention=qk",

@@ -9,6 +9,8 @@ from videodit.cli.main import main
 from videodit.core.signals import Stopped
 from videodit.training.sweep import plan_jobs
 
+pytestmark = pytest.mark.ci
+
 GRID = [*SMALL, "trainer.max_steps=4", "precision=bf16,nvfp4_qat", "optim.lr=1e-3,2e-3"]
 
 

@@ -7,6 +7,7 @@ from tests.support.runs import QAT, SHORT, rows, series, train
 from tests.support.videos import decode, write_clips
 
 
+@pytest.mark.ci
 def test_training_improves_the_video_and_leaves_it_beside_its_target(tmp_path):
     size = ["data.height=64", "data.width=64", "trainer.max_steps=700", "checkpoint.every=0"]
     result = train(
