@@ -19,7 +19,7 @@ from videodit.models.wan import Wan
 TRAIN = [sys.executable, str(ROOT / "train.py")]
 
 
-@pytest.mark.parametrize("pretrained", [False, True])
+@pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.ci)])
 def test_the_main_command_explains_itself_and_prints_no_warning(tiny_wan, pretrained):
     model = [f"model.pretrained={tiny_wan}"] if pretrained else []
     command = [*TRAIN, "model=wan", "precision=nvfp4_qat", "experiment=smoke", *model]

@@ -34,6 +34,7 @@ def sweep(tmp_path_factory):
     return *runs, folder / "report"
 
 
+@pytest.mark.ci
 def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
     dense, _, report = sweep
     assert listing(report) == ["ptq", "qat", "report.html", "report.json"]
@@ -50,6 +51,7 @@ def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
     assert "<img src=x" not in (report / "report.html").read_text()
 
 
+@pytest.mark.ci
 def test_it_warns_of_other_differences_and_scores_prompts_against_dense(sweep, capsys):
     dense, qat, report = sweep
     Path("prompts.txt").write_text("a cat")

@@ -58,6 +58,7 @@ def test_a_packed_export_serves_static_scales_and_holds_no_dense_weight(run):
     assert 0 < (served - dense).norm() < 1.5 * (dynamic - dense).norm()
 
 
+@pytest.mark.ci
 def test_each_setting_changes_the_video(run):
     model, settings = videodit.load(run()), {"steps": 12, "shift": 12}
     plain = model.sample("a cat", **settings).pixels
@@ -183,6 +184,7 @@ def with_fid(tmp_path):
     ]
 
 
+@pytest.mark.ci
 def test_the_frechet_distance_chooses_the_best_checkpoint(with_fid):
     train("run", "checkpoint.keep=1", "optim.lr=0.05", base=with_fid)
     distances = series("run", "val/fd_dinov2")
