@@ -76,7 +76,7 @@ class SampleEncoder:
     def release_text_encoder(self) -> None:
         """For when every caption has been encoded."""
         if self._config.data.caption_dropout:
-            assert self._no_caption
+            _ = self._no_caption  # cached while the text encoder is still here
         self.encoders.release("text")
 
     @cached_property
