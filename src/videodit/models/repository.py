@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 from videodit.core.tensor_files import is_whole
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -77,7 +77,7 @@ class Repository:
         try:
             return _download(self._hub_id, self._revision, pattern)
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise self.error(
                 f"is not on disk, and the Hub did not serve it ({reason}): "
                 f"check the name, {'model.revision, ' * bool(self._revision)}the network and "

@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 
 _SCALES = ("scale_weight", "weight_scale")
 _BOOKKEEPING = (*_SCALES, "scale_input", "input_scale", "scaled_fp8", "comfy_quant")
@@ -55,7 +55,7 @@ def _mapped(file: Path) -> dict[str, Tensor]:
     except pickle.UnpicklingError:
         tensors = None
     except (SafetensorError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise UserError(
             f"{file} is no whole file of weights ({reason}): download it again"
         ) from None

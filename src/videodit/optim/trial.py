@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 from videodit.core.seeding import generator
 from videodit.optim.schedule import set_rate
 
@@ -21,7 +21,7 @@ def check_optimizer(name: str, make: Make, device: torch.device, *, sharded: boo
         whole, optimizer = _stepped(make, [start, start[0]])
         rows, _ = _stepped(make, [start[:1], start[1:]])
     except Exception as error:  # some optimizers raise that very class
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise UserError(f"optim._target_={name} fails a trial step: {reason}") from None
     values = [value for state in optimizer.state.values() for value in state.values()]
     if not all(type(value) in (Tensor, int, float, type(None)) for value in values):
