@@ -24,6 +24,21 @@ run:
   # the keys that affect training.
   dir: null
 
+# The other models of method=dmd2, and flow's teacher. Give a section's keys, as in
+# roles.critic.optim.lr=8e-6, or a choice, as in roles.critic.precision=nvfp4_qat, or both.
+roles:
+  teacher:
+    init_from: null  # as above, or `model` for the model's own weights; null is as the student starts
+    model: null  # null is the student's
+    precision: null  # null is dense
+    adapter: null  # only `merge`; null is the student's
+  critic:
+    init_from: null  # null is the teacher's weights
+    model: null  # null is the teacher's
+    precision: null  # null is dense
+    adapter: null  # null is of the student's kind
+    optim: null  # null is the student's settings, with its clipping
+
 trainer:
   max_steps: ???
   accelerator: auto  # cuda if there is one, or cpu
@@ -36,7 +51,7 @@ validation:
   every: ???  # also at step 0 and at the end
   clips: ???  # how many of data.val, or else of data.train, from the first on
   videos: 16  # how many of those are written as videos
-  solver: euler  # or unipc
+  solver: ???  # euler, unipc, or renoise, which is for a few-step model
   steps: ???
   sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly
   shift: ???  # a number, or tokens, as in method.shift

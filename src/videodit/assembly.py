@@ -1,9 +1,9 @@
 """Putting a denoiser together. The order of the steps is the point of this file."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from videodit.core.device import Compute
 from videodit.core.pieces import Stored, fill
@@ -43,8 +43,12 @@ def assemble(
     experts: Mapping[str, Tuning | None],
     recompute_blocks: bool,
     weights: Callable[[str], Iterable[Stored]],
+    twins: Sequence[Denoiser] = (),
 ) -> Denoiser:
-    """`weights` gives an expert's tensors: the family's initial ones, or a checkpoint's."""
+    """`weights` gives an expert's tensors: the family's initial ones, or a checkpoint's.
+
+    `twins` started from the same weights. What is frozen here and in one of them is held once.
+    """
     denoiser = Denoiser(family, compute)
     for expert, tuning in experts.items():
         # Layers are swapped first, while they still have their plain names and classes.
@@ -56,7 +60,20 @@ def assemble(
         if recompute_blocks:
             cast(Any, model).enable_gradient_checkpointing()
         # Loading comes after sharding, so that no rank needs room for the whole model.
-        plan.distribute(model, family.blocks(model), compute, mesh)
-        fill(pieces_of(plan.holdings(model, mesh)), weights(expert))
+        with plan.borrowing(model, _frozen_in_both(model, expert, twins)) as loaded:
+            plan.distribute(model, family.blocks(model), compute, mesh)
+        empty = (p for p in pieces_of(plan.holdings(model, mesh)) if p.region.name not in loaded)
+        fill(empty, (stored for stored in weights(expert) if stored.region.name not in loaded))
         denoiser.add_expert(expert, model, prepared)
     return denoiser
+
+
+def _frozen_in_both(model: nn.Module, expert: str, twins: Sequence[Denoiser]) -> dict[str, Tensor]:
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    return {
+        name: parameter
+        for twin in twins
+        if expert in twin.prepared
+        for name, parameter in twin.get_submodule(expert).named_parameters()
+        if name in frozen and not parameter.requires_grad
+    }

@@ -16,3 +16,5 @@ bias_range: [0.0, 1.0]
 
 weighting: none  # or midpoint or min_snr
 snr_gamma: 5.0
+
+teacher_weight: 0.0  # from 0 to 1: the share of the target that is a frozen dense model's velocity

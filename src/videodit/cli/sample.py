@@ -28,7 +28,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "width": {"type": positive},
     "fps": {"type": float},
     "steps": {"type": positive},
-    "solver": {"choices": ["euler", "unipc"]},
+    "solver": {"choices": ["euler", "unipc", "renoise"]},
     "shift": {
         "type": shift,
         "help": "or `tokens`",

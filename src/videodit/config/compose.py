@@ -6,21 +6,23 @@ from typing import TYPE_CHECKING, Any, cast
 
 import hydra
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from videodit.config.messages import explain_composition, explain_validation
-from videodit.config.overrides import is_for_hydra, key_of, quote_text
+from videodit.config.overrides import SEARCH_PATH, is_for_hydra, key_of, parse_values, quote_text
 from videodit.config.variants import variant_defaults, variant_for
 from videodit.core.errors import UserError
-from videodit.core.nesting import flatten
+from videodit.core.nesting import flatten, merged, nest
 
 if TYPE_CHECKING:
     from videodit.config.specs import Config
 
 _IN_WHEEL = Path(__file__).with_name("hydra")
 CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
+
+OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 
 
 def compose(overrides: Sequence[str] = ()) -> "Config":
@@ -38,9 +40,12 @@ def compose(overrides: Sequence[str] = ()) -> "Config":
 
 def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
     try:
-        composed = _hydra_compose([quote_text(override) for override in overrides])
-        _fill_from_variant(composed)
-        return _plain(composed, resolve=True)
+        quoted = [quote_text(override) for override in overrides]
+        composed = _hydra_compose([text for text in quoted if not _is_inside_a_role(text)])
+        _fill_defaults(composed)
+        settings = _plain(composed, resolve=True)
+        _expand_roles(settings, quoted)
+        return settings
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
@@ -60,15 +65,46 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
         return hydra.compose("train", overrides)
 
 
-def _fill_from_variant(config: DictConfig) -> None:
-    """Keys that are still `???` take the variant's values, so anything that the user set wins."""
+def _fill_defaults(config: DictConfig) -> None:
+    """Keys that are still `???` take what the method `implies`, or else the variant's values."""
     model = config.model
     folder = CONFIG_DIR / "model" / str(model.family)
     model.variant = model.variant or variant_for(folder, model.pretrained)
+    with open_dict(config.method):
+        implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    for key, value in variant_defaults(folder, str(model.variant), current).items():
+    for key, value in (variant_defaults(folder, str(model.variant), current) | implied).items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
+
+
+def _is_inside_a_role(override: str) -> bool:
+    """Such a key, as `roles.critic.optim.lr`, is in no YAML. The section's own class checks it."""
+    return key_of(override).startswith("roles.") and key_of(override).count(".") > 2
+
+
+def _expand_roles(settings: dict[str, Any], overrides: list[str]) -> None:
+    """Put each choice's settings in the place of its name, and then the keys inside it."""
+    model = [
+        f"model={settings['model']['family']}",
+        f"model.variant={settings['model']['variant']}",
+    ]
+    search_path = [text for text in overrides if key_of(text) == SEARCH_PATH]
+    for name, role in settings["roles"].items():
+        for group in ("model", "precision", "adapter", "optim") if isinstance(role, dict) else ():
+            if not isinstance(choice := role.get(group), str):
+                continue
+            if group == "model":
+                raise UserError(f"roles.{name}.model takes keys, such as its .pretrained")
+            own = composed_settings([*search_path, *model, f"{group}={choice}"])[group]
+            if group == "precision":  # the variant's schedule is the student's
+                own |= {key: 0 for key in ("start", "damping") if key in own}
+            if group == "optim":  # and so are the rate and the like that the variant would fill
+                unfilled = _plain(_hydra_compose([*search_path, f"optim={choice}"]))[group]
+                own = {key: v for key, v in own.items() if unfilled[key] != "???"}
+            role[group] = own
+    for key, value in parse_values(list(filter(_is_inside_a_role, overrides))).items():
+        settings |= merged(settings, nest(key, value))
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:

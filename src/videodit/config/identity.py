@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from videodit.config.roles import SECTIONS
 from videodit.config.specs import Config
 from videodit.core.nesting import flatten
 from videodit.core.paths import absolute
@@ -25,13 +26,21 @@ def training_keys(config: Config) -> dict[str, Any]:
             "method": config.method.identity(),
             "precision": config.precision.identity(),
             "data": data | {"global_batch_size": config.global_batch_size},
-            "optim": config.optim.model_dump(mode="json", exclude_defaults=True),
+            "optim": config.optim.identity(),
             "trainer": {"max_steps": config.trainer.max_steps},
             "ema": config.ema.model_dump(exclude_defaults=True),
         }
         | ({} if config.adapter == NoAdapter() else {"adapter": config.adapter.identity()})
         | ({"init_from": config.init_from} if config.init_from else {})
+        | {"roles": {name: _role_keys(config, name) for name in config.roles}}
     )
+
+
+def _role_keys(config: Config, name: str) -> dict[str, Any]:
+    """Those of its sections that the user has changed."""
+    own, given = config.role(name), config.roles[name]
+    sections = {key: getattr(own, key).identity() for key in given.changed(*SECTIONS)}
+    return sections | given.model_dump(include={"init_from"}, exclude_none=True)
 
 
 def run_dir(config: Config) -> Path | str:

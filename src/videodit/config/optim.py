@@ -41,6 +41,9 @@ class OptimSpec(Spec):
     def peak_rate(self, batch_size: int) -> float:
         return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
 
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
         return self._class()(groups, **self._arguments())
 

@@ -1,13 +1,19 @@
 """Making overrides typed at a shell fit Hydra's grammar."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 
+from videodit.config.messages import explain_composition
 from videodit.core.errors import UserError
 from videodit.core.paths import absolute
 
-_SEARCH_PATH = "hydra.searchpath"
+SEARCH_PATH = "hydra.searchpath"
 
 # Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
 _TEXT_KEYS = {
@@ -24,6 +30,7 @@ _TEXT_KEYS = {
     "logger.entity",
     "logger.name",
     "logger.project",
+    "method.negative_prompt",
     "model.image_encoder",
     "model.pretrained",
     "model.revision",
@@ -46,11 +53,23 @@ def quote_text(override: str) -> str:
     """Quote the value of a text key, unless it is null, a list or quoted already."""
     key, equals, value = override.partition("=")
     enclosed = len(value) > 1 and value[0] + value[-1] in ("''", '""')
-    takes_lists = key.lstrip("+").startswith(("data.", "adapter.merge", "adapter.init_from"))
+    name = re.sub(r"^\+*(roles\.\w+\.)?", "", key)  # a role's keys are those of the student
+    takes_lists = name.startswith(("data.", "adapter.merge", "adapter.init_from"))
     is_list = takes_lists and value[:1] + value[-1:] in ("[]", "{}" if "adapter." in key else "[]")
-    if key.lstrip("+") not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
+    if name not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
         return override
     return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+
+
+def parse_values(overrides: Sequence[str]) -> dict[str, Any]:
+    """By key, for overrides that are applied to settings which Hydra has composed already."""
+    try:
+        parsed = OverridesParser.create().parse_overrides([quote_text(each) for each in overrides])
+    except HydraException as error:
+        raise UserError(explain_composition(error)) from None
+    for override in (each for each in parsed if each.is_sweep_override()):
+        raise UserError(f"{override.input_line} has several values: give one, or a list as [a,b]")
+    return {override.key_or_group: override.value() for override in parsed}
 
 
 def key_of(override: str) -> str:
@@ -59,7 +78,7 @@ def key_of(override: str) -> str:
 
 def is_for_hydra(override: str) -> bool:
     """Apart from the search path, which `--config-dir` sets and every job needs."""
-    return key_of(override).startswith(("hydra.", "hydra/")) and key_of(override) != _SEARCH_PATH
+    return key_of(override).startswith(("hydra.", "hydra/")) and key_of(override) != SEARCH_PATH
 
 
 def config_dir_override(folder: str) -> str:
@@ -67,4 +86,4 @@ def config_dir_override(folder: str) -> str:
     if not Path(folder).is_dir():
         raise UserError(f"--config-dir {folder} is not a folder: check the path")
     url = QuotedString(f"file://{absolute(folder)}", Quote.single).with_quotes()
-    return f"{_SEARCH_PATH}=[{url}]"
+    return f"{SEARCH_PATH}=[{url}]"

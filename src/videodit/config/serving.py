@@ -4,12 +4,8 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
 from videodit.config.compose import CONFIG_DIR, checked, composed_settings
-from videodit.config.messages import explain_composition
-from videodit.config.overrides import key_of, quote_text
+from videodit.config.overrides import key_of, parse_values
 from videodit.config.specs import Config
 from videodit.config.variants import variant_for
 from videodit.core.errors import UserError
@@ -82,10 +78,4 @@ def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
     for key in map(key_of, overrides):
         if key.partition(".")[0] not in _SECTIONS:
             raise UserError(f"{key} has no effect here: only keys of {', '.join(_SECTIONS)} do")
-    try:
-        parsed = OverridesParser.create().parse_overrides([quote_text(each) for each in overrides])
-    except HydraException as error:
-        raise UserError(explain_composition(error)) from None
-    for override in (each for each in parsed if each.is_sweep_override()):
-        raise UserError(f"{override.input_line} has several values: give one, or a list as [a,b]")
-    return {override.key_or_group: override.value() for override in parsed}
+    return parse_values(overrides)

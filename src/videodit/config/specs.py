@@ -19,14 +19,17 @@ from pydantic import (
 from videodit.cluster.placement import fill_counts
 from videodit.config.data import DataSpec
 from videodit.config.optim import Beta, OptimSpec
+from videodit.config.roles import RoleSpec, check_role, role_config
 from videodit.config.targets import component
 from videodit.core.device import Accelerator
+from videodit.core.errors import UserError
 from videodit.core.paths import absolute_if_present, location
 from videodit.core.spec import Spec
 from videodit.data.files import is_remote
 from videodit.evaluation.frechet import Frechet
 from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
+from videodit.methods.method import STUDENT
 from videodit.models.family import Family
 from videodit.parallel import Plan
 from videodit.parallel.mesh import MeshShape
@@ -134,6 +137,7 @@ class Config(Spec):
     adapter: Annotated[SerializeAsAny[Adapter], BeforeValidator(component(Adapter))] = NoAdapter()
     strategy: Annotated[SerializeAsAny[Plan], BeforeValidator(component(Plan))]
     logger: Annotated[SerializeAsAny[Logger], BeforeValidator(component(Logger))]
+    roles: dict[str, RoleSpec] = Field(default={})
     trainer: TrainerSpec
     data: DataSpec
     optim: OptimSpec
@@ -169,6 +173,17 @@ class Config(Spec):
             untrained_base=self.model.starts_random() and not self.init_from,
         )
 
+    def role(self, name: str) -> "Config":
+        """With that role's model, `init_from`, precision, adapter and optimizer."""
+        return role_config(self, name)
+
+    def loaded_experts(self, name: str) -> list[str]:
+        """Of that role. One that this run leaves alone may be needed only to sample."""
+        role = self.method.roles()[name]
+        every = not role.trains if role.every_expert is None else role.every_expert
+        samples = self.validation.every and (name == STUDENT or role.every_expert is None)
+        return list(self.model.experts()) if every or samples else self.model.trained_experts()
+
     def with_global_batch_size(self, size: int) -> Self:
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
@@ -178,6 +193,10 @@ class Config(Spec):
         if (model := self.model.with_sound(present)) is self.model:
             return self
         validation = self.validation.model_copy(update={} if present else {"audio_guidance": None})
+        try:
+            self.method.check_task(self.task, present)
+        except ValueError as error:
+            raise UserError(str(error)) from None
         return self.model_copy(update={"model": model, "validation": validation})
 
     def to_yaml(self) -> str:
@@ -195,6 +214,11 @@ class Config(Spec):
     @classmethod
     def _location(cls, path: str | None) -> str | None:
         return path and location(path)
+
+    @field_validator("roles")
+    @classmethod
+    def _only_those_that_are_set(cls, roles: dict[str, RoleSpec]) -> dict[str, RoleSpec]:
+        return {name: role for name, role in roles.items() if role != RoleSpec()}
 
     @field_validator("trainer", mode="before")
     @classmethod
@@ -226,6 +250,9 @@ class Config(Spec):
         if self.validation.audio_guidance is not None and not self.model.geometry().latents.sound:
             raise ValueError("validation.audio_guidance is for a run with sound: remove it")
         self.method.check({expert: experts[expert] for expert in self.model.trained_experts()})
+        self.method.check_task(self.task, bool(self.model.geometry().latents.sound))
+        for name in self.roles:
+            check_role(self, name)
         if self.validation.guidance_2 is not None and len(experts) == 1:
             raise ValueError("validation.guidance_2 is for a model with two experts: remove it")
         if self.validation.negative_prompt and not self.task.guides_by_text:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from videodit.core.device import to_device
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
@@ -88,28 +89,31 @@ class Batch:
     shape: ClipShape
     latents: Latents
     conditions: Conditions
+    negative: Conditions = field(default_factory=dict)
+    """The text that guidance steers away from, for a method that asks for it."""
 
     @classmethod
-    def collate(cls, slots: Sequence[Slot], clips: Sequence[EncodedClip]) -> "Batch":
+    def collate(
+        cls, slots: Sequence[Slot], clips: Sequence[EncodedClip], negative: Conditions | None = None
+    ) -> "Batch":
         return cls(
             slots,
             [clip.name for clip in clips],
             clips[0].shape,
             _concatenate([clip.latents for clip in clips]),
             _concatenate([clip.conditions for clip in clips]),
+            {name: x.expand(len(clips), *x.shape[1:]) for name, x in (negative or {}).items()},
         )
 
-    def noise(self) -> Latents:
-        """Each slot's own, shaped like the latents."""
-        return {
-            modality: torch.stack(
-                [
-                    torch.randn(x.shape[1:], generator=s.generator(f"{modality} noise"))
-                    for s in self.slots
-                ]
-            ).to(x.device)
-            for modality, x in self.latents.items()
-        }
+    def noise(self, purpose: str = "noise") -> Latents:
+        """Each slot's own, shaped like the latents. Each purpose has other numbers."""
+
+        def draw(modality: str, like: Tensor) -> Tensor:
+            sources = (slot.generator(f"{modality} {purpose}") for slot in self.slots)
+            drawn = [torch.randn(like.shape[1:], generator=source) for source in sources]
+            return to_device(torch.stack(drawn), like.device)
+
+        return {modality: draw(modality, x) for modality, x in self.latents.items()}
 
 
 def _concatenate(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:

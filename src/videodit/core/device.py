@@ -1,5 +1,6 @@
 """Which device trains, and in which dtype."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -37,6 +38,10 @@ class Compute:
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
+    def tensor(self, values: Sequence[float]) -> torch.Tensor:
+        """In fp32 on the device, without waiting for the work that is queued there."""
+        return to_device(torch.tensor(values, dtype=torch.float32), self.device)
+
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
@@ -50,6 +55,13 @@ class Compute:
     @property
     def dtype_name(self) -> str:
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy from ordinary host memory would wait for the GPU to finish all that it has queued."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def has_bf16(device: torch.device) -> bool:

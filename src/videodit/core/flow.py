@@ -32,6 +32,11 @@ def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
     return (1 - sigma) * clean + sigma * noise
 
 
+def clean_estimate(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
+    """The data that a velocity points to. Shapes as in `add_noise`."""
+    return noisy - sigma.view(-1, *[1] * (noisy.ndim - 1)) * velocity
+
+
 def target_velocity(clean: Tensor, noise: Tensor) -> Tensor:
     """The derivative of `add_noise` with respect to sigma."""
     return noise - clean

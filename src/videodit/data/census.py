@@ -36,7 +36,7 @@ class Rules:
     latents: LatentFormat
     allow_empty_captions: bool = False
     allow_prompts: bool = False
-    """Samples without a video, which only validation can use."""
+    """Samples without a video, which only validation and some methods can use."""
     needs: Needs = field(default_factory=Needs)
 
     @property
@@ -63,7 +63,9 @@ class Rules:
         if entry.info is not None:
             return self.buckets.assign(entry.info)
         if not self.allow_prompts:
-            raise Unusable("it has no video, so it can serve only in data.val")
+            raise Unusable(
+                "it has no video, so it can serve only in data.val or for method.rollout=simulate"
+            )
         return self.buckets.main
 
     def sort(self, index: ShardIndex) -> tuple[list[tuple[ClipShape, Entry]], list[Skip]]:

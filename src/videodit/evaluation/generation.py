@@ -71,19 +71,22 @@ class Generator:
     ) -> Latents:
         """The noise depends on the seed and on the clip's number, and on nothing else."""
         source, sampler = generator(seed, "validation", number), self.sampler
-        noise = {
-            modality: torch.randn(clean.shape, generator=source).to(clean.device)
-            for modality, clean in clip.latents.items()
-        }
+
+        def noise() -> Latents:
+            shapes = clip.latents.items()
+            drawn = {m: torch.randn(x.shape, generator=source).to(x.device) for m, x in shapes}
+            return self.task.start(drawn, clip.conditions)
+
         return sample(
             denoiser,
-            self.task.start(noise, clip.conditions),
+            noise(),
             clip.conditions,
             sampler.schedule(denoiser.geometry.tokens(clip.shape)),
             sampler.guide(list(denoiser.windows), self.negative(clip)),
             before_step,
             solver=sampler.solver,
             cache=sampler.cache,
+            fresh_noise=noise,
         )
 
     def negative(self, clip: EncodedClip) -> Conditions:

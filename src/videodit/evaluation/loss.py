@@ -29,10 +29,7 @@ def fixed_losses(
             timestep / 1000,
         )
         problem = task.pose(batch, batch.noise(), torch.tensor([sigma]).to(denoiser.compute.device))
-        found = denoiser(
-            denoiser.expert_at(sigma), problem.latents, problem.sigma, problem.conditions
-        )
-        yield problem.squared_error(found).item()
+        yield problem.squared_error(problem.ask(denoiser, denoiser.expert_at(sigma))).item()
 
 
 def mean_losses(

@@ -28,6 +28,8 @@ def _scheduler(sampler: Sampler) -> dict[str, Any]:
     if sampler.solver == "unipc":
         flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
         settings, shift_key = {"_class_name": "UniPCMultistepScheduler"} | flow, "flow_shift"
+    if sampler.solver == "renoise":
+        settings["stochastic_sampling"] = True
     settings["shift_terminal"] = sampler.last_sigma
     if sampler.shift != "tokens":
         return settings | {shift_key: sampler.shift}

@@ -79,6 +79,8 @@ def encode(config: Config, out: Path, compute: Compute, rank: int = 0, world: in
     sources = open_sources(config, "train")
     if has_kind(sources, "synthetic", *LATENT_KINDS):
         raise UserError("data.train holds latents already: train on it as it is")
+    if has_kind(sources, "prompt"):
+        raise UserError("data.train holds prompts with no video to encode: train on it as it is")
     config = fitted_to(config, sources)
     config.model.check_files(encoders=("codec", "text", "image", "sound"))
     folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
@@ -178,7 +180,8 @@ class _Folder:
         return earlier
 
     def _write_prompts(self) -> None:
-        for prompt in {"", self._config.validation.negative_prompt}:
+        config = self._config
+        for prompt in {"", config.validation.negative_prompt, config.method.guidance_prompt or ""}:
             if not (path := self._path / prompt_name(prompt, self._encoding["text"])).exists():
                 _write(path, _dump_text(self._encoders.text.encode(prompt)))
 

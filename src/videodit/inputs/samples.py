@@ -33,11 +33,13 @@ class SampleEncoder:
         self._config, self._sources = config, sources
         self._is_plain = task_encoding(config) == PLAIN
         decodes = not sources or has_kind(sources, "media", "prompt", "primus_frames")
-        embeds_nothing = config.data.caption_dropout and not self._stored_prompt("")
+        self._guides_by = config.method.guidance_prompt if config.task.guides_by_text else None
+        prompts = ["" if config.data.caption_dropout else None, self._guides_by]
+        embeds = any(prompt is not None and not self._stored_prompt(prompt) for prompt in prompts)
         needed = {
             "codec": decodes or config.validation.every,
             "sound": decodes or config.validation.every,
-            "text": decodes or embeds_nothing,
+            "text": decodes or embeds,
             "image": decodes,
         }
         config.model.check_files(encoders=[name for name, need in needed.items() if need])
@@ -72,6 +74,11 @@ class SampleEncoder:
         settings = self._config.validation
         guided = settings.is_guided and self._config.task.guides_by_text
         return self.embed(settings.negative_prompt) if guided else {}
+
+    @cached_property
+    def method_negative(self) -> Conditions:
+        """Likewise, for a method that guides one of its roles."""
+        return {} if self._guides_by is None else self.embed(self._guides_by)
 
     def release_text_encoder(self) -> None:
         """For when every caption has been encoded."""

@@ -35,7 +35,8 @@ def open_sources(config: Config, split: Split) -> list[Source]:
     needs = config.task.needs
     demo = demo_pairs if needs.source else partial(demo_video, with_sound=bool(latents.sound))
     patterns = data.val or [] if split == "val" else data.train or [str(demo(data.shape))]
-    rules = Rules(data.all_buckets, latents, data.allow_empty_captions, split == "val", needs)
+    prompts = split == "val" or not config.method.needs_videos
+    rules = Rules(data.all_buckets, latents, data.allow_empty_captions, prompts, needs)
     reader = Reader(latents, data.latents_normalized)
     sources: list[Source] = []
     try:

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from statistics import fmean
 from typing import Literal, Self
 
 import torch
-from pydantic import PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Batch
 from videodit.core.seeding import Slot, uniform
-from videodit.methods.method import Method
+from videodit.methods.method import STUDENT, TEACHER, Method, Role
 from videodit.methods.timesteps import Timesteps
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import SigmaWindow
@@ -22,11 +23,16 @@ from videodit.tasks.task import Task
 class FlowMatching(Method, Timesteps):
     weighting: Literal["none", "midpoint", "min_snr"] = "none"
     snr_gamma: PositiveFloat = 5.0
+    teacher_weight: float = Field(default=0.0, ge=0, le=1)
 
     @model_validator(mode="after")
     def _gamma_has_an_effect(self) -> Self:
         self.only_under("weighting", ["min_snr"], "snr_gamma")
         return self
+
+    def roles(self) -> dict[str, Role]:
+        teacher = Role(trains=False, quantized=False, starts_as=STUDENT, every_expert=False)
+        return super().roles() | ({TEACHER: teacher} if self.teacher_weight else {})
 
     def check(self, windows: Mapping[str, SigmaWindow]) -> None:
         for expert, (low, high) in windows.items():
@@ -42,14 +48,18 @@ class FlowMatching(Method, Timesteps):
         denoiser, slots = denoisers[role], batch.slots
         draws = self.for_tokens(denoiser.geometry.tokens(batch.shape))
         expert = draws._expert(denoiser, slots[0])
-        window, device = denoiser.windows[expert], denoiser.compute.device
+        window, tensor = denoiser.windows[expert], denoiser.compute.tensor
         sigmas = [draws.sigma(slot.uniform("sigma"), window) for slot in slots]
-        problem = task.pose(batch, batch.noise(), torch.tensor(sigmas).to(device))
+        problem = task.pose(batch, batch.noise(), tensor(sigmas))
         problem = task.varied(problem, batch)
-        found = denoiser(expert, problem.latents, problem.sigma, problem.conditions)
-        errors = problem.squared_error(found)
+        if self.teacher_weight:
+            with torch.no_grad():
+                taught = problem.ask(denoisers[TEACHER], expert)
+            mixed = {m: v.lerp(taught[m], self.teacher_weight) for m, v in problem.target.items()}
+            problem = replace(problem, target=mixed)
+        errors = problem.squared_error(problem.ask(denoiser, expert))
         if self.weighting != "none":
-            errors = errors * torch.tensor([draws.weight(s, window) for s in sigmas]).to(device)
+            errors = errors * tensor([draws.weight(sigma, window) for sigma in sigmas])
         return errors.mean()
 
     def weight(self, sigma: float, window: SigmaWindow) -> float:

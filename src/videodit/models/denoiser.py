@@ -24,6 +24,8 @@ class Denoiser(nn.Module):
         """The experts that learn, each with the names of its parameters that do."""
         self.used: set[str] = set()
         """The experts that have run with gradients since this was cleared."""
+        self.forwards = self.backwards = 0
+        """Counts of its passes, the second of those that built a graph."""
         self.run: Callable[[Callable[[], Latents]], Latents] = lambda forward: forward()
         """A strategy that must see each forward pass of a trained expert puts itself here."""
 
@@ -43,6 +45,7 @@ class Denoiser(nn.Module):
             model.train(learning)
         if learning:
             self.used.add(expert)
+        self.forwards, self.backwards = self.forwards + 1, self.backwards + learning
 
         def forward() -> Latents:
             with self.compute.autocast():

@@ -8,7 +8,8 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
@@ -53,10 +54,15 @@ class DeepSpeed(DistributedPlan):
 
     def check(self, compute: Compute, *, trained_roles: int, experts: int) -> None:
         require("deepspeed", extra="deepspeed", needed_for="strategy=deepspeed")
-        if trained_roles > 1 or experts > 1:
+        if trained_roles > 1:
+            raise UserError(
+                "strategy=deepspeed drives one optimizer, and this method trains several roles in "
+                "turn: use strategy=fsdp"
+            )
+        if experts > 1:
             raise UserError(
                 "strategy=deepspeed steps all weights as one buffer, so it cannot train several "
-                "roles or experts in turn: use strategy=fsdp, or model.train_experts for one"
+                "experts in turn: use strategy=fsdp, or model.train_experts for one"
             )
 
     def describe(self, shape: MeshShape) -> str:
@@ -76,6 +82,12 @@ class DeepSpeed(DistributedPlan):
         for unit in (*blocks, model):
             allocate(unit, compute.device)
             deepspeed.zero.Init(unit, config_dict_or_path=self._config(1), dtype=torch.float32)
+
+    @contextmanager
+    def borrowing(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
+        """Stage 3 partitions a model that trains, and leaves a frozen one whole."""
+        with super().borrowing(model, tensors if self.stage == 2 else {}) as names:
+            yield names
 
     def holdings(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
         holdings = super().holdings(model, mesh)

@@ -1,7 +1,7 @@
 """FSDP2, one unit for each block, alone or with context and tensor parallelism."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.parallel.holdings import Holding, is_sharded
+from videodit.parallel.holdings import Holding, is_sharded, local
 from videodit.parallel.learner import Learner
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.plan import DistributedPlan, MakeOptimizer
@@ -86,6 +86,14 @@ class FullySharded(DistributedPlan):
         for module, name in small:
             parameter = module.get_parameter(name)
             parameter.data = parameter.data.to(compute.device)
+
+    @contextmanager
+    def borrowing(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
+        """Afterwards, since sharding makes new parameters. FSDP looks at them on its first pass."""
+        yield set(tensors)
+        for name, tensor in tensors.items():
+            own = model.get_parameter(name)
+            getattr(own, "_local_tensor", own).data = local(tensor)
 
     def learner(
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int

@@ -1,11 +1,12 @@
 """The Plan seam: what a choice of `strategy` does."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from videodit.core.device import Compute
@@ -42,6 +43,16 @@ class Plan(Component):
     ) -> None:
         """Give this rank's part of the meta parameters its storage, and move the buffers."""
         allocate(model, compute.device)
+
+    @contextmanager
+    def borrowing(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
+        """Around `distribute`: have these frozen parameters use the storage of another model's,
+        which this plan has distributed alike. It gives the names of those that do.
+        """
+        for name, tensor in tensors.items():
+            path, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(path), leaf, nn.Parameter(tensor.detach(), False))
+        yield set(tensors)
 
     def holdings(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
         return holdings_of(model, mesh)

@@ -30,6 +30,19 @@ model = {model}.from_single_file(
     "lora": "`adapter*` is for diffusers' `load_lora_weights`, and `comfyui*` for ComfyUI.",
 }
 
+_OWN_STEPS = """
+
+It has steps of its own, for which a scheduler's config has no place:
+
+```python
+schedule = pipeline.scheduler.set_timesteps
+pipeline.scheduler.set_timesteps = lambda *_, sigmas=None, **options: schedule(
+    {n}, sigmas={sigmas}, **options
+)
+```
+
+Then call it with `num_inference_steps={n}`, and with the guidance above as `guidance_scale`."""
+
 
 def write_card(folder: Path, config: Config, record: Record, absent: Sequence[str] = ()) -> None:
     """`absent` are the pipeline's parts that the folder lacks."""
@@ -52,6 +65,8 @@ def write_card(folder: Path, config: Config, record: Record, absent: Sequence[st
         absent="".join(f", {name}=None" for name in absent),
         model=next(iter(record.models.values()))["_class_name"],
     )
+    if sampler.sigmas and record.layout == "diffusers":
+        loading += _OWN_STEPS.format(sigmas=list(sampler.sigmas[: sampler.steps]), n=sampler.steps)
     if absent:
         loading += "\n\nIt lacks the parts that are given as `None`: pass your own in their place."
     terms = "\nThe licence of the model that it was trained from applies.\n" * (

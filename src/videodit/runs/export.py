@@ -23,8 +23,9 @@ from videodit.runs.folder import RunFolder
 from videodit.runs.piece_files import open_folder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.resume import Start
+from videodit.runs.role_weights import folder_for, keeper_of
 from videodit.runs.store import Store
-from videodit.runs.weights import BASE
+from videodit.runs.weights import BASE, InitialWeights
 
 
 class Expert(NamedTuple):
@@ -67,20 +68,30 @@ def _add_the_rest(
 
 
 def keep_base(folder: RunFolder, config: Config, start: Start) -> Start:
-    """Copy the frozen weights of `init_from`, since their own run may replace or prune them."""
-    family, initial, out = config.model, start.weights, folder.store / BASE
+    """Copy the frozen weights of each `init_from`, whose own run may replace or prune them."""
+    family = config.model
+    for role, weights in start.roles.items():
+        if keeper_of(config, role) == role:
+            _keep(
+                folder.store / folder_for(role), config.role(role).model, weights, family.experts()
+            )
     saved = [] if config.tuning.lora else family.trained_experts()
-    experts = [e for e in family.experts() if e not in saved and initial and initial.has(e)]
-    if initial is None or not experts:
-        return start
-    if not (isinstance(initial.source, Store) and initial.source.is_same(out)):
+    frozen, out = [e for e in family.experts() if e not in saved], folder.store / BASE
+    kept = start.weights is not None and _keep(out, family, start.weights, frozen)
+    return replace(start, base=out.location) if kept else start
+
+
+def _keep(out: Store, family: Family, initial: InitialWeights, wanted: Iterable[str]) -> bool:
+    """False if it has none of the wanted experts."""
+    experts = list(filter(initial.has, wanted))
+    if experts and not (isinstance(initial.source, Store) and initial.source.is_same(out)):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
         with out.replacing(IN_EXPORT) as scratch:
             for name in experts:
                 _write_expert(scratch, family, name, record, Expert(join(initial.read(name))))
             (scratch / IN_EXPORT).write_bytes(record.dumps())
-    return replace(start, base=out.location)
+    return bool(experts)
 
 
 def file_for(stem: str, family: Family, expert: str) -> str:

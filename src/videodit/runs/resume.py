@@ -1,6 +1,6 @@
 """Where a launch picks up, and whether its config may continue what is saved."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from videodit.cluster import slurm
@@ -10,6 +10,7 @@ from videodit.core.errors import UserError
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.role_weights import find_role_weights
 from videodit.runs.weights import InitialWeights
 
 _LENGTH = "trainer.max_steps"
@@ -27,6 +28,8 @@ class Start:
     """The run's own, if the config leaves it to the number of devices."""
     base: str | None = None
     """Where the run keeps those of `weights` that its checkpoints leave out."""
+    roles: dict[str, InitialWeights] = field(default_factory=dict)
+    """What `weights` is to the student, for the other roles."""
 
     @property
     def step(self) -> int:
@@ -67,13 +70,13 @@ def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -
             f"another run.dir, or move it away to train on from step {start.step}"
         )
     if start.checkpoint:
-        return replace(
-            start, weights=InitialWeights(start.checkpoint, start.checkpoint.record).base()
-        )
-    if config.init_from and not start.exported_step:
-        (weights := InitialWeights.find(config.init_from)).check(config)
-        start = replace(start, weights=weights)
-    return start
+        weights = InitialWeights(start.checkpoint, start.checkpoint.record).base()
+    elif start.exported_step == config.trainer.max_steps:
+        return start
+    elif weights := (InitialWeights.find(config.init_from) if config.init_from else None):
+        weights.check(config)
+    roles = find_role_weights(config, start.checkpoint, weights)
+    return replace(start, weights=weights, roles=roles)
 
 
 def _chosen(path: str) -> Checkpoint:

@@ -105,7 +105,10 @@ def base_weights(config: Config, initial: InitialWeights | None, expert: str) ->
 
 
 def recognised(base: Iterable[Stored], digests: dict[str, str], expert: str) -> Iterator[Stored]:
-    """Passes a base through, and then notes its digest, or compares it with the one noted."""
+    """Passes a base through, and then notes its digest, or compares it with the one noted.
+
+    Another role's expert is named `ROLE/EXPERT`.
+    """
     corners = {}
     for stored in base:
         if stored.region.is_first:  # training moves every weight, so one of each tells bases apart
@@ -116,6 +119,9 @@ def recognised(base: Iterable[Stored], digests: dict[str, str], expert: str) -> 
         raise UserError(
             f"the weights of {expert} are not those that this run's adapter was trained on: put "
             "back what model.pretrained and adapter.merge named when it began"
+            if "/" not in expert
+            else f"the frozen weights of {expert} are not those that this run began with: put "
+            "back what its model, init_from and adapter.merge named then"
         )
 
 

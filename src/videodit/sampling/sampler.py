@@ -24,7 +24,7 @@ class Sampler(Spec):
     sigmas: tuple[float, ...] | None = None
     shift: Shift
     last_sigma: float | None = Field(default=None, gt=0, lt=1)
-    solver: Literal["euler", "unipc"] = "euler"
+    solver: Literal["euler", "unipc", "renoise"] = "euler"
     guidance: NonNegativeFloat
     guidance_2: NonNegativeFloat | None = None
     audio_guidance: NonNegativeFloat | None = None
@@ -36,7 +36,7 @@ class Sampler(Spec):
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         if self.sigmas is not None and not (
-            len(self.sigmas) == self.steps
+            len(self._levels() or ()) == self.steps
             and self.sigmas[0] == 1
             and all(a > b for a, b in pairwise([*self.sigmas, 0]))
         ):
@@ -47,6 +47,8 @@ class Sampler(Spec):
         if not self.is_guided and (self.guidance_rescale or self.cache == "cfg"):
             key = "guidance_rescale" if self.guidance_rescale else "cache=cfg"
             raise ValueError(f"validation.{key} has no effect without guidance")
+        if self.solver == "renoise" and self.cache != "none":
+            raise ValueError("validation.cache needs steps that differ little: not solver=renoise")
         return self
 
     @property
@@ -55,12 +57,16 @@ class Sampler(Spec):
 
     def schedule(self, tokens: int) -> list[float]:
         shift = shift_for(self.shift, tokens)
-        return sigma_schedule(self.sigmas or self.steps, shift, self.last_sigma)
+        return sigma_schedule(self._levels() or self.steps, shift, self.last_sigma)
 
     def guide(self, experts: Sequence[str], negative: Conditions) -> Guidance:
         later = {} if self.guidance_2 is None else dict.fromkeys(experts[1:], self.guidance_2)
         audio = {} if self.audio_guidance is None else {"audio": self.audio_guidance}
         return Guidance(self.guidance, negative, later, audio, self.guidance_rescale)
+
+    def _levels(self) -> tuple[float, ...] | None:
+        """Every step of `renoise` ends on a whole sample, so it may leave out the last ones."""
+        return self.sigmas and self.sigmas[: self.steps if self.solver == "renoise" else None]
 
 
 def sigma_schedule(
@@ -88,7 +94,9 @@ def sample(
     *,
     solver: str = "euler",
     cache: str = "none",
+    fresh_noise: Callable[[], Latents] | None = None,
 ) -> Latents:
+    """`fresh_noise` draws another such as `noise`, for a solver that needs them."""
     experts, any_modality = list(map(denoiser.expert_at, sigmas[:-1])), next(iter(noise.values()))
     solvers, memory = {m: SOLVERS[solver](sigmas) for m in noise}, CACHES[cache](sigmas, experts)
 
@@ -105,4 +113,7 @@ def sample(
         before_step()
         velocity = memory.guided(number, latents, partial(guided, number, latents))
         latents = {m: solvers[m].step(number, x, velocity[m]) for m, x in latents.items()}
+        if SOLVERS[solver].renoises and (sigma := sigmas[number + 1]):
+            assert fresh_noise is not None
+            latents = {m: latents[m].lerp(fresh, sigma) for m, fresh in fresh_noise().items()}
     return latents

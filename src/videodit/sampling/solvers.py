@@ -7,11 +7,23 @@ from torch import Tensor
 
 
 class Euler:
+    renoises = False
+    """Whether each step ends on the data, which the sampler then noises to the next sigma."""
+
     def __init__(self, sigmas: Sequence[float]) -> None:
         self._sigmas = sigmas
 
     def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
         return x + (self._sigmas[number + 1] - self._sigmas[number]) * velocity
+
+
+class Renoise(Euler):
+    """The few-step sampler of a distilled model."""
+
+    renoises = True
+
+    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
+        return x - self._sigmas[number] * velocity
 
 
 class UniPC(Euler):
@@ -57,4 +69,4 @@ class UniPC(Euler):
         return math.log(1 / self._sigmas[number] - 1)
 
 
-SOLVERS = {"euler": Euler, "unipc": UniPC}
+SOLVERS = {"euler": Euler, "unipc": UniPC, "renoise": Renoise}

@@ -79,7 +79,9 @@ def check_destination(saved: Saved, out: Store, form: Format, force: bool) -> No
             raise UserError(f"{out} exists and is not an empty folder: {fix}")
     if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
         raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
-    is_the_runs = out.name == BASE or (out.name == "export" and form != "diffusers")
+    is_the_runs = out.name.partition("-")[0] == BASE or (
+        out.name == "export" and form != "diffusers"
+    )
     if is_the_runs and out.parent.size(METRICS) is not None:
         raise UserError(f"{out} belongs to that run: choose another place")
 

@@ -137,7 +137,10 @@ class Model:
         changes = {f"{'data' if k in _SIZES else 'validation'}.{k}": v for k, v in settings.items()}
         if "guidance" in settings:  # as in training, it is then for every expert and modality
             changes = {"validation.guidance_2": None, "validation.audio_guidance": None} | changes
-        if settings.get("steps", self.config.validation.steps) != self.config.validation.steps:
+        own = self.config.validation
+        steps = settings.get("steps", own.steps)
+        stops_early = settings.get("solver", own.solver) == "renoise" and isinstance(steps, int)
+        if steps != own.steps and not (stops_early and steps <= len(own.sigmas or ())):
             changes = {"validation.sigmas": None} | changes
         task = request.task_for(self.config.task, self.config.model.inputs())
         saved = self.config.model_dump(mode="json")

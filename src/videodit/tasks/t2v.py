@@ -21,6 +21,10 @@ class TextToVideo(Task):
     def suits(cls, inputs: Inputs) -> bool:
         return inputs.is_plain
 
+    @property
+    def shows_the_target(self) -> str | None:
+        return "first_frame" if self.first_frame else super().shows_the_target
+
     def check(self, inputs: Inputs) -> None:
         if self.first_frame and inputs.frames != "prefix":
             raise ValueError("task.first_frame is for a model that takes a clean frame: remove it")

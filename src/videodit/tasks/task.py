@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.batch import Batch, Clip, Conditions, Latents, Needs
-from videodit.core.flow import add_noise, target_velocity
+from videodit.core.flow import add_noise, clean_estimate, target_velocity
 from videodit.core.seeding import Slot
 from videodit.core.spec import Component
+from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
 from videodit.models.family import Codec, Inputs
 
@@ -28,16 +29,24 @@ class Problem:
     loss_masks: dict[str, Tensor] = field(default_factory=dict)
     """By modality, broadcastable to its latents; 1 counts. Without one, everything counts."""
 
+    def ask(self, denoiser: Denoiser, expert: str) -> Latents:
+        """That expert's velocity."""
+        return denoiser(expert, self.latents, self.sigma, self.conditions)
+
+    def estimate(self, velocity: Latents) -> Latents:
+        """The data that it points to."""
+        return {m: clean_estimate(x, velocity[m], self.sigma) for m, x in self.latents.items()}
+
+    def mean(self, modality: str, values: Tensor) -> Tensor:
+        """[B]: each sample's, over the elements that count. `values` are shaped like latents."""
+        if modality not in self.loss_masks:
+            return values.flatten(1).mean(dim=1)
+        mask = self.loss_masks[modality].expand_as(values).flatten(1)
+        return (values.flatten(1) * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1)
+
     def squared_error(self, velocity: Latents) -> Tensor:
-        """[B]: each sample's mean over the elements that count, summed over the modalities."""
-        errors = []
-        for modality, target in self.target.items():
-            squares = (velocity[modality] - target).square().flatten(1)
-            if modality in self.loss_masks:
-                mask = self.loss_masks[modality].expand_as(target).flatten(1)
-                errors.append((squares * mask).sum(dim=1) / mask.sum(dim=1).clamp(min=1))
-            else:
-                errors.append(squares.mean(dim=1))
+        """[B]: each sample's mean, summed over the modalities."""
+        errors = [self.mean(m, (velocity[m] - t).square()) for m, t in self.target.items()]
         return torch.stack(errors).sum(dim=0)
 
 
@@ -74,6 +83,11 @@ class Task(Component):
     @property
     def can_be_guided(self) -> bool:
         return True
+
+    @property
+    def shows_the_target(self) -> str | None:
+        """A setting, if one is on, under which a part of the target itself goes to the model."""
+        return "loss_mask" if self.loss_mask else None
 
     def check(self, inputs: Inputs) -> None:
         """Refuse settings that do not fit a model that it `suits`."""

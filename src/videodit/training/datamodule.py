@@ -104,7 +104,8 @@ class VideoData(LightningDataModule):
                 encoded = sample if self.resident else self.encoder.encode(sample, slot)
                 clips.append(self.encoder.with_caption_dropout(encoded, slot))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
-                batches.append(Batch.collate(batch.slots[span], clips[span]))
+                negative = self.encoder.method_negative
+                batches.append(Batch.collate(batch.slots[span], clips[span], negative))
             if self.resident and batch.slots[0].step == self.first_step:
                 self._encode_the_rest()
             return batch.skipped

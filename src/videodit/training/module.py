@@ -54,7 +54,7 @@ class VideoModule(LightningModule):
         if self.denoisers:
             return
         for name, role in self.config.method.roles().items():
-            self.denoisers[name] = build_role(self.launch, name, role, self._base_digests)
+            self.denoisers[name] = build_role(self.launch, name, self.denoisers, self._base_digests)
             if role.trains:
                 self.trainees[name] = Trainee(self.launch, name, self.denoisers[name])
 
@@ -64,18 +64,20 @@ class VideoModule(LightningModule):
     def training_step(self, batches: list[Batch]) -> dict[str, Any]:
         """The callbacks receive the result, the step's metrics, as `outputs`."""
         step, config = self.step + 1, self.config
-        rate = config.optim.rate(step, config.trainer.max_steps, config.global_batch_size)
+        for denoiser in self.denoisers.values():
+            denoiser.forwards = denoiser.backwards = 0
         # For what cannot draw from a slot, such as dropout: it repeats on a resume. Ranks that
         # split the weights hold copies of the same activations, and must drop the same ones.
         stream = self.launch.world.rank // self.launch.mesh.tensor.size
         torch.manual_seed(derive_seed(config.seed, "step", step, stream))
         with self.student.quantizing(step > self.dense_steps), self._calibrating(step):
             roles = self.config.method.updates(step)
-            updates = {role: self._update(role, batches, rate) for role in roles}
-        metrics: dict[str, Any] = {"train/lr": rate}
+            updates = {role: self._update(role, batches) for role in roles}
+        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].rate(step)}
         for role, update in updates.items():
             prefix = "train/" if role == STUDENT else f"train/{role}/"
             values = update._asdict() if update.is_finite else {"skipped": 1}
+            values |= {"lr": self.trainees[role].rate(step)}
             metrics |= {prefix + key: value for key, value in values.items()}
             if len(self.denoisers[role].trained) > 1 and update.is_finite:
                 labels = (config.model.expert_labels[e] for e in self.denoisers[role].used)
@@ -128,18 +130,13 @@ class VideoModule(LightningModule):
         for prepared in pending if step >= window.stop - 1 else ():
             prepared.freeze_scales()
 
-    def _update(self, role: str, batches: list[Batch], rate: float) -> Update:
+    def _update(self, role: str, batches: list[Batch]) -> Update:
         config = self.config
         losses = (config.method.loss(role, self.denoisers, config.task, b) for b in batches)
         # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
         wrappers: Any = self.optimizers()
         wrapper = wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
-        progress, peak = (
-            (self.step + 1) / config.trainer.max_steps,
-            config.optim.peak_rate(config.global_batch_size),
-        )
-        damping = config.precision.damping_rate(progress, peak) * (self.step >= self.dense_steps)
-        return self.trainees[role].update(losses, len(batches), rate, damping, wrapper.step)
+        return self.trainees[role].update(self.step + 1, losses, len(batches), wrapper.step)
 
     def _count_bad_step(self, step: int, bad: list[Update]) -> None:
         def report() -> None:

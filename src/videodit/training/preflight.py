@@ -21,12 +21,40 @@ def preflight(config: Config, compute: Compute) -> Outlines:
     family, plan, trained = config.model, config.strategy, config.model.trained_experts()
     roles = sum(role.trains for role in config.method.roles().values())
     plan.check(compute, trained_roles=roles, experts=len(trained))
-    config.precision.describe(compute.device)  # which tries its kernels
-    if config.optim.changed("target") or config.optim.options:
-        sharded = plan.splits_weights(config.mesh_shape)
-        check_optimizer(config.optim.target, config.optim.build, compute.device, sharded=sharded)
-    family.check_files(experts=list(family.experts()) if config.validation.every else trained)
+    for name in config.method.roles():
+        _check_role(config, name, compute)
     return {e: outline(family, config.precision, e, config.tuning) for e in trained}
+
+
+def _check_role(config: Config, name: str, compute: Compute) -> None:
+    own, role = config.role(name), config.method.roles()[name]
+    own.precision.describe(compute.device)  # which tries its kernels
+    if role.trains and (own.optim.changed("target") or own.optim.options):
+        sharded = config.strategy.splits_weights(config.mesh_shape)
+        check_optimizer(own.optim.target, own.optim.build, compute.device, sharded=sharded)
+    if name in config.roles:
+        try:
+            _check_fits_the_student(config, own, role.trains)
+        except ValueError as error:
+            raise UserError(f"roles.{name}: {error}") from None
+    own.model.check_files(experts=config.loaded_experts(name))
+
+
+def _check_fits_the_student(config: Config, own: Config, trains: bool) -> None:
+    own.model.check()
+    traits = {
+        "takes other latents or text": lambda family: family.geometry().latents,
+        "takes other conditions": lambda family: family.inputs(),
+        "has other experts": lambda family: (family.experts(), family.trained_experts()),
+    }
+    for difference, of in traits.items():
+        if of(own.model) != of(config.model):
+            raise ValueError(f"its model {difference} than the student's: choose one of its kind")
+    if config.mesh_shape.context * config.mesh_shape.tensor > 1:
+        own.model.check_split(config.mesh_shape, own.precision.block_size)
+    outline(
+        own.model, own.precision, own.model.trained_experts()[0], own.tuning if trains else None
+    )
 
 
 def check_adapter_files(config: Config, experts: Outlines) -> None:

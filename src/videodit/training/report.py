@@ -33,6 +33,7 @@ def print_banner(
         *(("", line) for line in more),
         *_what_trains(module.config, [model for model, _ in outline]),
         *_arithmetic(module, [prepared for _, prepared in outline]),
+        *_other_roles(module),
         *_data(module, data),
         ("run", str(module.launch.folder.store)),
         *(("", line) for line in _start(module)),
@@ -144,6 +145,20 @@ def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
             "",
             f"calibrates over steps {window.start} to {window[-1]}, and then keeps those scales",
         )
+
+
+def _other_roles(module: VideoModule) -> Rows:
+    config = module.config
+    for name, role in config.method.roles().items():
+        if name == STUDENT:
+            continue
+        own = config.role(name)
+        lora, rate = own.tuning.lora, own.optim.peak_rate(config.global_batch_size)
+        learns = f"trains{f' a LoRA of rank {lora.rank}' if lora else ''} at lr {rate:g}"
+        facts = [learns if role.trains else "frozen", f"from {own.init_from or own.model.origin()}"]
+        yield name, "; ".join([*facts, own.precision.describe(module.launch.compute.device)])
+        if own.tuning.untrained_base and not role.trains:
+            yield "", "it is UNTRAINED, and has nothing to teach: add init_from=RUN"
 
 
 def _data(module: VideoModule, data: VideoData) -> Rows:

@@ -1,6 +1,6 @@
 """Building a method's roles for a launch, and what a checkpoint holds of one that trains."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from videodit.assembly import assemble, outline
+from videodit.config.specs import Config
 from videodit.core.pieces import Piece, Stored, as_stored, fill, join, overlay
-from videodit.methods.method import STUDENT, Role
+from videodit.methods.method import STUDENT
 from videodit.models.adapters import initial_factors
 from videodit.models.denoiser import Denoiser
 from videodit.optim.schedule import set_rate
@@ -25,32 +26,41 @@ from videodit.runs.weights import base_weights, recognised
 from videodit.training.launch import Launch
 
 
-def build_role(launch: Launch, name: str, role: Role, base_digests: dict[str, str]) -> Denoiser:
+def build_role(
+    launch: Launch, name: str, built: Mapping[str, Denoiser], base_digests: dict[str, str]
+) -> Denoiser:
     """It adds to `base_digests`, or checks those that a checkpoint has put there."""
-    config = launch.config
-    trained = config.model.trained_experts() if role.trains else []
-    # An expert that this run leaves alone is needed only to sample.
-    loaded = config.model.experts() if config.validation.every or not trained else trained
+    config, own = launch.config, launch.config.role(name)
+    trained = config.model.trained_experts() if config.method.roles()[name].trains else []
     return assemble(
-        config.model,
-        config.precision if role.quantized else Dense(),
+        own.model,
+        own.precision,
         config.strategy,
         launch.compute,
         launch.mesh,
-        experts={expert: config.tuning if expert in trained else None for expert in loaded},
+        experts={e: own.tuning if e in trained else None for e in config.loaded_experts(name)},
         recompute_blocks=config.trainer.activation_checkpointing == "full",
         weights=partial(_weights, launch, name, trained, base_digests),
+        twins=[twin for other, twin in built.items() if _start(config.role(other)) == _start(own)],
     )
+
+
+def _start(config: Config) -> tuple[Any, ...]:
+    """All that decides a role's initial weights."""
+    return config.model, config.init_from, config.adapter.merge
 
 
 def _weights(
     launch: Launch, role: str, trained: list[str], digests: dict[str, str], expert: str
 ) -> Iterable[Stored]:
-    config, checkpoint, lora = launch.config, launch.start.checkpoint, launch.config.tuning.lora
+    config, start = launch.config.role(role), launch.start
+    checkpoint, lora = start.checkpoint, config.tuning.lora if expert in trained else None
     if expert in trained and checkpoint and not lora:
         return checkpoint.read(f"{role}/{expert}")
-    base = base_weights(config, launch.start.weights if role == STUDENT else None, expert)
-    if expert not in trained or not lora:
+    base = base_weights(config, start.weights if role == STUDENT else start.roles.get(role), expert)
+    if role != STUDENT and (lora or expert not in trained):
+        base = recognised(base, digests, f"{role}/{expert}")
+    if not lora:
         return base
     base = recognised(base, digests, expert) if role == STUDENT else base
     if checkpoint:
@@ -64,7 +74,8 @@ class Trainee:
 
     def __init__(self, launch: Launch, name: str, denoiser: Denoiser) -> None:
         self._launch, self._name, self._denoiser = launch, name, denoiser
-        config, plan = launch.config, launch.config.strategy
+        self._config = config = launch.config.role(name)
+        plan = config.strategy
         experts = {expert: denoiser.get_submodule(expert) for expert in denoiser.trained}
         self.learner = plan.learner(
             nn.ModuleDict(experts), config.optim.build, launch.mesh, config.micro_batches
@@ -81,19 +92,23 @@ class Trainee:
         if launch.start.checkpoint:
             self._restore(launch.start.checkpoint)
 
+    def rate(self, step: int) -> float:
+        config = self._config
+        return config.optim.rate(step, config.trainer.max_steps, config.global_batch_size)
+
     def update(
-        self,
-        losses: Iterator[Tensor],
-        count: int,
-        rate: float,
-        damping: float,
-        step: Callable[[], Any],
+        self, number: int, losses: Iterator[Tensor], count: int, step: Callable[[], Any]
     ) -> Update:
-        """An expert that took no part has no gradient, so no optimizer moves it."""
-        optim = self._launch.config.optim
+        """Step `number`. An expert that took no part has no gradient, so no optimizer moves it."""
+        config, optim = self._config, self._config.optim
         self._denoiser.used.clear()
         loss = self.learner.accumulate(losses, count)
-        set_rate(self.learner.optimizer, rate)
+        set_rate(self.learner.optimizer, self.rate(number))
+        peak = optim.peak_rate(config.global_batch_size)
+        damping = config.precision.damping_rate(number / config.trainer.max_steps, peak)
+        damping *= self._name == STUDENT and any(
+            p.enabled for p in self._denoiser.prepared.values()
+        )
 
         def step_and_damp() -> None:
             step()
@@ -124,7 +139,7 @@ class Trainee:
         return trained + owned_pieces(self._frozen[expert])
 
     def checkpoint_parts(self) -> dict[str, Iterable[Piece]]:
-        config, is_first = self._launch.config, self._launch.world.is_first
+        config, is_first = self._config, self._launch.world.is_first
         parts: dict[str, Iterable[Piece]] = {}
         for expert, trained in self._trained.items():
             part, frozen = (

@@ -9,10 +9,14 @@ optim: {lr: 1.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 20, de
 trainer: {max_steps: 1000, activation_checkpointing: full}
 validation: {
   every: 250, clips: 1, loss_clips: 4, steps: 30, shift: tokens, last_sigma: 0.1,
-  sigmas: null, guidance: 3.0, guidance_2: null, audio_guidance: null,
+  solver: euler, sigmas: null, guidance: 3.0, guidance_2: null, audio_guidance: null,
 }
 checkpoint: {every: 250}
 when:
+  method._target_=videodit.methods.DMD2:
+    method: {student_every: 5, guidance: 3.0}
+    optim: {lr: 2.0e-6, weight_decay: 0.01, warmup_steps: 0}
+    trainer: {max_steps: 2000}
   adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}
   validation.guidance=???: {validation: {audio_guidance: 7.0}}  # one that the user sets is for both
   model.audio=False: {validation: {audio_guidance: null}}

@@ -10,10 +10,14 @@ optim: {lr: 2.0e-3, betas: [0.8, 0.95], weight_decay: 0.1, warmup_steps: 50, dec
 trainer: {max_steps: 2400, activation_checkpointing: none}
 validation: {
   every: 300, clips: 4, loss_clips: 4, steps: 16, shift: 3.0, last_sigma: null,
-  sigmas: null, guidance: 1.0, guidance_2: null, audio_guidance: null,
+  solver: euler, sigmas: null, guidance: 1.0, guidance_2: null, audio_guidance: null,
 }
 checkpoint: {every: 300}
 when:
+  method._target_=videodit.methods.DMD2:
+    method: {student_every: 5, guidance: 1.0}
+    optim: {lr: 2.0e-4, betas: [0.0, 0.99], weight_decay: 0.0, warmup_steps: 0}
+    trainer: {max_steps: 1500}
   optim.schedule=plateau: {optim: {decay_fraction: 0.4}}
   task._target_=videodit.tasks.ImageToVideo: {model: {form: i2v_clip}}
   task._target_=videodit.tasks.FirstLastFrameToVideo: {model: {form: flf2v_clip}}

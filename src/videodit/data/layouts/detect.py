@@ -34,7 +34,7 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
         return _merge_file(source, options)
     if name in _VIDEO_LISTS + _PROMPT_LISTS and (lists := _two_lists(source.parent)):
         return metadata.two_lists(*lists, options)
-    if kind == "txt" and options.split == "val":
+    if kind == "txt":
         lines = enumerate(read_metadata(source).split("\n"), start=1)
         items = [
             Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()

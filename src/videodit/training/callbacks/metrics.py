@@ -54,7 +54,11 @@ class Metrics(RunCallback):
         )
         names, waits, peaks = zip(*launch.world.share(own), strict=True)
         # The backward pass costs two forwards. Recomputation does not count as useful work.
-        flops = sum(3 * _forward_flops(module.config.model, batch) for batch in batches)
+        flops = sum(
+            (role.forwards + 2 * role.backwards) / len(batches) * _forward_flops(role.family, batch)
+            for role in module.denoisers.values()
+            for batch in batches
+        )
         row = metrics | {
             "perf/step_time": seconds,
             "perf/data_wait": max(waits),

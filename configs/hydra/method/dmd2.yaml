@@ -1,0 +1,27 @@
+# Few-step distillation. The `roles` section sets the teacher and the critic.
+_target_: videodit.methods.DMD2
+sigmas: [1.0, 0.757, 0.522]  # at which the student's steps start; no shift is applied to them
+rollout: data  # its input is noised data; or simulate: its own earlier steps, which needs only prompts
+student_every: ???  # the critic updates at every step, and the student at every this many
+
+guidance: ???  # the teacher's, which the student takes on; 1 is off
+audio_guidance: null  # of the sound; null is the same
+negative_prompt: ""
+
+shift: ???  # of the uniform sigma at which teacher and critic see a sample; a number, or tokens
+clamp: [0.02, 0.98]  # that sigma is then held inside these
+
+# Defaults for other groups' keys, ahead of the model variant's.
+implies:
+  precision: {start: 0, damping: 0.0}
+  task: {first_frame: 0.0}
+  validation:
+    solver: renoise
+    sigmas: ${method.sigmas}
+    steps: ${videodit.count:${method.sigmas}}
+    shift: 1.0
+    last_sigma: null
+    guidance: 1.0
+    guidance_2: null
+    audio_guidance: null
+    loss_clips: 0  # a few-step model is no longer meant to fit the flow
