@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Submit a training run to Slurm. The same command resumes it.
 #
-#   slurm/launch.sh [--dry-run] NODES [OVERRIDES...]
+#   slurm/launch.sh [--dry-run] NODES [distill] [OVERRIDES...]
 #   PARTITION=gpu NUM_GPUS=8 slurm/launch.sh 2 strategy=hsdp precision=nvfp4_qat data.train=clips/
+#   NUM_GPUS=4 slurm/launch.sh 1 distill --recipe wan_1_3b data.train=clips/
 #
 # --dry-run, or DRY_RUN=1, prints the batch script and submits nothing. From the environment:
 #
@@ -55,6 +56,10 @@ for word in "$@"; do
 done
 nodes=${words[0]:-}
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "give the number of nodes first: $0 2 strategy=fsdp"
+command=train
+if [[ ${words[1]:-} == distill ]]; then
+  command=distill words=("$nodes" "${words[@]:2}")
+fi
 
 NUM_GPUS=${NUM_GPUS:-8}
 [[ $NUM_GPUS =~ ^(0|[1-9][0-9]*)$ ]] || fail "NUM_GPUS=$NUM_GPUS should be a whole number"
@@ -74,6 +79,7 @@ logs=${LOG_DIR:-runs/slurm}
 overrides=("trainer.num_nodes=$nodes" "trainer.devices=$TASKS_PER_NODE")
 ((NUM_GPUS)) || overrides+=(trainer.accelerator=cpu)
 strategy=$((nodes * TASKS_PER_NODE > 1))
+[[ $command == train ]] || strategy=0 # each stage chooses its own
 for word in "${words[@]}"; do
   if [[ $word =~ ^trainer\.(devices|num_nodes)=[0-9] && " ${overrides[*]} " != *" $word "* ]]; then
     fail "$word is not what Slurm would start: set it with NODES, NUM_GPUS or TASKS_PER_NODE"
@@ -103,6 +109,7 @@ script=$(
   grep -E '^#SBATCH --(requeue|open-mode)' "$here/train.sbatch"
   echo
   printf 'PYTHON=%q\n' "$PYTHON"
+  echo "VIDEODIT_COMMAND=$command"
   printf 'set --'
   printf ' %q' "${overrides[@]}"
   printf '\n\n'
@@ -115,6 +122,6 @@ if [[ $dry_run != 0 ]]; then
 fi
 command -v sbatch >/dev/null || fail "there is no sbatch here: run this on a login node"
 # A mistake is found now, and not after hours in the queue.
-"$PYTHON" -m videodit train "${overrides[@]}" --cfg job >/dev/null
+"$PYTHON" -m videodit "$command" "${overrides[@]}" --cfg job >/dev/null
 mkdir -p -- "$logs"
 printf '%s\n' "$script" | sbatch

@@ -21,7 +21,7 @@ fi
 # `scancel --batch --signal=USR1` reaches only this shell, so that is passed on.
 trap 'scancel --signal=USR1 "$SLURM_JOB_ID.0" || true' USR1
 trap : TERM
-srun --kill-on-bad-exit=1 "$PYTHON" -m videodit train "$@" &
+srun --kill-on-bad-exit=1 "$PYTHON" -m videodit "${VIDEODIT_COMMAND:-train}" "$@" &
 step=$!
 while true; do
   status=0

@@ -132,6 +132,17 @@ def test_a_qat_job_that_is_preempted_twice_has_the_losses_of_an_unbroken_one(clu
 
 
 @pytest.mark.ci
+def test_a_distillation_job_goes_through_all_its_stages_despite_preemption(cluster):
+    gate = callback(Gate, steps=[4]).replace("+", "+dmd2.")
+    job = submit("distill", *SMALL, "validation.clips=1", "run.dir=run", "--seeds=1", gate)
+    wait_at(4, job)
+    call("scancel", "--signal=USR1", job)
+    assert end_of(job) == ("COMPLETED", 1)
+    assert listing("run") == ["dmd2", "finetune", "packed", "report", "teacher"]
+    assert list(series("run/dmd2", "train/critic/loss")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.ci
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
     job = submit(*SMALL, "run.dir=run", callback(Gate, steps=[3]))
     wait_at(3, job)

@@ -7,7 +7,7 @@ import pytest
 from tests.support.runs import SMALL, listing
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.serving.comparison import verdict
+from videodit.serving.verdicts import verdict
 
 HOSTILE = '<img src=x onerror="document.title=1"> & </script>'
 

@@ -1,5 +1,6 @@
 # Comma-separated sources: a video, a dataset's folder or metadata file, or shard patterns or URLs.
 train: null  # null is the demo's clip
+demo_clips: 1  # up to 6 of those, in other colours and with the same caption
 val: null  # null validates on the first samples of `train`
 weights: null  # one for each source in `train`; null makes every sample equally likely
 

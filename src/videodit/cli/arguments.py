@@ -1,7 +1,7 @@
 """Arguments that several commands take."""
 
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -10,6 +10,21 @@ from videodit.core.paths import location
 
 def add_overrides(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+
+
+def add_config_dir(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-dir", metavar="DIR", help="more choices for the groups, as DIR/GROUP/NAME.yaml"
+    )
+
+
+def overrides_of(options: Namespace) -> list[str]:
+    """With the one that `--config-dir` stands for."""
+    if not options.config_dir:
+        return list(options.overrides)
+    from videodit.config.overrides import config_dir_override
+
+    return [config_dir_override(options.config_dir), *options.overrides]
 
 
 def positive(text: str) -> int:

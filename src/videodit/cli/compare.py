@@ -1,6 +1,5 @@
 """Show whether QAT helped: dense, post-training quantized and QAT side by side, with numbers."""
 
-import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -11,6 +10,7 @@ EXAMPLES = """\
   videodit train -m precision=bf16,nvfp4_qat run.dir=runs/ab
   videodit compare runs/ab/precision-bf16 runs/ab/precision-nvfp4_qat --out report/
   videodit compare DENSE QAT --out report/ --seeds 8 data.val=held-out/ validation.clips=16
+  videodit compare TEACHER DISTILLED_RUN --out report/
 """
 _OURS = {"report.html", "report.json", "ptq", "qat"}
 
@@ -26,6 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    if any(override.startswith(("precision", "task")) for override in options.overrides):
+        raise UserError("compare takes the precision and the task from the runs: remove them")
     out = options.out.absolute()
     if (out / "report.json").is_file() and {path.name for path in out.iterdir()} <= _OURS:
         if not options.force:
@@ -33,26 +35,8 @@ def run(options: Namespace) -> None:
     else:
         refuse_existing(out)
 
-    from videodit.core.console import console, print_table, warn
-    from videodit.core.storage import atomic
-    from videodit.serving.comparison import compare
-    from videodit.serving.report_page import render, scope, score_rows
+    from videodit.serving.report import print_report, write_report
+    from videodit.serving.saved import Saved
 
-    with atomic(out) as folder:
-        found = compare(
-            options.dense,
-            options.qat,
-            folder,
-            options.overrides,
-            options.seeds,
-            options.accelerator,
-        )
-        folder.mkdir(exist_ok=True)
-        (folder / "report.json").write_text(json.dumps(found.summary, indent=2), encoding="utf-8")
-        (folder / "report.html").write_text(render(found), encoding="utf-8")
-    header, *rows = score_rows(found.summary)
-    print_table(found.summary["verdict"], header, rows)
-    console.print(scope(found.summary))
-    for text in found.summary["warnings"]:
-        warn(text)
-    console.print(f"Open {out / 'report.html'}")
+    dense, qat = (Saved.open(run, options.overrides) for run in (options.dense, options.qat))
+    print_report(write_report(dense, qat, out, options.seeds, options.accelerator), out)

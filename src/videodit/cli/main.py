@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from videodit.cli import (
     bench,
     compare,
+    distill,
     encode,
     evaluate,
     export,
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     afterwards = (export, sample, evaluate, statistics, compare, sensitivity)
-    for module in (train, pack, encode, inspect, *afterwards, bench):
+    for module in (train, distill, pack, encode, inspect, *afterwards, bench):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

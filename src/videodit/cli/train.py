@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 import videodit
-from videodit.cli.arguments import add_overrides
+from videodit.cli.arguments import add_config_dir, add_overrides, overrides_of
 from videodit.core import signals
 from videodit.core.errors import RunError
 
@@ -20,19 +20,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B values"
     )
-    parser.add_argument(
-        "--config-dir", metavar="DIR", help="more choices for the groups, as DIR/GROUP/NAME.yaml"
-    )
+    add_config_dir(parser)
     parser.add_argument(
         "--cfg", choices=["job"], help="print the resolved config, and do not train"
     )
 
 
 def run(options: Namespace) -> None:
-    if options.config_dir:
-        from videodit.config.overrides import config_dir_override
-
-        options.overrides.insert(0, config_dir_override(options.config_dir))
+    options.overrides = overrides_of(options)
     # From before torch is imported: uncaught, Slurm's warning would end the job for good.
     with signals.catching(signals.REQUEUEING):
         if options.cfg:

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _IN_WHEEL = Path(__file__).with_name("hydra")
 CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
+RECIPES = CONFIG_DIR / "distill"
+"""Of `videodit distill`. They are no group."""
 
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 
@@ -110,6 +112,7 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str]) -> None:
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The groups, and the keys that exist under the user's choices among them."""
     groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
+    groups.remove(RECIPES.name)
     choices = [override for override in overrides if override.partition("=")[0] in groups]
     try:
         return groups + list(flatten(_plain(_hydra_compose(choices))))

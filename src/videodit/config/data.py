@@ -32,6 +32,7 @@ class DataSpec(Spec):
     val: tuple[str, ...] | None
     weights: tuple[NonNegativeFloat, ...] | None
     synthetic: NonNegativeInt = 0
+    demo_clips: int = Field(default=1, ge=1, le=6)
 
     video_column: str | None
     caption_column: str | None
@@ -110,6 +111,8 @@ class DataSpec(Spec):
             )
         if self.weights is not None and not any(self.weights):
             raise ValueError("data.weights are all 0: make at least one positive")
+        if self.demo_clips > 1 and (self.train or self.synthetic):
+            raise ValueError("data.demo_clips is for the demo's data: remove it")
         for_files = self.train or self.buckets.sizes or self.buckets.frames or self.views != Views()
         if self.synthetic and for_files:
             raise ValueError(

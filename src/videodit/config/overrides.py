@@ -58,7 +58,11 @@ def quote_text(override: str) -> str:
     is_list = takes_lists and value[:1] + value[-1:] in ("[]", "{}" if "adapter." in key else "[]")
     if name not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
         return override
-    return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return f"{key}={quoted_text(value)}"
+
+
+def quoted_text(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def parse_values(overrides: Sequence[str]) -> dict[str, Any]:
@@ -85,5 +89,5 @@ def config_dir_override(folder: str) -> str:
     """Lets Hydra find a user's own choices, such as `FOLDER/precision/mine.yaml`."""
     if not Path(folder).is_dir():
         raise UserError(f"--config-dir {folder} is not a folder: check the path")
-    url = QuotedString(f"file://{absolute(folder)}", Quote.single).with_quotes()
+    url = quoted_text(f"file://{absolute(folder)}")
     return f"{SEARCH_PATH}=[{url}]"

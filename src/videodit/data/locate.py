@@ -1,6 +1,7 @@
 """From one entry of `data.train` to its shards, packing what is not in shards yet."""
 
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -58,15 +59,17 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
     return replace(datasets[0], items=items)
 
 
-def demo_video(shape: ClipShape, with_sound: bool = False) -> Path:
-    """The demo's clip at this size, as an mp4 with its caption beside it."""
+def demo_video(shape: ClipShape, with_sound: bool = False, count: int = 1) -> Path:
+    """The demo's clip at this size, as an mp4 with its caption beside it. Several make a folder."""
     size = f"{shape.frames}x{shape.height}x{shape.width}-{shape.fps:g}fps" + "-sound" * with_sound
-    video = cache_dir("demo") / f"v{demo.REVISION}-{size}" / "balloon.mp4"
-    if not video.exists():
-        write_text(video.with_suffix(".txt"), demo.CAPTION)
-        sound = demo.play_demo(shape.seconds) if with_sound else None
-        write_mp4(video, demo.draw_demo(shape), shape.fps, sound=sound)
-    return video
+    folder = cache_dir("demo") / (f"v{demo.REVISION}-{size}" + f"-{count}" * (count > 1))
+    draw = cache(partial(demo.draw_demo, shape))
+    for number in range(count):
+        if not (video := folder / f"balloon{number or ''}.mp4").exists():
+            write_text(video.with_suffix(".txt"), demo.CAPTION)
+            sound = demo.play_demo(shape.seconds) if with_sound else None
+            write_mp4(video, demo.variation(draw(), number), shape.fps, sound=sound)
+    return folder if count > 1 else video
 
 
 def demo_pairs(shape: ClipShape) -> Path:

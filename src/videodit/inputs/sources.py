@@ -33,7 +33,10 @@ def open_sources(config: Config, split: Split) -> list[Source]:
     if split == "train" and data.synthetic:
         return [SyntheticSource(data.synthetic, data.shape, latents)]
     needs = config.task.needs
-    demo = demo_pairs if needs.source else partial(demo_video, with_sound=bool(latents.sound))
+    if needs.source and data.demo_clips > 1:
+        raise UserError(f"task={config.task.label} has a demo of its own: remove data.demo_clips")
+    clips = partial(demo_video, with_sound=bool(latents.sound), count=data.demo_clips)
+    demo = demo_pairs if needs.source else clips
     patterns = data.val or [] if split == "val" else data.train or [str(demo(data.shape))]
     prompts = split == "val" or not config.method.needs_videos
     rules = Rules(data.all_buckets, latents, data.allow_empty_captions, prompts, needs)

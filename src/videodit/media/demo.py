@@ -3,6 +3,8 @@
 Positions are in picture heights, with x = 0 in the middle and y = 0 at the top. Time is in seconds.
 """
 
+from itertools import permutations
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -37,6 +39,11 @@ def draw_demo(shape: ClipShape) -> Tensor:
     numbers = with_progress(range(shape.frames), shape.frames, "Drawing the demo's clip")
     frames = (_frame(x, y, n / shape.fps, pixel) for n in numbers)
     return torch.from_numpy(np.stack([(f.clip(0, 1) * 255).round().astype("u1") for f in frames]))
+
+
+def variation(clip: Tensor, number: int) -> Tensor:
+    """One of six, each with the colours in another order, and every other one mirrored."""
+    return clip[..., list(permutations(range(3)))[number]].flip([2] if number % 2 else [])
 
 
 def play_demo(seconds: float, rate: int = 48_000) -> Sound:

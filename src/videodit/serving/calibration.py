@@ -1,14 +1,14 @@
 """Measuring the inputs of a model's quantized layers on its own data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from videodit.core.batch import Batch
+from videodit.core.batch import Batch, Clip
 from videodit.core.console import with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
@@ -75,15 +75,18 @@ def _passes(
     config = config.model_copy(update={"data": config.data.model_copy(update={"val": None})})
     try:
         held_out = HeldOut.open(config, compute)
-        clips, generator = (
-            [encoded for _, encoded in held_out.clips(min(count, _CLIPS))],
-            held_out.generator,
-        )
+        found, generator = list(held_out.clips(min(count, _CLIPS))), held_out.generator
     except UserError as error:
         raise UserError(
             f"{error}\nActivation scales are calibrated on data: add data.train=CLIPS"
         ) from None
     held_out.encoder.encoders.release("text")
+    clips = [  # a prompt has no latents until the model has sampled some
+        replace(encoded, latents=generator.latents(denoiser, encoded, config.seed, number))
+        if isinstance(clip, Clip) and clip.pixels is None
+        else encoded
+        for number, (clip, encoded) in enumerate(found)
+    ]
     for expert, window in denoiser.windows.items():
         for number in range(count):
             clip = clips[number % len(clips)]

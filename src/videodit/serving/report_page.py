@@ -8,14 +8,24 @@ from videodit.core.console import counted
 from videodit.evaluation.generation import Video
 from videodit.media.embed import embedded
 from videodit.serving.charts import line_chart, smoothed
-from videodit.serving.comparison import ARMS, METRICS, Comparison
+from videodit.serving.comparison import ARMS, Comparison
 
+_METRICS = {
+    "ms_ssim": "MS-SSIM", "ssim": "SSIM", "psnr": "PSNR", "loss": "Loss",
+    "nearest_ms_ssim": "Nearest MS-SSIM", "clips_reached": "Clips reached", "fid": "FID",
+    "fd_dinov2": "FD DINOv2",
+}  # fmt: skip
+_STYLES = {"psnr": ".2f", "clips_reached": "d", "fid": ".1f", "fd_dinov2": ".1f"}
 _OPERANDS = ("weight", "input")
 _METHOD = (
     "± in the table is the standard deviation over the sampler's seeds, and above it the 95% "
     "interval of the paired difference. Neither covers the luck of training or the choice of "
     "clips. PTQ is the dense run under QAT's quantizer. Sizes count whatever is not packed in "
     "bf16, and the runs themselves timed their training steps."
+)
+_NEAREST = (
+    "Nearest MS-SSIM scores each sample against the real clip that it is most like, and clips "
+    "reached counts the different ones. The speed-up is on the device that made this report."
 )
 _PLAYER = '<button>Pause</button><input type="range" max="1" step="any" aria-label="Time">'
 
@@ -26,10 +36,11 @@ def render(comparison: Comparison) -> str:
         files(__package__).joinpath(f"report.{kind}").read_text() for kind in ("css", "js")
     )
     warnings = "".join(f'<p class="warning">{escape(text)}</p>' for text in summary["warnings"])
+    title = "Did distillation help?" if summary["distilled"] else "Did QAT help?"
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
-        f"<title>Did QAT help?</title><style>{style}</style><h1>Did QAT help?</h1>"
+        f"<title>{title}</title><style>{style}</style><h1>{title}</h1>"
         f'<p class="verdict">{escape(summary["verdict"])}</p>{warnings}'
         f"<h2>Scores</h2>{_table(summary)}<h2>Samples</h2>{_samples(comparison)}"
         f"{_curves(comparison)}{_layers(summary)}<script>{script}</script></html>\n"
@@ -45,9 +56,7 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """With their header, as text."""
 
     def score(own: dict[str, Any], metric: str) -> str:
-        if metric not in own:
-            return "-"
-        style, std = ".2f" if metric == "psnr" else ".4f", own["std"][metric]
+        style, std = _STYLES.get(metric, ".4f"), own["std"].get(metric)
         return f"{own[metric]:{style}}" + ("" if std is None else f" ± {std:{style}}")
 
     def seconds(value: float | None) -> str:
@@ -58,11 +67,15 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     def size(count: int) -> str:
         return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
 
-    rows = [["", *METRICS.values(), "Size", "Training step", "Sampling step"]]
-    for arm, name in ARMS.items():
-        own = summary[arm]
-        times = (seconds(own[f"{kind}_step_time"]) for kind in ("training", "sampling"))
-        rows.append([name, *(score(own, metric) for metric in METRICS), size(own["bytes"]), *times])
+    metrics = {key: name for key, name in _METRICS.items() if key in summary["qat"]}
+    timed = {"training_step_time": "Training step", "sampling_step_time": "Sampling step"}
+    if summary["distilled"]:
+        metrics = {key: name for key, name in metrics.items() if key not in ("ssim", "psnr")}
+        timed = {"sampling_time": "Sampling"}
+    rows = [["", *metrics.values(), "Size", *timed.values()]]
+    for own in (summary[arm] for arm in ARMS):
+        scores, times = (score(own, key) for key in metrics), (seconds(own[key]) for key in timed)
+        rows.append([own["name"], *scores, size(own["bytes"]), *times])
     return rows
 
 
@@ -72,10 +85,10 @@ def _table(summary: dict[str, Any]) -> str:
     for arm, (name, *cells) in zip(ARMS, rows, strict=True):
         lines.append(f'<th class="{arm}">{name}</th>' + "".join(f"<td>{c}</td>" for c in cells))
     sources = "".join(
-        f"<li>{name}: {escape(summary[arm]['model'])}; {escape(summary[arm]['served'])}</li>"
-        for arm, name in ARMS.items()
+        f"<li>{own['name']}: {escape(own['model'])}; {escape(own['served'])}</li>"
+        for own in (summary[arm] for arm in ARMS)
     )
-    note = f"{escape(scope(summary))} {_METHOD}"
+    note = f"{escape(scope(summary))} {_METHOD} {_NEAREST if summary['distilled'] else ''}"
     return f'{_rows("scores", lines)}<p class="note">{note}</p><ul class="note">{sources}</ul>'
 
 
@@ -99,7 +112,8 @@ def _samples(comparison: Comparison) -> str:
             figures.append(figure("Target", target.video))
         for seed in seeds:
             figures += [
-                figure(n, comparison.videos[arm][number, seed], seed) for arm, n in ARMS.items()
+                figure(comparison.summary[arm]["name"], comparison.videos[arm][number, seed], seed)
+                for arm in ARMS
             ]
         options = "".join(f"<option>{seed}</option>" for seed in seeds)
         controls = (
@@ -124,7 +138,14 @@ def _curves(comparison: Comparison) -> str:
         line_chart("Validation loss", series("val/loss"), logarithmic=True),
         line_chart("Validation MS-SSIM", series("val/ms_ssim")),
     ]
-    legend = '<p class="note"><b class="dense">Dense</b> and <b class="qat">QAT</b>, by step.</p>'
+    if comparison.summary["distilled"]:  # the two runs' losses and steps have nothing in common
+        critic = {"dense": series("train/critic/loss")["qat"]}
+        charts = [
+            line_chart("The critic's loss", critic, logarithmic=True),
+            line_chart("The student's validation MS-SSIM", {"qat": series("val/ms_ssim")["qat"]}),
+        ]
+    both = '<p class="note"><b class="dense">Dense</b> and <b class="qat">QAT</b>, by step.</p>'
+    legend = "" if comparison.summary["distilled"] else both
     return (
         f'<h2>Training</h2>{legend}<div class="charts">{"".join(charts)}</div>'
         if any(charts)

@@ -19,6 +19,7 @@ from videodit.core.errors import UserError
 from videodit.core.pieces import Lazy, join, lazily
 from videodit.export.layouts import Layout, Weight, read_input_amax, read_weights
 from videodit.export.pipeline import INDEX
+from videodit.lora import NoAdapter
 from videodit.lora.files import exported_factors
 from videodit.methods.method import STUDENT
 from videodit.quant import Recipe
@@ -37,6 +38,7 @@ _ON_ONE_DEVICE = {
     "trainer.num_nodes": 1,
     "data.batch_size": 1,
     "log.quantization_every": 0,
+    "roles": {},
     "validation.every": 1,
 }
 
@@ -62,7 +64,8 @@ class Saved(ABC):
             warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
         saved: Saved
         if isinstance(place, Checkpoint):
-            record = replace(record, config=as_trained.model_dump(mode="json"))
+            roles = {"roles": record.config.get("roles", {})}
+            record = replace(record, config=as_trained.model_dump(mode="json") | roles)
             saved = _Trained(location, as_trained, record, replace(place, record=record), averaged)
         else:
             saved = _Exported(location, as_trained, record, place)
@@ -71,6 +74,14 @@ class Saved(ABC):
             raise UserError(f"{location} is packed already: change the precision of its run")
         config = with_overrides(record.config, changes, overrides)
         return replace(saved.under(config.precision), config=config)
+
+    @staticmethod
+    def pretrained(config: Config) -> "Saved":
+        """The dense model that a run of this config would start from, without any `init_from`."""
+        dense = ["precision=bf16", f"precision.compute_dtype={config.precision.compute_dtype}"]
+        changes = _ON_ONE_DEVICE | {"adapter": NoAdapter(merge=config.adapter.merge)}
+        served = with_overrides(config.model_dump(mode="json"), changes, dense)
+        return _Pretrained(config.model.origin(), served, None)
 
     def under(self, recipe: Recipe) -> "Saved":
         """The same weights, served in another precision."""
@@ -92,7 +103,8 @@ class Saved(ABC):
 
     def settings(self) -> dict[str, Any]:
         """Its config, for an export's record."""
-        return self.config.model_dump(mode="json")
+        roles = self.record.config.get("roles", {}) if self.record else {}
+        return self.config.model_dump(mode="json") | {"roles": roles}
 
     def depends_on(self) -> list[str]:
         """The files and folders that its weights are read from, or would be on a resume."""

@@ -1,0 +1,36 @@
+"""Turn a many-step model into a few-step FP4 one: QAT, DMD2, the packed export and a report."""
+
+from argparse import ArgumentParser, Namespace
+
+from videodit.cli.arguments import add_config_dir, add_overrides, overrides_of, positive
+from videodit.core import signals
+
+EXAMPLES = """\
+  videodit distill data.train=clips/
+  videodit distill --recipe wan_1_3b_fp4 data.train=clips/ run.dir=runs/fast
+  videodit distill --recipe wan_1_3b data.train=clips/ finetune.optim.lr=2e-6 dmd2.method.guidance=4
+"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_overrides(parser)
+    parser.add_argument(
+        "--recipe", default="nano", help="nano (default), wan_1_3b, wan_1_3b_fp4, or a YAML file"
+    )
+    parser.add_argument("--seeds", type=positive, default=5, help="of the report; default: 5")
+    add_config_dir(parser)
+    parser.add_argument(
+        "--cfg", choices=["job"], help="print each stage's config, and do not train"
+    )
+
+
+def run(options: Namespace) -> None:
+    # From before torch is imported: uncaught, Slurm's warning would end the job for good.
+    with signals.catching(signals.REQUEUEING):
+        from videodit.training.distillation import Stages, distill
+
+        stages = Stages.plan(options.recipe, overrides_of(options))
+        if options.cfg:
+            print("---\n".join(config.to_yaml() for config in stages.configs.values()), end="")
+        else:
+            distill(stages, options.seeds)

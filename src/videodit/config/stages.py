@@ -1,0 +1,87 @@
+"""A recipe of `videodit distill` and the user's overrides, to each training stage's overrides."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from videodit.config.compose import RECIPES
+from videodit.config.overrides import key_of
+from videodit.core.errors import UserError, first_line
+
+TEACHER, FINETUNE, DMD2 = STAGES = ("teacher", "finetune", "dmd2")
+_ALL = "all"
+_DISPLACES = {
+    "strategy": ("strategy.",),
+    "data": ("data.demo_clips",),
+    "data.train": ("data.demo_clips",),
+}
+
+
+def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str]]:
+    """In order, without what links one stage to the next. `STAGE.KEY=VALUE` is for that stage.
+
+    The teacher stage makes a dense base model, so it is left out if the user names one.
+    """
+    lists = _read(recipe)
+    given: dict[str, list[str]] = {name: [] for name in (_ALL, *STAGES)}
+    for text in overrides:
+        stage, _, rest = text.lstrip("+~").partition(".")
+        is_own = stage in STAGES and "=" not in stage
+        signs = text[: len(text) - len(text.lstrip("+~"))]
+        given[stage if is_own else _ALL].append(signs + rest if is_own else text)
+
+    has_base = any(key_of(text) in ("init_from", "model.pretrained") for text in given[_ALL])
+    stages = [stage for stage in STAGES if stage != TEACHER or (stage in lists and not has_base)]
+    if given[TEACHER] and TEACHER not in stages:
+        raise UserError(
+            f"teacher.{given[TEACHER][0]} has no effect, since no teacher is trained: for the "
+            "teacher of DMD2, use dmd2.roles.teacher"
+        )
+    for text in (text for text in given[_ALL] if key_of(text) in ("method", "resume")):
+        raise UserError(f"{text} cannot hold for every stage: give it as STAGE.{text}")
+
+    def shared(stage: str) -> list[str]:
+        """The teacher stays whole and dense, and only DMD2 has these roles."""
+        others = {TEACHER: ("precision", "adapter", "roles"), FINETUNE: ("roles",), DMD2: ()}[stage]
+        return [
+            text
+            for text in given[_ALL]
+            if key_of(text).partition(".")[0] not in others
+            or key_of(text) == "precision.compute_dtype"
+        ]
+
+    return {
+        stage: _last_wins(
+            [*lists.get(_ALL, []), *lists.get(stage, [])], shared(stage) + given[stage]
+        )
+        for stage in stages
+    }
+
+
+def _last_wins(recipe: list[str], given: list[str]) -> list[str]:
+    """Some of the user's overrides also drop those of the recipe's that they would clash with."""
+    clashing = tuple(start for text in given for start in _DISPLACES.get(key_of(text), ()))
+    kept = [text for text in recipe if not text.startswith(clashing)]
+    return list({key_of(text): text for text in [*kept, *given]}.values())
+
+
+def _read(recipe: str) -> dict[str, list[str]]:
+    shipped = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
+    if not (file := shipped.get(recipe, Path(recipe))).is_file():
+        raise UserError(f"--recipe {recipe} does not exist: use {', '.join(shipped)}, or a file")
+    try:
+        stored: Any = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is no YAML ({first_line(error)}): correct it") from None
+    like = stored.pop("like", None) if isinstance(stored, dict) else None
+    if not isinstance(stored, dict) or not all(
+        name in (_ALL, *STAGES) and isinstance(texts, list) and all(type(t) is str for t in texts)
+        for name, texts in stored.items()
+    ):
+        raise UserError(f"{file} should hold lists of KEY=VALUE under all, {', '.join(STAGES)}")
+    if like is not None and like not in shipped:
+        raise UserError(f"{file} is like {like}, which does not exist: use {', '.join(shipped)}")
+    under = _read(like) if like else {}
+    return {name: under.get(name, []) + stored.get(name, []) for name in under | stored}

@@ -1,0 +1,195 @@
+"""`videodit distill`: a QAT fine-tune, DMD2, the packed export and the report, as one command."""
+
+import gc
+import json
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from videodit.cluster.placement import Launcher
+from videodit.cluster.world import World
+from videodit.config.compose import compose
+from videodit.config.identity import run_dir
+from videodit.config.overrides import key_of, quoted_text
+from videodit.config.specs import Config, RunSpec
+from videodit.config.stages import DMD2, FINETUNE, stage_overrides
+from videodit.core import signals
+from videodit.core.console import console, print_rows, silenced
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.core.paths import absolute
+from videodit.runs.folder import RunFolder
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.store import Store
+from videodit.serving.exporting import Options, check_destination, export
+from videodit.serving.report import SUMMARY, print_report, write_report
+from videodit.serving.saved import Saved
+from videodit.training.callbacks.preemption import conclude
+from videodit.training.ranks import train
+
+
+@dataclass(frozen=True)
+class Stages:
+    dir: Path
+    configs: dict[str, Config]
+    """Of those that train, in order. Each has its own folder in `dir`."""
+
+    @classmethod
+    def plan(cls, recipe: str, overrides: Sequence[str]) -> "Stages":
+        """Every stage's config is checked before the first one starts."""
+        folders = [text.partition("=")[2] for text in overrides if key_of(text) == "run.dir"]
+        stages = stage_overrides(recipe, [t for t in overrides if key_of(t) != "run.dir"])
+        if "://" in (root := folders[-1] if folders else "null") or not root:
+            raise UserError("distill needs a folder on disk as run.dir: give one, or leave it out")
+        if root == "null":
+            # As a run's default folder does, it goes by the keys that affect training.
+            unplaced = (
+                c.model_copy(update={"run": _NO_FOLDER}) for c in _link("/", stages).values()
+            )
+            digest = digest_of([Path(run_dir(config)).name for config in unplaced])
+            root = f"runs/distill-{Path(recipe).stem}-{digest[:8]}"
+        return cls(Path(absolute(root)), _link(absolute(root), stages))
+
+
+_NO_FOLDER = RunSpec(dir=None)
+
+
+def distill(stages: Stages, seeds: int) -> None:
+    """Finished stages are skipped. Under torchrun or srun, the first task does the last two."""
+    launcher, count = Launcher.detect(), len(stages.configs) + 2
+    is_first = launcher is None or launcher.task == 0
+    _refuse_stale_stages(stages)
+    for number, (name, config) in enumerate(stages.configs.items(), start=1):
+        with silenced(not is_first):
+            console.print(f"Stage {number} of {count}: {name}", style="bold")
+        train(config)
+        gc.collect()  # its model is held in reference cycles
+    if not is_first:
+        return
+
+    config, packed, report = stages.configs[DMD2], stages.dir / "packed", stages.dir / "report"
+    student = Saved.open(str(stages.dir / DMD2 / "export"))
+    with _requeueing(config.slurm.requeue):
+        console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
+        record = _pack(student, Store.at(packed))
+        console.print(f"Stage {count} of {count}: the report", style="bold")
+        print_report(_report(stages, student, report, seeds), report)
+    rows = [("dense", str(stages.dir / DMD2 / "export")), ("packed", str(packed))]
+    if record.post_training:
+        rows.append(("", "its linears were quantized after training, and the report's were not"))
+    print_rows(
+        "Distilled", [*rows, ("sample", f"videodit sample {packed} --prompt TEXT --out a.mp4")]
+    )
+
+
+def _link(root: str, stages: dict[str, list[str]]) -> dict[str, Config]:
+    """Each starts from the export of the one before, and DMD2's teacher is the base model."""
+    configs: dict[str, Config] = {}
+    for name, overrides in stages.items():
+        keys, links = set(map(key_of, overrides)), [f"run.dir={Path(root, name)}"]
+        if configs:
+            links.append(f"init_from={Path(root, list(configs)[-1], 'export')}")
+        if name == DMD2:
+            links += [] if "method" in keys else ["method=dmd2"]
+            if not any(
+                key.startswith(("roles.teacher.init_from", "roles.teacher.model")) for key in keys
+            ):
+                links.append(f"roles.teacher.init_from={configs[FINETUNE].init_from or 'model'}")
+            links += _merged_once(configs[FINETUNE], keys)
+        try:
+            config = compose([*_strategy(overrides), *overrides, *links])
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+        if not config.callbacks.get("export"):
+            raise UserError(f"{name}: the next stage reads its export: keep callbacks.export")
+        configs[name] = config
+    return configs
+
+
+def _strategy(overrides: list[str]) -> list[str]:
+    """One for several ranks, where neither the recipe nor the user has chosen any."""
+    values = {key_of(text): text.partition("=")[2] for text in overrides}
+    counts = {values.get(f"trainer.{key}", "1") for key in ("devices", "num_nodes")}
+    launcher = Launcher.detect()
+    several = counts != {"1"} or (launcher and launcher.tasks > 1)
+    return ["strategy=fsdp"] if several and "strategy" not in values else []
+
+
+def _merged_once(finetune: Config, keys: set[str]) -> list[str]:
+    """The fine-tuned weights hold any adapter files already, and the base model does not."""
+    links = ["adapter.init_from=[]"] if "adapter.init_from" in keys else []
+    if files := finetune.adapter.merge:
+        quoted = [
+            f"{{path:{quoted_text(f.path)},scale:{f.scale},expert:{f.expert or 'null'}}}"
+            for f in files
+        ]
+        links += ["adapter.merge=[]", f"roles.teacher.adapter.merge=[{','.join(quoted)}]"]
+    return links
+
+
+def _refuse_stale_stages(stages: Stages) -> None:
+    """Training a stage on would change the weights that a later one has started from."""
+    for (name, config), later in zip(
+        stages.configs.items(), list(stages.configs)[1:], strict=False
+    ):
+        exported = Record.load(Store.at(stages.dir / name / "export"), IN_EXPORT)
+        has_begun = RunFolder(stages.dir / later).checkpoints.folder.names()
+        has_begun += Store.at(stages.dir / later / "export").names()
+        if exported and exported.step < config.trainer.max_steps and has_begun:
+            raise UserError(
+                f"{later} has started from step {exported.step} of {name}, which would now train "
+                f"on: set a new run.dir, or move {stages.dir / later} and the later stages away"
+            )
+
+
+def _pack(student: Saved, out: Store) -> Record:
+    made = Record.load(out, IN_EXPORT)
+    if made and student.record and _stamp(made) == _stamp(student.record):
+        return made
+    check_destination(student, out, "nvfp4", force=True)
+    return export(student, out, "nvfp4", Options(accelerator=student.config.trainer.accelerator))
+
+
+def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, Any]:
+    assert student.record is not None
+    config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds)
+    if (out / SUMMARY).is_file():
+        if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
+            return summary
+    elif out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} holds files that are no report: move them away")
+    own, finetune = config.role("teacher"), stages.configs[FINETUNE]
+    if own.init_from:
+        teacher = Saved.open(own.init_from)
+    else:  # sampled as the fine-tune validated
+        parts = {"model": own.model, "adapter": own.adapter}
+        teacher = Saved.pretrained(finetune.model_copy(update=parts))
+    return write_report(teacher, student, out, seeds, config.trainer.accelerator, made_from=stamp)
+
+
+def _stamp(record: Record) -> str:
+    return digest_of(record.step, json.dumps(record.training_keys, sort_keys=True))
+
+
+@contextmanager
+def _requeueing(requeue: bool) -> Iterator[None]:
+    """These stages have nothing to save and appear whole or not at all, so they stop at once."""
+
+    def stop(number: int, frame: object) -> None:
+        raise signals.Stopped(signal.Signals(number))
+
+    before = {number: signal.signal(number, stop) for number in signals.REQUEUEING}
+    try:
+        if cause := signals.strongest(signals.received()):
+            raise signals.Stopped(cause)
+        yield
+    except signals.Stopped as stopped:
+        for number in before:
+            signal.signal(number, signal.SIG_IGN)
+        raise conclude(stopped.cause, requeue, World()) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

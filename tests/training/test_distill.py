@@ -1,0 +1,107 @@
+"""`videodit distill`."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+import videodit
+from tests.support.runs import SHORT, SMALL, contents, listing, series, signal_at
+from tests.support.videos import write_clips
+from videodit import UserError
+from videodit.cli.main import main
+from videodit.core.signals import Stopped
+from videodit.training.distillation import Stages
+
+TINY = ["validation.clips=2", "dmd2.validation.steps=3", "run.dir=run", "--seeds=2"]
+
+
+def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(capsys):
+    command = ["distill", *SMALL, "validation.steps=4", *TINY]
+    with pytest.raises(Stopped):
+        main([*command, signal_at(4, "SIGTERM").replace("+", "+dmd2.")])
+    assert listing("run") == ["dmd2", "finetune", "teacher"]
+    earlier = contents("run/finetune")
+    assert main(command) == 0
+    assert "resuming from step 4" in capsys.readouterr().out
+    assert contents("run/finetune") == earlier
+
+    report = json.loads(Path("run/report/report.json").read_text())
+    assert [report[arm]["steps"] for arm in ("dense", "ptq", "qat")] == [4, 3, 3]
+    assert "run/teacher" in report["dense"]["model"]
+    assert videodit.load("run/packed").saved.record.packed_layers == 20
+    made = {path: path.stat().st_mtime_ns for path in Path("run").glob("[pr]*/*")}
+    assert main(command) == 0
+    assert {path: path.stat().st_mtime_ns for path in made} == made
+
+    assert main([*command, "finetune.trainer.max_steps=7"]) == 2
+    assert "dmd2 has started from step 6 of finetune" in capsys.readouterr().err
+    assert main([*command, "dmd2.trainer.max_steps=10"]) == 0
+    assert videodit.load("run/packed").saved.record.step == 10
+    assert json.loads(Path("run/report/report.json").read_text()) != report
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("recipe", "after"), [("wan_1_3b", True), ("wan_1_3b_fp4", False)])
+def test_the_wan_recipes_run_on_a_pretrained_pipeline(tiny_wan, tmp_path, recipe, after):
+    clips = write_clips(tmp_path / "clips", 2)
+    settings = [*SHORT, f"model.pretrained={tiny_wan}", f"data.train={clips}", "strategy=single"]
+    assert main(["distill", f"--recipe={recipe}", *settings, "validation.steps=4", *TINY]) == 0
+    assert list(series("run/dmd2")) == [5]
+    assert "base-teacher" not in listing("run/dmd2")
+    assert videodit.load("run/packed").saved.record.post_training == after
+    assert "Did distillation help?" in Path("run/report/report.html").read_text()
+
+
+def test_a_signal_during_the_report_stops_it_at_once(monkeypatch):
+    monkeypatch.setattr(
+        "videodit.serving.report.compare", lambda *_: signal.raise_signal(signal.SIGUSR1)
+    )
+    with pytest.raises(Stopped):
+        main(["distill", *SMALL, "trainer.max_steps=2", *TINY])
+    assert listing("run") == ["dmd2", "finetune", "packed", "teacher"]
+
+
+def test_fastvideos_recipe_has_its_settings():
+    first, second = Stages.plan("wan_1_3b", ["trainer.devices=4"]).configs.values()
+    assert (first.mesh_shape.ulysses, first.global_batch_size, first.optim.lr) == (4, 1, 1e-6)
+    assert (second.mesh_shape.data, second.global_batch_size, second.optim.lr) == (4, 4, 2e-6)
+    assert second.init_from.endswith("finetune/export")
+    assert [second.role(name).init_from for name in ("teacher", "critic")] == [None, None]
+    labels = [second.role(name).precision.label for name in second.method.roles()]
+    assert labels == ["attn_qat", "dense", "dense"]
+    assert second.validation.schedule(1) == [1, 0.757, 0.522, 0]
+
+
+def test_overrides_reach_their_stages_and_the_folder_goes_by_what_trains():
+    given = [
+        "init_from=base",
+        "adapter.merge=it's.safetensors",
+        "dmd2.optim.lr=0.5",
+        "optim.lr=0.1",
+    ]
+    stages = Stages.plan("nano", given)
+    first, second = stages.configs.values()
+    assert (first.optim.lr, second.optim.lr) == (0.1, 0.5)
+    teacher = second.role("teacher")
+    assert (teacher.init_from, teacher.adapter.merge) == (first.init_from, first.adapter.merge)
+    assert second.adapter.merge == ()
+    assert Stages.plan("nano", [*given, "log.every=3"]).dir == stages.dir
+    assert Stages.plan("nano", given[:-1]).dir != stages.dir
+
+
+@pytest.mark.parametrize(
+    ("recipe", "override", "message"),
+    [
+        ("wan", "seed=1", "use nano, wan_1_3b"),
+        ("wan_1_3b", "teacher.seed=1", "no teacher is trained"),
+        ("nano", "dmd2.method.guidanse=2", "dmd2: .* did you mean method.guidance"),
+        ("nano", "finetune.callbacks.export=null", "reads its export"),
+        ("mine.yaml", "seed=1", "should hold lists"),
+    ],
+)
+def test_mistakes_are_found_before_any_stage_starts(recipe, override, message):
+    Path("mine.yaml").write_text("dmd2: {seed: 1}")
+    with pytest.raises(UserError, match=message):
+        Stages.plan(recipe, [override])
