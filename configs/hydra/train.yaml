@@ -45,7 +45,18 @@ trainer:
   devices: auto  # ranks on each node: what torchrun or srun started, or else one for each GPU
   num_nodes: auto  # likewise, or else 1
   max_bad_steps: 2  # how many steps in a row may be skipped as not finite; one more stops the run
-  activation_checkpointing: ???  # none, or full: run each block again in the backward pass
+
+  # none; full, which runs each block again in the backward pass; attention or matmul, which keep
+  # those products; offload, which is full with the blocks' inputs on the host; or custom
+  activation_checkpointing: ???
+  keep_activations: []  # for custom: attention, matmul, or patterns over a block's layers
+  offload_activations: []  # likewise, and `input`; these wait on the host
+  offload_weights: none  # or keep frozen ones on the host: those of all blocks, or of the idle_expert
+
+  compile: false  # each block, with torch.compile
+  attention: auto  # the fastest, by a short race; or flash, cudnn, efficient, flash3 or math
+  deterministic: false  # only kernels that give the same bits each time
+  tf32: null  # in a GPU's fp32 products and convolutions; null is torch's default, only the latter
 
 validation:
   every: ???  # also at step 0 and at the end
@@ -87,3 +98,8 @@ log:
   every: 10  # also the first and the last step
   sample_keys: false  # add the names of each logged step's samples to metrics.jsonl
   quantization_every: 0  # each layer's rounding error, and its shares of flushed and clipped values
+  peak_tflops: null  # of one device, for perf/mfu; null knows the usual GPUs
+
+profile:
+  steps: 0  # how many to record in RUN/profile
+  skip: 5  # after this many of the launch

@@ -16,7 +16,7 @@ def denoiser(*overrides):
     config = videodit.compose(overrides)
     initial = config.init_from and InitialWeights.find(config.init_from)
     return assemble(
-        config.model, config.precision, config.strategy, FP32, Mesh(), recompute_blocks=False,
+        config.model, config.precision, config.strategy, FP32, Mesh(),
         experts=dict.fromkeys(config.model.experts(), config.tuning),
         weights=lambda expert: base_weights(config, initial, expert),
     )  # fmt: skip

@@ -14,6 +14,7 @@ from videodit.cli import (
     export,
     inspect,
     pack,
+    plan,
     sample,
     sensitivity,
     statistics,
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     afterwards = (export, sample, evaluate, statistics, compare, sensitivity)
-    for module in (train, distill, pack, encode, inspect, *afterwards, bench):
+    for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -9,6 +9,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     ValidationInfo,
@@ -21,12 +22,14 @@ from videodit.config.data import DataSpec
 from videodit.config.optim import Beta, OptimSpec
 from videodit.config.roles import RoleSpec, check_role, role_config
 from videodit.config.targets import component
-from videodit.core.device import Accelerator
+from videodit.config.trainer import TrainerSpec
 from videodit.core.errors import UserError
 from videodit.core.paths import absolute_if_present, location
 from videodit.core.spec import Spec
 from videodit.data.files import is_remote
 from videodit.evaluation.frechet import Frechet
+from videodit.execution.blocks import Execution
+from videodit.execution.tape import Keeping
 from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
 from videodit.methods.method import STUDENT
@@ -56,15 +59,6 @@ class RunSpec(Spec):
         if path is None:
             return None
         return location(str(path)) if is_remote(str(path)) else Path(location(str(path)))
-
-
-class TrainerSpec(Spec):
-    max_steps: PositiveInt
-    accelerator: Accelerator
-    devices: PositiveInt
-    num_nodes: PositiveInt
-    activation_checkpointing: Literal["none", "full"]
-    max_bad_steps: NonNegativeInt = 0
 
 
 class ValidationSpec(Sampler):
@@ -122,6 +116,12 @@ class LogSpec(Spec):
     every: NonNegativeInt
     sample_keys: bool
     quantization_every: NonNegativeInt = 0
+    peak_tflops: PositiveFloat | None = None
+
+
+class ProfileSpec(Spec):
+    skip: NonNegativeInt = 5
+    steps: NonNegativeInt = 0
 
 
 class Config(Spec):
@@ -146,6 +146,7 @@ class Config(Spec):
     ema: EmaSpec = EmaSpec()
     slurm: SlurmSpec = SlurmSpec()
     log: LogSpec
+    profile: ProfileSpec = ProfileSpec()
     callbacks: dict[str, dict[str, Any] | None]
 
     @property
@@ -173,6 +174,12 @@ class Config(Spec):
             untrained_base=self.model.starts_random() and not self.init_from,
         )
 
+    @property
+    def execution(self) -> Execution:
+        trainer = self.trainer
+        keeping = None if trainer.kept is None else Keeping(*trainer.kept)
+        return Execution(keeping, trainer.compile, trainer.offload_weights)
+
     def role(self, name: str) -> "Config":
         """With that role's model, `init_from`, precision, adapter and optimizer."""
         return role_config(self, name)
@@ -183,6 +190,17 @@ class Config(Spec):
         every = not role.trains if role.every_expert is None else role.every_expert
         samples = self.validation.every and (name == STUDENT or role.every_expert is None)
         return list(self.model.experts()) if every or samples else self.model.trained_experts()
+
+    def tunings(self, name: str) -> dict[str, Tuning | None]:
+        """For each of those: what of it trains, or None if it is frozen."""
+        trained = self.model.trained_experts() if self.method.roles()[name].trains else []
+        tuning = self.role(name).tuning
+        return {e: tuning if e in trained else None for e in self.loaded_experts(name)}
+
+    def start_alike(self, *names: str) -> bool:
+        """Whether those roles have the same initial weights."""
+        first, *others = [(c.model, c.init_from, c.adapter.merge) for c in map(self.role, names)]
+        return all(other == first for other in others)
 
     def with_global_batch_size(self, size: int) -> Self:
         data = self.data.model_copy(update={"global_batch_size": size})
@@ -305,4 +323,31 @@ class Config(Spec):
             )
         if self.log.sample_keys and not self.log.every:
             raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
+        return self
+
+    @model_validator(mode="after")
+    def _speed_and_memory_settings_agree(self) -> Self:
+        trainer, roles = self.trainer, self.method.roles()
+        if self.profile.steps and self.profile.skip >= trainer.max_steps:
+            raise ValueError(f"profile.skip={self.profile.skip} leaves no step to record: lower it")
+        if self.profile.changed("skip") and not self.profile.steps:
+            raise ValueError("profile.skip has no effect without profile.steps")
+        if self.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
+            raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
+        packed = [n for n in roles if (lora := self.role(n).tuning.lora) and lora.base != "auto"]
+        if (packed or trainer.changed("offload_weights")) and not self.strategy.holds_whole_weights:
+            key = "adapter.base" if packed else "trainer.offload_weights"
+            raise ValueError(f"{key} is for strategy=single or ddp, which hold whole weights")
+        if any(isinstance(self.role(name).precision, LinearRecipe) for name in packed):
+            raise ValueError(
+                "adapter.base keeps the adapter apart from a rounded base, and this precision "
+                "quantizes their sum: remove one of the two"
+            )
+        if trainer.offload_weights == "idle_expert" and len(self.model.experts()) == 1:
+            raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
+        frozen = self.tuning.lora or self.tuning.part or self.tuning.freeze or len(roles) > 1
+        if trainer.changed("offload_weights") and not (
+            frozen or self.model.trained_experts() != list(self.model.experts())
+        ):
+            raise ValueError("trainer.offload_weights moves frozen weights: add adapter=lora")
         return self

@@ -1,7 +1,7 @@
 """What a sample looks like on its way from a tar to the loss."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -62,6 +62,10 @@ class Clip:
     sound: Sound | None = None
     """None if it is silent, or the model makes no sound."""
 
+    def pin_memory(self) -> "Clip":
+        pixels = None if self.pixels is None else self.pixels.pin_memory()
+        return replace(self, pixels=pixels, extras=_pinned(self.extras))
+
     def all_of(self, role: str) -> list[Tensor]:
         """Its extras of that role, in order."""
         numbered = (name.partition(".") for name in self.extras)
@@ -78,6 +82,13 @@ class EncodedClip:
     shape: ClipShape
     latents: Latents
     conditions: Conditions
+
+    def pin_memory(self) -> "EncodedClip":
+        return replace(self, latents=_pinned(self.latents), conditions=_pinned(self.conditions))
+
+
+def _pinned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.contiguous().pin_memory() for name, tensor in tensors.items()}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """Which device trains, and in which dtype."""
 
+import resource
+import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +14,9 @@ from videodit.core.errors import UserError
 
 Accelerator = Literal["auto", "cpu", "cuda"]
 ComputeDtype = Literal["auto", "bf16", "fp32"]
+
+ALLOCATING_ON_HOST = ContextVar("allocating_on_host", default=False)
+"""Lets a memory estimate, whose tensors are all on the CPU, tell the host's from the device's."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,22 @@ class Compute:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy from ordinary host memory would wait for the GPU to finish all that it has queued."""
     if device.type == "cuda" and tensor.device.type == "cpu":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def empty_on_host(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Pinned, if it will travel to a GPU. It has the strides of `like`, as some kernels need."""
+    token = ALLOCATING_ON_HOST.set(True)
+    try:
+        return torch.empty_like(like, device="cpu", pin_memory=device.type == "cuda")
+    finally:
+        ALLOCATING_ON_HOST.reset(token)
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, which is ready for the GPU's later work but not yet for the CPU's."""
+    return empty_on_host(tensor, tensor.device).copy_(tensor.detach(), non_blocking=True)
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -69,3 +89,11 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def peak_memory(device: torch.device) -> int:
+    """In bytes, since the process began: allocated on a GPU, or resident on the host."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

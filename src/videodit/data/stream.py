@@ -1,9 +1,9 @@
 """The samples of every optimizer step, as a function of the seed and the step alone."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from videodit.core.errors import Unusable, UserError
 from videodit.core.seeding import Slot, derive_seed
@@ -25,6 +25,11 @@ class StepSamples(Generic[T]):
     samples: list[T]
     skipped: list[tuple[int, Skip]]
     """Samples that failed to decode and were replaced, each with the number of its source."""
+
+    def pin_memory(self) -> "StepSamples[Any]":
+        """A DataLoader calls it in a thread, so that copying to the GPU need not wait."""
+        samples: list[Any] = self.samples
+        return replace(self, samples=[sample.pin_memory() for sample in samples])
 
 
 class Stream:

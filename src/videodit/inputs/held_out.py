@@ -1,12 +1,13 @@
 """The clips that validation, evaluation and calibration look at."""
 
+from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice, zip_longest
 
 from videodit.config.specs import Config
 from videodit.core.batch import Clip, EncodedClip
-from videodit.core.console import warn
+from videodit.core.console import silenced, warn
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.data.source import SampleRef, Source
@@ -45,6 +46,14 @@ class HeldOut:
             raise UserError(f"no sample of {pattern} can be validated on: see the warnings")
         yield first
         yield from found
+
+    def encode_ahead(self, count: int) -> None:
+        """The first ones that can be read, and the negative prompt. Later calls say what cannot."""
+        with silenced(True):
+            _ = (
+                self.generator,
+                deque(islice(filter(None, map(self._read, self._in_turn())), count), 0),
+            )
 
     def share(self, count: int, rank: int, ranks: int) -> Iterator[tuple[int, Both]]:
         """A rank's share of the first ones, by number. It reads no other, and skips bad ones."""

@@ -3,17 +3,14 @@
 from dataclasses import replace
 from functools import cached_property
 
-import torch
-from torch import Tensor
-
 from videodit.config.specs import Config
 from videodit.core.batch import Clip, Conditions, EncodedClip
 from videodit.core.device import Compute
-from videodit.core.seeding import Slot, derive_seed, generator
-from videodit.core.shapes import ClipShape
+from videodit.core.seeding import Slot, derive_seed
 from videodit.data.encoded import read_prompt
 from videodit.data.source import ShardSource, Source
-from videodit.inputs.sources import PLAIN, has_kind, task_encoding
+from videodit.inputs.noise import with_noise_conditions
+from videodit.inputs.sources import PLAIN, RAW_KINDS, has_kind, task_encoding
 from videodit.models.encoders import Encoders
 
 
@@ -32,7 +29,7 @@ class SampleEncoder:
         self.truncated: set[str] = set()
         self._config, self._sources = config, sources
         self._is_plain = task_encoding(config) == PLAIN
-        decodes = not sources or has_kind(sources, "media", "prompt", "primus_frames")
+        decodes = not sources or has_kind(sources, *RAW_KINDS)
         self._guides_by = config.method.guidance_prompt if config.task.guides_by_text else None
         prompts = ["" if config.data.caption_dropout else None, self._guides_by]
         embeds = any(prompt is not None and not self._stored_prompt(prompt) for prompt in prompts)
@@ -49,8 +46,9 @@ class SampleEncoder:
         """Without a slot, whatever the task draws is the same each time for a sample."""
         slot = slot or Slot(derive_seed(clip.name), 0, 0)
         if isinstance(clip, EncodedClip):
-            is_bare = not self._is_plain and clip.conditions.keys() <= {"text", "audio_text"}
-            return self.encoders.ready(self._completed(clip, slot) if is_bare else clip)
+            if not self._is_plain and clip.conditions.keys() <= {"text", "audio_text"}:
+                clip = with_noise_conditions(clip, self._config, self.encoders.compute, slot)
+            return self.encoders.ready(clip)
         if self._overflows and self._overflows(clip.caption):
             self.truncated.add(clip.name)
         latents, conditions = self._config.task.encode(clip, self.encoders, slot)
@@ -80,11 +78,11 @@ class SampleEncoder:
         """Likewise, for a method that guides one of its roles."""
         return {} if self._guides_by is None else self.embed(self._guides_by)
 
-    def release_text_encoder(self) -> None:
-        """For when every caption has been encoded."""
-        if self._config.data.caption_dropout:
-            _ = self._no_caption  # cached while the text encoder is still here
-        self.encoders.release("text")
+    def release(self, keep_codecs: bool) -> None:
+        """For when every sample has been encoded. The few other prompts are cached first."""
+        _ = self.method_negative, self._config.data.caption_dropout and self._no_caption
+        for name in ("text", "image") if keep_codecs else ("text", "image", "codec", "sound"):
+            self.encoders.release(name)
 
     @cached_property
     def _no_caption(self) -> Conditions:
@@ -97,28 +95,3 @@ class SampleEncoder:
                 if stored := read_prompt(source.shards[0], prompt, made["text"]):
                     return stored
         return None
-
-    def _completed(self, synthetic: EncodedClip, slot: Slot) -> EncodedClip:
-        """With random conditions of the shapes that the task makes."""
-        shape, task = synthetic.shape, self._config.task
-        pixels = torch.zeros(shape.frames, shape.height, shape.width, 3, dtype=torch.uint8)
-        clip = Clip("", "", shape, pixels, {"source.0": pixels[:1]} if task.needs.source else {})
-        encoders = Encoders(self._config.model, self.encoders.compute)
-        vars(encoders).update(dict.fromkeys(("codec", "image"), _Noise(encoders, synthetic.name)))
-        latents, conditions = task.encode(clip, encoders, slot)
-        conditions |= synthetic.conditions
-        return replace(synthetic, latents=synthetic.latents | latents, conditions=conditions)
-
-
-class _Noise:
-    """Stands in for the codec and for the image encoder."""
-
-    def __init__(self, encoders: Encoders, name: str) -> None:
-        self._encoders, self._random = encoders, generator(name)
-
-    def encode(self, pixels: Tensor) -> Tensor:
-        shape: tuple[int, ...] = self._encoders.inputs.image_shape
-        if pixels.ndim == 5:
-            _, _, frames, height, width = pixels.shape
-            shape = self._encoders.format.latent_shape(ClipShape(frames, height, width, 1))
-        return torch.randn(1, *shape, generator=self._random).to(self._encoders.compute.device)

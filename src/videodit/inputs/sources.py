@@ -25,6 +25,8 @@ from videodit.data.views import Views
 Split = Literal["train", "val"]
 PLAIN = "task=t2v"
 """The encoding of latents that have no condition but text."""
+RAW_KINDS = ("media", "prompt", "primus_frames")
+"""Of samples that have yet to pass through the encoders."""
 TABLE_KEYS = ("video_column", "caption_column", "root")
 
 
@@ -82,6 +84,13 @@ def open_stream(config: Config, sources: list[Source]) -> Stream:
         views=data.views,
         repeat_batch=data.repeat_batch,
     )
+
+
+def is_resident(config: Config, sources: list[Source]) -> bool:
+    """Whether the samples that training reads are encoded once, and kept on the device."""
+    few = sum(map(len, sources)) <= config.data.keep_encoded
+    varies = config.data.views.is_random or config.task.draws_inputs
+    return config.data.repeat_batch or (few and not varies)
 
 
 def has_kind(sources: list[Source], *kinds: str) -> bool:

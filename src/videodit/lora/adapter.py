@@ -1,5 +1,7 @@
 """The choices of `adapter`."""
 
+from typing import Literal
+
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from videodit.core.paths import absolute
@@ -42,6 +44,7 @@ class LoRA(Adapter):
     targets: Pattern | None
     also_train: Pattern | None
     init_from: tuple[AdapterFile, ...] = ()
+    base: Literal["auto", "fp8", "nvfp4"] = "auto"
 
     @property
     def scale(self) -> float:

@@ -3,8 +3,8 @@
 from functools import partial
 
 from torch import Tensor
-from torch.nn import functional as F
 
+from videodit.models.attention_backends import attend
 from videodit.parallel.context import TokenSplit
 from videodit.quant.attention import FP4Attention
 
@@ -31,7 +31,6 @@ def attention(
 def _local(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, core: FP4Attention | None
 ) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    if core is not None and core.enabled:
-        return core(q, k, v).transpose(1, 2)
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
+    if core is None or not core.enabled:
+        return attend(q, k, v, mask)
+    return core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)

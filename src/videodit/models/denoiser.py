@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
+from videodit.execution.offload import Visitors
 from videodit.models.family import Family
 from videodit.quant import Prepared
 
@@ -24,6 +25,8 @@ class Denoiser(nn.Module):
         """The experts that learn, each with the names of its parameters that do."""
         self.used: set[str] = set()
         """The experts that have run with gradients since this was cleared."""
+        self.visitors: dict[str, Visitors] = {}
+        """Of each expert, if only the one in use has its frozen weights on the device."""
         self.forwards = self.backwards = 0
         """Counts of its passes, the second of those that built a graph."""
         self.run: Callable[[Callable[[], Latents]], Latents] = lambda forward: forward()
@@ -41,6 +44,8 @@ class Denoiser(nn.Module):
     ) -> Latents:
         """The velocity, in fp32."""
         model, learning = self.get_submodule(expert), torch.is_grad_enabled()
+        for name in sorted(self.visitors, key=expert.__eq__):  # the others make room first
+            (self.visitors[name].arrive if name == expert else self.visitors[name].leave)()
         if model.training != learning:  # for dropout
             model.train(learning)
         if learning:

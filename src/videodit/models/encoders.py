@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.batch import Conditions, EncodedClip, Latents, Sound, to_model_range
-from videodit.core.device import Compute
+from videodit.core.device import Compute, to_device
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
 
@@ -44,7 +44,7 @@ class Encoders:
 
     def on_device(self, pixels: Tensor) -> Tensor:
         """[T, H, W, 3] uint8 as the codec takes it."""
-        return to_model_range(pixels.to(self.compute.device))
+        return to_model_range(to_device(pixels, self.compute.device))
 
     def heard(self, latents: Latents, conditions: Conditions) -> Sound | None:
         """One sample's sound, on the CPU. None for a silent one."""
@@ -55,13 +55,13 @@ class Encoders:
 
     def ready(self, stored: EncodedClip) -> EncodedClip:
         """As the denoiser takes it: on the device, in fp32, and with just its modalities."""
-        video = stored.latents["video"].to(self.compute.device).float()
+        video = to_device(stored.latents["video"], self.compute.device).float()
         latents, conditions = {"video": video}, self.ready_conditions(stored.conditions)
-        conditions["fps"] = video.new_tensor([stored.shape.fps])
+        conditions["fps"] = self.compute.tensor([stored.shape.fps])
         if sound := self.format.sound:  # so that silent and sounding samples can share a batch
             silence = video.new_zeros(1, *sound.latent_shape(stored.shape))
-            latents["audio"] = stored.latents.get("audio", silence).to(video)
-            conditions["sounding"] = video.new_tensor(["audio" in stored.latents]).bool()
+            latents["audio"] = to_device(stored.latents.get("audio", silence), video.device).float()
+            conditions["sounding"] = self.compute.tensor(["audio" in stored.latents]).bool()
             if "audio_text" not in conditions:  # another trainer's latents
                 conditions["audio_text"] = video.new_zeros(
                     1, self.format.text_tokens, sound.text_width
@@ -70,7 +70,7 @@ class Encoders:
 
     def ready_conditions(self, stored: Conditions) -> Conditions:
         """Text is stored without its padding, which the model attends to and so must get back."""
-        ready = {name: x.to(self.compute.device).float() for name, x in stored.items()}
+        ready = {name: to_device(x, self.compute.device).float() for name, x in stored.items()}
         if not self.format.sound:
             ready.pop("audio_text", None)
         padding = self.format.text_tokens - ready["text"].shape[1]

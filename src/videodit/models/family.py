@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self
 
+import torch
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents, Sound
@@ -196,6 +197,16 @@ class Family(Component):
     def load_sound_codec(self, compute: Compute) -> SoundCodec:
         raise NotImplementedError
 
+    def outline_codec(self) -> Codec:
+        """For `videodit plan`, which calls it among fake tensors: one that reads no weights."""
+        if self.pretrained is not None:
+            raise UserError(f"{self.family} cannot be planned: give its Family an outline_codec")
+        return self.load_codec(Compute(torch.device("cpu"), torch.float32))
+
+    def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
+        """Likewise, what the weights of each take once loaded. The keys are `encoder_ids`'s."""
+        return {}
+
     @abstractmethod
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         """Refuse a part that will be needed and could not load, before anything else does."""
@@ -217,3 +228,7 @@ class Family(Component):
     @abstractmethod
     def forward_flops(self, shape: ClipShape) -> int:
         """Of the blocks' matrix products, for one clip."""
+
+    def attention_flops(self, shape: ClipShape) -> int:
+        """The part of those that involves no weight."""
+        return 0

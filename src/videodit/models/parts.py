@@ -1,6 +1,7 @@
 """One model of a pipeline, such as its VAE, wherever and in whichever layout it is stored."""
 
 import json
+import math
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor
 
 from videodit.core.digest import digest_of, digest_of_file
+from videodit.core.errors import UserError
 from videodit.core.storage import cache_dir, write_text
 from videodit.models.repository import Repository
-from videodit.models.weight_files import read_weights
+from videodit.models.weight_files import read_shapes, read_weights
 
 
 class Part(ABC):
@@ -175,3 +177,11 @@ def _quietly() -> Iterator[None]:
         restoring.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
         yield
+
+
+def parameters_of(part: Callable[[], Part], released: int, is_local: bool) -> int:
+    """Where its files are not on this machine, it is taken to be the released one."""
+    with suppress(UserError):
+        if is_local and (found := part()).repository.is_local:
+            return sum(map(math.prod, read_shapes(found.files()).values()))
+    return released

@@ -38,8 +38,11 @@ class _Replicated(Learner):
         super().__init__(optimizer, updated, mesh)
         # The option that replaces it is missing from torch 2.11.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+        through = Through(model)
+        frozen = [name for name, p in through.named_parameters() if not p.requires_grad]
+        through._ddp_params_and_buffers_to_ignore = frozen  # type: ignore[assignment]  # they may be on the host
         self._wrapper = nn.parallel.DistributedDataParallel(
-            Through(model),
+            through,
             broadcast_buffers=False,
             init_sync=False,  # every rank has loaded the same weights
             gradient_as_bucket_view=True,

@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 class DeepSpeed(DistributedPlan):
     label: ClassVar[str] = "deepspeed"
+    holds_whole_weights: ClassVar[bool] = False
+    holds_bf16: ClassVar[bool] = False
 
     stage: Literal[2, 3]
     offload: Literal["none", "optimizer", "all"]

@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import AfterValidator
+from pydantic import AfterValidator, NonNegativeInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -29,12 +30,14 @@ Size = Annotated[int, AfterValidator(_checked_size)]
 
 class FullySharded(DistributedPlan):
     label: ClassVar[str] = "fsdp"
+    holds_whole_weights: ClassVar[bool] = False
 
     shard: Size | None
     ring: Size
     ulysses: Size
     tensor: Size
     cpu_offload: bool
+    prefetch: NonNegativeInt = 0
 
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
         sizes = {"replicate": self._replicas(num_nodes)} | self._inner_sizes()
@@ -77,6 +80,11 @@ class FullySharded(DistributedPlan):
         for block in blocks:
             fsdp.fully_shard(block, mp_policy=policy, **options)
         fsdp.fully_shard(model, **options)
+        for _, kind in groupby(blocks, type) if self.prefetch else ():  # a branch runs on its own
+            chain: list[Any] = list(kind)
+            for number, unit in enumerate(chain):
+                unit.set_modules_to_forward_prefetch(chain[number + 1 :][: self.prefetch])
+                unit.set_modules_to_backward_prefetch(chain[:number][::-1][: self.prefetch])
 
         buffers = dict(model.named_buffers())
         model.to_empty(device="cpu" if self.cpu_offload else compute.device)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from videodit.parallel.holdings import Holding, local
 from videodit.parallel.mesh import Mesh
@@ -53,14 +54,17 @@ class Learner:
         shares = []
         for number in range(1, count + 1):
             with self._micro_batch(last=number == count):
-                share = next(losses) / count
-                self._backward(share, last=number == count)
+                with record_function("forward"):
+                    share = next(losses) / count
+                with record_function("backward"):
+                    self._backward(share, last=number == count)
             shares.append(share.detach())
         return torch.stack(shares).sum()
 
     def update(self, loss: Tensor, limits: Limits, step: Callable[[], Any]) -> Update:
         """Clip and call `step`, unless a rank met something not finite."""
-        update = self._clip_and_step(loss, limits, step)
+        with record_function("clip and step"):
+            update = self._clip_and_step(loss, limits, step)
         self.optimizer.zero_grad()
         return update
 

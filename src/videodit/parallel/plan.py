@@ -23,6 +23,9 @@ MakeOptimizer = Callable[[list[dict[str, Any]]], Optimizer]
 class Plan(Component):
     label: ClassVar[str]
     """Its name in the banner."""
+    holds_whole_weights: ClassVar[bool] = True
+    holds_bf16: ClassVar[bool] = True
+    """Whether frozen parameters may be in the compute dtype."""
 
     @abstractmethod
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
@@ -83,7 +86,7 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, meta in module.named_parameters(recurse=False):
             if meta.is_meta:
-                storage = torch.zeros(meta.shape, dtype=torch.float32, device=device)
+                storage = torch.zeros(meta.shape, dtype=meta.dtype, device=device)
                 setattr(module, name, nn.Parameter(storage, meta.requires_grad))
     move_buffers(model, device)
 

@@ -21,10 +21,17 @@ Key = tuple[str, int, int] | str
 """A block, by its weight's name, its row and its number; or a whole weight."""
 
 
-def damp(pieces: Sequence[Piece], rate: float, share: Callable[[Any], list[Any]]) -> None:
-    """Move this rank's pieces `rate` of the way. `share` gives what every rank passes it."""
+def damp(pieces: Sequence[Piece], rate: float, share: Callable[[Any], list[Any]] | None) -> None:
+    """Move this rank's pieces `rate` of the way.
+
+    `share` gives what every rank passes it. It is None if every rank's pieces are whole weights.
+    """
     pieces = [piece for piece in pieces if piece.region.size]
     matrices = [_whole_blocks(piece) for piece in pieces]
+    if share is None:  # so nothing has to wait for the device
+        for (_, values), matrix in zip(pieces, matrices, strict=True):
+            _pull(values, 0, matrix, None, rate)
+        return
     # Scales need the maxima of whole weights, and of the blocks that are cut between two ranks.
     keys: list[Key] = []
     maxima = []
@@ -44,13 +51,14 @@ def damp(pieces: Sequence[Piece], rate: float, share: Callable[[Any], list[Any]]
     for (region, values), matrix in zip(pieces, matrices, strict=True):
         for key, edge in _cut_blocks(region):
             matrix[0, edge] = largest[key]
-        kernel, amax = (
-            select_kernel(matrix.device, "emulated"),
-            matrix.new_full([1], largest[region.name]),
-        )
-        rounded = kernel.dequantize(kernel.operand(matrix[None], torch.float32, amax))[0]
-        own = rounded.narrow(1, region.columns.start % BLOCK, len(region.columns))
-        values.lerp_(own.to(values.dtype), rate)
+        amax = matrix.new_full([1], largest[region.name])
+        _pull(values, region.columns.start % BLOCK, matrix, amax, rate)
+
+
+def _pull(values: Tensor, offset: int, matrix: Tensor, amax: Tensor | None, rate: float) -> None:
+    kernel = select_kernel(matrix.device, "emulated")
+    rounded = kernel.dequantize(kernel.operand(matrix[None], torch.float32, amax))[0]
+    values.lerp_(rounded.narrow(1, offset, values.shape[1]).to(values.dtype), rate)
 
 
 def _whole_blocks(piece: Piece) -> Tensor:

@@ -103,7 +103,7 @@ class Prepared:
         pieces = [
             Piece.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
         ]
-        damp(pieces, rate, lambda own: [own])
+        damp(pieces, rate, None)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The recipe's own state, such as calibrated scales. It never enters the model's."""

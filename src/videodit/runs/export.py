@@ -78,6 +78,8 @@ def keep_base(folder: RunFolder, config: Config, start: Start) -> Start:
     saved = [] if config.tuning.lora else family.trained_experts()
     frozen, out = [e for e in family.experts() if e not in saved], folder.store / BASE
     kept = start.weights is not None and _keep(out, family, start.weights, frozen)
+    if kept and not saved and (record := Record.load(out, IN_EXPORT)):
+        start = replace(start, weights=InitialWeights(out, record))  # the export reads it again
     return replace(start, base=out.location) if kept else start
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from videodit.core.version import __version__, check_format
 from videodit.runs.store import Store
 
-FORMAT = 3
+FORMAT = 4
 """Of checkpoints and exports. Earlier versions lack some of the fields that have a default."""
 
 IN_CHECKPOINT = "checkpoint.json"
@@ -46,6 +46,8 @@ class Record:
     base_digests: dict[str, str] = field(default_factory=dict)
     """For each expert whose frozen weights the checkpoints leave out, a digest of those."""
 
+    rounded_layers: dict[str, list[str]] = field(default_factory=dict)
+    """By expert, those whose frozen weights are on the grid of `adapter.base`."""
     layout: str = "diffusers"
     """Of an export: `diffusers`, `modelopt`, `comfyui` or `lora`."""
     packed_layers: int = 0

@@ -15,6 +15,7 @@ from videodit.core.errors import UserError
 from videodit.core.pieces import Stored, as_stored, join, overlay
 from videodit.lora import LoRA
 from videodit.lora.layer import DOWN, UP, merge
+from videodit.lora.packed_base import pack, unpack
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import with_merged_files
 from videodit.models.family import Weights
@@ -163,8 +164,11 @@ def folded(factors: Mapping[str, Tensor], record: Record) -> dict[str, Tensor]:
 def merged(weights: Weights, factors: Mapping[str, Tensor], record: Record, expert: str) -> Weights:
     """A quantized layer's weight comes out as the very one that its forward pass quantized."""
     quantized = set(record.quantized_layers.get(expert, ()))
+    rounded = set(record.rounded_layers.get(expert, ()))
     for name, tensor in weights:
-        if (layer := name.removesuffix(".weight")) + DOWN in factors:
+        if (layer := name.removesuffix(".weight")) in rounded:
+            tensor = unpack(*pack(tensor, record.config["adapter"]["base"]))
+        if layer + DOWN in factors:
             down, up, scale = factors[layer + DOWN], factors[layer + UP], adapter_scale(record)
             tensor = merge(tensor, down, up, scale, quantized=layer in quantized)
         yield name, tensor.float()

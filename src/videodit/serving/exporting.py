@@ -45,6 +45,12 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     if form == "nvfp4" and not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
         saved = saved.under(with_nvfp4_linears(recipe))
     record = _record(saved, form)
+    if record.packed_layers and any(record.rounded_layers.values()):
+        raise UserError(
+            f"{saved.location} trained an adapter beside a base in "
+            f"{record.config['adapter']['base']}, and rounding their sum would erase most of what "
+            "it learned: use --format lora or diffusers, or train with precision=nvfp4_qat"
+        )
     is_file = out.name.endswith(".safetensors")
     if is_file and form != "comfyui":
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")

@@ -52,7 +52,6 @@ def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator
         compute,
         mesh,
         experts=dict.fromkeys(config.model.experts()),
-        recompute_blocks=False,
         weights=partial(whole_model, checkpoint),
     )
     ((expert, prepared),) = denoiser.prepared.items()

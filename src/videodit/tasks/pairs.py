@@ -8,6 +8,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Batch, Clip, Conditions, Latents, Needs
+from videodit.core.device import to_device
 from videodit.models.encoders import Encoders
 from videodit.models.family import Codec, Inputs
 from videodit.tasks.task import Problem, Task, encode_target
@@ -51,7 +52,7 @@ class Pairs(Task):
         """So that the model also learns what guidance steers away from."""
         prefix = problem.conditions["prefix"]
         kept = [slot.uniform("source dropout") >= self.source_dropout for slot in batch.slots]
-        prefix = prefix * prefix.new_tensor(kept).view(-1, 1, 1, 1, 1)
+        prefix = prefix * to_device(torch.tensor(kept), prefix.device).view(-1, 1, 1, 1, 1)
         return replace(problem, conditions=problem.conditions | {"prefix": prefix})
 
     def negative(self, conditions: Conditions) -> Conditions:

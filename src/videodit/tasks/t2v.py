@@ -7,6 +7,7 @@ import torch
 from pydantic import Field
 
 from videodit.core.batch import Batch, Clip, Conditions, Latents
+from videodit.core.device import to_device
 from videodit.models.encoders import Encoders
 from videodit.models.family import Inputs
 from videodit.tasks.task import Problem, Task, encode_target
@@ -39,7 +40,7 @@ class TextToVideo(Task):
         if not any(drawn) or clean.shape[2] == 1:
             return problem
         given = torch.zeros(len(clean), clean.shape[2], dtype=torch.bool, device=clean.device)
-        given[:, 0] = given.new_tensor(drawn)
+        given[:, 0] = to_device(torch.tensor(drawn), clean.device)
         where = given[:, None, :, None, None]
         return replace(
             problem,

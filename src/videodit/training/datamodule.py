@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from torch.profiler import record_function
 from torch.utils.data import DataLoader, Dataset
 
 from videodit.config.specs import Config
@@ -22,7 +23,14 @@ from videodit.data.source import SampleRef
 from videodit.data.stream import StepSamples, Stream
 from videodit.inputs.held_out import HeldOut
 from videodit.inputs.samples import SampleEncoder
-from videodit.inputs.sources import fitted_to, open_sources, open_stream
+from videodit.inputs.sources import (
+    RAW_KINDS,
+    fitted_to,
+    has_kind,
+    is_resident,
+    open_sources,
+    open_stream,
+)
 from videodit.media.frames import View
 from videodit.parallel.mesh import Mesh
 
@@ -40,9 +48,7 @@ class VideoData(LightningDataModule):
         self.val_sources, self._roles = open_sources(config, "val"), config.task.needs.roles
         self.stream = open_stream(config, self.sources)
         self.first_step = 1
-        few = sum(map(len, self.sources)) <= config.data.keep_encoded
-        varies = self.stream.views.is_random or config.task.draws_inputs
-        self.resident = config.data.repeat_batch or (few and not varies)
+        self.resident = is_resident(config, self.sources)
         self.truncated: set[str] = set()
         self._failed: dict[int, set[Skip]] = {}
 
@@ -71,6 +77,21 @@ class VideoData(LightningDataModule):
     def count_truncated(self) -> None:
         self.truncated = set().union(*self._mesh.world.share(self.encoder.truncated))
 
+    def encode_ahead(self) -> None:
+        """Before the model loads, so that encoders with nothing left to do make room for it."""
+        config, settings = self.config, self.config.validation
+        if not self.resident and has_kind(self.sources, *RAW_KINDS):
+            return
+        if config.data.repeat_batch:
+            self.stream.read_step(1, self._mesh.slots(config.global_batch_size), self._encode_once)
+        elif self.resident:
+            for sample in (sample for source in self.sources for sample in source.samples()):
+                with suppress(Unusable):  # it is counted when its turn comes
+                    self._encode_once(sample, self.stream.views.fixed)
+        if settings.every:
+            self.held_out.encode_ahead(max(settings.clips, settings.loss_clips))
+        self.encoder.release(keep_codecs=bool(settings.every))
+
     def train_dataloader(self) -> DataLoader[Any]:
         config = self.config
         steps = range(self.first_step, config.trainer.max_steps + 1)
@@ -84,6 +105,7 @@ class VideoData(LightningDataModule):
             batch_size=None,
             num_workers=workers,
             collate_fn=_unchanged,
+            pin_memory=not self.resident and self.encoder.encoders.compute.device.type == "cuda",
             # A fork server's workers would outlive a run that is killed.
             multiprocessing_context="fork" if workers else None,
             worker_init_fn=lambda _: signals.obey_only_parent(),
@@ -106,26 +128,17 @@ class VideoData(LightningDataModule):
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
                 negative = self.encoder.method_negative
                 batches.append(Batch.collate(batch.slots[span], clips[span], negative))
-            if self.resident and batch.slots[0].step == self.first_step:
-                self._encode_the_rest()
             return batch.skipped
 
         # All ranks hear of every failure, so they count alike and stop together.
-        self._count_failures(chain.from_iterable(self._mesh.world.on_all(collate)))
+        with record_function("encode"):
+            self._count_failures(chain.from_iterable(self._mesh.world.on_all(collate)))
         return batches
 
     def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
         if (sample, view) not in self._kept:
             self._kept[sample, view] = self.encoder.encode(sample.read(view, self._roles))
         return self._kept[sample, view]
-
-    def _encode_the_rest(self) -> None:
-        """So that the text encoder leaves the device before the optimizer's state arrives."""
-        for source in () if self.config.data.repeat_batch else self.sources:
-            for sample in source.samples():
-                with suppress(Unusable):  # it is counted when its turn comes
-                    self._encode_once(sample, self.stream.views.fixed)
-        self.encoder.release_text_encoder()
 
     def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:
         for number, skip in failures:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.optim import Optimizer
+from torch.profiler import record_function
 
 from videodit.config.identity import training_keys
 from videodit.core.batch import Batch
@@ -15,6 +16,8 @@ from videodit.core.console import warn
 from videodit.core.errors import RunError
 from videodit.core.pieces import Piece
 from videodit.core.seeding import derive_seed
+from videodit.execution.compilation import eagerly
+from videodit.lora.packed_base import packed_layers
 from videodit.methods.method import STUDENT
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.learner import Update
@@ -96,6 +99,9 @@ class VideoModule(LightningModule):
             data_fingerprint=launch.data_fingerprint,
             models=launch.models,
             quantized_layers={name: list(self.student.prepared[name]) for name in launch.models},
+            rounded_layers={
+                name: packed_layers(self.student.get_submodule(name)) for name in launch.models
+            },
             ranks=launch.world.size,
             batch_was_default=bool(launch.start.global_batch_size)
             or self.config.data.global_batch_size is None,
@@ -120,6 +126,7 @@ class VideoModule(LightningModule):
         trained = [self.student.prepared[expert] for expert in self.student.trained]
         pending = [prepared for prepared in trained if due and not prepared.calibrated]
         with ExitStack() as stack:
+            stack.enter_context(eagerly(bool(pending)))
             for prepared in pending:
                 stack.enter_context(
                     prepared.observing(
@@ -136,7 +143,8 @@ class VideoModule(LightningModule):
         # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
         wrappers: Any = self.optimizers()
         wrapper = wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
-        return self.trainees[role].update(self.step + 1, losses, len(batches), wrapper.step)
+        with record_function(f"{role}/update"):
+            return self.trainees[role].update(self.step + 1, losses, len(batches), wrapper.step)
 
     def _count_bad_step(self, step: int, bad: list[Update]) -> None:
         def report() -> None:

@@ -18,26 +18,34 @@ Outlines = dict[str, tuple[nn.Module, Prepared]]
 
 def preflight(config: Config, compute: Compute) -> Outlines:
     """The result is the outline of each expert that trains."""
-    family, plan, trained = config.model, config.strategy, config.model.trained_experts()
-    roles = sum(role.trains for role in config.method.roles().values())
-    plan.check(compute, trained_roles=roles, experts=len(trained))
-    for name in config.method.roles():
-        _check_role(config, name, compute)
-    return {e: outline(family, config.precision, e, config.tuning) for e in trained}
+    roles = config.method.roles()
+    config.strategy.check(
+        compute,
+        trained_roles=sum(role.trains for role in roles.values()),
+        experts=len(config.model.trained_experts()),
+    )
+    outlines = outlines_of(config)
+    for name, role in roles.items():
+        own = config.role(name)
+        own.precision.describe(compute.device)  # which tries its kernels
+        if role.trains and (own.optim.changed("target") or own.optim.options):
+            sharded = config.strategy.splits_weights(config.mesh_shape)
+            check_optimizer(own.optim.target, own.optim.build, compute.device, sharded=sharded)
+        own.model.check_files(experts=config.loaded_experts(name))
+    return outlines
 
 
-def _check_role(config: Config, name: str, compute: Compute) -> None:
-    own, role = config.role(name), config.method.roles()[name]
-    own.precision.describe(compute.device)  # which tries its kernels
-    if role.trains and (own.optim.changed("target") or own.optim.options):
-        sharded = config.strategy.splits_weights(config.mesh_shape)
-        check_optimizer(own.optim.target, own.optim.build, compute.device, sharded=sharded)
-    if name in config.roles:
+def outlines_of(config: Config) -> Outlines:
+    """With the checks that come out the same on any machine."""
+    for name in config.roles:
         try:
-            _check_fits_the_student(config, own, role.trains)
+            _check_fits_the_student(config, config.role(name), config.method.roles()[name].trains)
         except ValueError as error:
             raise UserError(f"roles.{name}: {error}") from None
-    own.model.check_files(experts=config.loaded_experts(name))
+    family, trained = config.model, config.model.trained_experts()
+    outlines = {e: outline(family, config.precision, e, config.tuning) for e in trained}
+    config.execution.check(family.blocks(outlines[trained[0]][0]))
+    return outlines
 
 
 def _check_fits_the_student(config: Config, own: Config, trains: bool) -> None:

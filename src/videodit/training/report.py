@@ -23,7 +23,7 @@ Rows = Iterator[tuple[str, str]]
 
 
 def print_banner(
-    module: VideoModule, data: VideoData, outline: list[tuple[nn.Module, Prepared]]
+    module: VideoModule, data: VideoData, outline: list[tuple[nn.Module, Prepared]], attention: str
 ) -> None:
     """`outline` holds each expert on the meta device, as the precision has changed it."""
     parameters = sum(p.numel() for model, _ in outline for p in model.parameters())
@@ -33,6 +33,7 @@ def print_banner(
         *(("", line) for line in more),
         *_what_trains(module.config, [model for model, _ in outline]),
         *_arithmetic(module, [prepared for _, prepared in outline]),
+        ("blocks", _blocks(module.config, attention)),
         *_other_roles(module),
         *_data(module, data),
         ("run", str(module.launch.folder.store)),
@@ -145,6 +146,20 @@ def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
             "",
             f"calibrates over steps {window.start} to {window[-1]}, and then keeps those scales",
         )
+
+
+def _blocks(config: Config, attention: str) -> str:
+    trainer, lora = config.trainer, config.tuning.lora
+    facts = {
+        "ring attention" if config.mesh_shape.ring > 1 else f"{attention} attention": True,
+        f"activation checkpointing: {trainer.activation_checkpointing}": True,
+        "compiled at the first step": trainer.compile,
+        f"frozen weights in {lora and lora.base}": lora and lora.base != "auto",
+        f"offloaded: {trainer.offload_weights}": trainer.changed("offload_weights"),
+        "deterministic": trainer.deterministic,
+        "TF32": trainer.tf32,
+    }
+    return "; ".join(fact for fact, holds in facts.items() if holds)
 
 
 def _other_roles(module: VideoModule) -> Rows:

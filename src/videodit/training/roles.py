@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from videodit.assembly import assemble, outline
-from videodit.config.specs import Config
 from videodit.core.pieces import Piece, Stored, as_stored, fill, join, overlay
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import initial_factors
@@ -31,23 +30,19 @@ def build_role(
 ) -> Denoiser:
     """It adds to `base_digests`, or checks those that a checkpoint has put there."""
     config, own = launch.config, launch.config.role(name)
-    trained = config.model.trained_experts() if config.method.roles()[name].trains else []
+    tunings = config.tunings(name)
+    trained = [expert for expert, tuning in tunings.items() if tuning]
     return assemble(
         own.model,
         own.precision,
         config.strategy,
         launch.compute,
         launch.mesh,
-        experts={e: own.tuning if e in trained else None for e in config.loaded_experts(name)},
-        recompute_blocks=config.trainer.activation_checkpointing == "full",
+        experts=tunings,
+        execution=config.execution,
         weights=partial(_weights, launch, name, trained, base_digests),
-        twins=[twin for other, twin in built.items() if _start(config.role(other)) == _start(own)],
+        twins=[twin for other, twin in built.items() if config.start_alike(other, name)],
     )
-
-
-def _start(config: Config) -> tuple[Any, ...]:
-    """All that decides a role's initial weights."""
-    return config.model, config.init_from, config.adapter.merge
 
 
 def _weights(
@@ -133,20 +128,18 @@ class Trainee:
         self.learner.weights_changed()
 
     def served_pieces(self, expert: str) -> list[Piece]:
+        """All but an adapter's base."""
         trained = owned_pieces(self._trained[expert])
         if self._average is not None:
             trained = self._average.pieces(expert, only_owned=True)
-        return trained + owned_pieces(self._frozen[expert])
+        return trained + self._saved_frozen(expert)
 
     def checkpoint_parts(self) -> dict[str, Iterable[Piece]]:
         config, is_first = self._config, self._launch.world.is_first
         parts: dict[str, Iterable[Piece]] = {}
         for expert, trained in self._trained.items():
-            part, frozen = (
-                f"{self._name}/{expert}",
-                [] if config.tuning.lora else self._frozen[expert],
-            )
-            parts[part] = owned_pieces(trained + frozen)
+            part = f"{self._name}/{expert}"
+            parts[part] = owned_pieces(trained) + self._saved_frozen(expert)
             if is_first:
                 state = self._denoiser.prepared[expert].state_dict().items()
                 parts[f"{part}.recipe"] = [Piece.whole(*named) for named in state]
@@ -156,6 +149,9 @@ class Trainee:
             optimizer, updated = self.learner.optimizer, self.learner.updated
             parts[f"{self._name}/optimizer"] = state_pieces(optimizer, updated, is_first)
         return parts
+
+    def _saved_frozen(self, expert: str) -> list[Piece]:
+        return [] if self._config.tuning.lora else owned_pieces(self._frozen[expert])
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         """Everything of `checkpoint_parts` but the weights, which `build_role` has loaded."""
@@ -175,4 +171,5 @@ class Trainee:
         }
         moved = (holding for holding in self.learner.updated if holding.tensor.grad is not None)
         pieces = [piece for piece in pieces_of(moved) if piece.region.name in names]
-        damp(pieces, rate, self._launch.world.share)
+        splits = self._config.strategy.splits_weights(self._launch.mesh.shape)
+        damp(pieces, rate, self._launch.world.share if splits else None)

@@ -23,11 +23,13 @@ from videodit.runs.export import keep_base
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
 from videodit.runs.resume import Start, find_start
+from videodit.training.arithmetic import arithmetic
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.diagnostics import Diagnostics
 from videodit.training.callbacks.export import DiffusersExport
 from videodit.training.callbacks.metrics import Metrics, Stopwatch
 from videodit.training.callbacks.preemption import Preemption, check_progress, conclude
+from videodit.training.callbacks.profiler import Profiler
 from videodit.training.callbacks.validation import Validation
 from videodit.training.datamodule import VideoData
 from videodit.training.journal import Journal
@@ -69,6 +71,8 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
     if data.config is not config:  # the data has decided which parts of the model are in use
         config, experts = data.config, preflight(data.config, compute)
     _check_data(config, data, mesh)
+    first_model, _ = next(iter(experts.values()))
+    attention = listening.enter_context(arithmetic(config, compute, world, first_model))
     folder = RunFolder(location)
 
     with ExitStack() as files:
@@ -98,7 +102,9 @@ def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -
         module = VideoModule(
             Launch(config, compute, mesh, folder, journal, start, samples, data.fingerprint, models)
         )
-        print_banner(module, data, list(experts.values()))
+        print_banner(module, data, list(experts.values()), attention)
+        if start.step < max_steps:
+            world.on_all(data.encode_ahead)
         module.configure_model()
 
         # Until here there was nothing to save, so these signals ended the process at once.
@@ -119,7 +125,13 @@ def _train(module: VideoModule, data: VideoData, extras: list[Callback]) -> None
     try:
         if module.step < module.config.trainer.max_steps:
             data.first_step = module.step + 1
-            built_in = [Metrics(data.stream, stopwatch), Diagnostics(), validation, saving]
+            built_in = [
+                Metrics(data.stream, stopwatch),
+                Profiler(),
+                Diagnostics(),
+                validation,
+                saving,
+            ]
             fit(module, data, [*built_in, *extras, Preemption(), stopwatch])
         else:  # stopped between its last checkpoint and its export
             for callback in (validation, saving, Preemption()):

@@ -18,13 +18,16 @@ TEXT_TOKENS = 1024
 class VideoVAE:
     """In fp32. The VAE neither normalises its latents nor undoes that, so both happen here."""
 
-    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+    def __init__(self, pipeline: Pipeline, device: torch.device | None) -> None:
+        """With no device, it reads no weights."""
         with quiet_import():
             from diffusers import AutoencoderKLLTX2Video
 
-        self._vae = vae = (
-            pipeline.part("vae").load(AutoencoderKLLTX2Video, torch.float32).to(device)
-        )
+        if device is None:
+            vae = AutoencoderKLLTX2Video.from_config(pipeline.vae_config())
+        else:
+            vae = pipeline.part("vae").load(AutoencoderKLLTX2Video, torch.float32).to(device)
+        self._vae = vae
         self._mean = vae.latents_mean.view(-1, 1, 1, 1)
         self._std = vae.latents_std.view(-1, 1, 1, 1) / vae.config.scaling_factor
 

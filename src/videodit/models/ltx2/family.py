@@ -189,6 +189,19 @@ class LTX2(Family):
             return encoders.TextEncoder(pipeline, compute)
         return small.HashedText(compute.device)
 
+    def outline_codec(self) -> Codec:
+        pipeline = self._pipeline()
+        return encoders.VideoVAE(pipeline, None) if pipeline else super().outline_codec()
+
+    def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
+        pipeline, each = self._pipeline(), self._encoders().items()
+        sizes = {"text": dtype.itemsize}
+        return {
+            name: sum(map(pipeline.parameters, parts)) * sizes.get(name, 4)
+            for name, parts in each
+            if pipeline
+        }
+
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         if pipeline := self._pipeline():
             parts = (
@@ -213,6 +226,12 @@ class LTX2(Family):
         return forward.velocity(model, latents, sigma, conditions, self.cross_timestep)
 
     def forward_flops(self, shape: ClipShape) -> int:
+        return sum(self._flops(shape))
+
+    def attention_flops(self, shape: ClipShape) -> int:
+        return self._flops(shape)[1]
+
+    def _flops(self, shape: ClipShape) -> tuple[int, int]:
         geometry = self.geometry()
         audio = sound.latent_shape(shape)[0] if (sound := geometry.latents.sound) else 0
         text = geometry.latents.text_tokens

@@ -74,18 +74,18 @@ def text_widths(config: Any) -> tuple[int, int]:
     return config["cross_attention_dim"], config["audio_cross_attention_dim"]
 
 
-def block_flops(config: dict[str, Any], video: int, audio: int, text: int) -> int:
-    """The three are numbers of tokens."""
+def block_flops(config: dict[str, Any], video: int, audio: int, text: int) -> tuple[int, int]:
+    """The linears' and attention's. The three are numbers of tokens."""
     width, audio_width = (
         config[f"{branch}num_attention_heads"] * config[f"{branch}attention_head_dim"]
         for branch in ("", "audio_")
     )
 
-    def branch(tokens: int, width: int) -> int:
-        return (14 * tokens + 2 * text) * width**2 + 2 * tokens * (tokens + text) * width
-
-    products = branch(video, width)
+    linears = attention = 0
+    for tokens, own in [(video, width), (audio, audio_width)][: 2 if audio else 1]:
+        linears += (14 * tokens + 2 * text) * own**2
+        attention += 2 * tokens * (tokens + text) * own
     if audio:
-        crossing = 4 * (video * width + audio * audio_width + video * audio) * audio_width
-        products += branch(audio, audio_width) + crossing
-    return 2 * config["num_layers"] * products
+        linears += 4 * (video * width + audio * audio_width) * audio_width
+        attention += 4 * video * audio * audio_width
+    return 2 * config["num_layers"] * linears, 2 * config["num_layers"] * attention

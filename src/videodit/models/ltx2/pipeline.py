@@ -8,7 +8,7 @@ from typing import Any
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.models.ltx2 import released, single_file
-from videodit.models.parts import Part, SavedPart
+from videodit.models.parts import Part, SavedPart, parameters_of
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes
 
@@ -55,6 +55,16 @@ class Pipeline:
                 'nonsense: set it to "split" in transformer/config.json'
             )
         return config
+
+    def vae_config(self) -> dict[str, Any]:
+        """For an estimate. Any release's is taken to be that of 19B, so nothing is downloaded."""
+        return released.VAE if self._release else self.part("vae").config()
+
+    def parameters(self, name: str) -> int:
+        """Of an encoder, likewise. A single file holds several of them, so it is not counted."""
+        repository = self._swaps.get(name, self._repository)
+        is_local = repository.is_local and not repository.is_file
+        return parameters_of(lambda: self.part(name), released.PARAMETERS[name], is_local)
 
     def check_config(self) -> None:
         """Before its weights are read, since until then a released model's is taken on trust."""

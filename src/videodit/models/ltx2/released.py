@@ -40,6 +40,10 @@ VAE_23: Config = VAE | {
     "upsample_residual": [False] * 4, "upsample_factor": [2, 2, 1, 2],
     "decoder_spatial_padding_mode": "zeros",
 }
+PARAMETERS = {
+    "vae": 1_222_479_601, "audio_vae": 53_248_146, "vocoder": 55_592_802,
+    "text_encoder": 11_766_000_000, "connectors": 1_431_475_200,
+}
 # fmt: on
 
 WITH_GEMMA = "Lightricks/LTX-2"

@@ -1,5 +1,6 @@
 """Wan's attention layers, routed through the shared projections and the one attention function."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -43,8 +44,7 @@ class WanAttentionProcessor:
             if mesh.context.size > 1:
                 split = TokenSplit(mesh, cos.shape[1])
                 cos, sin = split.own(cos), split.own(sin)
-            turn = torch.complex(cos[..., ::2].float(), sin[..., ::2].float())
-            q, k = _rotate(q, turn), _rotate(k, turn)
+            q, k = _rotate((q, k), cos[..., ::2].float(), sin[..., ::2].float())
         out = attention(q, k, v, attention_mask, split, getattr(attn, "core", None))
         if images is not None:
             k, v = project(images, attn.add_k_proj, attn.add_v_proj)
@@ -54,7 +54,13 @@ class WanAttentionProcessor:
         return dropout(projection(out.flatten(2)))
 
 
-def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+def _rotate(operands: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
     """Rotary embedding in fp32: each pair of neighbours is a complex number."""
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turn).flatten(-2).to(x.dtype)
+    pairs = (x.float().unflatten(-1, (-1, 2)) for x in operands)
+    if torch.compiler.is_compiling():  # Inductor fuses real arithmetic, and has no complex
+        parts = (pair.unbind(-1) for pair in pairs)
+        turned = (torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1) for a, b in parts)
+    else:
+        turn = torch.complex(cos, sin)
+        turned = (torch.view_as_real(torch.view_as_complex(pair) * turn) for pair in pairs)
+    return [y.flatten(-2).to(x.dtype) for x, y in zip(operands, turned, strict=True)]

@@ -31,13 +31,17 @@ def latent_format(pipeline: Pipeline) -> LatentFormat:
 class WanVAE:
     """In fp32. The VAE neither normalises its latents nor undoes that, so both happen here."""
 
-    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+    def __init__(self, pipeline: Pipeline, device: torch.device | None) -> None:
+        """With no device, it reads no weights."""
         with quiet_import():
             from diffusers import AutoencoderKLWan
 
+        self._format = latent_format(pipeline)
+        if device is None:
+            self._vae = AutoencoderKLWan.from_config(pipeline.config("vae"))
+            return
         pipeline.check_config("vae")
         self._vae = pipeline.part("vae").load(AutoencoderKLWan, torch.float32).to(device)
-        self._format = latent_format(pipeline)
 
     @torch.no_grad()
     def encode(self, video: Tensor) -> Tensor:

@@ -215,6 +215,15 @@ class Wan(Family):
             return encoders.WanImageEncoder(pipeline, compute.device)
         return nano.Thumbnail(compute.device)
 
+    def outline_codec(self) -> Codec:
+        pipeline = self._pipeline()
+        return encoders.WanVAE(pipeline, None) if pipeline else super().outline_codec()
+
+    def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
+        pipeline, parts = self._pipeline(), self._encoders().items()
+        sizes = {"text": dtype.itemsize}
+        return {n: pipeline.parameters(part) * sizes.get(n, 4) for n, part in parts if pipeline}
+
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         if pipeline := self._pipeline():
             parts = [part for name, part in self._encoders().items() if name in encoders]
@@ -235,6 +244,12 @@ class Wan(Family):
         return {"video": forward.velocity(model, latents["video"], sigma, conditions)}
 
     def forward_flops(self, shape: ClipShape) -> int:
+        return sum(self._flops(shape))
+
+    def attention_flops(self, shape: ClipShape) -> int:
+        return self._flops(shape)[1]
+
+    def _flops(self, shape: ClipShape) -> tuple[int, int]:
         geometry, inputs = self.geometry(), self.inputs()
         context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
         return forward.block_flops(self._config(), geometry.tokens(shape), context)

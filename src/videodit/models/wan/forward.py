@@ -23,11 +23,12 @@ def velocity(model: Any, noisy: Tensor, sigma: Tensor, conditions: Conditions) -
     return found[:, :, -frames:]
 
 
-def block_flops(config: dict[str, Any], tokens: int, context: int) -> int:
-    """`context` counts the rows that cross-attention sees: those of the text and of the images."""
+def block_flops(config: dict[str, Any], tokens: int, context: int) -> tuple[int, int]:
+    """The linears' and attention's. `context` counts the rows of the text and of the images."""
     width = config["num_attention_heads"] * config["attention_head_dim"]
     linears = (6 * tokens + 2 * context) * width**2 + 2 * tokens * width * config["ffn_dim"]
     attention = 2 * tokens * (tokens + context) * width
     branch = len(config.get("vace_layers", ()))
     projections = (branch + bool(branch)) * tokens * width**2
-    return 2 * ((config["num_layers"] + branch) * (linears + attention) + projections)
+    blocks = config["num_layers"] + branch
+    return 2 * (blocks * linears + projections), 2 * blocks * attention

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from videodit.core.errors import UserError
-from videodit.models.parts import Part, SavedPart
+from videodit.models.parts import Part, SavedPart, parameters_of
 from videodit.models.repository import Repository
 from videodit.models.wan import original, released
 
@@ -116,6 +116,13 @@ class Pipeline:
         """Its settings, which only diffusers' layout stores."""
         place = ("image_processor", "preprocessor_config.json")
         return self._repository.json(*place) if self._repository.files(*place) else None
+
+    def parameters(self, name: str) -> int:
+        """Of an encoder. Nothing is downloaded for it."""
+        is_new = self.config("vae")["z_dim"] == released.VAE_22["z_dim"]
+        known = released.PARAMETERS["vae_22" if name == "vae" and is_new else name]
+        is_local = self._swaps.get(name, self._repository).is_local
+        return parameters_of(lambda: self.part(name), known, is_local)
 
     def digest(self, name: str) -> str | None:
         """Of an encoder's weights and config, and of the vocabulary. None if it is absent."""

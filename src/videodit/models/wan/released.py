@@ -35,6 +35,10 @@ VAE_22: Config = {
         0.5444, 0.4089, 0.7468, 0.7744,
     ],
 }
+PARAMETERS = {
+    "vae": 126_892_531, "vae_22": 704_688_668,
+    "text_encoder": 5_680_910_336, "image_encoder": 630_766_080,
+}
 # fmt: on
 
 PLAIN, VACE = "WanTransformer3DModel", "WanVACETransformer3DModel"

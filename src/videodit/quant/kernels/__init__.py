@@ -14,8 +14,8 @@ KernelChoice = Literal["auto", "flashinfer", "fused", "reference"]
 
 
 def kernel_for(device: torch.device, choice: str) -> Kernel:
-    """The selected kernel, in a form that `torch.compile` can trace if that is under way."""
-    if torch.compiler.is_compiling():
+    """The selected kernel, as operators if `torch.compile` or a dispatch mode must see its work."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         from videodit.quant.kernels.traceable import traceable
 
         return traceable(device, choice)

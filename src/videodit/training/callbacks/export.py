@@ -2,17 +2,18 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from torch import Tensor
 
 from videodit.config.specs import Config
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.pieces import Piece, join
+from videodit.core.pieces import Piece, as_stored, join, overlay
 from videodit.methods.method import STUDENT
 from videodit.runs.export import Expert, write_dense
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.weights import base_weights, folded, is_factor, merged
+from videodit.runs.weights import base_weights, folded, is_factor, merged, recognised
 from videodit.serving.exporting import Format, Options, check_destination, export
 from videodit.serving.saved import Saved
 from videodit.training.callbacks.base import RunCallback
@@ -46,10 +47,15 @@ class DiffusersExport(RunCallback):
             weights[expert] = _gathered([p for p in pieces if not is_factor(p.region.name)], launch)
 
         def gathered(expert: str) -> Expert:
+            base = partial(base_weights, module.config, launch.start.weights, expert)
             if expert not in weights:
-                return Expert(join(base_weights(module.config, launch.start.weights, expert)))
+                return Expert(join(base()))
+            tensors = weights[expert]
+            if module.config.tuning.lora:  # its base is held in less than fp32
+                same = recognised(base(), dict(record.base_digests), expert)
+                tensors = join(overlay(same, as_stored(tensors)))
             own, state = factors[expert], module.student.prepared[expert].state_dict()
-            return Expert(merged(weights[expert], own, record, expert), folded(own, record), state)
+            return Expert(merged(tensors, own, record, expert), folded(own, record), state)
 
         def only_gather() -> None:
             for tensors in weights.values():

@@ -1,18 +1,13 @@
 """Logging each step's losses and speed."""
 
-import resource
-import sys
 import time
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
-import torch
-
+from videodit.config.flops import latent_frames, role_flops
 from videodit.core.batch import Batch
-from videodit.core.shapes import ClipShape
+from videodit.core.device import peak_memory
+from videodit.core.flops import peak_tflops
 from videodit.data.stream import Stream
-from videodit.models.family import Family
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 
@@ -45,26 +40,32 @@ class Metrics(RunCallback):
         log, launch = module.config.log, module.launch
         if not (module.due(log.every) or (log.every and (module.step == 1 or module.bad_steps))):
             return
-        launch.compute.synchronize()
+        # Clipping has waited for the device. What is queued since falls into the next step's time.
         seconds = time.perf_counter() - self._started
         own = (
             [name for batch in batches for name in batch.names],
             self._started - self._stopwatch.idle_since,
-            _peak_bytes(launch.compute.device),
+            peak_memory(launch.compute.device),
         )
         names, waits, peaks = zip(*launch.world.share(own), strict=True)
-        # The backward pass costs two forwards. Recomputation does not count as useful work.
+        config = module.config
         flops = sum(
-            (role.forwards + 2 * role.backwards) / len(batches) * _forward_flops(role.family, batch)
-            for role in module.denoisers.values()
+            role_flops(
+                config.role(name), batch.shape, latent_frames(batch), role.forwards, role.backwards
+            )
+            * (len(batch.slots) / len(batches))
+            for name, role in module.denoisers.items()
             for batch in batches
         )
+        tflops = flops / launch.mesh.sample.size / seconds / 1e12
         row = metrics | {
             "perf/step_time": seconds,
             "perf/data_wait": max(waits),
-            "perf/tflops": flops / launch.mesh.sample.size / seconds / 1e12,
+            "perf/tflops": tflops,
             "perf/peak_memory": max(peaks) / 2**30,
         }
+        if peak := log.peak_tflops or peak_tflops(launch.compute.device_name):
+            row["perf/mfu"] = tflops / peak
         read = self._stream.samples_read(module.step)
         row["data/epoch"] = sum(read) / launch.samples
         for number, source in enumerate(self._stream.sources if len(read) > 1 else ()):
@@ -73,23 +74,3 @@ class Metrics(RunCallback):
         if log.sample_keys:
             row["data/keys"] = [name for each in names[:: launch.mesh.sample.size] for name in each]
         launch.journal.log(module.step, row)
-
-
-def _forward_flops(family: Family, batch: Batch) -> int:
-    parts = (batch.latents["video"], batch.conditions.get("prefix"))
-    frames = sum(part.shape[2] for part in parts if part is not None)
-    return len(batch.slots) * _flops_of_one(family, batch.shape, frames)
-
-
-@cache
-def _flops_of_one(family: Family, shape: ClipShape, latent_frames: int) -> int:
-    """A task's source or reference frames make a clip that much longer."""
-    frames = (latent_frames - 1) * family.geometry().latents.frames_per_latent + 1
-    return family.forward_flops(replace(shape, frames=frames))
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,115 @@
+"""Which kernel runs dense attention. `auto` times those that work here, and takes the fastest."""
+
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from videodit.core.device import Compute
+from videodit.core.errors import UserError, first_line
+
+FLASH3 = "flash3"
+_OF_SDPA = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_MOST_TIMED_TOKENS, _TIMED_HEADS = 16384, 8
+_flash3: Callable[..., Any] | None = None
+"""While it is the one in use."""
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+    """All are [B, tokens, heads, head width]."""
+    if _flash3 is not None and mask is None:
+        strict = torch.are_deterministic_algorithms_enabled()
+        out = _flash3(q.to(v.dtype), k.to(v.dtype), v, deterministic=strict)
+        return out[0] if isinstance(out, tuple) else out  # earlier versions add the log-sum-exp
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).transpose(1, 2)
+
+
+@contextmanager
+def using(backend: str, alone: bool = False) -> Iterator[None]:
+    """Unless it is `alone`, the others serve what it cannot, such as a VAE's very wide heads."""
+    global _flash3
+    before = _flash3
+    with ExitStack() as stack:
+        if backend == FLASH3:
+            from flash_attn_interface import flash_attn_func
+
+            _flash3 = flash_attn_func
+        else:
+            order = sorted(_OF_SDPA, key=lambda name: name != backend)[: 1 if alone else None]
+            stack.enter_context(sdpa_kernel([_OF_SDPA[name] for name in order], set_priority=True))
+        try:
+            yield
+        finally:
+            _flash3 = before
+
+
+def choose(choice: str, compute: Compute, tokens: int, head_dim: int) -> str:
+    """The name of the backend that will run, having tried it."""
+    shape = (1, min(tokens, _MOST_TIMED_TOKENS), _TIMED_HEADS, head_dim)
+    if choice != "auto":
+        if reason := _fault(choice, compute, head_dim):
+            raise UserError(f"trainer.attention={choice} cannot run here ({reason}): use auto")
+        return choice
+    working = [name for name in candidates(compute) if not _fault(name, compute, head_dim)]
+    # Two timings can come out in either order, and two backends round differently.
+    if len(working) < 2 or torch.are_deterministic_algorithms_enabled():
+        return next(iter(working), "math")
+    return min(working, key=lambda name: _seconds(name, compute, shape))
+
+
+def candidates(compute: Compute) -> list[str]:
+    if compute.device.type != "cuda":
+        return ["flash"]
+    return ["flash", "cudnn", "efficient", *[FLASH3] * bool(find_spec("flash_attn_interface"))]
+
+
+def _results(backend: str, inputs: Tensor) -> list[Tensor]:
+    upstream, *operands = inputs
+    operands = [x.detach().requires_grad_() for x in operands]
+    with using(backend, alone=True), torch.enable_grad():
+        out = attend(operands[0], operands[1], operands[2])
+        return [out, *torch.autograd.grad(out, operands, upstream)]
+
+
+def _random(compute: Compute, shape: tuple[int, ...]) -> Tensor:
+    values = torch.randn(4, *shape, generator=torch.Generator().manual_seed(0))
+    return values.to(compute.device, compute.dtype)
+
+
+def _fault(backend: str, compute: Compute, head_dim: int) -> str | None:
+    inputs = _random(compute, (1, 150, 2, head_dim))
+    try:
+        with warnings.catch_warnings(action="ignore"):  # SDPA warns of each one that it passes over
+            found = _results(backend, inputs)
+    except Exception as error:  # drivers and missing packages fail in many ways
+        return first_line(error)
+    for ours, expected in zip(found, _results("math", inputs.float()), strict=True):
+        if not (ours.float() - expected).norm() <= 0.03 * expected.norm():
+            return "its results are wrong"
+    return None
+
+
+@cache
+def _seconds(backend: str, compute: Compute, shape: tuple[int, ...]) -> float:
+    inputs, times = _random(compute, shape), []
+    for _ in range(5):
+        compute.synchronize()
+        started = time.perf_counter()
+        _results(backend, inputs)
+        compute.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times)

@@ -1,0 +1,73 @@
+"""One rank of a run of any size, in this process, with collectives that send nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from videodit.cluster.world import World
+from videodit.config.specs import Config
+from videodit.core.errors import UserError
+from videodit.parallel import DataParallel, DeepSpeed, FullySharded, Plan, SingleDevice
+from videodit.parallel.mesh import Mesh
+from videodit.planning.tally import Bytes
+
+T = TypeVar("T")
+
+
+@contextmanager
+def first_rank(config: Config) -> Iterator[tuple[Plan, Mesh]]:
+    """FSDP itself runs. DDP and DeepSpeed cannot, so `unseen_state` stands in for them."""
+    if not isinstance(plan := config.strategy, FullySharded):
+        yield _AsDeepSpeed() if isinstance(plan, DeepSpeed) else SingleDevice(), Mesh()
+        return
+    if dist.is_initialized():
+        raise UserError("plan makes ranks of its own: run it in one process, without a launcher")
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    size = config.trainer.devices * config.trainer.num_nodes
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        mesh = Mesh(config.mesh_shape, _Echo(dist.group.WORLD))
+        mesh.for_fsdp(torch.device("cpu"))  # from real tensors
+        yield plan, mesh
+    finally:
+        dist.destroy_process_group()
+
+
+def unseen_state(config: Config, models: list[nn.Module], optimizer_bytes: int) -> Bytes | None:
+    """What DDP or DeepSpeed holds of a role that trains, less what one device would.
+
+    Both take each gradient into buffers of their own as it arrives. None for other strategies.
+    """
+    plan, ranks = config.strategy, config.mesh_shape.data
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    trained = _size([parameter for parameter in parameters if parameter.requires_grad])
+    if not isinstance(plan, DeepSpeed):
+        return Bytes(trained) if isinstance(plan, DataParallel) else None
+    stepped = (2 * trained + optimizer_bytes) // ranks  # a copy of the weights, and the gradients
+    found = Bytes(stepped) if plan.offload == "none" else Bytes(0, stepped)
+    found += Bytes(4 * plan.bucket_size - optimizer_bytes)
+    if plan.stage == 2:
+        return found
+    blocks = (block for model in models for block in config.model.blocks(model))
+    gathered = max(_size(list(block.parameters())) for block in blocks) + 4 * plan.bucket_size
+    share = _size(parameters) // ranks
+    found += Bytes(0, share) if plan.offload == "all" else Bytes(share)
+    return found + Bytes(gathered - _size(parameters))
+
+
+def _size(tensors: "list[Tensor] | list[nn.Parameter]") -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class _AsDeepSpeed(SingleDevice):
+    holds_bf16 = DeepSpeed.holds_bf16
+
+
+class _Echo(World):
+    def share(self, value: T) -> list[T]:
+        return [value] * self.size
