@@ -28,7 +28,10 @@ from videodit.media.write import write_mp4
 from videodit.serving.model import Model
 
 CAPTION = "real footage"
-SHARED = ["data.height=64", "data.width=64", "data.batch_size=4", "validation.every=0"]
+SHARED = [
+    "data.height=64", "data.width=64", "data.batch_size=4", "validation.every=0",
+    "precision.compute_dtype=fp32",
+]  # fmt: skip
 TEACHER = ["trainer.max_steps=3000"]
 STUDENT = ["method=dmd2", "precision=nvfp4_qat"]
 COLUMNS = {"fd_dinov2": ".1f", "nearest_ms_ssim": ".3f", "clips": ".1f", "commonest": ".0%"}

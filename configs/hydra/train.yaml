@@ -37,7 +37,7 @@ roles:
     model: null  # null is the teacher's
     precision: null  # null is dense
     adapter: null  # null is of the student's kind
-    optim: null  # null is the student's settings, with its clipping
+    optim: null  # null is the student's settings, with its clipping; nano's critic has a higher rate
 
 trainer:
   max_steps: ???

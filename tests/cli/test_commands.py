@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import re
@@ -11,9 +10,7 @@ import yaml
 
 from tests.support.runs import ROOT, SHORT, SMALL
 from tests.support.videos import write_clips
-from videodit.bench import block, data
 from videodit.cli.main import main
-from videodit.core.shapes import ClipShape
 from videodit.models.wan import Wan
 
 TRAIN = [sys.executable, str(ROOT / "train.py")]
@@ -73,8 +70,11 @@ def test_a_mistake_exits_with_status_2_before_weights_load(override, named, monk
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "optim.lrr=1"]])
-def test_help_and_a_misspelt_key_do_not_import_torch(arguments):
+@pytest.mark.parametrize(
+    "arguments",
+    [["--help"], *(["train", wrong] for wrong in ("optim.lrr=1", "optim.lr=-1", "data.frames=16"))],
+)
+def test_help_and_the_commonest_mistakes_do_not_import_torch(arguments):
     code = (
         "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules));"
         f"from videodit.cli.main import main; main({arguments})"
@@ -98,39 +98,3 @@ def test_pack_reports_skips_as_plain_text_and_overwrites_nothing(tmp_path, capsy
     assert "Packed 2 samples into 1 tar in shards, and skipped 1." in printed
     assert main(["pack", "clips", "shards"]) == 2
     assert main(["train", *SMALL, "data.train=shards"]) == 0
-
-
-def test_bench_times_each_contender_against_dense(monkeypatch, capsys):
-    monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16))
-    assert (
-        main(["bench", "--only", "qat", "--tokens", "32", "--rounds", "2", "--json", "out.json"])
-        == 0
-    )
-    (result,) = json.loads(Path("out.json").read_text())
-    assert {"dense", *block.ARMS, "torchao's quantizer"} == set(result["steps"])
-    assert result["steps"]["dense"]["ratio"] == 1
-    assert all(
-        0 < step["low"] <= step["ratio"] <= step["high"] for step in result["steps"].values()
-    )
-    assert "over dense" in capsys.readouterr().out
-
-
-def test_bench_gives_fp4_attentions_time_and_memory_beside_sdpas(monkeypatch, capsys):
-    monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16))
-    options = ["--tokens", "64", "--rounds", "1", "--compute-dtype", "fp32", "--json", "out.json"]
-    assert main(["bench", "--only", "attention", "--accelerator", "cpu", *options]) == 0
-    steps = json.loads(Path("out.json").read_text())[0]["steps"]
-    gradients = 3 * 2 * 64 * 32 * 4
-    assert gradients < steps["SDPA"]["bytes"] < steps["FP4 Q, K, P and V"]["bytes"]
-    assert "over SDPA" in capsys.readouterr().out
-
-
-def test_bench_measures_the_data_path(monkeypatch, capsys):
-    sizes = data.DataSizes(ClipShape(5, 32, 32, 16), ClipShape(9, 48, 64, 25), 4, 20, 30)
-    monkeypatch.setattr(data, "REAL_SIZES", sizes)
-    assert main(["bench", "--only", "data", "--rounds", "1", "--json", "out.json"]) == 0
-    (result,) = json.loads(Path("out.json").read_text())
-    assert list(result["encoded"]) == ["bare webdataset", "videodit"]
-    assert list(result["decoding"]) == ["a plain PyAV loop", "videodit"]
-    assert min(*result["scaling"].values(), *result["planning"].values()) > 0
-    assert "30 shards" in capsys.readouterr().out

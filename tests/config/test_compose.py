@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -6,8 +7,12 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from videodit import UserError, compose
-from videodit.config.compose import CONFIG_DIR
+from videodit.config.compose import CONFIG_DIR, composed_settings
 from videodit.config.identity import run_dir
+from videodit.config.targets import component
+from videodit.config.variants import variant_defaults
+from videodit.core.shapes import Geometry
+from videodit.models.family import Family
 
 
 @pytest.mark.parametrize(
@@ -117,3 +122,17 @@ def test_a_mistake_is_refused_in_one_line_with_the_fix(overrides, message):
 def test_the_default_folder_hashes_only_what_affects_training(override, same):
     base = ["precision=nvfp4_qat"]
     assert (run_dir(compose([*base, override])) == run_dir(compose(base))) == same
+
+
+@pytest.mark.parametrize("family", ["wan", "ltx2"])
+def test_each_variants_grid_is_its_models_own(family):
+    folder = CONFIG_DIR / "model" / family
+    for variant in (file.stem for file in folder.glob("*.yaml")):
+        defaults = variant_defaults(folder, variant, {})
+        if variant.startswith("nano") or "model.pretrained" in defaults:
+            settings = composed_settings([f"model={family}", f"model.variant={variant}"])
+            geometry = component(Family)(settings["model"]).geometry()
+            grid = {key[5:]: value for key, value in defaults.items() if key.startswith("grid.")}
+            assert replace(geometry, max_tokens_per_axis=None) == Geometry(
+                latents=geometry.latents, **grid
+            )

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from tests.support.fp4 import relative_error
 from videodit import UserError
-from videodit.bench.attention import peak_bytes
+from videodit.bench.memory import peak_bytes
 from videodit.quant import AttentionQAT, fp4_attention, quantize_nvfp4
 from videodit.quant.kernels import attention as kernels
 

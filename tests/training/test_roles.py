@@ -20,7 +20,10 @@ from videodit.parallel.holdings import local
 from videodit.quant.linear import GemmLinear
 from videodit.sampling.sampler import sample
 
-DMD2 = ["method=dmd2", "method.student_every=3", "method.guidance=2", "validation.steps=3"]
+DMD2 = [
+    "method=dmd2", "method.rollout=data", "method.student_every=3", "method.guidance=2",
+    "method.shift=3", "method.clamp=[0.02,0.98]", "optim.lr=2e-4", "validation.steps=3",
+]  # fmt: skip
 KEYS = ("train/loss", "train/critic/loss", "train/critic/grad_norm")
 
 

@@ -8,9 +8,9 @@ from tests.support.fp4 import relative_error
 from tests.support.runs import QAT, SHORT, series, train
 from tests.support.videos import tar_folder, write_clips
 from videodit.core.errors import RunError
+from videodit.core.schedule import rate_factor
 from videodit.core.seeding import Slot
 from videodit.models.nano import CosineCodec
-from videodit.optim.schedule import rate_factor
 
 
 class Spy(Callback):

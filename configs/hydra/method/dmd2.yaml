@@ -1,7 +1,7 @@
 # Few-step distillation. The `roles` section sets the teacher and the critic.
 _target_: videodit.methods.DMD2
 sigmas: [1.0, 0.757, 0.522]  # at which the student's steps start; no shift is applied to them
-rollout: data  # its input is noised data; or simulate: its own earlier steps, which needs only prompts
+rollout: ???  # the student's input is noised data; or simulate: its own earlier steps, from prompts alone
 student_every: ???  # the critic updates at every step, and the student at every this many
 
 guidance: ???  # the teacher's, which the student takes on; 1 is off
@@ -9,7 +9,7 @@ audio_guidance: null  # of the sound; null is the same
 negative_prompt: ""
 
 shift: ???  # of the uniform sigma at which teacher and critic see a sample; a number, or tokens
-clamp: [0.02, 0.98]  # that sigma is then held inside these
+clamp: ???  # that sigma is then held inside these
 
 # Defaults for other groups' keys, ahead of the model variant's.
 implies:

@@ -1,20 +1,19 @@
 """What each precision adds to the forward and backward pass of one transformer block."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-from rich.table import Table
 from torch import nn
 
 from videodit import quant
-from videodit.bench.timing import race
-from videodit.core.console import console
+from videodit.bench.memory import peak_bytes
+from videodit.bench.results import Result, at_most, result
+from videodit.bench.timing import Timings, race
 from videodit.core.device import Compute
-from videodit.core.imports import quiet_import
+from videodit.core.imports import install_hint, quiet_import
 from videodit.models.wan.attention import WanAttentionProcessor
 from videodit.models.wan.encoders import TEXT_TOKENS
 from videodit.quant.kernels import select_kernel
@@ -29,11 +28,13 @@ class BlockSize:
     head_dim: int
     ffn_dim: int
     text_tokens: int
+    layers: int = 1
 
 
-WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_tokens=512)
+WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_tokens=512, layers=30)
+QAT = "nvfp4_qat"
 ARMS: dict[str, quant.Recipe] = {
-    "nvfp4_qat": quant.NVFP4QAT(),
+    QAT: quant.NVFP4QAT(),
     "nvfp4_qat, reference kernel": quant.NVFP4QAT(kernel="reference"),
     "nvfp4_qat, dequantized backward": quant.NVFP4QAT(backward="dequantized"),
     "attn_qat": quant.AttentionQAT(),
@@ -42,46 +43,50 @@ ARMS: dict[str, quant.Recipe] = {
     "mxfp4": quant.MXFP4(),
     "int8_qat": quant.Int8QAT(),
 }
+RIVALS = {"torchao's quantizer": False, "torchao's quantizer, compiled": True}
+"""Each with whether it is compiled."""
 
 
-def bench_block(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> dict[str, Any]:
-    """The optimizer is left out: it costs every contender the same, which flatters ratios."""
+def bench_block(
+    size: BlockSize, compute: Compute, tokens: int, rounds: int, arms: Collection[str] = ARMS
+) -> Result:
+    """The optimizer is left out of the time: it costs every contender the same."""
     dense = _block(size).to(compute.device)
     blocks = {"dense": dense}
-    for name, recipe in ARMS.items():
-        blocks[name] = copy.deepcopy(dense)
-        recipe.prepare(blocks[name], Anatomy(attention="^attn1$"))
-    if find_spec("torchao"):
+    for name in arms:
+        blocks[name] = _sharing_weights(dense)
+        ARMS[name].prepare(blocks[name], Anatomy(attention="^attn1$"))
+    for name, compiles in RIVALS.items() if find_spec("torchao") else ():
         from videodit.bench.torchao import TorchaoGemm
 
-        blocks["torchao's quantizer"] = block = copy.deepcopy(dense)
-        for layer in choose_linears(block, "", None).values():
-            swap_linear(layer, TorchaoGemm(compute.dtype))
-    steps = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
-    return {
-        "suite": "qat",
-        "block": size.name,
-        "tokens": tokens,
-        "device": compute.device_name,
-        "compute_dtype": compute.dtype_name,
-        "kernel": select_kernel(compute.device).name,
-        "torch": torch.__version__,
-        "steps": race(steps, compute, rounds),
-    }
+        blocks[name] = _sharing_weights(dense)
+        for layer in choose_linears(blocks[name], "", None).values():
+            swap_linear(layer, TorchaoGemm(compute.dtype, compiles))
+    runs = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
+    steps, weights = race(runs, compute, rounds), sum(p.nbytes for p in dense.parameters())
+    for name, run in runs.items():
+        steps[name]["bytes"] = weights + peak_bytes(run, compute.device)
+
+    kernel = select_kernel(compute.device).name
+    title = f"One {size.name} block, forward and backward, {tokens:,} tokens, by {kernel}"
+    notes = [] if find_spec("torchao") else [f"torchao was not timed: {install_hint('bench')}"]
+    facts = {"block": size.name, "tokens": tokens, "kernel": kernel, "notes": notes}
+    return result("qat", title, compute, steps, _targets(steps, tokens), **facts)
 
 
-def print_result(result: dict[str, Any]) -> None:
-    console.print(
-        "One {block} block, forward and backward, {tokens} tokens, {compute_dtype}, on {device}; "
-        "kernel: {kernel}".format(**result)
-    )
-    table = Table("step", "ms", "over dense", "quartiles", box=None)
-    for name, step in result["steps"].items():
-        quartiles = f"{step['low']:.2f} to {step['high']:.2f}"
-        table.add_row(name, f"{1000 * step['seconds']:.1f}", f"{step['ratio']:.2f}x", quartiles)
-    console.print(table)
-    if not find_spec("torchao"):
-        console.print("torchao is missing, so it was not timed: pip install '.[bench]' adds it")
+def _targets(steps: Timings, tokens: int) -> list[Result]:
+    ours = steps[QAT]
+    found = [
+        at_most("QAT over dense", ours["ratio"], 1.10 if tokens < 4096 else 1.05),
+        at_most("QAT's peak memory over dense", ours["bytes"] / steps["dense"]["bytes"], 1.05),
+    ]
+    if rivals := [steps[name]["seconds"] for name in RIVALS if name in steps]:
+        found.append(at_most("QAT over the faster torchao", ours["seconds"] / min(rivals), 1))
+    return found
+
+
+def _sharing_weights(block: nn.Module) -> nn.Module:
+    return copy.deepcopy(block, {id(parameter): parameter for parameter in block.parameters()})
 
 
 def _block(size: BlockSize) -> nn.Module:

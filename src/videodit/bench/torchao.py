@@ -1,5 +1,7 @@
 """The baseline: NVFP4 QAT with torchao's quantizer, and otherwise as much like ours as can be."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.imports import quiet_import
+from videodit.execution.compilation import compiled
 from videodit.quant.linear import Gemm
 from videodit.quant.spread import Spread
 
@@ -19,11 +22,11 @@ class TorchaoGemm(Gemm):
 
     kin = 1
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, compiles: bool) -> None:
+        self._round = partial(compiled(_rounded) if compiles else _rounded, dtype=dtype)
 
     def quantize_input(self, x: Tensor, spread: Spread) -> Tensor:
-        return _FakeQuantize.apply(x, self._dtype)
+        return _FakeQuantize.apply(x, self._round)
 
     def __call__(
         self,
@@ -36,12 +39,16 @@ class TorchaoGemm(Gemm):
         return F.linear(quantized, self.quantize_input(weight, spread), bias)
 
 
+def _rounded(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = rows.to(torch.bfloat16).contiguous()
+    scale = per_tensor_amax_to_scale(rows.abs().amax())
+    return NVFP4Tensor.to_nvfp4(rows, per_tensor_scale=scale).dequantize(dtype)
+
+
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-        rows = x.to(torch.bfloat16).flatten(0, -2).contiguous()
-        scale = per_tensor_amax_to_scale(rows.abs().amax())
-        return NVFP4Tensor.to_nvfp4(rows, per_tensor_scale=scale).dequantize(dtype).view(x.shape)
+    def forward(ctx: Any, x: Tensor, rounding: Callable[[Tensor], Tensor]) -> Tensor:
+        return rounding(x.detach().flatten(0, -2)).view(x.shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -1,6 +1,7 @@
-"""Overrides to a checked Config. Torch is imported only once Hydra has accepted the keys."""
+"""Overrides to a checked Config. Torch is imported only once the early checks have passed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from videodit.config.early import check_early
 from videodit.config.messages import explain_composition, explain_validation
 from videodit.config.overrides import SEARCH_PATH, is_for_hydra, key_of, parse_values, quote_text
 from videodit.config.variants import variant_defaults, variant_for
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
 
 _IN_WHEEL = Path(__file__).with_name("hydra")
 CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
-RECIPES = CONFIG_DIR / "distill"
-"""Of `videodit distill`. They are no group."""
 
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 
@@ -37,27 +37,41 @@ def compose(overrides: Sequence[str] = ()) -> "Config":
     for override in filter(is_for_hydra, overrides):
         fix = "add -m" if "launcher" in override else "use run.dir for the folder"
         raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
-    return checked(composed_settings(overrides))
+    settings, defaults = _with_defaults(overrides)
+    with _explained(settings):
+        check_early(settings, defaults)
+    return checked(settings)
 
 
 def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
+    return _with_defaults(overrides)[0]
+
+
+def _with_defaults(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, and their variant's defaults."""
     try:
         quoted = [quote_text(override) for override in overrides]
         composed = _hydra_compose([text for text in quoted if not _is_inside_a_role(text)])
-        _fill_defaults(composed)
+        defaults = _fill_defaults(composed)
         settings = _plain(composed, resolve=True)
-        _expand_roles(settings, quoted)
-        return settings
+        _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
+    return settings, defaults
 
 
 def checked(settings: dict[str, Any]) -> "Config":
     from videodit.config.specs import Config
 
-    try:
+    with _explained(settings):
         return Config.model_validate(settings)
+
+
+@contextmanager
+def _explained(settings: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
         raise UserError(explain_validation(error, flatten(settings))) from None
 
@@ -67,17 +81,22 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
         return hydra.compose("train", overrides)
 
 
-def _fill_defaults(config: DictConfig) -> None:
-    """Keys that are still `???` take what the method `implies`, or else the variant's values."""
+def _fill_defaults(config: DictConfig) -> dict[str, Any]:
+    """Keys that are still `???` take what the method `implies`, or else the variant's values.
+
+    The result is all of those defaults, by dotted key.
+    """
     model = config.model
     folder = CONFIG_DIR / "model" / str(model.family)
     model.variant = model.variant or variant_for(folder, model.pretrained)
     with open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    for key, value in (variant_defaults(folder, str(model.variant), current) | implied).items():
+    defaults = variant_defaults(folder, str(model.variant), current) | implied
+    for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
+    return defaults
 
 
 def _is_inside_a_role(override: str) -> bool:
@@ -85,7 +104,7 @@ def _is_inside_a_role(override: str) -> bool:
     return key_of(override).startswith("roles.") and key_of(override).count(".") > 2
 
 
-def _expand_roles(settings: dict[str, Any], overrides: list[str]) -> None:
+def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict[str, Any]) -> None:
     """Put each choice's settings in the place of its name, and then the keys inside it."""
     model = [
         f"model={settings['model']['family']}",
@@ -105,14 +124,15 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str]) -> None:
                 unfilled = _plain(_hydra_compose([*search_path, f"optim={choice}"]))[group]
                 own = {key: v for key, v in own.items() if unfilled[key] != "???"}
             role[group] = own
-    for key, value in parse_values(list(filter(_is_inside_a_role, overrides))).items():
+    given = flatten(settings)
+    unset = {k: v for k, v in defaults.items() if _is_inside_a_role(k) and k not in given}
+    for key, value in (unset | parse_values(list(filter(_is_inside_a_role, overrides)))).items():
         settings |= merged(settings, nest(key, value))
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The groups, and the keys that exist under the user's choices among them."""
     groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
-    groups.remove(RECIPES.name)
     choices = [override for override in overrides if override.partition("=")[0] in groups]
     try:
         return groups + list(flatten(_plain(_hydra_compose(choices))))

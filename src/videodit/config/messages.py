@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from hydra.errors import MissingConfigException, OverrideParseException
 from pydantic import ValidationError
 
+from videodit.core.errors import first_line
+
 _UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
 
 
@@ -27,7 +29,7 @@ def explain_composition(
     if "Ambiguous value" in str(error):
         override = str(error).partition("\n")[0].partition("argument ")[2]
         return f"{override} has several values: give one, write a list as [a,b], or add -m to sweep"
-    return str(error).strip().partition("\n")[0]
+    return first_line(error)
 
 
 def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str:

@@ -1,21 +1,24 @@
 """The config's `optim` section."""
 
 import inspect
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
-from torch.optim import Optimizer
 
 from videodit.config.targets import target_class
+from videodit.core.schedule import Schedule, rate_factor
 from videodit.core.spec import Moment, Pattern, Spec, steps_until
-from videodit.optim.schedule import Schedule, rate_factor
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 _COMMON = ("lr", "betas", "eps", "weight_decay")
 
 
-class OptimSpec(Spec):
+class OptimSettings(Spec):
+    """What can be checked without importing the optimizer."""
+
     target: str = Field(default="torch.optim.AdamW", alias="_target_")
     lr: NonNegativeFloat
     betas: tuple[Beta, ...] | None
@@ -44,9 +47,6 @@ class OptimSpec(Spec):
     def identity(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_defaults=True)
 
-    def build(self, groups: list[dict[str, Any]]) -> Optimizer:
-        return self._class()(groups, **self._arguments())
-
     @model_validator(mode="after")
     def _keys_have_an_effect(self) -> Self:
         if self.decay_fraction and self.schedule != "plateau":
@@ -57,19 +57,35 @@ class OptimSpec(Spec):
             raise ValueError("optim.final_lr_ratio needs a rate that falls: set optim.schedule")
         if own := sorted(self.options.keys() & set(_COMMON)):
             raise ValueError(f"optim.options.{own[0]} has a key of its own: use optim.{own[0]}")
+        return self
+
+
+class OptimSpec(OptimSettings):
+    def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
+        return self._class()(groups, **self._arguments())
+
+    @model_validator(mode="after")
+    def _the_optimizer_takes_them(self) -> Self:
         taken = inspect.signature(self._class()).parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
         for key in [] if takes_any else sorted(self._arguments().keys() - taken.keys()):
             fix = f"optim.options.{key}" if key in self.options else f"it with optim.{key}=null"
             raise ValueError(f"optim._target_={self.target} takes no {key}: remove {fix}")
-        if self._class() is torch.optim.AdamW and self.betas and len(self.betas) != 2:
+        if self._is_adamw() and self.betas and len(self.betas) != 2:
             raise ValueError("optim.betas should be two numbers")
         return self
 
     def _class(self) -> Any:
+        from torch.optim import Optimizer
+
         return target_class({"_target_": self.target}, Optimizer)
+
+    def _is_adamw(self) -> bool:
+        from torch.optim import AdamW
+
+        return self._class() is AdamW
 
     def _arguments(self) -> dict[str, Any]:
         common = {key: getattr(self, key) for key in _COMMON}
-        fused = {"fused": True} if self._class() is torch.optim.AdamW else {}
+        fused = {"fused": True} if self._is_adamw() else {}
         return fused | {k: v for k, v in common.items() if v is not None} | self.options

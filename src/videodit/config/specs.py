@@ -1,7 +1,7 @@
 """The config's sections. The YAML files in `configs/hydra` explain each key and its default."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import torch
 import yaml
@@ -9,7 +9,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     ValidationInfo,
@@ -19,8 +18,9 @@ from pydantic import (
 
 from videodit.cluster.placement import fill_counts
 from videodit.config.data import DataSpec
-from videodit.config.optim import Beta, OptimSpec
+from videodit.config.optim import OptimSpec
 from videodit.config.roles import RoleSpec, check_role, role_config
+from videodit.config.sections import CheckpointSpec, EmaSpec, LogSpec, ProfileSpec, SlurmSpec
 from videodit.config.targets import component
 from videodit.config.trainer import TrainerSpec
 from videodit.core.errors import UserError
@@ -43,8 +43,6 @@ from videodit.sampling.sampler import Sampler
 from videodit.tasks import Task, tasks_for
 from videodit.tracking import Logger
 from videodit.tuning import Tuning
-
-DEFAULT_BEST = "val/ms_ssim"
 
 
 class RunSpec(Spec):
@@ -88,40 +86,6 @@ class ValidationSpec(Sampler):
         if self.fid_network is None or self.fid_statistics is None:
             return None
         return Frechet(self.fid_network, Path(self.fid_statistics), device)
-
-
-class CheckpointSpec(Spec):
-    every: NonNegativeInt
-    keep: NonNegativeInt
-    best: str | None = None
-    best_is: Literal["auto", "max", "min"] = "max"
-    optimizer: bool = True
-    asynchronous: bool = False
-
-    @property
-    def best_is_least(self) -> bool:
-        is_a_cost = any(word in str(self.best) for word in ("loss", "/fid", "/fd_"))
-        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost)
-
-
-class EmaSpec(Spec):
-    decay: Beta = 0.0
-
-
-class SlurmSpec(Spec):
-    requeue: bool = True
-
-
-class LogSpec(Spec):
-    every: NonNegativeInt
-    sample_keys: bool
-    quantization_every: NonNegativeInt = 0
-    peak_tflops: PositiveFloat | None = None
-
-
-class ProfileSpec(Spec):
-    skip: NonNegativeInt = 5
-    steps: NonNegativeInt = 0
 
 
 class Config(Spec):

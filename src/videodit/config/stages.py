@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
-from videodit.config.compose import RECIPES
+from videodit.config.compose import CONFIG_DIR
 from videodit.config.overrides import key_of
 from videodit.core.errors import UserError, first_line
 
+RECIPES = CONFIG_DIR.with_name("distill")
 TEACHER, FINETUNE, DMD2 = STAGES = ("teacher", "finetune", "dmd2")
 _ALL = "all"
 _DISPLACES = {

@@ -1,7 +1,8 @@
 """A family's files of defaults, such as `configs/hydra/model/wan/nano.yaml`.
 
 Beside its values, a file may name another to start from in `like`, and may have values that hold
-only under some setting, as `when: {KEY=VALUE: values}`.
+only under some setting, as `when: {KEY=VALUE: values}`. An optional `grid` repeats the model's own
+`Geometry`, so that a size that does not fit is refused before torch is imported.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,13 @@
 """Importing libraries that may be missing, or that are noisy."""
 
 import logging
+import os
+import re
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import PackageNotFoundError, requires
 from importlib.util import find_spec
 
 from videodit.core.errors import UserError
@@ -10,10 +15,28 @@ from videodit.core.errors import UserError
 
 def require(module: str, *, extra: str, needed_for: str) -> None:
     if find_spec(module) is None:
-        raise UserError(
-            f"{needed_for} needs the {module} package: "
-            f"run pip install '.[{extra}]' in the videodit checkout"
-        )
+        raise UserError(f"{needed_for} needs the {module} package: {install_hint(extra)}")
+
+
+def install_hint(extra: str) -> str:
+    """The extra's own packages come first, since they work wherever videodit came from."""
+    in_checkout = f"pip install '.[{extra}]' in the videodit checkout"
+    if not (packages := extras().get(extra)):
+        return f"run {in_checkout}"
+    return f"run {shlex.join(['pip', 'install', *packages])}, or {in_checkout}"
+
+
+def extras() -> dict[str, list[str]]:
+    """The requirements of each."""
+    found = defaultdict(list)
+    lines = None
+    with suppress(PackageNotFoundError):  # it may run from a checkout that was never installed
+        lines = requires("videodit")
+    for line in lines or ():
+        requirement, _, marker = line.partition(";")
+        if extra := re.search(r"extra == .([\w-]+)", marker):
+            found[extra[1]].append(requirement.strip())
+    return found
 
 
 @contextmanager
@@ -28,3 +51,8 @@ def quiet_import() -> Iterator[None]:
         yield
     finally:
         logging.disable(before)
+
+
+def quiet_profiler() -> None:
+    """Before its first use, or its library prints a line at each start and stop."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")

@@ -4,10 +4,14 @@ Nothing that decides a step draws from a generator that carries state from an ea
 why step n is the same after a resume, with validation on or off, and with any number of workers.
 """
 
+from __future__ import annotations
+
 import hashlib
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import torch
+if TYPE_CHECKING:
+    import torch
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -18,6 +22,8 @@ def derive_seed(*parts: int | str) -> int:
 
 def generator(*parts: int | str) -> torch.Generator:
     """A CPU generator: CUDA's would draw other numbers from the same seed."""
+    import torch  # late, since the config's checks use this file
+
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 

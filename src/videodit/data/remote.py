@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
+from videodit.core.imports import install_hint
 from videodit.core.storage import cache_dir
 from videodit.data.seekable import SeekableReader
 
@@ -27,10 +28,8 @@ def filesystem(url: str) -> Any:
         return fsspec.filesystem(protocol)
     except ImportError as error:
         extra = "gcs" if protocol in ("gs", "gcs") else "s3"
-        raise UserError(
-            f"{url} needs a package that is missing ({error}): "
-            f"run pip install '.[{extra}]' in the videodit checkout"
-        ) from None
+        fix = install_hint(extra)
+        raise UserError(f"{url} needs a package that is missing ({error}): {fix}") from None
     except ValueError:
         raise UserError(f"{url} has no known protocol: use s3, gs, hf or https") from None
 

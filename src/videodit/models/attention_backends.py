@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -23,6 +23,11 @@ _OF_SDPA = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
+_TORCHS_ORDER = [
+    backend
+    for n in torch._C._get_sdp_priority_order()
+    if (backend := SDPBackend(n)) in _OF_SDPA.values()
+]
 _MOST_TIMED_TOKENS, _TIMED_HEADS = 16384, 8
 _flash3: Callable[..., Any] | None = None
 """While it is the one in use."""
@@ -49,12 +54,18 @@ def using(backend: str, alone: bool = False) -> Iterator[None]:
 
             _flash3 = flash_attn_func
         else:
+            alone |= backend == "math"  # it serves everything, and the CPU ignores priorities
             order = sorted(_OF_SDPA, key=lambda name: name != backend)[: 1 if alone else None]
             stack.enter_context(sdpa_kernel([_OF_SDPA[name] for name in order], set_priority=True))
         try:
             yield
         finally:
             _flash3 = before
+
+
+def as_torch_has_it() -> AbstractContextManager[Any]:
+    """Undoes `using` for code that calls SDPA itself, such as a benchmark's baseline."""
+    return sdpa_kernel(_TORCHS_ORDER, set_priority=True)
 
 
 def choose(choice: str, compute: Compute, tokens: int, head_dim: int) -> str:

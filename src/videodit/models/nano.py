@@ -32,13 +32,16 @@ class CosineCodec:
 
     def __init__(self, latents: LatentFormat = FORMAT) -> None:
         self._frames, self._side = patch = latents.frames_per_latent, latents.pixels_per_latent
+        # Its own cache: one that outlived `videodit plan` would hold fake tensors.
+        self._bases = functools.lru_cache(maxsize=8)(functools.partial(_bases, *patch))
         self._still, self._moving = (
             _strongest_bands(latents.channels, *patch, m) for m in (0, 0.5)
         )
 
     def encode(self, video: Tensor) -> Tensor:
         first = video[:, :, :1].expand(-1, -1, self._frames - 1, -1, -1)
-        bands = _analyse(torch.cat([first, video], dim=2), self._frames, self._side)
+        bases = self._bases(*video.shape[3:], video.device)
+        bands = _analyse(torch.cat([first, video], dim=2), self._frames, self._side, bases)
         parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
         return torch.cat([part[:, kept] / std.to(part) for (kept, std), part in parts], dim=2)
 
@@ -47,7 +50,9 @@ class CosineCodec:
         bands = latents.new_zeros(len(latents), count, *latents.shape[2:])
         for (kept, std), frames in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:
             bands[:, kept, frames] = latents[:, :, frames] * std.to(latents)
-        return _synthesise(bands, self._frames, self._side)[:, :, self._frames - 1 :].clamp(-1, 1)
+        bases = self._bases(*(self._side * n for n in latents.shape[3:]), latents.device)
+        video = _synthesise(bands, self._frames, self._side, bases)
+        return video[:, :, self._frames - 1 :].clamp(-1, 1)
 
 
 class HashedText:
@@ -93,24 +98,22 @@ def _strongest_bands(count: int, frames: int, side: int, motion: float) -> tuple
     return kept, std[kept].view(-1, 1, 1, 1)
 
 
-def _analyse(video: Tensor, frames: int, side: int) -> Tensor:
+def _analyse(video: Tensor, frames: int, side: int, bases: list[Tensor]) -> Tensor:
     """To [B, bands, t, h, w]: orthogonal but for a gain, by which band 0 follows the mean grey."""
-    colours, times, rows, columns = _bases(frames, side, *video.shape[3:], video.device)
+    colours, times, rows, columns = bases
     x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
     x = x.unflatten(4, (side, -1)).unflatten(3, (side, -1))
     x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, frames)))
     return x.flatten(1, 4) / (math.sqrt(frames) * side)
 
 
-def _synthesise(bands: Tensor, frames: int, side: int) -> Tensor:
-    height, width = side * bands.shape[3], side * bands.shape[4]
-    colours, times, rows, columns = _bases(frames, side, height, width, bands.device)
+def _synthesise(bands: Tensor, frames: int, side: int, bases: list[Tensor]) -> Tensor:
+    colours, times, rows, columns = bases
     x = (bands * (math.sqrt(frames) * side)).unflatten(1, (3, frames, side, side))
     x = torch.einsum("kj,bckuvthw->bctjuhvw", times, x).flatten(6, 7).flatten(4, 5).flatten(2, 3)
     return rows.T @ torch.einsum("dc,bdthw->bcthw", colours, x) @ columns
 
 
-@functools.lru_cache(maxsize=8)
 def _bases(frames: int, side: int, height: int, width: int, device: torch.device) -> list[Tensor]:
     matrices = _dct(3), _dct(frames), _subbands(height, side), _subbands(width, side)
     return [matrix.to(device, torch.float32) for matrix in matrices]

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from videodit.core.errors import UserError, first_line
 from videodit.core.seeding import generator
-from videodit.optim.schedule import set_rate
+from videodit.optim.rate import set_rate
 
 Make = Callable[[list[dict[str, Any]]], Optimizer]
 _WIDTH = 4096  # low-bit optimizers leave a smaller tensor in fp32

@@ -9,9 +9,10 @@ import torch
 from videodit.assembly import outline
 from videodit.config.specs import Config
 from videodit.core.device import Compute, peak_memory
+from videodit.core.shapes import ClipShape
 from videodit.export.diffusers import SHARD_BYTES
 from videodit.methods.method import STUDENT
-from videodit.planning.rehearsal import Rehearsal, codec_peak, rehearse
+from videodit.planning.rehearsal import Rehearsal, codec_peak, rehearse, scoring_peak
 from videodit.planning.tally import Bytes
 from videodit.planning.workload import Workload
 from videodit.runs.checkpoints import FILE_BYTES
@@ -19,6 +20,8 @@ from videodit.runs.checkpoints import FILE_BYTES
 GIB = 2**30
 _CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
 """Allowances for what no tensor holds: CUDA's context and workspaces, and the allocator's gaps."""
+_MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
+"""The like on a CPU: malloc's gaps, and the libraries and threads that only a real step starts."""
 _BATCHES_AHEAD = 2
 """Of each data worker: the DataLoader's default."""
 
@@ -54,8 +57,9 @@ class Estimate:
 
     def node_bytes(self, phase: str | None = None) -> int:
         peaks = (own for name, own in self.phases.items() if phase in (name, None))
-        tensors = max(own.host + own.device * (not self.on_gpu) for own in peaks)
-        return self.ranks_per_node * (self.process_bytes + tensors)
+        computing = 0 if self.on_gpu else 1 + _MALLOC_SHARE
+        tensors = max(own.host + own.device * computing for own in peaks)
+        return self.ranks_per_node * round(self.process_bytes + tensors)
 
 
 def estimate(config: Config, workload: Workload) -> Estimate:
@@ -83,28 +87,45 @@ def _phases(
     config: Config, compute: Compute, workload: Workload, played: Rehearsal, saving: int
 ) -> dict[str, Bytes]:
     family, shape, settings = config.model, workload.shape, config.validation
-    encoders = family.encoder_bytes(compute.dtype)
-    codecs = sum(encoders.get(name, 0) for name in ("codec", "sound")) * bool(settings.every)
-    clips = workload.kept + bool(settings.every) * max(settings.clips, settings.loss_clips)
-    loaded = sum(encoders.values()) if workload.keeps_encoders else codecs
-    beside = Bytes(loaded + clips * played.clip_bytes)
-    if not workload.kept:
-        read = 3 * shape.frames * shape.height * shape.width
-        ahead = 1 + _BATCHES_AHEAD * config.data.num_workers
-        samples = ahead * config.global_batch_size // config.mesh_shape.data
-        beside += Bytes(0, samples * (read if workload.encodes else played.clip_bytes))
-
-    phases = {}
+    encoders, phases = family.encoder_bytes(compute.dtype), {}
+    beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
     if workload.encodes:
-        work = Bytes(codec_peak(family, shape, decodes=False))
-        others = played.at_rest + beside if workload.keeps_encoders else None
-        phases["encoding"] = work + (others or Bytes(sum(encoders.values())))
+        alone = Bytes(sum(encoders.values()))
+        others = played.at_rest + beside if workload.keeps_encoders else alone
+        phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False))
     phases["training"] = played.training + beside
     if settings.every:
         decoding = played.at_rest + Bytes(codec_peak(family, shape, True, settings.tiled_decoding))
-        phases["validation"] = max(played.sampling, decoding, key=lambda own: own.device) + beside
+        shown = 2 * _pixels(shape) * min(settings.clips, settings.videos)
+        phases["sampling"] = played.sampling + beside
+        phases["decoding"] = decoding + beside
+        phases["scoring"] = played.at_rest + beside + Bytes(0, shown + scoring_peak(shape))
     phases["saving"] = played.at_rest + beside + Bytes(0, saving)
     return phases
+
+
+def _beside_the_model(
+    config: Config, workload: Workload, encoders: dict[str, int], clip_bytes: int
+) -> Bytes:
+    """The encoders that stay, and the clips that wait."""
+    settings, pixels = config.validation, _pixels(workload.shape)
+    staying = ("codec", "sound") if settings.every else ()
+    found = Bytes(
+        sum(n for name, n in encoders.items() if workload.keeps_encoders or name in staying)
+    )
+    held_out = max(settings.clips, settings.loss_clips) * bool(settings.every)
+    if workload.kept:  # without data.val, validation's are among them
+        held_out = min(held_out, workload.kept)
+        encoded = workload.kept + held_out * bool(config.data.val)
+        return found + Bytes(encoded * clip_bytes, held_out * pixels)
+    own = config.global_batch_size // config.mesh_shape.data
+    ahead = own * (1 + _BATCHES_AHEAD * config.data.num_workers)
+    read = ahead * (pixels if workload.encodes else clip_bytes)
+    return found + Bytes((own + held_out) * clip_bytes, read + held_out * pixels)
+
+
+def _pixels(shape: ClipShape) -> int:
+    return 3 * shape.frames * shape.height * shape.width
 
 
 def _sizes(config: Config, name: str) -> Sizes:
@@ -143,4 +164,4 @@ def _saving(config: Config, roles: dict[str, Sizes], checkpoint: int) -> int:
 @cache
 def _process() -> int:
     """This one's, before its first rehearsal: it has imported what a rank would."""
-    return peak_memory(torch.device("cpu"))
+    return peak_memory(torch.device("cpu")) + _RUNNING_BYTES

@@ -1,5 +1,6 @@
 """One rank of a run of any size, in this process, with collectives that send nothing."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -29,6 +30,7 @@ def first_rank(config: Config) -> Iterator[tuple[Plan, Mesh]]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     size = config.trainer.devices * config.trainer.num_nodes
+    hook = sys.excepthook  # which it wraps
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
     try:
         mesh = Mesh(config.mesh_shape, _Echo(dist.group.WORLD))
@@ -36,6 +38,7 @@ def first_rank(config: Config) -> Iterator[tuple[Plan, Mesh]]:
         yield plan, mesh
     finally:
         dist.destroy_process_group()
+        sys.excepthook = hook
 
 
 def unseen_state(config: Config, models: list[nn.Module], optimizer_bytes: int) -> Bytes | None:

@@ -18,6 +18,7 @@ from videodit.core.pieces import Stored, as_stored
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 from videodit.data.synthetic import SyntheticSource
+from videodit.evaluation.pictures import compare
 from videodit.inputs.noise import with_noise_conditions
 from videodit.media.frames import View
 from videodit.methods.method import STUDENT
@@ -40,7 +41,7 @@ _STEPS_LOOKED_AT = 100
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """Without the encoders, and with no clips but one and a step's."""
+    """Without the encoders, or the clips from which a step's batches are made."""
 
     at_rest: Bytes
     """Weights, optimizer state and any average."""
@@ -78,6 +79,15 @@ def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = Fa
         return tally.take_peak().device - weights
 
 
+@cache
+def scoring_peak(shape: ClipShape) -> int:
+    """Of the host, for a sample and its target."""
+    with Tally.faking() as tally:
+        size = (2, shape.frames, shape.height, shape.width, 3)
+        compare(*torch.empty(size, dtype=torch.uint8))
+        return tally.take_peak().device
+
+
 class _Stage:
     def __init__(
         self, config: Config, compute: Compute, plan: Plan, mesh: Mesh, tally: Tally
@@ -112,8 +122,9 @@ class _Stage:
         if config.validation.every:
             sample(self._denoisers[STUDENT], clip.latents, clip.conditions, [1.0, 0.0])
         size = sum(x.nbytes for x in (clip.latents | clip.conditions).values())
-        peaks = (each + self._unseen for each in (at_rest, training, tally.take_peak()))
-        return Rehearsal(*peaks, size, self._state, flops)  # type: ignore[call-arg, arg-type]
+        more = self._unseen + Bytes(-size)
+        sampling = tally.take_peak() + more
+        return Rehearsal(at_rest + more, training + more, sampling, size, self._state, flops)
 
     def _assembled(self, name: str) -> Denoiser:
         config, own = self._config, self._config.role(name)
@@ -185,7 +196,9 @@ class _Stage:
         losses = (config.method.loss(role, self._denoisers, config.task, batch) for batch in run)
         optim = config.role(role).optim
         limits = Limits(optim.max_grad_value, optim.max_grad_norm)
-        learner.update(learner.accumulate(losses, len(run)), limits, learner.optimizer.step)
+        loss = learner.accumulate(losses, len(run))
+        if any(holding.tensor.grad is not None for holding in learner.updated):
+            learner.update(loss, limits, learner.optimizer.step)
         shape, frames = run[0].shape, latent_frames(run[0])
         return sum(
             role_flops(config.role(name), shape, frames, each.forwards, each.backwards) / len(run)

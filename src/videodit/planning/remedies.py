@@ -66,7 +66,7 @@ def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
     yield None, []
     if ranks > 1 and config.strategy.holds_whole_weights:
         yield None, ["strategy=fsdp"]
-    yield "validation", ["validation.tiled_decoding=true"]
+    yield "decoding", ["validation.tiled_decoding=true"]
     for size in (2, 4, 8) if config.strategy.label != "deepspeed" else ():
         if shape.ulysses < size <= trainer.devices:
             yield "training", [f"strategy.ulysses={size}", batch]
@@ -80,7 +80,7 @@ def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
         yield None, [*whole, "trainer.offload_weights=idle_expert"]
         yield None, [*whole, "trainer.offload_weights=blocks"]
         yield None, ["strategy.cpu_offload=true"]
-    yield "validation", ["validation.every=0"]
+    yield None, ["validation.every=0"]
 
 
 def _with(overrides: Sequence[str], more: Sequence[str]) -> list[str]:

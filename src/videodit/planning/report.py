@@ -11,6 +11,8 @@ from videodit.planning.remedies import Advice, advise
 from videodit.planning.workload import Workload
 from videodit.training.preflight import outlines_of
 
+_LABELS = {name: f"validation: {name}" for name in ("sampling", "decoding", "scoring")}
+
 
 def plan(config: Config, overrides: Sequence[str], gpu_gib: float | None) -> dict[str, Any]:
     """It prints as it goes. `config` is what `overrides` compose to."""
@@ -66,7 +68,12 @@ def _facts(config: Config, workload: Workload, found: Estimate) -> Iterator[tupl
 def _print_memory(found: Estimate) -> None:
     header = ["", "tensors on a GPU", "GPU needed", "host, for each node"]
     rows = [
-        [name, _gib(own.device), _gib(found.gpu_bytes(name)), _gib(found.node_bytes(name))]
+        [
+            _LABELS.get(name, name),
+            _gib(own.device),
+            _gib(found.gpu_bytes(name)),
+            _gib(found.node_bytes(name)),
+        ]
         for name, own in found.phases.items()
     ]
     rows.insert(0, ["weights and optimizer", _gib(found.at_rest.device), "", ""])

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -52,6 +53,8 @@ class Tally(TorchDispatchMode):
             FakeTensorMode(allow_non_fake_inputs=True),
             tally,
             patch.object(UntypedStorage, "resize_", resized),
+            # `to_empty` refuses a tensor that has weak references, as every fake one does.
+            patch.object(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda tensor: [])),
         ):
             yield tally
 
@@ -71,7 +74,7 @@ class Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not FakeTensor and kind is not Tensor for kind in types):
             return NotImplemented  # a DTensor comes back as its local tensors
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if func is torch.ops.aten._local_scalar_dense.default and _is_unknown(args[0]):
             return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
         result = func(*args, **(kwargs or {}))
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
@@ -92,3 +95,7 @@ class Tally(TorchDispatchMode):
     def _release(self, key: int) -> None:
         size, on_host = self._alive.pop(key)
         self._now[on_host] -= size
+
+
+def _is_unknown(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is None

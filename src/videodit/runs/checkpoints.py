@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from videodit.cluster.world import World
-from videodit.config.specs import CheckpointSpec
+from videodit.config.sections import CheckpointSpec
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.core.pieces import Piece, Stored, overlay

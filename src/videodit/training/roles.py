@@ -13,7 +13,7 @@ from videodit.core.pieces import Piece, Stored, as_stored, fill, join, overlay
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import initial_factors
 from videodit.models.denoiser import Denoiser
-from videodit.optim.schedule import set_rate
+from videodit.optim.rate import set_rate
 from videodit.parallel.average import Average
 from videodit.parallel.holdings import Holding, owned_pieces, pieces_of
 from videodit.parallel.learner import Limits, Update

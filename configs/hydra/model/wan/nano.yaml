@@ -1,5 +1,6 @@
 # The small model, trained from scratch to reproduce a clip in a few minutes on a CPU.
 model: {layers: 3, heads: 4, head_dim: 48, ffn_dim: 768, form: t2v, boundary: null}
+grid: {model: Wan, frames_per_token: 4, pixels_per_token: 16}
 data: {frames: 9, height: 176, width: 176, fps: 16}  # MS-SSIM's five scales need sides of 176
 task: {trains: all, first_frame: 0.0}
 adapter: {rank: 16}
@@ -15,8 +16,11 @@ validation: {
 checkpoint: {every: 300}
 when:
   method._target_=videodit.methods.DMD2:
-    method: {student_every: 5, guidance: 1.0}
-    optim: {lr: 2.0e-4, betas: [0.0, 0.99], weight_decay: 0.0, warmup_steps: 0}
+    # Memorised clips are told apart only near pure noise. Without draws there, or with a critic
+    # that lags, the student collapses to one of them.
+    method: {rollout: simulate, student_every: 5, guidance: 1.0, shift: 40.0, clamp: [0.02, 0.999]}
+    optim: {lr: 4.0e-5, betas: [0.0, 0.99], weight_decay: 0.0, warmup_steps: 0}
+    roles: {critic: {optim: {lr: 5.0e-4}}}
     trainer: {max_steps: 1500}
   optim.schedule=plateau: {optim: {decay_fraction: 0.4}}
   task._target_=videodit.tasks.ImageToVideo: {model: {form: i2v_clip}}

@@ -1,5 +1,6 @@
 # Fine-tuning real weights at 480p. The variants of Wan's own models start from this.
 model: {layers: null, heads: null, head_dim: null, ffn_dim: null, form: t2v, boundary: null}
+grid: {model: Wan, frames_per_token: 4, pixels_per_token: 16}
 data: {frames: 81, height: 480, width: 832, fps: 16}
 task: {trains: branch, first_frame: 0.0}
 adapter: {rank: 32}
@@ -14,7 +15,7 @@ validation: {
 checkpoint: {every: 250}
 when:
   method._target_=videodit.methods.DMD2:
-    method: {student_every: 5, guidance: 3.0}
+    method: {rollout: data, student_every: 5, guidance: 3.0, clamp: [0.02, 0.98]}
     optim: {lr: 2.0e-6, weight_decay: 0.01, warmup_steps: 0}
     trainer: {max_steps: 2000}
   adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}

@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from videodit.config.specs import DEFAULT_BEST
+from videodit.config.sections import DEFAULT_BEST
 from videodit.core.batch import Batch
 from videodit.core.console import warn
 from videodit.core.pieces import Piece

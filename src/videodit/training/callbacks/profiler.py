@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from videodit.core.batch import Batch
 from videodit.core.console import console
+from videodit.core.imports import quiet_profiler
 from videodit.core.storage import atomic
 from videodit.runs.checkpoints import step_name
 from videodit.training.callbacks.base import RunCallback
@@ -49,6 +50,7 @@ class Profiler(RunCallback):
         is_due = module.step + 1 == self._first <= config.trainer.max_steps
         if not (config.profile.steps and is_due and launch.world.is_first):
             return
+        quiet_profiler()
         gpu = [ProfilerActivity.CUDA] if launch.compute.device.type == "cuda" else []
         self._profile = self._scopes.enter_context(profile(activities=[ProfilerActivity.CPU, *gpu]))
         for role, denoiser in module.denoisers.items():

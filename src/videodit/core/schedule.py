@@ -3,9 +3,6 @@
 import math
 from typing import Literal
 
-from torch import Tensor
-from torch.optim import Optimizer
-
 Schedule = Literal["plateau", "constant", "linear", "cosine"]
 
 
@@ -25,8 +22,3 @@ def rate_factor(
     if schedule == "cosine":
         left = (1 - math.cos(math.pi * left)) / 2
     return min(rise, floor + (1 - floor) * left)
-
-
-def set_rate(optimizer: Optimizer, rate: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate

@@ -1,0 +1,164 @@
+"""A whole step of a real run, data and logging included, in turns with a bare loop's."""
+
+import gc
+import json
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from videodit.bench.block import BlockSize
+from videodit.bench.plain import plain_step
+from videodit.bench.results import Result, at_least, at_most, result
+from videodit.bench.timing import Timings, summarise
+from videodit.config.compose import compose
+from videodit.config.overrides import quoted_text
+from videodit.config.specs import Config
+from videodit.core.batch import Batch
+from videodit.core.console import silenced
+from videodit.core.device import Compute, peak_memory
+from videodit.core.flops import peak_tflops
+from videodit.core.storage import write_text
+from videodit.models import attention_backends
+from videodit.models.wan import released
+from videodit.training.callbacks.base import RunCallback
+from videodit.training.module import VideoModule
+from videodit.training.ranks import train
+
+PLAIN, DENSE, QAT = "a bare loop", "dense", "nvfp4_qat"
+TUNED = ("trainer.activation_checkpointing=attention", "trainer.compile=true")
+FULL_SIZE = ("data.frames=81", "data.height=480", "data.width=832")
+_WARM_ROUNDS = 2
+
+
+def bench_nano_step(compute: Compute, rounds: int) -> Result:
+    steps, _ = _race([], compute, 10 * rounds, [DENSE])
+    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 1.15)]
+    return result("step", "A training step of nano", compute, steps, targets, model="nano")
+
+
+def bench_block_step(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
+    """`tokens` is rounded up to whole rows of 32."""
+    rows = -(-tokens // 32)
+    clip = ["data.frames=1", f"data.height={16 * rows}", "data.width=512"]
+    with _random_wan(size, layers=1) as model:
+        settings = [*model, *clip, "trainer.activation_checkpointing=none"]
+        steps, _ = _race(settings, compute, rounds, [DENSE])
+    title = f"A training step of {size.name} with one block, {32 * rows:,} tokens"
+    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 1.03)]
+    return result("step", title, compute, steps, targets, model=size.name, tokens=32 * rows)
+
+
+def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> Result:
+    """The targets are for an H100. Dense and QAT are one run, whose quantizers are switched."""
+    with _random_wan(size, size.layers) as model:
+        settings = [*model, *FULL_SIZE, "precision=nvfp4_qat", *(TUNED if tuned else ())]
+        steps, config = _race(settings, compute, rounds, [DENSE, QAT])
+        flops = 3 * config.model.forward_flops(shape := config.data.shape)
+    if peak := peak_tflops(compute.device_name):
+        for step in steps.values():
+            step["mfu"] = flops / step["seconds"] / (1e12 * peak)
+    targets = [
+        at_most("QAT over dense", steps[QAT]["seconds"] / steps[DENSE]["seconds"], 1.08),
+        at_most("QAT over a bare loop", steps[QAT]["ratio"], 1),
+    ]
+    if "bytes" in steps[QAT]:
+        memory = steps[QAT]["bytes"] / steps[DENSE]["bytes"]
+        targets.append(at_most("QAT's peak memory over dense", memory, 1.05))
+    targets += [at_least("dense MFU", steps[DENSE]["mfu"], 0.45)] if peak and tuned else []
+    title = (
+        f"A training step of {size.name}, {shape}, {' '.join(TUNED) if tuned else 'as it comes'}"
+    )
+    return result("model", title, compute, steps, targets, model=size.name, tuned=tuned)
+
+
+class Turns(RunCallback):
+    """After each round of the run's own steps, it lets the bare loop take one."""
+
+    def __init__(self, arms: Sequence[str], out: str) -> None:
+        self._arms, self._out = arms, Path(out)
+        self._times: dict[str, list[float]] = {name: [] for name in (PLAIN, *arms)}
+        self._peaks: dict[str, int] = {}
+        """On a GPU: beyond what was allocated before the step."""
+
+    def before_training(self, module: VideoModule) -> None:
+        self._start(module)
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        arm = self._arms[(module.step - 1) % len(self._arms)]
+        self._stop(module, arm)
+        if module.step == len(self._arms):
+            (settings,), recomputes = module.launch.models.values(), module.config.execution.keeping
+            self._plain = plain_step(settings, batches[0], module.launch.compute, bool(recomputes))
+        if arm == self._arms[-1]:
+            self._start(module)
+            with attention_backends.as_torch_has_it():
+                self._plain()
+            self._stop(module, PLAIN)
+        self._start(module)
+
+    def after_training(self, module: VideoModule) -> None:
+        steps = summarise({name: own[_WARM_ROUNDS:] for name, own in self._times.items()})
+        at_rest = 3 * sum(parameter.nbytes for parameter in module.student.parameters())
+        for name, size in self._peaks.items():
+            steps[name]["bytes"] = at_rest + size
+        self._out.write_text(json.dumps(steps), encoding="utf-8")
+
+    def _start(self, module: VideoModule) -> None:
+        is_dense = self._arms[module.step % len(self._arms)] == DENSE
+        module.dense_steps = module.config.trainer.max_steps if is_dense else 0
+        if (device := module.launch.compute.device).type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+            self._allocated = torch.cuda.memory_allocated(device)
+        self._started = time.perf_counter()
+
+    def _stop(self, module: VideoModule, name: str) -> None:
+        module.launch.compute.synchronize()
+        self._times[name].append(time.perf_counter() - self._started)
+        if (device := module.launch.compute.device).type == "cuda":
+            self._peaks[name] = peak_memory(device) - self._allocated
+
+
+def _race(
+    settings: list[str], compute: Compute, rounds: int, arms: list[str]
+) -> tuple[Timings, Config]:
+    with tempfile.TemporaryDirectory() as folder, silenced(True):
+        out = Path(folder, "steps.json")
+        turns = f"_target_:{__name__}.Turns,arms:[{','.join(arms)}],out:{quoted_text(str(out))}"
+        config = compose(
+            [
+                *settings,
+                *("data=synthetic", "data.synthetic=2", "validation.every=0", "checkpoint.every=0"),
+                *("callbacks.export=null", "callbacks.progress=null", f"run.dir={folder}/run"),
+                f"+callbacks.turns={{{turns}}}",
+                f"trainer.max_steps={(_WARM_ROUNDS + rounds) * len(arms)}",
+                f"trainer.accelerator={compute.device.type}",
+                f"precision.compute_dtype={compute.dtype_name}",
+            ]
+        )
+        train(config)
+        gc.collect()  # its models are held in reference cycles
+        return json.loads(out.read_bytes()), config
+
+
+@contextmanager
+def _random_wan(size: BlockSize, layers: int) -> Iterator[list[str]]:
+    """The overrides of a model with Wan's own latents and text, from a folder with no weights."""
+    sizes = {"num_attention_heads": size.heads, "attention_head_dim": size.head_dim}
+    files = {
+        "model_index.json": {},
+        "vae/config.json": released.VAE_21,
+        "transformer/config.json": released.DEFAULTS
+        | sizes
+        | {"ffn_dim": size.ffn_dim, "num_layers": layers},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, settings in files.items():
+            write_text(Path(folder, name), json.dumps(settings))
+        yield [f"model.pretrained={folder}", "model.from_scratch=true"]

@@ -1,0 +1,44 @@
+"""The config's small sections."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat
+
+from videodit.config.optim import Beta
+from videodit.core.spec import Spec
+
+DEFAULT_BEST = "val/ms_ssim"
+
+
+class CheckpointSpec(Spec):
+    every: NonNegativeInt
+    keep: NonNegativeInt
+    best: str | None = None
+    best_is: Literal["auto", "max", "min"] = "max"
+    optimizer: bool = True
+    asynchronous: bool = False
+
+    @property
+    def best_is_least(self) -> bool:
+        is_a_cost = any(word in str(self.best) for word in ("loss", "/fid", "/fd_"))
+        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost)
+
+
+class EmaSpec(Spec):
+    decay: Beta = 0.0
+
+
+class SlurmSpec(Spec):
+    requeue: bool = True
+
+
+class LogSpec(Spec):
+    every: NonNegativeInt
+    sample_keys: bool
+    quantization_every: NonNegativeInt = 0
+    peak_tflops: PositiveFloat | None = None
+
+
+class ProfileSpec(Spec):
+    skip: NonNegativeInt = 5
+    steps: NonNegativeInt = 0
