@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most tests are too small for a second thread, so each core gets a process.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-ci test-long lint bench
+.PHONY: setup demo test test-ci test-long lint docs bench gpu-check
 
 setup: .venv/installed
 
@@ -28,10 +30,10 @@ demo: setup
 	$(BIN)/python train.py model=wan precision=nvfp4_qat
 
 test: setup
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-ci: .venv/installed-ci
-	$(BIN)/python -m pytest -m 'ci and not long'
+	$(PYTEST) -m 'ci and not long'
 
 test-long: .venv/installed-ci
 	$(BIN)/python -m pytest -m long -s
@@ -44,3 +46,10 @@ lint: setup
 
 bench: setup
 	$(BIN)/videodit bench
+
+docs: setup
+	$(BIN)/python tools/config_reference.py
+
+# Without .venv it takes the machine's own packages, so that it keeps the torch that is there.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) tools/gpu_check.py

@@ -10,6 +10,7 @@ from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
+LEFT_OUT = {}
 
 
 def pytest_collection_modifyitems(items):
@@ -18,11 +19,22 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
 
+def pytest_deselected(items):
+    """Only the workers collect, and each tells the main process when it ends."""
+    long = sum(item.get_closest_marker("long") is not None for item in items)
+    ci = sum(bool(i.get_closest_marker("ci") and not i.get_closest_marker("long")) for i in items)
+    LEFT_OUT.update({"make test-ci": ci, "make test-long": long})
+    getattr(items[0].config, "workeroutput", {})["left_out"] = LEFT_OUT
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    LEFT_OUT.update(getattr(node, "workeroutput", {}).get("left_out", {}))
+
+
 def pytest_terminal_summary(terminalreporter):
-    left_out = terminalreporter.stats.get("deselected", [])
-    for tier, command in [("ci", "make test-ci"), ("long", "make test-long")]:
-        own = [item for item in left_out if item.get_closest_marker(tier)]
-        if count := sum(tier == "long" or not item.get_closest_marker("long") for item in own):
+    for command, count in LEFT_OUT.items():
+        if count:
             terminalreporter.write_line(f"Left out {count} tests that `{command}` runs.")
 
 

@@ -15,7 +15,7 @@ defaults:
   - experiment: null
   - optional experiment/by_precision@precision: ${experiment}-${precision}
 
-seed: 0
+seed: 0  # of the weights, the order of the data and every draw in training
 resume: auto  # the newest checkpoint; or one checkpoint's folder; or never, to refuse a used folder
 init_from: null  # a run, checkpoint or export whose weights, and nothing else, start a new run
 
@@ -28,29 +28,29 @@ run:
 # roles.critic.optim.lr=8e-6, or a choice, as in roles.critic.precision=nvfp4_qat, or both.
 roles:
   teacher:
-    init_from: null  # as above, or `model` for the model's own weights; null is as the student starts
-    model: null  # null is the student's
-    precision: null  # null is dense
+    init_from: null  # as the run's, or `model` for the model's own weights; null is the student's start
+    model: null  # keys of `model`; null is the student's
+    precision: null  # a choice or its keys; null is dense
     adapter: null  # only `merge`; null is the student's
   critic:
-    init_from: null  # null is the teacher's weights
-    model: null  # null is the teacher's
-    precision: null  # null is dense
-    adapter: null  # null is of the student's kind
-    optim: null  # null is the student's settings, with its clipping; nano's critic has a higher rate
+    init_from: null  # as the teacher's; null is the teacher's weights
+    model: null  # keys of `model`; null is the teacher's
+    precision: null  # a choice or its keys; null is dense
+    adapter: null  # a choice or its keys; null is of the student's kind
+    optim: null  # a choice or its keys; null is the student's, and on nano at a higher rate
 
 trainer:
-  max_steps: ???
+  max_steps: ???  # optimizer steps in the whole run
   accelerator: auto  # cuda if there is one, or cpu
   devices: auto  # ranks on each node: what torchrun or srun started, or else one for each GPU
-  num_nodes: auto  # likewise, or else 1
+  num_nodes: auto  # what torchrun or srun started, or else 1
   max_bad_steps: 2  # how many steps in a row may be skipped as not finite; one more stops the run
 
   # none; full, which runs each block again in the backward pass; attention or matmul, which keep
   # those products; offload, which is full with the blocks' inputs on the host; or custom
   activation_checkpointing: ???
   keep_activations: []  # for custom: attention, matmul, or patterns over a block's layers
-  offload_activations: []  # likewise, and `input`; these wait on the host
+  offload_activations: []  # for custom: the same, or `input`, to be kept on the host
   offload_weights: none  # or keep frozen ones on the host: those of all blocks, or of the idle_expert
 
   compile: false  # each block, with torch.compile
@@ -59,30 +59,30 @@ trainer:
   tf32: null  # in a GPU's fp32 products and convolutions; null is torch's default, only the latter
 
 validation:
-  every: ???  # also at step 0 and at the end
+  every: ???  # steps between validations; there is one at step 0 and at the end too
   clips: ???  # how many of data.val, or else of data.train, from the first on
-  videos: 16  # how many of those are written as videos
+  videos: 16  # how many of the clips are written as videos
   solver: ???  # euler, unipc, or renoise, which is for a few-step model
-  steps: ???
+  steps: ???  # of the sampler
   sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly
   shift: ???  # a number, or tokens, as in method.shift
   last_sigma: ???  # stretch the sigmas so that the last step starts here; null leaves them
-  guidance: ???  # 1 is off
+  guidance: ???  # classifier-free guidance; 1 is off
   guidance_2: ???  # of the low-noise expert, where there are two; null is the same
-  audio_guidance: ???  # of the sound; likewise
+  audio_guidance: ???  # of the sound; null is the same as the video's
   guidance_rescale: 0.0  # from 0 to 1: bring the guided velocity back to the unguided one's spread
-  negative_prompt: ""
+  negative_prompt: ""  # what guidance steers away from
   cache: none  # or cfg or sen: skip some passes through the model
   tiled_decoding: false  # saves the VAE's memory
-  seed: 0
+  seed: 0  # of the sampler's noise
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
   timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma
   fid_network: null  # Inception's weights, for val/fid; or DINOv2's folder or id, for val/fd_dinov2
   fid_statistics: null  # an .npz of mu and sigma, as `videodit statistics` writes
 
 checkpoint:
-  every: ???  # also at the end
-  keep: 2  # the newest ones; 0 keeps all
+  every: ???  # steps between checkpoints; there is one at the end too
+  keep: 2  # how many of the newest stay; 0 keeps all
   best: val/ms_ssim  # also keep the best one by this metric; null keeps none
   best_is: auto  # max or min; auto is min for a loss or a Fréchet distance
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
@@ -92,14 +92,14 @@ ema:
   decay: 0.0  # such as 0.999: validate and export a moving average of the weights; 0 is off
 
 slurm:
-  requeue: true  # after saving on SIGUSR1
+  requeue: true  # requeue the job after saving on SIGUSR1
 
 log:
-  every: 10  # also the first and the last step
+  every: 10  # steps between rows; the first and the last step have one too
   sample_keys: false  # add the names of each logged step's samples to metrics.jsonl
-  quantization_every: 0  # each layer's rounding error, and its shares of flushed and clipped values
+  quantization_every: 0  # steps between logs of each layer's rounding error and lost values
   peak_tflops: null  # of one device, for perf/mfu; null knows the usual GPUs
 
 profile:
-  steps: 0  # how many to record in RUN/profile
-  skip: 5  # after this many of the launch
+  steps: 0  # how many steps to record in RUN/profile
+  skip: 5  # how many of the launch's steps to let pass first

@@ -10,7 +10,7 @@ from videodit import UserError, compose
 from videodit.config.compose import CONFIG_DIR, composed_settings
 from videodit.config.identity import run_dir
 from videodit.config.targets import component
-from videodit.config.variants import variant_defaults
+from videodit.config.variants import Variants
 from videodit.core.shapes import Geometry
 from videodit.models.family import Family
 
@@ -126,9 +126,9 @@ def test_the_default_folder_hashes_only_what_affects_training(override, same):
 
 @pytest.mark.parametrize("family", ["wan", "ltx2"])
 def test_each_variants_grid_is_its_models_own(family):
-    folder = CONFIG_DIR / "model" / family
-    for variant in (file.stem for file in folder.glob("*.yaml")):
-        defaults = variant_defaults(folder, variant, {})
+    variants = Variants(family)
+    for variant in variants.files:
+        defaults = variants.defaults(variant, {})
         if variant.startswith("nano") or "model.pretrained" in defaults:
             settings = composed_settings([f"model={family}", f"model.variant={variant}"])
             geometry = component(Family)(settings["model"]).geometry()

@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 _target_: videodit.lora.LoRA
-rank: ???
+rank: ???  # of each update
 alpha: null  # the update is alpha / rank times BA; null is the rank
 targets: null  # a regular expression over the blocks' linears; null is their attention and FFN
 also_train: null  # one over the names of other parameters, which then train whole

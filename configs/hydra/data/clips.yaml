@@ -1,27 +1,27 @@
-# Comma-separated sources: a video, a dataset's folder or metadata file, or shard patterns or URLs.
-train: null  # null is the demo's clip
-demo_clips: 1  # up to 6 of those, in other colours and with the same caption
-val: null  # null validates on the first samples of `train`
+# Videos, pictures or latents, from files or URLs.
+train: null  # comma-separated videos, folders, metadata files or shard patterns; null is the demo's clip
+demo_clips: 1  # up to 6 clips of the demo, in other colours and with the same caption
+val: null  # as `train`; null validates on the first samples of that
 weights: null  # one for each source in `train`; null makes every sample equally likely
 
 video_column: null  # of a metadata file; null goes by the usual names
-caption_column: null
+caption_column: null  # of a metadata file; null goes by the usual names
 root: null  # where a metadata file's relative paths start; null looks beside the file
-allow_empty_captions: false
+allow_empty_captions: false  # use a sample that has no caption, in place of skipping it
 max_skip_share: 0.5  # stop when more of a source than this is unusable
 latents_normalized: null  # of other trainers' latents; null: MaxDiffusion's are, Primus's are not
 
 batch_size: 1  # samples in one forward pass
 global_batch_size: null  # samples in one optimizer step, by accumulation; null is one batch
 
-frames: ???
-height: ???
-width: ???
-fps: ???
-buckets:  # beside the size and length above
-  sizes: []  # such as [[832,480],[640,640]], each a height and a width
-  frames: []  # such as [17,49]
-crop: center  # or random
+frames: ???  # of a clip: 4n+1 for Wan, and 8n+1 for LTX-2
+height: ???  # in pixels
+width: ???  # in pixels
+fps: ???  # the rate at which frames are picked
+buckets:
+  sizes: []  # more heights and widths, such as [[832,480],[640,640]]
+  frames: []  # more lengths, such as [17,49]
+crop: center  # where the picture is cut: center or random
 flip: false  # mirror half of the samples
 window: start  # which stretch of a longer video: start, center or random
 caption_dropout: 0.0  # the share of samples that get the empty caption

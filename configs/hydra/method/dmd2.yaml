@@ -6,10 +6,10 @@ student_every: ???  # the critic updates at every step, and the student at every
 
 guidance: ???  # the teacher's, which the student takes on; 1 is off
 audio_guidance: null  # of the sound; null is the same
-negative_prompt: ""
+negative_prompt: ""  # what the teacher's guidance steers away from
 
 shift: ???  # of the uniform sigma at which teacher and critic see a sample; a number, or tokens
-clamp: ???  # that sigma is then held inside these
+clamp: ???  # the bounds of that sigma
 
 # Defaults for other groups' keys, ahead of the model variant's.
 implies:

@@ -1,16 +1,16 @@
 _target_: torch.optim.AdamW
-lr: ???
-betas: ???  # null leaves any of these three to the optimizer
-eps: 1.0e-8
-weight_decay: ???
+lr: ???  # the peak learning rate
+betas: ???  # null leaves them to the optimizer
+eps: 1.0e-8  # null leaves it to the optimizer
+weight_decay: ???  # null leaves it to the optimizer
 options: {}  # its other arguments, such as +optim.options.amsgrad=true
 
-scale_lr: none  # or multiply it by the global batch size (linear), or by its root (sqrt)
+scale_lr: none  # or multiply the rate by the global batch size (linear), or by its root (sqrt)
 warmup_steps: ???  # the rate rises linearly over these first steps, or this fraction of the run
-schedule: plateau  # after that: constant, linear, cosine, or plateau, which holds and then
-decay_fraction: ???  # falls linearly over this last share of the run
-final_lr_ratio: 0.0  # where a fall ends
+schedule: plateau  # after the warm-up: constant, linear, cosine, or plateau, which holds and then falls
+decay_fraction: ???  # the last share of the run, over which a plateau falls linearly
+final_lr_ratio: 0.0  # where a fall ends, as a share of the peak
 
-max_grad_value: 0.0  # each value is clipped to this, and then the norm; 0 is no clipping
-max_grad_norm: 1.0
-freeze: null  # a regular expression over parameters' names
+max_grad_value: 0.0  # each value of the gradient is clipped to this; 0 is off
+max_grad_norm: 1.0  # its norm is then clipped to this; 0 is off
+freeze: null  # a regular expression for the parameters that do not train

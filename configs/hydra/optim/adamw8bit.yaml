@@ -1,3 +1,4 @@
+# AdamW with 2 bytes of state for each parameter.
 defaults:
   - adamw
   - _self_

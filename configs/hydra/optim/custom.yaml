@@ -4,6 +4,6 @@ defaults:
   - _self_
 
 _target_: torch.optim.SGD
-betas: null
-eps: null
-weight_decay: null
+betas: null  # left to the optimizer
+eps: null  # left to the optimizer
+weight_decay: null  # left to the optimizer

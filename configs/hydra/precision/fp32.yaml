@@ -1,3 +1,3 @@
 _target_: videodit.quant.Dense
-compute_dtype: fp32
-start: 0
+compute_dtype: fp32  # with no autocast
+start: 0  # a dense run has nothing to delay

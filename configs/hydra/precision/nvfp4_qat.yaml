@@ -6,9 +6,9 @@ _target_: videodit.quant.NVFP4QAT
 start: ???  # steps to train dense first, or a fraction of the run such as 0.5
 damping: ???  # each quantized step pulls weights to their codes by this * optim.lr * step / max_steps
 kernel: auto  # the fastest that runs; or insist on flashinfer, fused or reference
-weight_only: false  # W4A16
+weight_only: false  # W4A16: leave the activations dense
 backward: ???  # unquantized or dequantized: the operands that the gradients are taken at
 
-activation_scale: dynamic  # each sample's own; static, calibrated as below; or unit, which is 1
+activation_scale: dynamic  # each sample's own; static, which is calibrated; or unit, which is 1
 static_start: 0.9  # the step, or fraction of the run, after which static scales are frozen
-calibration_steps: 64  # they are the largest of this many steps before it
+calibration_steps: 64  # static scales are the largest of this many steps before static_start

@@ -1,7 +1,7 @@
 # Weights, gradients and optimizer state sharded over the devices.
+# The sizes multiply to the number of ranks. One of them may be -1, for all that the others leave.
 _target_: videodit.parallel.FullySharded
 
-# The sizes multiply to the number of ranks. One of them may be -1, for all that the others leave.
 shard: null  # groups of ranks that take samples of their own; null is -1, unless another size is
 ulysses: 1  # ranks that split a sample's tokens, and trade them for heads in attention
 ring: 1  # ranks that split a sample's tokens, and pass keys round in attention

@@ -1,4 +1,4 @@
 _target_: videodit.tasks.VACE
 loss_mask: false  # count the loss only where the sample's mask is white
-trains: ???  # branch, or all
+trains: ???  # the control branch, or all
 masks: [inpaint, outpaint, extend]  # drawn for a sample with no control video, mask or reference

@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import videodit
-from videodit.cli.arguments import add_overrides
+from videodit.cli.arguments import add_config_dir, add_overrides, overrides_of
 from videodit.cluster.placement import Launcher
 
 EXAMPLES = """\
@@ -17,11 +17,12 @@ EXAMPLES = """\
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
+    add_config_dir(parser)
     parser.add_argument("--out", type=Path, default=Path("encoded"), help="default: encoded")
 
 
 def run(options: Namespace) -> None:
-    config = videodit.compose(options.overrides)
+    config = videodit.compose(overrides_of(options))
 
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
@@ -46,5 +47,6 @@ def run(options: Namespace) -> None:
         return
     spent = [f"data.{key}" for key in ("train", *([] if config.data.val else TABLE_KEYS))]
     kept = [override for override in options.overrides if override.partition("=")[0] not in spent]
+    kept += ["--config-dir", options.config_dir] if options.config_dir else []
     train = f"data.train={','.join(map(str, tally.folders))}"
     console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import videodit
-from videodit.cli.arguments import add_overrides, positive
+from videodit.cli.arguments import add_config_dir, add_overrides, overrides_of, positive
 
 EXAMPLES = """\
   videodit inspect data.train=clips/
@@ -14,6 +14,7 @@ EXAMPLES = """\
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
+    add_config_dir(parser)
     parser.add_argument(
         "--out", type=Path, default=Path("inspect.html"), help="default: inspect.html"
     )
@@ -23,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    config = videodit.compose(options.overrides)
+    config = videodit.compose(overrides_of(options))
 
     from videodit.inputs.inspection import inspect
 

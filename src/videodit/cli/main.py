@@ -4,11 +4,13 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from videodit.cli import (
     bench,
     compare,
     distill,
+    doctor,
     encode,
     evaluate,
     export,
@@ -21,6 +23,7 @@ from videodit.cli import (
     train,
 )
 from videodit.core.errors import RunError, UserError
+from videodit.core.imports import make_importable
 from videodit.core.version import __version__
 
 
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     afterwards = (export, sample, evaluate, statistics, compare, sensitivity)
-    for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench):
+    for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench, doctor):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],
@@ -50,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest:
         options.overrides += rest
 
+    make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
     try:
         options.run(options)
     except UserError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,24 +13,34 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from videodit.config.early import check_early
+from videodit.config.isolation import CONFIG_DIR, own_hydra
 from videodit.config.messages import explain_composition, explain_validation
-from videodit.config.overrides import SEARCH_PATH, is_for_hydra, key_of, parse_values, quote_text
-from videodit.config.variants import variant_defaults, variant_for
+from videodit.config.overrides import (
+    SEARCH_PATH,
+    config_dir_override,
+    config_dirs,
+    is_for_hydra,
+    key_of,
+    parse_values,
+    quote_text,
+)
+from videodit.config.variants import Variants
 from videodit.core.errors import UserError
+from videodit.core.imports import make_importable
 from videodit.core.nesting import flatten, merged, nest
 
 if TYPE_CHECKING:
     from videodit.config.specs import Config
 
-_IN_WHEEL = Path(__file__).with_name("hydra")
-CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
-
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 
 
-def compose(overrides: Sequence[str] = ()) -> "Config":
+def compose(
+    overrides: Sequence[str] = (), *, config_dir: str | PathLike[str] | None = None
+) -> "Config":
     """The config of `python train.py OVERRIDES`, such as `["precision=nvfp4_qat", "seed=1"]`.
 
+    `config_dir` is `--config-dir`: a folder of more choices, and of the modules that they name.
     Raises `UserError` for anything that can be found wrong without reading data or weights.
     """
     if isinstance(overrides, str):
@@ -37,7 +48,8 @@ def compose(overrides: Sequence[str] = ()) -> "Config":
     for override in filter(is_for_hydra, overrides):
         fix = "add -m" if "launcher" in override else "use run.dir for the folder"
         raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
-    settings, defaults = _with_defaults(overrides)
+    own = [] if config_dir is None else [config_dir_override(config_dir)]
+    settings, defaults = _with_defaults([*own, *overrides])
     with _explained(settings):
         check_early(settings, defaults)
     return checked(settings)
@@ -52,7 +64,8 @@ def _with_defaults(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, 
     try:
         quoted = [quote_text(override) for override in overrides]
         composed = _hydra_compose([text for text in quoted if not _is_inside_a_role(text)])
-        defaults = _fill_defaults(composed)
+        defaults = _fill_defaults(composed, folders := config_dirs(quoted))
+        make_importable(folders)
         settings = _plain(composed, resolve=True)
         _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
@@ -77,22 +90,22 @@ def _explained(settings: dict[str, Any]) -> Iterator[None]:
 
 
 def _hydra_compose(overrides: list[str]) -> DictConfig:
-    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+    with own_hydra():
         return hydra.compose("train", overrides)
 
 
-def _fill_defaults(config: DictConfig) -> dict[str, Any]:
+def _fill_defaults(config: DictConfig, folders: list[Path]) -> dict[str, Any]:
     """Keys that are still `???` take what the method `implies`, or else the variant's values.
 
     The result is all of those defaults, by dotted key.
     """
     model = config.model
-    folder = CONFIG_DIR / "model" / str(model.family)
-    model.variant = model.variant or variant_for(folder, model.pretrained)
+    variants = Variants(str(model.family), folders)
+    model.variant = model.variant or variants.for_pretrained(model.pretrained)
     with open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    defaults = variant_defaults(folder, str(model.variant), current) | implied
+    defaults = variants.defaults(str(model.variant), current) | implied
     for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
@@ -133,7 +146,7 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """The groups, and the keys that exist under the user's choices among them."""
     groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
-    choices = [override for override in overrides if override.partition("=")[0] in groups]
+    choices = [text for text in overrides if text.partition("=")[0] in (*groups, SEARCH_PATH)]
     try:
         return groups + list(flatten(_plain(_hydra_compose(choices))))
     except HydraException:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +86,16 @@ def is_for_hydra(override: str) -> bool:
     return key_of(override).startswith(("hydra.", "hydra/")) and key_of(override) != SEARCH_PATH
 
 
-def config_dir_override(folder: str) -> str:
+def config_dir_override(folder: str | PathLike[str]) -> str:
     """Lets Hydra find a user's own choices, such as `FOLDER/precision/mine.yaml`."""
     if not Path(folder).is_dir():
         raise UserError(f"--config-dir {folder} is not a folder: check the path")
-    url = quoted_text(f"file://{absolute(folder)}")
+    url = quoted_text(f"file://{absolute(fspath(folder))}")
     return f"{SEARCH_PATH}=[{url}]"
+
+
+def config_dirs(overrides: Sequence[str]) -> list[Path]:
+    """The folders of that search path."""
+    given = parse_values([text for text in overrides if key_of(text) == SEARCH_PATH])
+    urls = map(str, given.get(SEARCH_PATH) or ())
+    return [Path(url.removeprefix("file://")) for url in urls if not url.startswith("pkg://")]

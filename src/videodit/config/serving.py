@@ -4,10 +4,11 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from videodit.config.compose import CONFIG_DIR, checked, composed_settings
+from videodit.config.compose import checked, composed_settings
+from videodit.config.isolation import CONFIG_DIR
 from videodit.config.overrides import key_of, parse_values
 from videodit.config.specs import Config
-from videodit.config.variants import variant_for
+from videodit.config.variants import Variants
 from videodit.core.errors import UserError
 
 _SECTIONS = ("model", "task", "precision", "data", "validation")
@@ -23,9 +24,9 @@ def with_overrides(
         if key in given and "." not in key:
             if key not in ("precision", "task"):
                 raise UserError(f"{key}={value} cannot change for a saved model: remove it")
-            value = composed_settings([f"model={changed['model']['family']}", f"{key}={value}"])[
-                key
-            ]
+            family = changed["model"]["family"]  # a user's own has no configs at hand
+            model = [f"model={family}"] if Variants(family).files else []
+            value = composed_settings([*model, f"{key}={value}"])[key]
         *path, leaf = key.split(".")
         section = changed
         for name in path:
@@ -49,11 +50,12 @@ def compose_for_pretrained(location: str, overrides: Sequence[str]) -> Config:
     chosen, folders = _parsed(overrides), sorted((CONFIG_DIR / "model").glob("*/"), reverse=True)
     ways = {}
     for folder in (f for f in folders if chosen.get("model", f.name) == f.name):
-        if location in (file.stem for file in folder.glob("*.yaml")) and "nano" not in location:
+        variants = Variants(folder.name)
+        if location in variants.files and "nano" not in location:
             ways = {folder.name: f"model.variant={location}"}
             break
         ways[folder.name] = f"model.pretrained={location}"
-        if variant_for(folder, location) != "pretrained":
+        if variants.for_pretrained(location) != "pretrained":
             ways = {folder.name: ways[folder.name]}
             break
     errors = []

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from videodit.config.compose import CONFIG_DIR
+from videodit.config.isolation import CONFIG_DIR
 from videodit.config.overrides import key_of
 from videodit.core.errors import UserError, first_line
 

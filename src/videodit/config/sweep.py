@@ -11,7 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from videodit.config.compose import CONFIG_DIR
+from videodit.config.isolation import own_hydra
 from videodit.config.messages import explain_composition
 from videodit.config.overrides import is_for_hydra, key_of, quote_text
 from videodit.core.errors import UserError
@@ -37,7 +37,7 @@ class Submitit:
 def combinations(overrides: Sequence[str]) -> list[Combination]:
     """Every choice among the swept values, the last key changing fastest."""
     choices: dict[str, list[str]] = {}
-    with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+    with own_hydra():
         parser = OverridesParser.create()
         for text in (text for text in overrides if not is_for_hydra(text)):
             key, _, value = text.partition("=")
@@ -79,7 +79,7 @@ def submitit_settings(overrides: Sequence[str]) -> Submitit | None:
         return None
     require("submitit", extra="submitit", needed_for=f"hydra/launcher={name}")
     try:
-        with hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+        with own_hydra():
             composed = hydra.compose(None, own, return_hydra_config=True).hydra.launcher
     except HydraException as error:
         raise UserError(explain_composition(error)) from None

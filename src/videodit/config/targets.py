@@ -39,7 +39,10 @@ def target_class(section: object, base: type[T]) -> type[T]:
     try:
         found = resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"_target_={target} cannot be imported ({error})") from None
+        raise UserError(
+            f"_target_={target} cannot be imported ({error}): install its module, or put that in "
+            "the working folder or in --config-dir"
+        ) from None
     if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
         raise UserError(f"_target_={target} is not a concrete subclass of {base.__name__}")
     return found

@@ -1,5 +1,7 @@
 """Everything that the user reads is printed here, so that it stays above a live progress bar."""
 
+import os
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +17,15 @@ SECONDS_BETWEEN_LINES = 30.0
 """Of progress, where the output is a log file."""
 
 # No markup and no wrapping, so that names and captions stay as they are and paths can be copied.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+# A notebook gets plain lines: its kernel claims to be a terminal, and cannot redraw a bar.
+console = Console(
+    markup=False,
+    highlight=False,
+    emoji=False,
+    soft_wrap=True,
+    force_jupyter=False,
+    force_terminal=False if "JPY_PARENT_PID" in os.environ or "ipykernel" in sys.modules else None,
+)
 
 
 @contextmanager
@@ -35,7 +45,7 @@ def warn(message: str) -> None:
 def print_rows(title: str, rows: Iterable[tuple[str, str]]) -> None:
     console.print(title, style="bold")
     for label, value in rows:
-        console.print(Text.assemble((f"  {label:<12}", "cyan"), value))
+        console.print(Text.assemble((f"  {label:<11} ", "cyan"), value))
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:

@@ -4,11 +4,13 @@ import logging
 import os
 import re
 import shlex
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, requires
 from importlib.util import find_spec
+from pathlib import Path
 
 from videodit.core.errors import UserError
 
@@ -56,3 +58,8 @@ def quiet_import() -> Iterator[None]:
 def quiet_profiler() -> None:
     """Before its first use, or its library prints a line at each start and stop."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
+def make_importable(folders: Iterable[Path]) -> None:
+    """For a user's own `_target_`. They come last, so that no file there displaces a library."""
+    sys.path += [name for name in map(str, folders) if name not in sys.path]

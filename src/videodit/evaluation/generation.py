@@ -14,6 +14,7 @@ from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import generator
 from videodit.core.storage import atomic
 from videodit.evaluation.pictures import ms_ssim
+from videodit.media.embed import LOOPING, embedded
 from videodit.media.write import encode_png, write_mp4
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
@@ -36,6 +37,14 @@ class Video:
         else:
             with atomic(path) as scratch:
                 scratch.write_bytes(encode_png(self.pixels[0]))
+
+    def _repr_html_(self) -> str:
+        return embedded(self.pixels, self.fps, self.sound, LOOPING)
+
+    def __repr__(self) -> str:
+        frames, height, width, _ = self.pixels.shape
+        sound = ", with sound" if self.sound else ""
+        return f"<Video of {frames}x{height}x{width} at {self.fps:g} fps{sound}>"
 
 
 def check_suffix(path: Path, frames: int) -> None:

@@ -11,6 +11,8 @@ from torch import Tensor
 from videodit.core.batch import Sound
 from videodit.media.write import encode_png, write_mp4
 
+LOOPING = "controls autoplay loop muted playsinline"
+
 
 def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: int = 14) -> str:
     """pixels: [T, H, W, 3], uint8 RGB. An `img` for a still, and else a `video` with `flags`."""
@@ -19,9 +21,13 @@ def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: i
     Image.fromarray(pixels[0].numpy()).save(still := io.BytesIO(), "JPEG", quality=92)
     with tempfile.TemporaryDirectory() as folder:
         write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf, sound)
-        video = _data_url("video/mp4", path.read_bytes())
-    poster, flags = _data_url("image/jpeg", still.getvalue()), flags + " controls" * bool(sound)
-    return f'<video src="{video}" poster="{poster}" {flags}></video>'
+        mp4 = path.read_bytes()
+    poster = _data_url("image/jpeg", still.getvalue())
+    return video_tag(mp4, f'poster="{poster}" {flags}' + " controls" * bool(sound))
+
+
+def video_tag(mp4: bytes, flags: str) -> str:
+    return f'<video src="{_data_url("video/mp4", mp4)}" {flags}></video>'
 
 
 def _data_url(kind: str, data: bytes) -> str:

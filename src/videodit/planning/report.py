@@ -88,9 +88,7 @@ def _print_advice(config: Config, advice: Advice, fits: bool) -> None:
     rows = [("first", "run `videodit encode`, and train on its tars")] * advice.encode_first
     rows += [("add", " ".join(advice.overrides))] if advice.overrides else []
     needs = f"{_gib(advice.estimate.gpu_bytes())} of each GPU"
-    rows.append(
-        ("it then takes", f" {needs}, and {_gib(advice.estimate.node_bytes())} of each node")
-    )
+    rows.append(("it takes", f"{needs}, and {_gib(advice.estimate.node_bytes())} of each node"))
     if not fits:
         lora = "" if config.tuning.lora else "adapter=lora, "
         rows.append(

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from videodit.core.device import ALLOCATING_ON_HOST
 from videodit.parallel.holdings import local
+from videodit.planning.memo import Memo
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,9 @@ class Bytes:
 class Tally(TorchDispatchMode):
     """Its tensors are fake ones on the CPU. They count as the device's unless they are moved."""
 
-    def __init__(self) -> None:
+    def __init__(self, mode: FakeTensorMode) -> None:
         super().__init__()
+        self._memo = Memo(mode)
         self._alive: dict[int, tuple[int, bool]] = {}
         """By storage: its size, and whether it is on the host."""
         self._now, self._peak = [0, 0], [0, 0]
@@ -41,7 +43,8 @@ class Tally(TorchDispatchMode):
     @classmethod
     @contextmanager
     def faking(cls) -> Iterator["Tally"]:
-        tally, resize = cls(), UntypedStorage.resize_
+        mode, resize = FakeTensorMode(allow_non_fake_inputs=True), UntypedStorage.resize_
+        tally = cls(mode)
 
         def resized(storage: UntypedStorage, size: int) -> Any:
             """FSDP frees gathered weights in this way, which is no operator."""
@@ -50,7 +53,7 @@ class Tally(TorchDispatchMode):
             return result
 
         with (
-            FakeTensorMode(allow_non_fake_inputs=True),
+            mode,
             tally,
             patch.object(UntypedStorage, "resize_", resized),
             # `to_empty` refuses a tensor that has weak references, as every fake one does.
@@ -72,11 +75,13 @@ class Tally(TorchDispatchMode):
             self._count(local(tensor).untyped_storage(), on_host=True)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
+            return args[0].fake_device
         if any(kind is not FakeTensor and kind is not Tensor for kind in types):
             return NotImplemented  # a DTensor comes back as its local tensors
         if func is torch.ops.aten._local_scalar_dense.default and _is_unknown(args[0]):
             return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
-        result = func(*args, **(kwargs or {}))
+        result = self._memo.call(func, args, kwargs or {})
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self._count(tensor.untyped_storage(), ALLOCATING_ON_HOST.get())

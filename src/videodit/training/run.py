@@ -23,6 +23,7 @@ from videodit.runs.export import keep_base
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
 from videodit.runs.resume import Start, find_start
+from videodit.serving.display import show
 from videodit.training.arithmetic import arithmetic
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.diagnostics import Diagnostics
@@ -47,6 +48,9 @@ class TrainResult:
     step: int
     metrics: dict[str, Any]
     """The last logged value of each key in `metrics.jsonl`."""
+
+    def _repr_html_(self) -> str:
+        return show(self).html
 
 
 def run(config: Config, compute: Compute, world: World) -> TrainResult:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from videodit.cluster.placement import Launcher
 from videodit.cluster.world import raised_on_all
 from videodit.config.compose import compose
 from videodit.config.identity import run_dir
+from videodit.config.overrides import config_dir_override
 from videodit.config.sweep import Submitit, combinations, submitit_settings
 from videodit.core import signals
 from videodit.core.console import console, print_table, silenced
@@ -45,8 +47,13 @@ class JobResult(Job):
     error: str | None = None
 
 
-def sweep(overrides: Sequence[str]) -> list[JobResult]:
+def sweep(
+    overrides: Sequence[str], *, config_dir: str | PathLike[str] | None = None
+) -> list[JobResult]:
     """`python train.py -m OVERRIDES`. A job that fails does not stop the others."""
+    if isinstance(overrides, str):
+        raise UserError(f"sweep takes a list of overrides: use sweep({overrides.split()})")
+    overrides = [*([] if config_dir is None else [config_dir_override(config_dir)]), *overrides]
     launcher = submitit_settings(overrides)
     jobs = plan_jobs(overrides, launcher)
     with signals.catching(signals.REQUEUEING):
