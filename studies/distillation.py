@@ -119,7 +119,7 @@ def rows(results: list[dict[str, dict[str, float]]]) -> list[list[str]]:
     ]
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> list[dict[str, dict[str, float]]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--network", default="facebook/dinov2-small")
     parser.add_argument("--student", nargs="*", default=[], metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/distillation"))
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
 
     out = options.out.absolute()
     name = digest_of([video.name for video in options.videos], options.starts)[:12]
@@ -141,6 +141,7 @@ def main() -> None:
             results.append(measure(out, shared, options.student, options.network, options.samples))
         print(json.dumps({"seed": seed} | results[-1]), flush=True)
     print_table("Distillation", ["", *COLUMNS, "speed-up"], rows(results))
+    return results
 
 
 if __name__ == "__main__":
