@@ -3,12 +3,13 @@ import pty
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.support.runs import ROOT, SHORT, SMALL
+from tests.support.runs import QAT, ROOT, SHORT, SMALL
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.models.wan import Wan
@@ -98,3 +99,22 @@ def test_pack_reports_skips_as_plain_text_and_overwrites_nothing(tmp_path, capsy
     assert "Packed 2 samples into 1 tar in shards, and skipped 1." in printed
     assert main(["pack", "clips", "shards"]) == 2
     assert main(["train", *SMALL, "data.train=shards"]) == 0
+
+
+def test_every_command_has_help_with_an_example_of_itself(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    commands = re.findall(r"^    (\w+)", capsys.readouterr().out, re.MULTILINE)
+    assert {"train", "sensitivity", "doctor"} < set(commands)
+    for command in commands:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+        assert f"videodit {command}" in capsys.readouterr().out.partition("examples:")[2]
+
+
+def test_doctor_names_versions_and_the_kernel_that_a_run_then_uses(capsys):
+    assert main(["doctor", "--accelerator=cpu"]) == 0
+    found = " ".join(capsys.readouterr().out.split())
+    assert f"torch {version('torch')}" in found
+    assert main(["train", *SMALL, *QAT, "trainer.max_steps=1"]) == 0
+    assert re.search(r"kernel: \S+ \S+", capsys.readouterr().out)[0] in found

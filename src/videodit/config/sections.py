@@ -1,13 +1,29 @@
 """The config's small sections."""
 
+from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, field_validator
 
 from videodit.config.optim import Beta
+from videodit.core.paths import location
 from videodit.core.spec import Spec
 
 DEFAULT_BEST = "val/ms_ssim"
+
+
+class RunSpec(Spec):
+    dir: Path | str | None
+    """A string for a folder in an object store."""
+
+    @field_validator("dir", mode="before")
+    @classmethod
+    def _absolute(cls, path: object) -> Path | str | None:
+        if path == "":
+            raise ValueError("is empty: give a folder, or null for the default one")
+        if path is None:
+            return None
+        return location(str(path)) if "://" in str(path) else Path(location(str(path)))
 
 
 class CheckpointSpec(Spec):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from videodit.core.console import counted, warn
 from videodit.core.errors import UserError
 from videodit.core.pieces import Stored
 from videodit.core.seeding import generator
@@ -27,6 +28,14 @@ def attach(
         shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
         for file in own:
             yield file, read_adapter(Path(file.path), family.adapted_name, shapes)
+
+
+def warn_of_unattached(files: Sequence[AdapterFile], family: Family) -> None:
+    for expert in family.experts():
+        for file, changes in attach(files, family, expert):
+            if left := changes.unattached:
+                layers = counted(len(left), "layer")
+                warn(f"{file.path} has {layers} that the model lacks, such as {left[0]}")
 
 
 def expert_of(file: AdapterFile, family: Family) -> str:

@@ -1,7 +1,7 @@
-"""Measuring the inputs of a model's quantized layers on its own data."""
+"""Measuring the inputs of a model's quantized layers on its own data, a block at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,13 +25,6 @@ PASSES = 16
 _CLIPS = 8
 
 
-@dataclass(frozen=True)
-class Survey:
-    input_amax: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    errors: dict[str, float] = field(default_factory=dict)
-    """As `log.quantization_every` logs them."""
-
-
 def served_scales(saved: Saved, compute: Compute, passes: int = PASSES) -> InputAmax:
     """For each NVFP4 layer: what it trained with or, if that was dynamic, a measured one."""
     recipe = saved.config.precision
@@ -40,13 +33,20 @@ def served_scales(saved: Saved, compute: Compute, passes: int = PASSES) -> Input
     own = {expert: saved.input_amax(expert) for expert in saved.config.model.experts()}
     if all(own.values()):
         return own
-    found = survey(saved, compute, 0 if recipe.activation_scale == "unit" else passes).input_amax
+    found = _measure_amax(saved, compute, 0 if recipe.activation_scale == "unit" else passes)
     return {expert: found[expert] | scales for expert, scales in own.items()}
 
 
-@torch.no_grad()
-def survey(saved: Saved, compute: Compute, passes: int = PASSES) -> Survey:
-    """`passes` for each expert, at the sampler's sigmas. It holds one block at a time."""
+def layer_errors(saved: Saved, compute: Compute, passes: int) -> dict[str, float]:
+    """As `log.quantization_every` logs them."""
+    denoiser = load_denoiser(saved, compute, {}, streamed=True)
+    runs = _passes(saved, compute, denoiser, passes)
+    with watching(denoiser) as sums:
+        _run(runs, "Measuring each layer")
+    return statistics(sums)
+
+
+def _measure_amax(saved: Saved, compute: Compute, passes: int) -> dict[str, dict[str, Tensor]]:
     denoiser, largest = load_denoiser(saved, compute, {}, streamed=True), dict[nn.Module, Tensor]()
 
     def observe(layer: nn.Module, arguments: Any) -> None:
@@ -56,19 +56,23 @@ def survey(saved: Saved, compute: Compute, passes: int = PASSES) -> Survey:
     layers = {expert: prepared.nvfp4_layers for expert, prepared in denoiser.prepared.items()}
     for layer in (layer for own in layers.values() for layer in own.values()):
         layer.register_forward_pre_hook(observe)
-    runs = list(_passes(saved, compute, denoiser, passes)) if passes else []
-    with watching(denoiser) as sums:
-        for run in with_progress(runs, len(runs), "Calibrating"):
-            run()
+    _run(_passes(saved, compute, denoiser, passes) if passes else [], "Calibrating")
     # A layer that met only zeros needs some scale all the same.
     unit = torch.tensor(UNIT_AMAX)
-    amax = {e: {n: largest.get(m) or unit for n, m in own.items()} for e, own in layers.items()}
-    return Survey(amax, statistics(sums))
+    return {e: {n: largest.get(m) or unit for n, m in own.items()} for e, own in layers.items()}
 
 
+@torch.no_grad()
+def _run(passes: Sequence[Callable[[], Any]], doing: str) -> None:
+    for run in with_progress(passes, len(passes), doing):
+        run()
+
+
+@torch.no_grad()
 def _passes(
     saved: Saved, compute: Compute, denoiser: Denoiser, count: int
-) -> Iterator[Callable[[], Any]]:
+) -> list[Callable[[], Any]]:
+    """`count` for each expert, at the sampler's sigmas."""
     config = saved.config
     if saved.record is None and config.data.train is None and config.model.pretrained:
         raise UserError(f"{saved.location} has no data to calibrate on: add data.train=CLIPS")
@@ -87,6 +91,7 @@ def _passes(
         else encoded
         for number, (clip, encoded) in enumerate(found)
     ]
+    passes: list[Callable[[], Any]] = []
     for expert, window in denoiser.windows.items():
         for number in range(count):
             clip = clips[number % len(clips)]
@@ -99,4 +104,5 @@ def _passes(
             )
             is_negative = config.validation.is_guided and number % 3 == 1
             conditions = problem.conditions | (generator.negative(clip) if is_negative else {})
-            yield partial(denoiser, expert, problem.latents, problem.sigma, conditions)
+            passes.append(partial(denoiser, expert, problem.latents, problem.sigma, conditions))
+    return passes

@@ -10,14 +10,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from videodit.config.specs import ValidationSpec
+from videodit.config.validation import ValidationSpec
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
 from videodit.evaluation.generation import Target
 from videodit.quant import FP8, NVFP4QAT, Dense
 from videodit.runs.metrics import parse_rows
 from videodit.runs.store import Store
-from videodit.serving.calibration import survey
+from videodit.serving.calibration import layer_errors
 from videodit.serving.exporting import Options, export
 from videodit.serving.model import Model
 from videodit.serving.packing import packable
@@ -26,7 +26,7 @@ from videodit.serving.trial import SHOWN_CLIPS, Samples, Trial
 from videodit.serving.verdicts import NO_VERDICT, distillation_verdict, verdict
 
 ARMS = {"dense": "Dense", "ptq": "PTQ", "qat": "QAT"}
-_SURVEYED = 4
+_MEASURED_PASSES = 4
 
 
 @dataclass
@@ -68,7 +68,7 @@ def compare(
             "model": source.describe(),
             "bytes": _size(served),
             "training_step_time": _step_time(source, curves.get(arm, curves["dense"])),
-            "layers": {} if is_dense else survey(source, compute, _SURVEYED).errors,
+            "layers": {} if is_dense else layer_errors(source, compute, _MEASURED_PASSES),
         }
     if distilled:
         summary |= distillation_verdict(summary)

@@ -14,10 +14,10 @@ from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.evaluation.generation import Generator, Video
-from videodit.inputs.request import Request
+from videodit.inputs.request import File, Request
 from videodit.inputs.samples import SampleEncoder
 from videodit.lora.adapter import AdapterFile
-from videodit.models.adapters import attach
+from videodit.models.adapters import warn_of_unattached
 from videodit.models.denoiser import Denoiser
 from videodit.quant import NVFP4QAT
 from videodit.sampling.sampler import Sampler
@@ -25,7 +25,6 @@ from videodit.serving.calibration import served_scales
 from videodit.serving.loading import as_served, load_denoiser
 from videodit.serving.saved import Saved
 
-File = str | PathLike[str]
 _SIZES = ("frames", "height", "width", "fps")
 
 
@@ -64,10 +63,7 @@ class Model:
     ) -> None:
         self.saved, self.compute, self._adapters, self.offloads = saved, compute, adapters, offload
         self.config: Config = saved.config
-        for expert in self.config.model.experts():
-            for file, changes in attach(adapters, self.config.model, expert):
-                if left := changes.unattached:
-                    warn(f"{file.path} has layers that the model lacks, such as {left[0]}")
+        warn_of_unattached(adapters, self.config.model)
         if adapters and saved.is_packed:
             warn("an adapter on a packed model rounds its weights twice: its run would do better")
 

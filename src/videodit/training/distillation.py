@@ -14,7 +14,8 @@ from videodit.cluster.world import World
 from videodit.config.compose import compose
 from videodit.config.identity import run_dir
 from videodit.config.overrides import key_of, quoted_text
-from videodit.config.specs import Config, RunSpec
+from videodit.config.sections import RunSpec
+from videodit.config.specs import Config
 from videodit.config.stages import DMD2, FINETUNE, stage_overrides
 from videodit.core import signals
 from videodit.core.console import console, print_rows, silenced

@@ -1,7 +1,6 @@
 """The LightningModule. One `training_step` is one optimizer step."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,12 +15,12 @@ from videodit.core.console import warn
 from videodit.core.errors import RunError
 from videodit.core.pieces import Piece
 from videodit.core.seeding import derive_seed
-from videodit.execution.compilation import eagerly
 from videodit.lora.packed_base import packed_layers
 from videodit.methods.method import STUDENT
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.learner import Update
 from videodit.runs.record import Record
+from videodit.training.calibration import calibrating
 from videodit.training.launch import Launch
 from videodit.training.roles import Trainee, build_role
 
@@ -73,21 +72,15 @@ class VideoModule(LightningModule):
         # split the weights hold copies of the same activations, and must drop the same ones.
         stream = self.launch.world.rank // self.launch.mesh.tensor.size
         torch.manual_seed(derive_seed(config.seed, "step", step, stream))
-        with self.student.quantizing(step > self.dense_steps), self._calibrating(step):
-            roles = self.config.method.updates(step)
-            updates = {role: self._update(role, batches) for role in roles}
-        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].rate(step)}
-        for role, update in updates.items():
-            prefix = "train/" if role == STUDENT else f"train/{role}/"
-            values = update._asdict() if update.is_finite else {"skipped": 1}
-            values |= {"lr": self.trainees[role].rate(step)}
-            metrics |= {prefix + key: value for key, value in values.items()}
-            if len(self.denoisers[role].trained) > 1 and update.is_finite:
-                labels = (config.model.expert_labels[e] for e in self.denoisers[role].used)
-                metrics |= {f"{prefix}loss/{label}": update.loss for label in labels}
+        window = config.precision.calibration(config.trainer.max_steps)
+        with (
+            self.student.quantizing(step > self.dense_steps),
+            calibrating(self.student, self.launch.world, step, window),
+        ):
+            updates = {role: self._update(role, batches) for role in config.method.updates(step)}
         self._count_bad_step(step, [u for u in updates.values() if not u.is_finite])
         self.step = step
-        return metrics
+        return self._metrics(updates)
 
     def record(self) -> Record:
         launch = self.launch
@@ -118,25 +111,6 @@ class VideoModule(LightningModule):
         shares = (trainee.checkpoint_parts() for trainee in self.trainees.values())
         return {name: part for share in shares for name, part in share.items()}
 
-    @contextmanager
-    def _calibrating(self, step: int) -> Iterator[None]:
-        """Static activation scales are the largest that any rank met in a window of steps."""
-        window = self.config.precision.calibration(self.config.trainer.max_steps)
-        due = bool(window) and step >= window.start
-        trained = [self.student.prepared[expert] for expert in self.student.trained]
-        pending = [prepared for prepared in trained if due and not prepared.calibrated]
-        with ExitStack() as stack:
-            stack.enter_context(eagerly(bool(pending)))
-            for prepared in pending:
-                stack.enter_context(
-                    prepared.observing(
-                        lambda own: torch.stack(self.launch.world.share(own)).amax(0)
-                    )
-                )
-            yield
-        for prepared in pending if step >= window.stop - 1 else ():
-            prepared.freeze_scales()
-
     def _update(self, role: str, batches: list[Batch]) -> Update:
         config = self.config
         losses = (config.method.loss(role, self.denoisers, config.task, b) for b in batches)
@@ -145,6 +119,18 @@ class VideoModule(LightningModule):
         wrapper = wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
         with record_function(f"{role}/update"):
             return self.trainees[role].update(self.step + 1, losses, len(batches), wrapper.step)
+
+    def _metrics(self, updates: dict[str, Update]) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].rate(self.step)}
+        for role, update in updates.items():
+            prefix = "train/" if role == STUDENT else f"train/{role}/"
+            values = update._asdict() if update.is_finite else {"skipped": 1}
+            values |= {"lr": self.trainees[role].rate(self.step)}
+            metrics |= {prefix + key: value for key, value in values.items()}
+            if len(self.denoisers[role].trained) > 1 and update.is_finite:
+                labels = (self.config.model.expert_labels[e] for e in self.denoisers[role].used)
+                metrics |= {f"{prefix}loss/{label}": update.loss for label in labels}
+        return metrics
 
     def _count_bad_step(self, step: int, bad: list[Update]) -> None:
         def report() -> None:

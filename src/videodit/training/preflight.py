@@ -6,10 +6,9 @@ from torch import nn
 
 from videodit.assembly import outline
 from videodit.config.specs import Config
-from videodit.core.console import counted, warn
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.models.adapters import attach, expert_of, initial_factors
+from videodit.models.adapters import expert_of, initial_factors, warn_of_unattached
 from videodit.optim.trial import check_optimizer
 from videodit.quant import Prepared
 
@@ -76,8 +75,4 @@ def check_adapter_files(config: Config, experts: Outlines) -> None:
                 )
         for expert, (model, _) in experts.items() if lora.init_from else ():
             deque(initial_factors(lora, family, model, expert, config.seed), maxlen=0)
-    for expert in family.experts():
-        for file, changes in attach(files, family, expert):
-            if left := changes.unattached:
-                layers = counted(len(left), "layer")
-                warn(f"{file.path} has {layers} that the model lacks, such as {left[0]}")
+    warn_of_unattached(files, family)

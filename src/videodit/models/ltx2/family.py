@@ -16,11 +16,12 @@ from videodit.core.paths import absolute_if_present
 from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
 from videodit.models import nano
-from videodit.models.family import Codec, Family, Inputs, SoundCodec, TextEncoder, Weights
+from videodit.models.family import Codec, Inputs, SoundCodec, TextEncoder, Weights
 from videodit.models.ltx2 import encoders, forward, names, shipping, small
 from videodit.models.ltx2.attention import set_processors
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
+from videodit.models.pipelines import PipelineFamily
 from videodit.models.renaming import renamed
 from videodit.parallel.mesh import Mesh, MeshShape
 
@@ -36,7 +37,7 @@ _SWAPS = (TRANSFORMER, GEMMA)
 _ENCODERS = {"codec": ["vae"], "text": [GEMMA, "connectors"], "sound": ["audio_vae", "vocoder"]}
 
 
-class LTX2(Family):
+class LTX2(PipelineFamily):
     layer_sets: ClassVar[dict[str, str]] = {
         "deployment": _BLOCK + f"({_DEPLOYED})",  # those whose input is the video's tokens
         "all": _ALL,
@@ -46,8 +47,9 @@ class LTX2(Family):
     }
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _ALL
+    swappable: ClassVar[tuple[str, ...]] = _SWAPS
+    nano_revision: ClassVar[str] = small.REVISION
 
-    revision: str | None = None
     transformer: str | None = None
     text_encoder: str | None = None
     audio: bool | Literal["auto"]
@@ -116,15 +118,8 @@ class LTX2(Family):
                 "for a real one: python train.py model=ltx2 precision=nvfp4_qat model.variant=19b",
                 branches,
             ]
-        pinned = f" at {self.revision}" if self.revision else ""
-        swaps = [f"{part} from {getattr(self, part)}" for part in self.changed(*_SWAPS)]
-        hint = "with general defaults; a distilled model needs model.variant=distilled"
-        return [
-            f"LTX-2, fine-tuning {self.pretrained}{pinned}",
-            *swaps,
-            *[hint] * (self.variant == "pretrained"),
-            branches,
-        ]
+        hint = "a distilled model needs model.variant=distilled"
+        return [*self._describe_source("LTX-2, fine-tuning", hint), branches]
 
     def starts_random(self) -> bool:
         return self.pretrained is None
@@ -193,29 +188,6 @@ class LTX2(Family):
         pipeline = self._pipeline()
         return encoders.VideoVAE(pipeline, None) if pipeline else super().outline_codec()
 
-    def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
-        pipeline, each = self._pipeline(), self._encoders().items()
-        sizes = {"text": dtype.itemsize}
-        return {
-            name: sum(map(pipeline.parameters, parts)) * sizes.get(name, 4)
-            for name, parts in each
-            if pipeline
-        }
-
-    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
-        if pipeline := self._pipeline():
-            parts = (
-                p for name, parts in self._encoders().items() if name in encoders for p in parts
-            )
-            for part in [*experts, *parts]:
-                pipeline.part(part).check_files()
-
-    def encoder_ids(self) -> dict[str, str | None]:
-        pipeline, each = self._pipeline(), self._encoders().items()
-        return {
-            name: pipeline.digest(parts) if pipeline else small.REVISION for name, parts in each
-        }
-
     def caption_overflow(self) -> Callable[[str], bool]:
         pipeline = self._pipeline()
         return encoders.Tokenizer(pipeline).overflows if pipeline else lambda caption: False
@@ -241,8 +213,9 @@ class LTX2(Family):
         return {name: parts for name, parts in _ENCODERS.items() if self.audio or name != "sound"}
 
     def _pipeline(self) -> Pipeline | None:
-        swaps = {part: getattr(self, part) for part in self.changed(*_SWAPS)}
-        return None if self.pretrained is None else Pipeline(self.pretrained, self.revision, swaps)
+        if self.pretrained is None:
+            return None
+        return Pipeline(self.pretrained, self.revision, self._swaps())
 
     def _config(self) -> dict[str, Any]:
         if pipeline := self._pipeline():

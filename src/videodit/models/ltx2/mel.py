@@ -1,6 +1,7 @@
 """LTX-2's mel spectrogram, which its audio VAE takes and diffusers does not compute."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,12 +22,12 @@ class Mel:
     def log_spectrogram(self, samples: Tensor) -> Tensor:
         """[channels, n] to [channels, n // hop + 1, bins]: the natural log of magnitudes."""
         samples = F.pad(samples, (0, max(0, _WINDOW - samples.shape[1])))
-        mel = self._stft(samples).abs().mT @ self._filters().to(samples)
+        mel = self._stft(samples).abs().mT @ self._filters.to(samples)
         return mel.clamp(min=_FLOOR).log()
 
     def synthesise(self, mel: Tensor, rounds: int = 48) -> Tensor:
         """Samples with about these magnitudes, [channels, frames, bins], by Griffin and Lim."""
-        filters = self._filters().to(mel)
+        filters = self._filters.to(mel)
         magnitude = mel @ filters.T
         for _ in range(rounds):  # least squares above zero, pushed towards a few sharp peaks
             magnitude = magnitude**1.1
@@ -45,6 +46,7 @@ class Mel:
     def _stft(self, samples: Tensor) -> Tensor:
         return torch.stft(samples, _WINDOW, self.hop, window=_hann(samples), return_complex=True)
 
+    @cached_property
     def _filters(self) -> Tensor:
         """[frequencies, bins]"""
         with quiet_import():

@@ -9,17 +9,16 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.models.ltx2 import released, single_file
 from videodit.models.parts import Part, SavedPart, parameters_of
+from videodit.models.pipelines import BasePipeline
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes
 
 TRANSFORMER, GEMMA = "transformer", "text_encoder"
 
 
-class Pipeline:
+class Pipeline(BasePipeline):
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
-        """`swaps` give a file or a folder to take in place of a part."""
-        self._repository = Repository("model.pretrained", location, revision)
-        self._swaps = {name: Repository(f"model.{name}", path) for name, path in swaps.items()}
+        super().__init__(location, revision, swaps)
         as_released = not (self._repository.is_local or revision or TRANSFORMER in swaps)
         self._release = released.transformer_of(location) if as_released else None
 
@@ -61,7 +60,7 @@ class Pipeline:
         return released.VAE if self._release else self.part("vae").config()
 
     def parameters(self, name: str) -> int:
-        """Of an encoder, likewise. A single file holds several of them, so it is not counted."""
+        """A single file holds several encoders, so it is not counted."""
         repository = self._swaps.get(name, self._repository)
         is_local = repository.is_local and not repository.is_file
         return parameters_of(lambda: self.part(name), released.PARAMETERS[name], is_local)
@@ -98,7 +97,6 @@ class Pipeline:
         raise gemma.repository.error("has no tokenizer/tokenizer.json: download it again")
 
     def digest(self, parts: Sequence[str]) -> str | None:
-        """Of their weights and configs, and of Gemma's vocabulary. None if one is absent."""
         try:
             return digest_of(
                 [self.part(p).digest(*[self.vocabulary()] if p == GEMMA else []) for p in parts]

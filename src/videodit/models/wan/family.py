@@ -17,13 +17,13 @@ from videodit.core.shapes import ClipShape, Geometry
 from videodit.models import nano
 from videodit.models.family import (
     Codec,
-    Family,
     ImageEncoder,
     Inputs,
     SigmaWindow,
     TextEncoder,
     Weights,
 )
+from videodit.models.pipelines import PipelineFamily
 from videodit.models.renaming import renamed
 from videodit.models.wan import encoders, forward, names, released, shipping
 from videodit.models.wan.attention import WanAttentionProcessor
@@ -39,7 +39,7 @@ _BLOCK = r"^(vace_)?blocks\.\d+\."
 _SIZES = ("layers", "heads", "head_dim", "ffn_dim")
 
 
-class Wan(Family):
+class Wan(PipelineFamily):
     layer_sets: ClassVar[dict[str, str]] = {
         "all": _BLOCK,
         "video": _BLOCK + r"(?!attn2\.(to_[kv]|add_._proj)$)",  # not those for text or images
@@ -50,8 +50,9 @@ class Wan(Family):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _BLOCK + r"(attn.\.to_|ffn\.)"
     expert_labels: ClassVar[dict[str, str]] = EXPERT_LABELS
+    swappable: ClassVar[tuple[str, ...]] = PARTS
+    nano_revision: ClassVar[str] = nano.REVISION
 
-    revision: str | None = None
     transformer: str | None = None
     transformer_2: str | None = None
     vae: str | None = None
@@ -124,14 +125,8 @@ class Wan(Family):
         doing = (
             "from scratch, with the sizes and encoders of" if self.from_scratch else "fine-tuning"
         )
-        pinned = f" at {self.revision}" if self.revision else ""
-        swaps = [f"{part} from {getattr(self, part)}" for part in self.changed(*PARTS)]
-        hint = "with general defaults; model.variant brings those of one of Wan's own models"
-        return [
-            f"Wan, {doing} {self.pretrained}{pinned}",
-            *swaps,
-            *[hint] * (self.variant == "pretrained"),
-        ]
+        hint = "model.variant brings those of one of Wan's own models"
+        return self._describe_source(f"Wan, {doing}", hint)
 
     def starts_random(self) -> bool:
         return self.pretrained is None or self.from_scratch
@@ -219,21 +214,6 @@ class Wan(Family):
         pipeline = self._pipeline()
         return encoders.WanVAE(pipeline, None) if pipeline else super().outline_codec()
 
-    def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
-        pipeline, parts = self._pipeline(), self._encoders().items()
-        sizes = {"text": dtype.itemsize}
-        return {n: pipeline.parameters(part) * sizes.get(n, 4) for n, part in parts if pipeline}
-
-    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
-        if pipeline := self._pipeline():
-            parts = [part for name, part in self._encoders().items() if name in encoders]
-            for part in parts if self.from_scratch else [*experts, *parts]:
-                pipeline.part(part).check_files()
-
-    def encoder_ids(self) -> dict[str, str | None]:
-        pipeline, parts = self._pipeline(), self._encoders().items()
-        return {name: pipeline.digest(part) if pipeline else nano.REVISION for name, part in parts}
-
     def caption_overflow(self) -> Callable[[str], bool]:
         pipeline = self._pipeline()
         return encoders.WanTokenizer(pipeline).overflows if pipeline else lambda caption: False
@@ -254,16 +234,14 @@ class Wan(Family):
         context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
         return forward.block_flops(self._config(), geometry.tokens(shape), context)
 
-    def _encoders(self) -> dict[str, str]:
-        image = {"image": "image_encoder"} if self.inputs().images else {}
-        return {"codec": "vae", "text": "text_encoder"} | image
+    def _encoders(self) -> dict[str, list[str]]:
+        image = {"image": ["image_encoder"]} if self.inputs().images else {}
+        return {"codec": ["vae"], "text": ["text_encoder"]} | image
 
     def _pipeline(self) -> Pipeline | None:
         if self.pretrained is None:
             return None
-        return Pipeline(
-            self.pretrained, self.revision, {p: getattr(self, p) for p in self.changed(*PARTS)}
-        )
+        return Pipeline(self.pretrained, self.revision, self._swaps())
 
     def _config(self, expert: str = HIGH) -> dict[str, Any]:
         if pipeline := self._pipeline():

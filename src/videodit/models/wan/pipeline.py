@@ -1,12 +1,13 @@
 """Where each part of a pretrained Wan comes from: the pipeline, in either layout, or a swap."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from videodit.core.errors import UserError
 from videodit.models.parts import Part, SavedPart, parameters_of
+from videodit.models.pipelines import BasePipeline
 from videodit.models.repository import Repository
 from videodit.models.wan import original, released
 
@@ -22,11 +23,9 @@ _CONVERTED: dict[str, type[Part]] = {
 PARTS = tuple(_CONVERTED)
 
 
-class Pipeline:
+class Pipeline(BasePipeline):
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
-        """`swaps` give a file or a folder to take in place of a part."""
-        self._repository = Repository("model.pretrained", location, revision)
-        self._swaps = {name: Repository(f"model.{name}", path) for name, path in swaps.items()}
+        super().__init__(location, revision, swaps)
         if self._repository.is_file:
             raise self._repository.error(
                 "is one file, and the encoders are needed too: give it as model.transformer, "
@@ -118,14 +117,13 @@ class Pipeline:
         return self._repository.json(*place) if self._repository.files(*place) else None
 
     def parameters(self, name: str) -> int:
-        """Of an encoder. Nothing is downloaded for it."""
         is_new = self.config("vae")["z_dim"] == released.VAE_22["z_dim"]
         known = released.PARAMETERS["vae_22" if name == "vae" and is_new else name]
         is_local = self._swaps.get(name, self._repository).is_local
         return parameters_of(lambda: self.part(name), known, is_local)
 
-    def digest(self, name: str) -> str | None:
-        """Of an encoder's weights and config, and of the vocabulary. None if it is absent."""
+    def digest(self, parts: Sequence[str]) -> str | None:
+        (name,) = parts
         try:
             return self.part(name).digest(*[self.vocabulary()] if name == "text_encoder" else [])
         except UserError:
