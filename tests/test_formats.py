@@ -60,3 +60,15 @@ def test_a_sharded_version_2_checkpoint_resumes_in_one_process_and_exports():
     train("run", data, "trainer.max_steps=6", base=expected["overrides"])
     assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
     assert exported_weights("run/export").norm() == pytest.approx(expected["norm"], rel=1e-5)
+
+
+def test_a_version_4_distillation_resumes_inside_its_cycle_and_its_packed_export_samples():
+    fixtures = FIXTURES.with_name("format-4")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    shutil.copytree(fixtures / "run", "run")
+    data = f"data.train={FIXTURES / 'encoded'}"
+    train("run", data, "trainer.max_steps=6", base=expected["overrides"])
+    for key, losses in expected["losses"].items():
+        assert list(series("run", key).values()) == pytest.approx(losses, rel=1e-3)
+    pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
+    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)

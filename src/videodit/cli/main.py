@@ -27,8 +27,7 @@ from videodit.core.imports import make_importable
 from videodit.core.version import __version__
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status is 2 for a user's mistake, and 1 for a run that could not go on."""
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="videodit", description="Train video diffusion transformers in bf16 or NVFP4."
     )
@@ -52,7 +51,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:
         options.overrides += rest
+    return options
 
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The exit status is 2 for a user's mistake, and 1 for a run that could not go on."""
+    options = parse(arguments)
     make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
     try:
         options.run(options)

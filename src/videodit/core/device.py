@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from videodit.core.console import counted
 from videodit.core.errors import UserError
 
 Accelerator = Literal["auto", "cpu", "cuda"]
@@ -56,7 +57,7 @@ class Compute:
     def device_name(self) -> str:
         if self.device.type == "cuda":
             return f"cuda ({torch.cuda.get_device_name(self.device)})"
-        return f"cpu ({torch.get_num_threads()} threads)"
+        return f"cpu ({counted(torch.get_num_threads(), 'thread')})"
 
     @property
     def dtype_name(self) -> str:
