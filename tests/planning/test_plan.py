@@ -101,6 +101,12 @@ def test_the_overrides_that_it_suggests_make_the_run_fit(monkeypatch, capsys):
     assert "adapter=lora" in capsys.readouterr().out
 
 
+def test_sharding_two_experts_divides_their_memory():
+    sizes = ["model.variant=nano-a14b", "model.ffn_dim=4096", "data.height=32", "data.width=32"]
+    found = planned(*BASE, *sizes, "model.layers=8", "strategy=fsdp", "trainer.devices=8")
+    assert found.phases["training"].device < 16 * found.roles["student"].parameters / 4
+
+
 RECIPES = sorted(ROOT.glob("configs/hydra/experiment/*_*.yaml"))
 NEEDS = re.compile(r"# `videodit plan`: (\d+) GPUs? of (\d+) GiB(?: with (.*))?\.\n")
 

@@ -1,5 +1,6 @@
 # @package _global_
 # A LoRA for LTX-2 19B, with sound if the clips have it. Add data.train, and a precision.
+# `videodit plan`: 1 GPU of 57 GiB.
 defaults:
   - override /model: ltx2
   - override /adapter: lora

@@ -1,6 +1,7 @@
 # @package _global_
 # FastVideo's recipe for overfitting the distilled LTX-2 on one clip, on four GPUs. Add data.train,
 # and precision=bf16 or nvfp4_qat; or run slurm/ltx2_overfit.sh, which does both.
+# `videodit plan`: 4 GPUs of 69 GiB.
 defaults:
   - override /model: ltx2
   - override /task: t2v

@@ -1,5 +1,6 @@
 # @package _global_
 # Fine-tuning Wan 2.2 I2V A14B. Add data.train, and a precision.
+# `videodit plan`: 16 GPUs of 48 GiB with strategy.ulysses=4.
 defaults:
   - override /task: i2v
   - override /strategy: fsdp

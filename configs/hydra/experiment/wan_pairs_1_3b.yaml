@@ -1,5 +1,6 @@
 # @package _global_
 # Image to image on FlowInOne's tars, with Wan 2.1 T2V 1.3B. Add data.train, and a precision.
+# `videodit plan`: 1 GPU of 31 GiB.
 defaults:
   - override /task: pairs
   - override /strategy: fsdp

@@ -1,5 +1,6 @@
 # @package _global_
 # Fine-tuning Wan 2.1 T2V 14B. Add data.train, and a precision.
+# `videodit plan`: 8 GPUs of 51 GiB with strategy.ulysses=4.
 defaults:
   - override /task: t2v
   - override /strategy: fsdp

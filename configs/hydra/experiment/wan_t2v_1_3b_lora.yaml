@@ -1,5 +1,6 @@
 # @package _global_
 # A LoRA for Wan 2.1 T2V 1.3B. Add data.train, and a precision.
+# `videodit plan`: 1 GPU of 19 GiB.
 defaults:
   - override /task: t2v
   - override /strategy: fsdp

@@ -1,5 +1,6 @@
 # @package _global_
 # Wan 2.2 TI2V 5B, from a first frame. Add data.train, and a precision.
+# `videodit plan`: 4 GPUs of 45 GiB.
 defaults:
   - override /task: i2v
   - override /strategy: fsdp

@@ -1,5 +1,6 @@
 # @package _global_
 # Wan 2.2 TI2V 5B, from text. Add data.train, and a precision.
+# `videodit plan`: 4 GPUs of 39 GiB.
 defaults:
   - override /task: t2v
   - override /strategy: fsdp

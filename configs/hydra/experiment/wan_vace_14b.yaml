@@ -1,5 +1,6 @@
 # @package _global_
 # Fine-tuning Wan 2.1 VACE 14B. Add data.train, and a precision.
+# `videodit plan`: 8 GPUs of 34 GiB with strategy.ulysses=4.
 defaults:
   - override /task: vace
   - override /strategy: fsdp

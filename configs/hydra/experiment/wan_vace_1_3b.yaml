@@ -1,5 +1,6 @@
 # @package _global_
 # Fine-tuning Wan 2.1 VACE 1.3B. Add data.train, and a precision.
+# `videodit plan`: 1 GPU of 28 GiB.
 defaults:
   - override /task: vace
   - override /strategy: fsdp

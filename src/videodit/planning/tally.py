@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -39,6 +40,7 @@ class Tally(TorchDispatchMode):
         self._alive: dict[int, tuple[int, bool]] = {}
         """By storage: its size, and whether it is on the host."""
         self._now, self._peak = [0, 0], [0, 0]
+        self._is_counting = True
 
     @classmethod
     @contextmanager
@@ -52,10 +54,18 @@ class Tally(TorchDispatchMode):
             tally._count(storage)
             return result
 
+        propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def uncounted(*args: Any) -> Any:
+            """DTensor finds a result's shape with fake tensors of its own, of the whole size."""
+            with patch.object(tally, "_is_counting", False):
+                return propagate(*args)
+
         with (
             mode,
             tally,
             patch.object(UntypedStorage, "resize_", resized),
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted),
             # `to_empty` refuses a tensor that has weak references, as every fake one does.
             patch.object(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda tensor: [])),
         ):
@@ -82,6 +92,8 @@ class Tally(TorchDispatchMode):
         if func is torch.ops.aten._local_scalar_dense.default and _is_unknown(args[0]):
             return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
         result = self._memo.call(func, args, kwargs or {})
+        if not self._is_counting:
+            return result
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self._count(tensor.untyped_storage(), ALLOCATING_ON_HOST.get())
