@@ -82,6 +82,6 @@ def test_it_trains_in_an_empty_folder_outside_the_checkout(source, tmp_path):
     if source is as_wheel:
         assert videodit("distill", "--recipe=wan_1_3b", "--cfg=job").returncode == 0
     else:
-        refusal = videodit(*MAIN_COMMAND, "logger=wandb")
+        refusal = videodit(*MAIN_COMMAND, "logger=wandb", "run.dir=logged")
         assert refusal.returncode == 2
         assert "pip install" in refusal.stderr and "wandb" in refusal.stderr
