@@ -184,7 +184,7 @@ def test_a_compiled_ltx2_has_no_graph_break(graphs):
     base = ["model=ltx2", *ltx2.SHORT, *QAT, "model.layers=2", "precision.compute_dtype=fp32"]
     train("eager", base=base)
     train("run", "trainer.compile=true", callback(Graphs), base=base)
-    assert 0 < graphs[2] == graphs[6]
+    assert 0 < graphs[2] == graphs[4]
     assert series("run") == pytest.approx(series("eager"), rel=1e-2)
 
 
