@@ -31,7 +31,7 @@ def test_a_ratio_is_of_the_medians_and_its_spread_is_over_the_rounds():
 @pytest.mark.ci
 def test_each_precision_and_torchao_race_dense(capsys):
     (result,) = bench("qat")
-    assert {"dense", *block.ARMS, *block.RIVALS} == set(result["steps"])
+    assert {"dense", *block.ARMS, "torchao's quantizer, compiled"} < set(result["steps"])
     assert result["steps"]["dense"]["ratio"] == 1
     assert all(0 < each["low"] <= each["high"] for each in result["steps"].values())
     assert [each["met"] for each in result["targets"]] == [

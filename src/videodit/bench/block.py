@@ -11,6 +11,7 @@ from torch import nn
 from videodit import quant
 from videodit.bench.memory import peak_bytes
 from videodit.bench.results import Result, at_most, result
+from videodit.bench.rivals import RivalGemm, installed_rivals
 from videodit.bench.timing import Timings, race
 from videodit.core.device import Compute
 from videodit.core.imports import install_hint, quiet_import
@@ -43,8 +44,6 @@ ARMS: dict[str, quant.Recipe] = {
     "mxfp4": quant.MXFP4(),
     "int8_qat": quant.Int8QAT(),
 }
-RIVALS = {"torchao's quantizer": False, "torchao's quantizer, compiled": True}
-"""Each with whether it is compiled."""
 
 
 def bench_block(
@@ -56,12 +55,10 @@ def bench_block(
     for name in arms:
         blocks[name] = _sharing_weights(dense)
         ARMS[name].prepare(blocks[name], Anatomy(attention="^attn1$"))
-    for name, compiles in RIVALS.items() if find_spec("torchao") else ():
-        from videodit.bench.torchao import TorchaoGemm
-
+    for name, rounding in (rivals := installed_rivals(compute)).items():
         blocks[name] = _sharing_weights(dense)
         for layer in choose_linears(blocks[name], "", None).values():
-            swap_linear(layer, TorchaoGemm(compute.dtype, compiles))
+            swap_linear(layer, RivalGemm(rounding))
     runs = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
     steps, weights = race(runs, compute, rounds), sum(p.nbytes for p in dense.parameters())
     for name, run in runs.items():
@@ -71,17 +68,18 @@ def bench_block(
     title = f"One {size.name} block, forward and backward, {tokens:,} tokens, by {kernel}"
     notes = [] if find_spec("torchao") else [f"torchao was not timed: {install_hint('bench')}"]
     facts = {"block": size.name, "tokens": tokens, "kernel": kernel, "notes": notes}
-    return result("qat", title, compute, steps, _targets(steps, tokens), **facts)
+    return result("qat", title, compute, steps, _targets(steps, tokens, rivals), **facts)
 
 
-def _targets(steps: Timings, tokens: int) -> list[Result]:
+def _targets(steps: Timings, tokens: int, rivals: Collection[str]) -> list[Result]:
     ours = steps[QAT]
     found = [
         at_most("QAT over dense", ours["ratio"], 1.10 if tokens < 4096 else 1.05),
         at_most("QAT's peak memory over dense", ours["bytes"] / steps["dense"]["bytes"], 1.05),
     ]
-    if rivals := [steps[name]["seconds"] for name in RIVALS if name in steps]:
-        found.append(at_most("QAT over the faster torchao", ours["seconds"] / min(rivals), 1))
+    if rivals:
+        fastest = min(steps[name]["seconds"] for name in rivals)
+        found.append(at_most("QAT over the fastest rival", ours["seconds"] / fastest, 1))
     return found
 
 
