@@ -107,6 +107,19 @@ def test_sharding_two_experts_divides_their_memory():
     assert found.phases["training"].device < 16 * found.roles["student"].parameters / 4
 
 
+@pytest.mark.parametrize(
+    ("offload", "least"), [("blocks", 0.6), pytest.param("idle_expert", 0.4, marks=pytest.mark.ci)]
+)
+def test_offloaded_weights_count_for_the_host(offload, least):
+    sizes = ["model.variant=nano-a14b", "model.ffn_dim=8192", "data.height=32", "data.width=32"]
+    settings = [*BASE, *sizes, "adapter=lora", "adapter.rank=1", f"{MODE}=full"]
+    before, after = (planned(*settings, f"trainer.offload_weights={o}") for o in ("none", offload))
+    weights = 4 * before.roles["student"].parameters
+    before, after = before.phases["training"], after.phases["training"]
+    assert before.device - after.device > least * weights
+    assert 0.9 * weights < after.host - before.host < weights
+
+
 RECIPES = sorted(ROOT.glob("configs/hydra/experiment/*_*.yaml"))
 NEEDS = re.compile(r"# `videodit plan`: (\d+) GPUs? of (\d+) GiB(?: with (.*))?\.\n")
 

@@ -13,7 +13,7 @@ from videodit.core.storage import write_text
 EXAMPLES = """\
   videodit plan model.variant=t2v-1.3b precision=nvfp4_qat
   videodit plan experiment=wan_t2v_14b trainer.devices=8 data.train=encoded/ --gpu-memory 80
-  videodit plan model.variant=t2v-14b adapter=lora --gpu-memory 24
+  videodit plan model.variant=t2v-14b adapter=lora data.height=480 data.width=832 --gpu-memory 24
 """
 
 

@@ -11,12 +11,18 @@ from videodit.core.device import empty_on_host
 from videodit.lora.packed_base import PackedBase
 
 
-def allocate_on_host(block: nn.Module, device: torch.device) -> None:
-    """The frozen matrices that are still on the meta device. All else in a block is small."""
+def frozen_linears(block: nn.Module) -> Iterator[nn.Linear]:
+    """All else in a block is small."""
     for layer in block.modules():
-        weight = layer._parameters.get("weight") if isinstance(layer, nn.Linear) else None
-        if weight is not None and weight.is_meta and not weight.requires_grad:
-            layer.weight = nn.Parameter(empty_on_host(weight, device), False)
+        weight = layer._parameters.get("weight")
+        if isinstance(layer, nn.Linear) and weight is not None and not weight.requires_grad:
+            yield layer
+
+
+def allocate_on_host(block: nn.Module, device: torch.device) -> None:
+    for layer in frozen_linears(block):
+        if layer.weight.is_meta:
+            layer.weight = nn.Parameter(empty_on_host(layer.weight, device), False)
 
 
 class Visitors:

@@ -19,6 +19,7 @@ from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 from videodit.data.synthetic import SyntheticSource
 from videodit.evaluation.pictures import compare
+from videodit.execution.offload import frozen_linears
 from videodit.inputs.noise import with_noise_conditions
 from videodit.media.frames import View
 from videodit.methods.method import STUDENT
@@ -140,6 +141,10 @@ class _Stage:
             twins=[twin for n, twin in self._denoisers.items() if config.start_alike(n, name)],
         )
         self._offload(p for p in denoiser.parameters() if hasattr(p, "placements"))
+        # Fake parameters are never on the meta device, so `assemble` has left these in place.
+        for expert in denoiser.prepared if config.execution.offload != "none" else ():
+            for block in own.model.blocks(denoiser.get_submodule(expert)):
+                self._tally.move_to_host(layer.weight for layer in frozen_linears(block))
         return denoiser
 
     def _weights(self, name: str, expert: str) -> Iterator[Stored]:
