@@ -101,6 +101,12 @@ def test_pack_reports_skips_as_plain_text_and_overwrites_nothing(tmp_path, capsy
     assert main(["train", *SMALL, "data.train=shards"]) == 0
 
 
+def test_the_progress_line_gives_the_epoch_of_its_own_step(tmp_path, capsys):
+    data = [f"data.train={write_clips(tmp_path / 'clips', 4)}", "data.global_batch_size=1"]
+    assert main(["train", *SMALL, *data, "log.every=4", "validation.every=3"]) == 0
+    assert "step 3/6  epoch 0.75" in capsys.readouterr().out
+
+
 def test_every_command_has_help_with_an_example_of_itself(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])

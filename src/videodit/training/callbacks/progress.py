@@ -9,6 +9,7 @@ from rich import progress
 
 from videodit.core.batch import Batch
 from videodit.core.console import SECONDS_BETWEEN_LINES, console, format_duration
+from videodit.data.stream import Stream
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 
@@ -19,6 +20,7 @@ class Progress(RunCallback):
         self._bar: progress.Progress | None = None
 
     def before_training(self, module: VideoModule) -> None:
+        self._stream: Stream = module.trainer.datamodule.stream  # type: ignore[attr-defined]
         self._first_step = module.step
         self._started = self._printed = time.monotonic()
         if console.is_terminal and not console.quiet:
@@ -58,8 +60,9 @@ class Progress(RunCallback):
     def _status(self, module: VideoModule) -> str:
         steps, latest = module.config.trainer.max_steps, module.launch.journal.latest
         parts = [f"step {module.step}/{steps}"]
-        if module.launch.samples > module.config.global_batch_size and "data/epoch" in latest:
-            parts.append(f"epoch {latest['data/epoch']:.2f}")
+        if module.launch.samples > module.config.global_batch_size:
+            read = sum(self._stream.samples_read(module.step))
+            parts.append(f"epoch {read / module.launch.samples:.2f}")
         if self._losses:
             parts.append(f"loss {fmean(self._losses):.4f}")
         if "val/ms_ssim" in latest:
