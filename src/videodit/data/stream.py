@@ -50,6 +50,7 @@ class Stream:
         """Without `weights`, every sample is equally likely."""
         self.sources, self.seed, self.global_batch_size = sources, seed, global_batch_size
         self.views, self._repeat_batch = views or Views(), repeat_batch
+        self._samples = sum(map(len, sources))
         exact = [Fraction(w) for w in weights or [len(source) for source in sources]]
         self.shares = [float(weight / sum(exact)) for weight in exact]
         self.buckets = sorted({bucket for source in sources for bucket in source.census.counts})
@@ -92,6 +93,10 @@ class Stream:
             for mixer, count in zip(self._source_mixers, steps_by_bucket, strict=True)
         ]
         return [sum(column) for column in zip(*by_bucket, strict=True)]
+
+    def epochs(self, steps: int) -> float:
+        """The samples read in the first `steps` steps, over those that all sources hold."""
+        return sum(self.samples_read(steps)) / self._samples
 
     def _read(
         self, slot: Slot, read: Callable[[SampleRef, View], T], skipped: list[tuple[int, Skip]]

@@ -189,7 +189,7 @@ def _data(module: VideoModule, data: VideoData) -> Rows:
     steps, batch = config.trainer.max_steps, counted(config.global_batch_size, "sample")
     if config.micro_batches > 1:
         batch += f" in {config.micro_batches} passes"
-    epochs = sum(data.stream.samples_read(steps)) / module.launch.samples
+    epochs = data.stream.epochs(steps)
     length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
     rate = config.optim.peak_rate(config.global_batch_size)
     yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {rate:g}"

@@ -66,8 +66,8 @@ class Metrics(RunCallback):
         }
         if peak := log.peak_tflops or peak_tflops(launch.compute.device_name):
             row["perf/mfu"] = tflops / peak
+        row["data/epoch"] = self._stream.epochs(module.step)
         read = self._stream.samples_read(module.step)
-        row["data/epoch"] = sum(read) / launch.samples
         for number, source in enumerate(self._stream.sources if len(read) > 1 else ()):
             row[f"data/share/{number}"] = read[number] / sum(read)
             row[f"data/epoch/{number}"] = read[number] / len(source)

@@ -61,8 +61,7 @@ class Progress(RunCallback):
         steps, latest = module.config.trainer.max_steps, module.launch.journal.latest
         parts = [f"step {module.step}/{steps}"]
         if module.launch.samples > module.config.global_batch_size:
-            read = sum(self._stream.samples_read(module.step))
-            parts.append(f"epoch {read / module.launch.samples:.2f}")
+            parts.append(f"epoch {self._stream.epochs(module.step):.2f}")
         if self._losses:
             parts.append(f"loss {fmean(self._losses):.4f}")
         if "val/ms_ssim" in latest:
