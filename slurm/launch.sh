@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Submit a training run to Slurm. The same command resumes it.
 #
-#   slurm/launch.sh [--dry-run] NODES [distill] [OVERRIDES...]
+#   slurm/launch.sh [--dry-run] NODES [distill|quantize] [ARGUMENTS...]
 #   PARTITION=gpu NUM_GPUS=8 slurm/launch.sh 2 strategy=hsdp precision=nvfp4_qat data.train=clips/
 #   NUM_GPUS=4 slurm/launch.sh 1 distill --recipe wan_1_3b data.train=clips/
+#   slurm/launch.sh 1 quantize runs/my-run packed/
 #
 # --dry-run, or DRY_RUN=1, prints the batch script and submits nothing. From the environment:
 #
@@ -57,8 +58,13 @@ done
 nodes=${words[0]:-}
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "give the number of nodes first: $0 2 strategy=fsdp"
 command=train
-if [[ ${words[1]:-} == distill ]]; then
-  command=distill words=("$nodes" "${words[@]:2}")
+if [[ ${words[1]:-} == distill || ${words[1]:-} == quantize ]]; then
+  command=${words[1]} words=("$nodes" "${words[@]:2}")
+fi
+check=(--cfg job)
+if [[ $command == quantize ]]; then
+  check=(--check) NUM_GPUS=${NUM_GPUS:-1}
+  [[ $nodes$NUM_GPUS${TASKS_PER_NODE:-1} == 1[01]1 ]] || fail "quantize runs on one node and one GPU"
 fi
 
 NUM_GPUS=${NUM_GPUS:-8}
@@ -88,6 +94,7 @@ for word in "${words[@]}"; do
   if [[ $word == strategy=* ]] || grep -qs '/strategy:' "$experiment"; then strategy=0; fi
 done
 ((strategy == 0)) || overrides+=(strategy=fsdp)
+[[ $command != quantize ]] || overrides=()
 overrides+=("${words[@]:1}")
 
 script=$(
@@ -122,6 +129,6 @@ if [[ $dry_run != 0 ]]; then
 fi
 command -v sbatch >/dev/null || fail "there is no sbatch here: run this on a login node"
 # A mistake is found now, and not after hours in the queue.
-"$PYTHON" -m videodit "$command" "${overrides[@]}" --cfg job >/dev/null
+"$PYTHON" -m videodit "$command" "${overrides[@]}" "${check[@]}" >/dev/null
 mkdir -p -- "$logs"
 printf '%s\n' "$script" | sbatch

@@ -26,5 +26,14 @@ step=$!
 while true; do
   status=0
   wait "$step" || status=$?
-  kill -0 "$step" 2>/dev/null || exit "$status"
+  kill -0 "$step" 2>/dev/null || break
 done
+
+# A run that has saved requeues itself. This is for one that was preempted while it started.
+if ((status == 143)) && [[ " $* " != *" slurm.requeue=false "* ]]; then
+  job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+  if [[ $(scontrol show job "$job") =~ JobState=RUNNING.*Requeue=1.*PreemptTime=[0-9] ]]; then
+    scontrol requeue "$job"
+  fi
+fi
+exit "$status"

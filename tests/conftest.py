@@ -1,5 +1,8 @@
 import functools
 import os
+import re
+import sys
+from pathlib import Path
 
 # Before any library reads them: the tests reach no network.
 os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -50,6 +53,25 @@ def scratch_directory(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def mine(monkeypatch):
+    """The folder of files that `docs/extending.md` shows, each named in its first line."""
+    page = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+    for name, text in re.findall(r"```\w+\n# (mine/\S+)\n(.*?)```", page, re.DOTALL):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield Path("mine")
+    for name in ("my_callback", "my_code", "my_family", "my_format", "my_task"):
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def no_dinov2(monkeypatch):
+    """Reports go without DINOv2, even on a machine that has it cached."""
+    monkeypatch.setattr("videodit.evaluation.compare.DINOV2", "videodit/not-cached")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """From a kind of Wan pipeline to the folder of a tiny one."""
@@ -90,3 +112,29 @@ def tiny_ltx2(tmp_path_factory):
     from tests.support.ltx2 import save_tiny_ltx2
 
     return functools.cache(lambda version: save_tiny_ltx2(tmp_path_factory.mktemp("ltx2"), version))
+
+
+@pytest.fixture(scope="session")
+def run(tiny, tiny_ltx2, tmp_path_factory):
+    """From a kind of model, and more overrides, to the folder of a short QAT run."""
+    from tests.support import ltx2
+    from tests.support.runs import QAT, SHORT, train
+    from tests.support.sounds import write_mixed
+
+    clips = write_mixed(tmp_path_factory.mktemp("clips"), (300, 900))
+
+    @functools.cache
+    def trained(kind="t2v", *overrides, precision=tuple(QAT)):
+        base = [*ltx2.SHORT, "model=ltx2"] if kind[0] == "2" else SHORT
+        model = tiny_ltx2(kind) if kind[0] == "2" else tiny(kind)
+        base = [*base, f"model.pretrained={model}", f"data.train={clips}", "optim.lr=1e-3"]
+        base += [
+            "trainer.max_steps=2",
+            "validation.every=2",
+            "validation.loss_clips=2",
+            "validation.timesteps=[500]",
+        ]
+        base += ["precision.compute_dtype=fp32"]
+        return train(tmp_path_factory.mktemp("run"), *precision, *overrides, base=base).dir
+
+    return trained

@@ -11,7 +11,9 @@ import videodit
 from tests.support.runs import ROOT, SMALL, series, train
 
 
-@pytest.mark.parametrize("module", [videodit, videodit.quant], ids=["videodit", "quant"])
+@pytest.mark.parametrize(
+    "module", [videodit, videodit.extend, videodit.quant], ids=lambda module: module.__name__
+)
 def test_the_docs_list_exactly_what_is_exported(module):
     page = (ROOT / "docs/api.md").read_text()
     section = page.partition(f"\n## `{module.__name__}`\n")[2].partition("\n## ")[0]

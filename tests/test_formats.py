@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
+from lightning.pytorch.callbacks import EarlyStopping
 
 import videodit
 from tests.support.runs import PLAIN, ROOT, exported_weights, series, train
@@ -70,5 +71,20 @@ def test_a_version_4_distillation_resumes_inside_its_cycle_and_its_packed_export
     train("run", data, "trainer.max_steps=6", base=expected["overrides"])
     for key, losses in expected["losses"].items():
         assert list(series("run", key).values()) == pytest.approx(losses, rel=1e-3)
+    pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
+    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
+
+
+def test_a_version_5_run_that_stopped_early_stays_so_and_trains_on_with_its_callbacks_state():
+    fixtures = FIXTURES.with_name("format-5")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    shutil.copytree(fixtures / "run", "run")
+    *settings, stopping = [f"data.train={FIXTURES / 'encoded'}", *expected["overrides"]]
+    assert train("run", stopping, base=settings).step == expected["stopped_at"] == 3
+
+    another = EarlyStopping("val/loss", min_delta=100)
+    result = videodit.train(videodit.compose([*settings, "run.dir=run"]), callbacks=another)
+    assert (result.step, another.wait_count, another.best_score) == (4, 3, expected["best"])
+    assert list(series("run").values()) == pytest.approx(expected["losses"][:4], rel=1e-3)
     pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
     assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)

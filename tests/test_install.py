@@ -66,6 +66,7 @@ def test_it_trains_in_an_empty_folder_outside_the_checkout(source, tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     install = [sys.executable, "-m", "pip", "--python", programs / "python", "install", "--quiet"]
     subprocess.run([*install, source(tmp_path / "source")], check=True, env=environment)
+    assert list(tmp_path.glob("environment/lib/*/site-packages/videodit/inference/prompts.txt"))
 
     def videodit(*words, **more):
         command = [programs / "videodit", *words]

@@ -34,6 +34,8 @@ a command comes to.
 
 
 class Entry(NamedTuple):
+    """One key of a YAML file."""
+
     key: str
     default: str
     meaning: str
@@ -65,7 +67,7 @@ def _heading(file: Path) -> str:
 
 
 def _entries(file: Path, prefix: str = "") -> list[Entry]:
-    """A key's meaning is the comment after it, or else the one above it."""
+    """Read the keys of a YAML file. A key's meaning is the comment after it, or else above it."""
     found, path, above = [], list[str](), list[str]()
     for line in file.read_text().splitlines():
         if match := _KEY.match(line):

@@ -21,14 +21,16 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).parents[1]
 SECONDS = 525.0
 _LEAST_SECONDS = 15.0
-"""A stage that would get less is not started."""
+"""The least time for which a stage is started."""
 
 
 class Stage(NamedTuple):
+    """One process of the check, with its time limit."""
+
     name: str
     seconds: float
     arguments: list[str]
-    """Of Python. A benchmark writes its figures to the file that `{json}` stands for."""
+    """Python's arguments. A benchmark writes its figures to the file that `{json}` stands for."""
 
 
 def stages(accelerator: str) -> list[Stage]:
@@ -39,8 +41,10 @@ def stages(accelerator: str) -> list[Stage]:
     workers = ["-n", "6", "--dist=load"] if find_spec("xdist") else []
     return [
         Stage("tests", 170, ["-m", "pytest", "-v", "-m", "gpu and not long", *workers]),
-        bench("model", 110, "--rounds=3"),
-        bench("tuned", 170, "--rounds=3"),
+        bench("model", 130, "--rounds=3"),
+        bench("forward", 60, "--tokens", "4096", "32760"),
+        bench("tuned", 190, "--rounds=3"),
+        bench("lora", 30, "--tokens=4096"),
         bench("nvfp4", 70, "--tokens", "1024", "4096"),
         bench("quantizer", 30),
         bench("step", 60),

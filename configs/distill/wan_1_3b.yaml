@@ -1,6 +1,6 @@
 # FastVideo's recipe for Wan 2.1 T2V 1.3B, with FP4 attention, which it ran on four GPUs.
 # `videodit plan`: 4 GPUs of 20 GiB, with FP4 linears too.
-# Each list holds overrides. Add data.train.
+# Each list holds overrides. Add data.train: clips, or a file of prompts.
 all:
   - seed=1000
   - model.variant=t2v-1.3b

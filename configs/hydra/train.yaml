@@ -18,6 +18,9 @@ defaults:
 seed: 0  # of the weights, the order of the data and every draw in training
 resume: auto  # the newest checkpoint; or one checkpoint's folder; or never, to refuse a used folder
 init_from: null  # a run, checkpoint or export whose weights, and nothing else, start a new run
+# The metric, such as val/loss, whose last value a Hydra sweeper plugin optimizes; or a list of them.
+# Without a plugin it is shown in the run's summary and in a sweep's table.
+optimized_metric: null
 
 run:
   # A path, or an s3:// or gs:// URL. null is runs/MODEL-VARIANT-PRECISION-HASH, the hash being of
@@ -37,7 +40,7 @@ roles:
     model: null  # keys of `model`; null is the teacher's
     precision: null  # a choice or its keys; null is dense
     adapter: null  # a choice or its keys; null is of the student's kind
-    optim: null  # a choice or its keys; null is the student's, and on nano at a higher rate
+    optim: null  # a choice or its keys; null is the student's, and on nano at a higher lr
 
 trainer:
   max_steps: ???  # optimizer steps in the whole run
@@ -46,8 +49,9 @@ trainer:
   num_nodes: auto  # what torchrun or srun started, or else 1
   max_bad_steps: 2  # how many steps in a row may be skipped as not finite; one more stops the run
 
-  # none; full, which runs each block again in the backward pass; attention or matmul, which keep
-  # those products; offload, which is full with the blocks' inputs on the host; or custom
+  # auto, the fastest that fits; none; full, which runs each block again in the backward pass;
+  # attention or matmul, which keep those products; offload, which is full with the blocks' inputs
+  # on the host; or custom
   activation_checkpointing: ???
   keep_activations: []  # for custom: attention, matmul, or patterns over a block's layers
   offload_activations: []  # for custom: the same, or `input`, to be kept on the host
@@ -74,6 +78,8 @@ validation:
   negative_prompt: ""  # what guidance steers away from
   cache: none  # or cfg or sen: skip some passes through the model
   tiled_decoding: false  # saves the VAE's memory
+  dense_first_steps: 0  # on how many of the first steps NVFP4 layers do not round their inputs
+  dense_last_steps: 0  # and on how many of the last
   seed: 0  # of the sampler's noise
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
   timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma

@@ -7,24 +7,26 @@ from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
 if TYPE_CHECKING:
-    from videodit import quant
+    from videodit import extend, quant
     from videodit.config.compose import compose
     from videodit.config.specs import Config
-    from videodit.evaluation.generation import Video
+    from videodit.evaluation.notebook import history, show
+    from videodit.inference.generation import Video
+    from videodit.inference.model import Model, load
     from videodit.methods.method import Method
     from videodit.models.family import Family
-    from videodit.serving.display import history, show
-    from videodit.serving.model import Model, load
     from videodit.tasks.task import Task
     from videodit.training.callbacks.base import RunCallback
-    from videodit.training.ranks import train
+    from videodit.training.datamodule import VideoDataModule
+    from videodit.training.module import VideoModule
     from videodit.training.run import TrainResult
     from videodit.training.sweep import JobResult, sweep
+    from videodit.training.train import train
 
 __all__ = [
     "Config", "Family", "JobResult", "Method", "Model", "RunCallback", "RunError", "Task",
-    "TrainResult", "UserError", "Video", "__version__", "compose", "history", "load", "quant",
-    "show", "sweep", "train",
+    "TrainResult", "UserError", "Video", "VideoDataModule", "VideoModule", "__version__", "compose",
+    "extend", "history", "load", "quant", "show", "sweep", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `videodit --help` does not wait for torch.
@@ -33,23 +35,25 @@ _HOMES = {
     "Family": "models.family",
     "JobResult": "training.sweep",
     "Method": "methods.method",
-    "Model": "serving.model",
+    "Model": "inference.model",
     "RunCallback": "training.callbacks.base",
     "Task": "tasks.task",
     "TrainResult": "training.run",
-    "Video": "evaluation.generation",
+    "Video": "inference.generation",
+    "VideoDataModule": "training.datamodule",
+    "VideoModule": "training.module",
     "compose": "config.compose",
-    "history": "serving.display",
-    "load": "serving.model",
-    "show": "serving.display",
+    "history": "evaluation.notebook",
+    "load": "inference.model",
+    "show": "evaluation.notebook",
     "sweep": "training.sweep",
-    "train": "training.ranks",
+    "train": "training.train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "quant":
-        return import_module("videodit.quant")
+    if name in ("extend", "quant"):
+        return import_module(f"videodit.{name}")
     if name in _HOMES:
         return getattr(import_module(f"videodit.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'videodit' has no attribute {name!r}")

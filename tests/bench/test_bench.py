@@ -1,13 +1,17 @@
 """The benchmarks' logic at small sizes. No test here looks at how long anything takes."""
 
 import json
+from itertools import chain, repeat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from videodit.bench import block, data, step
+from tests.support.runs import ROOT, train
+from videodit.bench import block, data, step, suites, timing
 from videodit.bench.timing import summarise
 from videodit.cli.main import main
+from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape
 
 
@@ -15,11 +19,11 @@ from videodit.core.shapes import ClipShape
 def small(monkeypatch):
     monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16, layers=2))
     monkeypatch.setattr(step, "FULL_SIZE", ("data.frames=5", "data.height=32", "data.width=32"))
-    monkeypatch.setattr("videodit.execution.compilation.BACKEND", "aot_eager")
+    monkeypatch.setattr("videodit.models.blocks.compilation.BACKEND", "aot_eager")
 
 
-def bench(*suites):
-    assert main(["bench", "--only", *suites, "--tokens=32", "--rounds=2", "--json=out.json"]) == 0
+def bench(*names):
+    assert main(["bench", "--only", *names, "--tokens=32", "--rounds=2", "--json=out.json"]) == 0
     return json.loads(Path("out.json").read_text())
 
 
@@ -28,17 +32,40 @@ def test_a_ratio_is_of_the_medians_and_its_spread_is_over_the_rounds():
     assert found == {"seconds": 8, "ratio": 2, "low": 1.5, "high": 3}
 
 
+def test_a_race_reports_the_time_of_one_call_without_the_warm_up(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+
+    def taking(seconds):
+        durations = chain([60], repeat(seconds))  # the first call compiles
+        return lambda: now.append(now.pop() + next(durations))
+
+    cpu = Compute.resolve("cpu", "fp32")
+    found = timing.race({"quick": taking(1 / 64), "slow": taking(1 / 4)}, cpu, rounds=3)
+    assert found["quick"]["seconds"] == 1 / 64
+    assert found["slow"] == {"seconds": 1 / 4, "ratio": 16, "low": 16, "high": 16}
+
+
+@pytest.mark.parametrize(("cost", "verdict"), [(1.04, "met"), (1.08, "MISSED")])
+def test_qat_may_cost_5_percent(monkeypatch, capsys, cost, verdict):
+    seconds = {"dense": [1.0], "nvfp4_qat": [cost], "slow rival": [3.0], "fast rival": [0.9]}
+    rivals = dict.fromkeys(["slow rival", "fast rival"])
+    monkeypatch.setattr(block, "installed_rivals", lambda compute: rivals)
+    monkeypatch.setattr(block, "race", lambda *_: summarise(seconds))
+    monkeypatch.setattr(block, "peak_bytes", lambda *_: 2**20)
+    assert main(["bench", "--only", "nvfp4", "--accelerator=cpu"]) == 0
+    out = capsys.readouterr().out
+    assert f"{verdict}: QAT over dense is {cost}" in out
+    assert "met: QAT's peak memory over dense is 1.000" in out
+    assert f"MISSED: QAT over the fastest rival is {cost / 0.9:.3f}" in out
+
+
 @pytest.mark.ci
-def test_each_precision_and_torchao_race_dense(capsys):
+def test_every_shipped_quantized_precision_and_torchao_race_dense():
     (result,) = bench("qat")
-    assert {"dense", *block.ARMS, "torchao's quantizer, compiled"} < set(result["steps"])
-    assert result["steps"]["dense"]["ratio"] == 1
-    assert all(0 < each["low"] <= each["high"] for each in result["steps"].values())
-    assert [each["met"] for each in result["targets"]] == [
-        each["value"] <= limit
-        for each, limit in zip(result["targets"], [1.1, 1.05, 1], strict=True)
-    ]
-    assert "over dense" in capsys.readouterr().out
+    shipped = {file.stem for file in (ROOT / "configs/hydra/precision").glob("*.yaml")}
+    expected = shipped - {"bf16", "fp32"} | {"dense", "torchao's quantizer, compiled"}
+    assert expected <= set(result["steps"])
 
 
 @pytest.mark.ci
@@ -63,9 +90,38 @@ def test_whole_steps_race_a_bare_loop_and_each_arm_runs_its_own_precision(monkey
     assert dense["mfu"] == pytest.approx(3 * 2 * (linears + attention) / dense["seconds"] / 1e12)
 
 
-def test_the_quantizer_races_a_copy():
-    (result,) = bench("quantizer")
-    assert result["targets"][0]["value"] == result["steps"]["quantizer"]["ratio"] > 0
+@pytest.mark.ci
+def test_packed_blocks_race_a_dense_one_and_torchaos_and_a_lora_races_on_both_bases():
+    own, nano, lora = bench("forward", "lora")
+    assert list(own["steps"]) == ["dense", "int8", "packed nvfp4", "torchao's int8"]
+    assert [target["at_most"] for target in nano["targets"]] == [1.3]
+    assert list(lora["steps"]) == ["on dense", "on int8"]
+    assert 0.5 < lora["targets"][1]["value"] < 0.55
+
+
+def test_a_users_model_is_timed_in_each_precision(capsys):
+    run = str(train("run", "trainer.max_steps=1").dir)
+    assert main(["bench", run, "--rounds=2", "--json=out.json", "data.frames=9"]) == 0
+    (found,) = json.loads(Path("out.json").read_text())
+    assert list(found["steps"]) == ["dense", "int8", "fp8", "packed nvfp4"]
+    assert "9x32x32" in found["title"] and "int8: INT8 W8A8, rotated" in capsys.readouterr().out
+    assert main(["bench", run, "--only=qat"]) == main(["bench", run, "precision=int8"]) == 2
+
+
+def test_the_quantizer_races_a_copy_of_the_weight_that_it_rounds(monkeypatch, capsys):
+    outputs = []
+
+    def race(contenders, compute, rounds):
+        outputs.extend(run() for run in contenders.values())
+        return summarise(dict(zip(contenders, [[0.5], [1.5]], strict=True)))
+
+    monkeypatch.setattr(suites, "race", race)
+    bench("quantizer")
+    copy, (values, scale) = outputs
+    assert copy.shape == (1, 128, 64)
+    error = (values.float() * scale.view(-1, 1, 1) - copy).norm() / copy.norm()
+    assert 0.08 < error < 0.11  # NVFP4's relative error on normal values is about 0.095
+    assert "MISSED: the quantizer over a copy is 3.000" in capsys.readouterr().out
 
 
 def test_bench_gives_fp4_attentions_time_and_memory_beside_sdpas(capsys):

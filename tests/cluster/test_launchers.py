@@ -1,7 +1,7 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ import videodit
 from tests.support.layouts import assert_same_training, free_port
 from tests.support.runs import ROOT, SMALL, callback, exit_code, listing, start_in_child, train
 from videodit import UserError
+from videodit.cluster import interface
 from videodit.cluster.placement import Placement
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "5"}
@@ -54,6 +55,22 @@ def test_counts_that_would_leave_ranks_waiting_are_refused(
         placement(monkeypatch, environment, override)
 
 
+@pytest.mark.parametrize(("rank", "to_first"), [(0, "127.0.0.1"), (1, "192.0.2.2")])
+def test_gloo_takes_the_interface_that_reaches_the_other_nodes(monkeypatch, rank, to_first):
+    """The first node's name resolves to loopback on that node. No socket is opened here."""
+    own = f"192.0.2.{rank + 1}"
+    routes = {"first": to_first, "192.0.2.2": own}
+    addresses = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "ib0": own}
+    listed = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
+    monkeypatch.setattr(interface, "_own_address_towards", routes.get)
+    monkeypatch.setattr("psutil.net_if_addrs", lambda: listed)
+    store, found = torch.distributed.HashStore(), Placement(1, 2, rank, 0, "tcp://first:1")
+    if rank == 0:
+        store.set(interface._LAST_ADDRESS, "192.0.2.2")
+    assert interface.interface_to_others(found, store) == "ib0"
+    assert store.get(interface._LAST_ADDRESS) == b"192.0.2.2"
+
+
 def test_strategy_single_is_refused_under_a_launcher(monkeypatch):
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, value)
@@ -90,7 +107,7 @@ def test_a_sweep_under_srun_goes_on_after_a_shared_failure_but_not_after_one_ran
 @pytest.mark.ci
 def test_two_nodes_of_two_ranks_equal_one_process(shared, one_process):
     layout = ["strategy=hsdp", "trainer.num_nodes=2", "trainer.devices=2", "run.dir=run"]
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     nodes = [start_in_child(*shared, *layout, NODE_RANK=node, **meeting) for node in "01"]
     assert [exit_code(node) for node in nodes] == [0, 0]
     assert_same_training("run", one_process)
@@ -103,7 +120,6 @@ def test_torchrun_runs_a_sweep_that_equals_one_process(shared, one_process):
     command = [*torchrun, *meeting, ROOT / "train.py", *shared, "--multirun", "strategy=ddp,fsdp"]
     done = subprocess.run(
         [*command, "run.dir=sweep"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=300,

@@ -27,7 +27,7 @@ from tests.support.runs import (
 from tests.support.videos import write_clips
 from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
-from videodit.runs import export
+from videodit.export import dense
 
 pytestmark = pytest.mark.ci
 
@@ -64,21 +64,26 @@ def test_ranks_signalled_at_different_points_save_at_one_step_and_requeue_once(c
 
 
 @pytest.mark.parametrize(
-    ("overrides", "environment", "status"),
+    ("overrides", "environment", "status", "asked"),
     [
-        ([signal_at(3, "SIGTERM")], {}, 143),
-        ([signal_at(3, "SIGUSR1"), signal_at(3, "SIGTERM", "mid_save")], {}, 143),
-        ([signal_at(3, "SIGUSR1")], {"STATE": "COMPLETING"}, 138),
-        ([signal_at(3, "SIGUSR1"), "slurm.requeue=false"], {}, 138),
+        ([signal_at(3, "SIGTERM")], {}, 143, ["show job 41_3"]),
+        (
+            [signal_at(3, "SIGUSR1"), signal_at(3, "SIGTERM", "mid_save")],
+            {},
+            143,
+            ["show job 41_3"],
+        ),
+        ([signal_at(3, "SIGUSR1")], {"STATE": "COMPLETING"}, 138, []),
+        ([signal_at(3, "SIGUSR1"), "slurm.requeue=false"], {}, 138, []),
     ],
 )
 def test_a_cancelled_job_saves_and_stays_cancelled(
-    calls, monkeypatch, overrides, environment, status
+    calls, monkeypatch, overrides, environment, status, asked
 ):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert stop(*overrides, "checkpoint.every=0") == status
-    assert (calls(), listing("run/checkpoints")) == ([], ["step-000003"])
+    assert (calls(), listing("run/checkpoints")) == (asked, ["step-000003"])
 
 
 def test_a_refused_requeue_does_not_pass_for_success(calls, monkeypatch, capsys):
@@ -125,7 +130,7 @@ def test_a_job_that_never_gets_to_a_step_is_not_requeued_for_ever(calls):
 
 def test_a_signal_during_the_export_saves_and_the_next_launch_exports(calls, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(export, "check_finite", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        patch.setattr(dense, "check_finite", lambda *_: signal.raise_signal(signal.SIGUSR1))
         assert stop("checkpoint.every=0") == 0
     assert not Path("run/export").exists()
     train("run", "checkpoint.every=0")

@@ -67,6 +67,7 @@ def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path,
         ("seed=1", {}, "number of nodes first"),
         ("1 trainer.devices=4", {}, "not what Slurm would start"),
         ("1", {"TIME": "0-00:05", "GRACE": "300"}, "leaves nothing"),
+        ("2 quantize run out", {}, "one node and one GPU"),
         ("1", {"NUM_GPUS": "all"}, "NUM_GPUS=all"),
         ("1", {"PARTITION": "a\necho b"}, "--partition"),
     ],
@@ -140,6 +141,63 @@ def test_a_distillation_job_goes_through_all_its_stages_despite_preemption(clust
     assert end_of(job) == ("COMPLETED", 1)
     assert listing("run") == ["dmd2", "finetune", "packed", "report", "teacher"]
     assert list(series("run/dmd2", "train/critic/loss")) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.ci
+def test_a_quantizing_job_goes_on_after_preemption(cluster, monkeypatch):
+    monkeypatch.setenv("TASKS_PER_NODE", "1")
+    run = train("run", "validation.steps=8", "checkpoint.every=0").dir
+    job = submit("quantize", str(run), "packed", "--samples=4", "--seeds=0")
+    wait_for(lambda: list(Path(".packed.quantizing").glob("*/sample-1.safetensors")))
+    call("scancel", "--signal=USR1", job)
+    assert end_of(job) == ("COMPLETED", 1)
+    assert videodit.load("packed").describe().startswith("20 quantized layers")
+    assert not Path(".packed.quantizing").exists()
+
+
+def preempt():
+    """Have Slurm itself make room for a job that takes the whole node."""
+    call("sbatch", "--partition=urgent", "--cpus-per-task=8", "--wrap=true")
+
+
+@pytest.mark.ci
+def test_a_job_that_slurm_preempts_while_starting_and_while_training_completes(
+    cluster, monkeypatch
+):
+    monkeypatch.setenv("TASKS_PER_NODE", "1")
+    job = submit(*SMALL, "run.dir=run", callback(Gate, steps=[3]))
+    wait_for(lambda: f"{job}.0" in call("squeue", "--steps", "--noheader", "--format=%i"))
+    preempt()
+    wait_at(3, job)
+    preempt()
+    assert end_of(job) == ("COMPLETED", 2)
+    assert series("run") == series(train("unbroken").dir)
+    assert "resuming from step 3" in Path(f"runs/slurm/{job}.log").read_text()
+
+
+@pytest.mark.ci
+def test_a_preempted_job_that_must_not_requeue_saves_and_ends(cluster, monkeypatch):
+    monkeypatch.setenv("TASKS_PER_NODE", "1")
+    job = submit(*SMALL, "run.dir=run", "slurm.requeue=False", callback(Gate, steps=[3]))
+    wait_at(3, job)
+    preempt()
+    assert end_of(job)[1] == 0
+    assert listing("run/checkpoints")[-1] == "step-000003"
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("inside", "expected"), [("", "None"), ("srun -n2 --overlap", "Launcher")])
+def test_an_interactive_shell_is_no_launcher_but_an_srun_from_it_is(cluster, inside, expected):
+    Path("detect.py").write_text(
+        "from videodit.cluster.placement import Launcher; import os\n"
+        "open('found-' + os.environ['SLURM_PROCID'], 'w').write(repr(Launcher.detect()))"
+    )
+    shell = f'[ "$SLURM_PROCID" = 1 ] || {inside} "$PYTHON" detect.py; true'
+    terminal, own = os.openpty()
+    command = ["srun", "-n2", "--pty", "bash", "-c", shell]
+    subprocess.run(command, stdin=own, stdout=own, stderr=own, check=True, timeout=120)
+    os.close(own), os.close(terminal)
+    assert Path("found-0").read_text().startswith(expected)
 
 
 @pytest.mark.ci

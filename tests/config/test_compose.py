@@ -12,7 +12,9 @@ from videodit.config.identity import run_dir
 from videodit.config.targets import component
 from videodit.config.variants import Variants
 from videodit.core.shapes import Geometry
+from videodit.methods import DMD2
 from videodit.models.family import Family
+from videodit.tasks import ImageToVideo
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def test_pretrained_alone_switches_to_fine_tuning_defaults(tiny_wan):
     config = compose([f"model.pretrained={tiny_wan}", "precision=nvfp4_qat"])
     assert (config.optim.lr, config.precision.start) == (1e-5, 0)
     assert str(config.data.shape) == "81x480x832 at 16 fps"
-    assert config.trainer.activation_checkpointing == "full"
+    assert config.trainer.activation_checkpointing == "auto"
     assert compose([f"model.pretrained={tiny_wan}", "optim.lr=3e-4"]).optim.lr == 3e-4
     with pytest.raises(UserError, match=r"model\.layers comes from the pretrained model"):
         compose([f"model.pretrained={tiny_wan}", "model.layers=2"])
@@ -136,3 +138,34 @@ def test_each_variants_grid_is_its_models_own(family):
             assert replace(geometry, max_tokens_per_axis=None) == Geometry(
                 latents=geometry.latents, **grid
             )
+
+
+class OwnDMD2(DMD2):
+    pass
+
+
+class OwnImageToVideo(ImageToVideo):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("choice", "own"), [("method=dmd2", OwnDMD2), ("task=i2v", OwnImageToVideo)]
+)
+def test_a_subclass_takes_the_defaults_of_its_base_where_it_needs_them(choice, own):
+    group = choice.partition("=")[0]
+    found = compose([choice, f"{group}._target_={__name__}.{own.__name__}"])
+    assert type(getattr(found, group)) is own
+    target = {group: {"target"}}
+    assert found.model_dump(exclude=target) == compose([choice]).model_dump(exclude=target)
+
+
+def test_a_subclass_that_composed_without_the_defaults_of_its_base_keeps_its_settings():
+    given = ["rollout=data", "student_every=1", "guidance=1", "shift=3", "clamp=[0.1,0.9]"]
+    given.append(f"_target_={__name__}.OwnDMD2")
+    found = compose(["method=dmd2", *(f"method.{text}" for text in given)])
+    assert (found.optim, found.roles) == (compose().optim, {})
+
+
+def test_a_misspelt_subclass_is_named_in_place_of_the_defaults_that_it_lacks():
+    with pytest.raises(UserError, match=r"method: _target_=no\.Such cannot be imported"):
+        compose(["method=dmd2", "method._target_=no.Such"])

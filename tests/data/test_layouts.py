@@ -99,7 +99,7 @@ def test_every_layout_is_named_and_pairs_each_clip_with_its_caption(
     assert name in capsys.readouterr().out
     for pattern in (f"set/{entry}", "packed"):
         source = open_source(pattern)
-        assert name in source.census.layouts[0]
+        assert name in source.stats.layouts[0]
         found = [(grey(clip.pixels), clip.caption) for clip in read_all(source).values()]
         assert found == [(50, TEXTS[0]), (100, TEXTS[1])]
     assert {path: path.stat().st_mtime_ns for path in Path("set").rglob("*")} == before
@@ -222,7 +222,7 @@ def test_flowinones_folders_and_tars_pair_images_without_captions():
     for pattern in ("set", "pairs-000000.tar", "packed"):
         source = open_source(pattern)
         (pair,) = read_all(source).values()
-        assert "FlowInOne" in source.census.layouts[0]
+        assert "FlowInOne" in source.stats.layouts[0]
         assert (grey(pair.extras["source.0"]), grey(pair.pixels), pair.caption) == (50, 100, "")
         assert ["alone" in name for name in reasons(source)] == [True]
 
@@ -302,7 +302,7 @@ def test_the_cache_is_reused_until_a_file_changes():
     assert open_source(folder).shards == first.shards
     (folder / "clip1.txt").write_text("changed")
     assert captions(folder)["clip1.mp4"] == "changed"
-    assert open_source(folder).census.fingerprint != first.census.fingerprint
+    assert open_source(folder).stats.fingerprint != first.stats.fingerprint
 
 
 @pytest.mark.parametrize(

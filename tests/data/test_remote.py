@@ -92,6 +92,17 @@ def test_the_cache_stays_under_its_cap(store, monkeypatch, cap):
     assert cap / 3 <= sum(block.stat().st_size for block in Path("cache/remote").iterdir()) <= cap
 
 
+def test_a_full_cache_is_listed_once_for_many_blocks(monkeypatch, tmp_path):
+    monkeypatch.setenv("VIDEODIT_CACHE_GB", "1e-5")
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listings.append(folder) or scandir(folder))
+    (tmp_path / "old").write_bytes(bytes(10_000))
+    for number in range(110):
+        assert remote._make_room(tmp_path, 5)
+        (tmp_path / str(number)).write_bytes(bytes(5))
+    assert len(listings) == 10 and not (tmp_path / "old").exists()
+
+
 def test_an_outage_stops_the_run_rather_than_skipping_samples(store):
     store.drops = range(10**6)
     with pytest.raises(RunError, match="could not be read in 5 tries"):

@@ -13,7 +13,7 @@ from tests.support.sources import names, open_source, stream
 from tests.support.videos import flat, tar_folder, write_clips, write_image, write_tar, write_video
 from videodit import UserError
 from videodit.cli.main import main
-from videodit.data import census, source
+from videodit.data import counts, source
 from videodit.models.wan import Wan
 from videodit.training.datamodule import _Steps, _unchanged
 
@@ -29,9 +29,14 @@ def stills(tar, prefix, count, size=(32, 32)):
 
 
 def one_rank(data, slots, out):
-    steps = _Steps(data, range(1, 7), slots, lambda sample, view: sample.read(view).name)
+    steps = _Steps(data, slots, lambda sample, view: sample.read(view).name)
     loader = DataLoader(
-        steps, None, num_workers=2, collate_fn=_unchanged, multiprocessing_context="fork"
+        steps,
+        None,
+        sampler=range(1, 7),
+        num_workers=2,
+        collate_fn=_unchanged,
+        multiprocessing_context="fork",
     )
     out.write_text(json.dumps([step.samples for step in loader]))
 
@@ -138,7 +143,7 @@ def test_resuming_late_opens_only_the_indexes_that_the_step_needs(monkeypatch):
     settings = ["data.train=s-*.tar", "data.shuffle_buffer=3"]
     walked = names(stream(*settings), range(99_990, 100_001))
     opened, load_index = [], source.load_index
-    monkeypatch.setattr(census, "load_index", None)
+    monkeypatch.setattr(counts, "load_index", None)
     monkeypatch.setattr(
         source, "load_index", lambda shard: opened.append(shard) or load_index(shard)
     )

@@ -15,7 +15,7 @@ from tests.support.videos import footage
 from videodit import UserError
 from videodit.evaluation.frechet import Features, Moments, Statistics
 from videodit.evaluation.inception import Inception
-from videodit.evaluation.spread import Difference
+from videodit.evaluation.significance import Difference
 
 CPU = torch.device("cpu")
 
@@ -49,8 +49,8 @@ def test_it_is_finite_for_one_picture_and_for_fewer_pictures_than_features():
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"mu": np.zeros(4)}, "is no .npz with the arrays mu and sigma"),
-        ({"mu": np.array([print]), "sigma": np.eye(4)}, "is no .npz"),
+        ({"mu": np.zeros(4)}, "is not an .npz file with the arrays mu and sigma"),
+        ({"mu": np.array([print]), "sigma": np.eye(4)}, "is not an .npz file"),
         ({"mu": np.zeros(3), "sigma": np.eye(3)}, "these features are 4 wide"),
         ({"mu": np.full(4, np.nan), "sigma": np.eye(4)}, "holds an inf or a NaN"),
     ],

@@ -209,7 +209,7 @@ QUERY = "blocks.0.attn1.to_q"
         ("merge", {}, "attaches to nothing"),
         ("merge", factors(QUERY, width=48), "for a model of another size"),
         ("merge", dict(list(factors(QUERY).items())[:1]), "only one of the two factors"),
-        ("merge", factors(QUERY) | {f"{QUERY}.dora_scale": torch.ones(32)}, "no part of a plain"),
+        ("merge", factors(QUERY) | {f"{QUERY}.dora_scale": torch.ones(32)}, "not part of a plain"),
         ("init_from", factors(QUERY, rank=64), "use adapter.rank=64"),
         ("init_from", {f"{QUERY}.diff_b": torch.ones(32)}, "put the file in adapter.merge"),
     ],

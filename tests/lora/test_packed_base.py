@@ -1,4 +1,4 @@
-"""An adapter beside frozen weights that are held in FP8 or NVFP4."""
+"""An adapter beside frozen weights that are held in FP8, NVFP4 or INT8."""
 
 import json
 import shutil
@@ -32,13 +32,27 @@ def test_an_update_far_below_the_grids_spacing_still_counts(form, rounded):
     weight = layer.weight.detach().bfloat16().float()
     adapt(layer, rank=4, scale=2.0)
     down, up = (nn.init.normal_(factor, std=1e-2) for factor in layer.lora())
-    swap_for_base(layer)
-    layer.hold(form, pack(weight, form))
+    swap_for_base(layer, form)
+    layer.hold(pack(weight, form))
     results = [
         [y, *torch.autograd.grad(y.square().sum(), [x, down, up])]
         for y in (layer(x), F.linear(x, rounded(weight) + 2 * up @ down, layer.bias))
     ]
     assert max(map(relative_error, *results)) < 1e-5
+
+
+def test_an_int8_base_gives_the_dense_results_within_its_rounding():
+    layer, x = nn.Linear(256, 32), torch.randn(40, 256, requires_grad=True)
+    weight = layer.weight.detach()
+    adapt(layer, rank=4, scale=2.0)
+    down, up = (nn.init.normal_(factor, std=0.1) for factor in layer.lora())
+    swap_for_base(layer, "int8")
+    layer.hold(pack(weight, "int8"))
+    results = [
+        [y, *torch.autograd.grad(y.square().sum(), [x, down, up])]
+        for y in (layer(x), F.linear(x, weight + 2 * up @ down, layer.bias))
+    ]
+    assert 1e-3 < max(map(relative_error, *results)) < 0.012
 
 
 class Held(Callback):
@@ -51,7 +65,7 @@ class Held(Callback):
 
 @pytest.mark.parametrize(
     ("form", "bits"),
-    [("auto", 16), ("nvfp4", 4.5), pytest.param("fp8", 8.33, marks=pytest.mark.ci)],
+    [("auto", 16), ("nvfp4", 4.5), ("int8", 8.33), pytest.param("fp8", 8.33, marks=pytest.mark.ci)],
 )
 def test_the_base_takes_its_formats_bits_and_the_run_resumes_exactly(shared, form, bits):
     base = [*shared, "adapter=lora", f"adapter.base={form}", "precision.compute_dtype=bf16"]

@@ -22,7 +22,7 @@ from tests.support.models import FP32, denoiser, first_clips
 from tests.support.pipelines import edit_json
 from tests.support.sounds import write_mixed
 from videodit import UserError
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.models import renaming, repository
 from videodit.models.encoders import Encoders
 from videodit.models.ltx2 import single_file
@@ -30,7 +30,7 @@ from videodit.models.ltx2 import single_file
 
 def full_size(*overrides):
     config = videodit.compose(["model=ltx2", "model.variant=19b", *overrides])
-    return outline(config.model, config.precision, "transformer", config.tuning)
+    return meta_model(config.model, config.precision, "transformer", config.trainable)
 
 
 def count(parameters):

@@ -21,10 +21,10 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.batch import Batch, Sound
 from videodit.core.seeding import Slot
-from videodit.models.ltx2.small import HashedText, MelCodec
+from videodit.models.ltx2.nano import HashedText, MelCodec
 from videodit.parallel.mesh import Mesh
 from videodit.training.callbacks.metrics import Metrics
-from videodit.training.datamodule import VideoData
+from videodit.training.datamodule import VideoDataModule
 
 WEIGHTS = "export/transformer/diffusion_pytorch_model.safetensors"
 
@@ -109,7 +109,7 @@ def test_animations_empty_tracks_and_older_shards_without_sound_are_silent(mixed
     Path("silent/moving.txt").write_text("a caption")
     shards = ROOT / "tests" / "fixtures" / "format-1" / "shards"
     config = videodit.compose([*mixed, f"data.train=silent,{shards}", "data.fps=24"])
-    data = VideoData(config, FP32, Mesh())
+    data = VideoDataModule(config, FP32, Mesh())
     assert [len(source) for source in data.sources] == [2, 3]
     assert data.config.model.audio is False
 
@@ -117,14 +117,14 @@ def test_animations_empty_tracks_and_older_shards_without_sound_are_silent(mixed
 def test_the_text_encoder_is_freed_once_a_small_dataset_is_encoded(mixed, monkeypatch):
     loaded, encode = [], HashedText.encode
     monkeypatch.setattr(HashedText, "encode", lambda s, c: loaded.append(ref(s)) or encode(s, c))
-    monkeypatch.setattr(Metrics, "after_step", lambda *_: loaded.append(loaded[0]() is None))
+    monkeypatch.setattr(Metrics, "log_if_due", lambda *_: loaded.append(loaded[0]() is None))
     train("run", "data.caption_dropout=0.5", "model.audio=false", base=mixed)
     assert loaded[4:] == [True] * 4  # after three captions and the empty one
 
 
 def test_the_loss_is_the_videos_mean_plus_the_audios(real):
     batch, task = batch_of(2, *real), videodit.compose(real).task
-    problem = task.pose(batch, batch.noise(), torch.tensor([0.2, 0.7]))
+    problem = task.add_noise(batch, batch.noise(), torch.tensor([0.2, 0.7]))
     wrong = {"video": problem.target["video"] + 1, "audio": problem.target["audio"] + 2}
     assert problem.squared_error(wrong).tolist() == pytest.approx([5, 1])
 
@@ -134,10 +134,10 @@ def test_a_given_first_frame_is_the_problem_of_i2v(real):
     t2v, i2v = (videodit.compose([*real, t]).task for t in ("task.first_frame=0.5", "task=i2v"))
     whole, rest, model = batch_of(3, *real), batch_of(3, *real, "task=i2v"), denoiser(*real)
     noise, sigma = whole.noise(), torch.tensor([0.3, 0.6, 0.9])
-    plain = t2v.pose(whole, noise, sigma)
+    plain = t2v.add_noise(whole, noise, sigma)
     problems = [
         t2v.varied(plain, whole),
-        i2v.pose(rest, noise | {"video": noise["video"][:, :, 1:]}, sigma),
+        i2v.add_noise(rest, noise | {"video": noise["video"][:, :, 1:]}, sigma),
         plain,
     ]
     given = problems[0].conditions["given"][:, 0]
@@ -253,6 +253,6 @@ def test_one_command_submits_both_arms_of_fastvideos_overfit():
     for config in (dense, qat):
         assert config.model.pretrained.endswith("ltx-2-19b-distilled.safetensors")
         assert (config.mesh_shape.shard, config.global_batch_size, config.seed) == (4, 4, 42)
-        assert {config.optim.rate(step, 300, 4) for step in range(1, 301)} == {5e-5}
+        assert {config.optim.lr_at(step, 300, 4) for step in range(1, 301)} == {5e-5}
         assert (len(config.validation.sigmas), config.validation.is_guided) == (8, False)
         assert not (config.model.audio or config.task.first_frame or config.data.caption_dropout)

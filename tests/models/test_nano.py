@@ -6,8 +6,8 @@ import torch
 from tests.support.videos import footage
 from videodit.core.batch import to_model_range, to_pixels
 from videodit.core.shapes import ClipShape
-from videodit.evaluation.pictures import ms_ssim
 from videodit.media.read import read_clip
+from videodit.media.similarity import ms_ssim
 from videodit.models.nano import CHANNELS, CosineCodec, HashedText
 
 

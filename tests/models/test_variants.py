@@ -12,7 +12,7 @@ from tests.support.original import original_transformer, original_vae, save_orig
 from tests.support.pipelines import edit_json, stock_pipeline
 from tests.support.runs import train
 from videodit import UserError
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.config.compose import CONFIG_DIR
 from videodit.models.encoders import Encoders
 
@@ -36,7 +36,7 @@ def test_each_variant_on_the_meta_device(variant):
     task, parameters, experts, tokens, quantized = VARIANTS[variant]
     config = videodit.compose([f"model.variant={variant}", f"task={task}", "precision=nvfp4_qat"])
     *_, last = config.model.experts()
-    model, prepared = outline(config.model, config.precision, last)
+    model, prepared = meta_model(config.model, config.precision, last)
     assert sum(p.numel() for p in model.parameters() if p.is_meta) == parameters
     assert (len(config.model.experts()), len(prepared)) == (experts, quantized)
     assert torch.Size(config.model.geometry().grid(config.data.shape)).numel() == tokens
@@ -54,7 +54,7 @@ def test_each_variant_on_the_meta_device(variant):
 )
 def test_how_many_parameters_train(overrides, trainable):
     config = videodit.compose(overrides.split())
-    model, _ = outline(config.model, config.precision, "transformer", config.tuning)
+    model, _ = meta_model(config.model, config.precision, "transformer", config.trainable)
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == trainable
 
 

@@ -10,13 +10,13 @@ from tests.support.fp4 import relative_error
 from tests.support.runs import SMALL, callback, exported_weights, series, train
 from videodit import UserError
 from videodit.optim import AdamW8bit
-from videodit.optim.trial import check_optimizer
 from videodit.runs import checkpoints
+from videodit.training.preflight import check_optimizer
 
 
 def rates(*overrides):
     optim = videodit.compose(["optim.lr=1", *overrides]).optim
-    return [optim.rate(step, 10, batch_size=4) for step in range(1, 11)]
+    return [optim.lr_at(step, 10, batch_size=4) for step in range(1, 11)]
 
 
 def test_against_torchs_schedules():
@@ -161,3 +161,15 @@ def test_against_torchs_clipping_by_value_and_then_by_norm():
     assert torch.nn.utils.clip_grad_norm_(expected, 0.05) > 0.05
     torch.testing.assert_close(torch.load("clipped.pt"), [p.grad for p in expected])
     assert series("clipped", "train/grad_norm") == series("free", "train/grad_norm")
+
+
+def test_8_bit_weights_of_one_size_step_together_as_each_would_alone():
+    start, gradients = torch.randn(4, 300), torch.randn(3, 4, 300)
+    together, alone = ([torch.nn.Parameter(row.clone()) for row in start] for _ in range(2))
+    optimizers = [AdamW8bit(together), *(AdamW8bit([parameter]) for parameter in alone)]
+    for rows in gradients:
+        for parameter, row in zip(together + alone, [*rows, *rows], strict=True):
+            parameter.grad = row
+        for optimizer in optimizers:
+            optimizer.step()
+    assert torch.stack(together).equal(torch.stack(alone))

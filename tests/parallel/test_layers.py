@@ -1,5 +1,7 @@
 """Split layers against whole ones, on the same inputs."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -8,33 +10,34 @@ import videodit
 from tests.support.fp4 import relative_error
 from tests.support.layouts import SHARED
 from tests.support.runs import QAT
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.cluster.placement import Placement
 from videodit.cluster.processes import run_ranks
 from videodit.cluster.world import World
-from videodit.core.pieces import as_stored, fill
+from videodit.core.chunks import as_chunks, fill
+from videodit.extend import attention
 from videodit.parallel import ring
 from videodit.parallel.collectives import Group
 from videodit.parallel.context import TokenSplit
-from videodit.parallel.holdings import holdings_of, pieces_of
+from videodit.parallel.local_shards import chunks_of, local_shards_of
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.plan import allocate
-from videodit.training.ranks import PRELOAD
+from videodit.parallel.strategy import allocate
+from videodit.training.train import PRELOAD
 
-CPU = torch.device("cpu")
+CPU, CI = torch.device("cpu"), pytest.mark.ci
 
 
 def whole_and_split(mesh, *overrides):
     config, models = videodit.compose([*SHARED, *overrides]), []
     for own in (Mesh(), mesh):
-        model, prepared = outline(config.model, config.precision, "transformer")
+        model, prepared = meta_model(config.model, config.precision, "transformer")
         if own is mesh:
             config.model.split(model, mesh)
         allocate(model, CPU)
         torch.manual_seed(0)
         initial = config.model.initial_weights("transformer", 0)
         weights = [(name, w + 0.05 * torch.randn_like(w)) for name, w in initial]
-        fill(pieces_of(holdings_of(model, own)), as_stored(weights))
+        fill(chunks_of(local_shards_of(model, own)), as_chunks(weights))
         models.append(model)
     return *models, prepared
 
@@ -57,7 +60,7 @@ def layer_errors(placement):
 
         found = part(own(x, part.in_features))
         errors[name] = float(relative_error(found, own(layer(x), part.out_features)))
-    return world.share(errors)
+    return world.all_gather(errors)
 
 
 def test_every_split_nvfp4_layer_computes_its_part_of_the_whole_one():
@@ -76,6 +79,53 @@ def per_token_error(placement):
 
 def test_timesteps_for_each_token_are_split_with_the_tokens():
     assert run_ranks(Placement.detect(2, 1), per_token_error, PRELOAD) < 1e-5
+
+
+def joint_attention_errors(placement, ulysses, ring):
+    """25 split tokens and 6 whole ones, against SDPA on all 31 in one process."""
+    world = World.join(placement, CPU, "gloo")
+    mesh = Mesh(MeshShape(ulysses=ulysses, ring=ring), world)
+    split = TokenSplit(mesh, 25, whole=6)
+    torch.manual_seed(0)
+    qkv, grad = torch.randn(3, 3, 31, 2, 16, requires_grad=True), torch.randn(3, 31, 2, 16)
+    keys = torch.arange(31)
+    # Padded at the end; without the first rank's keys; and without the last rank's.
+    mask = torch.stack([keys < 28, keys >= 14, keys < 9])[:, None, None]
+    expected = F.scaled_dot_product_attention(*qkv.transpose(2, 3), mask).transpose(1, 2)
+    (expected_grad,) = torch.autograd.grad(expected, qkv, grad)
+
+    own = [torch.cat([split.own(x), x[:, 25:]], dim=1) for x in qkv]
+    out = attention(*own, mask, split)
+    found = torch.cat([split.join(out[:, :-6]), out[:, -6:]], dim=1)
+    (found_grad,) = torch.autograd.grad(found, qkv, grad)
+    mean_grad = mesh.context.sum(found_grad) / mesh.context.size  # as weights' gradients are
+    errors = (
+        relative_error(found.detach(), expected.detach()),
+        relative_error(mean_grad, expected_grad),
+    )
+    return world.all_gather(float(max(errors)))
+
+
+@pytest.mark.parametrize(
+    ("ulysses", "ring"), [pytest.param(2, 1, marks=CI), pytest.param(1, 2, marks=CI), (2, 2)]
+)
+def test_masked_joint_attention_over_split_tokens_equals_masked_sdpa(ulysses, ring):
+    work = partial(joint_attention_errors, ulysses=ulysses, ring=ring)
+    assert max(run_ranks(Placement.detect(ulysses * ring, 1), work, PRELOAD)) < 1e-5
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_ring_kernels_apply_a_key_padding_mask(monkeypatch, device, dtype, tolerance):
+    monkeypatch.setattr(Group, "pass_on", lambda self, x, shape: lambda: x)
+    qkv = torch.randn(3, 2, 37, 3, 64, device=device).to(dtype).requires_grad_()
+    keep, grad = torch.rand(2, 37, device=device) < 0.7, torch.randn_like(qkv[0])
+    found = ring.ring_attention(*qkv, Group(), [37], keep)
+    expected = F.scaled_dot_product_attention(*qkv.double().transpose(2, 3), keep[:, None, None])
+    expected = expected.transpose(1, 2)
+    assert relative_error(found.double(), expected) < tolerance
+    grads = [torch.autograd.grad(out, qkv, grad.to(out))[0].double() for out in (found, expected)]
+    assert relative_error(*grads) < tolerance
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

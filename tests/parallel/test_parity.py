@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 
 from tests.support.layouts import LAYOUTS, Reorder, assert_same_training, layouts
 from tests.support.runs import QAT, callback, listing, series, train
-from videodit.parallel.holdings import local
+from videodit.parallel.local_shards import local
 from videodit.runs.store import Store
 
 FOUR_RANKS = "ulysses-ring ulysses-tensor shard-tensor replicate-ulysses"

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import videodit
 from tests.support.memory import measured_peak
@@ -12,9 +13,11 @@ from tests.support.runs import QAT, ROOT, SHORT, SMALL, series, train
 from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit.cli.main import main
+from videodit.core.device import empty_on_host
 from videodit.models.parts import Part, SavedPart
 from videodit.planning import estimate as estimating
 from videodit.planning.estimate import GIB, estimate
+from videodit.planning.tally import Tally
 from videodit.planning.workload import Workload
 
 BASE = [
@@ -122,6 +125,13 @@ def test_offloaded_weights_count_for_the_host(offload, least):
 
 RECIPES = sorted(ROOT.glob("configs/hydra/experiment/*_*.yaml"))
 NEEDS = re.compile(r"# `videodit plan`: (\d+) GPUs? of (\d+) GiB(?: with (.*))?\.\n")
+
+
+@pytest.mark.parametrize(("pins", "expected"), [(True, 4096), (False, 2400)])
+def test_pinned_memory_counts_in_powers_of_two(pins, expected):
+    with Tally.faking(pins) as tally:
+        held = empty_on_host(torch.empty(600), torch.device("cpu"))
+        assert (held.nbytes, tally.now.host) == (2400, expected)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda file: file.stem)

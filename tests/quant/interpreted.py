@@ -4,7 +4,11 @@ import pytest
 import torch
 
 from tests.support.fp4 import CASES, GOLDEN, relative_error
+from videodit.quant.fp8_gemm import E4M3, E5M2, plain_cast
+from videodit.quant.kernels import fp8_triton
 from videodit.quant.kernels.attention import TiledAttention
+from videodit.quant.kernels.int8 import Int8Kernel
+from videodit.quant.kernels.int8_triton import TritonInt8Kernel
 from videodit.quant.kernels.triton import TritonKernel, rescale
 from videodit.quant.kernels.triton_attention import TritonAttention
 from videodit.quant.nvfp4 import reference_pack
@@ -24,6 +28,26 @@ def test_interpreted_packer_writes_the_references_bytes(case):
     x[0, 5, 20] = torch.inf
     for found, expected in zip(TritonKernel().pack(x, None), reference_pack(x, None), strict=True):
         assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(("group", "bias"), [(1, None), (64, torch.linspace(-1, 1, 21))])
+def test_interpreted_int8_equals_the_reference(group, bias):
+    x, weight = torch.randn(9, 1088), torch.randn(21, 1088)
+    x[1], x[2, 5], x[3, 7] = 0, torch.inf, torch.nan
+    results = []
+    for kernel in (TritonInt8Kernel(), Int8Kernel()):
+        operands = kernel.quantize(x, group), kernel.quantize(weight, group)
+        results.append([*operands[0], kernel.matmul(*operands, bias, torch.float32)])
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
+@pytest.mark.parametrize("rows", [1, 256])
+def test_interpreted_fp8_cast_equals_torchs_on_every_bf16_value(dtype, rows):
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).float().view(256, 256).T[:, 3:]
+    scale = torch.linspace(1, 3, rows)[:, None]
+    found, expected = (cast(x, scale, dtype).float() for cast in (fp8_triton.cast, plain_cast))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("queries", "keys", "width"), [(70, 150, 48), (64, 64, 32), (3, 5, 16)])

@@ -6,8 +6,10 @@ from torch.nn import functional as F
 
 from tests.support.fp4 import relative_error
 from videodit import UserError
-from videodit.bench.memory import peak_bytes
+from videodit.bench.timing import peak_bytes
+from videodit.extend import attention
 from videodit.quant import AttentionQAT, fp4_attention, quantize_nvfp4
+from videodit.quant.attention import FP4Attention
 from videodit.quant.kernels import attention as kernels
 
 
@@ -73,6 +75,57 @@ def test_the_qk_variant_leaves_p_and_v_dense():
     )
 
 
+def padding(keys=50):
+    """[2, 1, 1, keys]: the first sample is padded at its end, and the second here and there."""
+    return torch.stack([torch.arange(keys) < 37, torch.arange(keys) % 3 > 0])[:, None, None]
+
+
+@pytest.mark.parametrize("kind", ["qkpv", "qk"])
+def test_a_key_padding_mask_gives_what_dropping_those_keys_does(kind):
+    (q, k, v, grad), mask = operands(20, 50, 32), padding()
+    k, v = (x.where(mask.mT, 100 * x) for x in (k, v))  # they would set the scales of V's blocks
+    attend = partial(fp4_attention, operands=kind)
+    out, dq, dk, dv = results(partial(attend, attn_mask=mask), q, k, v, grad)
+    for n, keep in enumerate(mask[:, 0, 0]):
+        one = slice(n, n + 1)
+        expected = results(attend, q[one], k[one][:, :, keep], v[one][:, :, keep], grad[one])
+        found = out[one], dq[one], dk[one][:, :, keep], dv[one][:, :, keep]
+        assert max(map(relative_error, found, expected)) < 1e-5
+        assert not dk[n][:, ~keep].any() and not dv[n][:, ~keep].any()
+
+
+def test_masked_attention_is_as_close_to_masked_sdpa_as_unmasked_is_to_plain_sdpa():
+    (q, k, v, _), mask = operands(20, 50, 32), padding()
+    errors = [
+        relative_error(
+            fp4_attention(q, k, v, attn_mask=m), F.scaled_dot_product_attention(q, k, v, m)
+        )
+        for m in (mask, None)
+    ]
+    assert errors[0] < 1.2 * errors[1]
+
+
+def test_a_sample_with_no_key_gets_zeros_as_in_sdpa():
+    mask = padding() & torch.tensor([True, False]).view(2, 1, 1, 1)
+    for found in results(partial(fp4_attention, attn_mask=mask), *operands(20, 50, 32)):
+        assert found[0].any() and not found[1].any()
+
+
+def test_masked_attention_compiles_to_one_graph():
+    inputs, attend = operands(20, 50, 32), partial(fp4_attention, attn_mask=padding())
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(results(compiled, *inputs), results(attend, *inputs))
+
+
+@pytest.mark.parametrize("mask", [torch.ones(2, 1, 8, 8).bool(), torch.zeros(2, 1, 1, 8)])
+def test_any_other_mask_is_refused_even_while_a_run_still_trains_dense(mask):
+    core = FP4Attention()
+    core.enabled = False
+    q, k, v, _ = (x.transpose(1, 2) for x in operands(8, 8, 16))
+    with pytest.raises(UserError, match=r"give it as bool \[2, 1, 1, 8\], or use precision="):
+        attention(q, k, v, mask, core=core)
+
+
 def test_memory_is_linear_in_the_length(monkeypatch):
     monkeypatch.setitem(kernels.TILE_SCORES, "cpu", 2**16)
     short, long = (
@@ -100,9 +153,9 @@ def test_the_triton_kernel_is_refused_where_it_cannot_run():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(363, 363, 48), (1000, 4096, 128)])
-def test_the_triton_kernel_against_the_tiled_one(shape):
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_triton_kernel_against_the_tiled_one(shape, masked):
     inputs = [x.cuda().bfloat16() for x in operands(*shape)]
-    found, expected = (
-        results(partial(fp4_attention, kernel=k), *inputs) for k in ("triton", "reference")
-    )
+    attend = partial(fp4_attention, attn_mask=padding(shape[1]).cuda() if masked else None)
+    found, expected = (results(partial(attend, kernel=k), *inputs) for k in ("triton", "reference"))
     assert max(map(relative_error, found, expected)) < kernels.TOLERANCE

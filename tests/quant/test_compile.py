@@ -5,7 +5,7 @@ import torch
 
 from tests.support.fp4 import relative_error
 from videodit import quant
-from videodit.bench.block import BlockSize, _block
+from videodit.bench.block import BlockSize, new_block
 from videodit.quant.layers import Anatomy
 
 RECIPES = {
@@ -15,7 +15,7 @@ RECIPES = {
     "qk": quant.AttentionQAT(attention="qk"),
     "fp8": quant.FP8(include="ffn"),
     "mxfp4": quant.MXFP4(include="ffn"),
-    "int8_qat": quant.Int8QAT(include="ffn"),
+    "int8": quant.Int8QAT(include="ffn", rotate=True),
 }
 CASES = [
     pytest.param(name, backend, marks=marks)
@@ -29,7 +29,7 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "backend"), CASES)
 def test_a_block_compiles_with_no_graph_break_and_the_same_results(name, backend):
-    block = _block(BlockSize("small", 2, 16, 64, 8))
+    block = new_block(BlockSize("small", 2, 16, 64, 8))
     prepared = RECIPES[name].prepare(block, Anatomy(attention="^attn1$"))
     inputs = [torch.randn(2, n, 32, requires_grad=True) for n in (21, 8, 6)]
     angles = torch.randn(1, 21, 1, 8).repeat_interleave(2, dim=-1)

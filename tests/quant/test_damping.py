@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from tests.support.chunks import flat_pieces
 from tests.support.linears import linear
-from tests.support.pieces import flat_pieces
 from videodit.quant import quantize_nvfp4
 from videodit.quant.damping import damp
 
@@ -31,8 +31,8 @@ def test_weights_move_that_share_of_the_way_and_nothing_else_does():
 def test_a_weight_that_is_cut_anywhere_between_ranks_moves_as_a_whole_one(width, cuts):
     weight = torch.randn(5, width, generator=torch.Generator().manual_seed(sum(cuts)))
     expected, messages = pulled(weight, 0.5), []
-    for piece in flat_pieces(weight.clone(), cuts):
-        damp([piece], 0.0, lambda own: messages.append(own) or [own])
-    for piece in flat_pieces(weight, cuts):
-        damp([piece], 0.5, lambda own: messages)
+    for chunk in flat_pieces(weight.clone(), cuts):
+        damp([chunk], 0.0, lambda own: messages.append(own) or [own])
+    for chunk in flat_pieces(weight, cuts):
+        damp([chunk], 0.5, lambda own: messages)
     torch.testing.assert_close(weight, expected, rtol=0, atol=1e-6)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.support.fp4 import CASES, GOLDEN, flashinfer_values
 from videodit import UserError
 from videodit.quant.kernels import select_kernel
-from videodit.quant.nvfp4 import reference_operand
+from videodit.quant.nvfp4 import NVFP4Tensor, reference_operand
 
 CPU = torch.device("cpu")
 DTYPES = [torch.float32, torch.bfloat16]
@@ -38,7 +38,19 @@ def operand(request):
         found = kernel.operand(x.to(device), dtype, *(a.to(device) for a in amax))
         return [tensor.cpu() for tensor in found]
 
+    run.kernel, run.device = kernel, device
     return run
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_decoding_gives_every_code_times_every_scale(operand, dtype):
+    codes = torch.arange(256, dtype=torch.uint8).repeat(128, 1)
+    scales = torch.arange(128, dtype=torch.uint8)[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
+    packed = NVFP4Tensor(codes, scales, torch.tensor(0.5))
+    values, scale = operand.kernel.packed_operand(packed.to(operand.device), dtype)
+    expected = packed.elements().to(dtype)
+    torch.testing.assert_close(values[0].cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    assert scale.tolist() == [0.5]
 
 
 @pytest.mark.parametrize("amax", [0.3, 50.0, 2688.0])

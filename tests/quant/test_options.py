@@ -6,7 +6,7 @@ import videodit
 from tests.support.fp4 import GOLDEN, code_times_scale, relative_error
 from tests.support.linears import bf16_randn, linear, products
 from videodit import UserError
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.quant import prepare, quantize_nvfp4
 from videodit.quant.diagnostics import statistics, watching
 from videodit.quant.fp8_gemm import FP8Gemm
@@ -57,7 +57,7 @@ def test_the_products_take_the_operands_that_were_asked_for(weight_only, backwar
 
 def chosen(*overrides):
     config = videodit.compose(["precision=nvfp4_qat", "model.layers=4", *overrides])
-    return outline(config.model, config.precision, "transformer")[1]
+    return meta_model(config.model, config.precision, "transformer")[1]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 
 from tests.support.fp4 import GOLDEN, flashinfer_values, relative_error
 from videodit import UserError
+from videodit.extend import Gemm, LinearRecipe
 from videodit.quant import NVFP4QAT, prepare, quantize_nvfp4
 from videodit.quant.linear import project
 from videodit.quant.nvfp4_qat import NVFP4Gemm
@@ -168,6 +169,42 @@ def test_the_packed_weight_is_the_one_that_the_forward_uses():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(UserError, match=message):
         prepare(nn.Sequential(nn.Linear(16, 16)), **arguments)
+
+
+class Halved(Gemm):
+    def __call__(self, x, quantized, weight, bias, spread):
+        return F.linear(x, weight / 2, bias)
+
+
+class OwnRecipe(LinearRecipe):
+    pack = describe_gemm = lambda self, _: None
+
+    def gemm(self):
+        return Halved()
+
+
+def test_a_recipe_object_of_ones_own_changes_the_included_layers():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(3, 16)
+    expected = model[1](F.linear(x, model[0].weight / 2, model[0].bias))
+    assert prepare(model, OwnRecipe(), include="0").layers == ("0",)
+    assert torch.equal(model(x), expected)
+
+
+def test_a_recipe_object_keeps_its_settings_but_for_the_options():
+    layers, x = nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16)]), torch.randn(3, 16)
+    layers[1].load_state_dict(layers[0].state_dict())
+    prepare(layers, NVFP4QAT(weight_only=True, include="1"), include="0")
+    prepare(layers, "nvfp4_qat", include="1", weight_only=True)
+    assert torch.equal(layers[0](x), layers[1](x))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [(NVFP4QAT(start=0.5), "start can only be set for"), (NVFP4QAT, "an instance of a Recipe")],
+)
+def test_a_recipe_object_that_cannot_take_effect_is_refused(recipe, message):
+    with pytest.raises(UserError, match=message):
+        prepare(nn.Linear(16, 16), recipe)
 
 
 def test_preparing_twice_is_refused():

@@ -31,15 +31,16 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    from videodit.quant.kernels import fp8_triton, int8_triton
     from videodit.quant.kernels import triton as kernels
 
-    def build(kernel, **constants):
+    def build(kernel, types=(), **constants):
         pointers = {
             "x_ptr": f"*{dtype}",
             "out_ptr": "*bf16",
             "codes_ptr": "*u8",
             "scales_ptr": "*u8",
-        }
+        } | dict(types)
         signature = {
             name: pointers.get(name, "*fp32" if name.endswith("_ptr") else "i32")
             for name in kernel.arg_names
@@ -54,6 +55,10 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     build(kernels.pack_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
     build(kernels.amax_kernel, TILE=kernels.AMAX_TILE)
     build(kernels.rescale_kernel, ROWS=kernels.RESCALE_ROWS, COLUMNS=kernels.RESCALE_COLUMNS)
+    build(kernels.decode_kernel, BLOCKS=kernels.TILE_BLOCKS)
+    build(int8_triton.round_rows_kernel, {"codes_ptr": "*i8"}, TILE=int8_triton.TILE)
+    build(int8_triton.rescale_rows_kernel, {"sums_ptr": "*i32"}, ROWS=8, COLUMNS=512)
+    build(fp8_triton.cast_kernel, LARGEST=448.0, BIAS=7, MANTISSA=3, SIDE=fp8_triton.SIDE)
     ptx = build(kernels.operand_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
     assert "div.rn.f32" in ptx
     assert not any(inexact in ptx for inexact in ("div.full", "div.approx", "rcp.approx", ".ftz"))

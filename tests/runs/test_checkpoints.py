@@ -141,19 +141,19 @@ def test_without_the_optimizer_a_checkpoint_still_resumes_and_says_so(capsys):
 
 def test_a_background_save_holds_its_own_step_while_training_goes_on(monkeypatch):
     train("plain", "checkpoint.keep=0")
-    moved_on, save = threading.Event(), checkpoints.save_pieces
+    moved_on, save = threading.Event(), checkpoints.save_chunks
 
     class Release(Callback):
         def on_train_batch_end(self, trainer, module, *_):
             if module.step == 3:
                 moved_on.set()
 
-    def late(path, pieces):
+    def late(path, chunks):
         assert moved_on.wait(30)
-        save(path, pieces)
+        save(path, chunks)
 
     monkeypatch.setitem(globals(), "Release", Release)
-    monkeypatch.setattr(checkpoints, "save_pieces", late)
+    monkeypatch.setattr(checkpoints, "save_chunks", late)
     train("run", "checkpoint.keep=0", "checkpoint.asynchronous=true", callback(Release))
     for file in Path("plain").glob("checkpoints/*/student/*"):
         assert file.read_bytes() == Path("run", *file.parts[1:]).read_bytes()

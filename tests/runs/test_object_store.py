@@ -12,6 +12,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 
+import videodit
 from tests.support.layouts import LAYOUTS, assert_same_training
 from tests.support.runs import (
     SMALL,
@@ -94,7 +95,7 @@ def test_sharded_ranks_save_to_a_bucket_in_the_background(bucket, shared, one_pr
 
 
 def test_a_missing_bucket_is_a_mistake(bucket):
-    with pytest.raises(UserError, match="no bucket that exists"):
+    with pytest.raises(UserError, match="bucket that does not exist"):
         train("s3://absent/run")
 
 
@@ -127,3 +128,11 @@ def test_a_file_system_without_locks_gets_a_lease(monkeypatch, tmp_path):
         assert main(["train", *SMALL, "run.dir=run"]) == 2
     Path("run/.lease").write_text("a killed job's")
     assert train("run").step == 6
+
+
+@pytest.mark.ci
+def test_a_search_keeps_its_trials_and_results_in_the_store(bucket):
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "optimized_metric=train/loss"]
+    (job,) = videodit.sweep([*SMALL, *search, "seed=range(9)", f"run.dir={bucket}/s"])
+    names = ["optimization_results.yaml", Store.at(job.dir).name, "trials.jsonl"]
+    assert Store.at(f"{bucket}/s").names() == names

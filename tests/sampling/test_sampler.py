@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 import torch
 from diffusers import UniPCMultistepScheduler
@@ -77,3 +79,18 @@ def test_sencache_computes_the_ends_and_the_experts_first_steps_and_never_skips_
     assert len(computed) < 42 and max(torch.tensor(computed).diff()) == 4
     whole = sample(Gaussian(), NOISE, POSITIVE, sigmas, GUIDANCE)["video"]
     assert 0 < (found - whole).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("cache", ["none", "cfg", "sen"])
+def test_a_dense_step_runs_both_passes_with_dense_activations_under_any_cache(cache):
+    model, sigmas, dense = Gaussian(), sigma_schedule(50, 5.0), []
+
+    @contextmanager
+    def dense_activations():
+        before = len(model.calls)
+        yield
+        dense.extend(model.calls[before:])
+
+    model.dense_activations, steps = dense_activations, [*range(20), *range(40, 50)]
+    sample(model, NOISE, POSITIVE, sigmas, GUIDANCE, cache=cache, dense_steps=steps)
+    assert dense == [(pytest.approx(sigmas[n], abs=1e-4), mean) for n in steps for mean in (1, 0.8)]

@@ -70,7 +70,7 @@ SHORT = [
 def save_tiny_ltx2(folder, version="2.0"):
     torch.manual_seed(0)
     sizes = {name: own | (LATER[name] if version == "2.3" else {}) for name, own in _TINY.items()}
-    pieces = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters]
+    chunks = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters]
     gemma = Gemma3Config(
         text_config=_SIZES
         | {"vocab_size": 64, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16},
@@ -98,7 +98,7 @@ def save_tiny_ltx2(folder, version="2.0"):
             max_image_seq_len=4096, shift_terminal=0.1,
         ),
         tokenizer=GemmaTokenizer(
-            vocab={piece: n for n, piece in enumerate(pieces)}, merges=[], add_bos_token=True
+            vocab={chunk: n for n, chunk in enumerate(chunks)}, merges=[], add_bos_token=True
         ),
         text_encoder=Gemma3ForConditionalGeneration(gemma),
         vocoder=vocoder,

@@ -6,8 +6,8 @@ import videodit
 from videodit.assembly import assemble
 from videodit.core.device import Compute
 from videodit.parallel.mesh import Mesh
-from videodit.runs.weights import InitialWeights, base_weights
-from videodit.training.datamodule import VideoData
+from videodit.runs.weights import BaseWeights, InitialWeights
+from videodit.training.datamodule import VideoDataModule
 
 FP32 = Compute(torch.device("cpu"), torch.float32)
 
@@ -17,11 +17,13 @@ def denoiser(*overrides):
     initial = config.init_from and InitialWeights.find(config.init_from)
     return assemble(
         config.model, config.precision, config.strategy, FP32, Mesh(),
-        experts=dict.fromkeys(config.model.experts(), config.tuning),
-        weights=lambda expert: base_weights(config, initial, expert),
+        experts=dict.fromkeys(config.model.experts(), config.trainable),
+        weights=BaseWeights.of(config, initial).read,
     )  # fmt: skip
 
 
 def first_clips(count, *overrides):
     """Each as it is read, and as it is encoded."""
-    return list(VideoData(videodit.compose(overrides), FP32, Mesh()).held_out.clips(count))
+    return list(
+        VideoDataModule(videodit.compose(overrides), FP32, Mesh()).validation_set.clips(count)
+    )

@@ -42,9 +42,9 @@ KINDS = {
 def save_tiny_wan(folder, kind="t2v"):
     torch.manual_seed(0)
     pipeline_class, parts, sizes = KINDS[kind]
-    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
+    chunks = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
     text = UMT5Config(
-        vocab_size=len(pieces), d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2
+        vocab_size=len(chunks), d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2
     )
     if "boundary_ratio" in parts:
         parts = parts | {"transformer_2": _transformer(kind, sizes)}
@@ -52,7 +52,7 @@ def save_tiny_wan(folder, kind="t2v"):
         parts = parts | _clip()
     vae = VAE_22 | {"decoder_base_dim": 4} if kind == "ti2v" else {}
     pipeline = pipeline_class(
-        tokenizer=T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        tokenizer=T5Tokenizer(vocab=[(chunk, -1.0) for chunk in chunks], extra_ids=0),
         text_encoder=UMT5EncoderModel(text),
         vae=AutoencoderKLWan(**vae | {"base_dim": 4}),
         scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0),

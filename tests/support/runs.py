@@ -17,7 +17,7 @@ import videodit
 from videodit.cli.main import main
 from videodit.core import signals
 from videodit.core.digest import digest_of
-from videodit.training.ranks import PRELOAD
+from videodit.training.train import PRELOAD
 
 ROOT = Path(__file__).parents[2]
 SHORT = [

@@ -36,7 +36,10 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=16000
-PartitionName=test Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=test Nodes=ALL Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 

@@ -2,14 +2,14 @@
 
 import videodit
 from tests.support.runs import SMALL
+from videodit.data.open import open_sources, open_stream
 from videodit.data.shards.reader import VISUAL_ROLES
-from videodit.inputs.sources import open_sources, open_stream
 from videodit.media.frames import View
 
 
 def open_source(pattern, *overrides, split="train", base=SMALL):
     config = videodit.compose([*base, "validation.every=1", f"data.{split}={pattern}", *overrides])
-    (source,) = open_sources(config, split)
+    (source,) = open_sources(config.data_settings, split)
     return source
 
 
@@ -27,7 +27,7 @@ def reasons(source):
 
 def stream(*overrides):
     config = videodit.compose([*SMALL, *overrides])
-    return open_stream(config, open_sources(config, "train"))
+    return open_stream(config.data_settings, open_sources(config.data_settings, "train"))
 
 
 def names(stream, steps, slots=(0,)):

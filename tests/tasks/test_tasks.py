@@ -14,7 +14,9 @@ from videodit.cli.main import main
 from videodit.core.batch import Batch
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
-from videodit.tasks.masks import draw_mask
+from videodit.tasks import TextToVideo
+from videodit.tasks.task import Problem
+from videodit.tasks.vace import draw_mask
 
 VIDEO = [picture(n) for n in range(5)]
 LEFT = np.pad(np.full((32, 12, 3), 255, np.uint8), ((0, 0), (0, 20), (0, 0)))
@@ -75,10 +77,50 @@ def test_a_loss_mask_is_the_share_of_each_latents_pixels_that_are_white(dataset)
     overrides = [*SMALL, f"data.train={dataset}", "task.loss_mask=true"]
     ((_, clip),) = first_clips(1, *overrides)
     batch = Batch.collate([Slot(0, 1, 0)], [clip])
-    problem = videodit.compose(overrides).task.pose(batch, batch.noise(), torch.ones(1))
+    problem = videodit.compose(overrides).task.add_noise(batch, batch.noise(), torch.ones(1))
     off_by = torch.tensor([1.0, 2.0, 50.0, 50.0])  # by column; the mask covers one and a half
     error = problem.squared_error({"video": problem.target["video"] + off_by})
     assert error.item() == pytest.approx((1 + 0.5 * 4) / 1.5, rel=1e-4)
+
+
+NOISING, PREDICTING = ("add_noise", "pose"), ("predict", "ask")
+
+
+@pytest.mark.parametrize("mixin", [False, True])
+@pytest.mark.parametrize("overridden", NOISING)
+@pytest.mark.parametrize("called", NOISING)
+def test_a_tasks_override_of_add_noise_or_pose_is_reached_by_both(mixin, overridden, called):
+    def at_half_the_sigma(self, batch, noise, sigma):
+        return getattr(TextToVideo, overridden)(self, batch, noise, sigma / 2)
+
+    override = {overridden: at_half_the_sigma, "__module__": __name__}
+    if mixin:
+        mine = type("Mine", (type("Mixin", (), override), TextToVideo), {"__module__": __name__})
+    else:
+        mine = type("Mine", (TextToVideo,), override)
+
+    class Child(mine):
+        pass
+
+    batch = Batch([Slot(0, 1, 0)], ["a"], ClipShape(1, 8, 8, 16), {"video": torch.zeros(1, 1)}, {})
+    for task, expected in ((mine(), 4), (Child(), 4), (TextToVideo(), 8)):
+        problem = getattr(task, called)(batch, {"video": torch.full((1, 1), 8.0)}, torch.ones(1))
+        assert problem.latents["video"].item() == expected
+
+
+@pytest.mark.parametrize("called", PREDICTING)
+def test_a_problems_overrides_of_predict_and_ask_chain_through_super(called):
+    class Doubled(Problem):
+        def ask(self, denoiser, expert):
+            return 2 * super().ask(denoiser, expert)
+
+    class Shifted(Doubled):
+        def predict(self, denoiser, expert):
+            return 1 + super().predict(denoiser, expert)
+
+    for kind, expected in ((Problem, 3), (Doubled, 6), (Shifted, 7)):
+        problem = kind({}, torch.ones(1), {}, {})
+        assert getattr(problem, called)(lambda *inputs: 3, "transformer") == expected
 
 
 def test_drawn_masks_are_of_their_kind_and_differ_between_slots():
@@ -111,12 +153,12 @@ def test_pairs_start_at_the_noised_source_and_hide_it_from_a_share_of_samples(da
     overrides = [*SMALL, "task=pairs", f"data.train={dataset}", "task.flow_from=source"]
     task, ((_, clip),) = videodit.compose(overrides).task, first_clips(1, *overrides)
     batch = Batch.collate([Slot(0, 1, n) for n in range(400)], [clip] * 400)
-    problem = task.pose(batch, noise := batch.noise(), torch.ones(400))
+    problem = task.add_noise(batch, noise := batch.noise(), torch.ones(400))
     start = clip.conditions["prefix"] + 0.5 * noise["video"]
     torch.testing.assert_close(problem.latents["video"], start)
     torch.testing.assert_close(problem.target["video"], start - clip.latents["video"])
     shown = (
-        task.varied(task.pose(batch, batch.noise(), torch.ones(len(batch.slots))), batch)
+        task.varied(task.add_noise(batch, batch.noise(), torch.ones(len(batch.slots))), batch)
         .conditions["prefix"]
         .flatten(1)
         .any(dim=1)

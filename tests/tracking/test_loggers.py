@@ -4,12 +4,12 @@ import struct
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger
 from PIL import Image
 
-from tests.support.runs import series, train
+from tests.support.runs import series, signal_at, train
 from videodit import UserError
 from videodit.core import imports
-from videodit.tracking.logger import Dashboard
 
 VALIDATE = "validation.every=3"
 
@@ -53,6 +53,31 @@ def test_wandb_gets_the_metrics_and_videos_under_one_id_across_a_resume():
     assert sent == {path.read_bytes() for path in Path("run/videos").rglob("*.mp4")}
 
 
+def test_wandb_is_told_that_a_signalled_run_was_preempted():
+    with pytest.raises(SystemExit):
+        train("run", "logger=wandb", "logger.mode=offline", signal_at(2, "SIGUSR1"))
+    (log,) = Path("run/wandb").glob("offline-*/*.wandb")
+    assert any(record.HasField("preempting") for record in wandb_records(log))
+
+
+def test_a_resumed_job_outlives_an_outage_of_wandb_and_bounds_its_uploads(monkeypatch, capsys):
+    import wandb
+
+    def init(real=wandb.init, **options):
+        if options["mode"] == "online":
+            raise wandb.errors.CommError("unreachable")
+        assert options["settings"].finish_timeout == 30
+        return real(**options)
+
+    monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setenv("SLURM_JOB_ID", "1")
+    with pytest.raises(UserError, match="W&B did not start"):
+        train("run", "logger=wandb", "logger.mode=online")
+    train("run", "logger=wandb", "logger.mode=offline", "trainer.max_steps=3")
+    assert train("run", "logger=wandb", "logger.mode=online").step == 6
+    assert "logs offline" in "".join(capsys.readouterr())
+
+
 def test_disabled_wandb_writes_nothing():
     train("run", "logger=wandb", "logger.mode=disabled")
     assert not list(Path("run").glob("wandb*"))
@@ -70,9 +95,9 @@ def test_tensorboard_gets_the_metrics_and_an_animation():
 
 
 def test_a_failing_logger_is_reported_once_and_stops_nothing(monkeypatch, capsys):
-    for method in ("log_metrics", "log_video", "close"):
-        monkeypatch.setattr(Dashboard, method, lambda *arguments, **options: 1 / 0)
-    assert train("run", VALIDATE).step == 6
+    for method in ("log_hyperparams", "log_metrics", "save", "finalize"):
+        monkeypatch.setattr(CSVLogger, method, lambda *arguments, **options: 1 / 0)
+    assert train("run", VALIDATE, "logger=csv").step == 6
     assert len(series("run")) == 6
     assert capsys.readouterr().out.count("the logger failed") == 1
 

@@ -54,9 +54,39 @@ def test_the_wan_recipes_run_on_a_pretrained_pipeline(tiny_wan, tmp_path, recipe
     assert "Did distillation help?" in Path("run/report/report.html").read_text()
 
 
+@pytest.mark.ci
+def test_prompts_alone_are_enough_for_every_stage(shared):
+    Path("prompts.txt").write_text("a cat\na dog\n")
+    settings = [*shared, "data.train=prompts.txt", "data.global_batch_size=1", "data.batch_size=1"]
+    settings += ["trainer.max_steps=2", "dmd2.method.student_every=2"]
+    assert main(["distill", *settings, *TINY, "validation.clips=1", "--seeds=1"]) == 0
+    assert all(loss > 0 for loss in series("run/finetune").values())
+    assert videodit.load("run/packed").saved.record.step == 2
+    assert json.loads(Path("run/report/report.json").read_text())["distilled"]
+
+
+def test_prompts_switch_each_stage_to_samples_unless_the_user_has_chosen():
+    Path("prompts.txt").write_text("a cat\n")
+    given = ["data.train=prompts.txt", "strategy=single", "run.dir=run"]
+    first, second = Stages.plan("wan_1_3b", given).configs.values()
+    assert (first.method.teacher_weight, second.method.rollout) == (1, "simulate")
+    chosen = Stages.plan("wan_1_3b", [*given, "dmd2.method.rollout=data"])
+    assert chosen.configs["dmd2"].method.rollout == "data"
+    with pytest.raises(UserError, match=r"teacher: .* no base model can be trained: add init_from"):
+        Stages.plan("nano", given)
+
+
+@pytest.mark.ci
+def test_ltx2s_student_keeps_its_sound_when_it_is_distilled_from_prompts():
+    Path("prompts.txt").write_text("a bell\n")
+    stages = Stages.plan("nano", ["model=ltx2", "init_from=base", "data.train=prompts.txt"])
+    for config in stages.configs.values():
+        assert videodit.VideoDataModule(config).config.model.audio is True
+
+
 def test_a_signal_during_the_report_stops_it_at_once(monkeypatch):
     monkeypatch.setattr(
-        "videodit.serving.report.compare", lambda *_: signal.raise_signal(signal.SIGUSR1)
+        "videodit.evaluation.report.compare", lambda *_: signal.raise_signal(signal.SIGUSR1)
     )
     with pytest.raises(Stopped):
         main(["distill", *SMALL, "trainer.max_steps=2", *TINY])

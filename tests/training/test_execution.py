@@ -19,7 +19,7 @@ from tests.support.runs import QAT, SMALL, callback, exported_weights, series, t
 from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit import UserError
-from videodit.execution import compilation
+from videodit.models.blocks import compilation
 
 MODE = "trainer.activation_checkpointing"
 MODES = {

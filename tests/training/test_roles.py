@@ -16,7 +16,7 @@ from tests.support.runs import QAT, SHORT, SMALL, callback, exported_weights, li
 from tests.support.sounds import write_mixed
 from videodit import UserError
 from videodit.cli.main import main
-from videodit.parallel.holdings import local
+from videodit.parallel.local_shards import local
 from videodit.quant.linear import GemmLinear
 from videodit.sampling.sampler import sample
 
@@ -230,7 +230,7 @@ def test_deepspeed_takes_a_frozen_teacher_and_refuses_a_second_optimizer(shared)
         ("method=dmd2 roles.critic.optim.lrr=1", r"roles\.critic\.optim: lrr .* did you mean lr"),
         ("method=dmd2 roles.critic.precision=fp5", "fp5 does not exist"),
         ("method=dmd2 roles.teacher.adapter=lora", "the teacher does not train"),
-        ("method=dmd2 roles.teacher.init_from=nowhere", "the teacher's init_from=.* is no run"),
+        ("method=dmd2 roles.teacher.init_from=nowhere", "the teacher's init_from=.* is not a run"),
         ("method=dmd2 roles.teacher.model.boundary=0.5", "has other experts"),
         ("method=dmd2 method.sigmas=[1000,757]", "should fall from 1"),
         ("method=dmd2 model.variant=nano-a14b method.sigmas=[1,0.9]", "has no step"),

@@ -8,9 +8,9 @@ from tests.support.fp4 import relative_error
 from tests.support.runs import QAT, SHORT, series, train
 from tests.support.videos import tar_folder, write_clips
 from videodit.core.errors import RunError
-from videodit.core.schedule import rate_factor
 from videodit.core.seeding import Slot
 from videodit.models.nano import CosineCodec
+from videodit.optim.schedule import lr_factor
 
 
 class Spy(Callback):
@@ -151,9 +151,9 @@ def test_a_diverging_run_stops_before_it_saves_anything_broken(tmp_path):
 
 
 def test_the_rate_rises_holds_and_falls():
-    factors = [rate_factor(step, 10, warmup_steps=2, decay_fraction=0.4) for step in range(1, 11)]
+    factors = [lr_factor(step, 10, warmup_steps=2, decay_fraction=0.4) for step in range(1, 11)]
     assert factors == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
-    assert rate_factor(10, 10, warmup_steps=0, decay_fraction=0) == 1
+    assert lr_factor(10, 10, warmup_steps=0, decay_fraction=0) == 1
 
 
 @pytest.mark.gpu

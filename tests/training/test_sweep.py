@@ -69,6 +69,7 @@ def test_folders_never_collide_and_data_paths_never_sweep():
     [
         ("data.frames=5,6", r"data\.frames=6: data\.frames=6 does not fit"),
         ("optim.lr=interval(0,1)", "no list of values"),
+        ("seed=1,2 optim.lrr=1", r"seed=1: optim\.lrr is not a setting: did you mean optim\.lr"),
         ("hydra/launcher=ray", "is not supported"),
         ("hydra.launcher.partition=gpu", "needs a launcher"),
         ("hydra.sweep.dir=x", r"run\.dir sets the folder"),

@@ -16,4 +16,4 @@ bias_range: [0.0, 1.0]  # the part for bias=range
 weighting: none  # of the loss by sigma: none, midpoint or min_snr
 snr_gamma: 5.0  # the cap of min_snr
 
-teacher_weight: 0.0  # from 0 to 1: the share of the target that is a frozen dense model's velocity
+teacher_weight: 0.0  # from 0 to 1: the share of the target that is a frozen dense model's velocity; at 1, data.train may be prompts

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from videodit import quant
-from videodit.bench.memory import peak_bytes
 from videodit.bench.results import Result, at_most, result
 from videodit.bench.rivals import RivalGemm, installed_rivals
-from videodit.bench.timing import Timings, race
+from videodit.bench.timing import Timings, peak_bytes, race
 from videodit.core.device import Compute
 from videodit.core.imports import install_hint, quiet_import
 from videodit.models.wan.attention import WanAttentionProcessor
@@ -24,6 +23,8 @@ from videodit.quant.linear import swap_linear
 
 @dataclass(frozen=True)
 class BlockSize:
+    """The dimensions of a Wan transformer's block, and how many of them it has."""
+
     name: str
     heads: int
     head_dim: int
@@ -43,14 +44,15 @@ ARMS: dict[str, quant.Recipe] = {
     "fp8": quant.FP8(),
     "mxfp4": quant.MXFP4(),
     "int8_qat": quant.Int8QAT(),
+    "int8": quant.Int8QAT(rotate=True),
 }
 
 
 def bench_block(
     size: BlockSize, compute: Compute, tokens: int, rounds: int, arms: Collection[str] = ARMS
 ) -> Result:
-    """The optimizer is left out of the time: it costs every contender the same."""
-    dense = _block(size).to(compute.device)
+    """Time one block in each precision. The optimizer is left out: it costs each the same."""
+    dense = new_block(size).to(compute.device)
     blocks = {"dense": dense}
     for name in arms:
         blocks[name] = _sharing_weights(dense)
@@ -59,7 +61,7 @@ def bench_block(
         blocks[name] = _sharing_weights(dense)
         for layer in choose_linears(blocks[name], "", None).values():
             swap_linear(layer, RivalGemm(rounding))
-    runs = {name: _step(block, size, tokens, compute) for name, block in blocks.items()}
+    runs = {name: block_pass(block, size, tokens, compute) for name, block in blocks.items()}
     steps, weights = race(runs, compute, rounds), sum(p.nbytes for p in dense.parameters())
     for name, run in runs.items():
         steps[name]["bytes"] = weights + peak_bytes(run, compute.device)
@@ -68,13 +70,14 @@ def bench_block(
     title = f"One {size.name} block, forward and backward, {tokens:,} tokens, by {kernel}"
     notes = [] if find_spec("torchao") else [f"torchao was not timed: {install_hint('bench')}"]
     facts = {"block": size.name, "tokens": tokens, "kernel": kernel, "notes": notes}
-    return result("qat", title, compute, steps, _targets(steps, tokens, rivals), **facts)
+    limit = 1.15 if compute.device.type == "cuda" and tokens <= 4096 else 1.05  # launches count
+    return result("qat", title, compute, steps, _targets(steps, limit, rivals), **facts)
 
 
-def _targets(steps: Timings, tokens: int, rivals: Collection[str]) -> list[Result]:
+def _targets(steps: Timings, limit: float, rivals: Collection[str]) -> list[Result]:
     ours = steps[QAT]
     found = [
-        at_most("QAT over dense", ours["ratio"], 1.10 if tokens < 4096 else 1.05),
+        at_most("QAT over dense", ours["ratio"], limit),
         at_most("QAT's peak memory over dense", ours["bytes"] / steps["dense"]["bytes"], 1.05),
     ]
     if rivals:
@@ -87,7 +90,7 @@ def _sharing_weights(block: nn.Module) -> nn.Module:
     return copy.deepcopy(block, {id(parameter): parameter for parameter in block.parameters()})
 
 
-def _block(size: BlockSize) -> nn.Module:
+def new_block(size: BlockSize) -> nn.Module:
     with quiet_import():
         from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 
@@ -98,7 +101,11 @@ def _block(size: BlockSize) -> nn.Module:
     return block
 
 
-def _step(block: nn.Module, size: BlockSize, tokens: int, compute: Compute) -> Callable[[], None]:
+def block_pass(
+    block: nn.Module, size: BlockSize, tokens: int, compute: Compute, backward: bool = True
+) -> Callable[[], None]:
+    """Return a function that runs the block on random inputs, and then its backward pass."""
+
     def random(*shape: int) -> torch.Tensor:
         return torch.randn(1, *shape, device=compute.device, dtype=compute.dtype)
 
@@ -107,11 +114,12 @@ def _step(block: nn.Module, size: BlockSize, tokens: int, compute: Compute) -> C
     inputs = [random(n, width).requires_grad_() for n in (tokens, size.text_tokens, 6)]
     angles = random(tokens, 1, size.head_dim // 2).float().repeat_interleave(2, dim=-1)
     rotary, upstream = (angles.cos(), angles.sin()), random(tokens, width)
-    wanted = [*inputs, *block.parameters()]
+    wanted = [*inputs, *(p for p in block.parameters() if p.requires_grad)]
 
     def step() -> None:
-        with compute.autocast():
+        with compute.autocast(), torch.set_grad_enabled(backward):
             output = block(*inputs, rotary)
-        torch.autograd.grad(output, wanted, upstream)
+        if backward:
+            torch.autograd.grad(output, wanted, upstream)
 
     return step

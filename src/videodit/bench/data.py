@@ -22,11 +22,11 @@ from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
-from videodit.data.census import Rules
+from videodit.data.counts import Rules
 from videodit.data.files import File
 from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
 from videodit.data.shards.reader import Reader
-from videodit.data.shards.store import local_shards
+from videodit.data.shards.store import shards_on_disk
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tensors import dump_tensors
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
@@ -44,6 +44,8 @@ _TINY = ClipShape(1, 16, 16, 16)
 
 @dataclass(frozen=True)
 class DataSizes:
+    """The sizes of the data benchmarks, which tests make small."""
+
     clip: ClipShape
     source: ClipShape
     encoded_samples: int
@@ -87,6 +89,7 @@ def print_result(result: dict[str, Any]) -> None:
 
 
 def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+    """Time reading pre-encoded samples, beside a bare webdataset pipeline."""
     import webdataset
 
     count = sizes.encoded_samples
@@ -102,6 +105,7 @@ def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str,
 
 
 def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+    """Time decoding and scaling one clip, beside a plain PyAV loop."""
     path, source, shape = folder / "clip.mp4", sizes.source, sizes.clip
     wide = draw_demo(ClipShape(1, source.height, source.width + 2 * source.frames, source.fps))[0]
     pan = torch.stack([wide[:, 2 * n : 2 * n + source.width] for n in range(source.frames)])
@@ -129,7 +133,7 @@ def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str
 
 
 def _scaling(folder: Path, samples: int, rounds: int) -> dict[str, float]:
-    """Opening a source and reading one pass, of samples so small that only bookkeeping counts."""
+    """Measure an epoch at two sizes, of samples so small that only bookkeeping counts."""
 
     def one_pass(tars: list[File], count: int) -> None:
         _read(_stream(tars, _TINY), count)
@@ -149,7 +153,7 @@ def _scaling(folder: Path, samples: int, rounds: int) -> dict[str, float]:
 
 
 def _planning(folder: Path, shards: int) -> dict[str, float]:
-    """On indexes of 100 samples each, beside empty tars: no sample is read."""
+    """Time opening and resuming on many indexes of 100 samples, beside empty tars."""
     folder.mkdir()
     members, info = {"target": Member(0, 0, 0, "mp4")}, MediaInfo(16, 16, 1, None)
     entries = [Entry(str(n), "media", members, "clip", "caption", info) for n in range(100)]
@@ -163,7 +167,7 @@ def _planning(folder: Path, shards: int) -> dict[str, float]:
             stream.read_step(step, range(8), lambda sample, view: sample)
 
     def opened() -> Stream:
-        return _stream(local_shards(folder), _TINY, batch=8)
+        return _stream(shards_on_disk(folder), _TINY, batch=8)
 
     result = {"shards": shards, "first_open": _seconds(opened), "open": _seconds(opened)}
     stream = opened()
@@ -185,7 +189,7 @@ def _write_encoded(
                 writer.add(key, "text.safetensors", text)
                 writer.describe(key, key, "a caption", record)
         index_beside(tar).write_text(index_tar(File.at(tar)).dumps())
-    return local_shards(folder)
+    return shards_on_disk(folder)
 
 
 def _stream(tars: list[File], shape: ClipShape, batch: int = 1) -> Stream:
@@ -206,7 +210,7 @@ def _seconds(run: Callable[[], object]) -> float:
 
 @contextmanager
 def _scratch() -> Iterator[Path]:
-    """With a cache of its own, which starts cold and leaves nothing in the user's."""
+    """Yield a temporary folder that is also the cache, so it starts cold and spares the user's."""
     before = os.environ.get("VIDEODIT_CACHE", "")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["VIDEODIT_CACHE"] = folder

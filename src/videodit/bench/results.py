@@ -20,24 +20,31 @@ def result(
 
 
 def at_most(measure: str, value: float, limit: float) -> Result:
+    """Return the verdict on a measure that should not exceed `limit`."""
     return {"measure": measure, "value": value, "at_most": limit, "met": value <= limit}
 
 
 def at_least(measure: str, value: float, limit: float) -> Result:
+    """Return the verdict on a measure that should reach `limit`."""
     return {"measure": measure, "value": value, "at_least": limit, "met": value >= limit}
 
 
 def print_result(found: Result) -> None:
     baseline, first = next(iter(found["steps"].items()))
     header = ["", "ms", f"over {baseline}", "quartiles"]
-    header += ["peak MiB", f"over {baseline}"] * ("bytes" in first) + ["MFU"] * ("mfu" in first)
+    if "bytes" in first:
+        header += ["peak MiB", f"over {baseline}"]
+    if "mfu" in first:
+        header.append("MFU")
     rows = []
     for name, step in found["steps"].items():
         row = [name, f"{1000 * step['seconds']:,.1f}", f"{step['ratio']:.2f}x"]
         row.append(f"{step['low']:.2f} to {step['high']:.2f}")
         if "bytes" in first:
             row += [f"{step['bytes'] / 2**20:,.0f}", f"{step['bytes'] / first['bytes']:.2f}x"]
-        rows.append(row + ([f"{step['mfu']:.1%}"] if "mfu" in first else []))
+        if "mfu" in first:
+            row.append(f"{step['mfu']:.1%}")
+        rows.append(row)
     print_table("{title}; {compute_dtype} on {device}".format(**found), header, rows)
     for target in found["targets"]:
         bound = "at_most" if "at_most" in target else "at_least"

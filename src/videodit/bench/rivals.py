@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
-from videodit.execution.compilation import compiled
+from videodit.models.blocks.compilation import compiled
 from videodit.quant.linear import Gemm
 from videodit.quant.spread import Spread
 
@@ -19,6 +19,7 @@ Rounding = Callable[[Tensor], Tensor]
 
 
 def installed_rivals(compute: Compute) -> dict[str, Rounding]:
+    """Return the NVFP4 rounding of each installed library, by the name to print."""
     found = {}
     if find_spec("torchao"):
         found["torchao's quantizer"] = rounding = _torchao(compute.dtype)
@@ -30,7 +31,7 @@ def installed_rivals(compute: Compute) -> dict[str, Rounding]:
 
 
 class RivalGemm(Gemm):
-    """Their own QAT layers need particular GPUs, so this feeds a quantizer to an ordinary GEMM."""
+    """An ordinary GEMM behind another library's quantizer. Their QAT layers need certain GPUs."""
 
     kin = 1
 

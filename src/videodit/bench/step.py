@@ -4,15 +4,16 @@ import gc
 import json
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import functional as F
 
 from videodit.bench.block import BlockSize
-from videodit.bench.plain import plain_step
 from videodit.bench.results import Result, at_least, at_most, result
 from videodit.bench.timing import Timings, summarise
 from videodit.config.compose import compose
@@ -21,16 +22,18 @@ from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.console import silenced
 from videodit.core.device import Compute, peak_memory
-from videodit.core.flops import peak_tflops
+from videodit.core.imports import quiet_import
 from videodit.core.storage import write_text
 from videodit.models import attention_backends
+from videodit.models.blocks.wrap import describe_level
 from videodit.models.wan import released
+from videodit.planning.flops import peak_tflops
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
-from videodit.training.ranks import train
+from videodit.training.train import train
 
 PLAIN, DENSE, QAT = "a bare loop", "dense", "nvfp4_qat"
-TUNED = ("trainer.activation_checkpointing=attention", "trainer.compile=true")
+TUNED = ("trainer.compile=true",)
 FULL_SIZE = ("data.frames=81", "data.height=480", "data.width=832")
 _WARM_ROUNDS = 2
 
@@ -42,19 +45,19 @@ def bench_nano_step(compute: Compute, rounds: int) -> Result:
 
 
 def bench_block_step(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
-    """`tokens` is rounded up to whole rows of 32."""
+    """Time a step of a one-block model. `tokens` is rounded up to whole rows of 32."""
     rows = -(-tokens // 32)
     clip = ["data.frames=1", f"data.height={16 * rows}", "data.width=512"]
     with _random_wan(size, layers=1) as model:
         settings = [*model, *clip, "trainer.activation_checkpointing=none"]
         steps, _ = _race(settings, compute, rounds, [DENSE])
     title = f"A training step of {size.name} with one block, {32 * rows:,} tokens"
-    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 1.03)]
+    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 0.90)]
     return result("step", title, compute, steps, targets, model=size.name, tokens=32 * rows)
 
 
 def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> Result:
-    """The targets are for an H100. Dense and QAT are one run, whose quantizers are switched."""
+    """Time a full-size step, dense and QAT in turns in one run. The targets are for an H100."""
     with _random_wan(size, size.layers) as model:
         settings = [*model, *FULL_SIZE, "precision=nvfp4_qat", *(TUNED if tuned else ())]
         steps, config = _race(settings, compute, rounds, [DENSE, QAT])
@@ -63,7 +66,7 @@ def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> 
         for step in steps.values():
             step["mfu"] = flops / step["seconds"] / (1e12 * peak)
     targets = [
-        at_most("QAT over dense", steps[QAT]["seconds"] / steps[DENSE]["seconds"], 1.08),
+        at_most("QAT over dense", steps[QAT]["seconds"] / steps[DENSE]["seconds"], 1.05),
         at_most("QAT over a bare loop", steps[QAT]["ratio"], 1),
     ]
     if "bytes" in steps[QAT]:
@@ -73,17 +76,21 @@ def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> 
     title = (
         f"A training step of {size.name}, {shape}, {' '.join(TUNED) if tuned else 'as it comes'}"
     )
-    return result("model", title, compute, steps, targets, model=size.name, tuned=tuned)
+    ours = describe_level(steps[DENSE].pop("level"))
+    notes = [f"activation checkpointing ended at {ours}; the bare loop's is full"]
+    facts = {"model": size.name, "tuned": tuned, "notes": notes}
+    return result("model", title, compute, steps, targets, **facts)
 
 
 class Turns(RunCallback):
-    """After each round of the run's own steps, it lets the bare loop take one."""
+    """A callback that times the run's steps, and gives the bare loop one after each round."""
 
     def __init__(self, arms: Sequence[str], out: str) -> None:
         self._arms, self._out = arms, Path(out)
         self._times: dict[str, list[float]] = {name: [] for name in (PLAIN, *arms)}
+        self._plain: Callable[[], float] | None = None
         self._peaks: dict[str, int] = {}
-        """On a GPU: beyond what was allocated before the step."""
+        """Each arm's peak GPU memory, beyond what was allocated before its step."""
 
     def before_training(self, module: VideoModule) -> None:
         self._start(module)
@@ -93,21 +100,28 @@ class Turns(RunCallback):
     ) -> None:
         arm = self._arms[(module.step - 1) % len(self._arms)]
         self._stop(module, arm)
-        if module.step == len(self._arms):
-            (settings,), recomputes = module.launch.models.values(), module.config.execution.keeping
-            self._plain = plain_step(settings, batches[0], module.launch.compute, bool(recomputes))
         if arm == self._arms[-1]:
-            self._start(module)
-            with attention_backends.as_torch_has_it():
-                self._plain()
-            self._stop(module, PLAIN)
+            self._plain_turn(module, batches[0])
         self._start(module)
+
+    def _plain_turn(self, module: VideoModule, batch: Batch) -> None:
+        (settings,), compute = module.launch.models.values(), module.launch.compute
+        recomputes = bool(module.config.block_wrapper.saved)  # stock diffusers has only `full`
+        plain = self._plain or plain_step(settings, batch, compute, recomputes)
+        self._start(module)
+        with attention_backends.as_torch_has_it(compute.device):
+            plain()
+        self._stop(module, PLAIN)
+        # A run under `auto` has planned to fill the device, so the loop must leave it each time.
+        self._plain = plain if module.checkpointing_level is None else None
 
     def after_training(self, module: VideoModule) -> None:
         steps = summarise({name: own[_WARM_ROUNDS:] for name, own in self._times.items()})
         at_rest = 3 * sum(parameter.nbytes for parameter in module.student.parameters())
         for name, size in self._peaks.items():
             steps[name]["bytes"] = at_rest + size
+        if (level := module.checkpointing_level) is not None:
+            steps[DENSE]["level"] = level
         self._out.write_text(json.dumps(steps), encoding="utf-8")
 
     def _start(self, module: VideoModule) -> None:
@@ -149,7 +163,7 @@ def _race(
 
 @contextmanager
 def _random_wan(size: BlockSize, layers: int) -> Iterator[list[str]]:
-    """The overrides of a model with Wan's own latents and text, from a folder with no weights."""
+    """Yield the overrides of a random model with Wan's own latents and text."""
     sizes = {"num_attention_heads": size.heads, "attention_head_dim": size.head_dim}
     files = {
         "model_index.json": {},
@@ -162,3 +176,37 @@ def _random_wan(size: BlockSize, layers: int) -> Iterator[list[str]]:
         for name, settings in files.items():
             write_text(Path(folder, name), json.dumps(settings))
         yield [f"model.pretrained={folder}", "model.from_scratch=true"]
+
+
+def plain_step(
+    model_config: dict[str, Any], batch: Batch, compute: Compute, recomputes: bool
+) -> Callable[[], float]:
+    """Return a bare training step on stock diffusers, with the same AdamW and no logging."""
+    with quiet_import():
+        from diffusers import WanTransformer3DModel
+
+    warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")  # in its norms
+    with compute.device:
+        model = WanTransformer3DModel.from_config(model_config).train()
+    if recomputes:
+        model.enable_gradient_checkpointing()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()  # which makes its state, so that no timed step does
+    optimizer.zero_grad()
+    clean, text = batch.latents["video"], batch.conditions["text"]
+
+    def step() -> float:
+        noise, sigma = torch.randn_like(clean), torch.rand(len(clean), device=clean.device)
+        noisy = clean.lerp(noise, sigma.view(-1, 1, 1, 1, 1))
+        with torch.autocast(clean.device.type, torch.bfloat16, compute.dtype == torch.bfloat16):
+            (velocity,) = model(noisy, 1000 * sigma, text, return_dict=False)
+        loss = F.mse_loss(velocity.float(), noise - clean)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step

@@ -1,13 +1,32 @@
-"""The suites by name. Each gives its results one at a time, and prints them."""
+"""The benchmark suites by name, and the three that are too small for a file of their own."""
 
-from collections.abc import Iterator, Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
-from videodit.bench import attention, block, data, quantizer, startup, step
-from videodit.bench.results import Result, print_result
+import torch
+from torch.nn import functional as F
+
+from videodit.bench import block, data, serving, step
+from videodit.bench.block import BlockSize
+from videodit.bench.results import Result, at_most, print_result, result
+from videodit.bench.timing import peak_bytes, race
 from videodit.core.device import Compute
+from videodit.quant import fp4_attention
+from videodit.quant.kernels import select_kernel
+from videodit.quant.kernels.attention import select_attention
+
+_ATTENTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "SDPA": F.scaled_dot_product_attention,
+    "FP4 Q, K, P and V": fp4_attention,
+    "FP4 Q and K": partial(fp4_attention, operands="qk"),
+}
+_COMMANDS = ("--help", "train optim.lrr=1", "train optim.lr=-1", "train data.frames=16")
 
 
 def run_suite(name: str, compute: Compute, tokens: Sequence[int], rounds: int) -> Iterator[Result]:
+    """Run a suite, and print and yield each result as soon as it is measured."""
     if name == "data":
         data.print_result(found := data.bench_data(data.REAL_SIZES, rounds))
         yield found
@@ -24,14 +43,66 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
             yield from (block.bench_block(size, compute, n, rounds) for n in tokens)
         case "nvfp4":
             yield from (block.bench_block(size, compute, n, rounds, [block.QAT]) for n in tokens)
+        case "forward":
+            yield from (serving.bench_forward(size, compute, n, rounds) for n in tokens)
+            yield serving.bench_forward(serving.NANO, compute, serving.NANO_TOKENS, rounds)
+        case "lora":
+            yield from (serving.bench_lora(size, compute, n, rounds) for n in tokens)
         case "attention":
-            yield from (attention.bench_attention(size, compute, n, rounds) for n in tokens)
+            yield from (bench_attention(size, compute, n, rounds) for n in tokens)
         case "quantizer":
-            yield quantizer.bench_quantizer(size, compute, rounds)
+            yield bench_quantizer(size, compute, rounds)
         case "step":
             yield step.bench_nano_step(compute, rounds)
             yield from (step.bench_block_step(size, compute, n, rounds) for n in tokens)
         case "model" | "tuned":
             yield step.bench_model(size, compute, rounds, tuned=name == "tuned")
         case "startup":
-            yield startup.bench_startup(rounds)
+            yield bench_startup(rounds)
+
+
+def bench_attention(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
+    """Measure FP4 attention's time and memory beside SDPA's, forward and backward."""
+    shape = (4, 1, size.heads, tokens, size.head_dim)
+    upstream, *inputs = torch.randn(shape, device=compute.device, dtype=compute.dtype)
+    inputs = [x.requires_grad_() for x in inputs]
+
+    def both_passes(attend: Callable[..., torch.Tensor]) -> None:
+        torch.autograd.grad(attend(*inputs), inputs, upstream)
+
+    steps = {name: partial(both_passes, attend) for name, attend in _ATTENTIONS.items()}
+    results = race(steps, compute, rounds)
+    for name, run in steps.items():
+        results[name]["bytes"] = peak_bytes(run, compute.device)
+    kernel = select_attention(compute.device).name
+    title = (
+        f"The self-attention of {size.name}, forward and backward, {tokens:,} tokens, by {kernel}"
+    )
+    facts = {"block": size.name, "tokens": tokens, "kernel": kernel}
+    return result("attention", title, compute, results, [], **facts)
+
+
+def bench_quantizer(size: BlockSize, compute: Compute, rounds: int) -> Result:
+    """Time the NVFP4 quantizer beside a copy, which is the least that reading a tensor can cost."""
+    weight = torch.randn(1, size.ffn_dim, size.heads * size.head_dim, device=compute.device)
+    kernel = select_kernel(compute.device)
+    dtype = kernel.operand_dtype(compute.dtype)
+    quantize = partial(kernel.operand, weight, dtype)
+    steps = race({"an fp32 copy": weight.clone, "quantizer": quantize}, compute, rounds)
+    title = f"Quantizing an fp32 weight of {weight.shape[1]}x{weight.shape[2]}, by {kernel.name}"
+    targets = [at_most("the quantizer over a copy", steps["quantizer"]["ratio"], 2.5)]
+    return result("quantizer", title, compute, steps, targets, kernel=kernel.name)
+
+
+def bench_startup(rounds: int) -> Result:
+    """Time how long a user waits for help or for a config error, beside importing torch."""
+    commands = {"import torch": ["-c", "import torch"]}
+    commands |= {f"videodit {text}": ["-m", "videodit", *text.split()] for text in _COMMANDS}
+    runs = {
+        name: partial(subprocess.run, [sys.executable, *words], capture_output=True)
+        for name, words in commands.items()
+    }
+    steps = race(runs, cpu := Compute(torch.device("cpu"), torch.float32), rounds)
+    slowest = max(step["ratio"] for name, step in steps.items() if name != "import torch")
+    targets = [at_most("the slowest over importing torch", slowest, 1)]
+    return result("startup", "A new process", cpu, steps, targets)

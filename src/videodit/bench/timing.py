@@ -1,19 +1,24 @@
-"""Timing contenders in turn, so that a slow moment of the machine falls on all of them."""
+"""Measuring contenders' time and memory, in turns, so that a slow moment falls on all of them."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from statistics import median, quantiles
 
+import torch
+
 from videodit.core.device import Compute
+from videodit.core.imports import quiet_profiler
 
 Timings = dict[str, dict[str, float]]
-"""By contender: median `seconds`, the `ratio` of that to the first one's, and the `low` and `high`
-quartiles of that ratio over the rounds."""
+"""Each contender's median `seconds`, the `ratio` of that to the first one's, and the `low` and
+`high` quartiles of that ratio over the rounds."""
 
 _LEAST_SECONDS = 0.1
 
 
 def race(contenders: Mapping[str, Callable[[], object]], compute: Compute, rounds: int) -> Timings:
+    """Time the contenders in turns, after a warm-up. The first is the baseline of the ratios."""
     calls = {}
     for name, run in contenders.items():
         run()  # compiles kernels and fills the allocator
@@ -35,7 +40,7 @@ def seconds(run: Callable[[], object], compute: Compute, calls: int = 1) -> floa
 
 
 def summarise(times: Mapping[str, Sequence[float]]) -> Timings:
-    """From each contender's seconds in each round."""
+    """Reduce each contender's seconds in each round to its `Timings`."""
     baseline, results = next(iter(times.values())), {}
     for name, own in times.items():
         ratios = [mine / theirs for mine, theirs in zip(own, baseline, strict=True)]
@@ -43,3 +48,18 @@ def summarise(times: Mapping[str, Sequence[float]]) -> Timings:
         ratio = median(own) / median(baseline)
         results[name] = {"seconds": median(own), "ratio": ratio, "low": low, "high": high}
     return results
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
+    """Return the most that torch allocates at once during `run`, beyond what it had before."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    quiet_profiler()
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        run()
+    assert profile is not None and profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

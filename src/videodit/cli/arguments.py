@@ -2,7 +2,9 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from videodit.core.errors import UserError
 from videodit.core.paths import location
@@ -19,7 +21,7 @@ def add_config_dir(parser: ArgumentParser) -> None:
 
 
 def overrides_of(options: Namespace) -> list[str]:
-    """With the one that `--config-dir` stands for."""
+    """Return the command's overrides, with the one that `--config-dir` stands for."""
     if not options.config_dir:
         return list(options.overrides)
     from videodit.config.overrides import config_dir_override
@@ -41,7 +43,10 @@ def checked_location(text: str) -> str:
 
 
 def add_source(parser: ArgumentParser, then: tuple[str, str, str] | None = None) -> None:
-    """`then` is the name, placeholder and help of an argument that comes before the overrides."""
+    """Add the arguments that name a saved model.
+
+    `then` is the name, placeholder and help of an argument that comes before the overrides.
+    """
     parser.add_argument(
         "source",
         metavar="MODEL",
@@ -61,16 +66,33 @@ def add_accelerator(parser: ArgumentParser) -> None:
 
 
 def refuse_existing(*paths: Path | None) -> None:
-    """An empty folder will do."""
+    """Raise UserError unless each path is writable, and is new or an empty folder."""
     for path in paths:
-        if path and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        if path is None:
+            continue
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise UserError(f"{path} exists and is not an empty folder: choose another")
-        if path:
-            check_writable(path)
+        check_writable(path)
 
 
 def check_writable(path: Path) -> None:
-    """Before the work whose result goes there."""
+    """Raise UserError if `path` cannot be written. Call it before the work that goes there."""
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(f"{path} cannot be written, since {folder} is no writable folder")
+        raise UserError(f"{path} cannot be written, since {folder} is not a writable folder")
+
+
+def add_lora(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--lora", action="append", default=[], metavar="FILE[:SCALE[:EXPERT]]", type=_adapter
+    )
+
+
+def _adapter(text: str) -> dict[str, Any]:
+    if Path(text).exists() or ":" not in text:
+        return {"path": text}
+    for colons in (1, 2):
+        path, scale, *expert = text.rsplit(":", colons)
+        with suppress(ValueError):
+            return {"path": path, "scale": float(scale), "expert": expert[0] if expert else None}
+    raise ArgumentTypeError(f"{text} is not a file, FILE:SCALE or FILE:SCALE:EXPERT")

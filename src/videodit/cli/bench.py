@@ -2,33 +2,43 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from videodit.cli.arguments import add_accelerator, check_writable, positive
+from videodit.core.errors import UserError
 from videodit.core.storage import write_text
 
 SUITES = {
     "qat": "one block in each precision, beside dense and torchao",
     "nvfp4": "the same for nvfp4_qat alone",
+    "forward": "one block's forward pass in INT8 and packed NVFP4, beside dense and torchao",
+    "lora": "a LoRA's step on an INT8 base, beside a dense base",
     "quantizer": "the NVFP4 quantizer, beside a copy",
     "step": "a whole training step of nano and of one block, beside a bare loop",
     "model": "one of Wan 1.3B at 81x480x832, dense and QAT; it needs a GPU of 80 GB",
-    "tuned": "the same, compiled and keeping attention's outputs",
+    "tuned": "the same, compiled",
     "attention": "FP4 attention, beside SDPA",
     "startup": "help and errors, beside importing torch",
     "data": "reading and decoding",
 }
-_BY_DEFAULT = ("qat", "quantizer", "step", "attention", "startup", "data")
+_BY_DEFAULT = ("qat", "forward", "lora", "quantizer", "step", "attention", "startup", "data")
+_TOKENS = (1024,)
 
 EXAMPLES = """\
   videodit bench
   videodit bench --only nvfp4 step --tokens 1024 4096 --json bench.json
+  videodit bench runs/my-run data.frames=33
 
 suites:
 """ + "".join(f"  {name:<11}{text}\n" for name, text in SUITES.items())
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "source", nargs="?", metavar="MODEL", help="time this model in each precision, and no suite"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="for that model's config")
     parser.add_argument(
         "--only",
         choices=SUITES,
@@ -37,7 +47,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SUITE",
         help=f"default: {' '.join(_BY_DEFAULT)}",
     )
-    parser.add_argument("--tokens", type=positive, nargs="+", default=[1024], help="default: 1024")
+    parser.add_argument("--tokens", type=positive, nargs="+", default=_TOKENS, help="default: 1024")
     parser.add_argument("--rounds", type=positive, default=9, help="timed rounds; default: 9")
     add_accelerator(parser)
     parser.add_argument("--compute-dtype", choices=["auto", "bf16", "fp32"], default="auto")
@@ -47,13 +57,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     if options.json:
         check_writable(options.json)
+    if options.source and (options.only is not _BY_DEFAULT or options.tokens is not _TOKENS):
+        raise UserError("--only and --tokens are for the suites: size a model with data.frames")
 
+    from videodit.bench.results import Result, print_result
+    from videodit.bench.serving import bench_saved
     from videodit.bench.suites import run_suite
     from videodit.core.device import Compute
 
     compute, results = Compute.resolve(options.accelerator, options.compute_dtype), []
-    for name in options.only:
-        for result in run_suite(name, compute, options.tokens, options.rounds):
-            results.append(result)
-            if options.json:
-                write_text(options.json, json.dumps(results, indent=2))
+
+    def measured() -> Iterator[Result]:
+        if options.source:
+            found = bench_saved(options.source, options.overrides, compute, options.rounds)
+            print_result(found)
+            yield found
+        else:
+            for name in options.only:
+                yield from run_suite(name, compute, options.tokens, options.rounds)
+
+    for result in measured():
+        results.append(result)
+        if options.json:
+            write_text(options.json, json.dumps(results, indent=2))

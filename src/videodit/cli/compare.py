@@ -1,42 +1,77 @@
-"""Show whether QAT helped: dense, post-training quantized and QAT side by side, with numbers."""
+"""Show what calibration and QAT win back: dense, rounded, quantized and FP8 side by side."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from videodit.cli.arguments import add_accelerator, add_overrides, positive, refuse_existing
+from videodit.cli.arguments import add_accelerator, positive, refuse_existing
 from videodit.core.errors import UserError
+from videodit.data.text import read_prompts
 
 EXAMPLES = """\
   videodit train -m precision=bf16,nvfp4_qat run.dir=runs/ab
   videodit compare runs/ab/precision-bf16 runs/ab/precision-nvfp4_qat --out report/
   videodit compare DENSE QAT --out report/ --seeds 8 data.val=held-out/ validation.clips=16
+  videodit compare t2v-1.3b CALIBRATED QAT --prompts prompts.txt --out report/
   videodit compare TEACHER DISTILLED_RUN --out report/
 """
-_OURS = {"report.html", "report.json", "ptq", "qat"}
+_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("dense", metavar="DENSE_RUN")
-    parser.add_argument("qat", metavar="QAT_RUN")
-    add_overrides(parser)
+    parser.add_argument(
+        "dense", metavar="DENSE", help="a dense run or export, or a pretrained model"
+    )
+    parser.add_argument("model", metavar="MODEL", help="a quantized run, or a packed export")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="MODEL|KEY=VALUE", help="more models, and config changes"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
+    parser.add_argument(
+        "--prompts", type=Path, metavar="FILE", help="one on each line, in place of the clips"
+    )
     parser.add_argument("--seeds", type=positive, default=5, help="of the sampler; default: 5")
+    parser.add_argument(
+        "--dinov2", metavar="MODEL", help="a folder or Hub id; default: facebook/dinov2-small"
+    )
+    parser.add_argument("--no-fp8", action="store_true", help="do not add the dense model in FP8")
+    parser.add_argument(
+        "--offload", action="store_true", help="hold one block at a time on the device"
+    )
     parser.add_argument("--force", action="store_true", help="replace a report that is there")
     add_accelerator(parser)
 
 
 def run(options: Namespace) -> None:
-    if any(override.startswith(("precision", "task")) for override in options.overrides):
-        raise UserError("compare takes the precision and the task from the runs: remove them")
+    overrides = [word for word in options.overrides if _is_override(word)]
+    models = [options.model, *(word for word in options.overrides if word not in overrides)]
+    if any(override.startswith(("precision", "task")) for override in overrides):
+        raise UserError("compare takes the precision and the task from the models: remove them")
+    if options.prompts and any(o.startswith(("data.val=", "validation.clips=")) for o in overrides):
+        raise UserError("--prompts samples every line: remove data.val and validation.clips")
     out = options.out.absolute()
-    if (out / "report.json").is_file() and {path.name for path in out.iterdir()} <= _OURS:
+    if (out / "report.json").is_file() and all(_OURS.fullmatch(p.name) for p in out.iterdir()):
         if not options.force:
             raise UserError(f"{out} holds a report: choose another --out, or add --force")
+        if inside := [m for m in models if Path(m).resolve().is_relative_to(out.resolve())]:
+            raise UserError(f"replacing {out} would delete {inside[0]}: choose another --out")
     else:
         refuse_existing(out)
+    prompts = read_prompts(options.prompts) if options.prompts else []
 
-    from videodit.serving.report import print_report, write_report
-    from videodit.serving.saved import Saved
+    from videodit.evaluation.arms import Lineup
+    from videodit.evaluation.compare import Options
+    from videodit.evaluation.report import print_report, write_report
+    from videodit.inference.saved import Saved
 
-    dense, qat = (Saved.open(run, options.overrides) for run in (options.dense, options.qat))
-    print_report(write_report(dense, qat, out, options.seeds, options.accelerator), out)
+    for_dense = [word for word in overrides if not word.startswith("validation.dense_")]
+    dense = Saved.open(options.dense, for_dense)
+    lineup = Lineup.of(dense, [Saved.open(m, overrides) for m in models], not options.no_fp8)
+    flags = Options(options.seeds, options.accelerator, prompts, options.offload, options.dinov2)
+    print_report(write_report(lineup, out, flags), out)
+
+
+def _is_override(word: str) -> bool:
+    """Return whether a word is `KEY=VALUE`, and not a model, whose path may hold an = too."""
+    key, equals, _ = word.partition("=")
+    return bool(equals) and "/" not in key and not Path(word).exists()

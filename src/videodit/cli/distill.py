@@ -8,6 +8,7 @@ from videodit.core import signals
 EXAMPLES = """\
   videodit distill data.train=clips/
   videodit distill --recipe wan_1_3b_fp4 data.train=clips/ run.dir=runs/fast
+  videodit distill --recipe wan_1_3b_fp4 data.train=prompts.txt
   videodit distill --recipe wan_1_3b data.train=clips/ finetune.optim.lr=2e-6 dmd2.method.guidance=4
 """
 
@@ -17,7 +18,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", default="nano", help="nano (default), wan_1_3b, wan_1_3b_fp4, or a YAML file"
     )
-    parser.add_argument("--seeds", type=positive, default=5, help="of the report; default: 5")
+    parser.add_argument(
+        "--seeds", type=positive, default=5, help="how many seeds the report samples; default: 5"
+    )
     add_config_dir(parser)
     parser.add_argument(
         "--cfg", choices=["job"], help="print each stage's config, and do not train"
@@ -25,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    # From before torch is imported: uncaught, Slurm's warning would end the job for good.
+    # Listen before torch is imported: Slurm's warning, if uncaught, would end the job for good.
     with signals.catching(signals.REQUEUEING):
         from videodit.training.distillation import Stages, distill
 

@@ -26,17 +26,16 @@ def run(options: Namespace) -> None:
 
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
-    from videodit.inputs.encode import encode
-    from videodit.inputs.sources import TABLE_KEYS
+    from videodit.data.encoding.cache import encode
+    from videodit.data.open import TABLE_KEYS
 
-    started = Launcher.detect()
-    rank, world, local_rank = (
-        (started.task, started.tasks, started.local_task) if started else (0, 1, 0)
-    )
+    rank, world, local_rank = 0, 1, 0
+    if launcher := Launcher.detect():
+        rank, world, local_rank = launcher.task, launcher.tasks, launcher.local_task
     compute = Compute.resolve(
         config.trainer.accelerator, config.precision.compute_dtype, local_rank
     )
-    tally = encode(config, options.out.absolute(), compute, rank, world)
+    tally = encode(config.data_settings, options.out.absolute(), compute, rank, world)
     who = f"Rank {rank} of {world} encoded" if world > 1 else "Encoded"
     cut = f", {tally.truncated:,} of them cut at the token limit" if tally.truncated else ""
     console.print(
@@ -45,8 +44,11 @@ def run(options: Namespace) -> None:
     if not tally.finished:
         console.print("The last rank to finish completes the folder.")
         return
-    spent = [f"data.{key}" for key in ("train", *([] if config.data.val else TABLE_KEYS))]
+    spent = ["data.train"]
+    if not config.data.val:  # which would still need them
+        spent += [f"data.{key}" for key in TABLE_KEYS]
     kept = [override for override in options.overrides if override.partition("=")[0] not in spent]
-    kept += ["--config-dir", options.config_dir] if options.config_dir else []
+    if options.config_dir:
+        kept += ["--config-dir", options.config_dir]
     train = f"data.train={','.join(map(str, tally.folders))}"
     console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")

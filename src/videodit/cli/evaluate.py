@@ -1,4 +1,4 @@
-"""Score a run or an export on a validation set: MS-SSIM, SSIM, PSNR, the loss, and FID."""
+"""Score a model: MS-SSIM, SSIM, PSNR, the loss and FID on clips; flicker and motion on prompts."""
 
 import json
 from argparse import ArgumentParser, Namespace
@@ -31,26 +31,24 @@ def run(options: Namespace) -> None:
     from videodit.core.console import print_table, silenced, warn
     from videodit.core.device import Compute
     from videodit.core.storage import write_text
-    from videodit.serving.evaluation import evaluate
-    from videodit.serving.model import Model
-    from videodit.serving.saved import Saved
+    from videodit.evaluation.evaluate import evaluate
+    from videodit.inference.model import Model
+    from videodit.inference.saved import Saved
 
-    saved, started = (
-        Saved.open(options.source, options.overrides, not options.no_ema),
-        Launcher.detect(),
-    )
+    saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    launcher = Launcher.detect()
     dtype, world = saved.config.precision.compute_dtype, World()
-    compute = Compute.resolve(options.accelerator, dtype, started.local_task if started else 0)
-    if started and started.tasks > 1:
+    compute = Compute.resolve(options.accelerator, dtype, launcher.local_task if launcher else 0)
+    if launcher and launcher.tasks > 1:
         counts = fill_counts(None, None, 1)
         world = World.join(Placement.detect(*counts), compute.device, "gloo")
-    world.on_first(lambda: refuse_existing(options.out, options.videos))
-    with silenced(not world.is_first):
+    world.on_rank_zero(lambda: refuse_existing(options.out, options.videos))
+    with silenced(not world.is_rank_zero):
         model = Model(saved, compute, offload=options.offload)
         scores = evaluate(model, world, options.videos)
         rows = [[key, f"{value:.5g}"] for key, value in scores.items()]
         if not saved.config.data.val:
             warn("these are training clips: add data.val=CLIPS for a held-out score")
         print_table(f"{saved.describe()}; {model.describe()}", ["measure", "value"], rows)
-    if options.out and world.is_first:
+    if options.out and world.is_rank_zero:
         write_text(options.out, json.dumps(scores, indent=2) + "\n")

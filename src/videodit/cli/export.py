@@ -37,16 +37,17 @@ def run(options: Namespace) -> None:
         "--transformer-only": options.transformer_only and form != "diffusers",
         "--calibration-passes": options.calibration_passes and form in ("diffusers", "lora"),
     }
-    for flag in filter(unused.get, unused):
-        raise UserError(f"{flag} has no effect on --format {form}: remove it")
+    for flag, is_unused in unused.items():
+        if is_unused:
+            raise UserError(f"{flag} has no effect on --format {form}: remove it")
 
     import torch
 
     from videodit.core.console import counted, print_rows
+    from videodit.export.formats import Options, check_destination, export
+    from videodit.inference.calibration import PASSES
+    from videodit.inference.saved import Saved
     from videodit.runs.store import Store
-    from videodit.serving.calibration import PASSES
-    from videodit.serving.exporting import Options, check_destination, export
-    from videodit.serving.saved import Saved
 
     out = Store.at(checked_location(options.out))
     saved = Saved.open(options.source, options.overrides, not options.no_ema)
@@ -59,10 +60,12 @@ def run(options: Namespace) -> None:
 
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
     recipe = record.config["precision"]["_target_"].rpartition(".")[2]
-    after = ", after training (PTQ)" * record.post_training
+    after = ", after training (PTQ)" if record.post_training else ""
     stored = (
         f"{counted(record.packed_layers, 'layer')} packed" if record.packed_layers else "not packed"
     )
     rows = [("from", saved.describe()), ("precision", f"{recipe}, {layers}{after}")]
     rows += [("format", f"{form}, {stored}, and read back equal"), ("export", str(out))]
+    if record.packed_layers and record.post_training and not record.calibration:
+        rows.append(("", "these weights were rounded to nearest: `videodit quantize` loses less"))
     print_rows(f"Exported step {record.step}", rows)

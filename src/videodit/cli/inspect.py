@@ -19,14 +19,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--out", type=Path, default=Path("inspect.html"), help="default: inspect.html"
     )
     parser.add_argument(
-        "--samples", type=positive, default=12, help="shown for each bucket; default: 12"
+        "--samples", type=positive, default=12, help="how many to show of each bucket; default: 12"
     )
 
 
 def run(options: Namespace) -> None:
     config = videodit.compose(overrides_of(options))
 
-    from videodit.inputs.inspection import inspect
+    from videodit.core.device import Compute
+    from videodit.data.inspect import inspect
 
     page = options.out / "inspect.html" if options.out.is_dir() else options.out
-    inspect(config, page.absolute(), options.samples)
+    compute = Compute.resolve(config.trainer.accelerator, config.precision.compute_dtype)
+    inspect(config.data_settings, compute, page.absolute(), options.samples)

@@ -1,6 +1,7 @@
 """The `videodit` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from videodit.cli import (
     inspect,
     pack,
     plan,
+    quantize,
     sample,
     sensitivity,
     statistics,
@@ -33,7 +35,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    afterwards = (export, sample, evaluate, statistics, compare, sensitivity)
+    afterwards = (quantize, export, sample, evaluate, statistics, compare, sensitivity)
     for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench, doctor):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
@@ -55,8 +57,12 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """The exit status is 2 for a user's mistake, and 1 for a run that could not go on."""
+    """Run a command, and return its exit status: 2 for a user's mistake, 1 for a failed run."""
     options = parse(arguments)
+    # By default torch's idle threads spin for milliseconds, and on a busy machine keep the working
+    # ones from a core. This takes effect since torch has not been imported yet.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
     try:
         options.run(options)

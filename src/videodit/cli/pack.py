@@ -32,10 +32,9 @@ def run(options: Namespace) -> None:
         raise UserError("--max-skip-share must be from 0 to 1, and --shard-mib above 0")
 
     from videodit.core.console import console, counted, warn
+    from videodit.data.find_shards import find_files
     from videodit.data.layouts.dataset import Dataset, LayoutOptions
-    from videodit.data.layouts.repacking import from_shards
-    from videodit.data.locate import find_files
-    from videodit.data.pack import pack
+    from videodit.data.pack import from_shards, pack
 
     layout = LayoutOptions(
         options.video_column, options.caption_column, options.root, options.allow_empty_captions

@@ -3,6 +3,7 @@
 import json
 import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from pathlib import Path
 
 import videodit
@@ -11,9 +12,10 @@ from videodit.core.errors import UserError
 from videodit.core.storage import write_text
 
 EXAMPLES = """\
-  videodit plan model.variant=t2v-1.3b precision=nvfp4_qat
+  videodit plan model.variant=t2v-1.3b precision=nvfp4_qat --gpu H100
   videodit plan experiment=wan_t2v_14b trainer.devices=8 data.train=encoded/ --gpu-memory 80
   videodit plan model.variant=t2v-14b adapter=lora data.height=480 data.width=832 --gpu-memory 24
+  videodit plan model.variant=t2v-14b data.height=480 data.width=832 --quantize quick
 """
 
 
@@ -25,6 +27,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="GIB",
         help="say whether it fits such a GPU, and what would; default: this machine's, if any",
     )
+    parser.add_argument(
+        "--gpu", metavar="NAME", help="such as H100: take its memory, and estimate the time"
+    )
+    parser.add_argument(
+        "--quantize", choices=["quick", "thorough"], help="plan `videodit quantize`, and no run"
+    )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     add_config_dir(parser)
 
@@ -32,18 +40,38 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     config = videodit.compose(overrides := overrides_of(options))
     gib, on_gpu = options.gpu_memory, config.trainer.accelerator != "cpu"
-    if gib and not on_gpu:
-        raise UserError("--gpu-memory has no effect with trainer.accelerator=cpu: remove one")
+    if (gpu := options.gpu) and gpu[0].isdigit():  # `--gpu 24` is short for `--gpu-memory 24`
+        with suppress(ArgumentTypeError):
+            gib, gpu = _gib(gpu), None
+    if (gib or gpu) and not on_gpu:
+        flag = "--gpu-memory" if gib else "--gpu"
+        raise UserError(f"{flag} has no effect with trainer.accelerator=cpu: remove one")
     if options.json:
         check_writable(options.json)
 
     import torch
 
+    from videodit.planning.flops import GPU_GIB
     from videodit.planning.report import plan
+    from videodit.planning.workload import Workload
+    from videodit.training.preflight import meta_models_of
 
+    if gpu:
+        known = {name.lower().replace(" ", ""): name for name in GPU_GIB}
+        if (gpu := known.get(gpu.lower().replace(" ", ""))) is None:
+            raise UserError(f"--gpu {options.gpu} is not known: use one of {', '.join(GPU_GIB)}")
+        gib = gib or GPU_GIB[gpu]
     if gib is None and on_gpu and torch.cuda.is_available():
+        gpu = torch.cuda.get_device_name(0)
         gib = round(torch.cuda.get_device_properties(0).total_memory / 2**30, 1)
-    summary = plan(config, overrides, gib)
+    if options.quantize:
+        from videodit.planning.quantizing import plan_quantizing
+
+        summary = plan_quantizing(config, options.quantize, gib)
+    else:
+        config, workload = Workload.of(config)
+        meta_models_of(config)  # which checks it
+        summary = plan(config, workload, overrides, gib, gpu)
     if options.json:
         write_text(options.json, json.dumps(summary, indent=2))
 
@@ -54,5 +82,5 @@ def _gib(text: str) -> float:
     except ValueError:
         size = 0
     if not 0 < size < math.inf:
-        raise ArgumentTypeError(f"{text} is no size in GiB, such as 24")
+        raise ArgumentTypeError(f"{text} is not a size in GiB, such as 24")
     return size

@@ -1,12 +1,12 @@
 """Generate from a run, an export or a pretrained model. The defaults are its validation's."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from contextlib import suppress
+import time
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
 import videodit
-from videodit.cli.arguments import add_source, check_writable, positive
+from videodit.cli.arguments import add_lora, add_source, check_writable, positive
 from videodit.core.errors import UserError
 
 EXAMPLES = """\
@@ -29,16 +29,15 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "fps": {"type": float},
     "steps": {"type": positive},
     "solver": {"choices": ["euler", "unipc", "renoise"]},
-    "shift": {
-        "type": shift,
-        "help": "or `tokens`",
-    },
+    "shift": {"type": shift, "help": "or `tokens`"},
     "negative-prompt": {"metavar": "TEXT"},
     "guidance": {"type": float, "help": "1 is off"},
     "guidance-2": {"type": float, "help": "of the low-noise expert"},
     "audio-guidance": {"type": float},
     "guidance-rescale": {"type": float, "help": "from 0 to 1"},
     "cache": {"choices": ["none", "cfg", "sen"], "help": "skip some passes through the model"},
+    "dense-first-steps": {"type": int, "metavar": "N", "help": "with unrounded NVFP4 inputs"},
+    "dense-last-steps": {"type": int, "metavar": "N"},
     "tiled-decoding": {"action": "store_true", "default": None, "help": "saves the VAE's memory"},
     "control": {"metavar": "FILE", "help": "for vace"},
     "mask": {"metavar": "FILE", "help": "for vace: white is generated"},
@@ -58,8 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--image", **several, help="the first frame, then the last; or a pair's source"
     )
     parser.add_argument("--reference", **several, help="for vace")
-    several["metavar"] = "FILE[:SCALE[:EXPERT]]"
-    parser.add_argument("--lora", **several, type=_adapter)
+    add_lora(parser)
     for name, details in _SETTINGS.items():
         parser.add_argument(f"--{name}", **details)
     parser.add_argument(
@@ -69,8 +67,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.core.console import console, print_rows
-    from videodit.evaluation.generation import check_suffix, label_of
+    from videodit.core.console import console, format_duration, print_rows
+    from videodit.core.device import peak_memory
+    from videodit.inference.generation import check_suffix, label_of
 
     prompts = _prompts(options)
     model = videodit.load(
@@ -106,13 +105,17 @@ def run(options: Namespace) -> None:
         "videodit",
         [("model", model.saved.describe()), ("device", device), ("precision", model.describe())],
     )
+    started = time.monotonic()  # the weights have loaded by now
     for file, video in zip(files, videos, strict=True):
         video.save(file)
-        console.print(f"Wrote {file}")
+        took, started = format_duration(time.monotonic() - started), time.monotonic()
+        console.print(f"Wrote {file} in {took}")
+    where = "the GPU" if model.compute.device.type == "cuda" else "the host"
+    console.print(f"Peak memory: {peak_memory(model.compute.device) / 2**30:.1f} GiB of {where}")
 
 
 def _prompts(options: Namespace) -> list[str]:
-    from videodit.data.text import read_metadata
+    from videodit.data.text import read_prompts
 
     if options.prompts is None:
         if options.prompt is None and not (options.image or options.control or options.reference):
@@ -120,20 +123,4 @@ def _prompts(options: Namespace) -> list[str]:
                 "there is nothing to generate from: add --prompt TEXT or --prompts FILE"
             )
         return [options.prompt or ""]
-    if not (
-        lines := [
-            line.strip() for line in read_metadata(options.prompts).split("\n") if line.strip()
-        ]
-    ):
-        raise UserError(f"{options.prompts} has no prompts: write one on each line")
-    return lines
-
-
-def _adapter(text: str) -> dict[str, Any]:
-    if Path(text).exists() or ":" not in text:
-        return {"path": text}
-    for colons in (1, 2):
-        path, scale, *expert = text.rsplit(":", colons)
-        with suppress(ValueError):
-            return {"path": path, "scale": float(scale), "expert": expert[0] if expert else None}
-    raise ArgumentTypeError(f"{text} is no file, and no FILE:SCALE or FILE:SCALE:EXPERT")
+    return read_prompts(options.prompts)

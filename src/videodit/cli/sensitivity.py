@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
 
     from videodit.core.console import console, counted, print_table
     from videodit.core.storage import write_text
-    from videodit.serving.sensitivity import rank_layers
+    from videodit.evaluation.sensitivity import rank_layers
 
     source = checked_location(options.source)
     ranking = rank_layers(source, options.samples, options.keep, options.accelerator)
@@ -41,7 +41,7 @@ def run(options: Namespace) -> None:
     write_text(options.out / "precision" / "spared.yaml", ranking.precision_yaml)
 
     worst = list(found.layers.items())[: max(_SHOWN, options.keep)]
-    rows = [[name, f"{error:.4f}", "spared" * (name in found.kept)] for name, error in worst]
+    rows = [[name, f"{error:.4f}", "spared" if name in found.kept else ""] for name, error in worst]
     print_table("Output error with one layer quantized", ["layer", "error", ""], rows)
     console.print(
         f"With all {len(found.layers)} quantized it is {found.everything:.4f}, and with the worst "

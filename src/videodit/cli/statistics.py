@@ -28,8 +28,8 @@ def run(options: Namespace) -> None:
 
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
+    from videodit.evaluation.evaluate import measure_data
     from videodit.evaluation.frechet import Features
-    from videodit.serving.evaluation import measure_data
 
     device = Compute.resolve(config.trainer.accelerator, "fp32").device
     moments = measure_data(config, Features("--network", options.network, device), options.clips)

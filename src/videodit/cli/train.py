@@ -12,13 +12,17 @@ EXAMPLES = """\
   videodit train model=wan precision=nvfp4_qat data.train=my.mp4
   videodit train precision=nvfp4_qat model.pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers strategy=fsdp
   videodit train -m precision=bf16,nvfp4_qat optim.lr=1e-3,2e-3
+  videodit train -m hydra/sweeper=optuna optimized_metric=train/loss 'optim.lr=interval(1e-4,1e-2)'
 """
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument(
-        "-m", "--multirun", action="store_true", help="run every combination of KEY=A,B values"
+        "-m",
+        "--multirun",
+        action="store_true",
+        help="run every combination of KEY=A,B values, or what hydra/sweeper proposes",
     )
     add_config_dir(parser)
     parser.add_argument(
@@ -28,24 +32,38 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     options.overrides = overrides_of(options)
-    # From before torch is imported: uncaught, Slurm's warning would end the job for good.
+    # Listen before torch is imported: Slurm's warning, if uncaught, would end the job for good.
     with signals.catching(signals.REQUEUEING):
         if options.cfg:
             _print_configs(options.overrides, options.multirun)
         elif not options.multirun:
             config = videodit.compose(options.overrides)  # before `train` imports torch
             videodit.train(config)
-        elif failed := sum(job.error is not None for job in videodit.sweep(options.overrides)):
-            raise RunError(
-                f"{failed} of the sweep's jobs failed. The same command tries them again"
-            )
+        else:
+            _sweep(options.overrides)
+
+
+def _sweep(overrides: list[str]) -> None:
+    from videodit.config.sweep import read_sweep
+
+    sweep = read_sweep(overrides)  # before `run_sweep` imports torch
+    from videodit.training.sweep import run_sweep
+
+    failed = sum(job.error is not None for job in run_sweep(sweep))
+    if failed and sweep.sweeper is None:  # a sweeper plugin has its own limit for failed trials
+        raise RunError(f"{failed} of the sweep's jobs failed. The same command tries them again")
 
 
 def _print_configs(overrides: list[str], multirun: bool) -> None:
     jobs = [overrides]
     if multirun:
-        from videodit.config.sweep import submitit_settings
+        from videodit.config.sweep import read_sweep
+        from videodit.training.search import Search
         from videodit.training.sweep import plan_jobs
 
-        jobs = [job.overrides for job in plan_jobs(overrides, submitit_settings(overrides))]
+        sweep = read_sweep(overrides)
+        if sweep.sweeper is not None:
+            print(Search(sweep, sweep.sweeper).example.to_yaml(), end="")
+            return
+        jobs = [job.overrides for job in plan_jobs(sweep.overrides, sweep.launcher)]
     print("---\n".join(videodit.compose(job).to_yaml() for job in jobs), end="")

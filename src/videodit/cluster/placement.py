@@ -9,7 +9,7 @@ from videodit.core.errors import UserError
 
 @dataclass(frozen=True)
 class Launcher:
-    """torchrun or srun, which has started this process as one of `tasks`."""
+    """The torchrun or srun command that has started this process as one of `tasks`."""
 
     name: str
     task: int
@@ -19,30 +19,33 @@ class Launcher:
 
     @classmethod
     def detect(cls) -> "Launcher | None":
+        """Return the launcher that the environment describes, or None if there is none."""
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-            ids = (_number(name) or 0 for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-            return cls("torchrun", next(ids), next(ids), next(ids), _number("LOCAL_WORLD_SIZE"))
+            rank, size, local = (_number(key) or 0 for key in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+            return cls("torchrun", rank, size, local, _number("LOCAL_WORLD_SIZE"))
         # SLURM_NTASKS would not do: a batch script has it too, and starts no other task by itself.
-        if tasks := _number("SLURM_STEP_NUM_TASKS"):
+        if (tasks := _number("SLURM_STEP_NUM_TASKS")) and not _in_interactive_shell():
             task, local = _number("SLURM_PROCID") or 0, _number("SLURM_LOCALID") or 0
             return cls("srun", task, tasks, local, tasks // (_number("SLURM_STEP_NUM_NODES") or 1))
         return None
 
     @property
     def starts_ranks(self) -> bool:
-        """If not, it has started one process on each node, and that one starts the node's ranks."""
+        """Whether each task is a rank. If not, each is a node, and starts that node's ranks."""
         return self.name == "torchrun" or self.tasks_per_node != 1
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The number of a run's ranks, this process's place among them, and where they meet."""
+
     devices: int
-    """Ranks on each node."""
+    """The number of ranks on each node."""
     nodes: int
     first_rank: int
     """This process's own rank or, if it has to start the node's ranks, the first of those."""
     local_rank: int | None
-    """None if this process has to start the node's ranks."""
+    """This process's rank on its node, or None if it has to start the node's ranks."""
     meeting_point: str | None
     """A torch.distributed `init_method`. None if any will do, since all ranks start here."""
 
@@ -52,6 +55,7 @@ class Placement:
 
     @classmethod
     def detect(cls, devices: int, nodes: int) -> "Placement":
+        """Return this process's placement. Raise UserError if the launcher's counts differ."""
         launcher = Launcher.detect()
         if launcher and launcher.starts_ranks:
             if launcher.tasks != devices * nodes:
@@ -80,12 +84,27 @@ class Placement:
 
 
 def fill_counts(devices: int | None, nodes: int | None, gpus: int) -> tuple[int, int]:
-    """What was left open follows the launcher, and without one it is every GPU of this node."""
+    """Return the devices on each node and the nodes, filling in a count that is None.
+
+    Such a count follows the launcher. Without one, the run has every GPU of this one node.
+    """
     launcher = Launcher.detect()
     if launcher and launcher.starts_ranks:
         devices = devices or launcher.tasks_per_node or max(1, launcher.tasks // (nodes or 1))
         return devices, nodes or max(1, launcher.tasks // devices)
     return devices or max(1, gpus), nodes or (launcher.tasks if launcher else 1)
+
+
+def _in_interactive_shell() -> bool:
+    """Return whether this was typed into `srun --pty bash`, whose other tasks do not run it.
+
+    The tasks of an srun from that shell inherit the variable, but have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ or _number("SLURM_TASK_PID") == os.getpid():
+        return False
+    import psutil
+
+    return psutil.Process().terminal() is not None
 
 
 def _meeting_point(nodes: int) -> str:

@@ -22,7 +22,7 @@ from videodit.core.errors import EXPECTED, RunError
 T = TypeVar("T")
 
 GRACE_SECONDS = 10.0
-"""For the other ranks to close their files once one has failed."""
+"""How long the other ranks have to close their files once one has failed."""
 
 # When one rank fails the others follow, so these are in the order of the likeliest cause.
 _REPORTED, _DIED, _CRASHED, _FINISHED = range(4)
@@ -82,6 +82,7 @@ def run_ranks(placement: Placement, work: Callable[[Placement], T], preload: Seq
 
 
 def _supervise(ranks: dict[Connection, Any]) -> dict[Connection, _Outcome]:
+    """Pass signals on to the ranks until all have ended, or the grace period has run out."""
     outcomes: dict[Connection, _Outcome] = {}
     passed_on: set[signal.Signals] = set()
     deadline = float("inf")
@@ -99,6 +100,7 @@ def _supervise(ranks: dict[Connection, Any]) -> dict[Connection, _Outcome]:
 
 
 def _read(ranks: dict[Connection, Any], readers: list[Connection]) -> dict[Connection, _Outcome]:
+    """Return the outcome of each of these ranks that has reported or died."""
     outcomes = {}
     for reader in readers:
         # A dead rank's pipe stays open for as long as its data workers do.
@@ -139,6 +141,7 @@ def _rank(
     threads: int,
     parent: Connection,
 ) -> None:
+    """Run `work` as one rank, and send the parent its result or its error."""
     threading.Thread(target=_die_with_parent, daemon=True).start()
     os.environ.clear()  # the fork server's is that of the first run
     os.environ.update(environment)
@@ -160,7 +163,7 @@ def _rank(
 
 
 def _die_with_parent() -> None:
-    """Otherwise the ranks of a killed run would train on, and hold its folder."""
+    """Exit when the parent does, or a killed run's ranks would train on and hold its folder."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

@@ -8,7 +8,10 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
+from videodit.cluster.interface import interface_to_others
 from videodit.cluster.placement import Placement
 from videodit.core.errors import EXPECTED
 
@@ -16,18 +19,22 @@ T = TypeVar("T")
 
 # One rank may pack a dataset while the others wait. A rank that dies is noticed at once anyway.
 _PATIENCE = timedelta(days=1)
+_MEETING = timedelta(minutes=30)
 
 
 _ON_ALL = "raised_on_all_ranks"
 
 
 def raised_on_all(error: BaseException) -> bool:
-    """If so the ranks are still in step, and can go on to other work together."""
+    """Return whether every rank raised this error, so that they can go on together."""
     return hasattr(error, _ON_ALL)
 
 
 class World:
-    """Every rank must make the same calls in the same order. Made bare, it is a lone process."""
+    """The ranks of a run, and the collectives that pass Python objects between them.
+
+    Every rank must make the same calls in the same order. `World()` is a lone process.
+    """
 
     def __init__(self, group: Any = None, local_rank: int = 0) -> None:
         self._group, self.local_rank = group, local_rank
@@ -36,71 +43,83 @@ class World:
 
     @classmethod
     def join(cls, placement: Placement, device: torch.device, backend: str) -> Self:
-        """The default process group outlives a run, so that the next job of a sweep can use it."""
+        """Join the other ranks, and return their World.
+
+        The default process group outlives a run, so that the next job of a sweep can use it.
+        """
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if not dist.is_initialized():
-            if (
-                placement.nodes == 1
-                and placement.meeting_point != "env://"
-                and sys.platform == "linux"
-            ):
+            assert placement.meeting_point is not None
+            rank, size = placement.first_rank, placement.world_size
+            store, *_ = next(rendezvous(placement.meeting_point, rank, size, timeout=_MEETING))
+            if placement.nodes > 1:
+                if interface := interface_to_others(placement, store):
+                    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            elif sys.platform == "linux":
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            dist.init_process_group(
-                backend,
-                placement.meeting_point,
-                timedelta(minutes=30),
-                placement.world_size,
-                placement.first_rank,
-            )
+            store.set_timeout(_MEETING)
+            own = PrefixStore("default_pg", store)
+            dist.init_process_group(backend, None, _MEETING, size, rank, own)
         return cls(dist.new_group(backend="gloo", timeout=_PATIENCE), placement.local_rank or 0)
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     def for_another_thread(self) -> "World":
+        """Return a World with its own process group, whose calls may overlap this one's."""
         if self.size == 1:
             return self
         return World(dist.new_group(backend="gloo", timeout=_PATIENCE), self.local_rank)
 
-    def share(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+    def all_gather(self, value: T) -> list[T]:
+        """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self._group)
         return values
 
-    def collect(self, value: T) -> list[T]:
-        """Every rank's value on the first rank, and nothing on the others."""
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value on rank zero, and an empty list on the others."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.is_first else []
+        values: list[Any] = [None] * self.size if self.is_rank_zero else []
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one rank fails, all raise its error, so none is left waiting."""
+        """Run `work` on every rank, and return all their results.
+
+        If one rank fails with an expected error, all raise it, so that none is left waiting.
+        """
         try:
             own: tuple[Any, Exception | None] = (work(), None)
         except EXPECTED as error:
             own = (None, error)
-        outcomes = self.share(own)
+        outcomes = self.all_gather(own)
         for _, failure in [own, *outcomes]:
             if failure:
                 vars(failure)[_ON_ALL] = True
                 raise failure
         return [result for result, _ in outcomes]
 
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Only the first rank works, and all get its result or its error."""
-        results: list[Any] = self.on_all(work if self.is_first else lambda: None)
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank zero alone, and give every rank its result or its error."""
+        results: list[Any] = self.on_all(work if self.is_rank_zero else lambda: None)
         return results[0]
 
-    def first_then_rest(self, work: Callable[[], T]) -> T:
-        """Each rank's own result, for work that fills a cache which the rest then read."""
+    def rank_zero_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank zero and then on the others, and return this rank's own result.
+
+        It is for work that fills a cache which the other ranks then read.
+        """
         own: list[T] = []
-        self.on_first(lambda: own.append(work()))
+        self.on_rank_zero(lambda: own.append(work()))
         self.on_all(lambda: None if own else own.append(work()))
         return own[0]
+
+    # The first release's names, which users' callbacks reach through `module.launch.world`.
+    is_first, share, collect = is_rank_zero, all_gather, gather
+    on_first, first_then_rest = on_rank_zero, rank_zero_first

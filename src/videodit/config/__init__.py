@@ -1,1 +1,1 @@
-"""From Hydra's YAML and overrides to typed, frozen specs."""
+"""Turning Hydra's YAML files and overrides into typed, frozen specs."""

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 
 def check_model(config: "Config") -> None:
+    """Raise ValueError if the task, method, roles or validation do not suit the model."""
     config.model.check()
     inputs, experts = config.model.inputs(), config.model.experts()
     if not config.task.suits(inputs):
@@ -33,11 +34,12 @@ def check_model(config: "Config") -> None:
         raise ValueError(f"task={config.task.label} makes videos: use more than one of data.frames")
     if config.validation.every and config.validation.is_guided and not config.task.can_be_guided:
         raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
-    if config.tuning.lora and config.precision.damping_rate(1.0, 1.0):
+    if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
         raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
 
 
 def check_sections(config: "Config") -> None:
+    """Raise ValueError if the data, precision, validation and logging settings conflict."""
     config.data.check_shapes(config.model.geometry())
     if config.mesh_shape.context * config.mesh_shape.tensor > 1:
         config.model.check_split(config.mesh_shape, config.precision.block_size)
@@ -64,7 +66,13 @@ def check_sections(config: "Config") -> None:
     if config.validation.fid_network and not config.validation.every:
         raise ValueError("validation.fid_network has no effect with validation.every=0")
     if config.validation.tiled_decoding and config.model.pretrained is None:
-        raise ValueError("validation.tiled_decoding is for a real VAE, and nano's codec is none")
+        raise ValueError("validation.tiled_decoding is for a pretrained model's VAE: remove it")
+    if config.validation.under(config.precision) != config.validation:
+        key = config.validation.changed("dense_first_steps", "dense_last_steps")[0]
+        raise ValueError(
+            f"validation.{key} has no effect, since this precision has no linear with NVFP4 "
+            "inputs: remove it"
+        )
     if config.validation.cache == "sen" and config.mesh_shape.data > 1:
         raise ValueError(
             "validation.cache=sen skips other passes for each clip, and ranks must run the "
@@ -75,6 +83,7 @@ def check_sections(config: "Config") -> None:
 
 
 def check_execution(config: "Config") -> None:
+    """Raise ValueError if profiling, offloading or a packed base does not suit the run."""
     trainer, roles = config.trainer, config.method.roles()
     if config.profile.steps and config.profile.skip >= trainer.max_steps:
         raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
@@ -82,7 +91,7 @@ def check_execution(config: "Config") -> None:
         raise ValueError("profile.skip has no effect without profile.steps")
     if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
         raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
-    packed = [n for n in roles if (lora := config.role(n).tuning.lora) and lora.base != "auto"]
+    packed = [n for n in roles if (lora := config.role(n).trainable.lora) and lora.base != "auto"]
     if (packed or trainer.changed("offload_weights")) and not config.strategy.holds_whole_weights:
         key = "adapter.base" if packed else "trainer.offload_weights"
         raise ValueError(f"{key} is for strategy=single or ddp, which hold whole weights")
@@ -93,8 +102,10 @@ def check_execution(config: "Config") -> None:
         )
     if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
         raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
-    frozen = config.tuning.lora or config.tuning.part or config.tuning.freeze or len(roles) > 1
+    has_frozen_weights = (
+        config.trainable.lora or config.trainable.part or config.trainable.freeze or len(roles) > 1
+    )
     if trainer.changed("offload_weights") and not (
-        frozen or config.model.trained_experts() != list(config.model.experts())
+        has_frozen_weights or config.model.trained_experts() != list(config.model.experts())
     ):
         raise ValueError("trainer.offload_weights moves frozen weights: add adapter=lora")

@@ -1,10 +1,10 @@
-"""Overrides to a checked Config. Torch is imported only once the early checks have passed."""
+"""Composing a checked Config. Torch is imported only once the early checks have passed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import hydra
 from hydra.errors import HydraException
@@ -20,6 +20,7 @@ from videodit.config.overrides import (
     config_dir_override,
     config_dirs,
     is_for_hydra,
+    is_inside_a_role,
     key_of,
     parse_values,
     quote_text,
@@ -32,40 +33,64 @@ from videodit.core.nesting import flatten, merged, nest
 if TYPE_CHECKING:
     from videodit.config.specs import Config
 
+T = TypeVar("T")
+
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 
 
 def compose(
     overrides: Sequence[str] = (), *, config_dir: str | PathLike[str] | None = None
 ) -> "Config":
-    """The config of `python train.py OVERRIDES`, such as `["precision=nvfp4_qat", "seed=1"]`.
+    """Return the config of `python train.py OVERRIDES`.
 
-    `config_dir` is `--config-dir`: a folder of more choices, and of the modules that they name.
-    Raises `UserError` for anything that can be found wrong without reading data or weights.
+    `overrides` is a list such as `["precision=nvfp4_qat", "seed=1"]`. `config_dir` is
+    `--config-dir`: a folder of more choices, and of the modules that they name. Raises `UserError`
+    for anything that can be found wrong without reading data or weights.
     """
     if isinstance(overrides, str):
         raise UserError(f"compose takes a list of overrides: use compose({overrides.split()})")
     for override in filter(is_for_hydra, overrides):
-        fix = "add -m" if "launcher" in override else "use run.dir for the folder"
+        is_for_sweeps = key_of(override)[len("hydra.") :].startswith(("launcher", "sweeper"))
+        fix = "add -m" if is_for_sweeps else "use run.dir for the folder"
         raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
     own = [] if config_dir is None else [config_dir_override(config_dir)]
-    settings, defaults = _with_defaults([*own, *overrides])
+    return _exact_or_inherited(_checked_config, [*own, *overrides])
+
+
+def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return the composed settings as plain, nested values that nothing has checked yet."""
+    return _exact_or_inherited(_with_defaults, overrides)[0]
+
+
+def _exact_or_inherited(make: Callable[[Sequence[str], bool], T], overrides: Sequence[str]) -> T:
+    """Call `make`. If it fails, let a user's classes take the defaults of those they derive from.
+
+    They take them only then, since a command that composes without them must keep its settings.
+    """
+    try:
+        return make(overrides, False)
+    except UserError:
+        if not any("_target_" in text or key_of(text) == SEARCH_PATH for text in overrides):
+            raise
+    return make(overrides, True)
+
+
+def _checked_config(overrides: Sequence[str], inherit: bool) -> "Config":
+    settings, defaults = _with_defaults(overrides, inherit)
     with _explained(settings):
         check_early(settings, defaults)
     return checked(settings)
 
 
-def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
-    return _with_defaults(overrides)[0]
-
-
-def _with_defaults(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings, and their variant's defaults."""
+def _with_defaults(
+    overrides: Sequence[str], inherit: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the composed settings, and their variant's defaults by dotted key."""
     try:
         quoted = [quote_text(override) for override in overrides]
-        composed = _hydra_compose([text for text in quoted if not _is_inside_a_role(text)])
-        defaults = _fill_defaults(composed, folders := config_dirs(quoted))
-        make_importable(folders)
+        composed = _hydra_compose([text for text in quoted if not is_inside_a_role(text)])
+        make_importable(folders := config_dirs(quoted))
+        defaults = _fill_defaults(composed, folders, inherit)
         settings = _plain(composed, resolve=True)
         _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
@@ -75,6 +100,7 @@ def _with_defaults(overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, 
 
 
 def checked(settings: dict[str, Any]) -> "Config":
+    """Return the Config of these settings, or raise a UserError that names each wrong key."""
     from videodit.config.specs import Config
 
     with _explained(settings):
@@ -94,10 +120,10 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
         return hydra.compose("train", overrides)
 
 
-def _fill_defaults(config: DictConfig, folders: list[Path]) -> dict[str, Any]:
-    """Keys that are still `???` take what the method `implies`, or else the variant's values.
+def _fill_defaults(config: DictConfig, folders: list[Path], inherit: bool) -> dict[str, Any]:
+    """Fill each key that is still `???` from the method's `implies`, or else from the variant.
 
-    The result is all of those defaults, by dotted key.
+    Return all of those defaults, by dotted key.
     """
     model = config.model
     variants = Variants(str(model.family), folders)
@@ -105,27 +131,24 @@ def _fill_defaults(config: DictConfig, folders: list[Path]) -> dict[str, Any]:
     with open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    defaults = variants.defaults(str(model.variant), current) | implied
+    defaults = variants.defaults(str(model.variant), current, inherit) | implied
     for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
     return defaults
 
 
-def _is_inside_a_role(override: str) -> bool:
-    """Such a key, as `roles.critic.optim.lr`, is in no YAML. The section's own class checks it."""
-    return key_of(override).startswith("roles.") and key_of(override).count(".") > 2
-
-
 def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict[str, Any]) -> None:
-    """Put each choice's settings in the place of its name, and then the keys inside it."""
+    """Replace each choice named in `roles` with its settings, then apply the roles' overrides."""
     model = [
         f"model={settings['model']['family']}",
         f"model.variant={settings['model']['variant']}",
     ]
     search_path = [text for text in overrides if key_of(text) == SEARCH_PATH]
     for name, role in settings["roles"].items():
-        for group in ("model", "precision", "adapter", "optim") if isinstance(role, dict) else ():
+        if not isinstance(role, dict):
+            continue
+        for group in ("model", "precision", "adapter", "optim"):
             if not isinstance(choice := role.get(group), str):
                 continue
             if group == "model":
@@ -133,18 +156,18 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict
             own = composed_settings([*search_path, *model, f"{group}={choice}"])[group]
             if group == "precision":  # the variant's schedule is the student's
                 own |= {key: 0 for key in ("start", "damping") if key in own}
-            if group == "optim":  # and so are the rate and the like that the variant would fill
+            if group == "optim":  # and so are the lr and the like that the variant would fill
                 unfilled = _plain(_hydra_compose([*search_path, f"optim={choice}"]))[group]
                 own = {key: v for key, v in own.items() if unfilled[key] != "???"}
             role[group] = own
     given = flatten(settings)
-    unset = {k: v for k, v in defaults.items() if _is_inside_a_role(k) and k not in given}
-    for key, value in (unset | parse_values(list(filter(_is_inside_a_role, overrides)))).items():
+    unset = {k: v for k, v in defaults.items() if is_inside_a_role(k) and k not in given}
+    for key, value in (unset | parse_values(list(filter(is_inside_a_role, overrides)))).items():
         settings |= merged(settings, nest(key, value))
 
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:
-    """The groups, and the keys that exist under the user's choices among them."""
+    """Return the groups, and the keys that exist under the user's choices among them."""
     groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
     choices = [text for text in overrides if text.partition("=")[0] in (*groups, SEARCH_PATH)]
     try:
@@ -154,7 +177,7 @@ def _known_keys(overrides: Sequence[str]) -> list[str]:
 
 
 def _choices_with(key: str) -> list[str]:
-    """Such as `strategy=fsdp`, for a key that only some choices of a group have."""
+    """Return the choices that have this key, such as `strategy=fsdp` for `strategy.ring`."""
     group = key.partition(".")[0]
     files = sorted((CONFIG_DIR / group).glob("*.yaml")) if group.isidentifier() else []
     choices = [f"{group}={path.stem}" for path in files]

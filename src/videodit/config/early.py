@@ -8,18 +8,20 @@ from typing import Any, cast
 
 from pydantic import ConfigDict, field_validator
 
-from videodit.config.data import DataSpec
 from videodit.config.optim import OptimSettings
 from videodit.config.sections import CheckpointSpec, EmaSpec, LogSpec, ProfileSpec, SlurmSpec
 from videodit.config.trainer import TrainerSpec
 from videodit.core.shapes import Geometry
 from videodit.core.spec import Spec
+from videodit.data.spec import DataSpec
 
 _OWN_SIZES = ("transformer", "vae", "revision")
 """Keys of `model` that may bring another geometry than the variant's."""
 
 
 class EarlySections(Spec):
+    """The sections of the config that can be checked without importing torch."""
+
     model_config = ConfigDict(extra="ignore")
 
     seed: int
@@ -41,7 +43,7 @@ class EarlySections(Spec):
 
 
 def check_early(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """`defaults` are the variant's, by dotted key. It raises what `Config` would."""
+    """Raise what `Config` would for these sections. `defaults` are the variant's, by dotted key."""
     early, model = EarlySections.model_validate(settings), settings["model"]
     grid = {k.removeprefix("grid."): v for k, v in defaults.items() if k.startswith("grid.")}
     is_the_variants = model.get("pretrained") == defaults.get("model.pretrained")

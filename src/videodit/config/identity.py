@@ -2,21 +2,25 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from videodit.config.roles import SECTIONS
 from videodit.config.specs import Config
+from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.nesting import flatten
 from videodit.core.paths import absolute
 from videodit.lora import NoAdapter
-from videodit.parallel.plan import DistributedPlan
+from videodit.parallel.strategy import DistributedStrategy
+from videodit.sampling.sampler import Sampler
 
 # These change how fast the same batches arrive, or what validation looks at.
 _NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded", "max_skip_share"}
 
 
 def training_keys(config: Config) -> dict[str, Any]:
+    """Return the settings that affect training, by dotted key."""
     data = config.data.model_dump(mode="json", exclude=_NOT_TRAINING_DATA, exclude_defaults=True)
     return flatten(
         {
@@ -36,19 +40,33 @@ def training_keys(config: Config) -> dict[str, Any]:
     )
 
 
+def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
+    """Return the training keys in which a config differs from earlier ones, but for its length."""
+    now = training_keys(config)
+    keys = (before.keys() | now.keys()) - {"trainer.max_steps"}
+    return sorted(key for key in keys if before.get(key) != now.get(key))
+
+
+def teacher_sampler(validation: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a `validation` section that decide a teacher's samples of prompts."""
+    fields = Sampler.model_fields
+    keys = [key for key in fields if key not in (*NO_DENSE_STEPS, "tiled_decoding")]
+    return {f"validation.{key}": validation.get(key, fields[key].default) for key in keys}
+
+
 def _role_keys(config: Config, name: str) -> dict[str, Any]:
-    """Those of its sections that the user has changed."""
+    """Return the sections of a role that the user has changed."""
     own, given = config.role(name), config.roles[name]
     sections = {key: getattr(own, key).identity() for key in given.changed(*SECTIONS)}
     return sections | given.model_dump(include={"init_from"}, exclude_none=True)
 
 
 def run_dir(config: Config) -> Path | str:
-    """`run.dir`, or a folder that the same command will find again."""
+    """Return `run.dir`, or else a folder that the same command will find again."""
     if config.run.dir is not None:
         return config.run.dir
     keys = training_keys(config)
-    if config.data.global_batch_size is None and isinstance(config.strategy, DistributedPlan):
+    if config.data.global_batch_size is None and isinstance(config.strategy, DistributedStrategy):
         # Or a restart on another number of devices would begin a new run, and say nothing.
         keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"
     digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()

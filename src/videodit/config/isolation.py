@@ -20,7 +20,7 @@ _in_use = threading.RLock()
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """Inside it Hydra reads videodit's configs. Afterwards it is as it was."""
+    """Have Hydra read videodit's configs inside the block, and restore its state afterwards."""
     with _in_use:
         instances = Singleton._instances
         before = {kind: instances.pop(kind) for kind in _SET_BY_INITIALIZE if kind in instances}

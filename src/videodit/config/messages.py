@@ -8,8 +8,29 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from pydantic import ValidationError
 
 from videodit.core.errors import first_line
+from videodit.core.imports import install_hint
 
 _UNKNOWN_KEY = re.compile(r"Could not override '([^']+)'")
+_PLUGIN_EXTRAS = {
+    "hydra/launcher=submitit_local": "submitit",
+    "hydra/launcher=submitit_slurm": "submitit",
+    "hydra/sweeper=optuna": "optuna",
+}
+_LIGHTNING_ARGUMENTS = {
+    "trainer.accumulate_grad_batches": "data.global_batch_size",
+    "trainer.check_val_every_n_epoch": "validation.every",
+    "trainer.default_root_dir": "run.dir",
+    "trainer.gradient_clip_val": "optim.max_grad_norm",
+    "trainer.limit_val_batches": "validation.clips",
+    "trainer.log_every_n_steps": "log.every",
+    "trainer.max_epochs": "trainer.max_steps",
+    "trainer.max_time": "Lightning's Timer among the callbacks",
+    "trainer.plugins": "videodit.VideoModule in a Trainer of your own",
+    "trainer.precision": "precision=bf16, or precision.compute_dtype",
+    "trainer.profiler": "profile.steps",
+    "trainer.strategy": "strategy=ddp, fsdp, hsdp or deepspeed",
+    "trainer.val_check_interval": "validation.every",
+}
 
 
 def explain_composition(
@@ -17,6 +38,19 @@ def explain_composition(
     known_keys: Callable[[], Iterable[str]] = list,
     choices_with: Callable[[str], list[str]] = lambda key: [],
 ) -> str:
+    """Return the message for an error of Hydra's or OmegaConf's.
+
+    The two functions compose more configs, so they are called only for an unknown key.
+    """
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, choice = error.missing_cfg_file.rpartition("/")
+        if extra := _PLUGIN_EXTRAS.get(f"{group}={choice}"):
+            return f"{group}={choice} needs a Hydra plugin: {install_hint(extra)}"
+        if group == "hydra/launcher":
+            return unsupported_launcher(choice)
+        if group.startswith("hydra/") and error.options:
+            others = ", ".join(error.options)
+            return f"{group}={choice} is not installed: install its plugin, or use one of {others}"
     if isinstance(error, MissingConfigException) and error.options:
         group, _, choice = str(error.missing_cfg_file).partition("/")
         return f"{group}={choice} does not exist: use one of {', '.join(error.options)}"
@@ -33,6 +67,7 @@ def explain_composition(
 
 
 def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str:
+    """Return a line for each key that pydantic refused."""
     lines: dict[str, str] = {}
     for problem in error.errors():
         # A union reports each of its types, as a last part of the location.
@@ -50,10 +85,17 @@ def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str
 
 
 def unknown_key(key: str, known_keys: Iterable[str]) -> str:
+    """Return the message for a key that does not exist, with the nearest one that does."""
+    if fix := _LIGHTNING_ARGUMENTS.get(key):
+        return f"{key} is an argument of Lightning's Trainer, and not a setting: use {fix}"
     known = list(known_keys)
     close = [k for k in known if k.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
     fix = f"did you mean {close[0]}?" if close else "`videodit train --cfg job` lists them all"
     return f"{key} is not a setting: {fix}"
+
+
+def unsupported_launcher(name: str) -> str:
+    return f"hydra/launcher={name} is not supported: use basic, submitit_slurm, submitit_local"
 
 
 def _names_a_type(part: object) -> bool:

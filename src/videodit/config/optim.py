@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from videodit.config.targets import target_class
-from videodit.core.schedule import Schedule, rate_factor
 from videodit.core.spec import Moment, Pattern, Spec, steps_until
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ _COMMON = ("lr", "betas", "eps", "weight_decay")
 
 
 class OptimSettings(Spec):
-    """What can be checked without importing the optimizer."""
+    """The `optim` keys, with the checks that do not import the optimizer."""
 
     target: str = Field(default="torch.optim.AdamW", alias="_target_")
     lr: NonNegativeFloat
@@ -28,7 +27,7 @@ class OptimSettings(Spec):
 
     scale_lr: Literal["none", "linear", "sqrt"] = "none"
     warmup_steps: Moment
-    schedule: Schedule = "plateau"
+    schedule: Literal["plateau", "constant", "linear", "cosine"] = "plateau"
     decay_fraction: float | None = Field(ge=0, le=1)
     final_lr_ratio: float = Field(default=0.0, ge=0, lt=1)
 
@@ -36,15 +35,20 @@ class OptimSettings(Spec):
     max_grad_value: NonNegativeFloat = 0.0
     freeze: Pattern | None = None
 
-    def rate(self, step: int, max_steps: int, batch_size: int) -> float:
-        warmup, decay = steps_until(self.warmup_steps, max_steps), self.decay_fraction or 0.0
-        factor = rate_factor(step, max_steps, warmup, decay, self.schedule, self.final_lr_ratio)
-        return self.peak_rate(batch_size) * factor
+    def lr_at(self, step: int, max_steps: int, batch_size: int) -> float:
+        """Return the learning rate of a step, counted from 1."""
+        from videodit.optim.schedule import lr_factor  # late, since that package imports torch
 
-    def peak_rate(self, batch_size: int) -> float:
+        warmup, decay = steps_until(self.warmup_steps, max_steps), self.decay_fraction or 0.0
+        factor = lr_factor(step, max_steps, warmup, decay, self.schedule, self.final_lr_ratio)
+        return self.peak_lr(batch_size) * factor
+
+    def peak_lr(self, batch_size: int) -> float:
+        """Return the learning rate after warm-up, scaled for this global batch size."""
         return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
 
     def identity(self) -> dict[str, Any]:
+        """Return the keys that count in a run's identity: those that differ from their defaults."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
     @model_validator(mode="after")
@@ -54,13 +58,15 @@ class OptimSettings(Spec):
         if self.final_lr_ratio and not (
             self.decay_fraction or self.schedule in ("linear", "cosine")
         ):
-            raise ValueError("optim.final_lr_ratio needs a rate that falls: set optim.schedule")
+            raise ValueError("optim.final_lr_ratio needs an lr that falls: set optim.schedule")
         if own := sorted(self.options.keys() & set(_COMMON)):
             raise ValueError(f"optim.options.{own[0]} has a key of its own: use optim.{own[0]}")
         return self
 
 
 class OptimSpec(OptimSettings):
+    """The `optim` section, checked against the optimizer class that it names."""
+
     def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
         return self._class()(groups, **self._arguments())
 
@@ -68,7 +74,9 @@ class OptimSpec(OptimSettings):
     def _the_optimizer_takes_them(self) -> Self:
         taken = inspect.signature(self._class()).parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
-        for key in [] if takes_any else sorted(self._arguments().keys() - taken.keys()):
+        unknown = sorted(self._arguments().keys() - taken.keys())
+        if unknown and not takes_any:
+            key = unknown[0]
             fix = f"optim.options.{key}" if key in self.options else f"it with optim.{key}=null"
             raise ValueError(f"optim._target_={self.target} takes no {key}: remove {fix}")
         if self._is_adamw() and self.betas and len(self.betas) != 2:

@@ -67,27 +67,41 @@ def quoted_text(text: str) -> str:
 
 
 def parse_values(overrides: Sequence[str]) -> dict[str, Any]:
-    """By key, for overrides that are applied to settings which Hydra has composed already."""
+    """Return the overrides' values by key, to apply to settings that are already composed."""
     try:
         parsed = OverridesParser.create().parse_overrides([quote_text(each) for each in overrides])
     except HydraException as error:
         raise UserError(explain_composition(error)) from None
-    for override in (each for each in parsed if each.is_sweep_override()):
-        raise UserError(f"{override.input_line} has several values: give one, or a list as [a,b]")
+    for override in parsed:
+        if override.is_sweep_override():
+            text = override.input_line
+            raise UserError(f"{text} has several values: give one, or a list as [a,b]")
     return {override.key_or_group: override.value() for override in parsed}
 
 
 def key_of(override: str) -> str:
+    """Return an override's key, without the `+` or `~` in front of it."""
     return override.partition("=")[0].lstrip("+~")
 
 
 def is_for_hydra(override: str) -> bool:
-    """Apart from the search path, which `--config-dir` sets and every job needs."""
+    """Return whether the override sets up Hydra itself.
+
+    The search path does not count, since `--config-dir` sets it and every job needs it.
+    """
     return key_of(override).startswith(("hydra.", "hydra/")) and key_of(override) != SEARCH_PATH
 
 
+def is_inside_a_role(override: str) -> bool:
+    """Return whether the key is one like `roles.critic.optim.lr`.
+
+    Such a key is in no YAML file, so Hydra would refuse it. The section's own class checks it.
+    """
+    return key_of(override).startswith("roles.") and key_of(override).count(".") > 2
+
+
 def config_dir_override(folder: str | PathLike[str]) -> str:
-    """Lets Hydra find a user's own choices, such as `FOLDER/precision/mine.yaml`."""
+    """Return the override that lets Hydra find a user's choices, as `FOLDER/GROUP/NAME.yaml`."""
     if not Path(folder).is_dir():
         raise UserError(f"--config-dir {folder} is not a folder: check the path")
     url = quoted_text(f"file://{absolute(fspath(folder))}")
@@ -95,7 +109,7 @@ def config_dir_override(folder: str | PathLike[str]) -> str:
 
 
 def config_dirs(overrides: Sequence[str]) -> list[Path]:
-    """The folders of that search path."""
+    """Return the folders that these overrides add to Hydra's search path."""
     given = parse_values([text for text in overrides if key_of(text) == SEARCH_PATH])
     urls = map(str, given.get(SEARCH_PATH) or ())
     return [Path(url.removeprefix("file://")) for url in urls if not url.startswith("pkg://")]

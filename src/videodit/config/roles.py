@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from videodit.config.specs import Config
 
 OWN_WEIGHTS = "model"
-"""As a role's `init_from`: the weights that its `model` section brings."""
+"""The value of a role's `init_from` that means the weights which its `model` section brings."""
 SECTIONS = ("model", "precision", "adapter", "optim")
 
 
 class RoleSpec(Spec):
-    """Each section holds changes to the role's default or, with a `_target_`, a whole new one."""
+    """How one role differs from its default.
+
+    Each section holds changes to the default or, with a `_target_`, a whole new section.
+    """
 
     init_from: str | None = None
     model: dict[str, Any] | None = None
@@ -39,7 +42,7 @@ class RoleSpec(Spec):
 
 
 def role_config(config: "Config", name: str) -> "Config":
-    """`config` with the sections of that role in the place of the student's."""
+    """Return `config` with that role's sections in place of the student's."""
     if name == STUDENT:
         return config
     role, given = config.method.roles()[name], config.roles.get(name, RoleSpec())
@@ -65,12 +68,17 @@ def role_config(config: "Config", name: str) -> "Config":
 
 
 def check_role(config: "Config", name: str) -> None:
-    """What can be told without reading a model's files, which a machine that samples may lack."""
+    """Raise ValueError if the role's settings are wrong or would have no effect.
+
+    It reads none of a model's files, which a machine that only samples may lack.
+    """
     key, given = f"roles.{name}", config.roles[name]
     if name == STUDENT:
         raise ValueError(f"{key} is what the rest of the config sets: remove it")
     if (role := config.method.roles().get(name)) is None:
-        fix = "use method=dmd2" + ", or set method.teacher_weight" * (name == "teacher")
+        fix = "use method=dmd2"
+        if name == "teacher":
+            fix += ", or set method.teacher_weight"
         raise ValueError(f"{key} has no effect, since this method has no {name}: {fix}")
     own = role_config(config, name)
     if not role.trains and (given.optim or isinstance(own.adapter, LoRA)):
@@ -87,14 +95,17 @@ def check_role(config: "Config", name: str) -> None:
 
 
 def _changed(prefix: str, key: str, default: Spec, changes: dict[str, Any]) -> Spec:
+    """Return the section `key` with `changes` applied to its default, checked by its class."""
     settings = default.model_dump(mode="json")
     if "_target_" in changes and key != "optim":
         settings = {"merge": settings["merge"]} if key == "adapter" else {}
         changes = {k: v for k, v in changes.items() if not (k == "merge" and v == [])}
     settings = merged(settings, changes)
-    seams: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
+    base_classes: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
     try:
-        return (component(seams[key]) if key in seams else OptimSpec.model_validate)(settings)
+        return (component(base_classes[key]) if key in base_classes else OptimSpec.model_validate)(
+            settings
+        )
     except ValidationError as error:
         lines = explain_validation(error, flatten(settings)).split("\n")
         raise ValueError("\n".join(f"{prefix}.{key}: {line}" for line in lines)) from None

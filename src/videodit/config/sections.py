@@ -12,9 +12,14 @@ from videodit.core.spec import Spec
 DEFAULT_BEST = "val/ms_ssim"
 
 
+def is_a_cost(metric: str) -> bool:
+    """Return whether a metric's name says that lower is better: a loss or a Fréchet distance."""
+    return any(word in metric for word in ("loss", "/fid", "/fd_"))
+
+
 class RunSpec(Spec):
     dir: Path | str | None
-    """A string for a folder in an object store."""
+    """The run folder, which is a string if it is in an object store."""
 
     @field_validator("dir", mode="before")
     @classmethod
@@ -36,8 +41,7 @@ class CheckpointSpec(Spec):
 
     @property
     def best_is_least(self) -> bool:
-        is_a_cost = any(word in str(self.best) for word in ("loss", "/fid", "/fd_"))
-        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost)
+        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost(str(self.best)))
 
 
 class EmaSpec(Spec):

@@ -1,5 +1,6 @@
 """The whole config. The YAML files in `configs/hydra` explain each key and its default."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 import torch
@@ -15,7 +16,6 @@ from pydantic import (
 
 from videodit.cluster.placement import fill_counts
 from videodit.config.agreement import check_execution, check_model, check_sections
-from videodit.config.data import DataSpec
 from videodit.config.optim import OptimSpec
 from videodit.config.roles import RoleSpec, role_config
 from videodit.config.sections import (
@@ -26,40 +26,59 @@ from videodit.config.sections import (
     RunSpec,
     SlurmSpec,
 )
-from videodit.config.targets import component
+from videodit.config.targets import component, target_class
 from videodit.config.trainer import TrainerSpec
 from videodit.config.validation import ValidationSpec
 from videodit.core.errors import UserError
 from videodit.core.paths import location
 from videodit.core.spec import Spec
-from videodit.execution.blocks import Execution
-from videodit.execution.tape import Keeping
+from videodit.data.open import has_kind, has_sound, sampled_sources
+from videodit.data.settings import DataSettings
+from videodit.data.source import Source
+from videodit.data.spec import DataSpec
 from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
-from videodit.methods.method import STUDENT
+from videodit.methods.method import STUDENT, TEACHER
+from videodit.models.blocks.activation_checkpointing import SavedActivations
+from videodit.models.blocks.wrap import BlockWrapper
 from videodit.models.family import Family
-from videodit.parallel import Plan
+from videodit.models.trainable import Trainable
+from videodit.parallel import Strategy
 from videodit.parallel.mesh import MeshShape
-from videodit.parallel.plan import DistributedPlan
+from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Recipe
 from videodit.tasks import Task
-from videodit.tracking import Logger
-from videodit.tuning import Tuning
+from videodit.tracking.logger import AnyLightningLogger, Logger
+
+
+def _logger(section: object) -> object:
+    """Validate the `logger` section, which names one of our choices or a Lightning logger."""
+    if isinstance(section, Logger):
+        return section
+    if issubclass(target_class(section, object, "Logger"), Logger):
+        return component(Logger)(section)
+    from lightning.pytorch.loggers import Logger as LightningLogger
+
+    target_class(section, LightningLogger)  # type: ignore[type-abstract]
+    return AnyLightningLogger.model_validate(section)
 
 
 class Config(Spec):
+    """All the settings of a run, checked and frozen. `videodit.compose` makes one."""
+
     seed: int
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""
     init_from: str | None = None
+    optimized_metric: str | tuple[str, ...] | None = None
     run: RunSpec
     model: Annotated[SerializeAsAny[Family], BeforeValidator(component(Family))]
     task: Annotated[SerializeAsAny[Task], BeforeValidator(component(Task))]
     method: Annotated[SerializeAsAny[Method], BeforeValidator(component(Method))]
     precision: Annotated[SerializeAsAny[Recipe], BeforeValidator(component(Recipe))]
     adapter: Annotated[SerializeAsAny[Adapter], BeforeValidator(component(Adapter))] = NoAdapter()
-    strategy: Annotated[SerializeAsAny[Plan], BeforeValidator(component(Plan))]
-    logger: Annotated[SerializeAsAny[Logger], BeforeValidator(component(Logger))]
+    strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(component(Strategy))]
+    logger: Annotated[SerializeAsAny[Logger], BeforeValidator(_logger)]
     roles: dict[str, RoleSpec] = Field(default={})
     trainer: TrainerSpec
     data: DataSpec
@@ -71,6 +90,19 @@ class Config(Spec):
     log: LogSpec
     profile: ProfileSpec = ProfileSpec()
     callbacks: dict[str, dict[str, Any] | None]
+
+    _teacher_samples: bool = False
+
+    @property
+    def teacher_samples(self) -> bool:
+        """Whether the teacher samples videos for prompts of `data.train`. `with_data` finds out."""
+        return self._teacher_samples
+
+    @property
+    def optimized_metrics(self) -> tuple[str, ...]:
+        """The metrics that `optimized_metric` names: none, one or several."""
+        names = self.optimized_metric
+        return (names,) if isinstance(names, str) else names or ()
 
     @property
     def mesh_shape(self) -> MeshShape:
@@ -89,8 +121,24 @@ class Config(Spec):
         return self.global_batch_size // self.batch_across_ranks
 
     @property
-    def tuning(self) -> Tuning:
-        return Tuning(
+    def data_settings(self) -> DataSettings:
+        return DataSettings(
+            data=self.data,
+            model=self.model,
+            task=self.task,
+            seed=self.seed,
+            global_batch_size=self.global_batch_size,
+            trains_on_prompts=not self.method.needs_videos,
+            takes_teacher_samples=self.method.needs_videos and self.method.takes_teacher_samples,
+            guidance_prompt=self.method.guidance_prompt,
+            validates=bool(self.validation.every),
+            negative_prompt=self.validation.negative_prompt,
+            samples_with_guidance=self.validation.is_guided,
+        )
+
+    @property
+    def trainable(self) -> Trainable:
+        return Trainable(
             lora=self.adapter if isinstance(self.adapter, LoRA) else None,
             part=self.task.trained_part(self.model.inputs()),
             freeze=self.optim.freeze,
@@ -98,30 +146,31 @@ class Config(Spec):
         )
 
     @property
-    def execution(self) -> Execution:
+    def block_wrapper(self) -> BlockWrapper:
         trainer = self.trainer
-        keeping = None if trainer.kept is None else Keeping(*trainer.kept)
-        return Execution(keeping, trainer.compile, trainer.offload_weights)
+        saved = None if trainer.kept is None else SavedActivations(*trainer.kept)
+        return BlockWrapper(saved, trainer.compile, trainer.offload_weights)
 
     def role(self, name: str) -> "Config":
-        """With that role's model, `init_from`, precision, adapter and optimizer."""
+        """Return the config with a role's own model, weights, precision, adapter and optimizer."""
         return role_config(self, name)
 
     def loaded_experts(self, name: str) -> list[str]:
-        """Of that role. One that this run leaves alone may be needed only to sample."""
+        """Return the experts that a role loads: those that train, and any that only sample."""
         role = self.method.roles()[name]
         every = not role.trains if role.every_expert is None else role.every_expert
         samples = self.validation.every and (name == STUDENT or role.every_expert is None)
+        samples = samples or (name == TEACHER and self.teacher_samples)
         return list(self.model.experts()) if every or samples else self.model.trained_experts()
 
-    def tunings(self, name: str) -> dict[str, Tuning | None]:
-        """For each of those: what of it trains, or None if it is frozen."""
+    def trainables(self, name: str) -> dict[str, Trainable | None]:
+        """Return what trains in each expert that a role loads, or None for a frozen one."""
         trained = self.model.trained_experts() if self.method.roles()[name].trains else []
-        tuning = self.role(name).tuning
-        return {e: tuning if e in trained else None for e in self.loaded_experts(name)}
+        trainable = self.role(name).trainable
+        return {e: trainable if e in trained else None for e in self.loaded_experts(name)}
 
     def start_alike(self, *names: str) -> bool:
-        """Whether those roles have the same initial weights."""
+        """Return whether these roles have the same initial weights."""
         first, *others = [(c.model, c.init_from, c.adapter.merge) for c in map(self.role, names)]
         return all(other == first for other in others)
 
@@ -129,8 +178,28 @@ class Config(Spec):
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
 
+    def with_data(self, sources: list[Source]) -> Self:
+        """Return the config with what the training sources decide: sound, and teacher's samples."""
+        if sampled_sources(self.data_settings, sources):
+            if self.role(TEACHER).trainable.untrained_base:
+                raise UserError(
+                    "data.train holds prompts, and an untrained teacher cannot sample them: add "
+                    "init_from=RUN or model.pretrained"
+                )
+            return self.with_sound(True).with_teacher_samples(True)
+        if has_kind(sources, "prompt") and not has_sound(sources):
+            with suppress(UserError):  # prompts are silent, unless a setting asks for sound
+                return self.with_sound(False)
+            return self.with_sound(True)
+        return self.with_sound(has_sound(sources))
+
+    def with_teacher_samples(self, needed: bool) -> Self:
+        config = self.model_copy()
+        config._teacher_samples = needed
+        return config
+
     def with_sound(self, present: bool) -> Self:
-        """Once it is known whether any training sample has sound."""
+        """Return the config for data that has sound, or has none."""
         if (model := self.model.with_sound(present)) is self.model:
             return self
         validation = self.validation.model_copy(update={} if present else {"audio_guidance": None})
@@ -170,7 +239,7 @@ class Config(Spec):
         keys = ("devices", "num_nodes")
         is_open = [trainer.get(key) in ("auto", -1) for key in keys]
         counts = (1, 1)
-        if isinstance(info.data.get("strategy"), DistributedPlan):
+        if isinstance(info.data.get("strategy"), DistributedStrategy):
             given = [
                 n if isinstance(n := trainer.get(key), int) and n > 0 else None for key in keys
             ]

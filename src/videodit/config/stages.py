@@ -1,4 +1,4 @@
-"""A recipe of `videodit distill` and the user's overrides, to each training stage's overrides."""
+"""Turning a `videodit distill` recipe and the user's overrides into each stage's overrides."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,9 +21,10 @@ _DISPLACES = {
 
 
 def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str]]:
-    """In order, without what links one stage to the next. `STAGE.KEY=VALUE` is for that stage.
+    """Return each training stage's overrides, in order, without those that link the stages.
 
-    The teacher stage makes a dense base model, so it is left out if the user names one.
+    `STAGE.KEY=VALUE` is for that stage alone. The teacher stage makes a dense base model, so it is
+    left out if the user names one.
     """
     lists = _read(recipe)
     given: dict[str, list[str]] = {name: [] for name in (_ALL, *STAGES)}
@@ -40,11 +41,15 @@ def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str
             f"teacher.{given[TEACHER][0]} has no effect, since no teacher is trained: for the "
             "teacher of DMD2, use dmd2.roles.teacher"
         )
-    for text in (text for text in given[_ALL] if key_of(text) in ("method", "resume")):
-        raise UserError(f"{text} cannot hold for every stage: give it as STAGE.{text}")
+    for text in given[_ALL]:
+        if key_of(text) in ("method", "resume"):
+            raise UserError(f"{text} cannot hold for every stage: give it as STAGE.{text}")
 
     def shared(stage: str) -> list[str]:
-        """The teacher stays whole and dense, and only DMD2 has these roles."""
+        """Return the user's overrides for all stages, less those that this stage cannot take.
+
+        The teacher stays dense and has no adapter, and only DMD2 has roles.
+        """
         others = {TEACHER: ("precision", "adapter", "roles"), FINETUNE: ("roles",), DMD2: ()}[stage]
         return [
             text
@@ -62,20 +67,24 @@ def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str
 
 
 def _last_wins(recipe: list[str], given: list[str]) -> list[str]:
-    """Some of the user's overrides also drop those of the recipe's that they would clash with."""
+    """Return one override for each key, the user's ahead of the recipe's.
+
+    Some of the user's also drop those of the recipe's that they would clash with.
+    """
     clashing = tuple(start for text in given for start in _DISPLACES.get(key_of(text), ()))
     kept = [text for text in recipe if not text.startswith(clashing)]
     return list({key_of(text): text for text in [*kept, *given]}.values())
 
 
 def _read(recipe: str) -> dict[str, list[str]]:
+    """Return a recipe's overrides by stage, after those of the recipe that it is `like`."""
     shipped = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
     if not (file := shipped.get(recipe, Path(recipe))).is_file():
         raise UserError(f"--recipe {recipe} does not exist: use {', '.join(shipped)}, or a file")
     try:
         stored: Any = yaml.safe_load(file.read_bytes())
     except yaml.YAMLError as error:
-        raise UserError(f"{file} is no YAML ({first_line(error)}): correct it") from None
+        raise UserError(f"{file} is not a YAML file ({first_line(error)}): correct it") from None
     like = stored.pop("like", None) if isinstance(stored, dict) else None
     if not isinstance(stored, dict) or not all(
         name in (_ALL, *STAGES) and isinstance(texts, list) and all(type(t) is str for t in texts)

@@ -11,19 +11,19 @@ from videodit.core.spec import Component
 T = TypeVar("T")
 
 
-def component(seam: type[Component]) -> Callable[[object], Component]:
-    """A validator that has a section checked by the class that its `_target_` names."""
+def component(base: type[Component]) -> Callable[[object], Component]:
+    """Return a validator that has a section checked by the class that its `_target_` names."""
 
     def validate(section: object) -> Component:
-        if isinstance(section, seam):
+        if isinstance(section, base):
             return section
-        return target_class(section, seam).model_validate(section)
+        return target_class(section, base).model_validate(section)
 
     return validate
 
 
 def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
-    """Call an ordinary class with the section's other keys."""
+    """Call the class that a section's `_target_` names, with its other keys as arguments."""
     arguments = {name: value for name, value in section.items() if name != "_target_"}
     try:
         found = target_class(section, base)
@@ -33,9 +33,11 @@ def instantiate(key: str, section: dict[str, Any], base: type[T]) -> T:
     return found(**arguments)
 
 
-def target_class(section: object, base: type[T]) -> type[T]:
+def target_class(section: object, base: type[T], kind: str | None = None) -> type[T]:
+    """Import the class that a section's `_target_` names. `kind` is what errors call `base`."""
+    kind = kind or base.__name__
     if not isinstance(section, dict) or not isinstance(target := section.get("_target_"), str):
-        raise UserError(f"needs a _target_ that names a {base.__name__} class")
+        raise UserError(f"needs a _target_ that names a {kind} class")
     try:
         found = resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
@@ -44,5 +46,17 @@ def target_class(section: object, base: type[T]) -> type[T]:
             "the working folder or in --config-dir"
         ) from None
     if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
-        raise UserError(f"_target_={target} is not a concrete subclass of {base.__name__}")
+        raise UserError(f"_target_={target} {_objection(found, kind)}")
     return found
+
+
+def _objection(found: object, kind: str) -> str:
+    modules = [each.__module__ for each in getattr(found, "__mro__", ())]
+    if any(module.startswith("pytorch_lightning.") for module in modules):
+        return "is from pytorch_lightning: import it from lightning.pytorch"
+    if kind == "Strategy" and any(module.startswith("lightning.") for module in modules):
+        return (
+            "is one of Lightning's strategies, and videodit has its own: use strategy=ddp, fsdp, "
+            "hsdp or deepspeed"
+        )
+    return f"is not a concrete subclass of {kind}"

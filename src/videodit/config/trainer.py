@@ -7,6 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 from videodit.core.spec import Pattern, Spec
 
 _PRESETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "auto": ((), ()),  # until a run has found what fits
     "full": ((), ()),
     "attention": (("attention",), ()),
     "matmul": (("matmul",), ()),
@@ -21,7 +22,9 @@ class TrainerSpec(Spec):
     num_nodes: PositiveInt
     max_bad_steps: NonNegativeInt = 0
 
-    activation_checkpointing: Literal["none", "full", "attention", "matmul", "offload", "custom"]
+    activation_checkpointing: Literal[
+        "auto", "none", "full", "attention", "matmul", "offload", "custom"
+    ]
     keep_activations: tuple[Pattern, ...] = ()
     offload_activations: tuple[Pattern, ...] = ()
     offload_weights: Literal["none", "blocks", "idle_expert"] = "none"

@@ -1,9 +1,7 @@
 """The `validation` section: a sampler, and what it is scored on."""
 
-from pathlib import Path
 from typing import Annotated, Self
 
-import torch
 from pydantic import (
     Field,
     NonNegativeInt,
@@ -13,11 +11,15 @@ from pydantic import (
 )
 
 from videodit.core.paths import absolute_if_present
-from videodit.evaluation.frechet import Frechet
+from videodit.quant import NVFP4QAT, Recipe
 from videodit.sampling.sampler import Sampler
+
+NO_DENSE_STEPS = {"dense_first_steps": 0, "dense_last_steps": 0}
 
 
 class ValidationSpec(Sampler):
+    """The `validation` section: when to validate, how to sample, and what to score."""
+
     every: NonNegativeInt
     clips: PositiveInt
     videos: PositiveInt = 16
@@ -29,6 +31,12 @@ class ValidationSpec(Sampler):
     fid_network: str | None = None
     fid_statistics: str | None = None
 
+    def under(self, precision: Recipe) -> Self:
+        """Return these settings, without the dense steps if the precision has no NVFP4 inputs."""
+        if isinstance(precision, NVFP4QAT) and not precision.weight_only:
+            return self
+        return self.model_copy(update=NO_DENSE_STEPS)
+
     @field_validator("fid_network", "fid_statistics")
     @classmethod
     def _absolute(cls, location: str | None) -> str | None:
@@ -39,8 +47,3 @@ class ValidationSpec(Sampler):
         if (self.fid_network is None) != (self.fid_statistics is None):
             raise ValueError("validation.fid_network and validation.fid_statistics go together")
         return self
-
-    def frechet(self, device: torch.device) -> Frechet | None:
-        if self.fid_network is None or self.fid_statistics is None:
-            return None
-        return Frechet(self.fid_network, Path(self.fid_statistics), device)

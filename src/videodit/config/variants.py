@@ -8,25 +8,31 @@ only under some setting, as `when: {KEY=VALUE: values}`. An optional `grid` repe
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
 
 from videodit.config.isolation import CONFIG_DIR
+from videodit.config.targets import target_class
 from videodit.core.errors import UserError, first_line
 from videodit.core.nesting import flatten
 
 
 class Variants:
+    """The variants of one model family, both the shipped ones and those in `--config-dir`.
+
+    As in Hydra's groups, a user's file does not displace a shipped one of the same name.
+    """
+
     def __init__(self, family: str, config_dirs: Sequence[Path] = ()) -> None:
-        """As in Hydra's groups, a user's file does not displace a shipped one of its name."""
         folders = [folder / "model" / family for folder in (*config_dirs, CONFIG_DIR)]
         self._family = family
         self.files = {f.stem: f for folder in folders for f in sorted(folder.glob("*.yaml"))}
 
     def for_pretrained(self, pretrained: str | None) -> str:
-        """A variant's Hub id, or a folder of that name, brings its defaults with it."""
+        """Return the variant whose Hub id matches `pretrained`, which may be a folder's name."""
         if pretrained is None:
             return "nano"
         for name in self.files:
@@ -35,25 +41,48 @@ class Variants:
                 return name
         return "pretrained"
 
-    def defaults(self, variant: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """By dotted key, as `settings` are."""
+    def defaults(
+        self, variant: str, settings: Mapping[str, Any], inherit: bool = False
+    ) -> dict[str, Any]:
+        """Return the variant's defaults under `settings`. Both are by dotted key.
+
+        With `inherit`, a condition on a `_target_` holds for that class's subclasses too.
+        """
         if variant not in self.files:
             fix = f"use one of {', '.join(self.files)}"
-            fix = fix if self.files else f"add model/{self._family}/{variant}.yaml to --config-dir"
+            if not self.files:
+                fix = f"add model/{self._family}/{variant}.yaml to --config-dir"
             raise UserError(f"model.variant={variant} does not exist for {self._family}: {fix}")
         preset = dict(self._read(variant))
         like, cases = preset.pop("like", None), preset.pop("when", {})
-        defaults = (self.defaults(like, settings) if like else {}) | flatten(preset)
+        defaults = (self.defaults(like, settings, inherit) if like else {}) | flatten(preset)
         for condition, values in cases.items():
             key, _, value = condition.partition("=")
-            defaults |= flatten(values) if str(settings.get(key)) == value else {}
+            if str(settings.get(key)) == value or (inherit and _derives(settings, key, value)):
+                defaults |= flatten(values)
         return defaults
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
             return _parsed(self.files[name].read_text(encoding="utf-8"))
         except yaml.YAMLError as error:
-            raise UserError(f"{self.files[name]} is no YAML: {first_line(error)}") from None
+            reason = first_line(error)
+            raise UserError(f"{self.files[name]} is not a YAML file: {reason}") from None
+
+
+def _derives(settings: Mapping[str, Any], key: str, base: str) -> bool:
+    """Return whether `key` is a `_target_` that names a subclass of the class `base`."""
+    group, _, leaf = key.rpartition(".")
+    if leaf != "_target_" or key not in settings:
+        return False
+    try:
+        own = target_class({leaf: settings[key]}, object, group.capitalize())
+    except UserError as error:
+        raise UserError(f"{group}: {error}") from None
+    try:
+        return issubclass(own, resolve_name(base))
+    except (ImportError, AttributeError, ValueError):  # a user's variant may name a missing class
+        return False
 
 
 @cache

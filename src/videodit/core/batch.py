@@ -13,16 +13,16 @@ from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 
 Latents = dict[str, Tensor]
-"""Normalised, by modality. "video": [B, C, T, H, W]; with sound, also "audio": [B, tokens, C]."""
+"""Normalised latents by modality: "video" [B, C, T, H, W], and any "audio" [B, tokens, C]."""
 
 Conditions = dict[str, Tensor]
 """What a denoiser sees beside the latents and sigma. `text` and `fps` are always there.
 
-text, audio_text: [B, tokens, width]
+text, audio_text: [B, tokens, width]; any other text tensors are as `LatentFormat.extra_text` says
 fps: [B]
 sounding: [B], beside audio latents; false for a silent sample, whose latents stand for nothing
 prefix: [B, C, frames, H, W], clean latent frames that stand before the noisy ones, at sigma 0
-parallel: [B], there if the prefix is no earlier part of the clip, but shows the same moments
+parallel: [B], present if the prefix shows the same moments as the clip, and not earlier ones
 given: [B, T], true for a latent frame that has been left clean
 frames: [B, 4 + C, T, H, W], which pixel frames are given, then the latents of a clip of only those
 images: [B, images, tokens, width], from the image encoder
@@ -34,17 +34,21 @@ loss_mask: [B, 1, T, H, W], from 0 to 1; only the loss reads it
 
 @dataclass(frozen=True)
 class Needs:
-    """What a task asks of a sample. One that falls short is skipped."""
+    """What a task asks of a sample. A sample that falls short is skipped."""
 
     roles: tuple[str, ...] = ()
-    """The extras that it reads, of a sample that has them."""
+    """The kinds of extra picture that the task reads if a sample has them, such as `mask`."""
     source: bool = False
+    """Whether a sample must have a source picture."""
     motion: bool = False
+    """Whether a sample must be a video, and not a still."""
 
 
 class Sound(NamedTuple):
+    """A clip's stereo sound."""
+
     samples: Tensor
-    """[2, n]: left and right, fp32 in [-1, 1]."""
+    """The left and right channels, as fp32 [2, n] in [-1, 1]."""
     rate: int
 
 
@@ -56,18 +60,18 @@ class Clip:
     caption: str
     shape: ClipShape
     pixels: Tensor | None
-    """[T, H, W, 3], uint8 RGB. None for a validation prompt that has no video."""
+    """The frames, as uint8 RGB [T, H, W, 3]. None for a prompt that has no video."""
     extras: dict[str, Tensor] = field(default_factory=dict)
-    """By role and number, such as `mask.0`, cut as `pixels` is. A still has one frame."""
+    """More pictures, such as `mask.0`, cut as `pixels` is. A still has one frame."""
     sound: Sound | None = None
-    """None if it is silent, or the model makes no sound."""
+    """The sound, or None if the clip is silent or the model makes no sound."""
 
     def pin_memory(self) -> "Clip":
         pixels = None if self.pixels is None else self.pixels.pin_memory()
         return replace(self, pixels=pixels, extras=_pinned(self.extras))
 
     def all_of(self, role: str) -> list[Tensor]:
-        """Its extras of that role, in order."""
+        """Return the extras of one kind, such as `reference`, in order."""
         numbered = (name.partition(".") for name in self.extras)
         numbers = sorted(int(number) for kind, _, number in numbered if kind == role)
         return [self.extras[f"{role}.{number}"] for number in numbers]
@@ -107,6 +111,7 @@ class Batch:
     def collate(
         cls, slots: Sequence[Slot], clips: Sequence[EncodedClip], negative: Conditions | None = None
     ) -> "Batch":
+        """Concatenate samples of one shape, and repeat the `negative` text for each."""
         return cls(
             slots,
             [clip.name for clip in clips],
@@ -117,7 +122,7 @@ class Batch:
         )
 
     def noise(self, purpose: str = "noise") -> Latents:
-        """Each slot's own, shaped like the latents. Each purpose has other numbers."""
+        """Draw noise shaped like the latents, from each sample's slot. Each `purpose` differs."""
 
         def draw(modality: str, like: Tensor) -> Tensor:
             sources = (slot.generator(f"{modality} {purpose}") for slot in self.slots)
@@ -138,17 +143,17 @@ def _concatenate(parts: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def trim_padding(text: Tensor) -> Tensor:
-    """text: [1, tokens, width], without the rows of zeros at its end. At least one row is kept."""
+    """Return a text [1, tokens, width] without its trailing rows of zeros, but keep one row."""
     used = text[0].any(dim=1).nonzero()
     return text[:, : int(used[-1]) + 1 if len(used) else 1]
 
 
 def to_model_range(pixels: Tensor) -> Tensor:
-    """[T, H, W, 3] uint8 to [1, 3, T, H, W] in [-1, 1]."""
+    """Turn uint8 pixels [T, H, W, 3] into video [1, 3, T, H, W] in [-1, 1]."""
     return pixels.permute(3, 0, 1, 2)[None].float() / 127.5 - 1
 
 
 def to_pixels(video: Tensor) -> Tensor:
-    """[1, 3, T, H, W] in [-1, 1] to [T, H, W, 3] uint8."""
+    """Turn video [1, 3, T, H, W] in [-1, 1] into uint8 pixels [T, H, W, 3]."""
     levels = ((video[0].float() + 1) * 127.5).round().clamp(0, 255)
     return levels.to(torch.uint8).permute(1, 2, 3, 0).contiguous()

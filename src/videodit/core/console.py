@@ -1,4 +1,4 @@
-"""Everything that the user reads is printed here, so that it stays above a live progress bar."""
+"""The one console that all output goes through, so that it stays above a live progress bar."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from rich.text import Text
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 30.0
-"""Of progress, where the output is a log file."""
+"""How often progress is printed when the output is a log file."""
 
 # No markup and no wrapping, so that names and captions stay as they are and paths can be copied.
 # A notebook gets plain lines: its kernel claims to be a terminal, and cannot redraw a bar.
@@ -30,7 +30,7 @@ console = Console(
 
 @contextmanager
 def silenced(quiet: bool) -> Iterator[None]:
-    """For the ranks that would only repeat what the first one prints."""
+    """Print nothing if `quiet`, as on ranks that would only repeat what rank 0 prints."""
     before, console.quiet = console.quiet, quiet
     try:
         yield
@@ -49,7 +49,7 @@ def print_rows(title: str, rows: Iterable[tuple[str, str]]) -> None:
 
 
 def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
-    """Never wrapped or cut, so that paths can be copied."""
+    """Print a table whose cells are never wrapped or cut, so that paths can be copied."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     console.print(title, style="bold")
     for row in [header, *rows]:
@@ -64,11 +64,12 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as `1 clip` or `2,000 clips`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def with_progress(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
-    """A bar in a terminal, and a plain line now and then in a log file."""
+    """Yield the items, with a bar in a terminal or a plain line now and then in a log file."""
     if console.is_terminal and total > 1:
         yield from track(items, doing, total=total, console=console, transient=True)
         return

@@ -1,4 +1,4 @@
-"""Which device trains, and in which dtype."""
+"""The device and the dtype of a run, and copies between the host and that device."""
 
 import resource
 import sys
@@ -17,12 +17,12 @@ Accelerator = Literal["auto", "cpu", "cuda"]
 ComputeDtype = Literal["auto", "bf16", "fp32"]
 
 ALLOCATING_ON_HOST = ContextVar("allocating_on_host", default=False)
-"""Lets a memory estimate, whose tensors are all on the CPU, tell the host's from the device's."""
+"""A flag by which `plan`, whose tensors are all on the CPU, tells the host's from the device's."""
 
 
 @dataclass(frozen=True)
 class Compute:
-    """Where the arithmetic happens. Master weights are fp32 whatever `dtype` is."""
+    """The device and the dtype of the arithmetic. Master weights are fp32 whatever `dtype` is."""
 
     device: torch.device
     dtype: torch.dtype
@@ -31,6 +31,7 @@ class Compute:
     def resolve(
         cls, accelerator: Accelerator, dtype: ComputeDtype, local_rank: int = 0
     ) -> "Compute":
+        """Choose this rank's device and dtype. `auto` means bf16 where the hardware has it."""
         if accelerator == "cuda" and not torch.cuda.is_available():
             raise UserError("PyTorch sees no CUDA GPU here: use the accelerator auto or cpu")
         on_gpu = accelerator != "cpu" and torch.cuda.is_available()
@@ -41,12 +42,13 @@ class Compute:
         return cls(device, torch.bfloat16 if bf16 else torch.float32)
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return the context in which a forward pass runs in `dtype`."""
         # Its cache would hold a bf16 copy of every weight, each used once, until the pass ends.
         enabled = self.dtype == torch.bfloat16
         return torch.autocast(self.device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def tensor(self, values: Sequence[float]) -> torch.Tensor:
-        """In fp32 on the device, without waiting for the work that is queued there."""
+        """Return the values in fp32 on the device, without waiting for the work queued there."""
         return to_device(torch.tensor(values, dtype=torch.float32), self.device)
 
     def synchronize(self) -> None:
@@ -65,14 +67,17 @@ class Compute:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from ordinary host memory would wait for the GPU to finish all that it has queued."""
+    """Copy a tensor to a device, through pinned memory so as not to wait for the GPU's queue."""
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 
 def empty_on_host(like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Pinned, if it will travel to a GPU. It has the strides of `like`, as some kernels need."""
+    """Allocate a host tensor with the strides of `like`, which some kernels need.
+
+    It is pinned if `device`, to which it will travel, is a GPU.
+    """
     token = ALLOCATING_ON_HOST.set(True)
     try:
         return torch.empty_like(like, device="cpu", pin_memory=device.type == "cuda")
@@ -81,19 +86,19 @@ def empty_on_host(like: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, which is ready for the GPU's later work but not yet for the CPU's."""
+    """Start copying a tensor to the host. Later GPU work may read the copy, but the CPU not yet."""
     return empty_on_host(tensor, tensor.device).copy_(tensor.detach(), non_blocking=True)
 
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether bf16 runs on hardware instructions. Emulated, it is slower than fp32."""
+    """Return whether the device has bf16 instructions. Emulated, bf16 is slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def peak_memory(device: torch.device) -> int:
-    """In bytes, since the process began: allocated on a GPU, or resident on the host."""
+    """Return the process's peak bytes so far: allocated on a GPU, or resident on the host."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     unit = 1 if sys.platform == "darwin" else 1024

@@ -1,4 +1,4 @@
-"""Short names for contents."""
+"""Short SHA-256 digests, for cache keys and fingerprints."""
 
 import hashlib
 from typing import BinaryIO
@@ -7,7 +7,7 @@ _LENGTH = 24
 
 
 def digest_of(*parts: object) -> str:
-    """`parts` must have a stable `repr`: numbers, strings, bytes, and lists or tuples of them."""
+    """Hash values whose `repr` is stable: numbers, strings, bytes, and lists or tuples of them."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:_LENGTH]
 
 

@@ -14,9 +14,9 @@ class Unusable(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, to quote as a reason."""
+    """Return the first line of a library's error, to quote as a reason."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 EXPECTED = (UserError, RunError, OSError)
-"""What can end a run with no bug of ours."""
+"""The errors that can end a run without a bug in videodit."""

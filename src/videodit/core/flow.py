@@ -17,7 +17,10 @@ Shift = Annotated[float | Literal["tokens"], BeforeValidator(_positive_or_tokens
 
 
 def shift_for(shift: Shift, tokens: int) -> float:
-    """`tokens` is LTX-2's rule: the logarithm is 0.95 at 1,024 video tokens and 2.05 at 4,096."""
+    """Return the shift as a number.
+
+    `tokens` is LTX-2's rule: its logarithm is 0.95 at 1,024 video tokens and 2.05 at 4,096.
+    """
     return math.exp(0.95 + 1.1 * (tokens - 1024) / 3072) if shift == "tokens" else shift
 
 
@@ -27,21 +30,21 @@ def shift_sigma(u: float, shift: float) -> float:
 
 
 def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor) -> Tensor:
-    """clean, noise: [B, ...]; sigma: [B]."""
+    """Interpolate from the data to the noise. clean, noise: [B, ...]; sigma: [B]."""
     sigma = sigma.view(-1, *[1] * (clean.ndim - 1))
     return (1 - sigma) * clean + sigma * noise
 
 
 def clean_estimate(noisy: Tensor, velocity: Tensor, sigma: Tensor) -> Tensor:
-    """The data that a velocity points to. Shapes as in `add_noise`."""
+    """Return the clean data that a velocity points to. noisy, velocity: [B, ...]; sigma: [B]."""
     return noisy - sigma.view(-1, *[1] * (noisy.ndim - 1)) * velocity
 
 
 def target_velocity(clean: Tensor, noise: Tensor) -> Tensor:
-    """The derivative of `add_noise` with respect to sigma."""
+    """Return the training target: the derivative of `add_noise` with respect to sigma."""
     return noise - clean
 
 
 def unshift_sigma(sigma: float, shift: float) -> float:
-    """The inverse of `shift_sigma`."""
+    """Invert `shift_sigma`."""
     return shift_sigma(sigma, 1 / shift)

@@ -16,12 +16,13 @@ from videodit.core.errors import UserError
 
 
 def require(module: str, *, extra: str, needed_for: str) -> None:
+    """Raise UserError, with the command that installs it, if an optional module is missing."""
     if find_spec(module) is None:
         raise UserError(f"{needed_for} needs the {module} package: {install_hint(extra)}")
 
 
 def install_hint(extra: str) -> str:
-    """The extra's own packages come first, since they work wherever videodit came from."""
+    """Return how to install an extra: first by its packages' names, which needs no checkout."""
     in_checkout = f"pip install '.[{extra}]' in the videodit checkout"
     if not (packages := extras().get(extra)):
         return f"run {in_checkout}"
@@ -29,7 +30,7 @@ def install_hint(extra: str) -> str:
 
 
 def extras() -> dict[str, list[str]]:
-    """The requirements of each."""
+    """Return the requirements of each of videodit's extras."""
     found = defaultdict(list)
     lines = None
     with suppress(PackageNotFoundError):  # it may run from a checkout that was never installed
@@ -56,10 +57,10 @@ def quiet_import() -> Iterator[None]:
 
 
 def quiet_profiler() -> None:
-    """Before its first use, or its library prints a line at each start and stop."""
+    """Stop the profiler printing a line at each start and stop. Call it before the first use."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 
 def make_importable(folders: Iterable[Path]) -> None:
-    """For a user's own `_target_`. They come last, so that no file there displaces a library."""
+    """Add folders to `sys.path` for a user's `_target_`: last, so that they shadow no library."""
     sys.path += [name for name in map(str, folders) if name not in sys.path]

@@ -1,4 +1,4 @@
-"""Nested settings as the dotted keys that users type."""
+"""Converting between nested settings and the dotted keys that users type."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ def flatten(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections that both have are merged in turn. Neither argument changes."""
+    """Return `over` merged recursively onto `under`. Neither argument changes."""
     result = dict(under)
     for key, value in over.items():
         both = isinstance(value, Mapping) and isinstance(under.get(key), Mapping)
@@ -24,5 +24,6 @@ def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def nest(key: str, value: Any) -> dict[str, Any]:
+    """Return `{"a": {"b": value}}` for the key `a.b`."""
     first, dot, rest = key.partition(".")
     return {first: nest(rest, value) if dot else value}

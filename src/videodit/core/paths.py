@@ -6,12 +6,12 @@ from videodit.core.errors import UserError
 
 
 def absolute(path: str) -> str:
-    """Symbolic links are kept: their targets differ between the nodes of some clusters."""
+    """Make a path absolute. Symbolic links are kept: their targets can differ between nodes."""
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
 
 
 def location(path_or_url: str) -> str:
-    """Of a run, a checkpoint or an export: an absolute path, or a URL in an object store."""
+    """Return where a run, checkpoint or export is: an absolute path, or an object store's URL."""
     protocol, separator, rest = path_or_url.partition("://")
     if not separator:
         return absolute(path_or_url)
@@ -23,9 +23,10 @@ def location(path_or_url: str) -> str:
 
 
 def exists(path: str) -> bool:
-    """Unlike `Path.exists`, this does not raise on text that is too long to be a path."""
+    """Return whether a path exists. Unlike `Path.exists`, it does not raise on overlong text."""
     return bool(path) and os.path.exists(absolute(path))  # noqa: PTH110
 
 
 def absolute_if_present(path_or_id: str) -> str:
+    """Make the text absolute if it names a file or folder, and leave a Hub id as it is."""
     return absolute(path_or_id) if exists(path_or_id) else path_or_id

@@ -15,33 +15,38 @@ if TYPE_CHECKING:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part, alike on every machine and Python version."""
+    """Hash the parts into a 63-bit seed, the same on every machine and Python version."""
     digest = hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def generator(*parts: int | str) -> torch.Generator:
-    """A CPU generator: CUDA's would draw other numbers from the same seed."""
+    """Return a CPU generator seeded by the parts. CUDA's would draw other numbers."""
     import torch  # late, since the config's checks use this file
 
     return torch.Generator().manual_seed(derive_seed(*parts))
 
 
 def uniform(*parts: int | str) -> float:
-    """One number in [0, 1)."""
+    """Return a number in [0, 1) that depends only on the parts."""
     return (derive_seed(*parts) >> 10) / 2**53
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One place in the global batch of one optimizer step. Steps count from 1."""
+    """One sample's place in the global batch of one optimizer step, and its source of randomness.
+
+    Steps count from 1. A slot draws the same numbers on any number of ranks, and after a resume.
+    """
 
     seed: int
     step: int
     index: int
 
     def generator(self, purpose: str) -> torch.Generator:
+        """Return a CPU generator of this slot's own. Each purpose has other numbers."""
         return generator(self.seed, purpose, self.step, self.index)
 
     def uniform(self, purpose: str) -> float:
+        """Return a number in [0, 1), which is always the same for this slot and purpose."""
         return uniform(self.seed, purpose, self.step, self.index)

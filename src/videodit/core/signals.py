@@ -40,8 +40,25 @@ def catching(signals: Iterable[Signals]) -> Iterator[None]:
 
 
 @contextmanager
+def interrupting() -> Iterator[None]:
+    """Raise `Stopped` at once on a requeueing signal. It is for work that has nothing to save."""
+
+    def stop(number: int, frame: object) -> None:
+        for each in REQUEUEING:
+            signal.signal(each, _note)
+        raise Stopped(Signals(number))
+
+    with catching(REQUEUEING):
+        stop_if_received()
+        if threading.current_thread() is threading.main_thread():
+            for number in REQUEUEING:
+                signal.signal(number, stop)
+        yield
+
+
+@contextmanager
 def held_back() -> Iterator[None]:
-    """Processes started in here keep their signals pending until they call `let_through`."""
+    """Block the signals, so that processes started here keep them pending until `let_through`."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ALL)
     try:
         yield
@@ -57,19 +74,28 @@ def received() -> set[Signals]:
     return set(_received)
 
 
+def stop_if_received() -> None:
+    """Raise `Stopped` if a signal has been noted. It is for work in one process."""
+    if cause := strongest(_received):
+        raise Stopped(cause)
+
+
 def strongest(signals: Iterable[Signals]) -> Signals | None:
-    """Ending outranks requeueing, so that a cancelled job stays cancelled."""
+    """Return the signal to obey. Ending outranks requeueing, so a cancelled job stays cancelled."""
     return min(signals, key=ALL.index, default=None)
 
 
 def ignore_repeats() -> None:
-    """For a process that gets each Ctrl-C twice, from the terminal and from its parent."""
+    """Stop a second Ctrl-C from aborting a process that gets each from its parent as well."""
     global _repeats_abort
     _repeats_abort = False
 
 
 def obey_only_parent() -> None:
-    """For a data worker. Slurm signals every process, and a dead worker would fail the save."""
+    """Make a data worker ignore every signal but its parent's SIGTERM.
+
+    Slurm signals every process, and a dead worker would fail the save.
+    """
     parent = os.getppid()
 
     def wait() -> None:

@@ -26,6 +26,7 @@ Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 def steps_until(moment: Moment, max_steps: int) -> int:
+    """Return a `Moment` as a number of steps."""
     return moment if isinstance(moment, int) else int(moment * max_steps + 1e-9)
 
 
@@ -52,12 +53,12 @@ class Spec(BaseModel):
         return value
 
     def changed(self, *keys: str) -> list[str]:
-        """Those that are neither null nor at their defaults."""
+        """Return those of the keys that are neither null nor at their defaults."""
         fields = type(self).model_fields
         return [key for key in keys if getattr(self, key) not in (None, fields[key].default)]
 
     def only_under(self, key: str, choices: Sequence[str], *options: str) -> None:
-        """Refuse options that were set although `key` has none of the choices that use them."""
+        """Raise ValueError if an option is set although `key` has none of the choices using it."""
         if getattr(self, key) not in choices and (unused := self.changed(*options)):
             raise ValueError(f"{unused[0]} has no effect without {key}={' or '.join(choices)}")
 
@@ -68,5 +69,5 @@ class Component(Spec):
     target: str = Field(default="", alias="_target_")
 
     def identity(self) -> dict[str, Any]:
-        """The settings that affect training. A run resumes only while they stay the same."""
+        """Return the settings that affect training. A run resumes only while they stay the same."""
         return self.model_dump(mode="json", exclude_defaults=True)

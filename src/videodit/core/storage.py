@@ -11,7 +11,7 @@ _UNFINISHED = ".unfinished-"
 
 
 def cache_dir(purpose: str) -> Path:
-    """Where things that can be rebuilt are kept: $VIDEODIT_CACHE, or ~/.cache/videodit."""
+    """Return a folder for files that can be rebuilt, in $VIDEODIT_CACHE or ~/.cache/videodit."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     folder = Path(os.environ.get("VIDEODIT_CACHE") or Path(home, "videodit"), purpose).absolute()
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ def discard(path: Path) -> None:
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Clear what a killed writer left. Only for a folder that no other process writes to."""
+    """Delete what a killed writer left in a folder. No other process may be writing to it."""
     for leftover in list(folder.glob(f"{_UNFINISHED}*")):
         _delete(leftover)
 

@@ -37,7 +37,7 @@ def save_tensors(path: Path, tensors: Iterable[tuple[str, Tensor]], **metadata: 
 def stream_tensors(
     path: Path, tensors: Iterable[tuple[str, Tensor]], metadata: Mapping[str, str]
 ) -> None:
-    """As `save_tensors`, holding one tensor at a time. The library needs all of them at once."""
+    """Write a safetensors file one tensor at a time. The library needs all of them at once."""
     with ExitStack() as stack:
         # The header comes first and is known last. Wider dtypes go first, which aligns them all.
         spools = {n: stack.enter_context(TemporaryFile(dir=path.parent)) for n in (8, 4, 2, 1)}
@@ -72,7 +72,7 @@ def load_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def is_whole(path: Path) -> bool:
-    """Whether the file is there, with every byte that its header promises."""
+    """Return whether the file is there, with every byte that its header promises."""
     try:
         with safe_open(path, "pt"):
             return True
@@ -81,13 +81,13 @@ def is_whole(path: Path) -> bool:
 
 
 def checksum(tensor: Tensor) -> tuple[tuple[int, ...], int]:
-    """Of its shape and values, whatever its dtype. Adding 0 turns -0 into 0."""
-    values = (tensor.detach().cpu().float() + 0.0).contiguous().view(-1)
+    """Return a tensor's shape and a CRC of its values, whatever its dtype."""
+    values = (tensor.detach().cpu().float() + 0.0).contiguous().view(-1)  # adding 0 turns -0 into 0
     return tuple(tensor.shape), zlib.crc32(values.numpy().data)
 
 
 def check_finite(tensors: Iterable[tuple[str, Tensor]], step: int) -> None:
-    """A finite gradient can still make an update overflow."""
+    """Raise RunError if a tensor is not finite. Even a finite gradient can overflow an update."""
     for name, tensor in tensors:
         if not tensor.isfinite().all():
             raise RunError(

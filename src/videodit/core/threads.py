@@ -13,7 +13,7 @@ _THREADS = min(16, max(4, os.cpu_count() or 1))
 
 
 def map_in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """In order. Unlike `Executor.map` it runs only a little ahead, so memory stays flat."""
+    """Map in threads and in order, but only a little ahead, so that memory stays flat."""
     pool = ThreadPoolExecutor(_THREADS)
     pending: deque[Future[R]] = deque()
     try:

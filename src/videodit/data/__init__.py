@@ -1,1 +1,17 @@
-"""From the user's files to indexed tars, and from those to the samples of each step."""
+"""From the user's files to the samples of each step.
+
+Once, at the start, `open.py` opens each entry of `data.train`:
+
+    find_shards.py    finds its tars, after layouts/ and pack.py have made any that it lacks
+    shards/store.py   loads or builds each tar's index
+    counts.py         counts the usable samples of each shard and bucket
+
+Then for each step, a DataLoader worker of `training/datamodule.py` goes through:
+
+    stream.py         picks the step's samples, from the seed and the step alone
+    source.py         looks each one up in its shard's index
+    shards/reader.py  reads its bytes, which `media/read.py` decodes into a `Clip`
+
+Back in the main process, `encoding/encoder.py` runs the VAE and the text encoder on each `Clip`,
+and the datamodule collates the results into the `Batch`es of `training_step`.
+"""

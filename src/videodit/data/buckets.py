@@ -1,4 +1,4 @@
-"""Which size and length a sample is trained at. A batch holds samples of one bucket only."""
+"""Buckets: the size and length at which each sample is trained. A batch is of one bucket only."""
 
 import math
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from videodit.media.frames import MediaInfo
 
 @dataclass(frozen=True)
 class Buckets:
+    """The sizes and lengths of a run. Each combination of the two is a bucket."""
+
     sizes: tuple[tuple[int, int], ...]
     """Heights and widths, the main one first."""
     lengths: tuple[int, ...]
@@ -25,7 +27,10 @@ class Buckets:
         return ClipShape(self.lengths[0], *self.sizes[0], self.fps)
 
     def assign(self, info: MediaInfo) -> ClipShape:
-        """The nearest aspect ratio, then the nearest area, and the longest length that fits."""
+        """Return a file's bucket, or raise `Unusable` if it is too short for any.
+
+        It has the nearest aspect ratio, then the nearest area, and the longest length that fits.
+        """
 
         def distance(size: tuple[int, int]) -> tuple[float, float]:
             rows, columns = math.log(size[0] / info.height), math.log(size[1] / info.width)

@@ -18,14 +18,16 @@ def is_remote(location: str) -> bool:
 
 @dataclass(frozen=True)
 class File:
+    """A local path or a URL, with the size and version that it had when it was found."""
+
     location: str
     size: int
     stamp: str
-    """Changes when the file does: its modification time, or its store's version tag."""
+    """The modification time, or the store's version tag: it changes when the file does."""
 
     @classmethod
     def at(cls, location: str | Path) -> "File":
-        """Raises FileNotFoundError."""
+        """Look up the file at a path or URL, or raise FileNotFoundError."""
         location = str(location)
         if not is_remote(location):
             status = Path(location).stat()
@@ -34,6 +36,7 @@ class File:
 
     @classmethod
     def described(cls, url: str, info: dict[str, Any]) -> "File":
+        """Make a `File` from fsspec's `info` about a URL."""
         if info["size"] is None:
             raise UserError(f"the server does not tell the size of {url}: download it first")
         return cls(
@@ -56,7 +59,7 @@ class File:
 
     @property
     def _path(self) -> str:
-        """Without a signed URL's query."""
+        """The location without a signed URL's query."""
         return (
             self.location.partition("?")[0] if self.location.startswith("http") else self.location
         )

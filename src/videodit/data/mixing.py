@@ -1,4 +1,4 @@
-"""Which source, or which bucket, fills each position of a sequence."""
+"""Weighted mixing: which source, or which bucket, fills each position of a sequence."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -7,7 +7,7 @@ from videodit.core.seeding import uniform
 
 
 class Mixer:
-    """Deals positions to its choices in proportion to their weights, evenly spread.
+    """A sequence that deals positions to choices in proportion to their weights, evenly spread.
 
     The first choice takes every position at which its running share passes a whole number, the
     second does the same among those left, and so on. Unlike independent draws, this tells in closed
@@ -24,7 +24,7 @@ class Mixer:
             )
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The choice at this position, and how many earlier positions it has had."""
+        """Return the choice at this position, and how many earlier positions it has had."""
         for choice, (slope, phase, scale) in enumerate(self._lines):
             taken = (position * slope + phase) // scale
             if ((position + 1) * slope + phase) // scale > taken:
@@ -33,7 +33,7 @@ class Mixer:
         raise ValueError("no weight is positive")
 
     def counts(self, positions: int) -> list[int]:
-        """How many of the first `positions` each choice has had."""
+        """Return how many of the first `positions` each choice has had."""
         counts = []
         for slope, phase, scale in self._lines:
             counts.append((positions * slope + phase) // scale)

@@ -1,4 +1,4 @@
-"""The order of one source's samples within one bucket."""
+"""Shuffling: the order of one source's samples within one bucket, for each `data.order`."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ OrderName = Literal["one_pass", "resampled", "unshuffled"]
 
 
 class Unshuffled:
-    """As stored, again and again."""
+    """The stored order, repeated. `counts` has the number of samples in each shard."""
 
     def __init__(self, counts: Sequence[int], window: int, seed: int) -> None:
         self._counts, self._total = counts, sum(counts)
@@ -19,7 +19,7 @@ class Unshuffled:
         self._arrange(range(len(counts)))
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The shard at this position, and the sample's number in it."""
+        """Return the shard of the sample at this position, and the sample's number in it."""
         return self._at(position % self._total)
 
     def _arrange(self, shards: Sequence[int]) -> None:
@@ -32,10 +32,10 @@ class Unshuffled:
 
 
 class OnePass(Unshuffled):
-    """One pass after another, each with every sample once.
+    """Shuffled epochs, each of which has every sample once.
 
-    A pass permutes the shards, then the samples inside each run of `window` of them, so that reads
-    stay nearly sequential.
+    An epoch permutes the shards, then the samples inside each run of `window` of them, so that
+    reads stay nearly sequential.
     """
 
     _pass, _run = -1, (-1, -1)
@@ -53,7 +53,7 @@ class OnePass(Unshuffled):
 
 
 class Resampled(Unshuffled):
-    """With replacement: each run of `window` draws comes from one random stretch of that length."""
+    """Draws with replacement, each `window` of them from one random stretch of that length."""
 
     def locate(self, position: int) -> tuple[int, int]:
         start = derive_seed(self._seed, "stretch", position // self._window)
@@ -69,5 +69,5 @@ ORDERS: dict[OrderName, type[Unshuffled]] = {
 
 
 def _permutation(size: int, *key: int | str) -> list[int]:
-    """By sorting hashes, which no upgrade of a library's generator can change."""
+    """Permute `range(size)` by sorting hashes, which no upgrade of a library's RNG can change."""
     return sorted(range(size), key=lambda n: derive_seed(*key, n))

@@ -1,7 +1,12 @@
-"""Any known layout to indexed WebDataset tars. Files are copied as they are, not re-encoded."""
+"""Packing a dataset in any known layout into indexed WebDataset tars.
+
+`layouts/detect.py` lists the samples, and `shards/writer.py` writes them. Files are copied as they
+are, not re-encoded. `videodit pack` calls this, and so does training, through `pack_cache.py`.
+"""
 
 import tempfile
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,6 +20,7 @@ from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
 from videodit.core.storage import atomic
 from videodit.core.threads import map_in_threads
+from videodit.data.counts import NO_CAPTION, check_skips
 from videodit.data.files import File, window
 from videodit.data.layouts.dataset import (
     Content,
@@ -26,9 +32,9 @@ from videodit.data.layouts.dataset import (
     in_natural_order,
 )
 from videodit.data.shards.index import Skip, index_beside
-from videodit.data.shards.tar import index_tar
+from videodit.data.shards.store import load_index
+from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
-from videodit.data.skips import NO_CAPTION, check_skips
 from videodit.data.text import check_caption_size, decode_caption
 from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, probe
@@ -38,6 +44,8 @@ SHARD_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Packed:
+    """How many shards and samples `pack` wrote, and what it skipped."""
+
     shards: int
     samples: int
     skipped: list[Skip]
@@ -89,6 +97,7 @@ def pack(
 
 
 def _check(needs_caption: bool, numbered: tuple[int, Item]) -> _Checked | Skip:
+    """Read a sample's caption and probe its target, or return the reason to skip it."""
     number, item = numbered
     try:
         if item.problem:
@@ -160,6 +169,7 @@ def _check_file(content: Content) -> None:
 
 @contextmanager
 def _open(content: Content) -> Iterator[BinaryIO]:
+    """Open a file or a tar member, or zip a folder of frames into a temporary file."""
     _check_file(content)
     if isinstance(content, Slice):
         with content.file.open() as file:
@@ -180,3 +190,28 @@ def _frames_in(folder: Path) -> Sequence[Path]:
     if not images:
         raise Unusable(f"the folder {folder} holds no frames")
     return in_natural_order(images)
+
+
+def from_shards(shards: Sequence[File]) -> Dataset:
+    """List the samples of existing tars as a dataset, to be packed again."""
+    items, layout, has_captions = [], "", False
+    for shard in shards:
+        index = load_index(shard)
+        layout = layout or index.layout
+        items += [Item(skip.name, None, problem=skip.reason) for skip in index.skipped]
+        with shard.open() as file:
+            for entry in index.entries:
+                if entry.kind not in ("media", "prompt"):
+                    raise UserError(
+                        f"{shard.location} is one of {index.layout}, which need no packing: "
+                        "give them to data.train as they are"
+                    )
+                parts = defaultdict(list)
+                for role, member in entry.members.items():
+                    part = Slice(shard, member.offset, member.size, member.extension)
+                    parts[role.split(".")[0]].append(part)
+                parts.pop("caption", None)
+                target = next(iter(parts.pop("target", [])), None)
+                items.append(Item(entry.name, target, read_caption(file, entry.members), parts))
+                has_captions |= not entry.details.get("caption_optional")
+    return Dataset(layout, items, has_captions)

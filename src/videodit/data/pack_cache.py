@@ -1,4 +1,4 @@
-"""The packed copies of datasets that `data.train` names directly."""
+"""The cache of tars that training packs when `data.train` names loose files."""
 
 import fcntl
 from contextlib import suppress
@@ -21,7 +21,7 @@ _in_use: dict[Path, IO[str]] = {}
 def pack_into_cache(
     dataset: Dataset, source: str, options: LayoutOptions, max_skip_share: float
 ) -> Path:
-    """The folder of tars for a dataset, packed again only after it has changed."""
+    """Return the folder of a dataset's tars, packing it again only if it has changed."""
     copies = cache_dir(f"packed/{digest_of(SHARD_FORMAT, source, options)}")
     out = copies / stamp_of(dataset)
     with FileLock(copies / ".lock"):
@@ -40,13 +40,13 @@ def pack_into_cache(
 
 
 def stamp_of(dataset: Dataset) -> str:
-    """Changes when a caption or a file does. It reads no file's contents."""
+    """Return a digest that changes when a caption or a file does. No file's contents are read."""
 
     def stamp(content: Content | str | None) -> object:
         if not isinstance(content, Path) or not content.exists():
             return None
         files = visible_files(content) if content.is_dir() else [content]
-        # With the mode, since a file that could not be read may be repaired by chmod alone.
+        # The mode counts, since a file that could not be read may be repaired by chmod alone.
         return [(s.st_size, s.st_mtime_ns, s.st_mode) for s in map(Path.stat, files)]
 
     stamps = []

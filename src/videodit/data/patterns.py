@@ -1,4 +1,4 @@
-"""The strings of `data.train` and `data.val`: comma-separated sources, with braces and globs."""
+"""Parsing `data.train` and `data.val`: comma-separated sources, with braces and globs."""
 
 import glob
 import re
@@ -29,7 +29,7 @@ def split_sources(text: str) -> list[str]:
 
 
 def spell_out(pattern: str) -> list[str]:
-    """The names that a pattern's braces stand for."""
+    """Return the names that a pattern's braces stand for."""
     try:
         # braceexpand builds a range's whole list before it yields the first name.
         if any(abs(int(a) - int(b)) >= MAX_NAMES for a, b in _RANGE.findall(pattern)):
@@ -43,7 +43,10 @@ def spell_out(pattern: str) -> list[str]:
 
 
 def expand(pattern: str) -> list[str]:
-    """Every name that braces spell out must exist. URLs are left for their store to look up."""
+    """Expand a pattern's braces and globs into paths, and raise UserError if one has no match.
+
+    URLs are left for their store to look up.
+    """
     if exists(pattern):
         return [pattern]
     found: list[str] = []

@@ -16,11 +16,18 @@ from videodit.data.seekable import SeekableReader
 BLOCK_BYTES = 8 * 2**20
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16, 32)  # seconds
 
+_RESERVED_SHARE = 0.005
+"""How much more of the cache a process frees than it needs, since listing thousands is slow."""
+_reserved: dict[tuple[Path, float], float] = {}
+
 T = TypeVar("T")
 
 
 def filesystem(url: str) -> Any:
-    """Endpoints and keys come from the environment, so that they never reach a saved config."""
+    """Return fsspec's file system for a URL.
+
+    Endpoints and keys come from the environment, so that they never reach a saved config.
+    """
     import fsspec
 
     protocol = url.partition("://")[0]
@@ -35,7 +42,10 @@ def filesystem(url: str) -> Any:
 
 
 def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T:
-    """`request` is given the file system. A missing file raises FileNotFoundError at once."""
+    """Call `request` with the URL's file system, and retry failures that may pass.
+
+    A missing file raises FileNotFoundError at once. `done` is the verb for the messages.
+    """
     delays = iter(RETRY_DELAYS)
     while True:
         store = filesystem(url)
@@ -61,7 +71,7 @@ def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T
 
 
 class RemoteFile(SeekableReader):
-    """Read-only and seekable. `stamp` changes with the object, and so retires its cached blocks."""
+    """A read-only, seekable remote file. A new `stamp` retires the blocks cached under the old."""
 
     def __init__(self, url: str, size: int, stamp: str) -> None:
         super().__init__(size)
@@ -79,7 +89,7 @@ class RemoteFile(SeekableReader):
         return count
 
     def _from_cache(self, number: int, offset: int, count: int) -> bytes | None:
-        """Another process may evict a block at any moment, and a crash may have cut one short."""
+        """Read from a cached block, or return None if it was evicted, or cut short by a crash."""
         with suppress(FileNotFoundError), self._path(number).open("rb", buffering=0) as block:
             os.utime(block.fileno())
             data = os.pread(block.fileno(), count, offset)
@@ -116,13 +126,18 @@ class RemoteFile(SeekableReader):
 
 
 def _make_room(folder: Path, wanted: int) -> bool:
-    """Evict the blocks that were used longest ago. False if the cap leaves no room at all."""
+    """Evict the least recently used blocks, and return whether `wanted` bytes fit the cap."""
     setting = os.environ.get("VIDEODIT_CACHE_GB", "50")
     try:
-        room = float(setting) * 1e9 - wanted
+        cap = float(setting) * 1e9
     except ValueError:
         raise UserError(f"VIDEODIT_CACHE_GB={setting} should be a number, such as 50") from None
-    blocks = []
+    if (left := _reserved.get((folder, cap), 0) - wanted) >= 0:
+        _reserved[folder, cap] = left
+        return True
+    room, blocks = cap - wanted, []
+    _reserved[folder, cap] = max(0, min(room, cap * _RESERVED_SHARE))
+    room -= _reserved[folder, cap]
     for entry in os.scandir(folder):
         with suppress(FileNotFoundError):
             blocks.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))

@@ -1,11 +1,11 @@
-"""The part of a read-only file that does not depend on where its bytes come from."""
+"""The base class of read-only files whose bytes come from a tar member or a remote store."""
 
 import io
 import os
 
 
 class SeekableReader(io.RawIOBase):
-    """A subclass adds `readinto`, which reads from `_position` and advances it."""
+    """A file of known size. A subclass adds `readinto`, which reads at `_position` and moves it."""
 
     def __init__(self, size: int) -> None:
         self._size, self._position = size, 0

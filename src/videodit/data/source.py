@@ -1,4 +1,8 @@
-"""A source: the samples behind one entry of `data.train`, each addressable by bucket and shard."""
+"""A source: the samples behind one entry of `data.train`, each addressable by bucket and shard.
+
+`open.py` makes one from the shards that `find_shards.py` found. `stream.py` asks it for samples. It
+looks each up in its shard's index, and returns a `SampleRef` whose `read` is `shards/reader.py`.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -10,7 +14,7 @@ from typing import Protocol
 from videodit.core.batch import Clip, EncodedClip
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape
-from videodit.data.census import Census, Rules, take_census
+from videodit.data.counts import Rules, SourceStats, count_samples
 from videodit.data.files import File
 from videodit.data.shards.index import Entry, Skip
 from videodit.data.shards.reader import Reader
@@ -19,52 +23,61 @@ from videodit.media.frames import View
 
 
 class Read(Protocol):
+    """The function that decodes one particular sample."""
+
     def __call__(self, view: View, extras: Collection[str] = ()) -> Clip | EncodedClip:
-        """Raises `Unusable`."""
+        """Decode the sample, and its extra files of the roles in `extras`, or raise `Unusable`."""
 
 
 @dataclass(frozen=True)
 class SampleRef:
-    """Equal for the same sample, so that it can key a cache."""
+    """A sample that has not been read yet. Two for one sample are equal, so it can key a cache."""
 
     place: tuple[str, int]
+    """The shard's location, and the sample's offset in it."""
     name: str
     shape: ClipShape
     read: Read = field(compare=False)
 
 
 class Source(ABC):
+    """The samples of one entry of `data.train` or `data.val`, from shards or synthetic."""
+
     pattern: str
-    census: Census
+    stats: SourceStats
 
     def __len__(self) -> int:
-        return sum(map(sum, self.census.counts.values()))
+        return sum(map(sum, self.stats.counts.values()))
 
     @abstractmethod
     def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
-        """`number` counts that shard's samples of that bucket."""
+        """Return a shard's sample `number`, counting only those of this bucket."""
 
     @abstractmethod
     def samples(self) -> Iterator[SampleRef]:
-        """In stored order."""
+        """Yield every usable sample, in stored order."""
 
     def skips(self) -> Iterator[Skip]:
+        """Yield every sample that is known to be unusable, with its reason."""
         return iter(())
 
 
 class ShardSource(Source):
-    """Holds counts for each shard and the indexes in use, never a list of all samples."""
+    """A source in tars or TFRecord files.
+
+    It holds each shard's counts and the few indexes in use, never a list of all samples.
+    """
 
     def __init__(
         self, pattern: str, shards: Sequence[File], rules: Rules, reader: Reader, window: int
     ) -> None:
-        """`window` is how many neighbouring samples are read in any order."""
+        """`window` is the shuffle buffer's size, which decides how many indexes stay loaded."""
         self.pattern, self.shards, self.rules, self.reader = pattern, shards, rules, reader
-        self.census = take_census(shards, rules)
+        self.stats = count_samples(shards, rules)
         self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
         self._most_loaded = sum(
             2 + window * sum(map(bool, counts)) // sum(counts)
-            for counts in self.census.counts.values()
+            for counts in self.stats.counts.values()
         )
 
     def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
@@ -75,12 +88,15 @@ class ShardSource(Source):
             yield from (self.reference(shard, *sample) for sample in self.entries(shard))
 
     def skips(self) -> Iterator[Skip]:
-        for shard, count in zip(self.shards, self.census.skips, strict=True):
-            yield from self.rules.sort(load_index(shard))[1] if count else ()
+        for shard, count in zip(self.shards, self.stats.skips, strict=True):
+            if count:
+                _, skipped = self.rules.sort(load_index(shard))
+                yield from skipped
 
     def entries(self, shard: int) -> list[tuple[ClipShape, Entry]]:
+        """Return a shard's usable index entries in stored order, each with its bucket."""
         usable, _ = self.rules.sort(load_index(self.shards[shard]))
-        if len(usable) != sum(counts[shard] for counts in self.census.counts.values()):
+        if len(usable) != sum(counts[shard] for counts in self.stats.counts.values()):
             raise UserError(
                 f"{self.shards[shard].location} has changed during the run: put it back"
             )

@@ -1,4 +1,10 @@
-"""The samples of every optimizer step, as a function of the seed and the step alone."""
+"""The samples of every optimizer step, as a function of the seed and the step alone.
+
+The DataLoader of `training/datamodule.py` calls `Stream.read_step`. For each slot, `mixing.py`
+picks the bucket and the source, and `order.py` the shard and the sample in it. `source.py` returns
+that sample's `SampleRef`, which reads it. The `StepSamples` go back to the datamodule, which
+encodes them and collates `Batch`es.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,19 +27,26 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class StepSamples(Generic[T]):
+    """This rank's samples for one optimizer step, each with its slot. It is a DataLoader's item."""
+
     slots: list[Slot]
     samples: list[T]
+    sources: list[int]
+    """The number of each sample's source."""
     skipped: list[tuple[int, Skip]]
     """Samples that failed to decode and were replaced, each with the number of its source."""
 
     def pin_memory(self) -> "StepSamples[Any]":
-        """A DataLoader calls it in a thread, so that copying to the GPU need not wait."""
+        """Pin the samples. A DataLoader calls it in a thread, so copies to a GPU need not wait."""
         samples: list[Any] = self.samples
         return replace(self, samples=[sample.pin_memory() for sample in samples])
 
 
 class Stream:
-    """Each step takes a bucket, and each of its slots a source and that source's next sample."""
+    """The sources mixed into one endless sequence of steps, any of which can be read directly.
+
+    Each step takes a bucket, and each of its slots a source and that source's next sample.
+    """
 
     def __init__(
         self,
@@ -47,20 +60,20 @@ class Stream:
         views: Views | None = None,
         repeat_batch: bool = False,
     ) -> None:
-        """Without `weights`, every sample is equally likely."""
+        """`weights` are the sources' shares. Without them, every sample is equally likely."""
         self.sources, self.seed, self.global_batch_size = sources, seed, global_batch_size
         self.views, self._repeat_batch = views or Views(), repeat_batch
         self._samples = sum(map(len, sources))
         exact = [Fraction(w) for w in weights or [len(source) for source in sources]]
         self.shares = [float(weight / sum(exact)) for weight in exact]
-        self.buckets = sorted({bucket for source in sources for bucket in source.census.counts})
+        self.buckets = sorted({bucket for source in sources for bucket in source.stats.counts})
 
         # A source's weight is split over the buckets as its samples are, so that its share of all
         # samples is its weight whatever the buckets.
         split = [
             [
-                w * sum(s.census.counts.get(bucket, [])) / len(s)
-                for w, s in zip(exact, sources, strict=True)
+                weight * sum(source.stats.counts.get(bucket, [])) / len(source)
+                for weight, source in zip(exact, sources, strict=True)
             ]
             for bucket in self.buckets
         ]
@@ -73,20 +86,24 @@ class Stream:
             (b, s): ORDERS[order](counts, shuffle_buffer, derive_seed(key, "order", b, s))
             for b, bucket in enumerate(self.buckets)
             for s, source in enumerate(sources)
-            if (counts := source.census.counts.get(bucket))
+            if (counts := source.stats.counts.get(bucket))
         }
 
     def read_step(
         self, step: int, indices: Sequence[int], read: Callable[[SampleRef, View], T]
     ) -> StepSamples[T]:
-        """`indices` are the caller's own slots of the global batch; no other slot is read."""
+        """Call `read` on the samples at `indices` of a step's global batch, and on no others.
+
+        A sample for which it raises `Unusable` is replaced by a seeded draw, and reported.
+        """
         skipped: list[tuple[int, Skip]] = []
         drawn_at = 1 if self._repeat_batch else step
-        samples = [self._read(Slot(self.seed, drawn_at, index), read, skipped) for index in indices]
-        return StepSamples([Slot(self.seed, step, index) for index in indices], samples, skipped)
+        found = [self._read(Slot(self.seed, drawn_at, index), read, skipped) for index in indices]
+        slots = [Slot(self.seed, step, index) for index in indices]
+        return StepSamples(slots, [each for each, _ in found], [s for _, s in found], skipped)
 
     def samples_read(self, steps: int) -> list[int]:
-        """From each source, by all ranks, in the first `steps` steps."""
+        """Return how many samples all ranks read from each source in the first `steps` steps."""
         steps_by_bucket = self._bucket_mixer.counts(min(steps, 1) if self._repeat_batch else steps)
         by_bucket = [
             mixer.counts(count * self.global_batch_size)
@@ -95,12 +112,13 @@ class Stream:
         return [sum(column) for column in zip(*by_bucket, strict=True)]
 
     def epochs(self, steps: int) -> float:
-        """The samples read in the first `steps` steps, over those that all sources hold."""
+        """Return the samples read in the first `steps` steps, over those that the sources hold."""
         return sum(self.samples_read(steps)) / self._samples
 
     def _read(
         self, slot: Slot, read: Callable[[SampleRef, View], T], skipped: list[tuple[int, Skip]]
-    ) -> T:
+    ) -> tuple[T, int]:
+        """Return a slot's sample, and the number of its source."""
         b, earlier_steps = self._bucket_mixer.locate(slot.step - 1)
         s, position = self._source_mixers[b].locate(
             earlier_steps * self.global_batch_size + slot.index
@@ -109,10 +127,10 @@ class Stream:
         for draw in range(MAX_DRAWS):
             sample = source.sample(bucket, *self._orders[b, s].locate(position))
             try:
-                return read(sample, self.views.draw(slot))
+                return read(sample, self.views.draw(slot)), s
             except Unusable as reason:
                 skipped.append((s, Skip(sample.name, str(reason))))
-            # From the same source and bucket, to keep the mix; no other slot moves.
+            # Draw again from the same source and bucket, to keep the mix. No other slot moves.
             position = derive_seed(slot.seed, "redraw", slot.step, slot.index, draw)
         raise UserError(
             f"{MAX_DRAWS} draws in a row of {bucket} from {source.pattern} were unusable, the last "

@@ -1,23 +1,34 @@
 """Random latents and text embeddings, for timing a model without any data or encoder."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from videodit.core.batch import EncodedClip
-from videodit.core.seeding import generator
+from videodit.core.batch import Clip, EncodedClip
+from videodit.core.device import Compute
+from videodit.core.seeding import Slot, generator
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.data.census import Census
+from videodit.data.counts import SourceStats
+from videodit.data.settings import DataSettings
 from videodit.data.source import SampleRef, Source
 from videodit.media.frames import View
+from videodit.models.encoders import Encoders
+
+
+class SyntheticClip(EncodedClip):
+    """A sample of noise, which lacks its task's conditions until `with_noise_conditions`."""
 
 
 class SyntheticSource(Source):
+    """The source of `data=synthetic`: `count` samples, each drawn from its own name."""
+
     def __init__(self, count: int, shape: ClipShape, latents: LatentFormat) -> None:
         self.pattern, self._shape, self._latents = "synthetic", shape, latents
-        self.census = Census({shape: [count]}, layouts=["random tensors"], kinds=["synthetic"])
-        self.census.sounding = count if latents.sound else 0
+        self.stats = SourceStats({shape: [count]}, layouts=["random tensors"], kinds=["synthetic"])
+        self.stats.sounding = count if latents.sound else 0
 
     def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
         name = f"synthetic-{number}"
@@ -30,8 +41,41 @@ class SyntheticSource(Source):
         random, latents = generator(name), self._latents
         draw = partial(torch.randn, 1, generator=random)
         modalities = {"video": draw(*latents.latent_shape(self._shape))}
-        text = {"text": draw(latents.text_tokens, latents.text_width)}
+        main, *others = latents.text_tensors
+        text = {main.name: draw(*main.shape)}
         if latents.sound:
             modalities["audio"] = draw(*latents.sound.latent_shape(self._shape))
-            text["audio_text"] = draw(latents.text_tokens, latents.sound.text_width)
-        return EncodedClip(name, "", self._shape, modalities, text)
+        for tensor in others:
+            if tensor.dtype == "float32":
+                text[tensor.name] = draw(*tensor.shape)
+            else:  # a mask of ones keeps every token, which is the slowest case
+                text[tensor.name] = torch.ones(1, *tensor.shape, dtype=getattr(torch, tensor.dtype))
+        return SyntheticClip(name, "", self._shape, modalities, text)
+
+
+def with_noise_conditions(
+    synthetic: EncodedClip, settings: DataSettings, compute: Compute, slot: Slot
+) -> EncodedClip:
+    """Give a synthetic sample its task's conditions, by running the task on encoders of noise."""
+    shape, task = synthetic.shape, settings.task
+    pixels = torch.zeros(shape.frames, shape.height, shape.width, 3, dtype=torch.uint8)
+    clip = Clip("", "", shape, pixels, {"source.0": pixels[:1]} if task.needs.source else {})
+    encoders = Encoders(settings.model, compute)
+    vars(encoders).update(dict.fromkeys(("codec", "image"), _Noise(encoders, synthetic.name)))
+    latents, conditions = task.encode(clip, encoders, slot)
+    conditions |= synthetic.conditions
+    return replace(synthetic, latents=synthetic.latents | latents, conditions=conditions)
+
+
+class _Noise:
+    """Stands in for the codec and for the image encoder."""
+
+    def __init__(self, encoders: Encoders, name: str) -> None:
+        self._encoders, self._random = encoders, generator(name)
+
+    def encode(self, pixels: Tensor) -> Tensor:
+        shape: tuple[int, ...] = self._encoders.inputs.image_shape
+        if pixels.ndim == 5:
+            _, _, frames, height, width = pixels.shape
+            shape = self._encoders.format.latent_shape(ClipShape(frames, height, width, 1))
+        return torch.randn(1, *shape, generator=self._random).to(self._encoders.compute.device)

@@ -1,4 +1,4 @@
-"""Cropping, flipping and choosing the time window."""
+"""Augmentation: each sample's crop, flip and time window."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +12,8 @@ Window = Literal["start", "center", "random"]
 
 @dataclass(frozen=True)
 class Views:
+    """The settings `data.crop`, `data.window` and `data.flip`, from which a `View` is drawn."""
+
     crop: Crop = "center"
     window: Window = "start"
     flip: bool = False
@@ -22,10 +24,11 @@ class Views:
 
     @property
     def fixed(self) -> View:
-        """What validation sees, and what training does if nothing is random."""
+        """The view that validation takes, and training too if nothing is random."""
         return View(start=0.5 if self.window == "center" else 0.0)
 
     def draw(self, slot: Slot) -> View:
+        """Return the view of the sample in this slot."""
         fixed = self.fixed
         return View(
             across=slot.uniform("crop across") if self.crop == "random" else fixed.across,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from videodit.config.validation import ValidationSpec
 from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import
 from videodit.core.storage import atomic
@@ -22,7 +23,10 @@ _AT_ONCE = 16
 
 
 class Features:
-    """`location` is a file of Inception's weights, or DINOv2's folder or Hub id."""
+    """The network that turns frames into features.
+
+    `location` is a file of Inception's weights, or DINOv2's folder or Hub id.
+    """
 
     def __init__(self, key: str, location: str, device: torch.device) -> None:
         repository, self._device = Repository(key, location), device
@@ -32,7 +36,9 @@ class Features:
             self._network = Inception(dict(read_weights([repository.file()])), location, device)
             return
         if (part := SavedPart(repository, "")).config().get("model_type") != "dinov2":
-            raise repository.error("is no DINOv2: give one, or a file of Inception's weights")
+            raise repository.error(
+                "is not a DINOv2 model: give one, or a file of Inception's weights"
+            )
         with quiet_import():
             from transformers import Dinov2Model
 
@@ -42,7 +48,7 @@ class Features:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        """[T, H, W, 3] uint8 to [T, width], on the CPU."""
+        """Turn uint8 frames [T, H, W, 3] into features [T, width], on the CPU."""
         batches = (
             part.to(self._device).permute(0, 3, 1, 2) / 255 for part in pixels.split(_AT_ONCE)
         )
@@ -51,7 +57,7 @@ class Features:
 
 
 class Moments:
-    """Running sums, so that any number of pictures takes the same memory."""
+    """Running sums of features, so that any number of pictures takes the same memory."""
 
     def __init__(self, width: int) -> None:
         self.count, self._sum = 0, torch.zeros(width, dtype=torch.float64)
@@ -83,7 +89,8 @@ class Statistics:
                 mu, sigma = (torch.from_numpy(stored[key]).double() for key in ("mu", "sigma"))
         except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
             raise UserError(
-                f"{path} is no .npz with the arrays mu and sigma: `videodit statistics` makes one"
+                f"{path} is not an .npz file with the arrays mu and sigma: `videodit statistics` "
+                "makes one"
             ) from None
         if mu.shape != (width,) or sigma.shape != (width, width):
             raise UserError(
@@ -99,7 +106,10 @@ class Statistics:
             np.savez(file, mu=self.mu.numpy(), sigma=self.sigma.numpy())
 
     def distance(self, other: "Statistics") -> float:
-        """By symmetric matrices alone, so it is real and finite however few the pictures were."""
+        """Return the Fréchet distance.
+
+        It uses only symmetric matrices, so it is real and finite however few the pictures were.
+        """
         values, vectors = torch.linalg.eigh(self.sigma)
         root = vectors * values.clamp(min=0).sqrt()
         shared = torch.linalg.eigvalsh(root.T @ other.sigma @ root).clamp(min=0).sqrt().sum()
@@ -108,7 +118,7 @@ class Statistics:
 
 
 class Frechet:
-    """A network, and the statistics to compare with."""
+    """Scores samples by the Fréchet distance of their features from reference statistics."""
 
     def __init__(self, network: str, statistics: Path, device: torch.device) -> None:
         self.features = Features("validation.fid_network", network, device)
@@ -121,8 +131,15 @@ class Frechet:
         return {self.features.metric: self._reference.distance(moments.statistics())}
 
 
+def validation_frechet(settings: ValidationSpec, device: torch.device) -> Frechet | None:
+    """Load the network and statistics that the `validation` section names, if it names any."""
+    if settings.fid_network is None or settings.fid_statistics is None:
+        return None
+    return Frechet(settings.fid_network, Path(settings.fid_statistics), device)
+
+
 def _for_dinov2(pictures: Tensor) -> Tensor:
-    """The whole picture at 224x224, with ImageNet's normalisation."""
+    """Resize whole pictures to 224x224, and apply ImageNet's normalisation."""
     mean, std = pictures.new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     resized = F.interpolate(pictures, (224, 224), mode="bicubic", antialias=True).clamp(0, 1)
     return (resized - mean) / std

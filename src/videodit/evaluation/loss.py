@@ -12,7 +12,7 @@ from videodit.tasks.task import Task
 
 
 def covering(timesteps: Sequence[int], denoiser: Denoiser, trained: Collection[str]) -> list[int]:
-    """With the middle of its window for any trained expert that would get none of them."""
+    """Return the timesteps, plus the middle of the window of any trained expert that has none."""
     served = {denoiser.expert_at(timestep / 1000) for timestep in timesteps}
     middles = (round(500 * sum(denoiser.windows[e])) for e in trained if e not in served)
     return sorted({*timesteps, *middles})
@@ -22,14 +22,14 @@ def covering(timesteps: Sequence[int], denoiser: Denoiser, trained: Collection[s
 def fixed_losses(
     denoiser: Denoiser, task: Task, clip: EncodedClip, timesteps: Sequence[int], *seed: int
 ) -> Iterator[float]:
-    """Unweighted. A timestep is 1000 times the sigma, and is not shifted."""
+    """Yield the clip's unweighted loss at each timestep, which is 1000 times sigma, unshifted."""
     for timestep in timesteps:
-        batch, sigma = (
-            Batch.collate([Slot(derive_seed(*seed), 0, timestep)], [clip]),
-            timestep / 1000,
+        batch = Batch.collate([Slot(derive_seed(*seed), 0, timestep)], [clip])
+        sigma = timestep / 1000
+        problem = task.add_noise(
+            batch, batch.noise(), torch.tensor([sigma]).to(denoiser.compute.device)
         )
-        problem = task.pose(batch, batch.noise(), torch.tensor([sigma]).to(denoiser.compute.device))
-        yield problem.squared_error(problem.ask(denoiser, denoiser.expert_at(sigma))).item()
+        yield problem.squared_error(problem.predict(denoiser, denoiser.expert_at(sigma))).item()
 
 
 def mean_losses(
@@ -38,7 +38,10 @@ def mean_losses(
     rows: Sequence[Sequence[float]],
     trained: Collection[str],
 ) -> dict[str, float]:
-    """`rows` has one for each clip. The overall loss is of the trained experts' timesteps."""
+    """Return the mean loss at each timestep, and over those of the trained experts.
+
+    `rows` holds the `fixed_losses` of each clip.
+    """
     if not rows:
         return {}
     means = {t: fmean(row[n] for row in rows) for n, t in enumerate(timesteps)}

@@ -1,21 +1,26 @@
-"""A transformer's folder as diffusers' `from_pretrained` reads it."""
+"""Writing a diffusers pipeline's files: a transformer's folder, the scheduler and the index."""
 
 import json
+import math
 from collections.abc import Iterator
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from videodit.core.flow import shift_for
 from videodit.core.tensor_files import save_tensors
-from videodit.models.family import Weights
+from videodit.models.family import Family, Weights
+from videodit.models.repository import INDEX
+from videodit.sampling.sampler import Sampler
 
 SHARD_BYTES = 5 * 10**9
 _STEM = "diffusion_pytorch_model"
 
 
 def config_of(model: Any) -> dict[str, Any]:
-    """What `config.json` holds. FSDP renames a model's class, so ask before it is sharded."""
+    """Return a model's `config.json`. FSDP renames its class, so call this before sharding."""
     return json.loads(model.to_json_string())
 
 
@@ -27,6 +32,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 def write_model(
     folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = SHARD_BYTES
 ) -> None:
+    """Write a transformer's folder, holding one shard of its weights at a time."""
     write_config(folder, config)
     shards, total = [], 0
     for number, shard in enumerate(_split(weights, shard_bytes)):
@@ -56,3 +62,36 @@ def _split(weights: Weights, limit: int) -> Iterator[dict[str, Tensor]]:
         shard[name] = tensor
         size += tensor.nbytes
     yield shard
+
+
+def write_index(folder: Path, family: Family, task: str, sampler: Sampler) -> list[str]:
+    """Write `model_index.json` and the scheduler, and return the parts that have no folder."""
+    _write(folder / "scheduler" / "scheduler_config.json", scheduler := _scheduler(sampler))
+    index = family.pipeline_index(task) | {"scheduler": ("diffusers", scheduler["_class_name"])}
+    absent = [n for n, v in index.items() if isinstance(v, tuple) and not (folder / n).is_dir()]
+    _write(folder / INDEX, index | dict.fromkeys(absent, (None, None)))
+    return absent
+
+
+def _scheduler(sampler: Sampler) -> dict[str, Any]:
+    """Return the config of the diffusers scheduler that samples as `sampler` does."""
+    settings: dict[str, Any] = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
+    shift_key = "shift"
+    if sampler.solver == "unipc":
+        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+        settings, shift_key = {"_class_name": "UniPCMultistepScheduler"} | flow, "flow_shift"
+    if sampler.solver == "renoise":
+        settings["stochastic_sampling"] = True
+    settings["shift_terminal"] = sampler.last_sigma
+    if sampler.shift != "tokens":
+        return settings | {shift_key: sampler.shift}
+    for end, tokens in [("base", 1024), ("max", 4096)]:
+        shift = round(math.log(shift_for("tokens", tokens)), 9)
+        settings |= {f"{end}_image_seq_len": tokens, f"{end}_shift": shift}
+    return settings | {"use_dynamic_shifting": True}
+
+
+def _write(path: Path, settings: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    stamped = {"_diffusers_version": version("diffusers")} | settings
+    path.write_text(json.dumps(stamped, indent=2) + "\n", encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The choices of `adapter`."""
+"""The choices of the config's `adapter` group."""
 
 from typing import Literal
 
@@ -9,10 +9,12 @@ from videodit.core.spec import Component, Pattern, Spec
 
 
 class AdapterFile(Spec):
+    """A LoRA file to load, given as a path or as a dict of these fields."""
+
     path: str
     scale: float = 1.0
     expert: str | None = None
-    """None goes by the file's name."""
+    """Which of two experts it is for. If None, the file's name must say."""
 
     @model_validator(mode="before")
     @classmethod
@@ -26,26 +28,41 @@ class AdapterFile(Spec):
 
 
 class Adapter(Component):
+    """The base class of the `adapter` choices."""
+
     merge: tuple[AdapterFile, ...] = ()
+    """Files that are added to the weights before training."""
 
     @field_validator("merge", "init_from", mode="before", check_fields=False)
     @classmethod
     def _one_or_several(cls, files: object) -> object:
-        return files if isinstance(files, list | tuple) else [] if files is None else [files]
+        if files is None:
+            return []
+        return files if isinstance(files, list | tuple) else [files]
 
 
 class NoAdapter(Adapter):
+    """Trains the model's own weights: `adapter=none`."""
+
     target: str = Field(default="videodit.lora.NoAdapter", alias="_target_")
 
 
 class LoRA(Adapter):
+    """Trains a low-rank update, `alpha / rank * BA`, of frozen linears: `adapter=lora`."""
+
     rank: PositiveInt
     alpha: PositiveFloat | None
+    """None is the rank, which makes the scale 1."""
     targets: Pattern | None
+    """Matches the names of the blocks' linears to adapt. None is the family's choice."""
     also_train: Pattern | None
+    """Matches the names of other parameters, which train whole."""
     init_from: tuple[AdapterFile, ...] = ()
-    base: Literal["auto", "fp8", "nvfp4"] = "auto"
+    """Files to go on training, which take the first ranks."""
+    base: Literal["auto", "fp8", "nvfp4", "int8"] = "auto"
+    """How the frozen matrices are held. `auto` is the compute dtype."""
 
     @property
     def scale(self) -> float:
+        """The factor on `BA`: alpha over the rank."""
         return (self.alpha or self.rank) / self.rank

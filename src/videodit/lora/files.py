@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -27,17 +28,18 @@ _KEY = re.compile(
 
 @dataclass(frozen=True)
 class Change:
-    """What is added to one tensor: `up @ down`, which holds the file's alpha, and `difference`."""
+    """What a file adds to one tensor: `up @ down`, with alpha folded in, plus `difference`."""
 
     down: Tensor | None = None
     up: Tensor | None = None
     difference: Tensor | None = None
 
     def rows(self, rows: range) -> Tensor:
-        """Of the sum, as a matrix of the tensor's first axis by all the others."""
+        """Return some rows of the change, as a matrix of the tensor's first axis by the others."""
         parts, own = [], slice(rows.start, rows.stop)
         if self.down is not None and self.up is not None:
-            parts.append(self.up[own] @ self.down)
+            with torch.autocast("cpu", enabled=False):  # a block on disk is read inside a pass
+                parts.append(self.up[own] @ self.down)
         if self.difference is not None:
             parts.append(self.difference.unsqueeze(-1).flatten(1)[own])
         return sum(parts[1:], parts[0])
@@ -45,17 +47,22 @@ class Change:
 
 @dataclass
 class Changes:
+    """What one adapter file adds to a model's tensors."""
+
     by_tensor: dict[str, Change] = field(default_factory=dict)
     unattached: list[str] = field(default_factory=list)
     """The file's layers that the model does not have."""
 
 
 def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Changes:
-    """`shapes` are those of the model's tensors, and `rename` leads to their names."""
+    """Read an adapter file for a model whose tensors have `shapes`.
+
+    `rename` turns a name in the file into the model's.
+    """
     inside = list(path.glob("adapter*.safetensors"))  # of peft's folder, or an export
     file = inside[0] if len(inside) == 1 else path
     if not is_whole(file):
-        raise UserError(f"{file} is missing, or is no whole safetensors file: check the path")
+        raise UserError(f"{file} is missing, or is not a whole safetensors file: check the path")
     found, settings = Changes(), _peft_settings(file)
     for layer, tensors in _by_layer(file).items():
         for leaf, change in _changes(file, layer, tensors, settings).items():
@@ -74,7 +81,7 @@ def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Ch
 def write_adapter(
     file: Path, factors: Mapping[str, Tensor], original: Callable[[str], str] | None = None
 ) -> None:
-    """In diffusers' keys or, given the way to the `original` names, in ComfyUI's."""
+    """Write factors in diffusers' keys or, given the way to `original` names, in ComfyUI's."""
     tensors = {}
     for layer in (name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)):
         key = f"transformer.{layer}"
@@ -87,7 +94,7 @@ def write_adapter(
 
 
 def exported_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inverse of `write_adapter` in diffusers' keys."""
+    """Return the factors that `write_adapter` stored in diffusers' keys, under our names."""
     own = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()}
     return {
         k.replace(".lora_A.weight", DOWN).replace(".lora_B.weight", UP): t for k, t in own.items()
@@ -95,10 +102,11 @@ def exported_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
+    """Return the file's tensors by layer and by kind, such as `down`, `up` or `alpha`."""
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in load_tensors(file):
         if not (parts := _KEY.fullmatch(key)):
-            raise UserError(f"{file} holds {key}, which is no part of a plain LoRA: use one")
+            raise UserError(f"{file} holds {key}, which is not part of a plain LoRA: use one")
         factor = {"A": "down", "B": "up"}.get(parts["factor"], parts["factor"])
         kind = parts["other"] or ("up_bias" if parts["leaf"] == "bias" else factor)
         layer = parts["layer"]
@@ -113,6 +121,7 @@ def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
 def _changes(
     file: Path, layer: str, tensors: dict[str, Tensor], settings: dict[str, Any]
 ) -> dict[str, Change]:
+    """Return what a layer's tensors add to its `weight` and its `bias`."""
     if ("down" in tensors) != ("up" in tensors):
         raise UserError(f"{file} has only one of the two factors of {layer}: download it again")
     changes, bias = {}, tensors.get("diff_b")
@@ -131,7 +140,7 @@ def _changes(
 
 
 def _peft_settings(file: Path) -> dict[str, Any]:
-    """diffusers keeps them in the file, and peft beside it. Without them, alpha is the rank."""
+    """Return the settings that diffusers keeps in the file, and peft beside it, such as alpha."""
     with safe_open(file, "pt") as opened:
         text = (opened.metadata() or {}).get("lora_adapter_metadata", "{}")
     if file.name == _PEFT_FILE and (beside := file.with_name("adapter_config.json")).exists():

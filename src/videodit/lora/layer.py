@@ -15,7 +15,7 @@ DOWN, UP = ".lora.down", ".lora.up"
 
 
 class Factors(nn.Module):
-    """A module of their own, so that FSDP leaves them whole and in fp32."""
+    """A layer's A and B. They are a module so that FSDP leaves them whole and in fp32."""
 
     def __init__(self, like: Tensor, rank: int, scale: float) -> None:
         super().__init__()
@@ -31,7 +31,10 @@ class Factors(nn.Module):
 
 
 class LoRALinear(GemmLinear):
-    """Quantized, it multiplies by the merged weight, since that is what gets packed and served."""
+    """A linear with a LoRA.
+
+    When quantized it multiplies by the merged weight, since that is what is packed and served.
+    """
 
     lora: Factors
 
@@ -49,6 +52,8 @@ class LoRALinear(GemmLinear):
 
 
 class _NoGemm(Gemm):
+    """The GEMM of a layer that has a LoRA and is not quantized. It never runs."""
+
     enabled = False
 
     def __call__(self, *arguments: Any, **options: Any) -> Tensor:
@@ -56,6 +61,7 @@ class _NoGemm(Gemm):
 
 
 def adapt(layer: nn.Linear, rank: int, scale: float) -> None:
+    """Give a linear a LoRA, in place."""
     if not isinstance(layer, GemmLinear):
         layer.gemm = _NoGemm()  # type: ignore[assignment]
     layer.__class__ = LoRALinear
@@ -63,7 +69,10 @@ def adapt(layer: nn.Linear, rank: int, scale: float) -> None:
 
 
 def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, *, quantized: bool) -> Tensor:
-    """In fp32. FSDP gathers weights in bf16, so a quantizer must start from those everywhere."""
+    """Return `weight + scale * up @ down`, in fp32.
+
+    FSDP gathers weights in bf16, so a `quantized` layer starts from those values everywhere.
+    """
     with torch.autocast(weight.device.type, enabled=False):
         base = as_bf16_values(weight) if quantized else weight.float()
         return torch.addmm(base, up, down, alpha=scale)

@@ -1,1 +1,1 @@
-"""Reading, writing and drawing video."""
+"""Decoding, writing, drawing and comparing video, images and sound."""

@@ -32,7 +32,7 @@ _STRIPES = np.array([(0.90, 0.16, 0.18), (1.0, 0.82, 0.25), (0.98, 0.96, 0.90), 
 
 
 def draw_demo(shape: ClipShape) -> Tensor:
-    """[T, H, W, 3], uint8 RGB."""
+    """Draw the clip as [T, H, W, 3], uint8 RGB."""
     pixel = 1 / shape.height
     rows, columns = np.indices((shape.height, shape.width), dtype=np.float32) + 0.5
     x, y = (columns - shape.width / 2) * pixel, rows * pixel
@@ -42,12 +42,13 @@ def draw_demo(shape: ClipShape) -> Tensor:
 
 
 def variation(clip: Tensor, number: int) -> Tensor:
-    """One of six, each with the colours in another order, and every other one mirrored."""
-    return clip[..., list(permutations(range(3)))[number]].flip([2] if number % 2 else [])
+    """Return one of six variations: each permutes the colours, and the odd ones are mirrored."""
+    recoloured = clip[..., list(permutations(range(3)))[number]]
+    return recoloured.flip(2) if number % 2 else recoloured
 
 
 def play_demo(seconds: float, rate: int = 48_000) -> Sound:
-    """A chime that climbs a major chord, with four notes a second."""
+    """Synthesize a chime that climbs a major chord, with four notes a second."""
     time = torch.arange(round(seconds * rate), dtype=torch.float64) / rate
     pitch, age = torch.tensor([440.0, 550, 660, 880])[(time * 4).long() % 4], time % 0.25
     note = sum(torch.sin(2 * torch.pi * n * pitch * age) / n**2 for n in (1, 2, 3))
@@ -56,7 +57,7 @@ def play_demo(seconds: float, rate: int = 48_000) -> Sound:
 
 
 def sketch(picture: Tensor) -> Tensor:
-    """[H, W, 3] uint8: its edges, in black on white."""
+    """Return a picture's edges in black on white. Both are [H, W, 3] uint8."""
     down, across = torch.gradient(picture.float(), dim=(0, 1))
     ink = (down.hypot(across).mean(dim=2, keepdim=True) * len(picture) / 12).clamp(max=255)
     return (255 - ink).to(torch.uint8).expand(-1, -1, 3)
@@ -116,7 +117,7 @@ def _paint(under: Array, over: Array | Colour, cover: Array) -> Array:
 
 
 def _noise(x: Array, y: Array, octaves: int) -> Array:
-    """Smooth value noise in [0, 1]; each octave is twice as fine and half as strong."""
+    """Return smooth value noise in [0, 1]. Each octave is twice as fine and half as strong."""
     total = np.zeros_like(x)
     for octave in range(octaves):
         (i, a), (j, b) = (np.divmod(axis * 2**octave + 17 * octave, 1) for axis in (x, y))

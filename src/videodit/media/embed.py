@@ -1,4 +1,4 @@
-"""A clip inside an HTML page."""
+"""Embedding a clip in an HTML page, as a data URL."""
 
 import base64
 import io
@@ -15,7 +15,10 @@ LOOPING = "controls autoplay loop muted playsinline"
 
 
 def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: int = 14) -> str:
-    """pixels: [T, H, W, 3], uint8 RGB. An `img` for a still, and else a `video` with `flags`."""
+    """Return an `img` tag for a still, or else a `video` tag with the attributes in `flags`.
+
+    pixels: [T, H, W, 3], uint8 RGB.
+    """
     if len(pixels) == 1:
         return f'<img src="{_data_url("image/png", encode_png(pixels[0]))}" alt="">'
     Image.fromarray(pixels[0].numpy()).save(still := io.BytesIO(), "JPEG", quality=92)
@@ -23,7 +26,9 @@ def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: i
         write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf, sound)
         mp4 = path.read_bytes()
     poster = _data_url("image/jpeg", still.getvalue())
-    return video_tag(mp4, f'poster="{poster}" {flags}' + " controls" * bool(sound))
+    if sound:
+        flags += " controls"
+    return video_tag(mp4, f'poster="{poster}" {flags}')
 
 
 def video_tag(mp4: bytes, flags: str) -> str:

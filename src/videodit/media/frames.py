@@ -1,4 +1,4 @@
-"""What videos, animations and stills have in common once they are open."""
+"""What the decoders of videos and of images share: cropping, alpha and resampling in time."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -11,21 +11,21 @@ from videodit.core.errors import Unusable
 from videodit.core.limits import MAX_PIXELS
 
 BACKGROUND = 255
-"""Transparent pixels are shown on white."""
+"""The grey level behind transparent pixels, which is white."""
 _TIMESTAMP_ERROR = 2e-3  # seconds; Matroska rounds timestamps to a millisecond
 
 
 @dataclass(frozen=True)
 class MediaInfo:
-    """Width and height are as displayed."""
+    """A file's size and length, as `read.probe` finds them. Width and height are as displayed."""
 
     width: int
     height: int
     frames: int
     seconds: float | None
-    """None for frames without a clock, which are taken one by one at any frame rate."""
+    """The duration. Frames without timestamps have None, and are taken one by one at any fps."""
     sound: bool | None = None
-    """Whether anything is heard in it. An older index does not say."""
+    """Whether anything is heard in it. None comes from an older index, which did not say."""
 
     @property
     def may_sound(self) -> bool:
@@ -33,6 +33,7 @@ class MediaInfo:
         return bool(self.sound) or unknown
 
     def frames_at(self, fps: float) -> int:
+        """Return how many frames the file gives when it is resampled to `fps`."""
         if self.frames == 1 or self.seconds is None:
             return self.frames
         return max(1, math.ceil((self.seconds - _TIMESTAMP_ERROR) * fps))
@@ -40,12 +41,15 @@ class MediaInfo:
 
 @dataclass(frozen=True)
 class View:
-    """Which part of a sample is shown. Fractions, so that its other videos are cut alike."""
+    """The crop, time window and flip of one sample.
+
+    They are fractions, so that its control video and mask are cut alike whatever their size.
+    """
 
     across: float = 0.5
     down: float = 0.5
     start: float = 0.0
-    """Of the frames to spare."""
+    """Where the time window starts, as a fraction of the frames to spare."""
     flip: bool = False
 
 
@@ -59,7 +63,10 @@ class Box(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """Shown from `start` to `end` seconds. `render` gives [H, W, 3] uint8 at the wanted size."""
+    """A frame that is shown from `start` to `end` seconds, and not yet converted.
+
+    `render` returns it as [H, W, 3] uint8 at the wanted size, so a dropped frame is never scaled.
+    """
 
     start: float
     end: float
@@ -67,6 +74,7 @@ class Frame(NamedTuple):
 
 
 def cover(source_height: float, source_width: float, height: int, width: int, view: View) -> Box:
+    """Return how to scale and crop a picture to fill `height` x `width` without stretching it."""
     scale = max(height / source_height, width / source_width)
     tall, wide = max(height, round(source_height * scale)), max(width, round(source_width * scale))
     check_pixels(wide, tall)
@@ -80,16 +88,17 @@ def check_pixels(width: int, height: int) -> None:
 
 
 def flatten_alpha(rgba: np.ndarray) -> np.ndarray:
+    """Composite an RGBA picture on the background, and return it as RGB."""
     alpha = rgba[..., 3:].astype(np.uint16)
     return ((rgba[..., :3] * alpha + BACKGROUND * (255 - alpha) + 127) // 255).astype(np.uint8)
 
 
 def resample(frames: Iterable[Frame], first_tick: int, fps: float) -> Iterator[np.ndarray]:
-    """A picture for each tick of a clock at `fps`, so that one second stays one second."""
+    """Yield a picture for each tick of a clock at `fps`, so that one second stays one second."""
     tick, held, picture = first_tick, None, None
     for frame in frames:
-        # The nearer of two frames that are close together, but a picture that is held for long
-        # stays until its successor is due.
+        # A tick takes the nearer of two frames that are close together, but a picture that is held
+        # for long stays until its successor is due.
         if held is not None:
             until = frame.start - min(frame.start - held.start, 1 / fps) / 2
             while tick / fps < until:

@@ -1,4 +1,4 @@
-"""Stills, animated GIF, PNG and WebP, and zipped folders of frames, through Pillow."""
+"""Decoding stills, animated GIF, PNG and WebP, and zipped folders of frames, with Pillow."""
 
 import io
 import warnings
@@ -65,13 +65,14 @@ def folder_frames(
 
 
 def resize(picture: np.ndarray, height: int, width: int, view: View) -> np.ndarray:
-    """picture: [H, W, 3] uint8."""
+    """Scale and crop a picture, [H, W, 3] uint8, to `height` x `width`."""
     box = cover(picture.shape[0], picture.shape[1], height, width, view)
     scaled = Image.fromarray(picture).resize((box.width, box.height), Image.Resampling.BICUBIC)
     return np.asarray(scaled)[box.rows, box.columns]
 
 
 def _sequence(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
+    """Yield each frame of an image with its duration in seconds."""
     for picture in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
         picture.load()  # WebP's delay is known only now
         delay = picture.info.get("duration") or 0

@@ -1,4 +1,9 @@
-"""Any video, animation or still as a clip of a chosen size and frame rate."""
+"""Decoding any video, animation or still into a clip of a chosen size and frame rate.
+
+The bytes come from `data/shards/reader.py`, as a window on a tar member. By their content they go
+to `video.py` (FFmpeg) or `images.py` (Pillow), and `frames.resample` picks the frames. The pixels
+go back to the reader, which returns them in a `Clip`.
+"""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -28,6 +33,7 @@ FRAME_FOLDER_EXTENSION = "zip"
 
 
 def probe(file: BinaryIO) -> MediaInfo:
+    """Return a file's size and length, and whether it has sound, or raise `Unusable`."""
     head = _head(file)
     if images.is_frame_folder(head):
         return images.probe_frame_folder(file)
@@ -38,13 +44,13 @@ def probe(file: BinaryIO) -> MediaInfo:
 
 
 def first_frame(info: MediaInfo, shape: ClipShape, view: View) -> int:
-    """Where the view's window starts, counted at the clip's frame rate."""
+    """Return the frame at which the view's time window starts, counted at the clip's fps."""
     spare = max(0, info.frames_at(shape.fps) - shape.frames)
     return min(spare, int(view.start * (spare + 1)))
 
 
 def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int = 0) -> Tensor:  # noqa: B008
-    """[T, H, W, 3], uint8 RGB, from frame `first` on. Only that window is decoded."""
+    """Decode [T, H, W, 3] uint8 RGB, from frame `first` on. Only that window is decoded."""
     head, size = _head(file), (shape.height, shape.width)
     frames: Iterator[Any]
     if images.is_frame_folder(head):
@@ -62,7 +68,10 @@ def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int 
 def read_clip_sound(
     file: BinaryIO, shape: ClipShape, view: View, first: int, rate: int, apart: bool = False
 ) -> Sound | None:
-    """What is heard during the frames that `read_clip` gives. None if that is nothing."""
+    """Return the sound during the frames that `read_clip` gives, or None for silence.
+
+    `apart` says that the file is the sample's audio file, and not its video.
+    """
     if not apart and (images.is_frame_folder(head := _head(file)) or images.is_image(head)):
         return None
     samples = read_sound(file, first / shape.fps, shape.seconds, rate, apart)
@@ -70,6 +79,7 @@ def read_clip_sound(
 
 
 def stack(pictures: Iterator[np.ndarray], shape: ClipShape, view: View) -> Tensor:
+    """Stack pictures into a clip, flipped if the view says so. Raise `Unusable` for too few."""
     clip, count = np.empty((shape.frames, shape.height, shape.width, 3), np.uint8), 0
     for count, picture in enumerate(islice(pictures, shape.frames), start=1):
         clip[count - 1] = picture[:, ::-1] if view.flip else picture

@@ -1,4 +1,4 @@
-"""A video's sound track, in step with its frames."""
+"""Decoding a video's sound track, in step with its frames."""
 
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -17,7 +17,7 @@ _JITTER = 0.02  # seconds; a smaller gap between timestamps is their rounding
 
 
 def read_sound(file: BinaryIO, start: float, seconds: float, rate: int, apart: bool) -> Tensor:
-    """[2, n] fp32, from `start` seconds after the first frame. Where there is no sound, zeros.
+    """Return [2, n] fp32, from `start` seconds after the first frame, with zeros for no sound.
 
     A file that is `apart` from its video begins with that frame.
     """
@@ -39,18 +39,18 @@ def read_sound(file: BinaryIO, start: float, seconds: float, rate: int, apart: b
 
 
 def has_sound(file: BinaryIO) -> bool:
-    """Cameras and editors often write a track of only zeros. It stops at the first sound."""
+    """Return whether any sample is not zero. Cameras and editors often write a silent track."""
     try:
         with open_media(file, "sound") as container:
             return any(samples.any() for _, samples in _decode(container, 0.0, None))
     except Unusable:
-        return True  # for reading to report, and only to a model that listens
+        return True  # decoding reports it, and only for a model that makes sound
 
 
 def _decode(
     container: InputContainer, start: float, rate: int | None
 ) -> Iterator[tuple[float | None, np.ndarray]]:
-    """Runs of one or two channels, each with its time."""
+    """Yield runs of samples in one or two channels, each after its time in seconds."""
     if not container.streams.audio:
         return
     if (stream := container.streams.audio[0]).codec_context is None:

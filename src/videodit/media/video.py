@@ -1,4 +1,4 @@
-"""Video files, through FFmpeg, as a player shows them."""
+"""Decoding video files with FFmpeg, so that they look as they do in a player."""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _THREADS = min(4, os.cpu_count() or 1)  # few, since several data workers decode
 
 
 def probe_video(file: BinaryIO) -> MediaInfo:
-    """Decodes one frame, and counts packets because headers are often wrong."""
+    """Measure a video. It decodes one frame, and counts packets because headers are often wrong."""
     with _open(file) as (container, stream):
         first, count, earliest, latest = None, 0, np.inf, -np.inf
         for packet in container.demux(stream):
@@ -47,7 +47,7 @@ def probe_video(file: BinaryIO) -> MediaInfo:
 
 
 def first_moment(file: BinaryIO) -> float:
-    """When the first frame appears, in seconds by the file's own clock."""
+    """Return when the first frame appears, in seconds by the file's own clock."""
     with _open(file) as (container, stream):
         first = next(container.decode(stream), None)
         return 0.0 if first is None else _span(first, 0, stream)[0]
@@ -56,7 +56,7 @@ def first_moment(file: BinaryIO) -> float:
 def video_frames(
     file: BinaryIO, height: int, width: int, view: View, from_second: float
 ) -> Iterator[Frame]:
-    """With the first frame at time 0. Frames well before `from_second` are not decoded."""
+    """Yield the frames, timed from the first. Those well before `from_second` are not decoded."""
     with _open(file) as (container, stream):
         stream.thread_type, stream.thread_count = "AUTO", _THREADS
         decoded: Iterator[av.VideoFrame] = container.decode(stream)
@@ -73,7 +73,7 @@ def video_frames(
 
 @contextmanager
 def open_media(file: BinaryIO, kind: str) -> Iterator[InputContainer]:
-    """`kind` says, for a message, what it should be."""
+    """Open a file with FFmpeg, and turn its errors into `Unusable`. `kind` is for that message."""
     file.seek(0)
     try:
         with av.open(
@@ -104,7 +104,7 @@ def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 def _seek(
     container: InputContainer, stream: av.VideoStream, origin: float, second: float
 ) -> Iterator[av.VideoFrame]:
-    """From a key frame at or before `second`. Some containers land too late, so it backs off."""
+    """Decode from a key frame at or before `second`. Some containers land late, so back off."""
     back = 0.0
     while True:
         container.seek(int((second - back) / float(stream.time_base or 1)), stream=stream)
@@ -118,7 +118,7 @@ def _seek(
 def _span(
     item: "av.Packet[av.VideoStream] | av.VideoFrame", position: int, stream: av.VideoStream
 ) -> tuple[float, float]:
-    """When a frame appears and when it ends, in seconds."""
+    """Return when a frame appears and when it ends, in seconds."""
     period = 1 / float(stream.guessed_rate or 25)
     tick = float(stream.time_base or 0)
     start = position * period if item.pts is None else item.pts * tick
@@ -159,11 +159,11 @@ def _pixel_aspect(stream: av.VideoStream) -> float:
 
 
 def _displayed_size(frame: av.VideoFrame, pixel_aspect: float) -> tuple[float, float]:
-    """Height and width, upright and in square pixels."""
+    """Return a frame's height and width, upright and in square pixels."""
     width = frame.width * pixel_aspect
     return (width, frame.height) if _quarter_turns(frame) % 2 else (frame.height, width)
 
 
 def _quarter_turns(frame: av.VideoFrame) -> int:
-    """Anticlockwise."""
+    """Return how many anticlockwise quarter turns set a frame upright."""
     return round(frame.rotation / 90) % 4

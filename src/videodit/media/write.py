@@ -19,7 +19,7 @@ _BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer functi
 def write_mp4(
     path: Path, pixels: Tensor, fps: float, crf: int = 12, sound: Sound | None = None
 ) -> None:
-    """pixels: [T, H, W, 3], uint8 RGB, with even sides. H.264, tagged BT.709, and AAC."""
+    """Write H.264, tagged BT.709, and AAC. pixels: [T, H, W, 3], uint8 RGB, with even sides."""
     with atomic(path) as scratch, av.open(scratch, "w", format="mp4") as container:
         rate = Fraction(fps).limit_denominator(1001)
         stream = container.add_stream("libx264", rate=rate, options={"crf": str(crf)})
@@ -51,7 +51,7 @@ def _add_sound(container: OutputContainer, sound: Sound) -> None:
 
 
 def encode_gif(pixels: Tensor, fps: float) -> bytes:
-    """pixels: [T, H, W, 3], uint8 RGB."""
+    """Return a looping GIF. pixels: [T, H, W, 3], uint8 RGB."""
     first, *rest = (Image.fromarray(picture) for picture in pixels.cpu().numpy())
     buffer = io.BytesIO()
     first.save(buffer, "GIF", save_all=True, append_images=rest, duration=1000 / fps, loop=0)
@@ -59,7 +59,7 @@ def encode_gif(pixels: Tensor, fps: float) -> bytes:
 
 
 def encode_png(picture: Tensor) -> bytes:
-    """picture: [H, W, 3], uint8 RGB."""
+    """Return a PNG. picture: [H, W, 3], uint8 RGB."""
     buffer = io.BytesIO()
     Image.fromarray(picture.cpu().contiguous().numpy()).save(buffer, "PNG")
     return buffer.getvalue()

@@ -28,6 +28,8 @@ CRITIC = "critic"
 
 
 class DMD2(Method):
+    """`method=dmd2`: distills a teacher into a student that samples in a few steps."""
+
     sigmas: tuple[float, ...] = Field(min_length=1)
     rollout: Literal["data", "simulate"]
     student_every: PositiveInt
@@ -85,7 +87,7 @@ class DMD2(Method):
             raise ValueError(f"task.{key} needs the videos: remove it, or use method.rollout=data")
 
     def updates(self, step: int) -> Sequence[str]:
-        """The student goes first, and so is scored by the critic as the last step left it."""
+        """Put the student first, so that the critic scores it as the last step left it."""
         return [CRITIC] if step % self.student_every else [STUDENT, CRITIC]
 
     def loss(
@@ -97,13 +99,15 @@ class DMD2(Method):
         fake = replace(batch, latents={m: x.detach() for m, x in sample.items()})
         critic = denoisers[CRITIC]
         expert, sigma = self._score_sigma(critic, batch, role)
-        problem = task.varied(task.pose(fake, batch.noise(f"{role}'s score noise"), sigma), fake)
+        problem = task.varied(
+            task.add_noise(fake, batch.noise(f"{role}'s score noise"), sigma), fake
+        )
         if role == CRITIC:
-            return problem.squared_error(problem.ask(critic, expert)).mean()
+            return problem.squared_error(problem.predict(critic, expert)).mean()
 
         with torch.no_grad():
             real = problem.estimate(self._guided(denoisers[TEACHER], expert, task, problem, batch))
-            criticised = problem.estimate(problem.ask(critic, expert))
+            criticised = problem.estimate(problem.predict(critic, expert))
         targets = {}
         for modality, x in fake.latents.items():
             # For each sample apart, so that the result does not depend on how a batch is split.
@@ -118,14 +122,14 @@ class DMD2(Method):
         return not {self.guidance, self.audio_guidance} <= {None, 1}
 
     def _generate(self, student: Denoiser, task: Task, batch: Batch, role: str) -> Latents:
-        """The data as the student estimates it at one of its steps. Only that pass has a graph."""
+        """Return the student's estimate of the data at one of its steps, the one with a graph."""
         expert, steps = self._steps_of_one_expert(student, batch.slots[0], role)
         drawn = [steps[int(slot.uniform(f"{role}'s step") * len(steps))] for slot in batch.slots]
         if self.rollout == "simulate":
             batch = self._simulated(student, task, batch, role, drawn, max(steps))
         sigma = student.compute.tensor([self.sigmas[step] for step in drawn])
-        problem = task.varied(task.pose(batch, batch.noise(f"{role}'s noise"), sigma), batch)
-        found = problem.estimate(problem.ask(student, expert))
+        problem = task.varied(task.add_noise(batch, batch.noise(f"{role}'s noise"), sigma), batch)
+        found = problem.estimate(problem.predict(student, expert))
         # What no loss counts, such as a frame that was given, is the data's own.
         masks = problem.loss_masks.items()
         return found | {m: found[m].where(mask > 0, batch.latents[m]) for m, mask in masks}
@@ -134,7 +138,7 @@ class DMD2(Method):
     def _simulated(
         self, student: Denoiser, task: Task, batch: Batch, role: str, drawn: list[int], last: int
     ) -> Batch:
-        """With each sample's latents as the student's sampler has them before its drawn step.
+        """Return the batch with the latents that the student's sampler has before each drawn step.
 
         All steps up to `last` run whatever was drawn: sharded ranks must make the same calls.
         """
@@ -142,8 +146,8 @@ class DMD2(Method):
         for step, sigma in enumerate(self.sigmas[:last]):
             noise = batch.noise(f"{role}'s noise at step {step}")
             sigmas = student.compute.tensor([sigma] * len(drawn))
-            problem = task.pose(replace(batch, latents=latents), noise, sigmas)
-            latents = problem.estimate(problem.ask(student, student.expert_at(sigma)))
+            problem = task.add_noise(replace(batch, latents=latents), noise, sigmas)
+            latents = problem.estimate(problem.predict(student, student.expert_at(sigma)))
             kept = {
                 m: torch.stack([(x if k > step else kept[m])[n] for n, k in enumerate(drawn)])
                 for m, x in latents.items()
@@ -153,14 +157,14 @@ class DMD2(Method):
     def _steps_of_one_expert(
         self, student: Denoiser, slot: Slot, role: str
     ) -> tuple[str, list[int]]:
-        """One expert serves a whole update on every rank, as often as its steps come up."""
+        """Draw the expert of a whole update, as often as its steps come up, and list its steps."""
         experts = [student.expert_at(sigma) for sigma in self.sigmas]
         trained = [expert for expert in experts if expert in student.trained]
         chosen = trained[int(uniform(slot.seed, f"{role}'s expert", slot.step) * len(trained))]
         return chosen, [step for step, expert in enumerate(experts) if expert == chosen]
 
     def _score_sigma(self, critic: Denoiser, batch: Batch, role: str) -> tuple[str, Tensor]:
-        """Uniform, shifted and clamped, inside the window of one expert for the whole update."""
+        """Draw one expert for the whole update, and shifted, clamped sigmas in its window."""
         shift, first = shift_for(self.shift, critic.geometry.tokens(batch.shape)), batch.slots[0]
 
         def draw(share: float, window: SigmaWindow) -> float:

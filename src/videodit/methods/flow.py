@@ -12,7 +12,6 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Batch
-from videodit.core.seeding import Slot, uniform
 from videodit.methods.method import STUDENT, TEACHER, Method, Role
 from videodit.methods.timesteps import Timesteps
 from videodit.models.denoiser import Denoiser
@@ -21,6 +20,8 @@ from videodit.tasks.task import Task
 
 
 class FlowMatching(Method, Timesteps):
+    """`method=flow`: the squared error of the velocity, optionally against a teacher's."""
+
     weighting: Literal["none", "midpoint", "min_snr"] = "none"
     snr_gamma: PositiveFloat = 5.0
     teacher_weight: float = Field(default=0.0, ge=0, le=1)
@@ -34,6 +35,11 @@ class FlowMatching(Method, Timesteps):
         teacher = Role(trains=False, quantized=False, starts_as=STUDENT, every_expert=False)
         return super().roles() | ({TEACHER: teacher} if self.teacher_weight else {})
 
+    @property
+    def takes_teacher_samples(self) -> bool:
+        # Below 1 the student would partly learn to reproduce guided samples without guidance.
+        return self.teacher_weight == 1
+
     def check(self, windows: Mapping[str, SigmaWindow]) -> None:
         for expert, (low, high) in windows.items():
             if not self.for_tokens(1024).share((low, high)):
@@ -45,36 +51,28 @@ class FlowMatching(Method, Timesteps):
     def loss(
         self, role: str, denoisers: Mapping[str, Denoiser], task: Task, batch: Batch
     ) -> Tensor:
-        denoiser, slots = denoisers[role], batch.slots
-        draws = self.for_tokens(denoiser.geometry.tokens(batch.shape))
-        expert = draws._expert(denoiser, slots[0])
-        window, tensor = denoiser.windows[expert], denoiser.compute.tensor
-        sigmas = [draws.sigma(slot.uniform("sigma"), window) for slot in slots]
-        problem = task.pose(batch, batch.noise(), tensor(sigmas))
+        denoiser, tensor = denoisers[role], denoisers[role].compute.tensor
+        expert, sigmas = self.draw(denoiser, batch)
+        problem = task.add_noise(batch, batch.noise(), tensor(sigmas))
         problem = task.varied(problem, batch)
         if self.teacher_weight:
             with torch.no_grad():
-                taught = problem.ask(denoisers[TEACHER], expert)
+                taught = problem.predict(denoisers[TEACHER], expert)
             mixed = {m: v.lerp(taught[m], self.teacher_weight) for m, v in problem.target.items()}
             problem = replace(problem, target=mixed)
-        errors = problem.squared_error(problem.ask(denoiser, expert))
+        errors = problem.squared_error(problem.predict(denoiser, expert))
         if self.weighting != "none":
-            errors = errors * tensor([draws.weight(sigma, window) for sigma in sigmas])
+            shifted = self.for_tokens(denoiser.geometry.tokens(batch.shape))
+            errors = errors * tensor([shifted.weight(s, denoiser.windows[expert]) for s in sigmas])
         return errors.mean()
 
     def weight(self, sigma: float, window: SigmaWindow) -> float:
-        """A function of that sample's sigma alone, so that it is right at any batch size."""
+        """Return a sample's weight. It depends on its sigma alone, and so on no batch size."""
         if self.weighting == "midpoint":
             return _bell(sigma) / _mean_bell(self, window)
         if self.weighting == "min_snr":  # min(SNR, gamma) on the data's error, which is sigma * v's
             return min((1 - sigma) ** 2, self.snr_gamma * sigma**2)
         return 1.0
-
-    def _expert(self, denoiser: Denoiser, slot: Slot) -> str:
-        """One serves a whole step on every rank, as often as sigma falls in its window."""
-        ends = [end for expert in denoiser.trained for end in denoiser.windows[expert]]
-        sigma = self.sigma(uniform(slot.seed, "expert", slot.step), (min(ends), max(ends)))
-        return denoiser.expert_at(sigma) if len(ends) > 2 else next(iter(denoiser.trained))
 
 
 def _bell(sigma: float) -> float:
@@ -83,5 +81,8 @@ def _bell(sigma: float) -> float:
 
 @cache
 def _mean_bell(timesteps: Timesteps, window: SigmaWindow) -> float:
-    """For each expert apart, or the high-noise one would learn at a third of the other's pace."""
+    """Return the bell's mean in one expert's window.
+
+    With one mean for both, the high-noise expert would learn at a third of the other's pace.
+    """
     return fmean(_bell(timesteps.sigma((n + 0.5) / 1000, window)) for n in range(1000))

@@ -8,8 +8,11 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, model_validator
 
+from videodit.core.batch import Batch
 from videodit.core.flow import Shift, shift_for, shift_sigma, unshift_sigma
+from videodit.core.seeding import uniform
 from videodit.core.spec import Spec
+from videodit.models.denoiser import Denoiser
 from videodit.models.family import SigmaWindow
 
 
@@ -29,12 +32,12 @@ _LEAST = 1e-3
 class _Stretch(NamedTuple):
     low: float
     high: float
-    """Both are quantiles of the distribution before any window or bias."""
+    """Like `low`, a quantile of the distribution before any window or bias."""
     mass: float
 
 
 class Timesteps(Spec):
-    """`u` is drawn and shifted. The window and the bias then apply to the shifted sigma."""
+    """A distribution of sigma. The window and the bias apply after the shift."""
 
     shift: Shift
     timesteps: Literal["uniform", "logit_normal", "stretched", "mode"] = "uniform"
@@ -64,16 +67,31 @@ class Timesteps(Spec):
             )
         return self
 
+    def draw(self, denoiser: Denoiser, batch: Batch) -> tuple[str, list[float]]:
+        """Return the expert that trains at this step, and a sigma in its window for each sample.
+
+        One expert serves a whole step on every rank, as often as sigma falls in its window.
+        """
+        shifted, first = self.for_tokens(denoiser.geometry.tokens(batch.shape)), batch.slots[0]
+        experts = list(denoiser.trained or denoiser.prepared)
+        expert = experts[0]
+        if len(experts) > 1:
+            ends = [end for name in experts for end in denoiser.windows[name]]
+            share = uniform(first.seed, "expert", first.step)
+            expert = denoiser.expert_at(shifted.sigma(share, (min(ends), max(ends))))
+        window = denoiser.windows[expert]
+        return expert, [shifted.sigma(slot.uniform("sigma"), window) for slot in batch.slots]
+
     def for_tokens(self, tokens: int) -> Self:
-        """With a number for its shift, which the methods below need."""
+        """Return a copy whose shift is a number, as `share` and `sigma` need."""
         return self.model_copy(update={"shift": shift_for(self.shift, tokens)})
 
     def share(self, within: SigmaWindow) -> float:
-        """Proportional to how often sigma falls there."""
+        """Return a number that is proportional to how often sigma falls in a window."""
         return sum(stretch.mass for stretch in self._stretches(within))
 
     def sigma(self, draw: float, within: SigmaWindow = EVERYTHING) -> float:
-        """From a uniform `draw`, given that sigma falls `within`."""
+        """Turn a uniform number into a sigma, given that sigma falls `within`."""
         *earlier, chosen = self._stretches(within)
         left = draw * (chosen.mass + sum(stretch.mass for stretch in earlier))
         for stretch in earlier:
@@ -116,8 +134,10 @@ class Timesteps(Spec):
         return u if is_linear else _inverse(self._unshifted, u)
 
     def _stretched_quantile(self, sigma: float) -> float:
-        """LTX-2's. Nine draws in ten are from the shifted logit-normal, stretched so that its
-        0.5th and 99.9th percentiles land on 0 and 1, and mirrored at `_LEAST`. One is uniform.
+        """Return the share of LTX-2's draws that fall below `sigma`.
+
+        Nine draws in ten are from the shifted logit-normal, stretched so that its 0.5th and 99.9th
+        percentiles land on 0 and 1, and mirrored at `_LEAST`. The tenth is uniform.
         """
         if not _LEAST < sigma < 1:
             return float(sigma >= 1)
@@ -133,7 +153,7 @@ class Timesteps(Spec):
 
 
 def _inverse(rising: Callable[[float], float], value: float) -> float:
-    """Of a function from 0 to 1, by bisection."""
+    """Find by bisection where a rising function on 0 to 1 takes `value`."""
     low, high = 0.0, 1.0
     while high - low > _TINY:
         middle = (low + high) / 2

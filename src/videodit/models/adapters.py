@@ -1,4 +1,4 @@
-"""Adapter files on a family's experts: merged into the weights, or as a new adapter's start."""
+"""Applying LoRA files to a family's experts: merged into the weights, or as a new LoRA's start."""
 
 import math
 import re
@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from videodit.core.chunks import LazyChunk
 from videodit.core.console import counted, warn
 from videodit.core.errors import UserError
-from videodit.core.pieces import Stored
 from videodit.core.seeding import generator
 from videodit.lora import LoRA
 from videodit.lora.adapter import AdapterFile
@@ -23,7 +23,7 @@ from videodit.models.family import Family, Weights
 def attach(
     files: Sequence[AdapterFile], family: Family, expert: str
 ) -> Iterator[tuple[AdapterFile, Changes]]:
-    """Those of the files that are for this expert, each with what it changes."""
+    """Yield each of the files that is for this expert, with what it changes."""
     if own := [file for file in files if expert_of(file, family) == expert]:
         shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
         for file in own:
@@ -31,6 +31,7 @@ def attach(
 
 
 def warn_of_unattached(files: Sequence[AdapterFile], family: Family) -> None:
+    """Warn of each file that has layers which the model lacks."""
     for expert in family.experts():
         for file, changes in attach(files, family, expert):
             if left := changes.unattached:
@@ -39,7 +40,10 @@ def warn_of_unattached(files: Sequence[AdapterFile], family: Family) -> None:
 
 
 def expert_of(file: AdapterFile, family: Family) -> str:
-    """The two files of a pair have the same keys, and only their names tell them apart."""
+    """Return the expert that a file is for.
+
+    The two files of a pair have the same keys, so only their names tell them apart.
+    """
     first, *more = experts = family.experts()
     if not more and file.expert is None:
         return first
@@ -56,8 +60,9 @@ def expert_of(file: AdapterFile, family: Family) -> str:
 
 
 def with_merged_files(
-    weights: Iterable[Stored], files: Sequence[AdapterFile], family: Family, expert: str
-) -> Iterable[Stored]:
+    weights: Iterable[LazyChunk], files: Sequence[AdapterFile], family: Family, expert: str
+) -> Iterable[LazyChunk]:
+    """Add the files to the weights as they are read. A chunk that none changes is passed as is."""
     for file, changes in attach(files, family, expert):
         weights = map(partial(_changed, changes, file.scale), weights)
     return weights
@@ -66,7 +71,10 @@ def with_merged_files(
 def initial_factors(
     lora: LoRA, family: Family, model: nn.Module, expert: str, seed: int
 ) -> Weights:
-    """As peft starts them: the update is zero. Any files take the first ranks."""
+    """Yield a new LoRA's factors, started as peft does, so that the update is zero.
+
+    The files of `adapter.init_from` take the first ranks.
+    """
     layers = {name: m for name, m in model.named_modules() if isinstance(m, LoRALinear)}
     given: dict[str, list[tuple[Tensor, Tensor]]] = {f"{name}.weight": [] for name in layers}
     for file, changes in attach(lora.init_from, family, expert):
@@ -96,14 +104,14 @@ def initial_factors(
         yield name + UP, torch.cat([up for _, up in parts], dim=1)
 
 
-def _changed(changes: Changes, scale: float, stored: Stored) -> Stored:
+def _changed(changes: Changes, scale: float, stored: LazyChunk) -> LazyChunk:
     def read(change: Change, rows: slice) -> Tensor:
         columns = slice(stored.region.columns.start, stored.region.columns.stop)
         update = change.rows(stored.region.rows[rows])[:, columns]
         return stored.read(rows).float() + scale * update
 
     change = changes.by_tensor.get(stored.region.name)
-    return stored if change is None else Stored(stored.region, partial(read, change))
+    return stored if change is None else LazyChunk(stored.region, partial(read, change))
 
 
 def _letters(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The one attention function of every family."""
+"""The one attention function of every family, where precisions and context parallelism meet."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from videodit.models.attention_backends import attend
 from videodit.parallel.context import TokenSplit
-from videodit.quant.attention import FP4Attention
+from videodit.quant.attention import FP4Attention, key_mask
 
 
 def attention(
@@ -17,15 +17,21 @@ def attention(
     split: TokenSplit | None = None,
     core: FP4Attention | None = None,
 ) -> Tensor:
-    """q, k, v and the result: [B, tokens, heads, head width]. mask: as SDPA takes it.
+    """Return scaled dot-product attention. q, k, v and the result: [B, tokens, heads, head width].
 
-    With `split`, all of them hold only this rank's stretch of the tokens. `core` is what a
-    precision has left on the calling module, if anything.
+    Args:
+        mask: As SDPA takes it. With `split` or `core` it must be a key padding mask: bool
+            [B, 1, 1, keys], false for padding, and over the keys of all ranks.
+        split: Under context parallelism, which of the tokens q, k and v hold on this rank.
+        core: The `core` attribute of the calling module, which a precision sets if it quantizes
+            that module's attention.
     """
+    q, k, keep = q.to(v.dtype), k.to(v.dtype), None  # under CUDA's autocast, any norm returns fp32
     if mask is not None and (split is not None or core is not None):
-        raise NotImplementedError("attention takes no mask over split tokens or in FP4")
+        # Checked even while `core` is off, so that a run does not fail only once it quantizes.
+        keep = key_mask(mask, len(k), k.shape[1] if split is None else split.length)
     local = partial(_local, mask=mask, core=core)
-    return local(q, k, v) if split is None else split.attend(q, k, v, local)
+    return local(q, k, v) if split is None else split.attend(q, k, v, local, keep)
 
 
 def _local(
@@ -33,4 +39,4 @@ def _local(
 ) -> Tensor:
     if core is None or not core.enabled:
         return attend(q, k, v, mask)
-    return core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+    return core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)

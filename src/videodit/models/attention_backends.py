@@ -1,4 +1,4 @@
-"""Which kernel runs dense attention. `auto` times those that work here, and takes the fastest."""
+"""Choosing the kernel of dense attention. `auto` times those that work, and takes the fastest."""
 
 import time
 import warnings
@@ -23,18 +23,13 @@ _OF_SDPA = {
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
     "math": SDPBackend.MATH,
 }
-_TORCHS_ORDER = [
-    backend
-    for n in torch._C._get_sdp_priority_order()
-    if (backend := SDPBackend(n)) in _OF_SDPA.values()
-]
 _MOST_TIMED_TOKENS, _TIMED_HEADS = 16384, 8
 _flash3: Callable[..., Any] | None = None
-"""While it is the one in use."""
+"""FlashAttention 3's function while it is the backend in use, and None otherwise."""
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-    """All are [B, tokens, heads, head width]."""
+    """Run dense attention on the backend in use. Each tensor is [B, tokens, heads, head width]."""
     if _flash3 is not None and mask is None:
         strict = torch.are_deterministic_algorithms_enabled()
         out = _flash3(q.to(v.dtype), k.to(v.dtype), v, deterministic=strict)
@@ -44,10 +39,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tenso
 
 
 @contextmanager
-def using(backend: str, alone: bool = False) -> Iterator[None]:
-    """Unless it is `alone`, the others serve what it cannot, such as a VAE's very wide heads."""
+def using(backend: str, device: torch.device, alone: bool = False) -> Iterator[None]:
+    """Run the device's attention on this backend inside the context.
+
+    Unless it is `alone`, the others serve what it cannot, such as a VAE's very wide heads.
+    """
     global _flash3
     before = _flash3
+    _torchs_order(device.type)
     with ExitStack() as stack:
         if backend == FLASH3:
             from flash_attn_interface import flash_attn_func
@@ -63,13 +62,25 @@ def using(backend: str, alone: bool = False) -> Iterator[None]:
             _flash3 = before
 
 
-def as_torch_has_it() -> AbstractContextManager[Any]:
-    """Undoes `using` for code that calls SDPA itself, such as a benchmark's baseline."""
-    return sdpa_kernel(_TORCHS_ORDER, set_priority=True)
+def as_torch_has_it(device: torch.device) -> AbstractContextManager[Any]:
+    """Restore torch's own order of backends, for code such as a benchmark's baseline."""
+    return sdpa_kernel(_torchs_order(device.type), set_priority=True)
+
+
+@cache
+def _torchs_order(device_type: str) -> list[SDPBackend]:
+    """Have torch settle its own order of backends, and return it.
+
+    On Hopper and Blackwell, a process's first call puts cuDNN first, over any order set before it.
+    """
+    x = torch.zeros(1, 1, 8, 64, dtype=torch.bfloat16, device=device_type)
+    F.scaled_dot_product_attention(x, x, x)
+    order = map(SDPBackend, torch._C._get_sdp_priority_order())
+    return [backend for backend in order if backend in _OF_SDPA.values()]
 
 
 def choose(choice: str, compute: Compute, tokens: int, head_dim: int) -> str:
-    """The name of the backend that will run, having tried it."""
+    """Resolve `trainer.attention` to the name of a backend that has been tried on this device."""
     shape = (1, min(tokens, _MOST_TIMED_TOKENS), _TIMED_HEADS, head_dim)
     if choice != "auto":
         if reason := _fault(choice, compute, head_dim):
@@ -83,15 +94,19 @@ def choose(choice: str, compute: Compute, tokens: int, head_dim: int) -> str:
 
 
 def candidates(compute: Compute) -> list[str]:
+    """Return the names of the backends that may work on this device."""
     if compute.device.type != "cuda":
         return ["flash"]
-    return ["flash", "cudnn", "efficient", *[FLASH3] * bool(find_spec("flash_attn_interface"))]
+    names = ["flash", "cudnn", "efficient"]
+    if find_spec("flash_attn_interface"):
+        names.append(FLASH3)
+    return names
 
 
 def _results(backend: str, inputs: Tensor) -> list[Tensor]:
     upstream, *operands = inputs
     operands = [x.detach().requires_grad_() for x in operands]
-    with using(backend, alone=True), torch.enable_grad():
+    with using(backend, inputs.device, alone=True), torch.enable_grad():
         out = attend(operands[0], operands[1], operands[2])
         return [out, *torch.autograd.grad(out, operands, upstream)]
 
@@ -102,6 +117,7 @@ def _random(compute: Compute, shape: tuple[int, ...]) -> Tensor:
 
 
 def _fault(backend: str, compute: Compute, head_dim: int) -> str | None:
+    """Return why a backend cannot be used, or None if it runs and agrees with `math`."""
     inputs = _random(compute, (1, 150, 2, head_dim))
     try:
         with warnings.catch_warnings(action="ignore"):  # SDPA warns of each one that it passes over

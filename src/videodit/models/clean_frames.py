@@ -10,7 +10,11 @@ from videodit.core.batch import Conditions
 def with_clean_frames(
     video: Tensor, sigma: Tensor, conditions: Conditions, patch: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """The video after any prefix, and sigma: still [B], or [B, tokens] if some frames are clean."""
+    """Put any `prefix` before the video, and give each clean frame a sigma of 0.
+
+    The sigma returned is still [B] if no frame is clean, and otherwise [B, tokens]. `patch` is the
+    number of latents along each side of a token.
+    """
     if not conditions.keys() & {"prefix", "given"}:
         return video, sigma
     by_frame = sigma[:, None].expand(-1, video.shape[2])

@@ -1,6 +1,6 @@
 """The denoiser that training, validation and export all share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
-from videodit.execution.offload import Visitors
+from videodit.models.blocks.offload import CPUOffload
 from videodit.models.family import Family
 from videodit.quant import Prepared
 
@@ -25,44 +25,47 @@ class Denoiser(nn.Module):
         """The experts that learn, each with the names of its parameters that do."""
         self.used: set[str] = set()
         """The experts that have run with gradients since this was cleared."""
-        self.visitors: dict[str, Visitors] = {}
-        """Of each expert, if only the one in use has its frozen weights on the device."""
+        self.offloads: dict[str, CPUOffload] = {}
+        """Each expert's offloader, if only the one in use has its frozen weights on the device."""
         self.forwards = self.backwards = 0
-        """Counts of its passes, the second of those that built a graph."""
-        self.run: Callable[[Callable[[], Latents]], Latents] = lambda forward: forward()
-        """A strategy that must see each forward pass of a trained expert puts itself here."""
+        """How many forward passes it has run, and how many of them built a graph."""
 
     def add_expert(self, name: str, model: nn.Module, prepared: Prepared) -> None:
         self.add_module(name, model)
         self.prepared[name] = prepared
 
     def expert_at(self, sigma: float) -> str:
+        """Return the name of the expert that serves this noise level."""
         return next(name for name, (lowest, _) in self.windows.items() if sigma >= lowest)
 
     def forward(
         self, expert: str, latents: Latents, sigma: Tensor, conditions: Conditions
     ) -> Latents:
-        """The velocity, in fp32."""
+        """Return the velocity that one expert predicts, in fp32. sigma: [B], 1 is pure noise."""
         model, learning = self.get_submodule(expert), torch.is_grad_enabled()
-        for name in sorted(self.visitors, key=expert.__eq__):  # the others make room first
-            (self.visitors[name].arrive if name == expert else self.visitors[name].leave)()
+        for name in sorted(self.offloads, key=expert.__eq__):  # the others make room first
+            (self.offloads[name].to_device if name == expert else self.offloads[name].release)()
         if model.training != learning:  # for dropout
             model.train(learning)
         if learning:
             self.used.add(expert)
         self.forwards, self.backwards = self.forwards + 1, self.backwards + learning
-
-        def forward() -> Latents:
-            with self.compute.autocast():
-                velocity = self.family.velocity(model, latents, sigma, conditions)
-            return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
-
-        return self.run(forward) if expert in self.trained else forward()
+        with self.compute.autocast():
+            velocity = self.family.velocity(model, latents, sigma, conditions)
+        return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
 
     @contextmanager
     def quantizing(self, enabled: bool) -> Iterator[None]:
-        """Keep it open over the backward pass too, where checkpointed blocks run again."""
+        """Turn quantization on or off. Enclose backward too, where checkpointed blocks rerun."""
         with ExitStack() as stack:
             for prepared in self.prepared.values():
                 stack.enter_context(prepared.quantizing(enabled))
+            yield
+
+    @contextmanager
+    def dense_activations(self) -> Iterator[None]:
+        """Leave the inputs of every expert's NVFP4 layers unrounded inside the context."""
+        with ExitStack() as stack:
+            for prepared in self.prepared.values():
+                stack.enter_context(prepared.dense_activations())
             yield

@@ -1,4 +1,4 @@
-"""A family's codecs and text and image encoders. They are frozen, and no part of a checkpoint."""
+"""A family's codecs and text and image encoders. They are frozen, and not in a checkpoint."""
 
 import gc
 from dataclasses import replace
@@ -10,11 +10,16 @@ from torch.nn import functional as F
 
 from videodit.core.batch import Conditions, EncodedClip, Latents, Sound, to_model_range
 from videodit.core.device import Compute, to_device
+from videodit.core.errors import UserError
+from videodit.core.shapes import TextTensor
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
 
 class Encoders:
-    """Each loads on first use, so a run on stored latents loads none."""
+    """A family's `codec`, `sound`, `text` and `image` encoders, and their `format`.
+
+    Each loads on first use, so a run on stored latents loads none.
+    """
 
     def __init__(self, family: Family, compute: Compute) -> None:
         self._family, self.compute, self.format = family, compute, family.geometry().latents
@@ -37,24 +42,24 @@ class Encoders:
         return self._family.load_image_encoder(self.compute)
 
     def release(self, name: str) -> None:
-        """Free its memory. It loads again if it is used."""
+        """Free the named encoder's memory. It loads again if it is used."""
         if vars(self).pop(name, None) is not None and self.compute.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
 
     def on_device(self, pixels: Tensor) -> Tensor:
-        """[T, H, W, 3] uint8 as the codec takes it."""
+        """Turn uint8 pixels [T, H, W, 3] into the video that the codec takes, on its device."""
         return to_model_range(to_device(pixels, self.compute.device))
 
     def heard(self, latents: Latents, conditions: Conditions) -> Sound | None:
-        """One sample's sound, on the CPU. None for a silent one."""
+        """Decode one sample's sound to the CPU. Return None for a silent sample."""
         if not conditions.get("sounding"):
             return None
         samples, rate = self.sound.decode(latents["audio"])
         return Sound(samples.cpu(), rate)
 
     def ready(self, stored: EncodedClip) -> EncodedClip:
-        """As the denoiser takes it: on the device, in fp32, and with just its modalities."""
+        """Return a sample as the denoiser takes it: on the device, with just its modalities."""
         video = to_device(stored.latents["video"], self.compute.device).float()
         latents, conditions = {"video": video}, self.ready_conditions(stored.conditions)
         conditions["fps"] = self.compute.tensor([stored.shape.fps])
@@ -69,9 +74,30 @@ class Encoders:
         return replace(stored, latents=latents, conditions=conditions)
 
     def ready_conditions(self, stored: Conditions) -> Conditions:
-        """Text is stored without its padding, which the model attends to and so must get back."""
-        ready = {name: to_device(x, self.compute.device).float() for name, x in stored.items()}
+        """Move conditions to the device, in fp32 unless `extra_text` declares another dtype.
+
+        `text` is stored without its trailing rows of zeros. The model may attend to those, so they
+        are put back.
+        """
+        dtypes = {}
+        for extra in self.format.extra_text:
+            _check_text_tensor(extra, stored)
+            dtypes[extra.name] = getattr(torch, extra.dtype)
+        ready = {
+            name: to_device(x, self.compute.device).to(dtypes.get(name, torch.float32))
+            for name, x in stored.items()
+        }
         if not self.format.sound:
             ready.pop("audio_text", None)
         padding = self.format.text_tokens - ready["text"].shape[1]
         return ready | {"text": F.pad(ready["text"], (0, 0, 0, padding))}
+
+
+def _check_text_tensor(declared: TextTensor, stored: Conditions) -> None:
+    found, wanted = stored.get(declared.name), [1, *declared.shape]
+    if found is None or list(found.shape) != wanted:
+        has = "none" if found is None else f"one of shape {list(found.shape)}"
+        raise UserError(
+            f"the model's extra_text declares {declared.name} of shape {wanted}, and a caption has "
+            f"{has}: make the text encoder return that, and encode any stored data again"
+        )

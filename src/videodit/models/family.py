@@ -1,4 +1,4 @@
-"""The Family seam: everything that differs between one video model and another."""
+"""The Family base class: everything that differs between one video model and another."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -20,82 +20,150 @@ Weights = Iterable[tuple[str, Tensor]]
 """Named tensors, one at a time, so that no whole second copy of a model is ever held."""
 
 SigmaWindow = tuple[float, float]
-"""The lowest and highest shifted sigma that a denoiser serves."""
+"""The lowest and highest shifted sigma that an expert serves."""
 
 
 class Codec(Protocol):
-    """Between video [B, 3, T, H, W] in [-1, 1] and normalised fp32 latents [B, C, t, h, w]."""
+    """A video VAE, or a formula that stands in for one."""
 
-    def encode(self, video: Tensor) -> Tensor: ...
+    def encode(self, video: Tensor) -> Tensor:
+        """Turn video [B, 3, T, H, W] in [-1, 1] into normalised fp32 latents [B, C, t, h, w]."""
 
-    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor: ...
+    def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
+        """Turn normalised latents into video in [-1, 1]. `tiled` asks it to use less memory."""
 
 
 class SoundCodec(Protocol):
-    """For one clip. It may give more tokens than the clip lasts, and the caller cuts those."""
+    """An audio VAE with its vocoder, or a formula for them. It takes one clip at a time."""
 
     def encode(self, sound: Sound) -> Tensor:
-        """At its `SoundFormat`'s rate, to normalised fp32 latents [1, tokens, C]."""
+        """Turn sound at the `SoundFormat`'s rate into normalised fp32 latents [1, tokens, C].
 
-    def decode(self, latents: Tensor) -> Sound: ...
+        It may return more tokens than the clip lasts. The caller cuts those.
+        """
+
+    def decode(self, latents: Tensor) -> Sound:
+        """Turn normalised latents [1, tokens, C] into sound."""
 
 
 class TextEncoder(Protocol):
+    """All of a model's text encoders, with their tokenizers."""
+
     def encode(self, caption: str) -> Conditions:
-        """The caption's tensors, with a batch size of 1."""
+        """Return the tensors of `LatentFormat.text_tensors`, each with a batch size of 1."""
 
 
 class ImageEncoder(Protocol):
+    """A vision encoder, such as CLIP, for a model that is given pictures as tokens."""
+
     def encode(self, picture: Tensor) -> Tensor:
-        """[H, W, 3] uint8 to fp32 [1, tokens, width]."""
+        """Turn a uint8 picture [H, W, 3] into fp32 tokens [1, tokens, width]."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a model was built to take beside text. Each names an entry of `Conditions`."""
+    """The `Conditions` that a model was built to take beside text. They decide its tasks."""
 
     frames: Literal["channels", "prefix"] | None = None
-    """How it is given some of the video's frames: in `frames`, or as a clean `prefix`."""
+    """How it is given some of the video's frames: as the channels of `frames`, or as `prefix`."""
     images: int = 0
     """How many of those frames it also takes from the image encoder."""
     image_shape: tuple[int, int] = (0, 0)
-    """The tokens and width of each."""
+    """The tokens and width of each encoded image."""
     control_branch: str | None = None
-    """If it takes `control`, a regular expression for the parameters that read it."""
+    """A regular expression for the parameters that read `control`, if the model takes that."""
+    takes_prefix: bool = True
+    """Whether `velocity` reads a `prefix` of clean frames, which `task=pairs` gives any model."""
 
     @property
     def is_plain(self) -> bool:
-        """Whether it can do without any of them."""
+        """Whether the model can run on text alone."""
         return self.frames != "channels" and self.control_branch is None
 
 
 class Family(Component):
-    """Describes a model and builds its parts. It holds no weights itself."""
+    """A kind of flow-matching video model, such as Wan: its settings, and how to build and call it.
+
+    It is the `model` section of the config, and holds no weights itself. An expert is one denoising
+    network, named as its diffusers folder. Most models have only `transformer`.
+
+    A subclass sets `layer_sets` and implements the abstract methods. Every other method has a
+    default that suits a text-to-video model with one expert.
+    """
 
     layer_sets: ClassVar[dict[str, str]]
-    """Regular expressions for the linears that a precision may take. The first is the default."""
+    """A regular expression over linears for each `precision.layers`. The first is the default."""
     self_attention: ClassVar[str | None] = None
-    """One for the modules whose attention it can quantize."""
+    """A regular expression for the modules whose attention a precision may quantize."""
     adapted_layers: ClassVar[str] = ""
-    """One for the linears of its blocks that LoRA takes by default."""
+    """A regular expression for the blocks' linears that LoRA adapts by default."""
     expert_labels: ClassVar[dict[str, str]] = {}
-    """If there can be several experts, the word by which files and metrics name each."""
+    """The word by which files and metrics name each expert, if there can be several."""
 
     family: str
     variant: str
     pretrained: str | None
 
+    # What every family implements.
+
     @abstractmethod
     def geometry(self) -> Geometry:
-        """Reads no weights, so this is also where a bad `pretrained` is refused."""
+        """Return how the model turns pixels and text into tokens.
+
+        It reads no weights and is called early, so it is also where to refuse a bad `pretrained`.
+        """
+
+    @abstractmethod
+    def build(self, expert: str) -> nn.Module:
+        """Return the diffusers model, with parameters on the meta device and real buffers."""
+
+    @abstractmethod
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        """Return the weights that training starts from: pretrained, or drawn from `seed`."""
+
+    @abstractmethod
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        """Return the transformer blocks, the units of activation checkpointing and sharding."""
+
+    @abstractmethod
+    def velocity(
+        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        """Call the model, and return its prediction of noise minus data.
+
+        sigma: fp32 [B], where 1 is pure noise.
+        """
+
+    @abstractmethod
+    def load_codec(self, compute: Compute) -> Codec:
+        """Load the video VAE onto the device."""
+
+    @abstractmethod
+    def load_text_encoder(self, compute: Compute) -> TextEncoder:
+        """Load the text encoders onto the device."""
+
+    @abstractmethod
+    def encoder_ids(self) -> dict[str, str | None]:
+        """Return an id for `codec`, `text` and any `image` or `sound` encoder, such as a digest.
+
+        Encoded tars record the ids and are refused under others, so an id must change whenever its
+        encoder's results do. None means that the encoder's files are absent.
+        """
+
+    @abstractmethod
+    def forward_flops(self, shape: ClipShape) -> int:
+        """Return the FLOPs of the blocks' matrix products in one forward pass over one clip."""
+
+    # Checks and messages.
 
     def check(self) -> None:
-        """Refuse settings that do not fit the model's configs."""
+        """Raise ValueError if the settings do not fit the model's configs."""
 
     def check_source(self, example: str, for_real: Sequence[str], sizes: Sequence[str]) -> None:
-        """For a family whose `nano` variants have no weights, and take these sizes from the config.
+        """Raise ValueError if the settings mix a `nano` variant, which has no weights, with others.
 
-        `example` is a real variant, and `for_real` are the keys that only those can use.
+        `example` is a real variant to suggest. Only real variants may set the keys `for_real`, and
+        only `nano` ones may set the keys `sizes`, which they must.
         """
         variant = f"model.variant={self.variant}"
         if not self.variant.startswith("nano"):
@@ -110,72 +178,70 @@ class Family(Component):
         elif keys := [key for key in sizes if getattr(self, key) is None]:
             raise ValueError(f"model.{keys[0]} must be given for nano")
 
+    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
+        """Raise UserError, before anything loads, if one of these parts could not be loaded."""
+
+    def caption_overflow(self) -> Callable[[str], bool]:
+        """Return a test of whether the text encoder cuts a caption short. It loads no weights."""
+        return lambda caption: False
+
+    def starts_random(self) -> bool:
+        """Return whether `initial_weights` are untrained."""
+        return self.pretrained is None
+
+    def describe(self) -> list[str]:
+        """Return the lines about the model for the banner at the start of a run."""
+        doing = "from scratch" if self.starts_random() else f"fine-tuning {self.origin()}"
+        return [f"{self.geometry().model} {self.variant}, {doing}"]
+
     def origin(self) -> str:
-        """The setting that decides which denoiser it is, for a message."""
+        """Return the setting that decides which model this is, for use in a message."""
         return self.pretrained or f"model.variant={self.variant}"
 
+    # Other inputs, sound and several experts.
+
     def inputs(self) -> Inputs:
+        """Return what the model takes beside text."""
         return Inputs()
 
+    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
+        """Load the image encoder. A family needs this if its `Inputs` have `images`."""
+        raise NotImplementedError
+
+    def load_sound_codec(self, compute: Compute) -> SoundCodec:
+        """Load the audio VAE. A family needs this if its `LatentFormat` has `sound`."""
+        raise NotImplementedError
+
     def with_sound(self, present: bool) -> Self:
-        """Once it is known whether any training sample has sound."""
+        """Return the settings to use, given whether any training sample has sound."""
         return self
 
     def idle_part(self) -> str | None:
-        """A regular expression for what has no effect in this run: it is frozen, and left dense."""
+        """Return a regular expression for layers that cannot affect the output in this run.
+
+        They are frozen and left dense. DDP needs this of any parameter that gets no gradient.
+        """
         return None
 
-    @abstractmethod
-    def starts_random(self) -> bool:
-        """Whether `initial_weights` are untrained."""
-
-    @abstractmethod
-    def describe(self) -> list[str]:
-        """Lines for the banner."""
-
     def experts(self) -> dict[str, SigmaWindow]:
-        """The denoising networks by their diffusers subfolder, from the noisiest window down."""
+        """Return each expert's sigma window, from the noisiest down."""
         return {"transformer": (0.0, 1.0)}
 
     def trained_experts(self) -> list[str]:
+        """Return the names of the experts that this run trains."""
         return list(self.experts())
 
-    @abstractmethod
-    def build(self, expert: str) -> nn.Module:
-        """The diffusers model, with parameters on the meta device and real buffers."""
-
-    @abstractmethod
-    def initial_weights(self, expert: str, seed: int) -> Weights: ...
-
-    def adapted_name(self, name: str) -> str:
-        """The diffusers name of a tensor, from its name in any trainer's adapter."""
-        return name
-
-    def original_name(self, name: str) -> str:
-        """A tensor's name in its makers' own files, which ComfyUI reads."""
-        raise UserError(f"{self.family} has no ComfyUI format: use another --format")
-
-    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
-        """The tensors and the metadata that such a file needs beside an expert's."""
-        return (), {}
-
-    def pipeline_index(self, task: str) -> dict[str, Any]:
-        """Its `model_index.json`, with a tuple of library and class for each part."""
-        return {}
-
-    def save_encoders(self, folder: Path) -> None:
-        """Each part of that index that is no expert, as diffusers lays them out."""
-
-    @abstractmethod
-    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
-        """The units of activation checkpointing and sharding."""
-
     def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
-        """The blocks that the latents pass through, in order."""
+        """Return the blocks that the latents pass through, in order, without any side branch."""
         return self.blocks(model)
 
+    # Context and tensor parallelism.
+
     def check_split(self, shape: MeshShape, block_size: int) -> None:
-        """Refuse context or tensor sizes that do not fit. `block_size` is the precision's."""
+        """Raise UserError if the context or tensor sizes do not fit the model.
+
+        `block_size` is the precision's: that many neighbouring features must stay on one rank.
+        """
         raise UserError(
             f"{self.family} has no context or tensor parallelism: leave strategy.ulysses, "
             "strategy.ring and strategy.tensor at 1"
@@ -185,50 +251,45 @@ class Family(Component):
         """Apply context and tensor parallelism to the model, which is still on the meta device."""
         raise NotImplementedError
 
-    @abstractmethod
-    def load_codec(self, compute: Compute) -> Codec: ...
+    # Other tools' files.
 
-    @abstractmethod
-    def load_text_encoder(self, compute: Compute) -> TextEncoder: ...
+    def adapted_name(self, name: str) -> str:
+        """Return a tensor's diffusers name, given its name in any trainer's LoRA file."""
+        return name
 
-    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
-        raise NotImplementedError
+    def original_name(self, name: str) -> str:
+        """Return a tensor's name in the files of the model's makers, which ComfyUI reads."""
+        raise UserError(f"{self.family} has no ComfyUI format: use another --format")
 
-    def load_sound_codec(self, compute: Compute) -> SoundCodec:
-        raise NotImplementedError
+    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
+        """Return the tensors and metadata that a ComfyUI file needs beside an expert's weights."""
+        return (), {}
+
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        """Return an export's `model_index.json`, with a (library, class) tuple for each part."""
+        return {}
+
+    def save_encoders(self, folder: Path) -> None:
+        """Save each part of `pipeline_index` that is not an expert, in diffusers' layout."""
+
+    # `videodit plan` and throughput.
 
     def outline_codec(self) -> Codec:
-        """For `videodit plan`, which calls it among fake tensors: one that reads no weights."""
+        """Return a codec that reads no weights. `videodit plan` runs it on fake tensors."""
         if self.pretrained is not None:
             raise UserError(f"{self.family} cannot be planned: give its Family an outline_codec")
         return self.load_codec(Compute(torch.device("cpu"), torch.float32))
 
     def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
-        """Likewise, what the weights of each take once loaded. The keys are `encoder_ids`'s."""
+        """Return the memory of each loaded encoder's weights, by the keys of `encoder_ids`."""
         return {}
 
-    @abstractmethod
-    def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
-        """Refuse a part that will be needed and could not load, before anything else does."""
-
-    @abstractmethod
-    def encoder_ids(self) -> dict[str, str | None]:
-        """For `codec`, `text` and any `image` or `sound`, a digest of it; None if it is absent."""
-
-    @abstractmethod
-    def caption_overflow(self) -> Callable[[str], bool]:
-        """A test of whether the text encoder cuts a caption short. It loads no weights."""
-
-    @abstractmethod
-    def velocity(
-        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
-    ) -> Latents:
-        """The predicted noise minus data. sigma: fp32 [B]; 1 is pure noise."""
-
-    @abstractmethod
-    def forward_flops(self, shape: ClipShape) -> int:
-        """Of the blocks' matrix products, for one clip."""
-
     def attention_flops(self, shape: ClipShape) -> int:
-        """The part of those that involves no weight."""
+        """Return the part of `forward_flops` that involves no weight."""
         return 0
+
+
+def file_for(stem: str, family: Family, expert: str) -> str:
+    """Name an expert's file. Other tools tell two experts apart by these names."""
+    label = f"_{family.expert_labels[expert]}" if len(family.experts()) > 1 else ""
+    return f"{stem}{label}.safetensors"

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.core.batch import Conditions, to_model_range
+from videodit.core.device import to_device
 from videodit.core.seeding import generator
 from videodit.core.shapes import LatentFormat
 
@@ -20,11 +21,11 @@ TEXT_WIDTH = 64
 IMAGE_TOKENS, IMAGE_WIDTH = 16, 48
 FORMAT = LatentFormat(CHANNELS, FRAMES_PER_LATENT, PIXELS_PER_LATENT, TEXT_TOKENS, TEXT_WIDTH)
 REVISION = "nano-1"
-"""Recorded in encoded tars. Change it with any formula."""
+"""The encoders' id, which encoded tars record. Change it whenever a formula changes."""
 
 
 class CosineCodec:
-    """Keeps, for each patch, the frequency bands in which natural video has most energy.
+    """A `Codec` that keeps, for each patch, the frequency bands where video has most energy.
 
     Like a real VAE it is causal: the first frame is encoded alone, as a still. The spatial bands
     are cut from a DCT of the whole frame, so what is lost shows as blur and not as block edges.
@@ -43,7 +44,9 @@ class CosineCodec:
         bases = self._bases(*video.shape[3:], video.device)
         bands = _analyse(torch.cat([first, video], dim=2), self._frames, self._side, bases)
         parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
-        return torch.cat([part[:, kept] / std.to(part) for (kept, std), part in parts], dim=2)
+        here = functools.partial(to_device, device=video.device)
+        scaled = [part[:, here(kept)] / here(std).to(part) for (kept, std), part in parts]
+        return torch.cat(scaled, dim=2)
 
     def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         count = 3 * self._frames * self._side**2
@@ -56,7 +59,10 @@ class CosineCodec:
 
 
 class HashedText:
-    """A fixed random vector for each word; words beyond the last token wrap around and add up."""
+    """A `TextEncoder` that gives each word a fixed random vector, in a `text` of [1, 16, 64].
+
+    Unused rows are zeros. Words beyond the last row wrap around and add up.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -65,22 +71,22 @@ class HashedText:
         text = torch.zeros(1, TEXT_TOKENS, TEXT_WIDTH)
         for position, word in enumerate(re.findall(r"\w+", caption.lower())):
             text[0, position % TEXT_TOKENS] += torch.randn(TEXT_WIDTH, generator=generator(word))
-        return {"text": text.to(self._device)}
+        return {"text": to_device(text, self._device)}
 
 
 class Thumbnail:
-    """In place of CLIP: the picture at 16x16 pixels, with a token for each 4x4 of them."""
+    """An `ImageEncoder` in place of CLIP: the picture at 16x16 pixels, a token for each 4x4."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
     def encode(self, picture: Tensor) -> Tensor:
         small = F.adaptive_avg_pool2d(to_model_range(picture[None])[:, :, 0], 16)
-        return F.unfold(small, 4, stride=4).transpose(1, 2).to(self._device)
+        return to_device(F.unfold(small, 4, stride=4).transpose(1, 2), self._device)
 
 
 def _strongest_bands(count: int, frames: int, side: int, motion: float) -> tuple[Tensor, Tensor]:
-    """The kept bands' numbers [C] and expected standard deviations [C, 1, 1, 1].
+    """Return the kept bands' numbers [C] and their expected standard deviations [C, 1, 1, 1].
 
     The model of video is the usual one, and the same for every clip: amplitude falls with spatial
     and temporal frequency, and colour varies less than brightness.
@@ -99,7 +105,10 @@ def _strongest_bands(count: int, frames: int, side: int, motion: float) -> tuple
 
 
 def _analyse(video: Tensor, frames: int, side: int, bases: list[Tensor]) -> Tensor:
-    """To [B, bands, t, h, w]: orthogonal but for a gain, by which band 0 follows the mean grey."""
+    """Transform video to [B, bands, t, h, w].
+
+    The transform is orthogonal but for a gain, by which band 0 follows the mean grey.
+    """
     colours, times, rows, columns = bases
     x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
     x = x.unflatten(4, (side, -1)).unflatten(3, (side, -1))
@@ -127,7 +136,7 @@ def _subbands(size: int, count: int) -> Tensor:
 
 
 def _dct(size: int) -> Tensor:
-    """The orthonormal DCT-II matrix: a row for each frequency."""
+    """Return the orthonormal DCT-II matrix, which has a row for each frequency."""
     n = torch.arange(size, dtype=torch.float64)
     matrix = torch.cos(math.pi / size * n[:, None] * (n + 0.5)) * math.sqrt(2 / size)
     matrix[0] /= math.sqrt(2)

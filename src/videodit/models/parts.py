@@ -20,23 +20,28 @@ from videodit.models.weight_files import read_shapes, read_weights
 
 
 class Part(ABC):
-    """Its config and its tensors' names are those of diffusers or transformers."""
+    """One model of a pipeline, in any layout on disk or on the Hub.
+
+    Whatever the layout, its config and its tensors' names come out as diffusers' or transformers'.
+    """
 
     def __init__(self, repository: Repository, folder: str) -> None:
         self.repository, self.folder = repository, folder
 
     @abstractmethod
-    def config(self) -> dict[str, Any]: ...
+    def config(self) -> dict[str, Any]:
+        """Return the config from which diffusers or transformers builds the model."""
 
     @abstractmethod
     def files(self) -> list[Path]:
-        """Those that hold its weights, downloaded if need be, and each checked to be whole."""
+        """Return its weight files, downloaded if need be and each checked to be whole."""
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield its named tensors, each read from disk only when it is used."""
         return read_weights(self.files())
 
     def check_files(self) -> None:
-        """Find what is missing before anything loads. Hub files are checked as they arrive."""
+        """Raise UserError if a local file is missing. Hub files are checked as they arrive."""
         if self.repository.is_local:
             self.files()
 
@@ -51,6 +56,7 @@ class Part(ABC):
                 )
 
     def digest(self, *more: Path) -> str:
+        """Return a digest of its config, its weights and any `more` files."""
         # Keys such as _name_or_path and transformers_version say only who saved it.
         config = self.config().items()
         settings = {k: v for k, v in config if k[0] != "_" and not k.endswith("_version")}
@@ -58,6 +64,7 @@ class Part(ABC):
         return digest_of(json.dumps(settings, sort_keys=True), files)
 
     def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
+        """Load it as a frozen `model_class` on the CPU. A `dtype` of None keeps the stored one."""
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
@@ -70,7 +77,7 @@ class Part(ABC):
         return self._frozen(model, missing)
 
     def save(self, folder: Path, model_class: Any) -> None:
-        """As `save_pretrained` does."""
+        """Write it to a folder in the layout of `save_pretrained`."""
         with _quietly():
             self.load(model_class, None).save_pretrained(folder)
 
@@ -90,7 +97,7 @@ class SavedPart(Part):
     def __init__(
         self, repository: Repository, folder: str, defaults: dict[str, Any] | None = None
     ) -> None:
-        """`defaults` stand in for the class's own, where the config does not have those keys."""
+        """Open the folder. `defaults` replace the class's own for keys that the config lacks."""
         super().__init__(repository, folder)
         self._defaults = defaults or {}
 
@@ -105,13 +112,8 @@ class SavedPart(Part):
     def save(self, folder: Path, model_class: Any) -> None:
         weights = self.files()
         indexes = self.repository.files(self.folder, "*.index.json")
-        _copy(
-            [
-                *weights,
-                *(i for i in indexes if weights[0].name.startswith(i.name.partition(".")[0])),
-            ],
-            folder,
-        )
+        own = [i for i in indexes if weights[0].name.startswith(i.name.partition(".")[0])]
+        _copy([*weights, *own], folder)
         (folder / "config.json").write_text(json.dumps(self.config(), indent=2), encoding="utf-8")
 
     def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
@@ -128,7 +130,7 @@ class SavedPart(Part):
 
 @contextmanager
 def tiling(vae: Any, enabled: bool) -> Iterator[None]:
-    """Only for a moment, since it would also change the latents that the VAE encodes."""
+    """Turn a VAE's tiling on only inside the context, since it also changes encoded latents."""
     vae.use_tiling = enabled
     try:
         yield
@@ -137,13 +139,13 @@ def tiling(vae: Any, enabled: bool) -> Iterator[None]:
 
 
 def copy_tokenizer(vocabulary: Path, folder: Path) -> None:
-    """Its files may lie among the text encoder's."""
+    """Copy the tokenizer's files, which may lie among the text encoder's, to a folder."""
     patterns = ("token*", "*_tokens*.json", "*.model", "*.jinja")
     _copy({file for p in patterns for file in vocabulary.parent.glob(p) if file.is_file()}, folder)
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:
-    """Weights are linked where the disk allows. A config is not, since someone may edit it."""
+    """Copy files. Weights are linked where the disk allows, but not configs, which get edited."""
     folder.mkdir()
     for file in files:
         if file.suffix == ".safetensors":
@@ -154,7 +156,7 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
 
 
 def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = None) -> str:
-    """Of the file, or of a `part` of it. Cached, since a text encoder is many gigabytes."""
+    """Digest a file, or one `part` of it, and cache that: a text encoder is many gigabytes."""
     status = path.stat()
     memo = cache_dir("digests") / digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
     if not (memo := memo.with_name(memo.name + part)).exists():
@@ -165,7 +167,7 @@ def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """No progress bar, and no table about the projection that CLIP's files have and we skip."""
+    """Hide progress bars, and the table about the projection that CLIP's files have and we skip."""
     from diffusers.utils import logging as diffusers_logging
     from transformers.utils import logging
 
@@ -180,7 +182,7 @@ def _quietly() -> Iterator[None]:
 
 
 def parameters_of(part: Callable[[], Part], released: int, is_local: bool) -> int:
-    """Where its files are not on this machine, it is taken to be the released one."""
+    """Count a local part's parameters. If its files are not here, return `released`."""
     with suppress(UserError):
         if is_local and (found := part()).repository.is_local:
             return sum(map(math.prod, read_shapes(found.files()).values()))

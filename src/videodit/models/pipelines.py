@@ -1,4 +1,7 @@
-"""What families share whose real variants are pipelines of parts, and whose `nano` ones are not."""
+"""Pipelines, which say where a model's parts come from, and the families that are built on them.
+
+A pretrained model's pipeline finds files. A `nano` variant's has formulas in their place.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -12,70 +15,100 @@ from videodit.models.repository import Repository
 
 
 class BasePipeline(ABC):
-    """Where each part of a pretrained model comes from."""
+    """Finds each part of a pretrained model, such as `transformer` or `vae`, and loads none."""
 
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
-        """`swaps` give a file or a folder to take in place of a part."""
+        """Open a folder or Hub id. `swaps` give a file or a folder to take in place of a part."""
         self._repository = Repository("model.pretrained", location, revision)
         self._swaps = {name: Repository(f"model.{name}", path) for name, path in swaps.items()}
 
     @abstractmethod
-    def part(self, name: str) -> Part: ...
+    def part(self, name: str) -> Part:
+        """Return the part with this diffusers folder name."""
 
     @abstractmethod
     def parameters(self, name: str) -> int:
-        """Of an encoder's part. Nothing is downloaded for it."""
+        """Return the number of parameters in an encoder's part, without downloading it."""
 
     @abstractmethod
     def digest(self, parts: Sequence[str]) -> str | None:
-        """Of an encoder's weights, configs and vocabulary. None if a part is absent."""
+        """Digest an encoder's weights, configs and vocabulary. Return None if a part is absent."""
+
+    def check_part(self, name: str) -> None:
+        """Raise UserError if a local part's files are missing or incomplete."""
+        self.part(name).check_files()
+
+
+class BaseNanoPipeline:
+    """The pipeline of a `nano` variant, whose encoders are formulas and have no files."""
+
+    def __init__(self, revision: str) -> None:
+        self._revision = revision
+
+    def parameters(self, name: str) -> int:
+        return 0
+
+    def digest(self, parts: Sequence[str]) -> str:
+        return self._revision
+
+    def check_part(self, name: str) -> None:
+        """Accept every part, since none has a file that could be missing."""
 
 
 class PipelineFamily(Family):
+    """A family whose real variants are diffusers pipelines. It checks and digests their files.
+
+    A subclass implements `_pipeline` and `_encoders` beside `Family`'s abstract methods, and gets
+    `encoder_ids` from them.
+    """
+
     swappable: ClassVar[tuple[str, ...]]
-    """The parts that a key of the same name can take from elsewhere."""
+    """The parts that a setting of the same name can take from elsewhere."""
     nano_revision: ClassVar[str]
-    """Stands for the encoders that are formulas. Changing it makes encoded data stale."""
+    """The id of the `nano` variants' encoders. Changing it makes encoded data stale."""
 
     revision: str | None = None
 
     def encoder_bytes(self, dtype: torch.dtype) -> dict[str, int]:
-        if (pipeline := self._pipeline()) is None:
-            return {}
-        return {
-            name: sum(map(pipeline.parameters, parts)) * (dtype.itemsize if name == "text" else 4)
-            for name, parts in self._encoders().items()
-        }
+        sizes, pipeline = {}, self._parts()
+        for name, parts in self._encoders().items():
+            itemsize = dtype.itemsize if name == "text" else 4  # the others run in fp32
+            sizes[name] = itemsize * sum(map(pipeline.parameters, parts))
+        return sizes
 
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
-        if pipeline := self._pipeline():
-            parts = [p for name, own in self._encoders().items() if name in encoders for p in own]
-            for part in parts if self.starts_random() else [*experts, *parts]:
-                pipeline.part(part).check_files()
+        pipeline = self._parts()
+        needed = [] if self.starts_random() else list(experts)
+        for name, parts in self._encoders().items():
+            if name in encoders:
+                needed += parts
+        for part in needed:
+            pipeline.check_part(part)
 
     def encoder_ids(self) -> dict[str, str | None]:
-        pipeline = self._pipeline()
-        return {
-            name: pipeline.digest(parts) if pipeline else self.nano_revision
-            for name, parts in self._encoders().items()
-        }
+        pipeline = self._parts()
+        return {name: pipeline.digest(parts) for name, parts in self._encoders().items()}
+
+    @abstractmethod
+    def _pipeline(self) -> BasePipeline | None:
+        """Return the pretrained model's pipeline, or None for a `nano` variant."""
+
+    @abstractmethod
+    def _encoders(self) -> dict[str, list[str]]:
+        """Return, for each key of `encoder_ids`, the names of the parts that make it up."""
+
+    def _parts(self) -> BasePipeline | BaseNanoPipeline:
+        """Return the pipeline in use, so that no other method has to ask which kind it is."""
+        return self._pipeline() or BaseNanoPipeline(self.nano_revision)
 
     def _swaps(self) -> dict[str, str]:
         return {part: getattr(self, part) for part in self.changed(*self.swappable)}
 
     def _describe_source(self, doing: str, hint: str) -> list[str]:
-        """`hint` is for a model that is none of the variants."""
+        """Return banner lines on where the parts come from. `hint` is for an unknown variant."""
         pinned = f" at {self.revision}" if self.revision else ""
-        return [
-            f"{doing} {self.pretrained}{pinned}",
-            *(f"{part} from {source}" for part, source in self._swaps().items()),
-            *[f"with general defaults; {hint}"] * (self.variant == "pretrained"),
-        ]
-
-    @abstractmethod
-    def _pipeline(self) -> BasePipeline | None:
-        """None for a `nano` variant."""
-
-    @abstractmethod
-    def _encoders(self) -> dict[str, list[str]]:
-        """For each key of `encoder_ids`, the pipeline's parts that make it up."""
+        lines = [f"{doing} {self.pretrained}{pinned}"]
+        lines += [f"{part} from {source}" for part, source in self._swaps().items()]
+        if self.variant == "pretrained":
+            lines.append(f"with general defaults; {hint}")
+        return lines

@@ -16,27 +16,29 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def renamed(name: str, rules: Rules) -> str:
+    """Return a tensor's name after each rule has been applied to it."""
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def count_of(shapes: Shapes, prefix: str) -> int:
-    """How long the list of modules with this name is."""
+    """Return the length of the list of modules that has this name."""
     return len({found[1] for name in shapes if (found := re.match(rf"{prefix}\.(\d+)\.", name))})
 
 
 class RenamedPart(Part):
-    """Its config is worked out from its tensors' shapes."""
+    """A part under its makers' tensor names, whose config is worked out from the shapes."""
 
     label: ClassVar[str]
     rules: ClassVar[Rules]
 
     @abstractmethod
-    def _config(self, shapes: Shapes) -> dict[str, Any]: ...
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        """Return the config that these shapes, under diffusers' names, imply."""
 
     def owns(self, name: str) -> bool:
-        """For a file that holds other models too."""
+        """Return whether a stored tensor is this part's, in a file that holds other models too."""
         return True
 
     def config(self) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from videodit.core.tensor_files import is_whole
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
+INDEX = "model_index.json"
+
 
 class Repository:
-    """Only the files that are asked for are downloaded."""
+    """A local folder or file, or a Hub id. Only the files that are asked for are downloaded."""
 
     def __init__(self, key: str, location: str, revision: str | None = None) -> None:
-        """`key` is the setting that named it."""
+        """Check the location's form. `key` is the setting that named it, for messages."""
         self.key, self.location, self._revision = key, location, revision
         self.is_local = Path(location).exists()
         is_file_name = location.endswith((".safetensors", ".pth", ".gguf"))
@@ -30,10 +32,11 @@ class Repository:
 
     @property
     def is_file(self) -> bool:
+        """Whether the location is one file. On the Hub, that is named as OWNER/NAME/FILE."""
         return Path(self.location).is_file() if self.is_local else bool(self._hub_file)
 
     def file(self) -> Path:
-        """If it `is_file`. One on the Hub is named as OWNER/NAME/FILE."""
+        """Return the path of a location that `is_file`, downloading it if need be."""
         if self.is_local:
             return Path(self.location)
         if not (found := self.files("", self._hub_file)):
@@ -41,16 +44,18 @@ class Repository:
         return found[0]
 
     def error(self, problem: str) -> UserError:
+        """Return an error whose message begins with the setting and the location."""
         return UserError(f"{self.key}={self.location} {problem}")
 
     def files(self, folder: str, pattern: str) -> list[Path]:
-        """Those that match, in order."""
+        """Return the files in a subfolder that match a glob pattern, in sorted order."""
         path = str(PurePosixPath(folder, pattern))
         # A config is small, and one request for all of them is quicker than one for each.
         root = self._root("*.json" if pattern.endswith(".json") else path)
         return sorted(root.glob(path))
 
     def json(self, folder: str, name: str) -> dict[str, Any]:
+        """Read a JSON file. Raise UserError if it is missing or damaged."""
         path = PurePosixPath(folder, name)
         if not (found := self.files(folder, name)):
             raise self.error(f"has no {path}: download the whole model")
@@ -60,7 +65,7 @@ class Repository:
             raise self.error(f"has a damaged {path} ({error}): download it again") from None
 
     def shards(self, folder: str, stem: str) -> list[Path]:
-        """`STEM.safetensors`, or the files that its index lists."""
+        """Return `STEM.safetensors` or the files of its index, each checked to be whole."""
         names = [f"{stem}.safetensors"]
         if self.files(folder, index := f"{stem}.safetensors.index.json"):
             names = sorted(set(self.json(folder, index)["weight_map"].values()))
@@ -78,10 +83,10 @@ class Repository:
             return _download(self._hub_id, self._revision, pattern)
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
             reason = first_line(error)
+            revision = "model.revision, " if self._revision else ""
             raise self.error(
                 f"is not on disk, and the Hub did not serve it ({reason}): "
-                f"check the name, {'model.revision, ' * bool(self._revision)}the network and "
-                "`hf auth login`"
+                f"check the name, {revision}the network and `hf auth login`"
             ) from None
 
 

@@ -1,4 +1,4 @@
-"""What diffusers' transformer blocks share when they are split over the ranks of one sample."""
+"""Helpers that apply context and tensor parallelism to diffusers' transformer blocks."""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from videodit.quant.products import ThreeGemms
 
 
 def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size: int) -> None:
+    """Raise UserError unless the ranks divide the heads, and each width into whole blocks."""
     if heads % (shape.ulysses * shape.tensor):
         fitting = ", ".join(str(n) for n in range(1, heads + 1) if heads % n == 0)
         raise UserError(
@@ -33,7 +34,11 @@ def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size:
 def split_weights(
     widening: Sequence[Any], narrowing: Sequence[Any], norms: Sequence[Any], group: Group
 ) -> None:
-    """Tensor parallelism. The inputs of the widening layers must pass `group.fan_out`."""
+    """Apply tensor parallelism: split widening layers by output, and narrowing ones by input.
+
+    The inputs of the widening layers must pass `group.fan_out`, and the norms must be called
+    through `rms_norm`.
+    """
     if group.size == 1:
         return
     for layer in widening:
@@ -45,24 +50,27 @@ def split_weights(
 
 
 def split_feed_forward(module: Any, group: Group) -> None:
+    """Apply tensor parallelism to one of diffusers' `FeedForward` modules."""
     split_weights([module.net[0].proj], [module.net[2]], [], group)
     if group.size > 1:
         module.register_forward_pre_hook(lambda _, arguments: group.fan_out(*arguments))
 
 
 def on_split_tokens(layers: Iterable[nn.Module], mesh: Mesh) -> None:
-    """For linears that see only this rank's stretch of the tokens."""
+    """Make linears that see only this rank's tokens take their scales over all the ranks."""
     for layer in layers:
         share_scales(layer, "tokens", mesh.context)
 
 
 def attended_by_split_tokens(layers: Iterable[nn.Module], mesh: Mesh, always: bool = False) -> None:
-    """For the linears of whole keys and values, to whose gradient each rank's queries give a part.
+    """Sum over the ranks the gradient of linears whose keys or values every rank holds whole.
 
-    The parts are summed here if the gradient is quantized, or `always`. Otherwise the averaging of
-    the weights' gradients does it.
+    Each rank's queries give only a part of that gradient. The parts are summed here if the gradient
+    is quantized, or `always`. Otherwise the averaging of the weights' gradients does it.
     """
-    for layer in layers if mesh.context.size > 1 else ():
+    if mesh.context.size == 1:
+        return
+    for layer in layers:
         if always or isinstance(getattr(layer, "gemm", None), ThreeGemms):
             layer.register_forward_hook(partial(_whole_gradient, mesh.context))
 

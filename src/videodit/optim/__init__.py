@@ -1,4 +1,4 @@
-"""Optimizers and their learning rates."""
+"""The 8-bit AdamW, the learning rate's schedule and the EMA of the weights."""
 
 from videodit.optim.adamw8bit import AdamW8bit
 

@@ -1,9 +1,10 @@
-"""AdamW with a byte for each of its two moments.
+"""AdamW that stores each of its two moments in one byte.
 
 It works on whatever elements a rank holds, so every strategy can use it. bitsandbytes takes no
-sharded tensor, and torchao's state is a tensor subclass, which a checkpoint's pieces cannot hold.
+sharded tensor, and torchao's state is a tensor subclass, which a checkpoint's chunks cannot hold.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,15 +13,22 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from videodit.parallel.holdings import local
+from videodit.parallel.local_shards import local
+from videodit.quant.products import stacked
 
 BLOCK = 256
-"""Neighbours that share a scale, which is their largest magnitude."""
+"""How many neighbouring elements share a scale, which is their largest magnitude."""
 _CHUNK = BLOCK * 2**16  # how many elements are decoded at once
 _CODES_PER_OCTAVE = 8
 
 
 class AdamW8bit(Optimizer):
+    """AdamW with both moments quantized to 8 bits, in blocks of 256 that share a scale.
+
+    The arguments are those of `torch.optim.AdamW`. Each step decodes the moments, updates them, and
+    rounds them stochastically. Checkpoints hold them decoded, under AdamW's names.
+    """
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -38,13 +46,28 @@ class AdamW8bit(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
+            alike = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    self._update(parameter, group)
+                    own, step = local(parameter), self._state_of(parameter)["step"]
+                    alike[own.numel(), own.dtype, own.device, step].append(parameter)
+            for (size, *_), parameters in alike.items():
+                count = max(1, _CHUNK // max(1, size))
+                for first in range(0, len(parameters), count):
+                    self._update(parameters[first : first + count], group)
         return loss
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state, and undo torch's cast of the one-byte codes to the parameter's dtype."""
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            state["mean"], state["square"] = state["mean"].char(), state["square"].byte()
+
     def decoded_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        """On the host, as AdamW's own, which any layout of ranks can load. It loses nothing."""
+        """Return a parameter's state as `torch.optim.AdamW` keeps it, on the host and losslessly.
+
+        Blocks depend on how the parameter is sharded, and this form loads under any sharding.
+        """
         if not (state := self.state.get(parameter)):
             return {}
         own = local(parameter)
@@ -56,32 +79,41 @@ class AdamW8bit(Optimizer):
         return {"exp_avg": mean.view(own.shape), "exp_avg_sq": square.view(own.shape), "step": step}
 
     def load_decoded_state(self, parameter: Tensor, decoded: dict[str, Tensor]) -> None:
+        """Set a parameter's state from the form that `decoded_state` returns."""
         state = self._state_of(parameter)
         state["step"] = int(decoded["step"])
         mean, square = (local(decoded[name]).view(-1) for name in ("exp_avg", "exp_avg_sq"))
         for span, moments in _chunks(local(parameter), state):
             _encode(_blocks(mean[span]), _blocks(square[span]), (0.5, 0.5), *moments)
 
-    def _update(self, parameter: Tensor, group: dict[str, Any]) -> None:
-        state, (beta1, beta2), rate = self._state_of(parameter), group["betas"], group["lr"]
-        state["step"] = step = state["step"] + 1
-        weights, gradients = local(parameter).view(-1), local(parameter.grad).reshape(-1)  # type: ignore[arg-type]
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+        """Step parameters of one size together, since each operator is a launch on a GPU."""
+        states = [self._state_of(parameter) for parameter in parameters]
+        (beta1, beta2), lr = group["betas"], group["lr"]
+        for state in states:
+            state["step"] = step = state["step"] + 1
+        weights = [local(parameter).view(-1) for parameter in parameters]
+        gradients = [local(parameter.grad).reshape(-1) for parameter in parameters]  # type: ignore[arg-type]
         # Seeded by the step alone: copies of a weight on other ranks must round in the same way.
-        random = torch.Generator(weights.device).manual_seed(step)
-        for span, moments in _chunks(weights, state):
-            own, gradient, (mean, square) = (
-                weights[span],
-                _blocks(gradients[span]),
-                _decode(*moments),
-            )
+        random = torch.Generator(weights[0].device).manual_seed(step)
+        for chunks in zip(*map(_chunks, weights, states), strict=True):
+            span, stored = chunks[0][0], list(zip(*(moments for _, moments in chunks), strict=True))
+            moments = [stacked(each) for each in stored]
+            own = [w[span] for w in weights]
+            gradient = _blocks(stacked([g[span] for g in gradients]))
+            mean, square = _decode(*moments)
             mean.lerp_(gradient, 1 - beta1)
             square.lerp_(gradient.square(), 1 - beta2)
             direction = mean / ((square / (1 - beta2**step)).sqrt() + group["eps"])
-            own.mul_(1 - rate * group["weight_decay"])
-            own.sub_(direction.view(-1)[: len(own)], alpha=rate / (1 - beta1**step))
-            # To nearest, a moment that moves by less than half a code a step would never change.
-            dither = torch.rand(2, *mean.shape, generator=random, device=mean.device)
+            directions = direction.flatten(1)[:, : len(own[0])].unbind()
+            torch._foreach_mul_(own, 1 - lr * group["weight_decay"])
+            torch._foreach_sub_(own, directions, alpha=lr / (1 - beta1**step))
+            # Rounded to nearest, a moment that moves under half a code a step would never change.
+            dither = torch.rand(2, *mean.shape[1:], generator=random, device=mean.device)
             _encode(mean, square, dither, *moments)
+            if len(parameters) > 1:
+                for each, together in zip(stored, moments, strict=True):
+                    torch._foreach_copy_(each, together.unbind())
 
     def _state_of(self, parameter: Tensor) -> dict[str, Any]:
         if not (state := self.state[parameter]):
@@ -95,20 +127,24 @@ class AdamW8bit(Optimizer):
 
 
 def _chunks(own: Tensor, state: dict[str, Any]) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Yield slices of the elements, each with views of its two moments' codes and its scales."""
     for start in range(0, own.numel(), _CHUNK):
         blocks = slice(start // BLOCK, (start + _CHUNK) // BLOCK)
         yield slice(start, start + _CHUNK), [state[k][blocks] for k in ("mean", "square", "scales")]
 
 
 def _blocks(flat: Tensor) -> Tensor:
-    return F.pad(flat, (0, -len(flat) % BLOCK)).view(-1, BLOCK)
+    return F.pad(flat, (0, -flat.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK))
 
 
 def _decode(mean: Tensor, square: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The first's codes are square roots. The second's are logarithms, so none is ever 0."""
+    """Return both moments in fp32 from their codes.
+
+    The first moment's codes are square roots. The second's are logarithms, so none decodes to 0.
+    """
     root = mean.float() / 127
     octaves = (square.float() - 255) / _CODES_PER_OCTAVE
-    return root * root.abs() * scales[:, :1], octaves.exp2() * scales[:, 1:]
+    return root * root.abs() * scales[..., :1], octaves.exp2() * scales[..., 1:]
 
 
 def _encode(
@@ -119,8 +155,11 @@ def _encode(
     squares: Tensor,
     scales: Tensor,
 ) -> None:
-    """Into the last three."""
-    scales.copy_(torch.stack([mean.abs().amax(dim=1), square.amax(dim=1)], dim=1))
-    mean, square = (mean / scales[:, :1]).nan_to_num(0), (square / scales[:, 1:]).nan_to_num(0)
+    """Quantize `mean` and `square` into `means`, `squares` and `scales`, in place.
+
+    `dither` is added before rounding down: 0.5 rounds to nearest, and uniform noise stochastically.
+    """
+    scales.copy_(torch.stack([mean.abs().amax(dim=-1), square.amax(dim=-1)], dim=-1))
+    mean, square = (mean / scales[..., :1]).nan_to_num(0), (square / scales[..., 1:]).nan_to_num(0)
     means.copy_((mean.abs().sqrt() * 127 + dither[0]).floor().clamp(max=127).copysign(mean))
     squares.copy_(((square.log2() * _CODES_PER_OCTAVE + dither[1]).floor() + 255).clamp(0, 255))

@@ -5,5 +5,9 @@ from videodit.parallel.deepspeed import DeepSpeed
 from videodit.parallel.fsdp import FullySharded, HybridSharded
 from videodit.parallel.plan import Plan
 from videodit.parallel.single import SingleDevice
+from videodit.parallel.strategy import Strategy
 
-__all__ = ["DataParallel", "DeepSpeed", "FullySharded", "HybridSharded", "Plan", "SingleDevice"]
+__all__ = [
+    "DataParallel", "DeepSpeed", "FullySharded", "HybridSharded", "Plan", "SingleDevice",
+    "Strategy",
+]  # fmt: skip

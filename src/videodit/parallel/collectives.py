@@ -11,24 +11,26 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Made bare, it is one rank alone."""
+    """A process group, with this rank's place in it. The default is one rank alone."""
 
     size: int = 1
     rank: int = 0
     handle: Any = None
 
     def max(self, x: Tensor) -> Tensor:
+        """All-reduce by maximum, outside autograd."""
         return self._reduce(x, dist.ReduceOp.MAX)
 
     def sum(self, x: Tensor) -> Tensor:
+        """All-reduce by sum, outside autograd."""
         return self._reduce(x, dist.ReduceOp.SUM)
 
     def sum_parts(self, x: Tensor) -> Tensor:
-        """A sum that every rank then uses in the same way, so each has its whole gradient."""
+        """All-reduce a sum that every rank then uses alike, so its gradient needs no exchange."""
         return exchange(x, self.sum, _unchanged)
 
     def fan_out(self, x: Tensor) -> Tensor:
-        """A tensor that every rank has and uses for its own part, so its gradients add up."""
+        """Return a replicated tensor unchanged, and all-reduce its gradient."""
         return exchange(x, _unchanged, self.sum)
 
     def all_to_all(self, parts: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -67,7 +69,7 @@ class Group:
 def exchange(
     x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`forward(x)`, whose gradient is `backward` of the result's."""
+    """Return `forward(x)`, and in the backward pass apply `backward` to its gradient."""
     return _Exchange.apply(x, forward, backward)
 
 

@@ -1,23 +1,25 @@
 """A whole copy of the model on every device, with averaged gradients."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from videodit.parallel.holdings import Holding
-from videodit.parallel.learner import Learner, Through
+from videodit.parallel.learner import Learner, LossModule
+from videodit.parallel.local_shards import LocalShard
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.plan import DistributedPlan, MakeOptimizer
+from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer
 
 T = TypeVar("T")
 
 
-class DataParallel(DistributedPlan):
+class DataParallel(DistributedStrategy):
+    """`strategy=ddp`: torch's DistributedDataParallel."""
+
     label: ClassVar[str] = "ddp"
 
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
@@ -27,30 +29,33 @@ class DataParallel(DistributedPlan):
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
     ) -> Learner:
         updated = self._trainable(model, mesh)
-        optimizer = make_optimizer([{"params": [holding.tensor for holding in updated]}])
+        optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
         return _Replicated(optimizer, updated, mesh, model)
 
 
 class _Replicated(Learner):
     def __init__(
-        self, optimizer: Optimizer, updated: Sequence[Holding], mesh: Mesh, model: nn.Module
+        self, optimizer: Optimizer, updated: Sequence[LocalShard], mesh: Mesh, model: nn.Module
     ) -> None:
         super().__init__(optimizer, updated, mesh)
         # The option that replaces it is missing from torch 2.11.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
-        through = Through(model)
-        frozen = [name for name, p in through.named_parameters() if not p.requires_grad]
-        through._ddp_params_and_buffers_to_ignore = frozen  # type: ignore[assignment]  # they may be on the host
-        self._wrapper = nn.parallel.DistributedDataParallel(
-            through,
+        wrapped = LossModule(model)
+        frozen = [name for name, p in wrapped.named_parameters() if not p.requires_grad]
+        # Frozen weights may be on the host.
+        wrapped._ddp_params_and_buffers_to_ignore = frozen  # type: ignore[assignment]
+        self._ddp = nn.parallel.DistributedDataParallel(
+            wrapped,
             broadcast_buffers=False,
             init_sync=False,  # every rank has loaded the same weights
             gradient_as_bucket_view=True,
             find_unused_parameters=len(list(model.children())) > 1,  # the idle expert's
         )
 
-    def run(self, forward: Callable[[], T]) -> T:
-        return self._wrapper(forward) if torch.is_grad_enabled() else forward()
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        with nullcontext() if last else self._ddp.no_sync():
+            yield
 
-    def _micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext() if last else self._wrapper.no_sync()
+    def forward(self, loss_function: Callable[..., T], *arguments: Any) -> T:
+        return self._ddp(partial(loss_function, *arguments))

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
@@ -18,19 +18,21 @@ from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from videodit.core.chunks import Region
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import, require
-from videodit.core.pieces import Region
-from videodit.parallel.holdings import Holding
-from videodit.parallel.learner import Learner, Limits, Through, Update
+from videodit.parallel.learner import Learner, Limits, Losses, LossModule, Update
+from videodit.parallel.local_shards import LocalShard
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.plan import DistributedPlan, MakeOptimizer, allocate
+from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer, allocate
 
 T = TypeVar("T")
 
 
-class DeepSpeed(DistributedPlan):
+class DeepSpeed(DistributedStrategy):
+    """`strategy=deepspeed`: ZeRO stage 2 or 3, with optional offload to the host."""
+
     label: ClassVar[str] = "deepspeed"
     holds_whole_weights: ClassVar[bool] = False
     holds_bf16: ClassVar[bool] = False
@@ -87,18 +89,18 @@ class DeepSpeed(DistributedPlan):
 
     @contextmanager
     def borrowing(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
-        """Stage 3 partitions a model that trains, and leaves a frozen one whole."""
+        """Share storage in stage 2 only. Stage 3 partitions a trained model, and no frozen one."""
         with super().borrowing(model, tensors if self.stage == 2 else {}) as names:
             yield names
 
-    def holdings(self, model: nn.Module, mesh: Mesh) -> list[Holding]:
-        holdings = super().holdings(model, mesh)
+    def local_shards(self, model: nn.Module, mesh: Mesh) -> list[LocalShard]:
+        local_shards = super().local_shards(model, mesh)
         return [
-            Holding(p.ds_tensor, _partition(region.name, p, mesh.world.rank), owned=True)
-            if hasattr(p := holding.tensor, "ds_tensor")
-            else holding
-            for holding in holdings
-            for region, _ in holding.regions
+            LocalShard(p.ds_tensor, _partition(region.name, p, mesh.world.rank), owned=True)
+            if hasattr(p := shard.tensor, "ds_tensor")
+            else shard
+            for shard in local_shards
+            for region, _ in shard.regions
         ]
 
     def learner(
@@ -110,7 +112,7 @@ class DeepSpeed(DistributedPlan):
         optimizer = make_optimizer([{"params": list(named.values())}])
         handover = _Handover(optimizer)
         engine, zero, *_ = deepspeed.initialize(
-            model=Through(model), optimizer=handover, config=self._config(micro_batches)
+            model=LossModule(model), optimizer=handover, config=self._config(micro_batches)
         )
         regions: list[tuple[Region, int]] = []
         if self.stage == 2:
@@ -122,7 +124,7 @@ class DeepSpeed(DistributedPlan):
             for name, parameter in named.items():
                 start = zero.grad_position[zero.get_param_id(parameter)][1]
                 regions += _partition(name, parameter, mesh.world.rank, start)
-        return _Zero(optimizer, Holding(flat, regions, owned=True), mesh, engine, handover)
+        return _Zero(optimizer, LocalShard(flat, regions, owned=True), mesh, engine, handover)
 
     def _config(self, micro_batches: int) -> dict[str, Any]:
         zero: dict[str, Any] = {"stage": self.stage, "reduce_bucket_size": self.bucket_size}
@@ -149,7 +151,7 @@ class DeepSpeed(DistributedPlan):
 
 
 class _Handover(Optimizer):
-    """What DeepSpeed steps. It has the flat gradient ready only then, so that is when we clip."""
+    """The optimizer that DeepSpeed is given. Its step hands control back, to clip and step."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         super().__init__(optimizer.param_groups, optimizer.defaults)
@@ -162,31 +164,43 @@ class _Handover(Optimizer):
 
 class _Zero(Learner):
     def __init__(
-        self, optimizer: Optimizer, flat: Holding, mesh: Mesh, engine: Any, handover: _Handover
+        self, optimizer: Optimizer, flat: LocalShard, mesh: Mesh, engine: Any, handover: _Handover
     ) -> None:
         super().__init__(optimizer, [flat], mesh)
         self._engine, self._handover = engine, handover
 
-    def run(self, forward: Callable[[], T]) -> T:
-        return self._engine(forward)
+    def forward(self, loss_function: Callable[..., T], *arguments: Any) -> T:
+        return self._engine(partial(loss_function, *arguments))
 
-    def update(self, loss: Tensor, limits: Limits, step: Callable[[], Any]) -> Update:
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+        if not self._is_last:
+            self._engine.step()  # only counts the micro-batch
+
+    def clip_gradients(self, losses: Sequence[Losses], limits: Limits) -> None:
+        """Leave the clipping to `step`: the flat gradient exists only inside the engine's step."""
+        self._losses, self._limits = losses, limits
+
+    def step(self, optimizer_step: Callable[[], Any]) -> Update:
         updates: list[Update] = []
-        self._handover.on_step = lambda: updates.append(self._clip_and_step(loss, limits, step))
+
+        def clip_and_step() -> None:
+            Learner.clip_gradients(self, self._losses, self._limits)
+            updates.append(Learner.step(self, optimizer_step))
+
+        self._handover.on_step = clip_and_step
         self._engine.step()
         if updates:
             return updates[0]
         # DeepSpeed has found the gradient not finite, and skipped the step on all ranks.
-        losses = self.mesh.world.share(loss.item())
-        return Update(sum(losses) / len(losses), math.inf, math.inf)
+        means, _ = self._all_gather(self._losses, [])
+        return Update(means["loss"], math.inf, math.inf)
+
+    def zero_grad(self) -> None:
+        """Do nothing: the engine has cleared the gradients, and keeps its offloaded buffer."""
 
     def weights_changed(self) -> None:
         self._engine.empty_partition_cache()
-
-    def _backward(self, loss: Tensor, last: bool) -> None:
-        self._engine.backward(loss, scale_wrt_gas=False)
-        if not last:
-            self._engine.step()  # only counts the micro-batch
 
 
 @cache
@@ -205,7 +219,7 @@ def _start(device: torch.device, local_rank: int) -> Any:
 
 
 def _partition(name: str, parameter: Any, rank: int, offset: int = 0) -> list[tuple[Region, int]]:
-    """Stage 3 cuts every flattened parameter into equal parts."""
+    """Return a rank's regions in stage 3, which cuts every flat parameter into equal parts."""
     size = parameter.ds_tensor.ds_numel
     return _in_turn(
         Region.stretch(name, parameter.ds_shape, rank * size, (rank + 1) * size), offset
@@ -213,7 +227,7 @@ def _partition(name: str, parameter: Any, rank: int, offset: int = 0) -> list[tu
 
 
 def _fragment(name: str, parameter: Any) -> list[tuple[Region, int]]:
-    """Stage 2 cuts one buffer of all parameters, so a rank has all, part or none of each."""
+    """Return this rank's regions in stage 2, which cuts one buffer of all the parameters."""
     if (mapping := parameter._hp_mapping) is None:
         return _in_turn(Region.stretch(name, parameter.shape, 0, 0), 0)
     own = mapping.lp_fragment_address

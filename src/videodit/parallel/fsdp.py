@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.parallel.holdings import Holding, is_sharded, local
 from videodit.parallel.learner import Learner
+from videodit.parallel.local_shards import LocalShard, is_sharded, local
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.plan import DistributedPlan, MakeOptimizer
+from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer
 
 
 def _checked_size(size: int) -> int:
@@ -28,7 +28,9 @@ def _checked_size(size: int) -> int:
 Size = Annotated[int, AfterValidator(_checked_size)]
 
 
-class FullySharded(DistributedPlan):
+class FullySharded(DistributedStrategy):
+    """`strategy=fsdp`: weights, gradients and optimizer state sharded over all ranks."""
+
     label: ClassVar[str] = "fsdp"
     holds_whole_weights: ClassVar[bool] = False
 
@@ -80,11 +82,8 @@ class FullySharded(DistributedPlan):
         for block in blocks:
             fsdp.fully_shard(block, mp_policy=policy, **options)
         fsdp.fully_shard(model, **options)
-        for _, kind in groupby(blocks, type) if self.prefetch else ():  # a branch runs on its own
-            chain: list[Any] = list(kind)
-            for number, unit in enumerate(chain):
-                unit.set_modules_to_forward_prefetch(chain[number + 1 :][: self.prefetch])
-                unit.set_modules_to_backward_prefetch(chain[:number][::-1][: self.prefetch])
+        if self.prefetch:
+            self._prefetch(blocks)
 
         buffers = dict(model.named_buffers())
         model.to_empty(device="cpu" if self.cpu_offload else compute.device)
@@ -97,7 +96,7 @@ class FullySharded(DistributedPlan):
 
     @contextmanager
     def borrowing(self, model: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[set[str]]:
-        """Afterwards, since sharding makes new parameters. FSDP looks at them on its first pass."""
+        """Share the storage after sharding, which makes new parameters, before any pass."""
         yield set(tensors)
         for name, tensor in tensors.items():
             own = model.get_parameter(name)
@@ -108,9 +107,16 @@ class FullySharded(DistributedPlan):
     ) -> Learner:
         updated = self._trainable(model, mesh)
         # A fused optimizer takes DTensors or plain tensors in one call, but not both.
-        kinds = [[h.tensor for h in updated if is_sharded(h.tensor) == k] for k in (True, False)]
+        kinds = [[s.tensor for s in updated if is_sharded(s.tensor) == k] for k in (True, False)]
         optimizer = make_optimizer([{"params": kind} for kind in kinds if kind])
         return _Sharded(optimizer, updated, mesh, list(model.children()))
+
+    def _prefetch(self, blocks: Sequence[nn.Module]) -> None:
+        for _, kind in groupby(blocks, type):  # a branch of the model runs on its own
+            chain: list[Any] = list(kind)
+            for number, unit in enumerate(chain):
+                unit.set_modules_to_forward_prefetch(chain[number + 1 :][: self.prefetch])
+                unit.set_modules_to_backward_prefetch(chain[:number][::-1][: self.prefetch])
 
     def _inner_sizes(self) -> dict[str, int]:
         return {"ring": self.ring, "ulysses": self.ulysses, "tensor": self.tensor}
@@ -120,7 +126,7 @@ class FullySharded(DistributedPlan):
 
 
 class HybridSharded(FullySharded):
-    """Several groups of ranks, each of which shards a whole copy of the model."""
+    """`strategy=hsdp`: several groups of ranks, each of which shards a whole copy of the model."""
 
     label: ClassVar[str] = "hsdp"
 
@@ -133,24 +139,27 @@ class HybridSharded(FullySharded):
 
 class _Sharded(Learner):
     def __init__(
-        self, optimizer: Optimizer, updated: Sequence[Holding], mesh: Mesh, experts: list[Any]
+        self, optimizer: Optimizer, updated: Sequence[LocalShard], mesh: Mesh, experts: list[Any]
     ) -> None:
         super().__init__(optimizer, updated, mesh)
         self._experts = experts
-        self._whole = [holding.tensor for holding in updated if not is_sharded(holding.tensor)]
-
-    def accumulate(self, losses: Iterator[Tensor], count: int) -> Tensor:
-        loss, group = super().accumulate(losses, count), self.mesh.same_weights
-        if gradients := [p.grad for p in self._whole if p.grad is not None]:
-            mean = group.sum(torch.cat([g.flatten() for g in gradients])) / group.size
-            means = mean.split([g.numel() for g in gradients])
-            torch._foreach_copy_([g.view(-1) for g in gradients], means)
-        return loss
+        self._whole = [shard.tensor for shard in updated if not is_sharded(shard.tensor)]
 
     @contextmanager
-    def _micro_batch(self, last: bool) -> Iterator[None]:
-        """Gradients are sharded after every micro-batch, but cross replicas only after the last."""
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        """Shard the gradients after every pass. They cross replicas only after the last."""
         if self.mesh.shape.replicate > 1:
             for expert in self._experts:
                 expert.set_requires_all_reduce(last)
-        yield
+        with super().micro_batch(last):
+            yield
+
+    def backward(self, loss: Tensor) -> None:
+        """After the last pass, also average the gradients of the parameters that FSDP ignores."""
+        loss.backward()
+        gradients = [p.grad for p in self._whole if p.grad is not None]
+        if self._is_last and gradients:
+            group = self.mesh.same_weights
+            mean = group.sum(torch.cat([g.flatten() for g in gradients])) / group.size
+            means = mean.split([g.numel() for g in gradients])
+            torch._foreach_copy_([g.view(-1) for g in gradients], means)

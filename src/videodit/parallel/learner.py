@@ -1,112 +1,124 @@
-"""One trained model under one strategy: its backward passes, clipping and optimizer.
+"""The parts of a training step that a strategy changes: forward, backward, clip and step.
 
-Under manual optimisation Lightning neither accumulates, clips nor steps, so a Learner does.
+`VideoModule.training_step` calls them in that order. Under manual optimization Lightning neither
+accumulates, clips nor steps.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.profiler import record_function
 
-from videodit.parallel.holdings import Holding, local
+from videodit.parallel.local_shards import LocalShard, local
 from videodit.parallel.mesh import Mesh
 
 T = TypeVar("T")
 
+Losses = Mapping[str, Tensor]
+"""One micro-batch's scalars: `loss`, and any more terms to log. None has a graph."""
+
 
 class Update(NamedTuple):
-    """Over the global batch, before clipping, and the same on every rank."""
+    """One optimizer step's figures: over the global batch, before clipping, alike on all ranks."""
 
     loss: float
     grad_norm: float
     max_abs_grad: float
+    terms: Mapping[str, float] = {}
 
     @property
     def is_finite(self) -> bool:
-        return all(map(math.isfinite, self))
+        return all(map(math.isfinite, (self.loss, self.grad_norm, self.max_abs_grad)))
 
 
 class Limits(NamedTuple):
-    """Of a gradient: each value is clipped, and then the norm. 0 is no limit."""
+    """The limits of a gradient. Each value is clipped first, and then the norm. 0 is no limit."""
 
     value: float
     norm: float
 
 
 class Learner:
-    """As it stands, for one device. The other strategies override the steps that they change."""
+    """Trains one model on one device. Each other strategy overrides the parts that it changes."""
 
-    def __init__(self, optimizer: Optimizer, updated: Sequence[Holding], mesh: Mesh) -> None:
-        """`updated` are the tensors that the optimizer was given."""
+    def __init__(self, optimizer: Optimizer, updated: Sequence[LocalShard], mesh: Mesh) -> None:
+        """`updated` lists the tensors that the optimizer was given."""
         self.optimizer, self.updated, self.mesh = optimizer, updated, mesh
+        self._is_last = True
 
-    def run(self, forward: Callable[[], T]) -> T:
-        """Every forward pass of the model goes through here."""
-        return forward()
+    @contextmanager
+    def micro_batch(self, last: bool) -> Iterator[None]:
+        """Enclose one forward and backward pass. Replicas share gradients only after the last."""
+        self._is_last = last
+        yield
 
-    def accumulate(self, losses: Iterator[Tensor], count: int) -> Tensor:
-        """Run each micro-batch's backward before asking for the next, and return the mean loss."""
-        shares = []
-        for number in range(1, count + 1):
-            with self._micro_batch(last=number == count):
-                with record_function("forward"):
-                    share = next(losses) / count
-                with record_function("backward"):
-                    self._backward(share, last=number == count)
-            shares.append(share.detach())
-        return torch.stack(shares).sum()
+    def forward(self, loss_function: Callable[..., T], *arguments: Any) -> T:
+        """Call the function that runs the model, inside whatever wraps the model."""
+        return loss_function(*arguments)
 
-    def update(self, loss: Tensor, limits: Limits, step: Callable[[], Any]) -> Update:
-        """Clip and call `step`, unless a rank met something not finite."""
-        with record_function("clip and step"):
-            update = self._clip_and_step(loss, limits, step)
-        self.optimizer.zero_grad()
-        return update
-
-    def weights_changed(self) -> None:
-        """To be called when something other than the optimizer has written to the weights."""
-
-    def _micro_batch(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def _backward(self, loss: Tensor, last: bool) -> None:
+    def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def _clip_and_step(self, loss: Tensor, limits: Limits, step: Callable[[], Any]) -> Update:
-        gradients = {h: local(h.tensor.grad) for h in self.updated if h.tensor.grad is not None}
-        # Piece by piece, since the CPU's norm of one long flat buffer loses digits.
-        pieces = (p for h, gradient in gradients.items() if h.owned for p in h.pieces(gradient))
-        owned = [piece.values for piece in pieces if piece.region.size]
+    def clip_gradients(self, losses: Sequence[Losses], limits: Limits) -> None:
+        """Measure the gradient over all ranks, and clip it. `losses` has one entry a pass."""
+        gradients = {s: local(s.tensor.grad) for s in self.updated if s.tensor.grad is not None}
+        # Chunk by chunk, since the CPU's norm of one long flat buffer loses digits.
+        chunks = (c for s, gradient in gradients.items() if s.owned for c in s.chunks(gradient))
+        owned = [chunk.values for chunk in chunks if chunk.region.size]
         sizes = [nn.utils.get_total_norm(owned), _largest_magnitude(owned)]
         if limits.value and gradients:
             torch._foreach_clamp_min_(list(gradients.values()), -limits.value)
             torch._foreach_clamp_max_(list(gradients.values()), limits.value)
         sizes.append(nn.utils.get_total_norm(owned) if limits.value else sizes[0])
-        # The step's one wait for the device.
-        own = torch.stack([loss, *(size.to(loss.device) for size in sizes)]).tolist()
-        losses, norms, largest, left = zip(*self.mesh.world.share(own), strict=True)
-        update = Update(sum(losses) / len(losses), math.hypot(*norms), max(largest))
-        if update.is_finite:
-            if limits.norm and (factor := limits.norm / (math.hypot(*left) + 1e-6)) < 1:
+
+        means, (norms, largest, clipped_norms) = self._all_gather(losses, sizes)
+        self._update = Update(means.pop("loss"), math.hypot(*norms), max(largest), means)
+        if self._update.is_finite and limits.norm:
+            factor = limits.norm / (math.hypot(*clipped_norms) + 1e-6)
+            if factor < 1:
                 torch._foreach_mul_(list(gradients.values()), factor)
-            step()
-        return update
+
+    def step(self, optimizer_step: Callable[[], Any]) -> Update:
+        """Call `optimizer_step`, unless a loss or a gradient is not finite on some rank."""
+        if self._update.is_finite:
+            optimizer_step()
+        return self._update
+
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+
+    def weights_changed(self) -> None:
+        """Take note that something other than the optimizer has written to the weights."""
+
+    def _all_gather(
+        self, losses: Sequence[Losses], scalars: Sequence[Tensor]
+    ) -> tuple[dict[str, float], list[tuple[float, ...]]]:
+        """Return each term's mean over passes and ranks, and each scalar's value on every rank."""
+        names = list(dict.fromkeys(name for each in losses for name in each))
+        terms = ([each[name] for each in losses if name in each] for name in names)
+        means = [torch.stack([term / len(own) for term in own]).sum() for own in terms]
+        device = losses[0]["loss"].device
+        # The step's one wait for the device.
+        values = torch.stack([x.to(device) for x in (*means, *scalars)]).tolist()
+        own = dict(zip(names, values, strict=False)), values[len(names) :]
+        by_rank, sizes = zip(*self.mesh.world.all_gather(own), strict=True)
+        found = {n: [each[n] for each in by_rank if n in each] for rank in by_rank for n in rank}
+        return {n: sum(v) / len(v) for n, v in found.items()}, list(zip(*sizes, strict=True))
 
 
-class Through(nn.Module):
-    """Lets a library that wraps a module see every forward pass, whatever its arguments."""
+class LossModule(nn.Module):
+    """The module that DDP and DeepSpeed wrap. Its forward pass is the method's whole loss."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, forward: Callable[[], T]) -> T:
-        return forward()
+    def forward(self, loss_function: Callable[[], T]) -> T:
+        return loss_function()
 
 
 def _largest_magnitude(tensors: list[Tensor]) -> Tensor:

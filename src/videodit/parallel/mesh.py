@@ -16,7 +16,7 @@ from videodit.parallel.collectives import Group
 
 @dataclass(frozen=True)
 class MeshShape:
-    """From the outermost axis in. The last ones talk most, and so fall inside a node."""
+    """The size of each axis, outermost first. The last talk most, and so fall inside a node."""
 
     replicate: int = 1
     shard: int = 1
@@ -26,7 +26,7 @@ class MeshShape:
 
     @classmethod
     def fit(cls, ranks: int, **sizes: int) -> "MeshShape":
-        """One size may be -1, which takes the ranks that the others leave."""
+        """Return the shape for this many ranks. One size may be -1, which takes what is left."""
         free = [axis for axis, size in sizes.items() if size == -1]
         if len(free) > 1:
             keys = " and ".join(f"strategy.{axis}" for axis in free)
@@ -55,7 +55,7 @@ class MeshShape:
 
 
 class Mesh:
-    """This rank's groups. Every rank must construct it at the same point."""
+    """This rank's process groups. Every rank must construct it at the same point."""
 
     def __init__(self, shape: MeshShape | None = None, world: World | None = None) -> None:
         self.shape, self.world = shape or MeshShape(), world or World()
@@ -70,7 +70,7 @@ class Mesh:
         self.data_rank = self.world.rank // self.sample.size
 
     def slots(self, global_batch_size: int) -> range:
-        """This rank's places in the global batch."""
+        """Return the indices of this rank's samples in the global batch."""
         each = global_batch_size // self.shape.data
         return range(self.data_rank * each, (self.data_rank + 1) * each)
 
@@ -85,7 +85,7 @@ class Mesh:
         return _own_group(dist.group.WORLD, tuple(map(tuple, rows)))
 
     def for_fsdp(self, device: torch.device) -> Any:
-        """Ranks that split a sample's tokens shard the weights as well."""
+        """Return FSDP's DeviceMesh, in which context-parallel ranks shard the weights as well."""
         shape = self.shape
         sizes = (shape.replicate, shape.shard * shape.context, shape.tensor)
         ranks = _device_mesh(dist.group.WORLD, device.type, sizes)

@@ -1,4 +1,4 @@
-"""Any optimizer's state as pieces named `PARAMETER.FIELD`, which load under any layout."""
+"""Any optimizer's state as chunks named `PARAMETER.FIELD`, which load under any sharding."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,51 +7,57 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from videodit.core.pieces import Piece, Stored, fill, join
-from videodit.parallel.holdings import Holding, local
+from videodit.core.chunks import Chunk, LazyChunk, fill, join
+from videodit.parallel.local_shards import LocalShard, local
 
 _GROUP = "param_group"
-"""Stands for a parameter, in the names of the numbers that some optimizers keep in their groups."""
+"""The PARAMETER in the names of the numbers that some optimizers keep in their `param_groups`."""
 _NUMBERS = {"int": int, "float": float}
 """A Python number is stored as a tensor, with its type after its field's name and a colon."""
 
 
-def state_pieces(optimizer: Any, updated: Sequence[Holding], is_first: bool) -> Iterator[Piece]:
-    """This rank's share. `updated` are the tensors that the optimizer was given."""
+def state_chunks(
+    optimizer: Any, updated: Sequence[LocalShard], is_rank_zero: bool
+) -> Iterator[Chunk]:
+    """Yield this rank's share of the state. `updated` are the shards that the optimizer steps."""
     decoded = getattr(optimizer, "decoded_state", lambda tensor: optimizer.state.get(tensor, {}))
-    for holding in (holding for holding in updated if holding.owned):
-        for field, value in _as_tensors(decoded(holding.tensor)):
-            if local(value).shape == local(holding.tensor).shape:
-                yield from holding.pieces(value, f".{field}")
+    for shard in updated:
+        if not shard.owned:
+            continue
+        for field, value in _as_tensors(decoded(shard.tensor)):
+            if local(value).shape == local(shard.tensor).shape:
+                yield from shard.chunks(value, f".{field}")
             else:  # such as the count of steps
-                names = (region.name for region, _ in holding.regions if region.is_first)
-                yield from (Piece.whole(f"{name}.{field}", value.clone()) for name in names)
-    group = optimizer.param_groups[0].items() if is_first else ()
-    numbers = {key: v for key, v in group if type(v) in _NUMBERS.values() and key != "lr"}
-    moved = {key: v for key, v in numbers.items() if v != optimizer.defaults.get(key)}
-    yield from (Piece.whole(f"{_GROUP}.{field}", value) for field, value in _as_tensors(moved))
+                names = (region.name for region, _ in shard.regions if region.is_first)
+                yield from (Chunk.whole(f"{name}.{field}", value.clone()) for name in names)
+    if is_rank_zero:
+        group = optimizer.param_groups[0].items()
+        numbers = {key: v for key, v in group if type(v) in _NUMBERS.values() and key != "lr"}
+        moved = {key: v for key, v in numbers.items() if v != optimizer.defaults.get(key)}
+        yield from (Chunk.whole(f"{_GROUP}.{field}", value) for field, value in _as_tensors(moved))
 
 
-def load_state(optimizer: Any, updated: Sequence[Holding], stored: Iterable[Stored]) -> None:
-    fields: dict[str, dict[str, list[Stored]]] = defaultdict(lambda: defaultdict(list))
+def load_state(optimizer: Any, updated: Sequence[LocalShard], stored: Iterable[LazyChunk]) -> None:
+    """Fill the optimizer's state for `updated` from chunks that any sharding may have saved."""
+    fields: dict[str, dict[str, list[LazyChunk]]] = defaultdict(lambda: defaultdict(list))
     for part in stored:
         parameter, _, field = part.region.name.rpartition(".")
         fields[parameter][field].append(part)
-    for holding in updated:
-        first, names = holding.regions[0][0], {region.name for region, _ in holding.regions}
+    for shard in updated:
+        first, names = shard.regions[0][0], {region.name for region, _ in shard.regions}
         state: dict[str, Any] = {}
         for field, parts in fields[first.name].items():
             if parts[0].region.shape == first.shape:
                 dtype = parts[0].read(slice(0)).dtype
-                state[field] = torch.zeros_like(holding.tensor, dtype=dtype, requires_grad=False)
+                state[field] = torch.zeros_like(shard.tensor, dtype=dtype, requires_grad=False)
                 sources = (part for name in names for part in fields[name][field])
-                fill(holding.pieces(state[field], f".{field}"), sources)
+                fill(shard.chunks(state[field], f".{field}"), sources)
             else:
-                state |= _whole(field, parts, local(holding.tensor).device)
+                state |= _whole(field, parts, local(shard.tensor).device)
         if state and hasattr(optimizer, "load_decoded_state"):
-            optimizer.load_decoded_state(holding.tensor, state)
+            optimizer.load_decoded_state(shard.tensor, state)
         elif state:
-            optimizer.state[holding.tensor] = state
+            optimizer.state[shard.tensor] = state
     for field, parts in fields[_GROUP].items():
         for group in optimizer.param_groups:
             group |= _whole(field, parts, torch.device("cpu"))
@@ -66,6 +72,6 @@ def _as_tensors(state: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield f"{field}:{kind}", torch.tensor(value, dtype=torch.float64)
 
 
-def _whole(field: str, parts: list[Stored], device: torch.device) -> dict[str, Any]:
+def _whole(field: str, parts: list[LazyChunk], device: torch.device) -> dict[str, Any]:
     (name, _, kind), (_, value) = field.partition(":"), next(join(parts))
     return {name: _NUMBERS[kind](value.item()) if kind else value.to(device)}

@@ -7,10 +7,12 @@ from torch import nn
 from videodit.core.errors import UserError
 from videodit.parallel.learner import Learner
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.plan import MakeOptimizer, Plan
+from videodit.parallel.strategy import MakeOptimizer, Strategy
 
 
-class SingleDevice(Plan):
+class SingleDevice(Strategy):
+    """`strategy=single`: one process on one device."""
+
     label: ClassVar[str] = "single"
 
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
@@ -25,4 +27,5 @@ class SingleDevice(Plan):
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
     ) -> Learner:
         updated = self._trainable(model, mesh)
-        return Learner(make_optimizer([{"params": [h.tensor for h in updated]}]), updated, mesh)
+        optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
+        return Learner(optimizer, updated, mesh)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from videodit.core.pieces import Region
+from videodit.core.chunks import Region
 from videodit.lora.layer import LoRALinear
 from videodit.parallel.collectives import Group
 from videodit.quant.linear import GemmLinear
@@ -21,7 +21,7 @@ _REGIONS = "tensor_parallel_regions"
 
 
 def split_outputs(layer: nn.Linear, group: Group) -> None:
-    """Each rank computes some of the outputs. The input must have passed `group.fan_out`."""
+    """Make a linear column-parallel. Its input must have passed `group.fan_out`."""
     for name, _ in list(layer.named_parameters(recurse=False)):
         _split(layer, name, 0, group)
     _split_adapter(layer, "up", "down", 0, group)
@@ -30,7 +30,7 @@ def split_outputs(layer: nn.Linear, group: Group) -> None:
 
 
 def split_inputs(layer: nn.Linear, group: Group) -> None:
-    """Each rank has some of the inputs, and all get the whole output."""
+    """Make a linear row-parallel: each rank has some inputs, and all get the whole output."""
     _split(layer, "weight", 1, group)
     _split_adapter(layer, "down", "up", 1, group)
     layer.in_features //= group.size
@@ -45,15 +45,17 @@ def share_scales(layer: nn.Module, axis: Axis, group: Group) -> None:
 
 
 def split_norm(norm: nn.RMSNorm, group: Group) -> None:
-    """For use with `rms_norm` below."""
+    """Split a norm's weight by feature. It must then be called through `rms_norm`."""
     _split(norm, "weight", 0, group)
 
 
 def rms_norm(x: Tensor, norm: nn.RMSNorm, group: Group) -> Tensor:
-    """Over the features of all the group's ranks: a local norm would be wrong, with no error."""
+    """Apply an RMS norm over the features of all ranks. A local one would be silently wrong."""
     if group.size == 1:
-        # Given a bf16 input and an fp32 master weight, `rms_norm` warns and takes a slow path.
-        return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
+        # CUDA's autocast would return fp32, which FlashAttention refuses. And given a bf16 input
+        # and an fp32 master weight, `rms_norm` warns and takes a slow path.
+        with torch.autocast(x.device.type, enabled=False):
+            return F.rms_norm(x, norm.normalized_shape, norm.weight.to(x.dtype), norm.eps)
     squares = group.fan_out(group.sum_parts(x.float().square().sum(dim=-1, keepdim=True)))
     eps = torch.finfo(x.dtype).eps if norm.eps is None else norm.eps
     scale = (squares / norm.normalized_shape[-1] + eps).rsqrt()
@@ -61,7 +63,7 @@ def rms_norm(x: Tensor, norm: nn.RMSNorm, group: Group) -> Tensor:
 
 
 def own_region(module: nn.Module, name: str) -> Region | None:
-    """Which part of the whole parameter this rank has, if it is split."""
+    """Return the part of the whole parameter that this rank holds, or None if it is not split."""
     return getattr(module, _REGIONS, {}).get(name)
 
 

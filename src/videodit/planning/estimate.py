@@ -1,17 +1,22 @@
-"""A run's sizes, and its peak memory in each of its phases."""
+"""Estimating a run's sizes, and its peak memory in each of its phases."""
 
 import math
+import pickle
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 
 import torch
 
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core.device import Compute, peak_memory
 from videodit.core.shapes import ClipShape
 from videodit.export.diffusers import SHARD_BYTES
 from videodit.methods.method import STUDENT
+from videodit.models.blocks.wrap import describe_level
 from videodit.planning.rehearsal import Rehearsal, codec_peak, rehearse, scoring_peak
 from videodit.planning.tally import Bytes
 from videodit.planning.workload import Workload
@@ -21,14 +26,16 @@ GIB = 2**30
 _CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
 """Allowances for what no tensor holds: CUDA's context and workspaces, and the allocator's gaps."""
 _MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
-"""The like on a CPU: malloc's gaps, and the libraries and threads that only a real step starts."""
+"""Allowances on a CPU: malloc's gaps, and the libraries and threads that a real step starts."""
+_AUTO_SHARE = 0.9
+"""How much of a device `auto` fills, since an estimate can be a tenth too low."""
 _BATCHES_AHEAD = 2
-"""Of each data worker: the DataLoader's default."""
+"""How many steps each data worker prefetches, which is the DataLoader's default."""
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of one role."""
+    """The numbers of parameters and quantized layers of one role, such as the student."""
 
     parameters: int
     trained: int
@@ -37,6 +44,8 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a run will need. `videodit plan --json` writes these fields."""
+
     compute_dtype: str
     on_gpu: bool
     roles: dict[str, Sizes]
@@ -44,31 +53,56 @@ class Estimate:
     step_flops: float
     checkpoint_bytes: int
     at_rest: Bytes
+    """What one rank's weights and optimizer state take between steps."""
     phases: dict[str, Bytes]
-    """The most that one rank's tensors take in each."""
+    """The peak of one rank's tensors in each phase, such as `training` or `decoding`."""
     process_bytes: int
     """What each rank takes of the host before it has any tensor."""
     ranks_per_node: int
+    checkpointing: str
+    """The mode of activation checkpointing, which under `auto` is the one that was chosen."""
+    level: float
+    """The checkpointing level that `auto` chose, from 0 (full) to 3 (none). Other modes have 0."""
+    recomputed_flops: float
+    """The FLOPs that activation checkpointing repeats in a step, on top of `step_flops`."""
 
     def gpu_bytes(self, phase: str | None = None) -> int:
-        """With the allowances. Without `phase`, for the whole run."""
+        """Return what each GPU needs, allowances included, in one phase or in the whole run."""
         peak = max(own.device for name, own in self.phases.items() if phase in (name, None))
-        return math.ceil(peak * (1 + _ALLOCATOR_SHARE)) + _CUDA_BYTES
+        return with_allowances(peak)
 
     def node_bytes(self, phase: str | None = None) -> int:
+        """Return the host memory that each node needs, in one phase or in the whole run."""
         peaks = (own for name, own in self.phases.items() if phase in (name, None))
         computing = 0 if self.on_gpu else 1 + _MALLOC_SHARE
         tensors = max(own.host + own.device * computing for own in peaks)
         return self.ranks_per_node * round(self.process_bytes + tensors)
 
 
-def estimate(config: Config, workload: Workload) -> Estimate:
-    """For GPUs, whatever this machine has, unless the config says `trainer.accelerator=cpu`."""
+def with_allowances(tensor_bytes: int) -> int:
+    """Return the GPU memory that this many bytes of tensors need."""
+    return math.ceil(tensor_bytes * (1 + _ALLOCATOR_SHARE)) + _CUDA_BYTES
+
+
+def estimate(config: Config, workload: Workload, device_bytes: int | None = None) -> Estimate:
+    """Estimate a run on GPUs, whatever this machine has, unless `trainer.accelerator=cpu`.
+
+    Activation checkpointing's `auto` takes what fits `device_bytes`, and without those is `full`.
+    """
     on_gpu, dtype = config.trainer.accelerator != "cpu", config.precision.compute_dtype
     compute = Compute.resolve("cpu", "bf16" if on_gpu and dtype == "auto" else dtype)
     roles, process = {name: _sizes(config, name) for name in config.method.roles()}, _process()
-    played = rehearse(config, compute, workload.shape)
+    mode, room, level = config.trainer.activation_checkpointing, 0, 0.0
+    if mode == "auto" and device_bytes:
+        room = round((_AUTO_SHARE * device_bytes - _CUDA_BYTES * on_gpu) / (1 + _ALLOCATOR_SHARE))
+    played = rehearse(config, compute, workload.shape, room)
+    training = played.training_peaks[0]
+    if room:
+        encoders = config.model.encoder_bytes(compute.dtype)
+        beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
+        level, training = _highest_level(played.training_peaks, room - beside.device)
     checkpoint = _checkpoint_bytes(config, roles, played)
+    saving = _saving(config, roles, checkpoint)
     return Estimate(
         compute_dtype=compute.dtype_name,
         on_gpu=on_gpu,
@@ -77,14 +111,48 @@ def estimate(config: Config, workload: Workload) -> Estimate:
         step_flops=played.flops * config.global_batch_size,
         checkpoint_bytes=checkpoint,
         at_rest=played.at_rest,
-        phases=_phases(config, compute, workload, played, _saving(config, roles, checkpoint)),
+        phases=_phases(config, compute, workload, played, training, saving),
         process_bytes=process,
         ranks_per_node=config.trainer.devices,
+        checkpointing=describe_level(level) if mode == "auto" else mode,
+        level=level,
+        recomputed_flops=_recomputed(config, level, played) * config.global_batch_size,
     )
 
 
+def print_level() -> None:
+    """Print the level of `auto` for the arguments of `estimate`, which the parent run pipes in."""
+    print(estimate(*pickle.load(sys.stdin.buffer)).level)
+
+
+def _highest_level(peaks: Sequence[Bytes], room: int) -> tuple[float, Bytes]:
+    """Return the level that fits, in whole hundredths, and its peak.
+
+    Between two levels the peak is convex in the share of blocks, so a straight line bounds it.
+    """
+    for level, (low, high) in enumerate(pairwise(peaks)):
+        if high.device > room:
+            share = max(0, 100 * (room - low.device) // max(1, high.device - low.device)) / 100
+            return level + share, low + Bytes(int(share * (high.device - low.device)))
+    return len(peaks) - 1, peaks[-1]
+
+
+def _recomputed(config: Config, level: float, played: Rehearsal) -> float:
+    """Return the FLOPs that one clip's step computes twice, counting no layer as kept by name."""
+    if (kept := config.trainer.kept) is None:
+        return 0.0
+    (linears, attention), kinds = played.checkpointed_flops, {*kept[0], *kept[1]}
+    attention *= max(0, 1 - level) * ("attention" not in kinds)
+    return attention + linears * min(1, max(0, 2 - level)) * ("matmul" not in kinds)
+
+
 def _phases(
-    config: Config, compute: Compute, workload: Workload, played: Rehearsal, saving: int
+    config: Config,
+    compute: Compute,
+    workload: Workload,
+    played: Rehearsal,
+    training: Bytes,
+    saving: int,
 ) -> dict[str, Bytes]:
     family, shape, settings = config.model, workload.shape, config.validation
     encoders, phases = family.encoder_bytes(compute.dtype), {}
@@ -93,7 +161,7 @@ def _phases(
         alone = Bytes(sum(encoders.values()))
         others = played.at_rest + beside if workload.keeps_encoders else alone
         phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False))
-    phases["training"] = played.training + beside
+    phases["training"] = training + beside
     if settings.every:
         decoding = played.at_rest + Bytes(codec_peak(family, shape, True, settings.tiled_decoding))
         shown = 2 * _pixels(shape) * min(settings.clips, settings.videos)
@@ -107,21 +175,22 @@ def _phases(
 def _beside_the_model(
     config: Config, workload: Workload, encoders: dict[str, int], clip_bytes: int
 ) -> Bytes:
-    """The encoders that stay, and the clips that wait."""
+    """Return the bytes of the encoders that stay loaded, and of the cached and prefetched clips."""
     settings, pixels = config.validation, _pixels(workload.shape)
     staying = ("codec", "sound") if settings.every else ()
     found = Bytes(
         sum(n for name, n in encoders.items() if workload.keeps_encoders or name in staying)
     )
-    held_out = max(settings.clips, settings.loss_clips) * bool(settings.every)
-    if workload.kept:  # without data.val, validation's are among them
-        held_out = min(held_out, workload.kept)
-        encoded = workload.kept + held_out * bool(config.data.val)
-        return found + Bytes(encoded * clip_bytes, held_out * pixels)
+    val_clips = max(settings.clips, settings.loss_clips) if settings.every else 0
+    if workload.kept:
+        val_clips, encoded = min(val_clips, workload.kept), workload.kept
+        if config.data.val:  # otherwise validation's clips are among those that are kept
+            encoded += val_clips
+        return found + Bytes(encoded * clip_bytes, val_clips * pixels)
     own = config.global_batch_size // config.mesh_shape.data
     ahead = own * (1 + _BATCHES_AHEAD * config.data.num_workers)
     read = ahead * (pixels if workload.encodes else clip_bytes)
-    return found + Bytes((own + held_out) * clip_bytes, read + held_out * pixels)
+    return found + Bytes((own + val_clips) * clip_bytes, read + val_clips * pixels)
 
 
 def _pixels(shape: ClipShape) -> int:
@@ -130,38 +199,47 @@ def _pixels(shape: ClipShape) -> int:
 
 def _sizes(config: Config, name: str) -> Sizes:
     own = config.role(name)
-    outlines = [outline(own.model, own.precision, *each) for each in config.tunings(name).items()]
-    parameters = [parameter for model, _ in outlines for parameter in model.parameters()]
+    meta_models = [
+        meta_model(own.model, own.precision, *each) for each in config.trainables(name).items()
+    ]
+    parameters = [parameter for model, _ in meta_models for parameter in model.parameters()]
     return Sizes(
         sum(parameter.numel() for parameter in parameters),
         sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
-        sum(len(prepared) for _, prepared in outlines),
+        sum(len(prepared) for _, prepared in meta_models),
     )
 
 
 def _checkpoint_bytes(config: Config, roles: dict[str, Sizes], played: Rehearsal) -> int:
     total = 0.0
     for name, state in played.state_per_parameter.items():
-        sizes, tunings = roles[name], config.tunings(name)
-        in_training = sum(tuning is not None for tuning in tunings.values()) / len(tunings)
-        total += 4 * (
-            sizes.trained if config.role(name).tuning.lora else sizes.parameters * in_training
-        )
-        average = 4 * (name == STUDENT and bool(config.ema.decay))
-        total += sizes.trained * (average + state * config.checkpoint.optimizer)
+        sizes, trainables = roles[name], config.trainables(name)
+        if config.role(name).trainable.lora:
+            total += 4 * sizes.trained
+        else:
+            trained_experts = sum(trainable is not None for trainable in trainables.values())
+            total += 4 * sizes.parameters * trained_experts / len(trainables)
+        if name == STUDENT and config.ema.decay:
+            total += 4 * sizes.trained
+        if config.checkpoint.optimizer:
+            total += state * sizes.trained
     return round(total)
 
 
 def _saving(config: Config, roles: dict[str, Sizes], checkpoint: int) -> int:
-    """The host holds one file at a time, or in the background all of a rank's share."""
+    """Return the host's bytes while saving: one file, or a rank's whole share if asynchronous."""
     share = checkpoint // (config.trainer.devices * config.trainer.num_nodes)
-    export = min(SHARD_BYTES, 4 * roles[STUDENT].parameters) * bool(config.callbacks.get("export"))
+    export = 0
+    if config.callbacks.get("export"):
+        export = min(SHARD_BYTES, 4 * roles[STUDENT].parameters)
     if config.checkpoint.asynchronous:
         return max(share, export)
-    return max(min(FILE_BYTES, share) * (config.trainer.accelerator != "cpu"), export)
+    if config.trainer.accelerator == "cpu":  # a checkpoint is written from the tensors themselves
+        return export
+    return max(min(FILE_BYTES, share), export)
 
 
 @cache
 def _process() -> int:
-    """This one's, before its first rehearsal: it has imported what a rank would."""
+    """Return a rank's host bytes without tensors: this process's, before its first rehearsal."""
     return peak_memory(torch.device("cpu")) + _RUNNING_BYTES

@@ -1,4 +1,4 @@
-"""Repeating a fake operator from the layouts of its last result.
+"""A cache of the shapes and strides that each operator returns for fake tensors.
 
 A model's blocks all run the same operators on the same shapes. FakeTensorMode's own cache makes use
 of that too, but it allows for symbolic shapes, and takes several times as long.
@@ -24,10 +24,12 @@ class _Irregular(Exception):
 
 
 class Memo:
+    """A caller of operators that builds a repeated call's fake results without running it."""
+
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
         self._known: dict[Any, tuple[list[_Layout], bool, type]] = {}
-        """By call: its results, whether they view its first argument, and what holds them."""
+        """Each call's result layouts, whether they view its first argument, and their container."""
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
@@ -58,7 +60,10 @@ class Memo:
 
 
 def _is_regular(x: Any) -> bool:
-    """FSDP empties a storage under its tensor, and `set_` would fill it again."""
+    """Return whether `x` is a fake tensor that its layout fully describes.
+
+    One whose storage FSDP has emptied is not, since `set_` would fill that again.
+    """
     is_fake = type(x) is FakeTensor and x.constant is None
     return is_fake and not x.is_conj() and x.untyped_storage().nbytes() > 0
 

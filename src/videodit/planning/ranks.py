@@ -1,4 +1,4 @@
-"""One rank of a run of any size, in this process, with collectives that send nothing."""
+"""Simulating rank 0 of a run of any size in this process, with collectives that send nothing."""
 
 import sys
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.errors import UserError
-from videodit.parallel import DataParallel, DeepSpeed, FullySharded, Plan, SingleDevice
+from videodit.parallel import DataParallel, DeepSpeed, FullySharded, SingleDevice, Strategy
 from videodit.parallel.mesh import Mesh
 from videodit.planning.tally import Bytes
 
@@ -20,10 +20,13 @@ T = TypeVar("T")
 
 
 @contextmanager
-def first_rank(config: Config) -> Iterator[tuple[Plan, Mesh]]:
-    """FSDP itself runs. DDP and DeepSpeed cannot, so `unseen_state` stands in for them."""
-    if not isinstance(plan := config.strategy, FullySharded):
-        yield _AsDeepSpeed() if isinstance(plan, DeepSpeed) else SingleDevice(), Mesh()
+def first_rank(config: Config) -> Iterator[tuple[Strategy, Mesh]]:
+    """Yield the strategy and the mesh with which to rehearse rank 0.
+
+    FSDP itself runs. DDP and DeepSpeed cannot, so `unseen_state` stands in for them.
+    """
+    if not isinstance(strategy := config.strategy, FullySharded):
+        yield _AsDeepSpeed() if isinstance(strategy, DeepSpeed) else SingleDevice(), Mesh()
         return
     if dist.is_initialized():
         raise UserError("plan makes ranks of its own: run it in one process, without a launcher")
@@ -35,31 +38,31 @@ def first_rank(config: Config) -> Iterator[tuple[Plan, Mesh]]:
     try:
         mesh = Mesh(config.mesh_shape, _Echo(dist.group.WORLD))
         mesh.for_fsdp(torch.device("cpu"))  # from real tensors
-        yield plan, mesh
+        yield strategy, mesh
     finally:
         dist.destroy_process_group()
         sys.excepthook = hook
 
 
 def unseen_state(config: Config, models: list[nn.Module], optimizer_bytes: int) -> Bytes | None:
-    """What DDP or DeepSpeed holds of a role that trains, less what one device would.
+    """Return what DDP or DeepSpeed holds of a role that trains, less what one device would.
 
-    Both take each gradient into buffers of their own as it arrives. None for other strategies.
+    Both take each gradient into buffers of their own as it arrives. Other strategies give None.
     """
-    plan, ranks = config.strategy, config.mesh_shape.data
+    strategy, ranks = config.strategy, config.mesh_shape.data
     parameters = [parameter for model in models for parameter in model.parameters()]
     trained = _size([parameter for parameter in parameters if parameter.requires_grad])
-    if not isinstance(plan, DeepSpeed):
-        return Bytes(trained) if isinstance(plan, DataParallel) else None
+    if not isinstance(strategy, DeepSpeed):
+        return Bytes(trained) if isinstance(strategy, DataParallel) else None
     stepped = (2 * trained + optimizer_bytes) // ranks  # a copy of the weights, and the gradients
-    found = Bytes(stepped) if plan.offload == "none" else Bytes(0, stepped)
-    found += Bytes(4 * plan.bucket_size - optimizer_bytes)
-    if plan.stage == 2:
+    found = Bytes(stepped) if strategy.offload == "none" else Bytes(0, stepped)
+    found += Bytes(4 * strategy.bucket_size - optimizer_bytes)
+    if strategy.stage == 2:
         return found
     blocks = (block for model in models for block in config.model.blocks(model))
-    gathered = max(_size(list(block.parameters())) for block in blocks) + 4 * plan.bucket_size
+    gathered = max(_size(list(block.parameters())) for block in blocks) + 4 * strategy.bucket_size
     share = _size(parameters) // ranks
-    found += Bytes(0, share) if plan.offload == "all" else Bytes(share)
+    found += Bytes(0, share) if strategy.offload == "all" else Bytes(share)
     return found + Bytes(gathered - _size(parameters))
 
 
@@ -72,5 +75,7 @@ class _AsDeepSpeed(SingleDevice):
 
 
 class _Echo(World):
-    def share(self, value: T) -> list[T]:
+    """A world in which every rank sends what this one does."""
+
+    def all_gather(self, value: T) -> list[T]:
         return [value] * self.size

@@ -8,28 +8,28 @@ from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
-from videodit.assembly import assemble, outline
-from videodit.config.flops import latent_frames, role_flops
+from videodit.assembly import assemble, meta_model, rewrap
 from videodit.config.specs import Config
 from videodit.core.batch import Batch, EncodedClip, to_model_range, to_pixels
+from videodit.core.chunks import LazyChunk, as_chunks
 from videodit.core.device import Compute, empty_on_host
-from videodit.core.pieces import Stored, as_stored
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
-from videodit.data.synthetic import SyntheticSource
-from videodit.evaluation.pictures import compare
-from videodit.execution.offload import frozen_linears
-from videodit.inputs.noise import with_noise_conditions
+from videodit.data.synthetic import SyntheticSource, with_noise_conditions
 from videodit.media.frames import View
-from videodit.methods.method import STUDENT
+from videodit.media.similarity import compare
+from videodit.methods.method import STUDENT, compute_loss
+from videodit.models.blocks.offload import frozen_linears
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
 from videodit.models.family import Family
-from videodit.parallel import Plan
-from videodit.parallel.holdings import local
+from videodit.parallel import Strategy
 from videodit.parallel.learner import Learner, Limits
+from videodit.parallel.local_shards import local
 from videodit.parallel.mesh import Mesh
+from videodit.planning.flops import forward_flops, latent_frames, role_flops
 from videodit.planning.ranks import first_rank, unseen_state
 from videodit.planning.tally import Bytes, Tally
 from videodit.quant import Dense, Recipe
@@ -37,37 +37,46 @@ from videodit.quant.kernels import select_kernel
 from videodit.sampling.sampler import sample
 
 _STEPS_LOOKED_AT = 100
-"""For the one at which most roles update, and for how often each does."""
+"""How many steps are searched for the busiest one, and for how often each role updates."""
+_SCORED_FRAMES = 2
+"""Scoring goes frame by frame, so this many and one more give the memory of any length."""
 
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """Without the encoders, or the clips from which a step's batches are made."""
+    """The memory and FLOPs of a run, without its encoders or the clips that it keeps."""
 
     at_rest: Bytes
-    """Weights, optimizer state and any average."""
-    training: Bytes
+    """The weights, the optimizer state and any EMA."""
+    training_peaks: list[Bytes]
+    """The peak memory of a step as configured, and then at each higher level that `auto` tried."""
     sampling: Bytes
     clip_bytes: int
-    """Of one, encoded."""
+    """The size of one encoded clip."""
     state_per_parameter: dict[str, float]
-    """By role: the bytes of optimizer state that a checkpoint has."""
+    """The bytes of optimizer state that a checkpoint holds for a parameter, by role."""
     flops: float
-    """For one clip, in an average step."""
+    """The FLOPs that one clip takes in an average step."""
+    checkpointed_flops: tuple[float, float]
+    """The FLOPs that full checkpointing repeats for a clip: in the linears, and in attention."""
 
 
-def rehearse(config: Config, compute: Compute, shape: ClipShape) -> Rehearsal:
-    """`compute` is on the CPU, in the dtype of the run."""
+def rehearse(config: Config, compute: Compute, shape: ClipShape, room: int = 0) -> Rehearsal:
+    """Train and sample once on fake tensors. `compute` is the CPU, in the run's dtype.
+
+    Given `room` for that many bytes, it trains again at the levels of `auto` that may fit them.
+    """
     for choice in ("auto", "emulated"):  # they test themselves, which takes real tensors
         select_kernel(compute.device, choice)
-    with first_rank(config) as (plan, mesh), Tally.faking() as tally:
-        clip = _clip(config, compute, shape)
-        return _Stage(config, compute, plan, mesh, tally).play(clip)
+    on_gpu = config.trainer.accelerator != "cpu"
+    with first_rank(config) as (strategy, mesh), Tally.faking(pins=on_gpu) as tally:
+        clip = noise_clip(config, compute, shape)
+        return _Stage(config, compute, strategy, mesh, tally).play(clip, room)
 
 
 @cache
 def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = False) -> int:
-    """The bytes that its work on one clip takes, beyond its weights."""
+    """Return the bytes that the VAE needs for one clip, beyond its weights."""
     with Tally.faking() as tally:
         codec = family.outline_codec()
         weights, _ = tally.now.device, tally.take_peak()
@@ -82,24 +91,30 @@ def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = Fa
 
 @cache
 def scoring_peak(shape: ClipShape) -> int:
-    """Of the host, for a sample and its target."""
-    with Tally.faking() as tally:
-        size = (2, shape.frames, shape.height, shape.width, 3)
-        compare(*torch.empty(size, dtype=torch.uint8))
-        return tally.take_peak().device
+    """Return the host memory that scoring a sample against its target takes."""
+
+    def peak(frames: int) -> int:
+        with Tally.faking() as tally:
+            compare(*torch.empty(2, frames, shape.height, shape.width, 3, dtype=torch.uint8))
+            return tally.take_peak().device
+
+    if shape.frames <= 2 * _SCORED_FRAMES:
+        return peak(shape.frames)
+    short, longer = peak(_SCORED_FRAMES), peak(_SCORED_FRAMES + 1)
+    return short + (longer - short) * (shape.frames - _SCORED_FRAMES)
 
 
 class _Stage:
     def __init__(
-        self, config: Config, compute: Compute, plan: Plan, mesh: Mesh, tally: Tally
+        self, config: Config, compute: Compute, strategy: Strategy, mesh: Mesh, tally: Tally
     ) -> None:
         self._config, self._compute, self._tally = config, compute, tally
-        self._plan, self._mesh, self._unseen = plan, mesh, Bytes()
+        self._strategy, self._mesh, self._unseen = strategy, mesh, Bytes()
         self._denoisers: dict[str, Denoiser] = {}
         self._learners: dict[str, Learner] = {}
         self._state: dict[str, float] = {}
 
-    def play(self, clip: EncodedClip) -> Rehearsal:
+    def play(self, clip: EncodedClip, room: int) -> Rehearsal:
         config, tally = self._config, self._tally
         for name, role in config.method.roles().items():
             self._denoisers[name] = self._assembled(name)
@@ -111,54 +126,68 @@ class _Stage:
         steps = [tuple(config.method.updates(n + 1)) for n in range(_STEPS_LOOKED_AT)]
         busiest = max(steps, key=len)
         slots = [Slot(0, steps.index(busiest) + 1, n) for n in range(config.data.batch_size)]
-        negative = {k: x for k, x in clip.conditions.items() if k.endswith("text")}
+        text = config.model.geometry().latents.text_tensors
+        negative = {tensor.name: clip.conditions[tensor.name] for tensor in text}
         batches = [
             Batch.collate(slots, [clip] * len(slots), negative) for _ in range(config.micro_batches)
         ]
         shares = Counter(role for roles in steps for role in roles)
-        flops = sum(self._update(role, batches) * shares[role] / len(steps) for role in busiest)
+        counts = [self._update(role, batches, shares[role] / len(steps)) for role in busiest]
+        flops, linears, attention = map(sum, zip(*counts, strict=True))
+        peaks = [tally.take_peak()]
+        wrapper = replace(config.block_wrapper, compile=False)
+        while len(peaks) <= config.block_wrapper.highest_level and peaks[-1].device < room:
+            for denoiser in self._denoisers.values():
+                rewrap(denoiser, wrapper.at_level(len(peaks)))
+            for name in busiest:
+                self._update(name, batches)
+            peaks.append(tally.take_peak())
         del batches
-        training = tally.take_peak()
+        tally.take_peak()
 
         if config.validation.every:
             sample(self._denoisers[STUDENT], clip.latents, clip.conditions, [1.0, 0.0])
         size = sum(x.nbytes for x in (clip.latents | clip.conditions).values())
         more = self._unseen + Bytes(-size)
         sampling = tally.take_peak() + more
-        return Rehearsal(at_rest + more, training + more, sampling, size, self._state, flops)
+        peaks, repeated = [peak + more for peak in peaks], (linears, attention)
+        return Rehearsal(at_rest + more, peaks, sampling, size, self._state, flops, repeated)
 
     def _assembled(self, name: str) -> Denoiser:
         config, own = self._config, self._config.role(name)
         denoiser = assemble(
             own.model,
             _portable(own.precision),
-            self._plan,
+            self._strategy,
             self._compute,
             self._mesh,
-            experts=config.tunings(name),
-            execution=replace(config.execution, compile=False),
+            experts=config.trainables(name),
+            block_wrapper=replace(config.block_wrapper, compile=False),
             weights=partial(self._weights, name),
             twins=[twin for n, twin in self._denoisers.items() if config.start_alike(n, name)],
         )
         self._offload(p for p in denoiser.parameters() if hasattr(p, "placements"))
         # Fake parameters are never on the meta device, so `assemble` has left these in place.
-        for expert in denoiser.prepared if config.execution.offload != "none" else ():
-            for block in own.model.blocks(denoiser.get_submodule(expert)):
-                self._tally.move_to_host(layer.weight for layer in frozen_linears(block))
+        if config.block_wrapper.offload != "none":
+            for expert in denoiser.prepared:
+                for block in own.model.blocks(denoiser.get_submodule(expert)):
+                    self._tally.move_to_host(layer.weight for layer in frozen_linears(block))
         return denoiser
 
-    def _weights(self, name: str, expert: str) -> Iterator[Stored]:
-        own = self._config.role(name)
-        model, _ = outline(own.model, Dense(), expert, self._config.tunings(name)[expert])
-        tensors = model.state_dict().items()
-        return as_stored((key, empty_on_host(x, self._compute.device)) for key, x in tensors)
+    def _weights(self, name: str, expert: str) -> Iterator[LazyChunk]:
+        family, trainable = self._config.role(name).model, self._config.trainables(name)[expert]
+        with _disable_current_modes():  # only the shapes are needed, and this is faster
+            tensors = meta_model(family, Dense(), expert, trainable)[0].state_dict().items()
+        return as_chunks((key, empty_on_host(x, self._compute.device)) for key, x in tensors)
 
     def _learner(self, name: str) -> Learner:
-        """After a step, so that its optimizer has all of its state."""
+        """Return a role's Learner, stepped once so that its optimizer has all of its state."""
         config, denoiser = self._config.role(name), self._denoisers[name]
         experts = nn.ModuleDict({e: denoiser.get_submodule(e) for e in denoiser.trained})
-        learner = self._plan.learner(experts, config.optim.build, self._mesh, config.micro_batches)
-        parameters = [holding.tensor for holding in learner.updated]
+        learner = self._strategy.learner(
+            experts, config.optim.build, self._mesh, config.micro_batches
+        )
+        parameters = [shard.tensor for shard in learner.updated]
         for parameter in parameters:
             parameter.grad = torch.empty_like(parameter)
         learner.optimizer.step()
@@ -173,7 +202,7 @@ class _Stage:
         self._state[name] = 8 if hasattr(learner.optimizer, "decoded_state") else size / count
         averages = [local(p).clone() for p in parameters if name == STUDENT and config.ema.decay]
         vars(learner)["averages"] = averages  # to keep them alive
-        self._offload([*state, *averages])
+        self._offload([*state, *averages], pinned=False)
 
         unseen = unseen_state(config, list(experts.values()), size)
         self._unseen += unseen or Bytes()
@@ -189,38 +218,51 @@ class _Stage:
         elif parameter.grad is not None:
             self._offload([parameter.grad])
 
-    def _offload(self, tensors: "Iterator[Tensor] | list[Tensor]") -> None:
-        if getattr(self._plan, "cpu_offload", False):
-            self._tally.move_to_host(tensors)
+    def _offload(self, tensors: "Iterator[Tensor] | list[Tensor]", pinned: bool = True) -> None:
+        if getattr(self._strategy, "cpu_offload", False):
+            self._tally.move_to_host(tensors, pinned)
 
-    def _update(self, role: str, batches: list[Batch]) -> float:
-        """The result is its FLOPs for one clip. From the second on, micro-batches are all alike."""
+    def _update(self, role: str, batches: list[Batch], share: float = 1) -> list[float]:
+        """Update a role, and return a share of one clip's FLOPs: useful, and checkpointed by kind.
+
+        Two micro-batches stand for all.
+        """
         config, learner, run = self._config, self._learners[role], batches[:2]
         for denoiser in self._denoisers.values():
             denoiser.forwards = denoiser.backwards = 0
-        losses = (config.method.loss(role, self._denoisers, config.task, batch) for batch in run)
-        optim = config.role(role).optim
-        limits = Limits(optim.max_grad_value, optim.max_grad_norm)
-        loss = learner.accumulate(losses, len(run))
-        if any(holding.tensor.grad is not None for holding in learner.updated):
-            learner.update(loss, limits, learner.optimizer.step)
+        losses = []
+        for batch in run:
+            with learner.micro_batch(last=batch is run[-1]):
+                loss, terms = compute_loss(config.method, role, self._denoisers, config.task, batch)
+                learner.backward(loss)
+            losses.append(terms)
+            del loss
+        if any(shard.tensor.grad is not None for shard in learner.updated):
+            optim = config.role(role).optim
+            learner.clip_gradients(losses, Limits(optim.max_grad_value, optim.max_grad_norm))
+            learner.step(learner.optimizer.step)
+            learner.zero_grad()
         shape, frames = run[0].shape, latent_frames(run[0])
-        return sum(
-            role_flops(config.role(name), shape, frames, each.forwards, each.backwards) / len(run)
-            for name, each in self._denoisers.items()
-        )
+        counts = []
+        for name, each in self._denoisers.items():
+            useful = role_flops(config.role(name), shape, frames, each.forwards, each.backwards)
+            whole, attention = forward_flops(config.role(name).model, shape, frames)
+            counts.append(
+                [useful, each.backwards * (whole - attention), each.backwards * attention]
+            )
+        return [sum(column) * share / len(run) for column in zip(*counts, strict=True)]
 
 
-def _clip(config: Config, compute: Compute, shape: ClipShape) -> EncodedClip:
-    """Of noise, with the conditions that the task would give it."""
+def noise_clip(config: Config, compute: Compute, shape: ClipShape) -> EncodedClip:
+    """Return a clip of noise, with the conditions that the task would give it."""
     (source,) = SyntheticSource(1, shape, config.model.geometry().latents).samples()
     clip = source.read(View())
     assert isinstance(clip, EncodedClip)
-    clip = with_noise_conditions(clip, config, compute, Slot(0, 0, 0))
+    clip = with_noise_conditions(clip, config.data_settings, compute, Slot(0, 0, 0))
     return Encoders(config.model, compute).ready(clip)
 
 
 def _portable(recipe: Recipe) -> Recipe:
-    """A kernel that the run insists on may not run on the machine that plans it."""
+    """Return the recipe with automatic kernels, since the run's own may not work here."""
     kernels = (key for key in type(recipe).model_fields if key.endswith("kernel"))
     return recipe.model_copy(update=dict.fromkeys(kernels, "auto"))

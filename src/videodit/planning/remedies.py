@@ -17,16 +17,19 @@ _WORTHWHILE = 0.01
 
 @dataclass(frozen=True)
 class Advice:
+    """The overrides that `videodit plan` suggests for a run that does not fit."""
+
     overrides: list[str]
     encode_first: bool
     """Whether it counts on data from `videodit encode`, which leaves no encoder on the GPU."""
     estimate: Estimate
-    """With all of that. It may still not fit."""
+    """The estimate once the advice is followed. It may still not fit."""
 
 
 def advise(
     overrides: Sequence[str], config: Config, workload: Workload, found: Estimate, gpu_bytes: int
 ) -> Advice:
+    """Try each remedy in turn until the run fits `gpu_bytes`, and keep those that help."""
     advice, remedies = Advice([], False, found), list(_remedies(config))
     has_sound = bool(config.model.geometry().latents.sound)
     for phase, remedy in with_progress(remedies, len(remedies), "Trying overrides"):
@@ -41,6 +44,7 @@ def advise(
             changed = compose(_with(overrides, added)).with_sound(has_sound)
         except UserError:  # it does not suit this model or these settings
             continue
+        changed = changed.with_teacher_samples(config.teacher_samples)
         if changed == config and data.encodes == (workload.encodes and not advice.encode_first):
             continue
         tried = estimate(changed, data)
@@ -52,12 +56,15 @@ def advise(
 
 
 def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
-    """Each with the one phase that it helps, if it is only one. No overrides is to encode first."""
+    """Yield the phase that each remedy helps, or None for several, and its overrides.
+
+    The remedy with no overrides is to run `videodit encode` first.
+    """
     trainer, shape = config.trainer, config.mesh_shape
     batch, ranks = f"data.global_batch_size={config.global_batch_size}", shape.data * shape.context
     if config.data.batch_size > 1:
         yield "training", ["data.batch_size=1", batch]
-    if trainer.activation_checkpointing not in ("full", "offload"):
+    if trainer.activation_checkpointing not in ("auto", "full", "offload"):
         lists = [
             f"trainer.{key}=[]"
             for key in trainer.changed("keep_activations", "offload_activations")
@@ -67,11 +74,12 @@ def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
     if ranks > 1 and config.strategy.holds_whole_weights:
         yield None, ["strategy=fsdp"]
     yield "decoding", ["validation.tiled_decoding=true"]
-    for size in (2, 4, 8) if config.strategy.label != "deepspeed" else ():
-        if shape.ulysses < size <= trainer.devices:
-            yield "training", [f"strategy.ulysses={size}", batch]
+    if config.strategy.label != "deepspeed":
+        for size in (2, 4, 8):
+            if shape.ulysses < size <= trainer.devices:
+                yield "training", [f"strategy.ulysses={size}", batch]
     yield "training", ["trainer.activation_checkpointing=offload"]
-    if config.tuning.lora is None:
+    if config.trainable.lora is None:
         sharding = ["strategy=fsdp"] if config.strategy.holds_whole_weights else []
         offload = "strategy.offload=optimizer" if config.strategy.label == "deepspeed" else None
         yield None, [*sharding, offload or "strategy.cpu_offload=true"]
@@ -84,7 +92,7 @@ def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
 
 
 def _with(overrides: Sequence[str], more: Sequence[str]) -> list[str]:
-    """Another strategy has other keys."""
+    """Add `more` to the overrides, in place of equal keys and of a replaced strategy's keys."""
     keys = set(map(key_of, more))
     stale = ("strategy.",) if "strategy" in keys else ()
     return [*(o for o in overrides if key_of(o) not in keys and not o.startswith(stale)), *more]

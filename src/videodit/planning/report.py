@@ -1,4 +1,4 @@
-"""An estimate and its verdict, for a reader and as JSON."""
+"""The entry point of `videodit plan`: an estimate and its verdict, printed and as JSON."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -7,21 +7,44 @@ from typing import Any
 from videodit.config.specs import Config
 from videodit.core.console import console, counted, print_rows, print_table
 from videodit.planning.estimate import GIB, Estimate, estimate
+from videodit.planning.flops import peak_tflops
 from videodit.planning.remedies import Advice, advise
 from videodit.planning.workload import Workload
-from videodit.training.preflight import outlines_of
 
+_SHARE_OF_PEAK = 0.425
+"""What Wan 1.3B reached on an H100, counting its recomputation as work."""
 _LABELS = {name: f"validation: {name}" for name in ("sampling", "decoding", "scoring")}
 
 
-def plan(config: Config, overrides: Sequence[str], gpu_gib: float | None) -> dict[str, Any]:
-    """It prints as it goes. `config` is what `overrides` compose to."""
-    config, workload = Workload.of(config)
-    outlines_of(config)
-    found = estimate(config, workload)
-    print_rows("Plan", _facts(config, workload, found))
+def plan(
+    config: Config,
+    workload: Workload,
+    overrides: Sequence[str],
+    gpu_gib: float | None,
+    gpu: str | None,
+) -> dict[str, Any]:
+    """Print what a run needs and whether it fits, and return the same for `--json`.
+
+    `config` is what `overrides` compose to. With the name of a `gpu` it also estimates the time.
+    """
+    found = estimate(config, workload, None if gpu_gib is None else round(gpu_gib * GIB))
+    facts, seconds = list(_facts(config, workload, found)), None
+    if config.trainer.activation_checkpointing == "auto" and gpu_gib is None:
+        facts.append(("", "that is the least that auto keeps: add --gpu to see what it takes"))
+    if gpu and (peak := peak_tflops(gpu)):
+        rate = config.trainer.devices * config.trainer.num_nodes * peak * 1e12 * _SHARE_OF_PEAK
+        seconds = (found.step_flops + found.recomputed_flops) / rate
+        hours = seconds * config.trainer.max_steps / 3600
+        facts += [
+            ("time", f"an estimate for {gpu}: {seconds:,.3g} s a step, and {hours:,.3g} h a run"),
+            ("", f"at {_SHARE_OF_PEAK:.1%} of its peak, without data, validation or communication"),
+        ]
+    print_rows("Plan", facts)
     _print_memory(found)
-    summary = _summary(found) | {"bucket": asdict(workload.shape)}
+    summary = _summary(found) | {
+        "bucket": asdict(workload.shape),
+        "estimated_step_seconds": seconds,
+    }
     if gpu_gib is None:
         return summary
     summary["fits"] = found.gpu_bytes() <= gpu_gib * GIB
@@ -62,7 +85,8 @@ def _facts(config: Config, workload: Workload, found: Estimate) -> Iterator[tupl
     yield "data", data
     batch = counted(config.global_batch_size, "sample")
     yield "step", f"{found.step_flops / 1e12:,.4g} TFLOP for {batch}, without recomputation"
-    yield "checkpoint", _gib(found.checkpoint_bytes)
+    yield "checkpoint", in_gib(found.checkpoint_bytes)
+    yield "blocks", f"activation checkpointing: {found.checkpointing}"
 
 
 def _print_memory(found: Estimate) -> None:
@@ -70,14 +94,14 @@ def _print_memory(found: Estimate) -> None:
     rows = [
         [
             _LABELS.get(name, name),
-            _gib(own.device),
-            _gib(found.gpu_bytes(name)),
-            _gib(found.node_bytes(name)),
+            in_gib(own.device),
+            in_gib(found.gpu_bytes(name)),
+            in_gib(found.node_bytes(name)),
         ]
         for name, own in found.phases.items()
     ]
-    rows.insert(0, ["weights and optimizer", _gib(found.at_rest.device), "", ""])
-    rows.append(["the run", "", _gib(found.gpu_bytes()), _gib(found.node_bytes())])
+    rows.insert(0, ["weights and optimizer", in_gib(found.at_rest.device), "", ""])
+    rows.append(["the run", "", in_gib(found.gpu_bytes()), in_gib(found.node_bytes())])
     if not found.on_gpu:
         header = ["", "tensors of a rank", "for each node"]
         rows = [[name, tensors, host] for name, tensors, _, host in rows]
@@ -85,17 +109,20 @@ def _print_memory(found: Estimate) -> None:
 
 
 def _print_advice(config: Config, advice: Advice, fits: bool) -> None:
-    rows = [("first", "run `videodit encode`, and train on its tars")] * advice.encode_first
-    rows += [("add", " ".join(advice.overrides))] if advice.overrides else []
-    needs = f"{_gib(advice.estimate.gpu_bytes())} of each GPU"
-    rows.append(("it takes", f"{needs}, and {_gib(advice.estimate.node_bytes())} of each node"))
+    rows = []
+    if advice.encode_first:
+        rows.append(("first", "run `videodit encode`, and train on its tars"))
+    if advice.overrides:
+        rows.append(("add", " ".join(advice.overrides)))
+    needs = f"{in_gib(advice.estimate.gpu_bytes())} of each GPU"
+    rows.append(("it takes", f"{needs}, and {in_gib(advice.estimate.node_bytes())} of each node"))
     if not fits:
-        lora = "" if config.tuning.lora else "adapter=lora, "
+        lora = "" if config.trainable.lora else "adapter=lora, "
         rows.append(
             ("try", f"{lora}more trainer.devices, or fewer data.frames or a smaller picture")
         )
     print_rows("This would" if fits else "Nothing that leaves the training the same would", rows)
 
 
-def _gib(size: float) -> str:
+def in_gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"

@@ -1,5 +1,6 @@
 """Counting the bytes of the tensors that are alive, as an allocator would."""
 
+import gc
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,13 +17,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from videodit.core.device import ALLOCATING_ON_HOST
-from videodit.parallel.holdings import local
+from videodit.parallel.local_shards import local
 from videodit.planning.memo import Memo
 
 
 @dataclass(frozen=True)
 class Bytes:
-    """Of one rank."""
+    """One rank's memory on its device and on the host."""
 
     device: int = 0
     host: int = 0
@@ -32,24 +33,34 @@ class Bytes:
 
 
 class Tally(TorchDispatchMode):
-    """Its tensors are fake ones on the CPU. They count as the device's unless they are moved."""
+    """A dispatch mode that tracks the current and the peak bytes of live fake tensors.
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    All are on the CPU. They count as the device's unless they are made on the host or moved there.
+    """
+
+    def __init__(self, mode: FakeTensorMode, pins: bool) -> None:
         super().__init__()
-        self._memo = Memo(mode)
-        self._alive: dict[int, tuple[int, bool]] = {}
-        """By storage: its size, and whether it is on the host."""
+        self._memo, self._pins = Memo(mode), pins
+        self._alive: dict[int, tuple[int, bool, bool]] = {}
+        """Each live storage's size, whether it is on the host, and whether it is pinned there."""
         self._now, self._peak = [0, 0], [0, 0]
         self._is_counting = True
+        self._negated: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        """The masks that `~` made."""
 
     @classmethod
     @contextmanager
-    def faking(cls) -> Iterator["Tally"]:
+    def faking(cls, pins: bool = False) -> Iterator["Tally"]:
+        """Make every new tensor a fake one, and yield the tally that counts them.
+
+        With `pins` the device is a GPU, so what travels to it is in pinned memory, which torch
+        hands out in powers of two.
+        """
         mode, resize = FakeTensorMode(allow_non_fake_inputs=True), UntypedStorage.resize_
-        tally = cls(mode)
+        tally = cls(mode, pins)
 
         def resized(storage: UntypedStorage, size: int) -> Any:
-            """FSDP frees gathered weights in this way, which is no operator."""
+            """Count a resize, by which FSDP frees gathered weights. It is not an operator."""
             result = resize(storage, size)
             tally._count(storage)
             return result
@@ -57,11 +68,12 @@ class Tally(TorchDispatchMode):
         propagate = ShardingPropagator._propagate_tensor_meta_non_cached
 
         def uncounted(*args: Any) -> Any:
-            """DTensor finds a result's shape with fake tensors of its own, of the whole size."""
+            """Leave out the unsharded fake tensors with which DTensor finds a result's shape."""
             with patch.object(tally, "_is_counting", False):
                 return propagate(*args)
 
         with (
+            _older_objects_frozen(),
             mode,
             tally,
             patch.object(UntypedStorage, "resize_", resized),
@@ -76,13 +88,13 @@ class Tally(TorchDispatchMode):
         return Bytes(*self._now)
 
     def take_peak(self) -> Bytes:
-        """Since the last call."""
+        """Return the peak since the last call, and start a new one."""
         peak, self._peak = self._peak, list(self._now)
         return Bytes(*peak)
 
-    def move_to_host(self, tensors: Iterable[Tensor]) -> None:
+    def move_to_host(self, tensors: Iterable[Tensor], pinned: bool = True) -> None:
         for tensor in tensors:
-            self._count(local(tensor).untyped_storage(), on_host=True)
+            self._count(local(tensor).untyped_storage(), True, pinned)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
@@ -91,27 +103,56 @@ class Tally(TorchDispatchMode):
             return NotImplemented  # a DTensor comes back as its local tensors
         if func is torch.ops.aten._local_scalar_dense.default and _is_unknown(args[0]):
             return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
+        if func is torch.ops.aten.index.Tensor:
+            args = args[0], [index for each in args[1] for index in self._as_positions(each)]
         result = self._memo.call(func, args, kwargs or {})
+        if func in (torch.ops.aten.bitwise_not.default, torch.ops.aten.logical_not.default):
+            self._negated.add(result.untyped_storage())
         if not self._is_counting:
             return result
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
-                self._count(tensor.untyped_storage(), ALLOCATING_ON_HOST.get())
+                on_host = ALLOCATING_ON_HOST.get()
+                self._count(tensor.untyped_storage(), on_host, pinned=on_host)
         return result
 
-    def _count(self, storage: UntypedStorage, on_host: bool = False) -> None:
+    def _as_positions(self, index: Tensor | None) -> list[Tensor | None]:
+        """Replace a boolean index by positions, since a fake mask has no values to count.
+
+        A mask selects everything and its negation nothing, so the two parts make up the whole.
+        """
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        count = 0 if index.untyped_storage() in self._negated else index.numel()
+        return [index.new_empty(count, dtype=torch.int64)] * index.ndim
+
+    def _count(self, storage: UntypedStorage, on_host: bool = False, pinned: bool = False) -> None:
         if (key := id(storage)) in self._alive:
             on_host |= self._alive[key][1]
+            pinned |= self._alive[key][2]
             self._release(key)
         else:
             weakref.finalize(storage, self._release, key)
-        self._alive[key] = storage.nbytes(), on_host
-        self._now[on_host] += storage.nbytes()
+        size = storage.nbytes()
+        if size and pinned and self._pins:
+            size = 2 ** (size - 1).bit_length()
+        self._alive[key] = size, on_host, pinned
+        self._now[on_host] += size
         self._peak[on_host] = max(self._peak[on_host], self._now[on_host])
 
     def _release(self, key: int) -> None:
-        size, on_host = self._alive.pop(key)
+        size, on_host, _ = self._alive.pop(key)
         self._now[on_host] -= size
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector from visiting the libraries' millions of objects again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _is_unknown(tensor: Tensor) -> bool:

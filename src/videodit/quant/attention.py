@@ -8,8 +8,12 @@ numerator U = exp(S - the row's maximum) is blocked along the keys, under an enc
 
 The gradient passes straight through every rounding. V's uses fp4(U) / sum(U), as the forward does:
 quantizing the normalised probabilities instead would flush nearly all of them on a long sequence.
+
+A key padding mask gives just what leaving those keys out would. They are removed before V and U are
+blocked, so they can neither set a block's scale nor move its boundaries.
 """
 
+from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
 import torch
@@ -26,23 +30,37 @@ Operands = Literal["qkpv", "qk"]
 
 
 class FP4Attention:
-    """Called as SDPA is, on [B, heads, tokens, head width], with no mask."""
+    """One module's FP4 attention, which is called as SDPA is, on [B, heads, tokens, head width]."""
 
     def __init__(self, operands: Operands = "qkpv", kernel: AttentionChoice = "auto") -> None:
         self.operands, self.kernel, self.enabled = operands, kernel, True
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         dtype = compute_dtype(v)
         q, k, v = _rounded(q.to(dtype)), _rounded(k.to(dtype)), v.to(dtype)
+        keep = None if mask is None else key_mask(mask, len(k), k.shape[2])
         if self.operands == "qk":
-            return F.scaled_dot_product_attention(q, k, v)
-        return _forward(q, k, _rounded(v.mT).mT, self.kernel)[0]
+            return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        lengths = None
+        if keep is not None:
+            k, v, lengths = _padding_last(k, keep), _padding_last(v, keep), keep.sum(dim=1)
+        return _forward(q, k, _rounded(v.mT).mT, lengths, self.kernel)[0]
 
 
 def fp4_attention(
-    q: Tensor, k: Tensor, v: Tensor, operands: Operands = "qkpv", kernel: AttentionChoice = "auto"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    operands: Operands = "qkpv",
+    kernel: AttentionChoice = "auto",
+    *,
+    attn_mask: Tensor | None = None,
 ) -> Tensor:
-    """In place of `F.scaled_dot_product_attention(q, k, v)`. `qk` leaves P and V unquantized."""
+    """Return `F.scaled_dot_product_attention(q, k, v, attn_mask)`, computed on NVFP4 operands.
+
+    q, k and v are [B, heads, tokens, head width]. `attn_mask` is a key padding mask: bool
+    [B, 1, 1, keys], false for padding. `operands="qk"` leaves P and V unquantized.
+    """
     for value, choices in [(operands, get_args(Operands)), (kernel, get_args(AttentionChoice))]:
         if value not in choices:
             raise UserError(f"there is no {value!r}: use one of {', '.join(choices)}")
@@ -52,11 +70,29 @@ def fp4_attention(
             f"q, k and v are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}: give each as "
             "[B, heads, tokens, head width], with shared heads expanded"
         )
-    return FP4Attention(operands, kernel)(q, k, v)
+    return FP4Attention(operands, kernel)(q, k, v, attn_mask)
+
+
+def key_mask(mask: Tensor, batch: int, keys: int) -> Tensor:
+    """Return SDPA's `mask` as [B, keys]. Raise UserError if it is not a key padding mask."""
+    if mask.dtype != torch.bool or mask.shape not in ((batch, 1, 1, keys), (1, 1, 1, keys)):
+        raise UserError(
+            f"the attention mask is {mask.dtype} {list(mask.shape)}, and FP4 attention and context "
+            f"parallelism take only a key padding mask: give it as bool [{batch}, 1, 1, {keys}], "
+            "or use precision=nvfp4_qat with strategy.ulysses=1 and strategy.ring=1"
+        )
+    return mask[:, 0, 0].expand(batch, keys)
+
+
+def _padding_last(x: Tensor, keep: Tensor) -> Tensor:
+    """Move each sample's kept tokens to the front, in order, and turn the others into zeros."""
+    order = (~keep).to(torch.uint8).argsort(dim=1, stable=True)
+    x = x.where(keep[:, None, :, None], 0)
+    return x.gather(2, order[:, None, :, None].expand_as(x))
 
 
 def _rounded(x: Tensor) -> Tensor:
-    """Along the last axis. Adding an exact zero brings the gradient, and changes no value."""
+    """Round to NVFP4 along the last axis. Adding an exact zero passes the gradient through."""
     flat = x.detach() if x.dtype in (torch.float32, torch.bfloat16) else x.detach().bfloat16()
     flat = pad_to(flat, BLOCK).contiguous()
     amax = flat.new_full([1], UNIT_AMAX, dtype=torch.float32)
@@ -66,15 +102,28 @@ def _rounded(x: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("videodit::fp4_attention", mutates_args=())
-def _forward(q: Tensor, k: Tensor, v: Tensor, choice: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return select_attention(q.device, choice).forward(q, k, v)
+def _forward(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, choice: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Run the kernel. With `lengths`, each sample attends to only that many of its first keys."""
+    kernel = select_attention(q.device, choice)
+    if lengths is None:
+        return kernel.forward(q, k, v)
+    results = _forward_zeros(q, k, v, lengths, choice)
+    for sample, keys in _by_sample(lengths):
+        found = kernel.forward(q[sample], k[keys], v[keys])
+        for result, part in zip(results, found, strict=True):
+            result[sample] = part
+    return results
 
 
 @_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, choice: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    peak, total = (q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(2))
+def _forward_zeros(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor | None, choice: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    peak, total = (q.new_zeros(q.shape[:-1], dtype=torch.float32) for _ in range(2))
     shape = (*q.shape[:-1], v.shape[-1])
-    return q.new_empty(shape), q.new_empty(shape, dtype=torch.float32), peak, total
+    return q.new_zeros(shape), q.new_zeros(shape, dtype=torch.float32), peak, total
 
 
 @torch.library.custom_op("videodit::fp4_attention_backward", mutates_args=())
@@ -83,37 +132,45 @@ def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    lengths: Tensor | None,
     plain: Tensor,
     peak: Tensor,
     total: Tensor,
     choice: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    kernel = select_attention(q.device, choice)
     # The softmax's own term needs the output of the unquantized U, or training is unstable.
     delta = (grad.float() * plain).sum(dim=-1)
-    return select_attention(q.device, choice).backward(grad, q, k, v, peak, total, delta)
+    if lengths is None:
+        return kernel.backward(grad, q, k, v, peak, total, delta)
+    dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
+    for sample, keys in _by_sample(lengths):
+        dq[sample], dk[keys], dv[keys] = kernel.backward(
+            grad[sample], q[sample], k[keys], v[keys], peak[sample], total[sample], delta[sample]
+        )
+    return dq, dk, dv
 
 
 @_backward.register_fake
-def _(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    plain: Tensor,
-    peak: Tensor,
-    total: Tensor,
-    choice: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+def _(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
+def _by_sample(lengths: Tensor) -> Iterator[tuple[slice, tuple[slice, ...]]]:
+    """Yield the index of each sample and of its keys. One with no keys stays zero, as in SDPA."""
+    for number, length in enumerate(lengths.tolist()):
+        if length:
+            sample = slice(number, number + 1)
+            yield sample, (sample, slice(None), slice(length))
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output[1:])
-    ctx.choice = inputs[3]
+    ctx.save_for_backward(*inputs[:4], *output[1:])
+    ctx.choice = inputs[4]
     ctx.set_materialize_grads(False)
 
 
 _forward.register_autograd(
-    lambda ctx, grad, *_: (*_backward(grad, *ctx.saved_tensors, ctx.choice), None),
+    lambda ctx, grad, *_: (*_backward(grad, *ctx.saved_tensors, ctx.choice), None, None),
     setup_context=_save,
 )

@@ -18,6 +18,8 @@ from videodit.quant.recipe import Recipe
 
 
 class AttentionQAT(Recipe):
+    """The precision `attn_qat`: NVFP4 operands in self-attention, with dense linears."""
+
     label: ClassVar[str] = "attn_qat"
     changes_attention: ClassVar[bool] = True
 
@@ -49,6 +51,8 @@ class AttentionQAT(Recipe):
 
 
 class NVFP4AttentionQAT(NVFP4QAT, AttentionQAT):
+    """The precision `nvfp4_attn_qat`: NVFP4 in both the linears and self-attention."""
+
     label: ClassVar[str] = "nvfp4_attn_qat"
 
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
@@ -60,7 +64,7 @@ class NVFP4AttentionQAT(NVFP4QAT, AttentionQAT):
 
 
 def with_nvfp4_linears(recipe: Recipe) -> NVFP4QAT:
-    """For measuring or packing a model that trained without them. It keeps FP4 attention."""
+    """Return an NVFP4 recipe for a model that trained without one, keeping any FP4 attention."""
     kind = NVFP4AttentionQAT if recipe.changes_attention else NVFP4QAT
     shared = {"compute_dtype", "attention", "attention_kernel"}
     return kind.model_validate(

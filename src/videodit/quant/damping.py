@@ -6,49 +6,60 @@ growing pull makes each choose a side while the rest of the model can still adap
 decay it acts on the weights and not on their gradients, so it needs no scaling to the loss.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.core.pieces import Piece, Region
+from videodit.core.chunks import Chunk, Region
 from videodit.quant.kernels import select_kernel
 from videodit.quant.nvfp4 import BLOCK
+from videodit.quant.weight_scales import WeightScales
 
 Key = tuple[str, int, int] | str
-"""A block, by its weight's name, its row and its number; or a whole weight."""
+"""The id of a block, as its weight's name, its row and its number; or a whole weight's name."""
 
 
-def damp(pieces: Sequence[Piece], rate: float, share: Callable[[Any], list[Any]] | None) -> None:
-    """Move this rank's pieces `rate` of the way.
+def damp(
+    chunks: Sequence[Chunk],
+    rate: float,
+    all_gather: Callable[[Any], list[Any]] | None,
+    fixed: Mapping[str, WeightScales] | None = None,
+) -> None:
+    """Move this rank's chunks of the weights `rate` of the way to their NVFP4 values.
 
-    `share` gives what every rank passes it. It is None if every rank's pieces are whole weights.
+    `all_gather` returns what every rank passes it. It is None if all chunks are whole weights.
+    `fixed` has the calibrated scales of any weights that have those.
     """
-    pieces = [piece for piece in pieces if piece.region.size]
-    matrices = [_whole_blocks(piece) for piece in pieces]
-    if share is None:  # so nothing has to wait for the device
-        for (_, values), matrix in zip(pieces, matrices, strict=True):
+    fixed = fixed or {}
+    for region, values in chunks:
+        if region.size and region.name in fixed:
+            rounded = fixed[region.name].nearest(values, region.rows, region.columns)
+            values.lerp_(rounded.to(values.dtype), rate)
+    chunks = [chunk for chunk in chunks if chunk.region.size and chunk.region.name not in fixed]
+    matrices = [_whole_blocks(chunk) for chunk in chunks]
+    if all_gather is None:  # so nothing has to wait for the device
+        for (_, values), matrix in zip(chunks, matrices, strict=True):
             _pull(values, 0, matrix, None, rate)
         return
     # Scales need the maxima of whole weights, and of the blocks that are cut between two ranks.
     keys: list[Key] = []
     maxima = []
-    for (region, _), matrix in zip(pieces, matrices, strict=True):
+    for (region, _), matrix in zip(chunks, matrices, strict=True):
         keys.append(region.name)
         maxima.append(select_kernel(matrix.device, "emulated").amax(matrix[None])[0])
         for key, edge in _cut_blocks(region):
             keys.append(key)
             maxima.append(matrix[0, -BLOCK:].abs().max() if edge else matrix[0, :BLOCK].abs().max())
     largest: dict[Key, float] = {}
-    for found in share(
-        list(zip(keys, torch.stack(maxima).tolist() if maxima else [], strict=True))
-    ):
+    own = torch.stack(maxima).tolist() if maxima else []
+    for found in all_gather(list(zip(keys, own, strict=True))):
         for key, value in found:
             largest[key] = max(value, largest.get(key, 0.0))
 
-    for (region, values), matrix in zip(pieces, matrices, strict=True):
+    for (region, values), matrix in zip(chunks, matrices, strict=True):
         for key, edge in _cut_blocks(region):
             matrix[0, edge] = largest[key]
         amax = matrix.new_full([1], largest[region.name])
@@ -61,15 +72,21 @@ def _pull(values: Tensor, offset: int, matrix: Tensor, amax: Tensor | None, rate
     values.lerp_(rounded.narrow(1, offset, values.shape[1]).to(values.dtype), rate)
 
 
-def _whole_blocks(piece: Piece) -> Tensor:
-    columns = piece.region.columns
+def _whole_blocks(chunk: Chunk) -> Tensor:
+    columns = chunk.region.columns
     padding = (columns.start % BLOCK, -columns.stop % BLOCK)
-    return (F.pad(piece.values, padding) if any(padding) else piece.values).float().contiguous()
+    return (F.pad(chunk.values, padding) if any(padding) else chunk.values).float().contiguous()
 
 
 def _cut_blocks(region: Region) -> list[tuple[Key, int]]:
-    """Each with the place, first or last, of a padding value in it. Only a single row is cut so."""
+    """Return the blocks that a chunk shares with another rank, which only a single row can.
+
+    Each comes with the index, first or last, of a padding value in it.
+    """
     start, stop = region.columns.start, region.columns.stop
-    ends = [(start, 0)] * bool(start % BLOCK)
-    ends += [(stop, -1)] * bool(stop % BLOCK and stop < region.shape[1])
+    ends = []
+    if start % BLOCK:
+        ends.append((start, 0))
+    if stop % BLOCK and stop < region.shape[1]:
+        ends.append((stop, -1))
     return [((region.name, region.rows.start, column // BLOCK), edge) for column, edge in ends]

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from videodit.quant.linear import GemmLinear
 
 Sums = dict[str, Tensor]
-"""By `LAYER/input` and `LAYER/weight`. They add up over passes and over ranks."""
+"""Error sums by `LAYER/input` and `LAYER/weight`. They add up over passes and over ranks."""
 
 
 @contextmanager
 def watching(model: nn.Module) -> Iterator[Sums]:
-    """The forward passes in here fill the result, which `statistics` reads."""
+    """Collect each layer's error sums over the forward passes in the context, for `statistics`."""
     sums: Sums = {}
     hooks = [
         layer.register_forward_pre_hook(partial(_add, sums, name))
@@ -31,7 +31,7 @@ def watching(model: nn.Module) -> Iterator[Sums]:
 
 
 def statistics(sums: Sums) -> dict[str, float]:
-    """For each operand: its relative `error`, and the shares `flushed` to zero and `clipped`."""
+    """Return each operand's relative `error`, and its shares `flushed` to zero and `clipped`."""
     found = {}
     rows = torch.stack(list(sums.values())).tolist() if sums else []
     for name, (error, energy, flushed, clipped, count) in zip(sums, rows, strict=True):

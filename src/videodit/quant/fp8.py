@@ -12,9 +12,12 @@ from videodit.quant.recipe import LinearRecipe
 
 
 class FP8(LinearRecipe):
+    """The precision `fp8`: all three products of each linear in FP8, with dynamic scales."""
+
     label: ClassVar[str] = "fp8"
 
     edge_precision: Literal["bf16"] = "bf16"
+    fp8_layers: None = None
     scaling: Scaling = "tensor"
     kernel: ProductChoice = "auto"
 

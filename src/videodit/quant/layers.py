@@ -12,29 +12,33 @@ from videodit.quant.linear import GemmLinear
 
 @dataclass(frozen=True)
 class Anatomy:
-    """What a precision needs to know of a model. Patterns are searched for in modules' names."""
+    """What a precision needs to know of a model. Its patterns are searched for in module names."""
 
     sets: Mapping[str, str] = field(default_factory=lambda: {"all": ""})
-    """Named sets of linears. The first is the default."""
+    """A pattern for each named set of linears. The first is the default."""
     blocks: Sequence[nn.Module] = ()
     attention: str | None = None
-    """The modules whose attention may be quantized. They pass their `core` to `attention`."""
+    """A pattern for the modules whose attention may be quantized. Each is given a `core`."""
     idle: str | None = None
-    """The layers whose results are never used, which stay dense even if they are chosen."""
+    """A pattern for layers whose results are never used, which stay dense even if chosen."""
 
     @classmethod
     def guess(cls, model: nn.Module) -> "Anatomy":
-        """The blocks are taken to be the `nn.ModuleList` with the most parameters."""
+        """Describe any model, taking its `nn.ModuleList` with the most parameters as the blocks."""
         lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
         lists.sort(key=lambda found: sum(p.numel() for p in found.parameters()))
         return cls(blocks=list(lists[-1]) if lists else ())
 
     def pattern_of(self, name: str | None) -> str:
+        """Return the pattern of a named set of linears, or of the default set for None."""
         if name is not None and name not in self.sets:
-            raise UserError(f"layers={name} is no set of this model: use {', '.join(self.sets)}")
+            raise UserError(
+                f"layers={name} is not a layer set of this model: use {', '.join(self.sets)}"
+            )
         return self.sets[name or next(iter(self.sets))]
 
     def edge_modules(self, first: int, last: int) -> set[nn.Module]:
+        """Return every module inside the `first` and `last` blocks."""
         if (first or last) and first + last >= len(self.blocks):
             raise UserError(
                 f"first_blocks={first} and last_blocks={last} leave none of the model's "
@@ -45,6 +49,7 @@ class Anatomy:
 
 
 def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[str, nn.Module]:
+    """Return the plain linears that match `include` and not `exclude`, by name."""
     # Subclasses are left alone: they have a forward of their own or, like the projection inside
     # nn.MultiheadAttention, are never called.
     linears = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, GemmLinear)}

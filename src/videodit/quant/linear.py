@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.errors import UserError
-from videodit.quant.calibration import StaticAmax
 from videodit.quant.spread import Spread
+from videodit.quant.static_scale import StaticAmax
 
 
 class Rounding(NamedTuple):
-    """What quantizing does to a tensor, or to some of its rows. All three broadcast together."""
+    """A tensor, or some of its rows, before and after quantizing. The fields broadcast together."""
 
     before: Tensor
     after: Tensor
@@ -21,30 +21,31 @@ class Rounding(NamedTuple):
 
 
 class Gemm(ABC):
-    """One layer's low-precision `F.linear`."""
+    """The base class of one layer's low-precision `F.linear`."""
 
     enabled: bool = True
     kin: int = 0
     """Gemms with the same number, unless it is 0, quantize an input in the same way."""
     static: StaticAmax | None = None
     bytes_per_weight: float = 2
-    """In a packed export."""
+    """The size of one weight in a packed export, with its share of the scales."""
 
     def quantize_input(self, x: Tensor, spread: Spread) -> Any:
-        """The part of the work that layers with the same input can share."""
+        """Quantize the input, which is the work that layers with the same input can share."""
         return None
 
     @abstractmethod
     def __call__(
         self, x: Tensor, quantized: Any, weight: Tensor, bias: Tensor | None, spread: Spread
     ) -> Tensor:
-        """`quantized` comes from `quantize_input`."""
+        """Return `F.linear(x, weight, bias)` in this format. `quantized` is `quantize_input`'s."""
 
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
-        """Of the forward pass's `input` and `weight`, for diagnostics."""
+        """Return how the forward pass rounds its `input` and its `weight`, for diagnostics."""
         return {}
 
     def state_dict(self) -> dict[str, Tensor]:
+        """Return what a checkpoint must keep for this layer, such as a calibrated scale."""
         return {}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -53,12 +54,13 @@ class Gemm(ABC):
 
 
 class GemmLinear(nn.Linear):
-    """Stands in for an `nn.Linear`, with the very same parameters and nothing else to save."""
+    """An `nn.Linear` that runs a `Gemm`, with the same parameters and nothing else to save."""
 
     gemm: Gemm
     spread: Spread = Spread()
 
     def effective_weight(self) -> Tensor:
+        """Return the weight to quantize. A LoRA layer adds its update here."""
         return self.weight
 
     def forward(self, input: Tensor, quantized: Any = None) -> Tensor:
@@ -78,9 +80,18 @@ class GemmLinear(nn.Linear):
 
 
 def swap_linear(layer: nn.Module, gemm: Gemm) -> None:
-    """Changing the class in place keeps hooks, tied layers and every reference to the layer."""
+    """Make a linear run `gemm`. Changing its class in place keeps hooks, ties and references."""
     layer.__class__ = GemmLinear
     layer.gemm = gemm  # type: ignore[assignment]
+
+
+def run_layer_by_layer(model: nn.Module) -> None:
+    """Turn off the fast path of torch's own encoders, which reads weights and calls no linear."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:

@@ -20,17 +20,19 @@ more. `rceil` is ceil(log2(b / 6)), and never clips.
 
 @dataclass(frozen=True)
 class MXFP4Tensor:
+    """A matrix [rows, K] packed in MXFP4."""
+
     codes: Tensor
-    """uint8 [rows, K/2]; the even element is in the low nibble."""
+    """The E2M1 codes, as uint8 [rows, K/2] with the even element in the low nibble."""
     scales: Tensor
-    """E8M0 as uint8 [rows, K/32]: the exponent plus 127. 255 marks an inf or a NaN."""
+    """The E8M0 scales, as uint8 [rows, K/32]: the exponent plus 127, or 255 for inf or NaN."""
 
     def dequantize(self) -> Tensor:
         return unpack_codes(self.codes) * _scale(self.scales.int()).repeat_interleave(BLOCK, -1)
 
 
 def quantize_mxfp4(x: Tensor, rule: ScaleRule = "even", tiles: bool = False) -> MXFP4Tensor:
-    """x: fp32 [rows, K], whose K is padded to whole blocks."""
+    """Pack an fp32 matrix [rows, K], padding K to whole blocks."""
     x = pad_to(x, BLOCK)
     exponents = _exponents(x, rule, tiles)
     elements = round_to_e2m1(_blocks(x) / _scale(exponents)[..., None]).flatten(-2)
@@ -40,20 +42,23 @@ def quantize_mxfp4(x: Tensor, rule: ScaleRule = "even", tiles: bool = False) -> 
 def round_to_mxfp4(
     x: Tensor, rule: ScaleRule, *, tiles: bool = False, stochastic: bool = False
 ) -> Tensor:
-    """The values of `quantize_mxfp4`, which bf16 holds exactly. x: fp32 [..., rows, K]."""
+    """Round fp32 [..., rows, K] to the values of `quantize_mxfp4`, which bf16 holds exactly."""
     x = pad_to(x, BLOCK)
     scale = _scale(_exponents(x, rule, tiles))[..., None]
     return (round_to_e2m1(_blocks(x) / scale, stochastic) * scale).flatten(-2)
 
 
 def limits(x: Tensor, rule: ScaleRule, tiles: bool) -> Tensor:
-    """The largest magnitude that each value's block can hold."""
+    """Return the largest magnitude that each value's block can hold."""
     scale = _scale(_exponents(pad_to(x, BLOCK), rule, tiles))
     return (E2M1_MAX * scale).repeat_interleave(BLOCK, -1)
 
 
 def hadamard(x: Tensor) -> Tensor:
-    """Each 16 along the last axis by the Sylvester matrix over 4. It cancels in a product."""
+    """Apply the orthonormal 16-point Hadamard transform along the last axis.
+
+    It cancels in a product whose two operands have both had it.
+    """
     rows = torch.arange(16, device=x.device)
     both = rows[:, None] & rows
     parity = (both + (both >> 1) + (both >> 2) + (both >> 3)) & 1
@@ -66,7 +71,10 @@ def _blocks(x: Tensor) -> Tensor:
 
 
 def _exponents(x: Tensor, rule: ScaleRule, tiles: bool) -> Tensor:
-    """With `tiles`, 32 rows share each scale, so that it serves the transposed matrix too."""
+    """Return each block's biased exponent.
+
+    With `tiles`, 32 rows share each one, so that it serves the transposed matrix too.
+    """
     largest = _blocks(x).abs().amax(dim=-1)
     if tiles:
         tiled = pad_to(largest, BLOCK, -2).unflatten(-2, (-1, BLOCK)).amax(dim=-2)

@@ -23,6 +23,8 @@ from videodit.quant.spread import Spread
 
 
 class MXFP4(LinearRecipe):
+    """The precision `mxfp4`: each linear's forward product in MXFP4, and its backward ones too."""
+
     label: ClassVar[str] = "mxfp4"
     block_size: ClassVar[int] = mxfp4.BLOCK
 
@@ -48,6 +50,8 @@ class MXFP4(LinearRecipe):
 
 
 class MXFP4Gemm(ThreeGemms):
+    """One layer's emulated MXFP4 GEMMs. The backward ones may be in FP8 instead."""
+
     def __init__(self, rule: ScaleRule, stochastic: bool, fp8_backward: bool) -> None:
         self.rule, self.stochastic = rule, stochastic
         # No GPU multiplies E5M2 by E5M2.
@@ -67,7 +71,7 @@ class MXFP4Gemm(ThreeGemms):
             return self.fp8.weight_gradient(grad, x, spread)
 
         def along_tokens(t: Tensor, stochastic: bool) -> Tensor:
-            """Each sample is padded on its own, so that no block holds two."""
+            """Round along the tokens, padding each sample alone so that no block holds two."""
             return self._round(hadamard(t.permute(2, 0, 1)), stochastic=stochastic).flatten(1)
 
         return exact_product(along_tokens(grad, self.stochastic), along_tokens(x, False))
@@ -78,7 +82,7 @@ class MXFP4Gemm(ThreeGemms):
             return Rounding(t, self._round(t, tiles=tiles), mxfp4.limits(t, self.rule, tiles))
 
         return {
-            "input": rounding(some_rows(by_sample(x)), False),
+            "input": rounding(some_rows(by_sample(as_bf16_values(x))), False),
             "weight": rounding(as_bf16_values(weight), True),
         }
 

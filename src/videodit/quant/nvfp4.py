@@ -25,25 +25,26 @@ MAX_ENCODE_SCALE = 2.0**116
 
 @dataclass(frozen=True)
 class NVFP4Tensor:
-    """A packed tensor of shape [..., K]."""
+    """A tensor of shape [..., K] packed in NVFP4."""
 
     codes: Tensor
-    """uint8 [..., K/2]; the even element is in the low nibble, and bit 3 is the sign."""
+    """The E2M1 codes, as uint8 [..., K/2] with the even element in the low nibble."""
     scales: Tensor
-    """float8_e4m3fn [..., K/16], row-major. NaN marks a block that held an inf or a NaN."""
+    """The row-major block scales, float8_e4m3fn [..., K/16]. NaN marks a non-finite block."""
     global_scale: Tensor
     """The fp32 decode scale, a scalar."""
 
     def to(self, device: torch.device | str) -> "NVFP4Tensor":
+        """Return this tensor on another device."""
         return NVFP4Tensor(*(t.to(device) for t in (self.codes, self.scales, self.global_scale)))
 
     def elements(self) -> Tensor:
-        """Code times block scale, in fp32."""
+        """Return each code times its block scale, in fp32 and without the global scale."""
         blocks = unpack_codes(self.codes).unflatten(-1, (-1, BLOCK))
         return (blocks * self.scales.float()[..., None]).flatten(-2)
 
     def dequantize(self) -> Tensor:
-        """The fp32 values."""
+        """Return the values that the tensor stands for, in fp32."""
         return self.elements() * self.global_scale
 
 
@@ -51,9 +52,9 @@ class Operand(NamedTuple):
     """A quantized tensor as an ordinary GEMM takes it, with one global scale for each sample."""
 
     values: Tensor
-    """[samples, rows, K]: code times block scale, which bf16 holds exactly."""
+    """Each code times its block scale, as [samples, rows, K]. bf16 holds those exactly."""
     global_scale: Tensor
-    """[samples]: fp32 decode scales, to be applied after the GEMM."""
+    """The fp32 decode scales [samples], to be applied after the GEMM."""
 
 
 def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
@@ -69,14 +70,14 @@ def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
 
 
 def reference_pack(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """x: [1, rows, K]. Codes [rows, K/2], the scales' bytes [rows, K/16], the decode scale [1]."""
+    """Pack [1, rows, K] into codes [rows, K/2], scale bytes [rows, K/16] and a decode scale [1]."""
     elements, scales, global_scale = _quantize(x, amax)
     scales = scales.view(x.shape[1], -1).to(torch.float8_e4m3fn).view(torch.uint8)
     return pack_codes(elements.view(x.shape[1:])), scales, global_scale
 
 
 def values_and_limits(x: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
-    """x: [samples, rows, K], dequantized, and the largest magnitude that each block can hold."""
+    """Return [samples, rows, K] after rounding, and the largest magnitude of each value's block."""
     elements, scales, global_scale = _quantize(x, amax)
     scales = (scales * global_scale.view(-1, 1, 1)).expand_as(elements)
     limits = torch.where(scales > 0, E2M1_MAX * scales, torch.inf)  # those are flushed instead
@@ -84,24 +85,25 @@ def values_and_limits(x: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def encode_scale(amax: Tensor) -> Tensor:
+    """Return the global scale that maps `amax` to the largest code at the largest block scale."""
     # `number / tensor` would multiply by a reciprocal, which differs in the last bit.
     return (torch.full_like(amax, UNIT_AMAX) / amax).clamp(max=MAX_ENCODE_SCALE)
 
 
 def reference_amax(x: Tensor) -> Tensor:
-    """[samples]: the largest finite magnitudes, after rounding to bf16."""
+    """Return each sample's largest finite magnitude, after rounding to bf16."""
     # Counting an inf would shrink the encode scale until every other value became zero.
     return x.to(torch.bfloat16).float().abs().nan_to_num(nan=0.0, posinf=0.0).flatten(1).amax(dim=1)
 
 
 def reference_operand(x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
-    """x: [samples, rows, K]. `amax` is that of the whole samples, if `x` is only a part of them."""
+    """Quantize [samples, rows, K]. `amax` is that of the whole samples, if `x` is only a part."""
     elements, scales, global_scale = _quantize(x, amax)
     return Operand((elements * scales).reshape(x.shape).to(dtype), global_scale)
 
 
 def _quantize(x: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """E2M1 values [samples, blocks, 16], scales [samples, blocks, 1], decode scales [samples]."""
+    """Return E2M1 values [samples, blocks, 16], scales [samples, blocks, 1] and decode scales."""
     blocks = x.to(torch.bfloat16).float().reshape(len(x), -1, BLOCK)
     block_max = blocks.abs().amax(dim=2, keepdim=True)
     encode = encode_scale(reference_amax(x) if amax is None else amax).view(-1, 1, 1)

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from videodit.core.spec import Moment, steps_until
 from videodit.quant import nvfp4
-from videodit.quant.calibration import StaticAmax
 from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.layers import Anatomy
@@ -20,9 +19,13 @@ from videodit.quant.prepared import Prepared
 from videodit.quant.products import compute_dtype, pad_to, some_rows, straight_through
 from videodit.quant.recipe import LinearRecipe
 from videodit.quant.spread import Spread
+from videodit.quant.static_scale import StaticAmax
+from videodit.quant.weight_scales import WeightScales
 
 
 class NVFP4QAT(LinearRecipe):
+    """The precision `nvfp4_qat`: NVFP4 weights and activations, with straight-through gradients."""
+
     label: ClassVar[str] = "nvfp4_qat"
     block_size: ClassVar[int] = BLOCK
 
@@ -40,11 +43,7 @@ class NVFP4QAT(LinearRecipe):
             raise ValueError("weight_only leaves activations dense: remove activation_scale")
         if self.weight_only and self.kernel == "flashinfer":
             raise ValueError("weight_only has no FP4 GEMM for flashinfer to run: use kernel=auto")
-        for key in (
-            ("static_start", "calibration_steps") if self.activation_scale != "static" else ()
-        ):
-            if getattr(self, key) != NVFP4QAT.model_fields[key].default:
-                raise ValueError(f"{key} has no effect without activation_scale=static")
+        self.only_under("activation_scale", ["static"], "static_start", "calibration_steps")
         return self
 
     def calibration(self, max_steps: int) -> range:
@@ -82,16 +81,20 @@ class NVFP4QAT(LinearRecipe):
 class _Input(NamedTuple):
     operand: Any
     amax: Tensor | None
-    """Each sample's, if it was needed outside the kernel."""
+    """Each sample's amax, if it was needed outside the kernel."""
 
 
 class NVFP4Gemm(Gemm):
+    """One layer's NVFP4 GEMM, on a master weight in training or on a packed one in serving."""
+
     bytes_per_weight = 1 / 2 + 1 / BLOCK
 
     def __init__(self, recipe: NVFP4QAT) -> None:
         self.weight_only, self.unit = recipe.weight_only, recipe.activation_scale == "unit"
         self.dequantized_backward = recipe.backward == "dequantized"
         self.static = StaticAmax() if recipe.activation_scale == "static" else None
+        self.weight_scales: WeightScales | None = None
+        """The scales that calibration chose. Without them they follow the weight's maxima."""
         self.kernel = "emulated" if self.weight_only and recipe.kernel == "auto" else recipe.kernel
 
     def quantize_input(self, x: Tensor, spread: Spread) -> _Input | None:
@@ -121,10 +124,7 @@ class NVFP4Gemm(Gemm):
             return y.reshape(*x.shape[:-1], -1)
         # The weight is quantized afresh on every call. A cache would cost memory, and could not
         # tell when it is stale: fused AdamW updates a tensor without bumping its version.
-        matrix, amax = _samples(weight[None]), None
-        if spread.splits("inputs", "outputs"):
-            amax = spread.max(kernel.amax(matrix), "inputs", "outputs")
-        operand = kernel.weight_operand(matrix, kernel.operand_dtype(dtype), amax)
+        operand = self._weight_operand(kernel, weight, kernel.operand_dtype(dtype), spread)
 
         def dequantized(of: Any, like: Tensor) -> Tensor:
             rows = like.numel() // like.shape[-1] // len(of.global_scale)
@@ -143,9 +143,9 @@ class NVFP4Gemm(Gemm):
         return straight_through(y, x, weight, bias, x_seen, dequantized(operand, weight))
 
     def weight_as_used(self, weight: Tensor) -> Tensor:
-        """In fp32, by the kernel that training runs on this device."""
+        """Return a weight in fp32 as it is rounded by the kernel that trains on its device."""
         kernel = kernel_for(weight.device, "emulated")
-        operand = kernel.weight_operand(_samples(weight[None]), torch.float32)
+        operand = self._weight_operand(kernel, weight, torch.float32, Spread())
         return kernel.dequantize(operand)[0, :, : weight.shape[1]]
 
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
@@ -155,22 +155,39 @@ class NVFP4Gemm(Gemm):
             if (amax := self._fixed_amax(samples)) is None:
                 amax = spread.max(reference_amax(samples), "tokens", "inputs")
             found["input"] = (samples, amax)
-        return {
+        roundings = {
             name: Rounding(some_rows(t), *nvfp4.values_and_limits(some_rows(t), amax))
             for name, (t, amax) in found.items()
         }
+        if self.weight_scales is not None:
+            rounded = some_rows(self.weight_scales.pack(weight).dequantize()[None])
+            roundings["weight"] = Rounding(some_rows(matrix), rounded, torch.tensor(torch.inf))
+        return roundings
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {} if self.static is None else self.static.state_dict()
+        holders = (self.static, self.weight_scales)
+        return {key: t for holder in holders if holder for key, t in holder.state_dict().items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.weight_scales = WeightScales.from_state(state)
+        state = {key: tensor for key, tensor in state.items() if not key.startswith("weight_")}
         if self.static is None:
             super().load_state_dict(state)
         else:
             self.static.load_state_dict(state)
 
+    def _weight_operand(
+        self, kernel: Kernel, weight: Tensor, dtype: torch.dtype, spread: Spread
+    ) -> Any:
+        if self.weight_scales is not None:
+            return kernel.packed_operand(self.weight_scales.pack(weight), dtype)
+        matrix, amax = _samples(weight[None]), None
+        if spread.splits("inputs", "outputs"):
+            amax = spread.max(kernel.amax(matrix), "inputs", "outputs")
+        return kernel.weight_operand(matrix, dtype, amax)
+
     def _kernel_for(self, x: Tensor) -> Kernel:
-        """Each row of a 2-D input is a sample, and would cost flashinfer two launches."""
+        """Choose a kernel. Each row of a 2-D input is a sample, too small for flashinfer."""
         by_row = x.ndim < 3 and self.kernel in ("auto", "flashinfer")
         return kernel_for(x.device, "emulated" if by_row else self.kernel)
 
@@ -183,7 +200,7 @@ class NVFP4Gemm(Gemm):
 
 
 def _samples(x: Tensor) -> Tensor:
-    """As kernels take it. Each entry of the first axis has its own scale, so none interact."""
+    """Reshape to the kernels' [samples, rows, K]. Each has its own scale, so none interact."""
     x = x.detach()
     if x.dtype not in (torch.float32, torch.bfloat16):
         x = x.to(torch.bfloat16)

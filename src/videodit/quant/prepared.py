@@ -3,21 +3,26 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from videodit.core.chunks import Chunk
 from videodit.core.errors import UserError
-from videodit.core.pieces import Piece
 from videodit.quant.attention import FP4Attention
-from videodit.quant.calibration import StaticAmax
 from videodit.quant.damping import damp
 from videodit.quant.linear import Gemm
+from videodit.quant.static_scale import StaticAmax
+from videodit.quant.weight_scales import WeightScales
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """Iterating gives the names of the changed layers: the linears, then the attention modules."""
+    """The layers that a precision has changed in a model, with switches and calibration for them.
+
+    Iterating gives their names: the linears, then the attention modules.
+    """
 
     gemms: Mapping[str, Gemm] = field(default_factory=dict)
     attention: Mapping[str, FP4Attention] = field(default_factory=dict)
@@ -27,6 +32,7 @@ class Prepared:
 
     @property
     def layers(self) -> tuple[str, ...]:
+        """The names of the changed linears, followed by those of the attention modules."""
         return (*self.gemms, *self.attention)
 
     def __len__(self) -> int:
@@ -41,6 +47,7 @@ class Prepared:
         return any(switch.enabled for switch in self._switches().values())
 
     def enable(self, enabled: bool = True) -> None:
+        """Switch quantization on or off in every layer."""
         for switch in self._switches().values():
             switch.enabled = enabled
 
@@ -48,7 +55,7 @@ class Prepared:
     def quantizing(
         self, enabled: bool = True, only: Collection[str] | None = None
     ) -> Iterator[None]:
-        """With `only`, every layer but those of these names is dense."""
+        """Switch quantization on or off inside the context. With `only`, all others are dense."""
         switches = self._switches()
         before = {name: switch.enabled for name, switch in switches.items()}
         for name, switch in switches.items():
@@ -60,8 +67,21 @@ class Prepared:
                 switch.enabled = before[name]
 
     @contextmanager
+    def dense_activations(self) -> Iterator[None]:
+        """Leave the inputs of NVFP4 layers unrounded inside the context. Weights stay in NVFP4."""
+        gemms: list[Any] = [self.gemms[name] for name in self.nvfp4_layers]
+        before = [gemm.weight_only for gemm in gemms]
+        for gemm in gemms:
+            gemm.weight_only = True
+        try:
+            yield
+        finally:
+            for gemm, weight_only in zip(gemms, before, strict=True):
+                gemm.weight_only = weight_only
+
+    @contextmanager
     def calibrating(self) -> Iterator[None]:
-        """The passes in here set the static activation scales, which are used from then on."""
+        """Set the static activation scales from the passes in the context, and then use them."""
         if not (statics := self._statics()):
             raise UserError('there is nothing to calibrate: prepare with activation_scale="static"')
         for static in statics:
@@ -74,11 +94,12 @@ class Prepared:
 
     @property
     def calibrated(self) -> bool:
+        """Whether any layer uses a calibrated static scale."""
         return any(static.frozen for static in self._statics())
 
     @contextmanager
     def observing(self, shared_max: Callable[[Tensor], Tensor] | None = None) -> Iterator[None]:
-        """One stretch of a calibration. `shared_max` then merges what each rank has seen."""
+        """Record input maxima over a part of a calibration. `shared_max` merges the ranks'."""
         statics = self._statics()
         for static in statics:
             static.observing = True
@@ -94,23 +115,31 @@ class Prepared:
                 static.amax = amax
 
     def freeze_scales(self) -> None:
+        """End a calibration: each layer uses the largest amax that it observed from now on."""
         for static in self._statics():
             static.freeze()
 
     def damp(self, rate: float) -> None:
         """After an optimizer step, move whole NVFP4 weights `rate` of the way to their codes."""
         layers = self.nvfp4_layers.items()
-        pieces = [
-            Piece.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
+        chunks = [
+            Chunk.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
         ]
-        damp(pieces, rate, None)
+        damp(chunks, rate, None, self.weight_scales)
+
+    @property
+    def weight_scales(self) -> dict[str, WeightScales]:
+        """The scales that calibration chose, by layer."""
+        found = {name: getattr(gemm, "weight_scales", None) for name, gemm in self.gemms.items()}
+        return {name: scales for name, scales in found.items() if scales is not None}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The recipe's own state, such as calibrated scales. It never enters the model's."""
+        """Return the recipe's own state, such as calibrated scales, which is not the model's."""
         states = {name: gemm.state_dict() for name, gemm in self.gemms.items()}
         return {f"{name}.{key}": t for name, state in states.items() for key, t in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Restore what `state_dict` returned."""
         by_layer: dict[str, dict[str, Tensor]] = {name: {} for name in self.gemms}
         for key, tensor in state.items():
             layer, _, leaf = key.rpartition(".")

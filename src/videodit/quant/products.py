@@ -1,6 +1,7 @@
 """What the low-precision GEMMs share: exact products, and the two kinds of backward pass."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,20 +18,20 @@ class Scaled(NamedTuple):
     """A quantized matrix, `values * scale`."""
 
     values: Tensor
-    """[rows, K], exact in bf16."""
+    """The quantized values [rows, K], which must be exact in bf16."""
     scale: Tensor
-    """fp32 [rows, 1] or [1, 1]."""
+    """The fp32 scales, as [rows, 1] or [1, 1]."""
 
     def dequantize(self) -> Tensor:
         return self.values.float() * self.scale
 
     def times(self, other: "Scaled") -> Tensor:
-        """`self @ other.T` in fp32, with the scales applied last."""
+        """Return `self @ other.T` in fp32, with the scales applied last."""
         return exact_product(self.values, other.values) * self.scale * other.scale.T
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T` with an fp32 result, for matrices whose values bf16 holds exactly."""
+    """Return `a @ b.T` in fp32, for matrices whose values bf16 holds exactly."""
     with torch.autocast(a.device.type, enabled=False):
         if a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
             return torch.mm(a.bfloat16(), b.bfloat16().T, out_dtype=torch.float32)
@@ -38,12 +39,13 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
+    """Return the dtype that a dense linear would give `x`: autocast's, or its own."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
 def as_bf16_values(x: Tensor) -> Tensor:
-    """In fp32. Every format starts from these, so it is the same whichever dtype arrives."""
+    """Round to bf16 and return fp32. Every format starts here, whichever dtype arrives."""
     if not torch.compiler.is_compiling():
         return x.detach().to(torch.bfloat16).float()
     x = x.detach().float()  # Inductor would drop the two casts, and the rounding with them
@@ -52,20 +54,25 @@ def as_bf16_values(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, rounded.view(torch.float32))
 
 
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Stack tensors along a new first axis. A lone one is viewed, and not copied."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(list(tensors))
+
+
 def pad_to(x: Tensor, multiple: int, axis: int = -1) -> Tensor:
-    """With zeros, which change neither a scale nor a sum. It copies only if it has to."""
+    """Pad an axis to a multiple with zeros, which change no scale or sum. Copy only if needed."""
     if missing := -x.shape[axis] % multiple:
         return F.pad(x, (0, 0) * (-axis - 1) + (0, missing))
     return x
 
 
 def some_rows(x: Tensor) -> Tensor:
-    """Evenly spaced ones, enough for a statistic."""
+    """Return evenly spaced rows, enough for a statistic."""
     return x[..., :: max(1, x.shape[-2] // _PROBED_ROWS), :]
 
 
 def with_bias(y: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """From an fp32 product, rounded once."""
+    """Add the bias to an fp32 product, and round the sum once to `dtype`."""
     return (y if bias is None else y + bias.detach().to(dtype)).to(dtype)
 
 
@@ -77,7 +84,10 @@ def straight_through(
     x_seen: Tensor | None = None,
     weight_seen: Tensor | None = None,
 ) -> Tensor:
-    """`y`, with the gradients of a dense linear. The last two stand in for its operands there."""
+    """Return `y`, with the gradients of the dense `F.linear(x, weight, bias)`.
+
+    `x_seen` and `weight_seen`, if given, stand in for the operands in the backward pass.
+    """
     return _StraightThrough.apply(
         y.reshape(*x.shape[:-1], -1), x, weight, bias, x_seen, weight_seen
     )
@@ -104,11 +114,11 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class RowwiseGemm(Gemm):
-    """QAT for a format with a scale for each token and for each of the weight's rows."""
+    """A QAT `Gemm` with a scale for each token and each weight row. A subclass writes `round`."""
 
     @abstractmethod
     def round(self, x: Tensor, amax: Tensor) -> Scaled:
-        """x: fp32 [rows, K], and each row's largest magnitude [rows, 1]."""
+        """Quantize fp32 rows [rows, K], given the largest magnitude of each as [rows, 1]."""
 
     def quantize_input(self, x: Tensor, spread: Spread) -> Scaled:
         rows = as_bf16_values(x).reshape(-1, x.shape[-1])
@@ -128,20 +138,26 @@ class RowwiseGemm(Gemm):
 
 
 class ThreeGemms(Gemm):
-    """A format in which the backward pass's two products are quantized too.
+    """A `Gemm` whose backward pass's two products are quantized too.
 
     Activations and their gradients are [samples, tokens, width], and everything is fp32 that has
     been rounded to bf16. The results are fp32.
     """
 
-    @abstractmethod
-    def output(self, x: Tensor, weight: Tensor, spread: Spread) -> Tensor: ...
+    takes_bf16: bool = False
+    """Whether its operands may come in bf16 itself, which spares a copy of each."""
 
     @abstractmethod
-    def input_gradient(self, grad: Tensor, weight: Tensor, spread: Spread) -> Tensor: ...
+    def output(self, x: Tensor, weight: Tensor, spread: Spread) -> Tensor:
+        """Return `x @ weight.T`."""
 
     @abstractmethod
-    def weight_gradient(self, grad: Tensor, x: Tensor, spread: Spread) -> Tensor: ...
+    def input_gradient(self, grad: Tensor, weight: Tensor, spread: Spread) -> Tensor:
+        """Return `grad @ weight`."""
+
+    @abstractmethod
+    def weight_gradient(self, grad: Tensor, x: Tensor, spread: Spread) -> Tensor:
+        """Return `grad.T @ x`, summed over the samples."""
 
     def __call__(
         self, x: Tensor, quantized: None, weight: Tensor, bias: Tensor | None, spread: Spread
@@ -150,8 +166,17 @@ class ThreeGemms(Gemm):
 
 
 def by_sample(x: Tensor) -> Tensor:
-    """[samples, tokens, width]. With fewer than three axes, it is all one sample."""
-    return as_bf16_values(x).reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])
+    """Reshape to [samples, tokens, width]. With fewer than three axes, it is one sample."""
+    return x.reshape(len(x) if x.ndim > 2 else 1, -1, x.shape[-1])
+
+
+def _operand_for(gemm: ThreeGemms, x: Tensor) -> Tensor:
+    is_enough = gemm.takes_bf16 and not torch.compiler.is_compiling()
+    return x.detach().bfloat16() if is_enough else as_bf16_values(x)
+
+
+def _samples_for(gemm: ThreeGemms, x: Tensor) -> Tensor:
+    return by_sample(_operand_for(gemm, x))
 
 
 class _ThreeGemms(torch.autograd.Function):
@@ -167,25 +192,24 @@ class _ThreeGemms(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.gemm, ctx.spread = gemm, spread
-        y = gemm.output(by_sample(x), as_bf16_values(weight), spread)
+        y = gemm.output(_samples_for(gemm, x), _operand_for(gemm, weight), spread)
         return _own(with_bias(y, bias, dtype).reshape(*x.shape[:-1], -1))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), samples = ctx.saved_tensors, by_sample(grad)
+        (x, weight), samples = ctx.saved_tensors, _samples_for(ctx.gemm, grad)
         x_grad = weight_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = ctx.gemm.input_gradient(samples, as_bf16_values(weight), ctx.spread)
+            x_grad = ctx.gemm.input_gradient(samples, _operand_for(ctx.gemm, weight), ctx.spread)
             x_grad = x_grad.reshape(x.shape).to(x.dtype)
         if ctx.needs_input_grad[1]:
-            weight_grad = ctx.gemm.weight_gradient(samples, by_sample(x), ctx.spread).to(
-                weight.dtype
-            )
+            weight_grad = ctx.gemm.weight_gradient(samples, _samples_for(ctx.gemm, x), ctx.spread)
+            weight_grad = weight_grad.to(weight.dtype)
         if ctx.needs_input_grad[2]:
             bias_grad = grad.reshape(-1, grad.shape[-1]).sum(dim=0, dtype=torch.float32)
         return x_grad, weight_grad, bias_grad, None, None, None
 
 
 def _own(y: Tensor) -> Tensor:
-    """Autograd forbids in-place changes, such as ReLU(inplace=True), to a view that we return."""
+    """Return a non-view, since autograd forbids changing a returned view in place, as ReLU may."""
     return y.clone() if torch.compiler.is_compiling() else y.detach()

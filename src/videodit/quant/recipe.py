@@ -1,4 +1,4 @@
-"""The Recipe seam: what a choice of `precision` does to a model."""
+"""The Recipe base classes: what a choice of `precision` does to a model."""
 
 import re
 from abc import abstractmethod
@@ -11,53 +11,58 @@ from torch import Tensor, nn
 from videodit.core.console import counted
 from videodit.core.device import ComputeDtype
 from videodit.core.errors import UserError
-from videodit.core.spec import Component, Moment, steps_until
+from videodit.core.spec import Component, Moment, Pattern, steps_until
 from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.kernels.scaled_mm import select_product
 from videodit.quant.layers import Anatomy, choose_linears
-from videodit.quant.linear import Gemm, swap_linear
+from videodit.quant.linear import Gemm, run_layer_by_layer, swap_linear
 from videodit.quant.prepared import Prepared
 
 
 class Recipe(Component):
-    """A precision. The model's parameters and state-dict keys are the same under all of them."""
+    """The base class of the `precision` group: a number format's settings, and how to apply it.
+
+    A model's parameters and state-dict keys are the same under every recipe.
+    """
 
     label: ClassVar[str]
-    """A word for the names of run folders."""
+    """The precision's name in run folders and messages."""
     block_size: ClassVar[int] = 1
     """How many neighbours along a linear's axis share a scale, and so must stay on one rank."""
     changes_attention: ClassVar[bool] = False
+    """Whether it quantizes attention, which rules out `strategy.ring`."""
 
     compute_dtype: ComputeDtype = "auto"
     start: Moment = 0
-    """How long to train dense first."""
+    """How long to train dense first, in steps or as a fraction of the run."""
 
     def dense_steps(self, max_steps: int) -> int:
+        """Return the number of steps before quantization begins."""
         return steps_until(self.start, max_steps)
 
     def calibration(self, max_steps: int) -> range:
-        """The steps that set the static activation scales, if there are any."""
+        """Return the steps that set the static activation scales, if there are any."""
         return range(0)
 
     def damping_rate(self, progress: float, lr: float) -> float:
-        """How far NVFP4 weights are pulled to their codes. `lr` is the run's peak rate."""
+        """Return how far a step pulls NVFP4 weights to their codes. `lr` is the run's peak."""
         return 0.0
 
     @abstractmethod
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
-        """Change `model` in place."""
+        """Change `model` in place, and return the switches for what was changed."""
 
     @abstractmethod
     def describe(self, device: torch.device) -> str:
-        """The format and the kernel that will run, for the banner. It refuses one that cannot."""
+        """Name the format and its kernel for the banner. Raise UserError if that cannot run."""
 
     def identity(self) -> dict[str, Any]:
-        """Kernels agree up to rounding, so a run may resume on another."""
+        """Return the settings that a resume must keep. Kernels agree, so those may change."""
         return {key: v for key, v in super().identity().items() if not key.endswith("kernel")}
 
 
 class Dense(Recipe):
-    """No quantization."""
+    """The precision with no quantization, in bf16 or fp32."""
 
     label: ClassVar[str] = "dense"
 
@@ -76,7 +81,7 @@ class Dense(Recipe):
 
 
 class LinearRecipe(Recipe):
-    """A precision that replaces the GEMM of linear layers."""
+    """A precision that replaces the GEMM of linear layers, with the settings that choose those."""
 
     layers: str | None = None
     include: str | None = None
@@ -84,6 +89,7 @@ class LinearRecipe(Recipe):
     first_blocks: NonNegativeInt = 0
     last_blocks: NonNegativeInt = 0
     edge_precision: Literal["bf16", "fp8"] = "bf16"
+    fp8_layers: Pattern | None = None
 
     @model_validator(mode="after")
     def _layers_are_chosen_once(self) -> Self:
@@ -95,22 +101,31 @@ class LinearRecipe(Recipe):
 
     @abstractmethod
     def gemm(self) -> Gemm:
-        """A new one, for one layer."""
+        """Return a new `Gemm` for one layer."""
 
     @abstractmethod
     def pack(self, weight: Tensor) -> Any:
-        """A weight in its storage format, holding exactly the values that the forward uses."""
+        """Return a weight in its storage format, with exactly the values that the forward uses."""
 
     @abstractmethod
-    def describe_gemm(self, device: torch.device) -> str: ...
+    def describe_gemm(self, device: torch.device) -> str:
+        """Name the format and the kernel that will run on this device, for the banner."""
 
     def describe(self, device: torch.device) -> str:
         ends = {"first": self.first_blocks, "last": self.last_blocks}
         edges = " and ".join(f"the {end} {counted(n, 'block')}" for end, n in ends.items() if n)
-        kept = "the compute dtype"
-        if self.edge_precision == "fp8":
-            kept = f"FP8, kernel: {select_product(device, 'auto', False)}"
-        return self.describe_gemm(device) + (f"; {edges} in {kept}" if edges else "")
+
+        def fp8() -> str:
+            # Its self-test must run now: inside a block, checkpointing would record its products.
+            return f"FP8, kernel: {select_product(device, 'auto', False)}"
+
+        parts = [self.describe_gemm(device)]
+        if edges:
+            kept = fp8() if self.edge_precision == "fp8" else "the compute dtype"
+            parts.append(f"{edges} in {kept}")
+        if self.fp8_layers:
+            parts.append(f"some layers in {fp8()}")
+        return "; ".join(parts)
 
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         include = anatomy.pattern_of(self.layers) if self.include is None else self.include
@@ -122,12 +137,18 @@ class LinearRecipe(Recipe):
         if edges.issuperset(chosen.values()):
             raise UserError("all the chosen layers are in first_blocks or last_blocks: lower them")
         gemms: dict[str, Gemm] = {}
+        in_fp8 = {name for name in chosen if self.fp8_layers and re.search(self.fp8_layers, name)}
+        if self.fp8_layers and not in_fp8:
+            raise UserError(f"fp8_layers={self.fp8_layers!r} matches none of the chosen layers")
         for name, layer in chosen.items():
-            if layer not in edges:
+            if name in in_fp8:
+                gemms[name] = FP8Gemm()
+            elif layer not in edges:
                 gemms[name] = self.gemm()
                 gemms[name].kin = 1 + hash(self) % 2**62
             elif self.edge_precision == "fp8":
                 gemms[name] = FP8Gemm()
         for name, gemm in gemms.items():
             swap_linear(chosen[name], gemm)
+        run_layer_by_layer(model)
         return Prepared(gemms, idle=idle)

@@ -8,22 +8,23 @@ from torch import Tensor
 
 Axis = Literal["tokens", "inputs", "outputs"]
 SharedMax: TypeAlias = Callable[[Tensor], Tensor] | None
-"""The elementwise maximum of what each rank of a group passes. None if there is no group."""
+"""A function that all-reduces by maximum over a group of ranks, or None if there is no group."""
 
 
 @dataclass(frozen=True)
 class Spread:
-    """For each axis of `y[tokens, outputs] = x[tokens, inputs] @ weight[outputs, inputs].T`."""
+    """Which ranks split each axis of `y[tokens, outputs] = x[tokens, inputs] @ weight.T`."""
 
     tokens: SharedMax = None
     inputs: SharedMax = None
     outputs: SharedMax = None
 
     def splits(self, *axes: Axis) -> bool:
+        """Return whether ranks split any of these axes."""
         return any(getattr(self, axis) is not None for axis in axes)
 
     def max(self, amax: Tensor, *axes: Axis) -> Tensor:
-        """From a maximum over this rank's part of these axes to that over all of them."""
+        """Turn a maximum over this rank's part of these axes into the maximum over all of them."""
         for axis in axes:
             if (shared := getattr(self, axis)) is not None:
                 amax = shared(amax)

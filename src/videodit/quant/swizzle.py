@@ -10,13 +10,13 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 
 def swizzle(scales: Tensor) -> Tensor:
-    """From row-major uint8 [..., rows, columns], padded with zeros to `swizzled_shape`."""
+    """Reorder row-major uint8 [..., rows, columns], padding it with zeros to `swizzled_shape`."""
     padded = pad_to(pad_to(scales, 4), 128, -2)
     tiles = padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4)
     return tiles.transpose(1, 3).reshape(padded.shape)
 
 
 def unswizzle(scales: Tensor) -> Tensor:
-    """The padding stays."""
+    """Undo `swizzle`'s order, and keep its padding."""
     tiles = scales.reshape(-1, scales.shape[-1] // 4, 32, 4, 4)
     return tiles.transpose(1, 3).reshape(scales.shape)

@@ -7,44 +7,47 @@ from dataclasses import dataclass
 
 from videodit.cluster.world import World
 from videodit.config.sections import CheckpointSpec
+from videodit.core.chunks import Chunk, LazyChunk
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.pieces import Piece, Stored, overlay
 from videodit.core.tensor_files import check_finite
-from videodit.methods.method import STUDENT
-from videodit.runs.piece_files import is_whole, open_pieces, save_pieces
+from videodit.runs.chunk_files import is_whole, open_chunks, save_chunks
 from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
 FILE_BYTES = 5 * 10**9
 _FILES = "parts.txt"
+CALLBACKS = "callbacks"
+"""The part that holds the callbacks' state, if they have any."""
 _STEP = re.compile(r"step-\d+")
 
-Parts = Mapping[str, Iterable[Piece]]
+Parts = Mapping[str, Iterable[Chunk]]
 """A rank's share of each part, by names such as `student/transformer`."""
 
 
 def step_name(step: int) -> str:
-    """No `=` as in Lightning's names, so that every path works unquoted as an override."""
+    """Name a step's folder. It has no `=`, unlike Lightning's, so it works in an override."""
     return f"step-{step:06d}"
 
 
 def step_folders(parent: Store) -> dict[int, Store]:
-    """By step, oldest first."""
+    """Return the `step-N` folders inside one, by step and oldest first."""
     names = [name for name in parent.names() if _STEP.fullmatch(name)]
     return {int(name[5:]): parent / name for name in sorted(names, key=lambda n: int(n[5:]))}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved step, whose tensors are read only when they are asked for."""
+
     folder: Store
     record: Record
     stems: list[str]
-    """Of its tensor files: a part's name, and after `@` what tells its several files apart."""
+    """The names of its tensor files: a part, and after `@` the rank and the file's number."""
 
     @classmethod
     def open(cls, folder: Store) -> "Checkpoint | None":
-        """None unless it is whole. Saving leaves no partial one, but an unfinished copy can."""
+        """Open a checkpoint, or return None if it is not whole, as after an unfinished copy."""
         record = Record.load(folder, IN_CHECKPOINT)
         stems = (folder.read(_FILES) or b"").decode().split() if record else []
         if record and stems and all(is_whole(folder, f"{stem}.safetensors") for stem in stems):
@@ -53,7 +56,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, location: str) -> "Checkpoint | None":
-        """The one that a user's path names: itself, or the newest of a run. None if neither."""
+        """Return the checkpoint that a path names, or the newest of a run, or else None."""
         folder = Store.at(location)
         if not _STEP.fullmatch(folder.name) and folder.size(IN_CHECKPOINT) is None:
             return Checkpoints(folder / "checkpoints").newest() or Checkpoints(folder).newest()
@@ -65,23 +68,27 @@ class Checkpoint:
     def required(cls, location: str) -> "Checkpoint":
         if checkpoint := cls.find(location):
             return checkpoint
-        raise UserError(f"{location} is no checkpoint, and no run that has one: check the path")
-
-    def served_weights(self, expert: str, averaged: bool = True) -> Iterator[Stored]:
-        """What it holds of the student's, with their average if the run kept one."""
-        part = f"{STUDENT}/{expert}"
-        return overlay(self.read(part), self.read(f"{part}.ema") if averaged else ())
+        raise UserError(f"{location} is not a checkpoint or a run that has one: check the path")
 
     def has(self, part: str) -> bool:
         return any(stem.partition("@")[0] == part for stem in self.stems)
 
-    def read(self, part: str) -> Iterator[Stored]:
+    def read(self, part: str) -> Iterator[LazyChunk]:
         for stem in self.stems:
             if stem.partition("@")[0] == part:
-                yield from open_pieces(self.folder, f"{stem}.safetensors")
+                yield from open_chunks(self.folder, f"{stem}.safetensors")
+
+    def callback_state(self) -> bytes | None:
+        return self.folder.read(f"{CALLBACKS}.safetensors") if self.has(CALLBACKS) else None
+
+    def amend(self, record: Record, callback_state: bytes | None) -> None:
+        """Record what happened at this step after it was saved: a validation, or an early stop."""
+        _write_index(self.folder, record, self.stems, callback_state)
 
 
 class Checkpoints:
+    """The `checkpoints` folder of a run."""
+
     def __init__(self, folder: Store) -> None:
         self.folder = folder
 
@@ -89,7 +96,7 @@ class Checkpoints:
         return checkpoint.folder.is_same(self.folder / step_name(checkpoint.record.step))
 
     def newest(self, *, or_refuse: bool = True) -> Checkpoint | None:
-        """The newest whole one. If all are damaged, starting again would be the wrong guess."""
+        """Return the newest whole checkpoint. If all are damaged, refuse to start again."""
         damaged = False
         for folder in reversed(step_folders(self.folder).values()):
             if checkpoint := Checkpoint.open(folder):
@@ -105,9 +112,14 @@ class Checkpoints:
         return None
 
     def save(
-        self, record: Record, parts: Parts, world: World, may_write: Callable[[], None]
+        self,
+        record: Record,
+        parts: Parts,
+        world: World,
+        may_write: Callable[[], None],
+        callback_state: bytes | None = None,
     ) -> None:
-        """Every rank writes its share, and the first makes it count if `may_write` returns."""
+        """Write each rank's share. Rank 0 then publishes the checkpoint, if `may_write` returns."""
         final = self.folder / step_name(record.step)
 
         def prepare() -> Store:
@@ -122,32 +134,33 @@ class Checkpoints:
                     "run.dir where all nodes share it"
                 )
             may_write()
-            staging.write(_FILES, "".join(f"{stem}\n" for stem in stems).encode())
-            staging.write(IN_CHECKPOINT, record.dumps())
+            _write_index(staging, record, stems, callback_state)
             final.publish(staging)
 
-        staging = world.on_first(prepare)
+        staging = world.on_rank_zero(prepare)
         try:
             written = world.on_all(lambda: _write_share(staging, record.step, parts, world))
             stems = sorted(stem for share in written for stem in share)
-            world.on_first(commit)
+            world.on_rank_zero(commit)
         except EXPECTED:
-            if world.is_first and not isinstance(staging, ObjectStore):
+            if world.is_rank_zero and not isinstance(staging, ObjectStore):
                 with suppress(OSError):
                     staging.delete()  # give a full disk its space back
             raise
 
     def best(self, settings: CheckpointSpec) -> Store | None:
-        """Among equals, the later one."""
+        """Return the folder of the best checkpoint by `checkpoint.best`, the latest of equals."""
+        if not settings.best:
+            return None
         scored = []
-        for step, folder in step_folders(self.folder).items() if settings.best else ():
+        for step, folder in step_folders(self.folder).items():
             record = Record.load(folder, IN_CHECKPOINT)
-            if record and (score := record.scores.get(str(settings.best))) is not None:
+            if record and (score := record.scores.get(settings.best)) is not None:
                 scored.append((-score if settings.best_is_least else score, step, folder))
         return max(scored)[2] if scored else None
 
     def prune(self, step: int, settings: CheckpointSpec) -> None:
-        """A folder after `step` is one that `newest` found damaged, and is not counted."""
+        """Delete all but the newest and the best. Those after `step` are damaged: none counts."""
         earlier = [folder for n, folder in step_folders(self.folder).items() if n <= step]
         if old := earlier[: -settings.keep] if settings.keep else []:
             best = self.best(settings)
@@ -156,27 +169,38 @@ class Checkpoints:
                     folder.delete(IN_CHECKPOINT)
 
 
+def _write_index(
+    folder: Store, record: Record, stems: list[str], callback_state: bytes | None
+) -> None:
+    """Write the files that rank 0 adds to the shares. The record, which counts them, goes last."""
+    if callback_state is not None:
+        folder.write(f"{CALLBACKS}.safetensors", callback_state)
+        stems = sorted({*stems, CALLBACKS})
+    folder.write(_FILES, "".join(f"{stem}\n" for stem in stems).encode())
+    folder.write(IN_CHECKPOINT, record.dumps())
+
+
 def _write_share(staging: Store, step: int, parts: Parts, world: World) -> list[str]:
     stems = []
     for part, share in parts.items():
-        for number, pieces in enumerate(_in_files(share)):
-            check_finite(((region.name, values) for region, values in pieces), step)
+        for number, chunks in enumerate(_in_files(share)):
+            check_finite(((region.name, values) for region, values in chunks), step)
             stem = f"{part}@{world.rank}" if world.size > 1 or number else part
             stems.append(f"{stem}-{number}" if number else stem)
             with staging.creating(f"{stems[-1]}.safetensors") as path:
-                save_pieces(path, pieces)
+                save_chunks(path, chunks)
     return stems
 
 
-def _in_files(share: Iterable[Piece]) -> Iterator[list[Piece]]:
-    """So that the host never holds a copy of all of a large part."""
-    pieces: list[Piece] = []
+def _in_files(share: Iterable[Chunk]) -> Iterator[list[Chunk]]:
+    """Group chunks into files, so that the host never holds a copy of all of a large part."""
+    chunks: list[Chunk] = []
     size = 0
-    for piece in (piece for piece in share if piece.region.size):
-        if pieces and size + piece.values.nbytes > FILE_BYTES:
-            yield pieces
-            pieces, size = [], 0
-        pieces.append(piece)
-        size += piece.values.nbytes
-    if pieces:
-        yield pieces
+    for chunk in (chunk for chunk in share if chunk.region.size):
+        if chunks and size + chunk.values.nbytes > FILE_BYTES:
+            yield chunks
+            chunks, size = [], 0
+        chunks.append(chunk)
+        size += chunk.values.nbytes
+    if chunks:
+        yield chunks

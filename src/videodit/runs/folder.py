@@ -19,7 +19,7 @@ _HEADER = "# The resolved config of this run, written by videodit.\n"
 
 
 class RunFolder:
-    """Only the first rank changes it, apart from each rank's share of a checkpoint."""
+    """A run's folder. Only rank 0 changes it, apart from each rank's share of a checkpoint."""
 
     def __init__(self, location: Path | str) -> None:
         self.store = Store.at(location)
@@ -96,7 +96,7 @@ class RunFolder:
                         self._uploaded[path] = stamp
 
     def _download(self) -> None:
-        """The files that a launch continues, such as the metrics and a logger's id."""
+        """Fetch the files that a launch continues, such as the metrics and a logger's id."""
         shutil.rmtree(self.path, ignore_errors=True)
         self.path.mkdir(parents=True)
         for name in self.store.names():

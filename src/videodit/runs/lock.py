@@ -20,7 +20,10 @@ _LEASE = ".lease"
 
 @contextmanager
 def lock(folder: Store) -> Iterator[Callable[[], None]]:
-    """Yield a check, to be called before each lasting change, that the folder is still ours."""
+    """Hold a run folder, or raise UserError if a live job does.
+
+    It yields a check that the folder is still ours, to be called before each lasting change.
+    """
     if not isinstance(folder, ObjectStore):
         with _posix_lock(folder) as locked:
             if locked:
@@ -32,7 +35,10 @@ def lock(folder: Store) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _posix_lock(folder: Store) -> Iterator[bool]:
-    """It dies with its process, where flock would live on in the data workers."""
+    """Take a POSIX lock, and yield False if the file system has none.
+
+    Such a lock ends with its process, where flock would live on in the data workers.
+    """
     try:
         Path(folder.location).mkdir(parents=True, exist_ok=True)
         file = Path(folder.location, ".lock").open("w")  # noqa: SIM115
@@ -52,7 +58,10 @@ def _posix_lock(folder: Store) -> Iterator[bool]:
 
 
 class _Lease:
-    """A file that its holder keeps changing. No clocks are compared: a rival just watches it."""
+    """A lock made of a file that its holder keeps changing.
+
+    No clocks are compared: a rival only watches whether the file changes.
+    """
 
     def __init__(self, folder: Store) -> None:
         self._folder, self._token = folder, uuid.uuid4().hex.encode()
@@ -65,7 +74,7 @@ class _Lease:
             self._beat()
         except FileNotFoundError:
             raise UserError(
-                f"run.dir={self._folder} is in no bucket that exists: make it"
+                f"run.dir={self._folder} is in a bucket that does not exist: make it"
             ) from None
         time.sleep(BEAT_SECONDS / 4)  # of two jobs that start together, the later write wins
         if not self._is_ours():

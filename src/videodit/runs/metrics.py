@@ -5,7 +5,7 @@ from typing import Any
 
 
 def parse_rows(text: bytes | None) -> list[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
+    """Parse the rows, leaving out a line that a kill cut short."""
     rows = []
     for line in (text or b"").splitlines():
         try:

@@ -8,19 +8,21 @@ from typing import Any
 from videodit.core.version import __version__, check_format
 from videodit.runs.store import Store
 
-FORMAT = 4
-"""Of checkpoints and exports. Earlier versions lack some of the fields that have a default."""
+FORMAT = 5
+"""The version of checkpoints and exports. Earlier ones lack some fields that have a default."""
 
 IN_CHECKPOINT = "checkpoint.json"
 IN_EXPORT = "videodit.json"
 IN_FILE = "videodit"
-"""Its key in the metadata of an export's safetensors."""
+"""The record's key in the metadata of an export's safetensors."""
 
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of `checkpoint.json`, and of an export's `videodit.json`."""
+
     step: int
-    """With the config, it decides the learning rate and the position in the data."""
+    """The steps taken, which fix the learning rate and the position in the data."""
     dense_steps: int
     """How many steps run dense before quantization starts."""
     config: dict[str, Any]
@@ -40,19 +42,28 @@ class Record:
     origin: str | None = None
     """The last `resume=PATH` that the run followed."""
     dashboard_id: str | None = None
+    """The logging service's name for the run, such as its W&B id."""
+    code: dict[str, str] = field(default_factory=dict)
+    """A digest of each of the user's own classes that the run trains with, by its `_target_`."""
+    stopped_by: list[str] | None = None
+    """If a callback ended the run at this step, all the callbacks that the user had added."""
 
     base: str | None = None
     """The run's copy of the frozen weights that it took from `init_from`, if there are any."""
     base_digests: dict[str, str] = field(default_factory=dict)
-    """For each expert whose frozen weights the checkpoints leave out, a digest of those."""
+    """A digest of the frozen weights that checkpoints leave out, by expert."""
 
     rounded_layers: dict[str, list[str]] = field(default_factory=dict)
-    """By expert, those whose frozen weights are on the grid of `adapter.base`."""
+    """The layers whose frozen weights are on the grid of `adapter.base`, by expert."""
     layout: str = "diffusers"
-    """Of an export: `diffusers`, `modelopt`, `comfyui` or `lora`."""
+    """An export's layout: `diffusers`, `modelopt`, `comfyui` or `lora`."""
     packed_layers: int = 0
     post_training: bool = False
     """Whether the config's precision is another than the weights were trained in."""
+    method_traits: dict[str, bool] = field(default_factory=dict)
+    """What serving asks of the method, so that its class need not be importable then."""
+    calibration: dict[str, Any] = field(default_factory=dict)
+    """How a packed export's weights were calibrated. It is empty if they were only rounded."""
 
     def dumps(self) -> bytes:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}
@@ -61,7 +72,7 @@ class Record:
 
     @classmethod
     def load(cls, folder: Store, name: str) -> "Record | None":
-        """None if the file is missing or cut short."""
+        """Read a record, or return None if its file is missing or cut short."""
         try:
             return cls.loads(folder.read(name) or "", folder.location)
         except (json.JSONDecodeError, UnicodeDecodeError):

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from videodit.cluster import slurm
-from videodit.config.identity import training_keys
+from videodit.config.identity import teacher_sampler, training_keys
 from videodit.config.specs import Config
 from videodit.core.errors import UserError
+from videodit.runs.calibrated_start import check_calibrated_start, check_layout
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
@@ -17,7 +18,9 @@ _LENGTH = "trainer.max_steps"
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPoint:
+    """Where a launch begins: at a checkpoint, at given weights, or at the model's own."""
+
     checkpoint: Checkpoint | None = None
     weights: InitialWeights | None = None
     exported_step: int = 0
@@ -25,19 +28,36 @@ class Start:
     redo_from: int | None = None
     """After `resume=PATH`, the first step whose saved state no longer belongs to the run."""
     global_batch_size: int | None = None
-    """The run's own, if the config leaves it to the number of devices."""
+    """The run's first global batch size, if the config leaves it to the number of devices."""
     base: str | None = None
-    """Where the run keeps those of `weights` that its checkpoints leave out."""
+    """Where the run keeps the initial weights that its checkpoints leave out."""
     roles: dict[str, InitialWeights] = field(default_factory=dict)
-    """What `weights` is to the student, for the other roles."""
+    """The initial weights of the roles other than the student."""
+    calibrated: InitialWeights | None = None
+    """The calibrated model that a new run starts from, whose scales its weights keep."""
+    stopped: bool = False
+    """Whether a callback ended the run at this checkpoint, so that no step is left to take."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The digests of the user's own classes, as they were when the run last saved."""
 
     @property
     def step(self) -> int:
         return self.checkpoint.record.step if self.checkpoint else 0
 
+    @property
+    def calibration(self) -> dict[str, Any]:
+        """How the model that the run began with was calibrated, if it was."""
+        source = self.checkpoint or self.calibrated
+        return source.record.calibration if source else {}
 
-def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -> Start:
-    """Refuses a folder whose contents this run would destroy, or continue wrongly."""
+
+def find_start(
+    folder: RunFolder, config: Config, data_fingerprint: list[str], callbacks: list[str]
+) -> StartPoint:
+    """Find where the run stands. Refuse a folder that it would destroy, or continue wrongly.
+
+    `callbacks` names the user's callbacks. A run that one of them stopped stays finished.
+    """
     path = None if config.resume in ("auto", "never") else config.resume
     newest = folder.checkpoints.newest(or_refuse=path is None)
     exported = Record.load(folder.export, IN_EXPORT)
@@ -49,7 +69,7 @@ def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -
         raise UserError(f"{folder.store} holds a run: use resume=auto, or set a new run.dir")
 
     origin = next((record.origin for record in saved.values()), None)
-    start = Start(newest, exported_step=exported.step if exported else 0, origin=origin)
+    start = StartPoint(newest, exported_step=exported.step if exported else 0, origin=origin)
     # A path is followed once. Otherwise every restart of the same command would go back to it.
     if path and (path != origin or not (newest or start.exported_step == config.trainer.max_steps)):
         chosen = _chosen(path)
@@ -57,39 +77,73 @@ def find_start(folder: RunFolder, config: Config, data_fingerprint: list[str]) -
         start = replace(start, origin=path)
         step, own = chosen.record.step, folder.checkpoints.holds(chosen)
         if not (own and step == start.step >= start.exported_step):
-            start = Start(chosen, origin=path, redo_from=step + 1 if own else step)
+            start = StartPoint(chosen, origin=path, redo_from=step + 1 if own else step)
 
     keys = training_keys(config)
     if size := _kept_batch_size(config, next(iter(saved.values()), None)):
         start, keys["data.global_batch_size"] = replace(start, global_batch_size=size), size
+    if config.teacher_samples:
+        keys |= teacher_sampler(config.validation.model_dump(mode="json"))
     for place, record in saved.items():
+        if config.teacher_samples:
+            sampler = teacher_sampler(record.config["validation"])
+            record = replace(record, training_keys=record.training_keys | sampler)
         _check_same_run(place, record, keys, data_fingerprint)
     if start.step < start.exported_step < config.trainer.max_steps:
         raise UserError(
             f"{folder.export} is from step {start.exported_step}, which has no checkpoint: set "
             f"another run.dir, or move it away to train on from step {start.step}"
         )
+    if last := (start.checkpoint.record if start.checkpoint else exported):
+        start = replace(
+            start, code=last.code, stopped=_stays_stopped(last, start, config, callbacks)
+        )
     if start.checkpoint:
+        if start.checkpoint.record.calibration:
+            check_layout(config)
         weights = InitialWeights(start.checkpoint, start.checkpoint.record).base()
-    elif start.exported_step == config.trainer.max_steps:
+        roles = find_role_weights(config, start.checkpoint, weights)
+        return replace(start, weights=weights, roles=roles)
+    if start.exported_step == config.trainer.max_steps:
         return start
-    elif weights := (InitialWeights.find(config.init_from) if config.init_from else None):
+    first = first_start(config)
+    return replace(start, weights=first.weights, roles=first.roles, calibrated=first.calibrated)
+
+
+def first_start(config: Config) -> StartPoint:
+    """Return the start of a new run: step 0, with the weights of `init_from` if it is set."""
+    weights = InitialWeights.find(config.init_from) if config.init_from else None
+    if weights:
         weights.check(config)
-    roles = find_role_weights(config, start.checkpoint, weights)
-    return replace(start, weights=weights, roles=roles)
+    roles = find_role_weights(config, None, weights)
+    calibrated = weights if weights and weights.record.calibration else None
+    if calibrated:
+        check_calibrated_start(config, calibrated.record)
+    return StartPoint(weights=weights, roles=roles, calibrated=calibrated)
+
+
+def _stays_stopped(record: Record, start: StartPoint, config: Config, callbacks: list[str]) -> bool:
+    """Return whether nothing that could have stopped the run early has changed since."""
+    return (
+        record.stopped_by is not None
+        and record.step == start.step
+        and set(record.stopped_by) <= set(callbacks)
+        and record.training_keys[_LENGTH] == config.trainer.max_steps
+        and record.origin == start.origin
+    )
 
 
 def _chosen(path: str) -> Checkpoint:
     if checkpoint := Checkpoint.find(path):
         return checkpoint
     raise UserError(
-        f"resume={path} is no checkpoint, and no run that has one: give a folder such as "
+        f"resume={path} is not a checkpoint or a run that has one: give a folder such as "
         "RUN/checkpoints/step-000500, or auto"
     )
 
 
 def _kept_batch_size(config: Config, record: Record | None) -> int | None:
-    """A run that took its batch from the number of devices keeps it when that number changes."""
+    """Return the batch size to keep, if the run took its own from the number of devices."""
     if config.data.global_batch_size or not record or not record.batch_was_default:
         return None
     if record.config["data"]["batch_size"] != config.data.batch_size:

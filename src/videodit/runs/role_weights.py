@@ -14,16 +14,19 @@ from videodit.runs.weights import BASE, InitialWeights
 
 
 def frozen_experts(config: Config, role: str) -> list[str]:
-    """Those that the role runs, and whose weights its checkpoints leave out."""
-    is_saved = config.method.roles()[role].trains and not config.role(role).tuning.lora
+    """Return the experts that a role runs, and whose weights its checkpoints leave out."""
+    is_saved = config.method.roles()[role].trains and not config.role(role).trainable.lora
     saved = config.model.trained_experts() if is_saved else []
     return [expert for expert in config.loaded_experts(role) if expert not in saved]
 
 
 def keeper_of(config: Config, role: str) -> str | None:
-    """The first role that needs a copy of the same weights. An adapted student has one anyway."""
+    """Return the role in whose folder the run keeps this role's `init_from`, if any does.
+
+    That is the first one that needs the same weights. A student with a LoRA has a copy anyway.
+    """
     source = config.role(role).init_from
-    if config.tuning.lora and source == config.init_from:
+    if config.trainable.lora and source == config.init_from:
         return STUDENT
     others = (name for name in config.method.roles() if name != STUDENT)
     same = (name for name in others if config.role(name).init_from == source)
@@ -31,15 +34,18 @@ def keeper_of(config: Config, role: str) -> str | None:
 
 
 def folder_for(role: str) -> str:
+    """Return the name of the run's folder that keeps a role's frozen weights."""
     return f"{BASE}-{role}"
 
 
 def find_role_weights(
     config: Config, checkpoint: Checkpoint | None, students: InitialWeights | None
 ) -> dict[str, InitialWeights]:
-    """For each role that has an `init_from`, unless the checkpoint has all that it needs."""
+    """Return the `init_from` weights of each other role, unless the checkpoint has all it needs."""
     found = {}
-    for name in (name for name in config.method.roles() if name != STUDENT):
+    for name in config.method.roles():
+        if name == STUDENT:
+            continue
         own, keeper = config.role(name), keeper_of(config, name)
         if not own.init_from or (checkpoint and not frozen_experts(config, name)):
             continue

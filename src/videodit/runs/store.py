@@ -22,12 +22,13 @@ _WORTH_RANGES = 16 * 2**20  # bytes; a smaller file arrives sooner whole than in
 
 @dataclass(frozen=True)
 class Store:
-    """This class is the local one. A `name` is a relative path."""
+    """A folder on a disk, and the base class of ObjectStore. A `name` is a relative path."""
 
     location: str
 
     @staticmethod
     def at(location: str | Path) -> "Store":
+        """Return the store of the right kind for a path or a URL."""
         return (ObjectStore if is_remote(str(location)) else Store)(str(location))
 
     def __truediv__(self, name: str) -> "Store":
@@ -45,11 +46,11 @@ class Store:
         return type(self)(self.location.rpartition("/")[0] or "/")
 
     def is_same(self, other: "Store") -> bool:
-        """Whatever links the two paths go through."""
+        """Return whether both are the same folder, whatever links their paths go through."""
         return self == other or Path(self.location).resolve() == Path(other.location).resolve()
 
     def holds(self, other: "Store") -> bool:
-        """Whether that is this, or lies inside it."""
+        """Return whether `other` is this folder or lies inside it."""
         return Path(other.location).resolve().is_relative_to(Path(self.location).resolve())
 
     def is_file(self) -> bool:
@@ -57,15 +58,17 @@ class Store:
         return not parent.endswith(":/") and type(self)(parent or "/").size(name) is not None
 
     def names(self) -> list[str]:
-        """Of the files and folders directly inside."""
+        """Return the sorted names of the files and folders directly inside."""
         path = Path(self.location)
         return sorted(child.name for child in path.iterdir()) if path.is_dir() else []
 
     def size(self, name: str) -> int | None:
+        """Return a file's size in bytes, or None if there is no such file."""
         path = Path(self.location, name)
         return path.stat().st_size if path.is_file() else None
 
     def read(self, name: str) -> bytes | None:
+        """Return a file's contents, or None if there is no such file."""
         try:
             return Path(self.location, name).read_bytes()
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -79,11 +82,11 @@ class Store:
         return data
 
     def range_reader(self, name: str) -> Callable[[int, int], bytearray]:
-        """For many ranges of one file."""
+        """Return a function from a start and a stop to those bytes, for many reads of a file."""
         return partial(self.read_range, name)
 
     def write(self, name: str, data: bytes) -> None:
-        """All of it or nothing."""
+        """Write a file atomically: a reader sees all of it or none."""
         with storage.atomic(Path(self.location, name)) as scratch:
             scratch.write_bytes(data)
 
@@ -116,10 +119,11 @@ class Store:
             shutil.rmtree(scratch)
 
     def staging(self) -> "Store":
-        """Where several processes can write this folder's files, until `publish`."""
+        """Return where several processes can write this folder's files, until `publish`."""
         return Store(str(storage.scratch_name(Path(self.location))))
 
     def publish(self, staging: "Store") -> None:
+        """Make the files in `staging` this folder's."""
         staging.move(self)
 
     def move(self, to: "Store") -> None:
@@ -129,7 +133,7 @@ class Store:
         storage.flush(parent)
 
     def delete(self, marker: str | None = None) -> None:
-        """If this is cut short, no folder with the file `marker` is left."""
+        """Delete the folder. If that is cut short, what is left lacks the file `marker`."""
         if Path(self.location).exists():
             storage.discard(Path(self.location))
 
@@ -139,7 +143,10 @@ class Store:
 
 
 class ObjectStore(Store):
-    """It has no rename. A folder counts once its marker is there, so that is written last."""
+    """A prefix on s3:// or gs://.
+
+    These have no rename. A folder counts once its marker file is there, so that is written last.
+    """
 
     def names(self) -> list[str]:
         with suppress(FileNotFoundError):
@@ -214,7 +221,9 @@ class ObjectStore(Store):
                 self._ask(methodcaller("rm_file", f"{self}/{name}".rstrip("/")), "deleted")
 
     def remove_unfinished(self, marker: str | None = None) -> None:
-        for name in self.names() if marker else ():
+        if marker is None:
+            return
+        for name in self.names():
             if name.startswith("step-") and self.size(f"{name}/{marker}") is None:
                 (self / name).delete()
 
@@ -236,7 +245,10 @@ class ObjectStore(Store):
 
 @contextmanager
 def _scratch(url: str) -> Iterator[Path]:
-    """The same folder at every step, so that the next save clears what a killed one left."""
+    """Yield an empty local folder for an upload.
+
+    It is the same at every step, so that the next save clears what a killed one left.
+    """
     folder = storage.cache_dir("uploads") / digest_of(re.sub(r"/step-\d+/", "/", url))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

@@ -1,1 +1,1 @@
-"""Generating latents from noise."""
+"""Sampling: the denoising loop, its solvers, guidance and step caches."""

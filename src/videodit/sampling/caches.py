@@ -1,6 +1,6 @@
-"""Skipping some of a sampler's passes through the model, at a small cost in fidelity."""
+"""Step caches, which skip some of the sampler's forward passes at a small cost in fidelity."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -11,26 +11,34 @@ Pass = Callable[[], Latents]
 
 
 class NoCache:
-    """Each of its methods may answer from memory, and not run the pass."""
+    """The base class of step caches. It runs every pass, where a subclass may reuse a result."""
 
-    def __init__(self, sigmas: Sequence[float], experts: Sequence[str]) -> None:
-        """`experts` has the one that serves each step."""
+    def __init__(
+        self, sigmas: Sequence[float], experts: Sequence[str], dense_steps: Collection[int]
+    ) -> None:
+        """`experts` names the expert of each step. `dense_steps` have unrounded activations."""
+        self._dense_steps = dense_steps
         self._sigmas, self._experts, self._steps = sigmas, experts, len(experts)
 
     def guided(self, number: int, latents: Latents, run: Pass) -> Latents:
+        """Return the guided velocity of step `number`, which `run` computes."""
         return run()
 
     def negative(self, number: int, positive: Latents, run: Pass) -> Latents:
+        """Return the negative pass's velocity of step `number`, which `run` computes."""
         return run()
 
-    def _is_switch(self, number: int) -> bool:
-        return number == 0 or self._experts[number] != self._experts[number - 1]
+    def _must_run(self, number: int) -> bool:
+        """Return whether a step is an expert's first or is dense, and so can reuse nothing."""
+        is_switch = number == 0 or self._experts[number] != self._experts[number - 1]
+        return is_switch or number in self._dense_steps
 
 
 class CFGCache(NoCache):
-    """After FasterCache: the negative pass differs from the positive one by
-    nearly the same from step to step. From a third of the way to nine tenths, it runs at every
-    fifth step. With two experts, the high-noise one always runs it.
+    """FasterCache's cache for guidance, which reuses the negative pass's offset from the positive.
+
+    That offset changes little from step to step. From a third of the way to nine tenths, the
+    negative pass runs at every fifth step. With two experts, the high-noise one always runs it.
     """
 
     _BOOST = 1.2
@@ -41,7 +49,7 @@ class CFGCache(NoCache):
         is_due = not steps // 3 <= number < int(0.9 * steps) or (number - steps // 3) % 5 == 0
         if (
             is_due
-            or self._is_switch(number)
+            or self._must_run(number)
             or (has_two and self._experts[number] == self._experts[0])
         ):
             found = run()
@@ -51,7 +59,7 @@ class CFGCache(NoCache):
         return {m: v + self._aged(self._difference[m], late) for m, v in positive.items()}
 
     def _aged(self, difference: Tensor, late: bool) -> Tensor:
-        """The difference grows in the picture's low frequencies early on, and later in the high."""
+        """Boost a reused difference as it would grow: low frequencies early on, high ones later."""
         if difference.ndim < 5:
             return difference
         height, width = difference.shape[-2:]
@@ -66,8 +74,10 @@ class CFGCache(NoCache):
 
 
 class SenCache(NoCache):
-    """arXiv 2602.24208, with unit sensitivities: the last velocity serves again while the
-    latents and sigma have moved little since. Never in the first 30% of the steps or the last 10%.
+    """A cache that reuses the last velocity while the latents and sigma have moved little.
+
+    This is arXiv 2602.24208 with unit sensitivities. It skips nothing in the first 30% of the steps
+    or the last 10%.
     """
 
     _TOLERANCE, _MOST_IN_A_ROW = 0.1, 3
@@ -75,7 +85,7 @@ class SenCache(NoCache):
     _drift: float
 
     def guided(self, number: int, latents: Latents, run: Pass) -> Latents:
-        if 0.3 * self._steps <= number < 0.9 * self._steps and not self._is_switch(number):
+        if 0.3 * self._steps <= number < 0.9 * self._steps and not self._must_run(number):
             then, seen, velocity = self._last
             moved = max(float((x - seen[m]).square().mean().sqrt()) for m, x in latents.items())
             self._drift += moved + self._sigmas[then] - self._sigmas[number]

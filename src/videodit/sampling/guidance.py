@@ -10,17 +10,21 @@ from videodit.core.batch import Conditions, Latents
 
 @dataclass(frozen=True)
 class Guidance:
-    """The velocity is `negative + scale * (positive - negative)`, as in diffusers."""
+    """The settings of classifier-free guidance.
+
+    The velocity is `negative + scale * (positive - negative)`, as in diffusers.
+    """
 
     scale: float = 1.0
     negative: Conditions = field(default_factory=dict)
     by_expert: Mapping[str, float] = field(default_factory=dict)
     by_modality: Mapping[str, float] = field(default_factory=dict)
-    """The scale of each expert, or modality, that has its own."""
+    """Scales that replace `scale` for one expert or one modality. A modality's comes first."""
     rescale: float = 0.0
-    """How far its spread is brought back to the positive one's (arXiv 2305.08891)."""
+    """How far the result's std is brought back to the positive pass's (arXiv 2305.08891)."""
 
     def acts(self, expert: str, modalities: Iterable[str]) -> bool:
+        """Return whether any scale differs from 1, so that the negative pass is needed."""
         return any(self._scale(expert, modality) != 1 for modality in modalities)
 
     def mix(self, expert: str, positive: Latents, negative: Latents) -> Latents:

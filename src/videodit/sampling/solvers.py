@@ -1,4 +1,4 @@
-"""From the velocity at one sigma to the latents at the next. A solver serves one modality."""
+"""Solvers, which step the latents from one sigma to the next. Each modality has its own."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Euler:
+    """The first-order solver, and the base class of the others."""
+
     renoises = False
     """Whether each step ends on the data, which the sampler then noises to the next sigma."""
 
@@ -14,6 +16,7 @@ class Euler:
         self._sigmas = sigmas
 
     def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
+        """Return the latents after step `number`, from those before it and their velocity."""
         return x + (self._sigmas[number + 1] - self._sigmas[number]) * velocity
 
 
@@ -27,13 +30,13 @@ class Renoise(Euler):
 
 
 class UniPC(Euler):
-    """As Wan uses it: second order, on the predicted data, with B(h) = e^h - 1.
+    """UniPC as Wan uses it: second order, on the predicted data, with B(h) = e^h - 1.
 
     Each velocity first corrects the step that led to it, so there is still one pass for each step.
     """
 
     def __init__(self, sigmas: Sequence[float]) -> None:
-        # Below, 1 has no logarithm, and two equal ones no slope.
+        # A sigma of 1 has no log-SNR, and two equal sigmas have no slope between them.
         super().__init__([min(sigma, 1 - 1e-6 * (n + 1)) for n, sigma in enumerate(sigmas)])
         self._data: list[Tensor] = []
         """What the last two steps predicted, the newer one last."""
@@ -47,7 +50,10 @@ class UniPC(Euler):
         return self._advance(number, x, None) if self._sigmas[number + 1] else data
 
     def _advance(self, number: int, x: Tensor, arrived: Tensor | None) -> Tensor:
-        """`arrived` is the data predicted at this step's end, if that is known by now."""
+        """Predict the end of a step from its start `x`, or correct it.
+
+        `arrived` is None for the predictor. For the corrector it is the data predicted at the end.
+        """
         sigma, next_sigma = self._sigmas[number : number + 2]
         h = self._log_snr(number + 1) - self._log_snr(number)
         phi, data = math.expm1(-h), self._data[-1]

@@ -1,4 +1,4 @@
-"""What is generated, and from what."""
+"""Tasks: what the model generates, and what it is given beside the caption."""
 
 from videodit.models.family import Inputs
 from videodit.tasks.i2v import FirstLastFrameToVideo, ImageToVideo
@@ -19,6 +19,6 @@ __all__ = [
 
 
 def tasks_for(inputs: Inputs) -> list[str]:
-    """The names of those that a model can do, for an error to suggest."""
+    """Return the names of the shipped tasks that a model can do, for an error to suggest."""
     kinds = (TextToVideo, ImageToVideo, FirstLastFrameToVideo, VACE, Pairs)
     return [kind.label for kind in kinds if kind.suits(inputs)]

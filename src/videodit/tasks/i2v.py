@@ -1,4 +1,4 @@
-"""Video from its first frame, or from its first and its last."""
+"""Image to video: the first frame is given, or the first and the last."""
 
 from typing import ClassVar
 
@@ -13,6 +13,11 @@ from videodit.tasks.task import Task, encode_target
 
 
 class ImageToVideo(Task):
+    """`task=i2v`: generate a video from its caption and its first frame.
+
+    The model takes that frame as a clean prefix among its tokens, or as extra channels.
+    """
+
     label: ClassVar[str] = "i2v"
     reads: ClassVar[Needs] = Needs(roles=("source",), motion=True)
     given: ClassVar[tuple[int, ...]] = (0,)
@@ -23,7 +28,7 @@ class ImageToVideo(Task):
         return inputs.frames is not None and inputs.images <= 1
 
     def encoding(self, inputs: Inputs) -> str:
-        images = " and images" * bool(inputs.images)
+        images = " and images" if inputs.images else ""
         return f"{super().encoding(inputs)}, as {inputs.frames}{images}"
 
     def condition(self, clip: Clip, encoders: Encoders) -> tuple[Latents, Conditions]:
@@ -42,7 +47,7 @@ class ImageToVideo(Task):
         return latents["video"]
 
     def _pictures(self, clip: Clip) -> Tensor:
-        """[given, H, W, 3]: the sample's source images or, where it has none, its own frames."""
+        """Return [given, H, W, 3]: the sample's source images, or else its own frames."""
         pictures = [source[0] for source in clip.all_of("source")][: len(self.given)]
         if missing := self.given[len(pictures) :]:
             if clip.pixels is None:
@@ -51,7 +56,10 @@ class ImageToVideo(Task):
         return torch.stack(pictures)
 
     def _channels(self, pictures: Tensor, frames: int, encoders: Encoders) -> Tensor:
-        """A pass of its own through the codec: the latents of grey frames are not zeros."""
+        """Return flags for the given frames, then the latents of a clip that is grey elsewhere.
+
+        That takes its own pass through the VAE, since the latents of grey frames are not zeros.
+        """
         shown = encoders.on_device(pictures)
         video, flags = shown.new_zeros(1, 3, frames, *shown.shape[3:]), shown.new_zeros(frames)
         video[:, :, self.given], flags[list(self.given)] = shown, 1
@@ -64,6 +72,8 @@ class ImageToVideo(Task):
 
 
 class FirstLastFrameToVideo(ImageToVideo):
+    """`task=flf2v`: generate a video from its caption, its first frame and its last."""
+
     label: ClassVar[str] = "flf2v"
     given: ClassVar[tuple[int, ...]] = (0, -1)
 

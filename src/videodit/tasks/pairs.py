@@ -1,4 +1,4 @@
-"""A target picture from a source picture, which stands clean before it among the tokens."""
+"""Image to image and video to video, from pairs of a source and a target."""
 
 from dataclasses import replace
 from typing import ClassVar, Literal, Self
@@ -15,6 +15,8 @@ from videodit.tasks.task import Problem, Task, encode_target
 
 
 class Pairs(Task):
+    """`task=pairs`: generate a target from a source, whose clean latents precede its tokens."""
+
     label: ClassVar[str] = "pairs"
     reads: ClassVar[Needs] = Needs(roles=("source",), source=True)
     guides_by_text: ClassVar[bool] = False
@@ -31,7 +33,7 @@ class Pairs(Task):
 
     @classmethod
     def suits(cls, inputs: Inputs) -> bool:
-        return inputs.is_plain
+        return inputs.is_plain and inputs.takes_prefix
 
     @property
     def can_be_guided(self) -> bool:
@@ -49,7 +51,7 @@ class Pairs(Task):
         return noise | {"video": video}
 
     def varied(self, problem: Problem, batch: Batch) -> Problem:
-        """So that the model also learns what guidance steers away from."""
+        """Zero some samples' source, so that the model learns what guidance steers away from."""
         prefix = problem.conditions["prefix"]
         kept = [slot.uniform("source dropout") >= self.source_dropout for slot in batch.slots]
         prefix = prefix * to_device(torch.tensor(kept), prefix.device).view(-1, 1, 1, 1, 1)
@@ -63,6 +65,6 @@ class Pairs(Task):
 
 
 def _first_source(latents: Latents, conditions: Conditions) -> Tensor:
-    """A video as long as the target, or else a still."""
+    """Return the source's latents if they are as long as the target's, or else the first frame."""
     prefix = conditions["prefix"]
     return prefix if prefix.shape == latents["video"].shape else prefix[:, :, :1]

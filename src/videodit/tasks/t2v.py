@@ -14,6 +14,8 @@ from videodit.tasks.task import Problem, Task, encode_target
 
 
 class TextToVideo(Task):
+    """`task=t2v`: generate a video from its caption alone."""
+
     label: ClassVar[str] = "t2v"
 
     first_frame: float = Field(default=0.0, ge=0, lt=1)
@@ -34,7 +36,7 @@ class TextToVideo(Task):
         return {"video": encode_target(clip, encoders)}, {}
 
     def varied(self, problem: Problem, batch: Batch) -> Problem:
-        """Some samples keep their first frame clean, so that the model goes on knowing `i2v`."""
+        """Leave some samples' first frame clean, so that the model does not forget `i2v`."""
         clean = batch.latents["video"]
         drawn = [slot.uniform("first frame") < self.first_frame for slot in batch.slots]
         if not any(drawn) or clean.shape[2] == 1:

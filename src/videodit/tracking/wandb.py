@@ -1,22 +1,26 @@
 """Weights & Biases."""
 
 import os
-import shlex
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.core.imports import require
 from videodit.core.storage import write_text
-from videodit.tracking.logger import Dashboard, Logger, Video
+from videodit.tracking.logger import Logger
 
-# W&B drops rows whose own step goes backwards, as it does after a resume, so ours is a metric.
-_STEP = "trainer/global_step"
+if TYPE_CHECKING:
+    from lightning.pytorch.loggers import WandbLogger
+
+_UPLOAD_SECONDS = 30
 
 
 class Wandb(Logger):
+    """`logger=wandb`: Lightning's WandbLogger, which keeps its run id across launches."""
+
     project: str
     name: str | None
     entity: str | None
@@ -24,51 +28,40 @@ class Wandb(Logger):
 
     def open(
         self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
-    ) -> Dashboard:
-        mode: Any = self.mode or os.environ.get("WANDB_MODE", "online")
+    ) -> "WandbLogger | None":
+        mode = self.mode or os.environ.get("WANDB_MODE", "online")
         if mode == "disabled":
-            return Dashboard()
+            return None
         require("wandb", extra="wandb", needed_for="logger=wandb")
         import wandb
+        from lightning.pytorch.loggers import WandbLogger
 
         id_file = run_dir / "wandb-id"
         if not id_file.exists():
             write_text(id_file, run_id or uuid.uuid4().hex[:12])
-        try:
-            run = wandb.init(
+        # W&B would wait for its uploads without end, and a job must requeue within its grace time.
+        patience = _UPLOAD_SECONDS if "SLURM_JOB_ID" in os.environ else 0
+
+        def start(mode: str) -> WandbLogger:
+            logger = WandbLogger(
                 project=self.project,
                 entity=self.entity,
                 name=self.name or run_dir.name,
                 id=id_file.read_text().strip(),
                 resume="allow" if mode == "online" else None,
                 mode=mode,
-                dir=run_dir,
-                config=dict(config),
-                allow_val_change=True,
-                settings=wandb.Settings(silent=True, console="off"),
+                save_dir=run_dir,
+                settings=wandb.Settings(silent=True, console="off", finish_timeout=patience),
             )
+            _ = logger.experiment  # which starts the run
+            return logger
+
+        try:
+            return start(mode)
         except wandb.Error as error:
-            raise UserError(
-                f"W&B did not start ({error}): run `wandb login`, or use logger.mode=offline"
-            ) from None
-        return _Run(run)
-
-
-class _Run(Dashboard):
-    def __init__(self, run: Any) -> None:
-        self._run, self.run_id = run, run.id
-        run.define_metric("*", step_metric=_STEP)
-        folder = shlex.quote(str(Path(run.dir).parent))
-        self.location = f"wandb sync {folder}" if run.offline else run.url
-
-    def log_metrics(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._run.log({_STEP: step, **metrics})
-
-    def log_video(self, step: int, video: Video) -> None:
-        import wandb
-
-        media = wandb.Video(str(video.mp4), caption=video.caption, format="mp4")
-        self.log_metrics(step, {video.name: media})
-
-    def close(self, succeeded: bool) -> None:
-        self._run.finish(exit_code=0 if succeeded else 1)
+            if not (resumed_at and mode == "online"):
+                raise UserError(
+                    f"W&B did not start ({error}): run `wandb login`, or use logger.mode=offline"
+                ) from None
+            warn(f"W&B did not start ({error}), so this launch logs offline: `wandb sync` it later")
+            return start("offline")

@@ -1,7 +1,8 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -16,69 +17,87 @@ from videodit.core import signals
 from videodit.core.batch import Batch, Clip, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import EXPECTED, Unusable
-from videodit.data.shards.index import Skip
-from videodit.data.skips import check_skips
-from videodit.data.source import SampleRef
-from videodit.data.stream import StepSamples, Stream
-from videodit.inputs.held_out import HeldOut
-from videodit.inputs.samples import SampleEncoder
-from videodit.inputs.sources import (
+from videodit.core.errors import EXPECTED, Unusable, UserError
+from videodit.data.counts import check_skips
+from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.open import (
     RAW_KINDS,
-    fitted_to,
     has_kind,
     is_resident,
     open_sources,
     open_stream,
+    sampled_sources,
 )
+from videodit.data.shards.index import Skip
+from videodit.data.source import SampleRef
+from videodit.data.stream import StepSamples, Stream
+from videodit.evaluation.frechet import validation_frechet
+from videodit.inference.validation_set import ValidationSet
 from videodit.media.frames import View
 from videodit.parallel.mesh import Mesh
+from videodit.training.module import VideoModule
+from videodit.training.teacher_samples import TeacherSamples
+from videodit.training.validation import ValidationBatch
 
 _SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them all
 
 
-class VideoData(LightningDataModule):
-    """Constructing it finds, packs and indexes the data, and loads no weights."""
+class VideoDataModule(LightningDataModule):
+    """The LightningDataModule of a config. Creating it indexes the data, and loads no weights.
 
-    def __init__(self, config: Config, compute: Compute, mesh: Mesh) -> None:
+    Each item of its loader is all that one rank needs for one optimizer step, and the whole run is
+    one epoch. `transfer_batch_to_device` encodes an item into a list of micro-batches.
+    """
+
+    def __init__(
+        self, config: Config, compute: Compute | None = None, mesh: Mesh | None = None
+    ) -> None:
         super().__init__()
-        self._mesh = mesh
-        self.sources = open_sources(config, "train")
-        self.config = config = fitted_to(config, self.sources)
-        self.val_sources, self._roles = open_sources(config, "val"), config.task.needs.roles
-        self.stream = open_stream(config, self.sources)
-        self.first_step = 1
-        self.resident = is_resident(config, self.sources)
+        if not isinstance(config, Config):
+            raise UserError("VideoDataModule takes a config: make one with videodit.compose([...])")
+        self._mesh = mesh or Mesh()
+        self.sources = open_sources(config.data_settings, "train")
+        self.config = config = config.with_data(self.sources)
+        self.val_sources = open_sources(config.data_settings, "val")
+        self._roles = config.task.needs.roles
+        self.stream = open_stream(config.data_settings, self.sources)
+        self.resident = is_resident(config.data_settings, self.sources)
         self.truncated: set[str] = set()
         self._failed: dict[int, set[Skip]] = {}
-
-        everything = self.sources + self.val_sources
-        self.encoder = SampleEncoder(config, compute, everything)
-        self.held_out = HeldOut(config, self.val_sources or self.sources, self.encoder)
-        self._kept, self.frechet = self.held_out.kept, config.validation.frechet(compute.device)
-        for source in everything:
+        if compute is not None:  # a user's own Trainer says later where to encode
+            self.encode_on(compute)
+        for source in self.sources + self.val_sources:
             for skip in islice(source.skips(), _SKIPS_SHOWN):
                 warn(f"skipping {skip}")
-            if (more := sum(source.census.skips) - _SKIPS_SHOWN) > 0:
+            if (more := sum(source.stats.skips) - _SKIPS_SHOWN) > 0:
                 warn(f"and {more:,} more of {source.pattern}, which `videodit inspect` lists")
 
     @property
     def fingerprint(self) -> list[str]:
-        return [source.census.fingerprint for source in self.sources]
+        return [source.stats.fingerprint for source in self.sources]
 
     @property
     def skipped(self) -> int:
-        known = sum(sum(source.census.skips) for source in self.sources + self.val_sources)
+        known = sum(sum(source.stats.skips) for source in self.sources + self.val_sources)
         return known + sum(map(len, self._failed.values()))
 
+    def encode_on(self, compute: Compute) -> None:
+        """Set up the encoders for a device. They load when they are first needed."""
+        config = self.config
+        self.encoder = SampleEncoder(config.data_settings, compute, self.sources + self.val_sources)
+        self.validation_set = ValidationSet(config, self.val_sources or self.sources, self.encoder)
+        self._teacher: TeacherSamples | None = None
+        self._kept = self.validation_set.kept
+        self._frechet = validation_frechet(config.validation, compute.device)
+
     def use_batch_of(self, config: Config) -> None:
-        self.config, self.stream = config, open_stream(config, self.sources)
+        self.config, self.stream = config, open_stream(config.data_settings, self.sources)
 
     def count_truncated(self) -> None:
-        self.truncated = set().union(*self._mesh.world.share(self.encoder.truncated))
+        self.truncated = set().union(*self._mesh.world.all_gather(self.encoder.truncated))
 
     def encode_ahead(self) -> None:
-        """Before the model loads, so that encoders with nothing left to do make room for it."""
+        """Encode a small dataset before the model loads, so that the encoders make room for it."""
         config, settings = self.config, self.config.validation
         if not self.resident and has_kind(self.sources, *RAW_KINDS):
             return
@@ -89,19 +108,21 @@ class VideoData(LightningDataModule):
                 with suppress(Unusable):  # it is counted when its turn comes
                     self._encode_once(sample, self.stream.views.fixed)
         if settings.every:
-            self.held_out.encode_ahead(max(settings.clips, settings.loss_clips))
+            self.validation_set.encode_ahead(max(settings.clips, settings.loss_clips))
+        if config.teacher_samples:
+            _ = self.validation_set.generator  # which encodes the negative prompt
         self.encoder.release(keep_codecs=bool(settings.every))
 
     def train_dataloader(self) -> DataLoader[Any]:
         config = self.config
-        steps = range(self.first_step, config.trainer.max_steps + 1)
         slots = self._mesh.slots(config.global_batch_size)
         # Workers only decode: the encoders stay in this process, on its device.
         read = self._encode_once if self.resident else partial(_decode, self._roles)
-        dataset = _Steps(self.stream, steps, slots, read)
+        dataset = _Steps(self.stream, slots, read)
         workers = 0 if self.resident else config.data.num_workers
-        return DataLoader(
+        return _StepLoader(
             dataset,
+            sampler=_StepsLeft(self, config.trainer.max_steps),
             batch_size=None,
             num_workers=workers,
             collate_fn=_unchanged,
@@ -111,29 +132,63 @@ class VideoData(LightningDataModule):
             worker_init_fn=lambda _: signals.obey_only_parent(),
         )
 
-    def transfer_batch_to_device(
-        self, batch: StepSamples[Any] | Exception, device: torch.device, dataloader_idx: int
-    ) -> list[Batch]:
-        """Encode the step's clips, and group them into micro-batches."""
+    def val_dataloader(self) -> DataLoader[Any]:
+        """Return a loader of one item, which holds all the validation clips."""
+        own: Any = []
+        arguments = (self.validation_set, self.config.validation, self._frechet, self._mesh)
+        self._mesh.world.on_all(lambda: own.append(ValidationBatch(*arguments)))
+        return DataLoader(own, batch_size=None, collate_fn=_unchanged)
 
+    def transfer_batch_to_device(
+        self,
+        batch: StepSamples[Any] | ValidationBatch | Exception,
+        device: torch.device,
+        dataloader_idx: int,
+    ) -> list[Batch] | ValidationBatch:
+        """Encode the step's clips on the device, and group them into micro-batches."""
+        if isinstance(batch, ValidationBatch):
+            return batch
         batches: list[Batch] = []
+        sampled = self._with_teacher_samples(batch) if self.config.teacher_samples else None
 
         def collate() -> list[tuple[int, Skip]]:
-            if isinstance(batch, Exception):
-                raise batch
-            clips, size = [], self.config.data.batch_size
-            for sample, slot in zip(batch.samples, batch.slots, strict=True):
-                encoded = sample if self.resident else self.encoder.encode(sample, slot)
-                clips.append(self.encoder.with_caption_dropout(encoded, slot))
+            step, size = sampled or self._encoded(batch), self.config.data.batch_size
+            clips = list(map(self.encoder.with_caption_dropout, step.samples, step.slots))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
                 negative = self.encoder.method_negative
-                batches.append(Batch.collate(batch.slots[span], clips[span], negative))
-            return batch.skipped
+                batches.append(Batch.collate(step.slots[span], clips[span], negative))
+            return step.skipped
 
         # All ranks hear of every failure, so they count alike and stop together.
         with record_function("encode"):
             self._count_failures(chain.from_iterable(self._mesh.world.on_all(collate)))
         return batches
+
+    def _encoded(self, step: StepSamples[Any] | Exception) -> StepSamples[EncodedClip]:
+        if isinstance(step, Exception):
+            raise step
+        if self.resident:
+            return step
+        clips = []
+        for sample, slot in zip(step.samples, step.slots, strict=True):
+            try:
+                clips.append(self.encoder.encode(sample, slot))
+            except Unusable as reason:
+                raise UserError(f"data.train: {sample.name}: {reason}") from None
+        return replace(step, samples=clips)
+
+    def _with_teacher_samples(self, item: StepSamples[Any] | Exception) -> StepSamples[EncodedClip]:
+        """Encode a step's clips, and give each prompt the teacher's sample as its latents."""
+        if self._teacher is None:
+            module = self.trainer.lightning_module if self.trainer else None
+            if not isinstance(module, VideoModule):
+                raise UserError("prompts need a VideoModule's teacher: use trainer.fit with both")
+            sources = sampled_sources(self.config.data_settings, self.sources)
+            self._teacher = TeacherSamples(module, self.validation_set.generator, sources)
+        own: list[StepSamples[EncodedClip]] = []
+        self._mesh.world.on_all(lambda: own.append(self._encoded(item)))
+        (step,) = own
+        return replace(step, samples=self._teacher.fill(step.samples, step.sources))
 
     def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
         if (sample, view) not in self._kept:
@@ -146,26 +201,45 @@ class VideoData(LightningDataModule):
             if skip not in failed:
                 failed.add(skip)
                 warn(f"skipping {skip}")
-                known, limit = sum(source.census.skips), self.config.data.max_skip_share
+                known, limit = sum(source.stats.skips), self.config.data.max_skip_share
                 check_skips(source.pattern, len(source) + known, known + len(failed), failed, limit)
 
 
-class _Steps(Dataset[Any]):
-    def __init__(
-        self,
-        stream: Stream,
-        steps: range,
-        slots: Sequence[int],
-        read: Callable[[SampleRef, View], Any],
-    ) -> None:
-        self._stream, self._steps, self._slots, self._read = stream, steps, slots, read
+class _StepsLeft:
+    """A sampler of the numbers of the steps that the Trainer has yet to take."""
+
+    def __init__(self, data: VideoDataModule, max_steps: int) -> None:
+        self._data, self._max_steps = data, max_steps
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return self._max_steps  # Lightning counts the steps before a resume as already read
 
-    def __getitem__(self, index: int) -> StepSamples[Any] | Exception:
+    def __iter__(self) -> Iterator[int]:
+        taken = self._data.trainer.global_step if self._data.trainer else 0
+        return iter(range(taken + 1, self._max_steps + 1))
+
+
+class _StepLoader(DataLoader[Any]):
+    """A loader that tells Lightning that it resumes exactly. The step is all of its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class _Steps(Dataset[Any]):
+    """Maps the number of a step to the samples of this rank's slots."""
+
+    def __init__(
+        self, stream: Stream, slots: Sequence[int], read: Callable[[SampleRef, View], Any]
+    ) -> None:
+        self._stream, self._slots, self._read = stream, slots, read
+
+    def __getitem__(self, step: int) -> StepSamples[Any] | Exception:
         try:
-            return self._stream.read_step(self._steps[index], self._slots, self._read)
+            return self._stream.read_step(step, self._slots, self._read)
         except EXPECTED as error:
             return error  # raised in a worker, it would arrive with a traceback in its message
 

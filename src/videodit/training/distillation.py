@@ -2,7 +2,6 @@
 
 import gc
 import json
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,53 +15,62 @@ from videodit.config.identity import run_dir
 from videodit.config.overrides import key_of, quoted_text
 from videodit.config.sections import RunSpec
 from videodit.config.specs import Config
-from videodit.config.stages import DMD2, FINETUNE, stage_overrides
+from videodit.config.stages import DMD2, FINETUNE, TEACHER, stage_overrides
 from videodit.core import signals
 from videodit.core.console import console, print_rows, silenced
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.paths import absolute
+from videodit.data.find_shards import lists_only_prompts
+from videodit.data.open import layout_options
+from videodit.evaluation import compare
+from videodit.evaluation.arms import Lineup
+from videodit.evaluation.report import SUMMARY, print_report, write_report
+from videodit.export.formats import Options, check_destination, export
+from videodit.inference.saved import Saved
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
-from videodit.serving.exporting import Options, check_destination, export
-from videodit.serving.report import SUMMARY, print_report, write_report
-from videodit.serving.saved import Saved
-from videodit.training.callbacks.preemption import conclude
-from videodit.training.ranks import train
+from videodit.training.preemption import conclude
+from videodit.training.train import train
 
 
 @dataclass(frozen=True)
 class Stages:
+    """The folder of a distillation, and the config of each stage that trains."""
+
     dir: Path
     configs: dict[str, Config]
-    """Of those that train, in order. Each has its own folder in `dir`."""
+    """The configs by stage, in order. Each stage has its own folder in `dir`."""
 
     @classmethod
     def plan(cls, recipe: str, overrides: Sequence[str]) -> "Stages":
-        """Every stage's config is checked before the first one starts."""
+        """Return the stages of a recipe, having checked every stage's config."""
         folders = [text.partition("=")[2] for text in overrides if key_of(text) == "run.dir"]
         stages = stage_overrides(recipe, [t for t in overrides if key_of(t) != "run.dir"])
         if "://" in (root := folders[-1] if folders else "null") or not root:
             raise UserError("distill needs a folder on disk as run.dir: give one, or leave it out")
         if root == "null":
             # As a run's default folder does, it goes by the keys that affect training.
-            unplaced = (
-                c.model_copy(update={"run": _NO_FOLDER}) for c in _link("/", stages).values()
-            )
+            linked = _link("/", stages, overrides).values()
+            unplaced = (c.model_copy(update={"run": _NO_FOLDER}) for c in linked)
             digest = digest_of([Path(run_dir(config)).name for config in unplaced])
             root = f"runs/distill-{Path(recipe).stem}-{digest[:8]}"
-        return cls(Path(absolute(root)), _link(absolute(root), stages))
+        return cls(Path(absolute(root)), _link(absolute(root), stages, overrides))
 
 
 _NO_FOLDER = RunSpec(dir=None)
 
 
 def distill(stages: Stages, seeds: int) -> None:
-    """Finished stages are skipped. Under torchrun or srun, the first task does the last two."""
+    """Train each stage, then pack the student and write the report.
+
+    Finished stages are skipped. Under torchrun or srun, only the first task does the last two.
+    """
     launcher, count = Launcher.detect(), len(stages.configs) + 2
     is_first = launcher is None or launcher.task == 0
     _refuse_stale_stages(stages)
+    _refuse_rounded_teacher(stages.configs[DMD2])
     for number, (name, config) in enumerate(stages.configs.items(), start=1):
         with silenced(not is_first):
             console.print(f"Stage {number} of {count}: {name}", style="bold")
@@ -86,22 +94,29 @@ def distill(stages: Stages, seeds: int) -> None:
     )
 
 
-def _link(root: str, stages: dict[str, list[str]]) -> dict[str, Config]:
-    """Each starts from the export of the one before, and DMD2's teacher is the base model."""
+def _link(root: str, stages: dict[str, list[str]], given: Sequence[str]) -> dict[str, Config]:
+    """Return the stages' configs, each starting from the export of the one before.
+
+    DMD2's teacher is the base model, unless the user names another. `given` are the user's own
+    overrides.
+    """
     configs: dict[str, Config] = {}
     for name, overrides in stages.items():
         keys, links = set(map(key_of, overrides)), [f"run.dir={Path(root, name)}"]
         if configs:
             links.append(f"init_from={Path(root, list(configs)[-1], 'export')}")
         if name == DMD2:
-            links += [] if "method" in keys else ["method=dmd2"]
+            if "method" not in keys:
+                links.append("method=dmd2")
             if not any(
                 key.startswith(("roles.teacher.init_from", "roles.teacher.model")) for key in keys
             ):
                 links.append(f"roles.teacher.init_from={configs[FINETUNE].init_from or 'model'}")
             links += _merged_once(configs[FINETUNE], keys)
         try:
-            config = compose([*_strategy(overrides), *overrides, *links])
+            config = compose(whole := [*_strategy(overrides), *overrides, *links])
+            if changes := _for_prompts(name, config, configs.get(FINETUNE), given):
+                config = compose([*whole, *changes])
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
         if not config.callbacks.get("export"):
@@ -110,8 +125,40 @@ def _link(root: str, stages: dict[str, list[str]]) -> dict[str, Config]:
     return configs
 
 
+def _for_prompts(
+    name: str, config: Config, finetune: Config | None, given: Sequence[str]
+) -> list[str]:
+    """Return the overrides that let a stage train on prompts, if its `data.train` has some.
+
+    The fine-tune learns on the base model's samples, and DMD2's student on its own.
+    """
+    if not _has_prompts(config):
+        return []
+    if name == TEACHER and config.method.needs_videos:
+        raise UserError(
+            "data.train holds prompts, on which no base model can be trained: add init_from=RUN "
+            "or model.pretrained, or give this stage videos with teacher.data.train"
+        )
+    changes, chosen = {}, {key_of(text).removeprefix(f"{name}.") for text in given}
+    if config.method.needs_videos:
+        wanted = {FINETUNE: ("teacher_weight", 1), DMD2: ("rollout", "simulate")}
+        key, value = wanted[name]
+        if hasattr(config.method, key):
+            changes[f"method.{key}"] = value
+    if finetune and finetune.method.takes_teacher_samples and _has_prompts(finetune):
+        # The fine-tune has learnt on samples with sound, if the model makes any.
+        before, after = config.model.model_dump(), config.model.with_sound(True).model_dump()
+        changes |= {f"model.{k}": v for k, v in after.items() if v != before[k]}
+    return [f"{key}={value}" for key, value in changes.items() if key not in chosen]
+
+
+def _has_prompts(config: Config) -> bool:
+    options = layout_options(config.data_settings, "train")
+    return any(lists_only_prompts(pattern, options) for pattern in config.data.train or ())
+
+
 def _strategy(overrides: list[str]) -> list[str]:
-    """One for several ranks, where neither the recipe nor the user has chosen any."""
+    """Return `strategy=fsdp` if there are several ranks and nobody has chosen a strategy."""
     values = {key_of(text): text.partition("=")[2] for text in overrides}
     counts = {values.get(f"trainer.{key}", "1") for key in ("devices", "num_nodes")}
     launcher = Launcher.detect()
@@ -120,7 +167,10 @@ def _strategy(overrides: list[str]) -> list[str]:
 
 
 def _merged_once(finetune: Config, keys: set[str]) -> list[str]:
-    """The fine-tuned weights hold any adapter files already, and the base model does not."""
+    """Return DMD2's overrides that give the adapter files to the teacher alone.
+
+    The fine-tuned weights hold those files already, and the base model does not.
+    """
     links = ["adapter.init_from=[]"] if "adapter.init_from" in keys else []
     if files := finetune.adapter.merge:
         quoted = [
@@ -132,7 +182,7 @@ def _merged_once(finetune: Config, keys: set[str]) -> list[str]:
 
 
 def _refuse_stale_stages(stages: Stages) -> None:
-    """Training a stage on would change the weights that a later one has started from."""
+    """Raise UserError if training a stage on would change weights that the next started from."""
     for (name, config), later in zip(
         stages.configs.items(), list(stages.configs)[1:], strict=False
     ):
@@ -146,7 +196,17 @@ def _refuse_stale_stages(stages: Stages) -> None:
             )
 
 
+def _refuse_rounded_teacher(config: Config) -> None:
+    source = config.role("teacher").init_from
+    if source and (record := Record.load(Store.at(source), IN_EXPORT)) and record.calibration:
+        raise UserError(
+            f"the teacher would have the rounded weights of {source}: name the dense model in "
+            f"roles.teacher.init_from. It was made from {record.calibration['source']}"
+        )
+
+
 def _pack(student: Saved, out: Store) -> Record:
+    """Write the packed export, unless `out` already holds that of this student."""
     made = Record.load(out, IN_EXPORT)
     if made and student.record and _stamp(made) == _stamp(student.record):
         return made
@@ -155,20 +215,22 @@ def _pack(student: Saved, out: Store) -> Record:
 
 
 def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, Any]:
+    """Write the report and return its summary, unless `out` already holds this student's."""
     assert student.record is not None
     config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds)
     if (out / SUMMARY).is_file():
         if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
             return summary
     elif out.exists() and any(out.iterdir()):
-        raise UserError(f"{out} holds files that are no report: move them away")
+        raise UserError(f"{out} holds files that are not a report: move them away")
     own, finetune = config.role("teacher"), stages.configs[FINETUNE]
     if own.init_from:
         teacher = Saved.open(own.init_from)
     else:  # sampled as the fine-tune validated
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = Saved.pretrained(finetune.model_copy(update=parts))
-    return write_report(teacher, student, out, seeds, config.trainer.accelerator, made_from=stamp)
+    options = compare.Options(seeds, config.trainer.accelerator)
+    return write_report(Lineup.of(teacher, [student]), out, options, made_from=stamp)
 
 
 def _stamp(record: Record) -> str:
@@ -177,20 +239,13 @@ def _stamp(record: Record) -> str:
 
 @contextmanager
 def _requeueing(requeue: bool) -> Iterator[None]:
-    """These stages have nothing to save and appear whole or not at all, so they stop at once."""
+    """Stop at once on a requeueing signal, and requeue the job.
 
-    def stop(number: int, frame: object) -> None:
-        raise signals.Stopped(signal.Signals(number))
-
-    before = {number: signal.signal(number, stop) for number in signals.REQUEUEING}
-    try:
-        if cause := signals.strongest(signals.received()):
-            raise signals.Stopped(cause)
-        yield
-    except signals.Stopped as stopped:
-        for number in before:
-            signal.signal(number, signal.SIG_IGN)
-        raise conclude(stopped.cause, requeue, World()) from None
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    The last two stages have nothing to save, and their files appear whole or not at all.
+    """
+    with signals.catching(signals.REQUEUEING):
+        try:
+            with signals.interrupting():
+                yield
+        except signals.Stopped as stopped:
+            raise conclude(stopped.cause, requeue, World()) from None

@@ -1,4 +1,4 @@
-"""`videodit doctor`. Each kernel is chosen and tried as a run would do it."""
+"""The report of `videodit doctor`. Each kernel is chosen and tried as a run would do it."""
 
 import os
 import platform

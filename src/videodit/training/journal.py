@@ -1,62 +1,103 @@
-"""`metrics.jsonl`, and the dashboard that mirrors it."""
+"""`metrics.jsonl` as a Lightning logger, and the way from videodit's own metrics to all loggers."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
+
+from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
+from lightning.pytorch.loggers import Logger
 
 from videodit.core.console import warn
 from videodit.core.storage import write_text
 from videodit.runs.metrics import parse_rows
+from videodit.tracking import services
 from videodit.tracking.logger import Dashboard, Video
 
+_CALLED_BY_LIGHTNING = ("log_metrics", "log_hyperparams", "save", "finalize")
 
-class Journal:
-    """Any rank may log, but only the one that is `writing` records anything."""
 
-    def __init__(self) -> None:
+class Journal(Logger):
+    """The run's record of its metrics. Any rank may log, but only rank 0 has a file and loggers.
+
+    Attributes:
+        latest: The last value of each key.
+        loggers: The user's loggers, which get what `log` and `log_video` are given.
+    """
+
+    name, version = "journal", ""
+
+    def __init__(self, loggers: Sequence[Logger] = ()) -> None:
+        super().__init__()
         self.latest: dict[str, Any] = {}
-        self.dashboard = Dashboard()
+        self.loggers = list(loggers)
+        self.location: str | None = None
+        self.run_id: str | None = None
         self._steps: dict[str, int] = {}
         self._file: TextIO | None = None
-        self._dashboard_failed = False
+        self._opened: Logger | None = None
+        self._has_warned = False
+        self._folder: str | None = None
+
+    @property
+    def save_dir(self) -> str | None:
+        return self._folder
 
     @contextmanager
-    def writing(self, path: Path, dashboard: Dashboard, resumed_at: int) -> Iterator[None]:
-        """Drops the rows after `resumed_at`, so that no step is logged twice."""
+    def writing(self, path: Path, resumed_at: int) -> Iterator[None]:
+        """Open the file, and drop its rows after `resumed_at` so that no step is logged twice."""
+        self._folder = str(path.parent)
         rows = parse_rows(path.read_bytes()) if resumed_at and path.exists() else []
         kept = [row for row in rows if row["step"] <= resumed_at]
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
         for row in kept:
             self._remember(row)
-        self._file, self.dashboard = path.open("a", encoding="utf-8", buffering=1), dashboard
-        try:
-            yield
-        finally:
-            self.close(succeeded=False)
+        with path.open("a", encoding="utf-8", buffering=1) as self._file:
+            try:
+                yield
+            finally:
+                self._file = None
 
-    def close(self, succeeded: bool = True) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with self._tolerating_dashboard():
-                self.dashboard.close(succeeded)
-            file.close()
+    @contextmanager
+    def sending_to(
+        self, opened: Logger | Dashboard | None, given: Sequence[Logger], config: dict[str, Any]
+    ) -> Iterator[None]:
+        """Log to the config's logger and to those given as objects. None can fail the run."""
+        self._opened = services.DashboardLogger(opened) if isinstance(opened, Dashboard) else opened
+        self.loggers = [*given, *([self._opened] if self._opened else [])]
+        with ExitStack() as stack:
+            for logger in self.loggers:
+                # On the object itself: Lightning calls it too, and callbacks look at its class.
+                for name in _CALLED_BY_LIGHTNING:
+                    setattr(logger, name, partial(self._tolerate, getattr(logger, name)))
+                    stack.callback(delattr, logger, name)
+                logger.log_hyperparams(config)
+                self.location = self._tolerate(services.location, logger) or self.location
+            if self._opened:
+                self.run_id = services.run_id(self._opened)
+            try:
+                yield
+            finally:
+                for logger in [*self.loggers, self]:  # none is left if Lightning got that far
+                    logger.finalize("failed")
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
-        self._remember(row := {"step": step, **metrics})
-        if self._file is not None:
-            self._file.write(json.dumps(row) + "\n")
-        with self._tolerating_dashboard():
-            self.dashboard.log_metrics(step, _numbers(metrics))
+        """Write a row, and give its numbers to every logger."""
+        metrics = convert_tensors_to_scalars(metrics)
+        self._write(step, metrics)
+        for logger in self.loggers:
+            logger.log_metrics(_numbers(metrics), step)
+            logger.save()
 
     def log_video(self, step: int, video: Video) -> None:
-        with self._tolerating_dashboard():
-            self.dashboard.log_video(step, video)
+        for logger in self.loggers:
+            self._tolerate(services.log_video, logger, step, video)
 
     def numbers_at(self, step: int) -> dict[str, float]:
-        """What was logged at `step`, which must be the newest one."""
+        """Return what was logged at `step`, which must be the newest one."""
         return _numbers(
             {k: v for k, v in self.latest.items() if k != "step" and self._steps[k] == step}
         )
@@ -65,18 +106,39 @@ class Journal:
         if self._file is not None:
             os.fsync(self._file.fileno())
 
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Write a row alone. Stock callbacks call this on each of `trainer.loggers` in turn."""
+        step = self.latest.get("step", 0) if step is None else step
+        numbers = _numbers(convert_tensors_to_scalars(metrics))
+        if new := {key: value for key, value in numbers.items() if self._steps.get(key) != step}:
+            self._write(step, new)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Do nothing: the run folder has `config.yaml`."""
+
+    def finalize(self, status: str) -> None:
+        """Let go of the other loggers, which Lightning has finalized before this one."""
+        if self._opened:
+            self._tolerate(services.finish, self._opened, status == "success")
+        self.loggers, self._opened = [], None
+
+    def _write(self, step: int, metrics: Mapping[str, Any]) -> None:
+        self._remember(row := {"step": step, **metrics})
+        if self._file is not None:
+            self._file.write(json.dumps(row) + "\n")
+
     def _remember(self, row: dict[str, Any]) -> None:
         self.latest |= row
         self._steps |= dict.fromkeys(row, row["step"])
 
-    @contextmanager
-    def _tolerating_dashboard(self) -> Iterator[None]:
+    def _tolerate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            yield
+            return call(*args, **kwargs)
         except Exception as error:
-            if not self._dashboard_failed:
+            if not self._has_warned:
                 warn(f"the logger failed ({error}); training and metrics.jsonl go on")
-            self._dashboard_failed = True
+            self._has_warned = True
+            return None
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -1,60 +1,129 @@
-"""The LightningModule. One `training_step` is one optimizer step."""
+"""The LightningModule. One `training_step` is one optimizer step, and reads from top to bottom."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import nn
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
-from videodit.config.identity import training_keys
+from videodit.config.identity import changed_keys, training_keys
+from videodit.config.serving import method_traits
+from videodit.config.specs import Config
 from videodit.core.batch import Batch
+from videodit.core.chunks import Chunk
 from videodit.core.console import warn
-from videodit.core.errors import RunError
-from videodit.core.pieces import Piece
+from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed
 from videodit.lora.packed_base import packed_layers
-from videodit.methods.method import STUDENT
+from videodit.methods.method import STUDENT, compute_loss
+from videodit.models.blocks.compilation import eagerly
 from videodit.models.denoiser import Denoiser
-from videodit.parallel.learner import Update
+from videodit.parallel.learner import Learner, Update
 from videodit.runs.record import Record
-from videodit.training.calibration import calibrating
+from videodit.training.auto_checkpointing import stepping_down
 from videodit.training.launch import Launch
-from videodit.training.roles import Trainee, build_role
+from videodit.training.roles import build_role
+from videodit.training.trainee import Trainee
+from videodit.training.validation import ValidationBatch, validate
+
+_STATE = "videodit"
+"""The key of this module's own state in a checkpoint that Lightning writes."""
 
 
 class VideoModule(LightningModule):
-    def __init__(self, launch: Launch) -> None:
+    """The LightningModule that trains the model of a config.
+
+    `videodit.train` runs it under any strategy. On one device your own Trainer can too:
+    `Trainer(...).fit(VideoModule(config), VideoDataModule(config))`.
+
+    Attributes:
+        config: The run's config.
+        step: How many steps the run has taken, which is also `trainer.global_step`.
+        denoisers: The model of each of the method's roles. `student` is the one that is served.
+    """
+
+    launch: Launch
+
+    def __init__(self, config: Config) -> None:
         super().__init__()
+        if not isinstance(config, Config):
+            raise UserError("VideoModule takes a config: use VideoModule(videodit.compose([...]))")
         self.automatic_optimization = False
-        self.launch, self.config, self.plan = launch, launch.config, launch.config.strategy
+        self.config = config
         self.denoisers: Any = nn.ModuleDict()
         self.trainees: dict[str, Trainee] = {}
+        self.step, self.bad_steps, self.last_step = 0, 0, config.trainer.max_steps
+        self.dense_steps = config.precision.dense_steps(config.trainer.max_steps)
+        self.checkpointing_level: float | None = None
+        self.updates: dict[str, Update] = {}
+        """The updates of the roles that have stepped in the step under way."""
+        self.is_updating = False
+        """Whether an optimizer step is under way, which cannot be taken a second time."""
         self._base_digests: dict[str, str] = {}
-
-        # Our own counter: Lightning's global_step counts every optimizer, and restarts at 0.
-        self.step, self.bad_steps = launch.start.step, 0
-        self.dense_steps = self.config.precision.dense_steps(self.config.trainer.max_steps)
-        if checkpoint := launch.start.checkpoint:
-            self.bad_steps = checkpoint.record.bad_steps
-            self._base_digests |= checkpoint.record.base_digests
-            # Raising max_steps moves a fractional start, but must not undo one that has passed.
-            if self.step > checkpoint.record.dense_steps:
-                self.dense_steps = checkpoint.record.dense_steps
 
     @property
     def student(self) -> Denoiser:
+        """The denoiser that is validated and exported."""
         return self.denoisers[STUDENT]
 
+    @property
+    def callbacks(self) -> list[Callback]:
+        """The callbacks of the Trainer that runs this module."""
+        return self.trainer.callbacks  # type: ignore[attr-defined]
+
     def due(self, every: int) -> bool:
-        """Whether something done at this interval is due after the current step."""
-        return every > 0 and (self.step % every == 0 or self.step == self.config.trainer.max_steps)
+        """Return whether the step just taken is a multiple of `every`, or the run's last."""
+        return every > 0 and (self.step % every == 0 or self.step == self.last_step)
+
+    def logs_at(self, step: int) -> bool:
+        """Return whether a step gets a row of metrics under `log.every`."""
+        every, is_special = self.config.log.every, step in (1, self.last_step) or self.bad_steps > 0
+        return every > 0 and (step % every == 0 or is_special)
+
+    def sync_global_step(self) -> None:
+        """Set `trainer.global_step`, which would count each optimizer, and no skipped step."""
+        counter = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+        counter.ready = counter.completed = self.step
+
+    def set_next_lr(self) -> None:
+        """Set the learning rates ahead of their step, so that callbacks see them in time."""
+        for trainee in self.trainees.values():
+            trainee.set_lr(self.step + 1)
+
+    # Setting up
+
+    def attach(self, launch: Launch) -> None:
+        """Take the device, the ranks and the starting point that this launch trains with."""
+        self.launch, self.config = launch, launch.config
+        self.checkpointing_level = launch.checkpointing_level
+        if checkpoint := launch.start.checkpoint:
+            record = checkpoint.record
+            self._resume(record.step, record.bad_steps, record.dense_steps)
+            self._base_digests |= record.base_digests
+        if launch.start.stopped:
+            self.last_step = self.step
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Under a user's own Trainer, add the callbacks that do the setting up."""
+        if hasattr(self, "launch") and not self.launch.under_own_trainer:
+            return []
+        from videodit.training.own_trainer import adopt  # which imports this module
+
+        return adopt(self.trainer, self.config)
 
     def configure_model(self) -> None:
         if self.denoisers:
             return
+        if not hasattr(self, "launch"):
+            raise UserError(
+                "VideoModule builds its model inside a Trainer: give the checkpoint to "
+                "trainer.fit or trainer.validate as ckpt_path, and in a subclass's "
+                "configure_callbacks, return those of super() too"
+            )
         for name, role in self.config.method.roles().items():
             self.denoisers[name] = build_role(self.launch, name, self.denoisers, self._base_digests)
             if role.trains:
@@ -63,26 +132,50 @@ class VideoModule(LightningModule):
     def configure_optimizers(self) -> list[Optimizer]:
         return [trainee.learner.optimizer for trainee in self.trainees.values()]
 
-    def training_step(self, batches: list[Batch]) -> dict[str, Any]:
-        """The callbacks receive the result, the step's metrics, as `outputs`."""
-        step, config = self.step + 1, self.config
-        for denoiser in self.denoisers.values():
-            denoiser.forwards = denoiser.backwards = 0
-        # For what cannot draw from a slot, such as dropout: it repeats on a resume. Ranks that
-        # split the weights hold copies of the same activations, and must drop the same ones.
-        stream = self.launch.world.rank // self.launch.mesh.tensor.size
-        torch.manual_seed(derive_seed(config.seed, "step", step, stream))
-        window = config.precision.calibration(config.trainer.max_steps)
-        with (
-            self.student.quantizing(step > self.dense_steps),
-            calibrating(self.student, self.launch.world, step, window),
-        ):
-            updates = {role: self._update(role, batches) for role in config.method.updates(step)}
-        self._count_bad_step(step, [u for u in updates.values() if not u.is_finite])
-        self.step = step
-        return self._metrics(updates)
+    # One step
+
+    @stepping_down
+    def training_step(self, batches: list[Batch], batch_idx: int = 0) -> dict[str, Any]:
+        """Take one step on this rank's micro-batches. Callbacks get its metrics as `outputs`."""
+        step, self.updates = self.step + 1, {}
+        with self._step_context(step):
+            for role in self.config.method.updates(step):
+                trainee, optimizer = self.trainees[role], self._optimizer(role)
+                learner, losses = trainee.learner, []
+                self.denoisers[role].used.clear()
+                for batch in batches:
+                    with learner.micro_batch(last=batch is batches[-1]):
+                        with record_function("forward"):
+                            loss, terms = learner.forward(self._loss, role, batch)
+                        with record_function("backward"):
+                            self.manual_backward(loss / len(batches), learner)
+                    losses.append(terms)
+                    del loss  # and with it the graph
+                with record_function("clip and step"):
+                    learner.clip_gradients(losses, trainee.limits)
+                    self.is_updating = True
+                    self.updates[role] = trainee.step(optimizer, step)
+                    self.is_updating = False
+                self._zero_grad(learner)
+        self._count(step, self.updates)
+        return self._log(self.updates)
+
+    def backward(self, loss: Tensor, learner: Learner) -> None:  # type: ignore[override]
+        """Run the strategy's backward pass. Lightning calls it between its backward hooks."""
+        learner.backward(loss)
+
+    def validation_step(self, batch: ValidationBatch, batch_idx: int = 0) -> dict[str, float]:
+        """Sample and score all validation clips. Callbacks get the scores as `outputs`."""
+        # Always with the quantized forward pass, since that is what would be served.
+        with self.trainees[STUDENT].served_weights(), self.student.quantizing(True):
+            scores = validate(self.student, batch, self.launch, self.step)
+        self.log_dict(_as_tensors(scores), batch_size=1)
+        return scores
+
+    # Checkpoints
 
     def record(self) -> Record:
+        """Return what a checkpoint or an export of this step says about the run."""
         launch = self.launch
         return Record(
             step=self.step,
@@ -101,38 +194,90 @@ class VideoModule(LightningModule):
             bad_steps=self.bad_steps,
             scores=launch.journal.numbers_at(self.step),
             origin=launch.start.origin,
-            dashboard_id=launch.journal.dashboard.run_id,
+            dashboard_id=launch.journal.run_id,
             base=launch.start.base,
             base_digests=self._base_digests,
+            method_traits=method_traits(self.config.method),
+            code=launch.code,
+            calibration=launch.start.calibration,
+            stopped_by=launch.callbacks if self.stopped_early else None,
         )
 
-    def checkpoint_parts(self) -> dict[str, Iterable[Piece]]:
-        """This rank's share of what training changes. A frozen role is built anew."""
+    @property
+    def stopped_early(self) -> bool:
+        """Whether a callback has ended the run before `trainer.max_steps`."""
+        return self.last_step < self.config.trainer.max_steps
+
+    def checkpoint_parts(self) -> dict[str, Iterable[Chunk]]:
+        """Return this rank's share of all that training changes. A frozen role is built anew."""
         shares = (trainee.checkpoint_parts() for trainee in self.trainees.values())
         return {name: part for share in shares for name, part in share.items()}
 
-    def _update(self, role: str, batches: list[Batch]) -> Update:
-        config = self.config
-        losses = (config.method.loss(role, self.denoisers, config.task, b) for b in batches)
-        # Lightning's wrappers, so that callbacks get their optimizer hooks. A lone one comes bare.
-        wrappers: Any = self.optimizers()
-        wrapper = wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
-        with record_function(f"{role}/update"):
-            return self.trainees[role].update(self.step + 1, losses, len(batches), wrapper.step)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the counters, the EMA and the recipe's state to a checkpoint of Lightning's own."""
+        checkpoint[_STATE] = {
+            "training_keys": training_keys(self.config),
+            "counters": (self.step, self.bad_steps, self.dense_steps),
+            "roles": {name: trainee.state_dict() for name, trainee in self.trainees.items()},
+        }
 
-    def _metrics(self, updates: dict[str, Update]) -> dict[str, Any]:
-        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].rate(self.step)}
-        for role, update in updates.items():
-            prefix = "train/" if role == STUDENT else f"train/{role}/"
-            values = update._asdict() if update.is_finite else {"skipped": 1}
-            values |= {"lr": self.trainees[role].rate(self.step)}
-            metrics |= {prefix + key: value for key, value in values.items()}
-            if len(self.denoisers[role].trained) > 1 and update.is_finite:
-                labels = (self.config.model.expert_labels[e] for e in self.denoisers[role].used)
-                metrics |= {f"{prefix}loss/{label}": update.loss for label in labels}
-        return metrics
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if keys := changed_keys(checkpoint[_STATE]["training_keys"], self.config):
+            warn(f"the checkpoint was trained with other values of {', '.join(keys)}")
+        self._resume(*checkpoint[_STATE]["counters"])
+        for name, trainee in self.trainees.items():
+            trainee.load_state_dict(checkpoint[_STATE]["roles"][name])
 
-    def _count_bad_step(self, step: int, bad: list[Update]) -> None:
+    def _resume(self, step: int, bad_steps: int, dense_steps: int) -> None:
+        self.step, self.bad_steps = step, bad_steps
+        # Raising max_steps moves a fractional start of QAT, but must not undo one that has passed.
+        if step > dense_steps:
+            self.dense_steps = dense_steps
+
+    # The parts of a step
+
+    @contextmanager
+    def _step_context(self, step: int) -> Iterator[None]:
+        """Seed a step, and turn on the quantization and the calibration that are due in it."""
+        config, student, world = self.config, self.student, self.launch.world
+        for denoiser in self.denoisers.values():
+            denoiser.forwards = denoiser.backwards = 0
+        # For what cannot draw from a slot, such as dropout: it repeats on a resume. Ranks that
+        # split the weights hold copies of the same activations, and must drop the same ones.
+        stream = world.rank // self.launch.mesh.tensor.size
+        torch.manual_seed(derive_seed(config.seed, "step", step, stream))
+
+        window, observed = config.precision.calibration(config.trainer.max_steps), []
+        if window and step >= window.start:
+            trained = (student.prepared[expert] for expert in student.trained)
+            observed = [prepared for prepared in trained if not prepared.calibrated]
+        with student.quantizing(step > self.dense_steps), eagerly(bool(observed)):
+            with ExitStack() as stack:
+                for prepared in observed:
+                    largest = prepared.observing(lambda t: torch.stack(world.all_gather(t)).amax(0))
+                    stack.enter_context(largest)
+                yield
+            if step >= window.stop - 1:
+                for prepared in observed:
+                    prepared.freeze_scales()
+
+    def _loss(self, role: str, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        return compute_loss(self.config.method, role, self.denoisers, self.config.task, batch)
+
+    def _optimizer(self, role: str) -> Any:
+        """Return Lightning's wrapper of a role's optimizer, whose step fires the hooks."""
+        wrappers: Any = self.optimizers()  # a lone one comes without its list
+        return wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
+
+    def _zero_grad(self, learner: Learner) -> None:
+        self.sync_global_step()  # for the hooks of the next role
+        for callback in self.callbacks:  # under manual optimization, Lightning does not
+            callback.on_before_zero_grad(self.trainer, self, learner.optimizer)
+        learner.zero_grad()
+
+    def _count(self, step: int, updates: Mapping[str, Update]) -> None:
+        """Count the step, and stop the run if too many in a row were not finite."""
+
         def report() -> None:
             what = f"step {step} has loss {bad[0].loss:g} and gradient norm {bad[0].grad_norm:g}"
             if self.bad_steps > self.config.trainer.max_bad_steps:
@@ -142,6 +287,42 @@ class VideoModule(LightningModule):
                 )
             warn(f"{what}, and is skipped")
 
+        bad = [update for update in updates.values() if not update.is_finite]
         self.bad_steps = self.bad_steps + 1 if bad else 0
         if bad:
-            self.launch.world.on_first(report)
+            self.launch.world.on_rank_zero(report)
+        self.step = step
+        self.sync_global_step()
+
+    def _metrics(self, updates: Mapping[str, Update]) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].lr}
+        for role, update in updates.items():
+            values: dict[str, Any] = {"skipped": 1}
+            if update.is_finite:
+                values = update._asdict()
+                values |= values.pop("terms")
+                denoiser, labels = self.denoisers[role], self.config.model.expert_labels
+                if len(denoiser.trained) > 1:
+                    values |= {f"loss/{labels[expert]}": update.loss for expert in denoiser.used}
+            values["lr"] = self.trainees[role].lr
+            prefix = "train/" if role == STUDENT else f"train/{role}/"
+            metrics |= {prefix + key: value for key, value in values.items()}
+        return metrics
+
+    def _log(self, updates: Mapping[str, Update]) -> dict[str, Any]:
+        """Log the step's metrics, and return them with the `loss` that callbacks look for."""
+        metrics = self._metrics(updates)
+        # In a run of `videodit.train`, the Metrics callback gives these to the loggers.
+        to_loggers = None if self.launch.under_own_trainer else False
+        shown = "train/loss" if self.trainer.progress_bar_callback else None
+        for key, value in _as_tensors(metrics).items():
+            self.log(key, value, prog_bar=key == shown, logger=to_loggers)
+        if updates:
+            main = updates.get(STUDENT) or next(iter(updates.values()))
+            metrics["loss"] = torch.tensor(main.loss)
+        return metrics
+
+
+def _as_tensors(numbers: Mapping[str, float]) -> dict[str, Tensor]:
+    """Lightning would round plain numbers to fp32, and wait for the GPU to take each of them."""
+    return {key: torch.tensor(value, dtype=torch.float64) for key, value in numbers.items()}

@@ -1,29 +1,33 @@
-"""The checks that need the model's outline or the device, and no weights or data."""
+"""The checks before a run that need a meta model or the device, and no weights or data."""
 
-from collections import deque
+from collections.abc import Callable
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from videodit.assembly import outline
+from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
+from videodit.core.seeding import generator
 from videodit.models.adapters import expert_of, initial_factors, warn_of_unattached
-from videodit.optim.trial import check_optimizer
+from videodit.optim.schedule import set_lr
 from videodit.quant import Prepared
 
-Outlines = dict[str, tuple[nn.Module, Prepared]]
+MetaModels = dict[str, tuple[nn.Module, Prepared]]
 
 
-def preflight(config: Config, compute: Compute) -> Outlines:
-    """The result is the outline of each expert that trains."""
+def preflight(config: Config, compute: Compute) -> MetaModels:
+    """Raise UserError if the run cannot work here. Return each trained expert's meta model."""
     roles = config.method.roles()
     config.strategy.check(
         compute,
         trained_roles=sum(role.trains for role in roles.values()),
         experts=len(config.model.trained_experts()),
     )
-    outlines = outlines_of(config)
+    meta_models = meta_models_of(config)
     for name, role in roles.items():
         own = config.role(name)
         own.precision.describe(compute.device)  # which tries its kernels
@@ -31,23 +35,24 @@ def preflight(config: Config, compute: Compute) -> Outlines:
             sharded = config.strategy.splits_weights(config.mesh_shape)
             check_optimizer(own.optim.target, own.optim.build, compute.device, sharded=sharded)
         own.model.check_files(experts=config.loaded_experts(name))
-    return outlines
+    return meta_models
 
 
-def outlines_of(config: Config) -> Outlines:
-    """With the checks that come out the same on any machine."""
+def meta_models_of(config: Config) -> MetaModels:
+    """Return each trained expert's meta model, after the checks that no machine changes."""
     for name in config.roles:
         try:
             _check_fits_the_student(config, config.role(name), config.method.roles()[name].trains)
         except ValueError as error:
             raise UserError(f"roles.{name}: {error}") from None
     family, trained = config.model, config.model.trained_experts()
-    outlines = {e: outline(family, config.precision, e, config.tuning) for e in trained}
-    config.execution.check(family.blocks(outlines[trained[0]][0]))
-    return outlines
+    meta_models = {e: meta_model(family, config.precision, e, config.trainable) for e in trained}
+    config.block_wrapper.check(family.blocks(meta_models[trained[0]][0]))
+    return meta_models
 
 
 def _check_fits_the_student(config: Config, own: Config, trains: bool) -> None:
+    """Raise ValueError unless a role's model, in `own`, can take the student's inputs."""
     own.model.check()
     traits = {
         "takes other latents or text": lambda family: family.geometry().latents,
@@ -59,20 +64,65 @@ def _check_fits_the_student(config: Config, own: Config, trains: bool) -> None:
             raise ValueError(f"its model {difference} than the student's: choose one of its kind")
     if config.mesh_shape.context * config.mesh_shape.tensor > 1:
         own.model.check_split(config.mesh_shape, own.precision.block_size)
-    outline(
-        own.model, own.precision, own.model.trained_experts()[0], own.tuning if trains else None
+    meta_model(
+        own.model, own.precision, own.model.trained_experts()[0], own.trainable if trains else None
     )
 
 
-def check_adapter_files(config: Config, experts: Outlines) -> None:
+def check_adapter_files(config: Config, experts: MetaModels) -> None:
+    """Raise UserError if an adapter file that the run starts from does not fit the model."""
     family, files = config.model, config.adapter.merge
-    if lora := config.tuning.lora:
+    if lora := config.trainable.lora:
         files += lora.init_from
         for file in lora.init_from:
             if expert_of(file, family) not in experts:
                 raise UserError(
                     f"{file.path} is for the expert that does not train: use adapter.merge"
                 )
-        for expert, (model, _) in experts.items() if lora.init_from else ():
-            deque(initial_factors(lora, family, model, expert, config.seed), maxlen=0)
+        if lora.init_from:
+            for expert, (model, _) in experts.items():
+                for _factor in initial_factors(lora, family, model, expert, config.seed):
+                    pass  # reading a factor checks it
     warn_of_unattached(files, family)
+
+
+Make = Callable[[list[dict[str, Any]]], Optimizer]
+_WIDTH = 4096  # low-bit optimizers leave a smaller tensor in fp32
+
+
+def check_optimizer(name: str, make: Make, device: torch.device, *, sharded: bool) -> None:
+    """Try the optimizer on small weights, and raise UserError if a run could not use it.
+
+    Its state must fit in a checkpoint. With `sharded`, stepping a weight's rows apart must give
+    what stepping the whole weight does.
+    """
+    start = torch.randn(2, _WIDTH, generator=generator("trial")).to(device)
+    try:
+        whole, optimizer = _stepped(make, [start, start[0]])
+        rows, _ = _stepped(make, [start[:1], start[1:]])
+    except Exception as error:  # some optimizers raise that very class
+        reason = first_line(error)
+        raise UserError(f"optim._target_={name} fails a trial step: {reason}") from None
+    values = [value for state in optimizer.state.values() for value in state.values()]
+    if not all(type(value) in (Tensor, int, float, type(None)) for value in values):
+        raise UserError(f"optim._target_={name} has state that no checkpoint holds: use another")
+    is_local = torch.allclose(whole[0], torch.cat(rows), rtol=1e-5, atol=1e-7)
+    shapes = {value.shape for value in values if isinstance(value, Tensor)}
+    is_ours = hasattr(optimizer, "decoded_state")
+    if sharded and not is_ours and not (is_local and shapes <= {(), start.shape, start[0].shape}):
+        raise UserError(
+            f"optim._target_={name} looks at a whole weight at once, and this strategy cuts "
+            "weights up: use strategy=ddp"
+        )
+
+
+def _stepped(make: Make, weights: list[Tensor]) -> tuple[list[Tensor], Optimizer]:
+    """Return copies of the weights after two steps, and the optimizer that took them."""
+    parameters = [nn.Parameter(weight.clone()) for weight in weights]
+    optimizer = make([{"params": parameters}])
+    set_lr(optimizer, 0.1)
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.grad = parameter.detach().exp()
+        optimizer.step()
+    return [parameter.detach() for parameter in parameters], optimizer

@@ -1,50 +1,48 @@
 """One launch of a run, on each of its ranks: check everything, find where it stands, train."""
 
+import gc
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from signal import Signals
 from typing import Any
-
-from lightning.pytorch import Callback
 
 from videodit.cluster.world import World
 from videodit.config.identity import run_dir
+from videodit.config.own_code import code_digests, edited
 from videodit.config.specs import Config
-from videodit.config.targets import instantiate
 from videodit.core import signals
-from videodit.core.console import console, format_duration
+from videodit.core.console import console, format_duration, warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
+from videodit.evaluation.notebook import show
+from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
-from videodit.runs.export import keep_base
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.resume import Start, find_start
-from videodit.serving.display import show
-from videodit.training.arithmetic import arithmetic
-from videodit.training.callbacks.checkpoint import Checkpointing
-from videodit.training.callbacks.diagnostics import Diagnostics
+from videodit.runs.resume import StartPoint, find_start
+from videodit.training.additions import Additions, user_callbacks
+from videodit.training.auto_checkpointing import choose_level
+from videodit.training.banner import print_banner, print_summary
 from videodit.training.callbacks.export import DiffusersExport
-from videodit.training.callbacks.metrics import Metrics, Stopwatch
-from videodit.training.callbacks.preemption import Preemption, check_progress, conclude
-from videodit.training.callbacks.profiler import Profiler
-from videodit.training.callbacks.validation import Validation
-from videodit.training.datamodule import VideoData
+from videodit.training.datamodule import VideoDataModule
 from videodit.training.journal import Journal
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
+from videodit.training.preemption import conclude
 from videodit.training.preflight import check_adapter_files, preflight
-from videodit.training.report import print_banner, print_summary
+from videodit.training.torch_flags import arithmetic
 from videodit.training.trainer import fit
 
 
 @dataclass(frozen=True)
 class TrainResult:
+    """What `videodit.train` returns. A notebook shows it as curves and videos."""
+
     dir: Path | str
-    """A string for a folder in an object store."""
+    """The run folder, which is a string if it is in an object store."""
     step: int
     metrics: dict[str, Any]
     """The last logged value of each key in `metrics.jsonl`."""
@@ -53,119 +51,160 @@ class TrainResult:
         return show(self).html
 
 
-def run(config: Config, compute: Compute, world: World) -> TrainResult:
-    with ExitStack() as listening:
+def run(config: Config, compute: Compute, world: World, additions: Additions) -> TrainResult:
+    """Run this rank's part of a launch. A signal ends it once all is saved."""
+    with ExitStack() as process_state:
         try:
-            return _run(config, compute, world, listening)
+            with ExitStack() as flags:
+                result, exporters = _run(config, compute, world, additions, process_state, flags)
+            _complete_exports([each for each in exporters if each.converts], result, config, world)
+            return result
         except signals.Stopped as stop:  # by now all is saved, and the folder is free
             raise conclude(stop.cause, config.slurm.requeue, world) from None
 
 
-def _run(config: Config, compute: Compute, world: World, listening: ExitStack) -> TrainResult:
-    started, max_steps, location = time.monotonic(), config.trainer.max_steps, run_dir(config)
-    # Every mistake is found before any weights load, and before the run folder changes.
+def _run(
+    config: Config,
+    compute: Compute,
+    world: World,
+    additions: Additions,
+    process_state: ExitStack,
+    flags: ExitStack,
+) -> tuple[TrainResult, list[DiffusersExport]]:
+    started, location = time.monotonic(), run_dir(config)
+
+    # 1. Find every mistake before any weights load, and before the run folder changes.
     experts = preflight(config, compute)
-    extras = [
-        instantiate(f"callbacks.{name}", section, Callback)
-        for name, section in config.callbacks.items()
-        if section is not None
-    ]
+    callbacks, callback_names = user_callbacks(config, additions.callbacks)
     mesh = Mesh(config.mesh_shape, world)
-    data = world.first_then_rest(lambda: VideoData(config, compute, mesh))
+    data = world.rank_zero_first(lambda: VideoDataModule(config, compute, mesh))
     if data.config is not config:  # the data has decided which parts of the model are in use
         config, experts = data.config, preflight(data.config, compute)
     _check_data(config, data, mesh)
     first_model, _ = next(iter(experts.values()))
-    attention = listening.enter_context(arithmetic(config, compute, world, first_model))
-    folder = RunFolder(location)
+    attention = flags.enter_context(arithmetic(config, compute, world, first_model))
 
     with ExitStack() as files:
-        world.on_first(lambda: files.enter_context(folder.lock()))
-        start = world.on_first(lambda: find_start(folder, config, data.fingerprint))
-        at_end = start.step == max_steps and not _exporters(extras) and start.redo_from is None
-        if start.exported_step == max_steps or at_end:
-            for exporter in _exporters(extras):
-                world.on_first(partial(exporter.convert, folder, config))
-            latest = latest_values(parse_rows(world.on_first(lambda: folder.store.read(METRICS))))
-            title = f"This run finished earlier, at step {max_steps}"
-            world.on_first(lambda: print_summary(title, config, folder, latest, data, None))
-            return TrainResult(location, max_steps, latest)
+        # 2. Take the folder, and find where the run stands.
+        folder, code = RunFolder(location), code_digests(config)
+        world.on_rank_zero(lambda: files.enter_context(folder.lock()))
+        start = world.on_rank_zero(
+            lambda: find_start(folder, config, data.fingerprint, callback_names)
+        )
+        for target in edited(start.code, code):
+            warn(
+                f"the code of {target} has been edited since this run last saved, and the steps "
+                "so far were taken with the old code: set a new run.dir to train from the start"
+            )
+        exporters = [each for each in callbacks if isinstance(each, DiffusersExport)]
+        if _is_finished(start, config, exporters):
+            earlier = world.on_rank_zero(lambda: _report_earlier(folder, config, start, data))
+            return earlier, exporters
         if start.global_batch_size:
             config = config.with_global_batch_size(start.global_batch_size)
             data.use_batch_of(config)
-
         if start.checkpoint is None:
-            world.on_first(lambda: check_adapter_files(config, experts))
+            world.on_rank_zero(lambda: check_adapter_files(config, experts))
 
+        # 3. Open the logs, and build the model.
         journal = Journal()
-        world.on_first(lambda: _begin(config, folder, start, journal, files))
-        start = world.on_first(lambda: keep_base(folder, config, start))
+        world.on_rank_zero(lambda: _begin(config, folder, start, journal, additions, files))
+        start = world.on_rank_zero(lambda: keep_base(folder, config, start))
         world.on_all(lambda: _check_shared(folder))
-        samples = sum(map(len, data.sources))
         models = {name: config_of(model) for name, (model, _) in experts.items()}
-        module = VideoModule(
-            Launch(config, compute, mesh, folder, journal, start, samples, data.fingerprint, models)
-        )
+        facts = (sum(map(len, data.sources)), data.fingerprint, models, code, callback_names)
+        level = choose_level(config, data.sources, compute, folder.store, world)
+        module = VideoModule(config)
+        module.attach(Launch(config, compute, mesh, folder, journal, start, *facts, level))
         print_banner(module, data, list(experts.values()), attention)
-        if start.step < max_steps:
+        if module.step < module.last_step:
             world.on_all(data.encode_ahead)
         module.configure_model()
 
-        # Until here there was nothing to save, so these signals ended the process at once.
-        listening.enter_context(signals.catching(signals.ENDING))
-        _train(module, data, extras)
-        world.on_first(journal.close)
-        world.on_first(folder.sync)
+        # 4. Train. Until here there was nothing to save, so these signals ended the process.
+        process_state.enter_context(signals.catching(signals.ENDING))
+        fit(module, data, callbacks)
+        world.on_rank_zero(folder.sync)
 
     data.count_truncated()
     title = f"Finished step {module.step} in {format_duration(time.monotonic() - started)}"
-    dashboard = journal.dashboard.location
-    world.on_first(lambda: print_summary(title, config, folder, journal.latest, data, dashboard))
-    return TrainResult(location, module.step, world.on_first(lambda: journal.latest))
+    if module.stopped_early:
+        title += ", where a callback stopped the run"
+    world.on_rank_zero(
+        lambda: print_summary(title, config, folder, journal.latest, data, journal.location)
+    )
+    return TrainResult(location, module.step, world.on_rank_zero(lambda: journal.latest)), exporters
 
 
-def _train(module: VideoModule, data: VideoData, extras: list[Callback]) -> None:
-    stopwatch, validation, saving = Stopwatch(), Validation(data), Checkpointing(module)
-    try:
-        if module.step < module.config.trainer.max_steps:
-            data.first_step = module.step + 1
-            built_in = [
-                Metrics(data.stream, stopwatch),
-                Profiler(),
-                Diagnostics(),
-                validation,
-                saving,
-            ]
-            fit(module, data, [*built_in, *extras, Preemption(), stopwatch])
-        else:  # stopped between its last checkpoint and its export
-            for callback in (validation, saving, Preemption()):
-                callback.before_training(module)
-            for exporter in _exporters(extras):
-                exporter.after_training(module)
-    except signals.Stopped as stop:
-        console.print(f"{stop.cause.name}: saving and stopping at step {module.step}.")
-        saving.save(module)
-        saving.wait()
-        module.launch.world.on_first(partial(check_progress, module, stop.cause))
-        raise
-    finally:
-        saving.close()
+def _is_finished(start: StartPoint, config: Config, exporters: list[DiffusersExport]) -> bool:
+    """Return whether an earlier launch has taken the last step, and made any export."""
+    last_step = start.step if start.stopped else config.trainer.max_steps
+    if start.exported_step == last_step:
+        return True
+    return start.step == last_step and not exporters and start.redo_from is None
 
 
-def _exporters(callbacks: list[Callback]) -> list[DiffusersExport]:
-    return [callback for callback in callbacks if isinstance(callback, DiffusersExport)]
+def _complete_exports(
+    exporters: list[DiffusersExport], result: TrainResult, config: Config, world: World
+) -> None:
+    """Make the formats that the run's export still lacks. A signal stops all ranks.
+
+    Calibration happens here, where the device is free and torch's switches are as they were.
+    """
+    if not exporters:
+        return
+    gc.collect()  # the models are held in reference cycles
+
+    def convert() -> Signals | None:
+        folder = RunFolder(result.dir)
+        try:
+            with folder.lock():
+                for exporter in exporters:
+                    exporter.convert(folder, config)
+        except signals.Stopped as stop:
+            return stop.cause
+        return None
+
+    if cause := world.on_rank_zero(convert):
+        raise signals.Stopped(cause)
+
+
+def _report_earlier(
+    folder: RunFolder,
+    config: Config,
+    start: StartPoint,
+    data: VideoDataModule,
+) -> TrainResult:
+    """Print the summary of a run that an earlier launch has finished."""
+    step = start.step if start.stopped else config.trainer.max_steps
+    latest = latest_values(parse_rows(folder.store.read(METRICS)))
+    print_summary(f"This run finished earlier, at step {step}", config, folder, latest, data, None)
+    if start.stopped:
+        checkpoint = start.checkpoint and start.checkpoint.folder
+        console.print(
+            "A callback stopped it. To train on, remove that callback, raise trainer.max_steps or "
+            f"add resume={checkpoint}"
+        )
+    return TrainResult(run_dir(config), step, latest)
 
 
 def _begin(
-    config: Config, folder: RunFolder, start: Start, journal: Journal, files: ExitStack
+    config: Config,
+    folder: RunFolder,
+    start: StartPoint,
+    journal: Journal,
+    additions: Additions,
+    files: ExitStack,
 ) -> None:
+    """Prepare the folder on rank 0, and open `metrics.jsonl` and the loggers until `files` ends."""
     if start.redo_from is not None:
         folder.set_aside(start.redo_from)
     folder.begin(config.to_yaml(), start.step)
     run_id = None  # a fork into another folder must not write into the original's curves
     if start.checkpoint and folder.checkpoints.holds(start.checkpoint):
         run_id = start.checkpoint.record.dashboard_id
-    dashboard = config.logger.open(folder.path, config.model_dump(mode="json"), start.step, run_id)
+    settings = config.model_dump(mode="json")
+    logger = config.logger.open(folder.path, settings, start.step, run_id)
 
     def upload_what_is_left(error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is not None:
@@ -173,12 +212,13 @@ def _begin(
                 folder.sync()
 
     files.push(upload_what_is_left)
-    files.enter_context(journal.writing(folder.path / METRICS, dashboard, start.step))
+    files.enter_context(journal.sending_to(logger, additions.loggers, settings))
+    files.enter_context(journal.writing(folder.path / METRICS, start.step))
     folder.sync()
 
 
-def _check_data(config: Config, data: VideoData, mesh: Mesh) -> None:
-    if any(other != data.fingerprint for other in mesh.world.share(data.fingerprint)):
+def _check_data(config: Config, data: VideoDataModule, mesh: Mesh) -> None:
+    if any(other != data.fingerprint for other in mesh.world.all_gather(data.fingerprint)):
         raise UserError("data.train differs between the nodes: give all of them the same files")
     for bucket in data.stream.buckets:
         if (tokens := config.model.geometry().tokens(bucket)) < mesh.context.size:

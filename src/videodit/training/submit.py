@@ -1,4 +1,7 @@
-"""A sweep's jobs through submitit. Nothing heavy is imported before a job listens for signals."""
+"""Running a sweep's jobs through submitit.
+
+Nothing heavy is imported here, so that a job listens for signals as soon as it starts.
+"""
 
 import os
 import signal
@@ -25,7 +28,7 @@ _FOR_ANY_CLUSTER = {
 
 
 def rank_counts(launcher: Submitit) -> list[str]:
-    """The overrides that `auto` would come to in the job, which a login node cannot see."""
+    """Return overrides for the ranks that a job will have, which a login node cannot detect."""
     settings = launcher.settings
     if launcher.cluster == "local" and settings["tasks_per_node"] > 1:
         raise UserError("submitit_local does not number its tasks: use trainer.devices instead")
@@ -39,7 +42,10 @@ def rank_counts(launcher: Submitit) -> list[str]:
 def submit_and_wait(
     jobs: list[list[str]], launcher: Submitit, root: Path
 ) -> Iterator["TrainResult | str"]:
-    """Each job's result, or what went wrong. The jobs go on if this process ends."""
+    """Submit the jobs, and yield each one's result or what went wrong.
+
+    The jobs go on if this process ends.
+    """
     import submitit
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
@@ -69,7 +75,10 @@ def submit_and_wait(
 
 
 def run_job(overrides: list[str], folder: Path) -> "TrainResult":
-    """This replaces submitit's handlers, which would requeue without saving and ignore SIGTERM."""
+    """Train inside a submitit job. Queued jobs name this function by its path, so keep that.
+
+    It replaces submitit's signal handlers, which would requeue without saving and ignore SIGTERM.
+    """
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with signals.catching(signals.REQUEUEING):
         os.chdir(folder)
@@ -77,5 +86,5 @@ def run_job(overrides: list[str], folder: Path) -> "TrainResult":
 
 
 def _has_ended(job: Any, launcher: Submitit) -> bool:
-    """submitit asks Slurm's accounting, which not every cluster has."""
+    """Return whether a job has ended. submitit would ask Slurm's accounting, which may be off."""
     return slurm.state(job.job_id) == "" if launcher.cluster == "slurm" else bool(job.done())

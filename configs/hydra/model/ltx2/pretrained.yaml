@@ -7,7 +7,7 @@ adapter: {rank: 32}
 method: {shift: tokens, timesteps: stretched}
 precision: {start: 0, damping: 0.0, backward: unquantized}
 optim: {lr: 1.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 20, decay_fraction: 0.0}
-trainer: {max_steps: 1000, activation_checkpointing: full}
+trainer: {max_steps: 1000, activation_checkpointing: auto}
 validation: {
   every: 250, clips: 1, loss_clips: 4, steps: 30, shift: tokens, last_sigma: 0.1,
   solver: euler, sigmas: null, guidance: 3.0, guidance_2: null, audio_guidance: null,

@@ -8,3 +8,4 @@ exclude: null  # a regular expression for layers to leave dense
 first_blocks: 0  # how many of the first blocks stay in edge_precision
 last_blocks: 0  # how many of the last ones do
 edge_precision: bf16  # bf16, which is the compute dtype, or fp8
+fp8_layers: null  # a regular expression for layers to put in FP8 instead

@@ -1,4 +1,4 @@
-"""Which column of a metadata file holds what."""
+"""Choosing which columns of a metadata file hold the video, the caption and the extra files."""
 
 import re
 from collections.abc import Sequence
@@ -31,17 +31,19 @@ _NUMBERS = re.compile("|id|index|fps|duration|size|resolution|width|height|num_.
 
 @dataclass(frozen=True)
 class Columns:
+    """The columns of a metadata file that hold the target, the caption and the extra files."""
+
     targets: list[str]
     caption: str | None
     extras: dict[str, str]
-    """The role of each such column."""
+    """The role of each column that names an extra file, such as `mask`."""
 
     def is_image(self, column: str) -> bool:
         return column in _IMAGES
 
 
 def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -> Columns:
-    """Never guesses between two candidates."""
+    """Choose among the `present` columns. Two candidates for one job are an error, not a guess."""
 
     def given(kind: str, name: str | None) -> list[str]:
         if name is not None and tidy(name) not in present:
@@ -58,7 +60,11 @@ def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -
     targets = given("video", options.video_column) or [c for c in TARGETS if c in present]
     if not targets:
         targets = [column for column in present if re.fullmatch(r"\w+_file_names?", column)]
-        if len(targets) != 1 and (targets or options.split == "train" or not captions):
+        # For training, an unknown column is taken to be the videos' under another name.
+        known = "|".join([*map(re.escape, captions), *_EXTRAS.values()])
+        all_known = all(re.fullmatch(known, column) for column in present)
+        lists_prompts = captions and (options.split == "val" or all_known)
+        if len(targets) != 1 and (targets or not lists_prompts):
             raise ask("does not say which column holds the videos", "video")
     extras = {}
     for column in present:

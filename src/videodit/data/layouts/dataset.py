@@ -1,4 +1,4 @@
-"""What every layout is read into."""
+"""`Dataset`, the list of samples that every layout is read into, and rules for file names."""
 
 import os
 import re
@@ -11,11 +11,13 @@ from typing import Any, Literal
 from videodit.data.files import File
 
 EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
-"""The files that a sample may have beside its target. Each role can hold several."""
+"""The roles of the extra files that a sample may have beside its target. Each can hold several."""
 
 
 @dataclass(frozen=True)
 class LayoutOptions:
+    """The settings for reading a layout, from `data` or from the flags of `videodit pack`."""
+
     video_column: str | None = None
     caption_column: str | None = None
     root: Path | None = None
@@ -27,7 +29,7 @@ class LayoutOptions:
 
 @dataclass(frozen=True)
 class Slice:
-    """A member of somebody else's tar."""
+    """A member of another tool's tar, to be copied into ours."""
 
     file: File
     offset: int
@@ -40,6 +42,8 @@ Content = Path | Slice
 
 @dataclass(frozen=True)
 class Item:
+    """One sample as its layout lists it, before any of its files is opened."""
+
     name: str
     target: Content | None
     """A video, an image or a folder of frames. None for a prompt that is only validated on."""
@@ -48,20 +52,23 @@ class Item:
     columns: Mapping[str, Any] = field(default_factory=dict)
     """The row's other values, kept as they are."""
     problem: str | None = None
+    """The reason to skip it, if the listing already shows one."""
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """The samples of a loose dataset, with the name of its layout for messages."""
+
     layout: str
     items: list[Item]
     has_captions: bool = True
-    """False where the layout itself has none, so that an empty one is no mistake."""
+    """False for a layout without captions, in which an empty one is not a mistake."""
     listed: bool = False
     """Whether a metadata file names the samples, so that the column and root options apply."""
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """Hidden names are not data: `._clip.mp4`, `.DS_Store`, LTX-2's `.precomputed`."""
+    """List a folder's files recursively, without hidden ones such as LTX-2's `.precomputed`."""
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
         first_visit = (real := os.path.realpath(parent)) not in seen
@@ -72,7 +79,7 @@ def visible_files(folder: Path) -> list[Path]:
 
 
 def stem_key(path: Path) -> str:
-    """macOS and Linux spell accented names in different Unicode normal forms."""
+    """Return a path without its suffix, in NFC: macOS and Linux spell accents differently."""
     return unicodedata.normalize("NFC", str(path.with_suffix("")))
 
 
@@ -81,12 +88,12 @@ def extension(path: Path) -> str:
 
 
 def printable(name: str | Path) -> str:
-    """A file name need not be valid Unicode."""
+    """Return a name with the characters that are not valid Unicode replaced."""
     return str(name).encode(errors="replace").decode()
 
 
 def in_natural_order(paths: Sequence[Path]) -> list[Path]:
-    """2.png before 10.png."""
+    """Sort paths by the numbers in their names, so that 2.png comes before 10.png."""
 
     def key(path: Path) -> list[int | str]:
         parts = re.split(r"(\d+)", path.name)

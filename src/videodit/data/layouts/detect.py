@@ -1,4 +1,4 @@
-"""Telling which layout a file or folder is in."""
+"""Detecting which layout a file or folder is in, and calling that layout's reader."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,12 +6,13 @@ from pathlib import Path
 from videodit.core.errors import UserError
 from videodit.data.layouts import folders, metadata
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, extension, printable
-from videodit.data.layouts.locating import Base, choose_base
+from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.data.text import read_metadata
 from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
+PROMPT_LINES = "a prompt on each line"
 _TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _PROMPT_LISTS = ("prompt.txt", "prompts.txt")
@@ -19,6 +20,7 @@ _SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
 
 
 def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
+    """List the samples of a folder, a metadata file or a single video or image."""
     if not source.exists():
         raise UserError(f"{source} does not exist: check the path")
     if source.is_dir():
@@ -39,7 +41,7 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
         items = [
             Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()
         ]
-        return Dataset("a prompt on each line", items)
+        return Dataset(PROMPT_LINES, items)
     raise UserError(
         f"{source} is not a video, an image, a shard or a metadata file "
         f"({', '.join(TABLE_EXTENSIONS)}, toml, merge.txt, videos.txt with prompt.txt)"
@@ -47,7 +49,7 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
 
 
 def loose_data(folder: Path) -> Path | None:
-    """A video or a metadata file directly in the folder, if there is one."""
+    """Return a video or a metadata file that lies directly in the folder, or None."""
     files = (path for path in sorted(folder.iterdir()) if path.name[0] != ".")
     return next((f for f in files if extension(f) in VIDEO_EXTENSIONS or _is_table(f)), None)
 
@@ -62,7 +64,7 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     prompts = [f for f in files if f.name == "validation.json"]
     tomls = [f for f in files if is_dataset_toml(f)]
     merges = [f for f in files if f.name == "merge.txt" and not _is_caption(f, files)]
-    listing = (prompts if options.split == "val" else []) or tomls or tables or merges
+    listing = prompts if prompts and options.split == "val" else tomls or tables or merges
     if len(listing) > 1:
         raise UserError(f"{folder} holds {' and '.join(f.name for f in listing)}: name one of them")
     if listing:
@@ -82,7 +84,7 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
 
 
 def _is_split(folder: Path, files: list[Path]) -> bool:
-    """Beside other folders of clips, `train/` is just one more of them."""
+    """Return whether a folder holds only splits. Beside other clips, `train/` is not a split."""
     names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
     only_splits = "train" in names and names <= {*_SPLITS["train"], *_SPLITS["val"]}
     return only_splits and not any(extension(file) in MEDIA_EXTENSIONS for file in files)
@@ -114,7 +116,7 @@ def _two_lists(folder: Path) -> tuple[Path, Path] | None:
 
 
 def _merge_file(path: Path, options: LayoutOptions) -> Dataset:
-    """FastVideo's: a folder, a comma and a JSON file on each line, relative to where it was run."""
+    """Read FastVideo's merge.txt, whose lines are `FOLDER,JSON`, relative to where it was run."""
 
     def find(written: str) -> Path:
         base = choose_base([written], [path.parent, *path.parent.parents, Path.cwd()])

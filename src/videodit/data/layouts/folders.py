@@ -26,7 +26,7 @@ def lone_file(path: Path) -> Dataset:
 
 
 def matched_files(paths: Sequence[Path]) -> Dataset:
-    """Those that a pattern names."""
+    """List the files that a glob matched, each with the .txt caption beside it."""
     parents = {path.parent for path in paths}
     captions, top = _captions(f for p in parents for f in p.iterdir()), os.path.commonpath(parents)
     items = [
@@ -36,9 +36,13 @@ def matched_files(paths: Sequence[Path]) -> Dataset:
 
 
 def sidecars(folder: Path, controls: Path | None = None, caption_extension: str = "txt") -> Dataset:
-    """`controls` is musubi-tuner's folder of `name.png`, or `name_0.png`, `name_1.png`."""
+    """List a folder's videos and images, each with the caption file beside it.
+
+    `controls` is musubi-tuner's folder of `name.png`, or `name_0.png`, `name_1.png`.
+    """
     files = [f for f in visible_files(folder) if controls is None or not f.is_relative_to(controls)]
-    captions, control_files = _captions(files, caption_extension), _controls(controls)
+    captions = _captions(files, caption_extension)
+    control_files = _controls(controls) if controls else {}
     videos = {stem_key(file) for file in files if extension(file) in VIDEO_EXTENSIONS}
     items = []
     for file in _media(files):
@@ -68,6 +72,7 @@ def sidecars(folder: Path, controls: Path | None = None, caption_extension: str 
 
 
 def pairs(folder: Path) -> Dataset:
+    """List FlowInOne's pairs: each file in `output/`, with its source from `input/`."""
     inputs, outputs = folder / "input", folder / "output"
     sources = {stem_key(f.relative_to(inputs)): f for f in _media(visible_files(inputs))}
     files = visible_files(outputs)
@@ -93,9 +98,9 @@ def _captions(files: Iterable[Path], suffix: str = "txt") -> dict[str, Path]:
     return {stem_key(file): file for file in files if extension(file) == suffix}
 
 
-def _controls(folder: Path | None) -> dict[str, list[Path]]:
+def _controls(folder: Path) -> dict[str, list[Path]]:
     exact, numbered = defaultdict(list), defaultdict(list)
-    for file in in_natural_order(_media(visible_files(folder))) if folder else []:
+    for file in in_natural_order(_media(visible_files(folder))):
         stem = stem_key(Path(file.name))
         exact[stem].append(file)
         if match := re.fullmatch(r"(.+)_\d+", stem):

@@ -8,11 +8,11 @@ from typing import Any
 from videodit.core.errors import UserError
 from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, printable
-from videodit.data.layouts.locating import Base, as_posix, choose_base
+from videodit.data.layouts.media_paths import Base, as_posix, choose_base
 from videodit.data.layouts.tables import Row, read_table, tidy
 from videodit.data.text import read_metadata
 
-# Who writes a table with these columns.
+# The trainer that writes a table with these columns.
 _WRITERS = [
     ({"path", "cap"}, "FastVideo"),
     ({"caption", "image_path", "video_path"}, "FastVideo validation"),
@@ -26,6 +26,7 @@ _WRITERS = [
 
 
 def table(path: Path, options: LayoutOptions) -> Dataset:
+    """List the samples of a CSV, JSON or Parquet file, one for each row."""
     named = [tidy(name) for name in (options.video_column, options.caption_column) if name]
     rows = read_table(path, [*TARGETS, *CAPTIONS, *named])
     if not rows:
@@ -53,6 +54,7 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
 
 
 def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
+    """List the samples of a file of video paths and a file of captions, paired line by line."""
     names, captions = (
         [line.strip() for line in read_metadata(path).rstrip().split("\n")]
         for path in (videos, prompts)
@@ -86,7 +88,7 @@ def _writer(path: Path, present: set[str]) -> str:
 
 
 def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) -> Item:
-    """Among `prompts`, an image is something to start from, and a row needs no target."""
+    """Make a sample of a row. With `prompts`, an image is its source, and it needs no target."""
     named: dict[str, list[str]] = defaultdict(list)
     for column in columns.targets:
         is_source = columns.is_image(column) and (prompts or bool(named["target"]))
@@ -117,7 +119,7 @@ def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) ->
 
 
 def _texts(cell: Any) -> list[str]:
-    """A cell may hold nothing, one value or a list of them."""
+    """Return a cell's non-empty values as text. It may hold nothing, one value or a list."""
     values = cell if isinstance(cell, list) else [cell]
     texts = (str(v).strip() for v in values if v is not None and not isinstance(v, dict | list))
     return [text.replace("\r\n", "\n") for text in texts if text]

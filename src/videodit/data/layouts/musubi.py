@@ -7,7 +7,7 @@ from typing import Any
 from videodit.core.errors import UserError
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions
 from videodit.data.layouts.folders import sidecars
-from videodit.data.layouts.locating import choose_base
+from videodit.data.layouts.media_paths import choose_base
 from videodit.data.layouts.metadata import table
 from videodit.data.text import read_metadata
 
@@ -20,7 +20,7 @@ def is_dataset_toml(path: Path) -> bool:
 
 
 def musubi(path: Path, options: LayoutOptions) -> Dataset:
-    """Only its paths are read: sizes, lengths and repeats come from videodit's config."""
+    """List the samples that a TOML names. Its sizes, lengths and repeats are not read."""
     try:
         settings = tomllib.loads(read_metadata(path))
         sections = [settings.get("general", {}) | section for section in settings["datasets"]]

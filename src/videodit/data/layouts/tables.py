@@ -1,4 +1,4 @@
-"""CSV, JSON, JSON Lines and Parquet files as rows with tidy column names."""
+"""Reading CSV, JSON, JSON Lines and Parquet files as rows, with normalised column names."""
 
 import csv
 import io
@@ -21,11 +21,12 @@ Row = dict[str, Any]
 
 
 def tidy(column: object) -> str:
+    """Normalise a column's name: `Video Path` and `video-path` become `video_path`."""
     return "_".join(str(column).lower().replace("-", " ").split())
 
 
 def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
-    """A CSV's header is the first line that names one of `known_columns`."""
+    """Return a file's rows. A CSV's header is the first line that names one of `known_columns`."""
     kind = extension(path)
     if kind == "parquet":
         rows = _parquet(path)
@@ -39,7 +40,7 @@ def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
 
 
 def _json(text: str, path: Path) -> list[Any]:
-    """One document or one for each line, whatever the extension. Numbers stay as written."""
+    """Parse one JSON document or one on each line, whatever the extension. Numbers stay text."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
     documents, position = [], 0
     try:
@@ -101,7 +102,7 @@ def _dialect(delimiter: str) -> dict[str, Any]:
 
 
 def _without_space_after_quotes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
-    """`"a" , b` is a slip that strict reading would refuse."""
+    """Yield the lines with slips such as `"a" , b` mended, which strict reading would refuse."""
     quoted = False
     for line in lines:
         if '" ' in line or quoted or line.count('"') % 2:
@@ -116,7 +117,7 @@ def _without_space_after_quotes(lines: Iterator[str], delimiter: str) -> Iterato
 
 
 def _find_header(text: str, known_columns: Collection[str]) -> tuple[int, str]:
-    """How many lines stand above it, and the delimiter."""
+    """Return how many lines stand above a CSV's header, and its delimiter."""
     lines = text[: 2**20].split("\n")[:_TITLE_LINES]
     for number, line in enumerate(lines):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):

@@ -12,7 +12,7 @@ from videodit.core.version import check_format
 from videodit.media.frames import MediaInfo
 
 SHARD_FORMAT = 1
-"""Of the tars that `pack` and `encode` write, and of all indexes."""
+"""The format version of the tars that `pack` and `encode` write, and of all indexes."""
 _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
@@ -23,6 +23,8 @@ SOUND_FILE = "audio.0"
 
 @dataclass(frozen=True)
 class Skip:
+    """A sample that is not used, and why."""
+
     name: str
     reason: str
 
@@ -31,10 +33,12 @@ class Skip:
 
 
 class Member(NamedTuple):
+    """Where one of a sample's files lies in its shard."""
+
     offset: int
     size: int
     head_checksum: int
-    """Of its first bytes, which shows an index that is out of date at almost no cost."""
+    """The CRC of its first bytes, which reveals an out-of-date index at almost no cost."""
     extension: str
 
     @classmethod
@@ -43,6 +47,7 @@ class Member(NamedTuple):
         return cls(offset, size, zlib.crc32(file.read(min(size, _HEAD_BYTES))), extension)
 
     def check(self, file: BinaryIO) -> None:
+        """Raise `Unusable` if the shard no longer holds these bytes here."""
         if Member.at(file, self.offset, self.size, self.extension) != self:
             raise Unusable("its shard has changed since it was indexed: delete the shard's index")
 
@@ -54,14 +59,16 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
+    """One sample in a shard's index."""
+
     name: str
     kind: Kind
     members: dict[str, Member]
-    """By role: target or latents and text; caption; and extras such as `reference.0`."""
+    """Its files by role: target, or latents and text; caption; and extras such as `mask.0`."""
     digest: str
-    """Of the target's bytes."""
+    """The digest of the target's bytes, or of the latents' and the text's."""
     caption_digest: str
-    """Empty for an empty caption."""
+    """The digest of the caption, or an empty string if there is none."""
     info: MediaInfo | None = None
     details: dict[str, Any] = field(default_factory=dict)
     """Whatever else its kind needs, such as its tensors' shapes."""
@@ -73,24 +80,27 @@ class Entry:
         return self.info.may_sound or SOUND_FILE in self.members
 
     def extras(self, roles: Collection[str]) -> dict[str, Member]:
+        """Return its extra files of these roles, by names such as `mask.0`."""
         return {name: m for name, m in self.members.items() if name.partition(".")[0] in roles}
 
 
 @dataclass(frozen=True)
 class ShardIndex:
+    """The samples of one shard, as stored in `SHARD.index.json` or in the cache."""
+
     shard_size: int
     layout: str
     entries: list[Entry]
     skipped: list[Skip]
     made_from: str = ""
-    """For `encode`: a digest of all that went into the shard."""
+    """A digest of all that `encode` put into the shard, so that a rerun can keep it."""
 
     def dumps(self) -> str:
         return json.dumps({"format_version": SHARD_FORMAT, **asdict(self)})
 
     @classmethod
     def loads(cls, raw: bytes | None, location: str) -> "ShardIndex | None":
-        """None for one that is missing or damaged, and so must be built again."""
+        """Parse an index. Return None if it is missing or damaged, and so must be built again."""
         try:
             stored = json.loads(raw or b"")
             version = stored.pop("format_version")

@@ -10,7 +10,7 @@ from torch import Tensor
 from videodit.core.batch import Clip, EncodedClip, to_pixels
 from videodit.core.errors import Unusable
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.data.encoded import split_stored
+from videodit.data.encoding.manifest import split_stored
 from videodit.data.files import File, window
 from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
 from videodit.data.shards.tar import read_caption
@@ -24,14 +24,16 @@ VISUAL_ROLES = ("source", "control", "mask", "reference")
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads a sample from its shard: it decodes raw media, and loads stored latents."""
+
     latents: LatentFormat
     latents_normalized: bool | None = None
-    """Of other trainers' latents. None goes by the format: MaxDiffusion's are, Primus's are not."""
+    """Whether others' latents are normalised. None means MaxDiffusion's are and Primus's not."""
 
     def read(
         self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
     ) -> Clip | EncodedClip:
-        """`extras` are the roles to decode beside the target."""
+        """Read one sample. `extras` are the kinds of picture to decode beside the target."""
         with shard.open() as file:
             caption = read_caption(file, entry.members)
             if entry.kind in LATENT_KINDS:
@@ -104,7 +106,10 @@ def _extra(
 
 
 def read_extra(content: BinaryIO, role: str, shape: ClipShape, view: View, first: int) -> Tensor:
-    """Cut as the target is, in space and in time, unless it is a reference. A still stays one."""
+    """Decode an extra picture or video, cut in space and time as the target is.
+
+    A reference is letterboxed instead, and a still stays one frame.
+    """
     info = probe(content)
     if role == "reference":
         return _letterboxed(content, info, shape)
@@ -114,7 +119,7 @@ def read_extra(content: BinaryIO, role: str, shape: ClipShape, view: View, first
 
 
 def _letterboxed(content: BinaryIO, info: MediaInfo, shape: ClipShape) -> Tensor:
-    """All of its first frame, on white."""
+    """Return the whole first frame, fitted to the clip's size on a white background."""
     scale = min(shape.height / info.height, shape.width / info.width)
     height, width = (max(1, round(side * scale)) for side in (info.height, info.width))
     top, left = (shape.height - height) // 2, (shape.width - width) // 2

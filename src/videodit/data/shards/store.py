@@ -1,4 +1,4 @@
-"""Finding shards, and getting each one's index."""
+"""Listing the shards in a folder or a bucket, and loading or building each one's index."""
 
 import glob
 from pathlib import Path
@@ -22,8 +22,8 @@ def is_shard(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED, *_TFRECORD)) and not name.startswith(".")
 
 
-def local_shards(path: Path) -> list[File]:
-    """The shard at `path`, or those directly in that folder, where backups such as .tgz are not."""
+def shards_on_disk(path: Path) -> list[File]:
+    """Return the shard at `path`, or those directly in that folder except backups such as .tgz."""
     if path.is_dir():
         files = [f for f in sorted(path.iterdir()) if not f.name.lower().endswith(_COMPRESSED)]
     else:
@@ -32,7 +32,7 @@ def local_shards(path: Path) -> list[File]:
 
 
 def remote_shards(url: str) -> list[File]:
-    """The shard at `url`, or those that it lists as a folder or a glob."""
+    """Return the shard at `url`, or those that it lists as a folder or a glob."""
     over_http = url.startswith("http")
     if over_http or (is_shard(url.rpartition("/")[2]) and not glob.has_magic(url)):
         return [File.at(url)]
@@ -49,7 +49,10 @@ def remote_shards(url: str) -> list[File]:
 
 
 def load_index(shard: File) -> ShardIndex:
-    """The one beside the shard, or one built once in the cache. The shard's folder stays as is."""
+    """Load a shard's index from the cache or from beside it, or else build it in the cache.
+
+    Nothing is written to the shard's folder, which may be read-only.
+    """
     cached = cache_dir("indexes") / f"{digest_of(shard.location, shard.size, shard.stamp)}.json"
     for location in (str(cached), shard.sibling(index_name(shard.name))):
         index = ShardIndex.loads(read_if_present(location), location)

@@ -23,7 +23,7 @@ _TARGETS = (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
 
 
 def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> ShardIndex:
-    """`probed` holds what the caller already knows about the targets, by sample key."""
+    """Scan a tar into its index. `probed` has the targets that the caller has probed, by key."""
     entries, layouts = [], Counter[str]()
     with shard.open() as file:
         samples, skipped = _group_members(shard, file)
@@ -40,6 +40,7 @@ def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> Sha
 
 
 def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
+    """Return a sample's caption, or an empty string if it has none."""
     if "caption" not in members:
         return ""
     raw = members["caption"].read(file)
@@ -49,7 +50,7 @@ def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
 
 
 def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Member]], list[Skip]]:
-    """By WebDataset's key, the name up to its first dot. A sample's members may lie anywhere."""
+    """Group a tar's members into samples, wherever they lie, by their name up to its first dot."""
     from webdataset.tariterators import base_plus_ext
 
     samples: dict[str, dict[str, Member]] = defaultdict(dict)
@@ -82,7 +83,7 @@ def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Mem
 
 
 def _split_dotted(key: str, members: dict[str, Member]) -> list[tuple[str, dict[str, Member]]]:
-    """`a.1.mp4` with `a.1.txt` is a sample of its own, though WebDataset files it under `a`."""
+    """Split off samples such as `a.1.mp4` with `a.1.txt`, which WebDataset files under `a`."""
     own: dict[str, dict[str, Member]] = defaultdict(dict)
     for name, member in members.items():
         stem, _, extension = name.rpartition(".")
@@ -95,7 +96,7 @@ def _split_dotted(key: str, members: dict[str, Member]) -> list[tuple[str, dict[
 
 
 class _BoundedHeader(tarfile.TarInfo):
-    """tarfile would read an extended header of any size into memory."""
+    """A tar header with size limits. tarfile would read an extended one of any size into memory."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Any:
@@ -114,6 +115,8 @@ class _BoundedHeader(tarfile.TarInfo):
 
 
 class _Sample:
+    """The members that share a key, on their way to an index entry."""
+
     def __init__(self, shard: File, file: BinaryIO, key: str, found: dict[str, Member]) -> None:
         self._file, self._key, self._found = file, key, found
         for member in found.values():
@@ -124,7 +127,7 @@ class _Sample:
         check_format(self._record.get("videodit_format", 1), SHARD_FORMAT, shard.location)
 
     def entry(self, info: MediaInfo | None) -> tuple[str, Entry]:
-        """With the name of the layout that it is in."""
+        """Return the name of the sample's layout and its index entry, or raise `Unusable`."""
         found, record = self._found, self._record
         if "latents.safetensors" in found and self._ours:
             tensors = {role: self._need(f"{role}.safetensors") for role in ("latents", "text")}
@@ -195,7 +198,7 @@ class _Sample:
         )
 
     def _extras(self) -> dict[str, Member]:
-        """`pack` names them ROLE.NUMBER.EXTENSION."""
+        """Return the extra files by ROLE.NUMBER. `pack` names them ROLE.NUMBER.EXTENSION."""
         names = [name for name in self._found if self._ours and name.split(".")[0] in EXTRA_ROLES]
         return {name.rpartition(".")[0]: self._found[name] for name in names}
 
@@ -209,7 +212,7 @@ class _Sample:
 
 
 def _json_object(raw: bytes) -> dict[str, Any]:
-    """Other tools put anything in a sample's json."""
+    """Parse a sample's JSON, or return {} for anything else that other tools put there."""
     try:
         record = json.loads(raw)
     except (ValueError, RecursionError):

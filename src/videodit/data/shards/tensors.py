@@ -1,4 +1,4 @@
-"""Tensors inside shards. Nothing is unpickled but plain tensors."""
+"""Reading and writing the tensors inside shards. Nothing is unpickled but plain tensors."""
 
 import io
 import json
@@ -17,7 +17,10 @@ from videodit.core.limits import MAX_TENSOR_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.data.files import window
 from videodit.data.shards.index import Member
 
-DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = {
+    "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16,
+    "BOOL": torch.bool, "I64": torch.int64,
+}  # fmt: skip
 
 
 def check_tensor_size(size: int) -> None:
@@ -28,7 +31,7 @@ def check_tensor_size(size: int) -> None:
 
 
 def read_raw(file: BinaryIO, offset: int, dtype: str, shape: Sequence[int]) -> Tensor:
-    """Straight from the file into the tensor, with no copy in between."""
+    """Read a tensor's bytes straight from the file, with no copy in between."""
     check_tensor_size(math.prod(shape) * DTYPES[dtype].itemsize)
     tensor = torch.empty(tuple(shape), dtype=DTYPES[dtype])
     if tensor.numel():
@@ -39,7 +42,7 @@ def read_raw(file: BinaryIO, offset: int, dtype: str, shape: Sequence[int]) -> T
 
 
 def read_tensors(file: BinaryIO, member: Member) -> dict[str, Tensor]:
-    """A safetensors member. The library takes only whole files or bytes, which costs two copies."""
+    """Read a safetensors member directly, since the library would copy its bytes twice."""
     member.check(file)
     file.seek(member.offset)
     length = int.from_bytes(file.read(8), "little")
@@ -56,13 +59,18 @@ def read_tensors(file: BinaryIO, member: Member) -> dict[str, Tensor]:
 
 
 def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """Lossless: a tensor is stored in bf16 only if that changes no value."""
-    narrow = {name: t.bfloat16() if (t.bfloat16() == t).all() else t for name, t in tensors.items()}
-    return save({name: tensor.cpu().contiguous() for name, tensor in narrow.items()})
+    """Serialise tensors as safetensors, a float in bf16 if that changes none of its values."""
+    return save({name: _narrowed(tensor).cpu().contiguous() for name, tensor in tensors.items()})
+
+
+def _narrowed(tensor: Tensor) -> Tensor:
+    if not tensor.is_floating_point():  # a mask, or ids, which bf16 would round from 257 up
+        return tensor if tensor.dtype == torch.bool else tensor.long()
+    return tensor.bfloat16() if (tensor.bfloat16() == tensor).all() else tensor
 
 
 def load_pickled_tensor(file: BinaryIO, member: Member) -> Tensor:
-    """What `torch.save` wrote, if that is one floating-point tensor."""
+    """Load a member that `torch.save` wrote. Raise `Unusable` unless it is one float tensor."""
     check_tensor_size(member.size)
     data = io.BytesIO(member.read(file))
     try:

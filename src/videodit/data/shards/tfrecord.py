@@ -23,11 +23,15 @@ _DTYPES = {1: "F32", 14: "BF16", 19: "F16"}  # TensorFlow's numbers
 
 
 class Span(NamedTuple):
+    """A range of bytes in a record's payload."""
+
     start: int
     end: int
 
 
 class TensorSpan(NamedTuple):
+    """A serialised tensor's dtype and shape, and where its values lie."""
+
     dtype: str
     shape: list[int]
     data: Span
@@ -48,7 +52,7 @@ def index_tfrecord(shard: File) -> ShardIndex:
 
 
 def parse_example(data: bytes) -> tuple[dict[str, TensorSpan], dict[str, int]]:
-    """The known tensors by feature name, and the features that are one integer."""
+    """Return where an Example's known tensors lie, and its features that are one integer."""
     tensors, integers = {}, {}
     for features in _messages(data, Span(0, len(data)), 1):
         for pair in _messages(data, features, 1):
@@ -63,7 +67,7 @@ def parse_example(data: bytes) -> tuple[dict[str, TensorSpan], dict[str, int]]:
 
 
 def _records(shard: File, file: BinaryIO) -> Iterator[tuple[int, bytes, bool]]:
-    """Each payload's offset, its bytes and whether its checksum holds."""
+    """Yield each payload's offset, its bytes and whether its checksum holds."""
     position = 0
     while position < shard.size:
         file.seek(position)
@@ -111,7 +115,7 @@ def _tensor(data: bytes, proto: Span) -> TensorSpan:
 
 
 def _fields(data: bytes, message: Span) -> Iterator[tuple[int, int | Span]]:
-    """Protobuf's wire format: each field's number, with its integer or the span of its bytes."""
+    """Yield each field of a protobuf message: its number, and its integer or its bytes' span."""
     position, end = message
     while position < end:
         tag, position = _varint(data, position, end)

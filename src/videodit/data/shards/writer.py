@@ -1,6 +1,6 @@
-"""Writing a WebDataset tar and its index.
+"""Writing a WebDataset tar.
 
-With tarfile rather than webdataset's writer, which needs each video whole in memory.
+It uses tarfile, since webdataset's writer needs each video whole in memory.
 """
 
 import io
@@ -15,6 +15,8 @@ from videodit.data.shards.index import SHARD_FORMAT
 
 
 class ShardWriter:
+    """A tar that is being written, one member at a time."""
+
     def __init__(self, path: Path) -> None:
         self._archive = tarfile.open(path, "w", copybufsize=2**20)  # type: ignore[call-overload] # noqa: SIM115
 
@@ -36,14 +38,14 @@ class ShardWriter:
         self._archive.addfile(info, file)
 
     def describe(self, key: str, name: str, caption: str, record: Mapping[str, Any]) -> None:
-        """The two members that every sample of ours has."""
+        """Add the caption and the JSON record, which every sample of ours has."""
         self.add(key, "txt", caption.encode())
         described = {"videodit_format": SHARD_FORMAT, "name": name, **record}
         self.add(key, "json", json.dumps(described, default=str).encode())
 
 
 def sample_key(number: int) -> str:
-    """A number, because WebDataset would cut a name at its first dot."""
+    """Return a sample's key. It is a number, since WebDataset would cut a name at its first dot."""
     return f"{number:09d}"
 
 

@@ -32,7 +32,7 @@ def set_processors(model: Any, mesh: Mesh) -> None:
 
 
 class LTX2AttentionProcessor:
-    """Computes what diffusers' processor does, but for its mask and its perturbed guidance."""
+    """Computes what diffusers' LTX-2 processor does, but for its mask and perturbed guidance."""
 
     def __init__(self, video_side: VideoSide, mesh: Mesh) -> None:
         self._side, self._mesh = video_side if mesh.context.size > 1 else None, mesh
@@ -48,7 +48,7 @@ class LTX2AttentionProcessor:
         perturbation_mask: None = None,
         all_perturbed: bool = False,
     ) -> Tensor:
-        """attention_mask: [B, 1, 1], false for a sample to which this layer must add nothing."""
+        """Attend. `attention_mask` is [B, 1, 1], and false for a sample that must get zeros."""
         x, context, group = hidden_states, encoder_hidden_states, self._mesh.tensor
         if group.size > 1:
             x, context = group.fan_out(x), context if context is None else group.fan_out(context)
@@ -77,14 +77,14 @@ class LTX2AttentionProcessor:
         return out if attention_mask is None else out * attention_mask
 
     def _own_heads(self, rope: Rope) -> Rope:
-        """From [B, heads, tokens, half a head] to [B, tokens, this rank's heads, half a head]."""
+        """Turn tables [B, heads, tokens, half a head] into [B, tokens, own heads, half a head]."""
         group = self._mesh.tensor
         cos, sin = (table.chunk(group.size, dim=1)[group.rank].transpose(1, 2) for table in rope)
         return cos, sin
 
 
 def _rotate(x: Tensor, rope: Rope) -> Tensor:
-    """Rotary embedding in fp32: the two halves of a head are the parts of its complex numbers."""
+    """Apply the rotary embedding in fp32. A head's two halves are the real and imaginary parts."""
     cos, sin = rope
     real, imaginary = x.float().unflatten(2, (cos.shape[2], 2, -1)).unbind(3)
     turned = torch.stack([real * cos - imaginary * sin, imaginary * cos + real * sin], dim=3)

@@ -1,5 +1,6 @@
 """LTX-2's pretrained VAEs, vocoder, Gemma and connectors, used as diffusers' pipeline uses them."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,24 +10,15 @@ from videodit.core.batch import Conditions, Sound
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.models.ltx2.mel import Mel
-from videodit.models.ltx2.pipeline import GEMMA, Pipeline
-from videodit.models.parts import tiling
+from videodit.models.parts import Part, tiling
 
 TEXT_TOKENS = 1024
 
 
 class VideoVAE:
-    """In fp32. The VAE neither normalises its latents nor undoes that, so both happen here."""
+    """diffusers' `AutoencoderKLLTX2Video` as a `Codec`, which adds the normalisation it lacks."""
 
-    def __init__(self, pipeline: Pipeline, device: torch.device | None) -> None:
-        """With no device, it reads no weights."""
-        with quiet_import():
-            from diffusers import AutoencoderKLLTX2Video
-
-        if device is None:
-            vae = AutoencoderKLLTX2Video.from_config(pipeline.vae_config())
-        else:
-            vae = pipeline.part("vae").load(AutoencoderKLLTX2Video, torch.float32).to(device)
+    def __init__(self, vae: Any) -> None:
         self._vae = vae
         self._mean = vae.latents_mean.view(-1, 1, 1, 1)
         self._std = vae.latents_std.view(-1, 1, 1, 1) / vae.config.scaling_factor
@@ -43,17 +35,15 @@ class VideoVAE:
 
 
 class AudioVAE:
-    """In fp32, with the mel front end before it and the vocoder after it."""
+    """The audio VAE in fp32, with the mel front end before it and the vocoder after it."""
 
-    def __init__(self, pipeline: Pipeline, device: torch.device) -> None:
+    def __init__(self, vae: Part, vocoder: Part, device: torch.device) -> None:
         with quiet_import():
             from diffusers import AutoencoderKLLTX2Audio
             from diffusers.pipelines.ltx2 import LTX2Vocoder, LTX2VocoderWithBWE
 
-        self._vae = (
-            pipeline.part("audio_vae").load(AutoencoderKLLTX2Audio, torch.float32).to(device)
-        )
-        vocoder, config = pipeline.part("vocoder"), self._vae.config
+        self._vae = vae.load(AutoencoderKLLTX2Audio, torch.float32).to(device)
+        config = self._vae.config
         kind = LTX2VocoderWithBWE if "bwe_hidden_channels" in vocoder.config() else LTX2Vocoder
         self._vocoder = vocoder.load(kind, torch.float32).to(device)
         self._mel = Mel(config.sample_rate, config.mel_hop_length, config.mel_bins)
@@ -74,12 +64,13 @@ class AudioVAE:
 
 
 class Tokenizer:
-    def __init__(self, pipeline: Pipeline) -> None:
+    """Gemma's tokenizer, which pads on the left as diffusers' pipeline does."""
+
+    def __init__(self, vocabulary: Path) -> None:
         with quiet_import():
             from transformers import AutoTokenizer
 
-        folder = pipeline.vocabulary().parent
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+        self._tokenizer = AutoTokenizer.from_pretrained(vocabulary.parent, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
     def __call__(self, caption: str) -> Any:
@@ -91,24 +82,24 @@ class Tokenizer:
 
 
 class TextEncoder:
-    """It ends after the connectors, whose results are a 25th of the size of Gemma's."""
+    """Gemma 3 followed by the connectors, whose results are a 25th of the size of Gemma's."""
 
-    def __init__(self, pipeline: Pipeline, compute: Compute) -> None:
+    def __init__(self, gemma: Part, connectors: Part, vocabulary: Path, compute: Compute) -> None:
         with quiet_import():
             from diffusers import LTX2TextConnectors
             from transformers import Gemma3ForConditionalGeneration
 
-        self._tokenize, gemma = Tokenizer(pipeline), pipeline.part(GEMMA)
+        self._tokenize = Tokenizer(vocabulary)
         if (kind := gemma.config().get("model_type")) != "gemma3":
             raise gemma.repository.error(f"has {kind} as its text encoder: use Gemma 3")
         whole = gemma.load(Gemma3ForConditionalGeneration, compute.dtype)
         self._gemma = whole.model.language_model.to(compute.device)
-        self._connectors = pipeline.part("connectors").load(LTX2TextConnectors, compute.dtype)
+        self._connectors = connectors.load(LTX2TextConnectors, compute.dtype)
         self._connectors.to(compute.device)
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:
-        """Learned registers take the padding's place, so the transformer needs no mask."""
+        """Return each branch's text. Learned registers replace the padding, so it needs no mask."""
         tokens = self._tokenize(caption).to(self._gemma.device)
         layers = self._gemma(
             tokens.input_ids, tokens.attention_mask, output_hidden_states=True, use_cache=False

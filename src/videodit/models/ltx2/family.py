@@ -4,21 +4,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import torch
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.core.imports import quiet_import
 from videodit.core.paths import absolute_if_present
-from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
-from videodit.models import nano
+from videodit.models.building import build_on_meta
 from videodit.models.family import Codec, Inputs, SoundCodec, TextEncoder, Weights
-from videodit.models.ltx2 import encoders, forward, names, shipping, small
+from videodit.models.ltx2 import export, forward, state_dict_adapter
 from videodit.models.ltx2.attention import set_processors
+from videodit.models.ltx2.nano import REVISION, NanoPipeline
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
 from videodit.models.pipelines import PipelineFamily
@@ -38,6 +36,8 @@ _ENCODERS = {"codec": ["vae"], "text": [GEMMA, "connectors"], "sound": ["audio_v
 
 
 class LTX2(PipelineFamily):
+    """LTX-2 and 2.3, with sound. `configs/hydra/model/ltx2.yaml` describes the settings."""
+
     layer_sets: ClassVar[dict[str, str]] = {
         "deployment": _BLOCK + f"({_DEPLOYED})",  # those whose input is the video's tokens
         "all": _ALL,
@@ -48,7 +48,7 @@ class LTX2(PipelineFamily):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _ALL
     swappable: ClassVar[tuple[str, ...]] = _SWAPS
-    nano_revision: ClassVar[str] = small.REVISION
+    nano_revision: ClassVar[str] = REVISION
 
     transformer: str | None = None
     text_encoder: str | None = None
@@ -78,21 +78,20 @@ class LTX2(PipelineFamily):
         return self
 
     def geometry(self) -> Geometry:
-        config, sound = self._config(), None
+        pipeline = self._parts()
+        config, sound = pipeline.config(), None
         text_width, audio_text_width = forward.text_widths(config)
         if self.audio:
             rate = config["audio_sampling_rate"]
             tokens = rate / config["audio_hop_length"] / config["audio_scale_factor"]
             sound = SoundFormat(rate, tokens, config["audio_in_channels"], audio_text_width)
         frames, pixels, _ = config["vae_scale_factors"]
-        text = encoders.TEXT_TOKENS if self.pretrained else nano.TEXT_TOKENS
+        text, least = pipeline.text_tokens, pipeline.min_tokens_per_side
         latents = LatentFormat(config["in_channels"], frames, pixels, text, text_width, sound=sound)
-        least = 2 if self.pretrained else 1  # the VAE pads by reflection
         return Geometry("LTX-2", latents, frames, pixels, min_tokens_per_side=least)
 
     def check(self) -> None:
-        if self.transformer and (pipeline := self._pipeline()):
-            pipeline.check_text_fits(forward.text_widths(self._config()))
+        self._parts().check_text_fits(forward.text_widths(self._config()))
 
     def inputs(self) -> Inputs:
         return Inputs(frames="prefix")
@@ -121,44 +120,30 @@ class LTX2(PipelineFamily):
         hint = "a distilled model needs model.variant=distilled"
         return [*self._describe_source("LTX-2, fine-tuning", hint), branches]
 
-    def starts_random(self) -> bool:
-        return self.pretrained is None
-
     def build(self, expert: str) -> nn.Module:
-        from accelerate import init_empty_weights
-
-        with init_empty_weights(include_buffers=False):
-            model = _transformer(self._config())
+        model = build_on_meta(self._config())
         set_processors(model, Mesh())
         for block in self.blocks(model):
             forward.isolate_silent_samples(block)
         return model
 
     def initial_weights(self, expert: str, seed: int) -> Weights:
-        if pipeline := self._pipeline():
-            pipeline.check_config()
-            return pipeline.part(TRANSFORMER).weights()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(seed, "weights", expert))
-            model = _transformer(self._config())
-        small.calm_start(model)
-        return model.state_dict().items()
+        return self._parts().initial_weights(expert, seed)
 
     def adapted_name(self, name: str) -> str:
-        return names.adapted_name(name)
+        return state_dict_adapter.adapted_name(name)
 
     def original_name(self, name: str) -> str:
-        return renamed(name, names.TO_ORIGINAL)
+        return renamed(name, state_dict_adapter.TO_ORIGINAL)
 
     def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
-        return shipping.rest_of_file(self._pipeline(), self._config())
+        return self._parts().rest_of_single_file()
 
     def pipeline_index(self, task: str) -> dict[str, Any]:
-        return shipping.index(self._config(), task)
+        return export.index(self._config(), task)
 
     def save_encoders(self, folder: Path) -> None:
-        if pipeline := self._pipeline():
-            shipping.save_encoders(pipeline, folder)
+        self._parts().save_encoders(folder)
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return list(model.get_submodule("transformer_blocks").children())
@@ -170,27 +155,19 @@ class LTX2(PipelineFamily):
         split_model(model, mesh)
 
     def load_codec(self, compute: Compute) -> Codec:
-        if pipeline := self._pipeline():
-            return encoders.VideoVAE(pipeline, compute.device)
-        return nano.CosineCodec(self.geometry().latents)
+        return self._parts().load_codec(compute)
 
     def load_sound_codec(self, compute: Compute) -> SoundCodec:
-        if pipeline := self._pipeline():
-            return encoders.AudioVAE(pipeline, compute.device)
-        return small.MelCodec(compute.device)
+        return self._parts().load_sound_codec(compute)
 
     def load_text_encoder(self, compute: Compute) -> TextEncoder:
-        if pipeline := self._pipeline():
-            return encoders.TextEncoder(pipeline, compute)
-        return small.HashedText(compute.device)
+        return self._parts().load_text_encoder(compute)
 
     def outline_codec(self) -> Codec:
-        pipeline = self._pipeline()
-        return encoders.VideoVAE(pipeline, None) if pipeline else super().outline_codec()
+        return self._parts().load_codec(None)
 
     def caption_overflow(self) -> Callable[[str], bool]:
-        pipeline = self._pipeline()
-        return encoders.Tokenizer(pipeline).overflows if pipeline else lambda caption: False
+        return self._parts().caption_overflow()
 
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
@@ -217,14 +194,9 @@ class LTX2(PipelineFamily):
             return None
         return Pipeline(self.pretrained, self.revision, self._swaps())
 
+    def _parts(self) -> Pipeline | NanoPipeline:
+        sizes = (getattr(self, key) for key in _SIZES)
+        return self._pipeline() or NanoPipeline(self.nano_revision, *sizes)
+
     def _config(self) -> dict[str, Any]:
-        if pipeline := self._pipeline():
-            return pipeline.config()
-        return small.nano_config(*(getattr(self, key) for key in _SIZES))
-
-
-def _transformer(config: dict[str, Any]) -> Any:
-    with quiet_import():
-        from diffusers import LTX2VideoTransformer3DModel
-
-    return LTX2VideoTransformer3DModel.from_config(config)
+        return self._parts().config()

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
+from videodit.core.device import to_device
 from videodit.models.clean_frames import with_clean_frames
 
 
 def velocity(
     model: Any, latents: Latents, sigma: Tensor, conditions: Conditions, cross_timestep: bool
 ) -> Latents:
-    """Without audio latents, the video is cut off from one token of zeros in the audio branch."""
+    """Call the model, and return its velocity for the video and for any audio.
+
+    Without audio latents, the audio branch gets one token of zeros and is cut off from the video.
+    """
     batch, _, frames, height, width = latents["video"].shape
     video, by_token = with_clean_frames(latents["video"], sigma, conditions)
     lengths = [video.shape[2] - frames, frames] if "parallel" in conditions else [video.shape[2]]
-    grids = (
-        model.rope.prepare_video_coords(batch, n, height, width, video.device, 1) for n in lengths
-    )
-    coords = torch.cat(list(grids), dim=2)
+    # On a GPU, diffusers would wait for the device twice in each call.
+    grids = [model.rope.prepare_video_coords(batch, n, height, width, "cpu", 1) for n in lengths]
+    coords = to_device(torch.cat(grids, dim=2), video.device)
     coords[:, 0] /= conditions["fps"].view(-1, 1, 1)  # its clock counts seconds
     if has_sound := "audio" in latents:
         audio, audio_text = latents["audio"], conditions["audio_text"]
@@ -49,7 +52,7 @@ def velocity(
 
 
 def isolate_silent_samples(block: nn.Module) -> None:
-    """A silent sample among sounding ones gets the video that it would get with no audio branch.
+    """Give a silent sample in a batch with sound the video that it would get with no audio branch.
 
     The model can isolate only a whole batch, and would then leave weights without a gradient on
     some ranks. It has no argument for the blocks' audio-to-video mask, so `velocity` sends that in
@@ -68,21 +71,22 @@ def _move_mask(defaults: dict[str, Any], block: nn.Module, args: Any, kwargs: An
 
 
 def text_widths(config: Any) -> tuple[int, int]:
-    """Of the video's text and of the audio's."""
+    """Return the widths of the video's text embedding and of the audio's."""
     if config["use_prompt_embeddings"]:
         return config["caption_channels"], config["caption_channels"]
     return config["cross_attention_dim"], config["audio_cross_attention_dim"]
 
 
 def block_flops(config: dict[str, Any], video: int, audio: int, text: int) -> tuple[int, int]:
-    """The linears' and attention's. The three are numbers of tokens."""
+    """Return the FLOPs of the linears, and of attention, for these three numbers of tokens."""
     width, audio_width = (
         config[f"{branch}num_attention_heads"] * config[f"{branch}attention_head_dim"]
         for branch in ("", "audio_")
     )
 
     linears = attention = 0
-    for tokens, own in [(video, width), (audio, audio_width)][: 2 if audio else 1]:
+    branches = [(video, width), (audio, audio_width)] if audio else [(video, width)]
+    for tokens, own in branches:
         linears += (14 * tokens + 2 * text) * own**2
         attention += 2 * tokens * (tokens + text) * own
     if audio:

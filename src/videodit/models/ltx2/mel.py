@@ -15,18 +15,20 @@ _FLOOR = 1e-5
 
 @dataclass(frozen=True)
 class Mel:
+    """A mel filter bank at LTX-2's settings, which turns samples into spectrograms and back."""
+
     rate: int = 16_000
     hop: int = 160
     bins: int = 64
 
     def log_spectrogram(self, samples: Tensor) -> Tensor:
-        """[channels, n] to [channels, n // hop + 1, bins]: the natural log of magnitudes."""
+        """Turn samples [channels, n] into natural-log magnitudes [channels, n // hop + 1, bins]."""
         samples = F.pad(samples, (0, max(0, _WINDOW - samples.shape[1])))
         mel = self._stft(samples).abs().mT @ self._filters.to(samples)
         return mel.clamp(min=_FLOOR).log()
 
     def synthesise(self, mel: Tensor, rounds: int = 48) -> Tensor:
-        """Samples with about these magnitudes, [channels, frames, bins], by Griffin and Lim."""
+        """Find samples with about these magnitudes, [channels, frames, bins], by Griffin-Lim."""
         filters = self._filters.to(mel)
         magnitude = mel @ filters.T
         for _ in range(rounds):  # least squares above zero, pushed towards a few sharp peaks
@@ -48,7 +50,7 @@ class Mel:
 
     @cached_property
     def _filters(self) -> Tensor:
-        """[frequencies, bins]"""
+        """The filter bank, as [frequencies, bins]."""
         with quiet_import():
             from transformers.audio_utils import mel_filter_bank
 

@@ -26,6 +26,7 @@ def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> No
 
 
 def split_model(model: Any, mesh: Mesh) -> None:
+    """Split each block's weights, and the video's tokens from the model's input to its output."""
     set_processors(model, mesh)
     for block in model.transformer_blocks:
         for name, side in VIDEO_SIDES.items():
@@ -36,8 +37,8 @@ def split_model(model: Any, mesh: Mesh) -> None:
         attended_by_split_tokens([block.attn2.to_k, block.attn2.to_v], mesh)
         # So that the audio has its whole gradient on every rank, as `TokenSplit.join` expects of
         # what comes after it.
-        heard = block.audio_to_video_attn
-        attended_by_split_tokens([heard.to_k, heard.to_v], mesh, always=True)
+        a2v = block.audio_to_video_attn
+        attended_by_split_tokens([a2v.to_k, a2v.to_v], mesh, always=True)
     if mesh.context.size > 1:
         _split_tokens(model, mesh)
 
@@ -45,13 +46,15 @@ def split_model(model: Any, mesh: Mesh) -> None:
 def _split_attention(attn: Any, side: VideoSide, mesh: Mesh) -> None:
     queries = [attn.to_q] if attn.to_gate_logits is None else [attn.to_q, attn.to_gate_logits]
     keys, out = [attn.to_k, attn.to_v], attn.to_out[0]
-    on_split_tokens([*queries, out] if side in ("both", "queries") else [], mesh)
-    on_split_tokens(keys if side in ("both", "keys") else [], mesh)
+    if side in ("both", "queries"):
+        on_split_tokens([*queries, out], mesh)
+    if side in ("both", "keys"):
+        on_split_tokens(keys, mesh)
     split_weights([*queries, *keys], [out], [attn.norm_q, attn.norm_k], mesh.tensor)
 
 
 def _split_tokens(model: nn.Module, mesh: Mesh) -> None:
-    """The positions stay whole, and so tell every layer how many tokens there are."""
+    """Split the model's input and gather its output. The positions stay whole, as a token count."""
 
     def take_own(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         split = TokenSplit(mesh, kwargs["video_coords"].shape[2])

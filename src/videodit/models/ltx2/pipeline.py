@@ -1,13 +1,18 @@
 """Where each part of a pretrained LTX-2 comes from: a diffusers folder, a single file or a swap."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from videodit.core.device import Compute
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
-from videodit.models.ltx2 import released, single_file
+from videodit.core.imports import quiet_import
+from videodit.models.family import Weights
+from videodit.models.ltx2 import encoders, export, released, single_file
 from videodit.models.parts import Part, SavedPart, parameters_of
 from videodit.models.pipelines import BasePipeline
 from videodit.models.repository import Repository
@@ -17,6 +22,11 @@ TRANSFORMER, GEMMA = "transformer", "text_encoder"
 
 
 class Pipeline(BasePipeline):
+    """A pretrained LTX-2: its configs, its weights and its encoders."""
+
+    text_tokens = encoders.TEXT_TOKENS
+    min_tokens_per_side = 2  # the VAE pads by reflection
+
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
         super().__init__(location, revision, swaps)
         as_released = not (self._repository.is_local or revision or TRANSFORMER in swaps)
@@ -32,7 +42,8 @@ class Pipeline(BasePipeline):
             repository = self._gemma_for(repository)
         if repository.is_file:
             return single_file.PARTS[name](repository, "")
-        for folder in (name, f"export/{name}", "") if name in self._swaps else (name,):
+        folders = (name, f"export/{name}", "") if name in self._swaps else (name,)
+        for folder in folders:
             if repository.files(folder, "config.json"):
                 return SavedPart(repository, folder, released.NOT_THE_DEFAULTS.get(name))
         raise repository.error(
@@ -40,7 +51,7 @@ class Pipeline(BasePipeline):
         )
 
     def config(self) -> dict[str, Any]:
-        """The transformer's."""
+        """Return the transformer's diffusers config."""
         if self._release:
             return self._release
         config = released.TRANSFORMER | (part := self.part(TRANSFORMER)).config()
@@ -55,26 +66,28 @@ class Pipeline(BasePipeline):
             )
         return config
 
-    def vae_config(self) -> dict[str, Any]:
-        """For an estimate. Any release's is taken to be that of 19B, so nothing is downloaded."""
-        return released.VAE if self._release else self.part("vae").config()
-
     def parameters(self, name: str) -> int:
-        """A single file holds several encoders, so it is not counted."""
+        """Count a part's parameters. A single file holds several, so it gets the release's."""
         repository = self._swaps.get(name, self._repository)
         is_local = repository.is_local and not repository.is_file
         return parameters_of(lambda: self.part(name), released.PARAMETERS[name], is_local)
 
-    def check_config(self) -> None:
-        """Before its weights are read, since until then a released model's is taken on trust."""
-        if self._release:
-            self.part(TRANSFORMER).check_still(self._release)
+    def digest(self, parts: Sequence[str]) -> str | None:
+        digests = []
+        try:
+            for name in parts:
+                more = [self._vocabulary()] if name == GEMMA else []
+                digests.append(self.part(name).digest(*more))
+        except UserError:
+            return None
+        return digest_of(digests)
 
     def check_text_fits(self, widths: tuple[int, int]) -> None:
-        config, keys = (
-            self.part("connectors").config(),
-            ("num_attention_heads", "attention_head_dim"),
-        )
+        """Raise UserError if a swapped transformer takes other widths than the connectors give."""
+        if TRANSFORMER not in self._swaps:
+            return
+        config = self.part("connectors").config()
+        keys = ("num_attention_heads", "attention_head_dim")
         given = tuple(
             math.prod(config[f"{branch}_connector_{key}"] for key in keys)
             for branch in ("video", "audio")
@@ -85,27 +98,58 @@ class Pipeline(BasePipeline):
                 "both from one version of LTX-2"
             )
 
-    def vocabulary(self) -> Path:
-        """Checked here, because without this file a tokenizer loads, and knows no words."""
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        """Return the transformer's pretrained weights."""
+        part = self.part(TRANSFORMER)
+        if self._release:  # until now, the built-in config was taken on trust
+            part.check_still(self._release)
+        return part.weights()
+
+    def load_codec(self, compute: Compute | None) -> encoders.VideoVAE:
+        """Load the video VAE in fp32. Without `compute`, build it and read no weights."""
+        with quiet_import():
+            from diffusers import AutoencoderKLLTX2Video
+
+        if compute is None:
+            # For an estimate, any release's VAE is taken to be 19B's, so nothing is downloaded.
+            config = released.VAE if self._release else self.part("vae").config()
+            return encoders.VideoVAE(AutoencoderKLLTX2Video.from_config(config))
+        vae = self.part("vae").load(AutoencoderKLLTX2Video, torch.float32)
+        return encoders.VideoVAE(vae.to(compute.device))
+
+    def load_sound_codec(self, compute: Compute) -> encoders.AudioVAE:
+        return encoders.AudioVAE(self.part("audio_vae"), self.part("vocoder"), compute.device)
+
+    def load_text_encoder(self, compute: Compute) -> encoders.TextEncoder:
+        gemma, connectors = self.part(GEMMA), self.part("connectors")
+        return encoders.TextEncoder(gemma, connectors, self._vocabulary(), compute)
+
+    def caption_overflow(self) -> Callable[[str], bool]:
+        return encoders.Tokenizer(self._vocabulary()).overflows
+
+    def save_encoders(self, folder: Path) -> None:
+        export.save_encoders(self.part, self._vocabulary(), self.config(), folder)
+
+    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
+        """Return all else that the model's single file had, or its connectors if it had none."""
+        if isinstance(transformer := self.part(TRANSFORMER), single_file.Transformer):
+            return export.rest_of_file(transformer)
+        return export.rest_of_new_file(self.config(), self.part("connectors"))
+
+    def _vocabulary(self) -> Path:
+        """Find the tokenizer's vocabulary. Without it a tokenizer loads, and knows no words."""
         gemma = self.part(GEMMA)
         places = [(gemma.repository, "tokenizer"), (gemma.repository, gemma.folder)]
-        places += [] if self._repository.is_file else [(self._repository, "tokenizer")]
+        if not self._repository.is_file:
+            places.append((self._repository, "tokenizer"))
         for repository, folder in places:
             for pattern in ("tokenizer.json", "tokenizer.model"):
                 if found := repository.files(folder, pattern):
                     return found[0]
         raise gemma.repository.error("has no tokenizer/tokenizer.json: download it again")
 
-    def digest(self, parts: Sequence[str]) -> str | None:
-        try:
-            return digest_of(
-                [self.part(p).digest(*[self.vocabulary()] if p == GEMMA else []) for p in parts]
-            )
-        except UserError:
-            return None
-
     def _gemma_for(self, file: Repository) -> Repository:
-        """The pipeline that the file lies in, as in Lightricks' repository, or else the Hub's."""
+        """Find Gemma beside a single file, as in Lightricks' repository, or else on the Hub."""
         if GEMMA in self._swaps:
             raise file.error("is one file: give the folder of Gemma, or a pipeline that has it")
         beside = Path(file.location).parent

@@ -14,7 +14,7 @@ NOT_THE_DEFAULTS: dict[str, Config] = {
     "connectors": {"rope_type": "split"},
     "vae": {"decoder_causal": False},
 }
-"""Where diffusers' classes differ from every checkpoint. Weights load either way, with no error."""
+"""The keys whose defaults in diffusers fit no checkpoint. Weights load under them with no error."""
 
 # fmt: off
 TRANSFORMER: Config = NOT_THE_DEFAULTS["transformer"] | {
@@ -47,7 +47,7 @@ PARAMETERS = {
 # fmt: on
 
 WITH_GEMMA = "Lightricks/LTX-2"
-"""A pipeline that has the text encoder of all of them."""
+"""The Hub id of a pipeline that has Gemma, which every version uses."""
 
 _ON_THE_HUB = {
     WITH_GEMMA: TRANSFORMER,
@@ -59,4 +59,5 @@ _ON_THE_HUB = {
 
 
 def transformer_of(hub_id: str) -> Config | None:
+    """Return the transformer config of the release with this Hub id, or None."""
     return next((c for name, c in _ON_THE_HUB.items() if name.lower() == hub_id.lower()), None)

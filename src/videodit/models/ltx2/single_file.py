@@ -8,7 +8,7 @@ from safetensors import safe_open
 
 from videodit.core.digest import digest_of
 from videodit.core.tensor_files import checksum
-from videodit.models.ltx2 import names, released
+from videodit.models.ltx2 import released, state_dict_adapter
 from videodit.models.parts import digest_once
 from videodit.models.renaming import RenamedPart, Shapes, count_of
 
@@ -22,10 +22,10 @@ class _InFile(RenamedPart):
         return [self.repository.file()]
 
     def owns(self, name: str) -> bool:
-        return names.part_of(name) == self.name
+        return state_dict_adapter.part_of(name) == self.name
 
     def _digest_of(self, file: Path) -> str:
-        """Of its own tensors, which stay the same when the file's transformer is fine-tuned."""
+        """Digest only this part's tensors, which fine-tuning the transformer leaves alone."""
 
         def own() -> str:
             return digest_of(sorted((name, checksum(tensor)) for name, tensor in self.weights()))
@@ -33,7 +33,7 @@ class _InFile(RenamedPart):
         return digest_once(file, self.name, own)
 
     def _stated(self) -> dict[str, Any]:
-        """Lightricks' own settings, for what the shapes do not tell, such as the heads."""
+        """Return the settings in the file's metadata, for what shapes omit, such as heads."""
         if self.repository.file().suffix != ".safetensors":
             return {}
         with safe_open(self.repository.file(), "pt") as opened:
@@ -45,7 +45,9 @@ class _InFile(RenamedPart):
 
 
 class Transformer(_InFile):
-    name, label, rules = "transformer", "LTX-2 transformer", names.TRANSFORMER
+    """The transformer in a single file, of 2.0 or 2.3."""
+
+    name, label, rules = "transformer", "LTX-2 transformer", state_dict_adapter.TRANSFORMER
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         is_later = "transformer_blocks.0.prompt_scale_shift_table" in shapes
@@ -71,7 +73,9 @@ class Transformer(_InFile):
 
 
 class Connectors(_InFile):
-    name, label, rules = "connectors", "LTX-2 text connectors", names.CONNECTORS
+    """The text connectors in a single file, which turn Gemma's layers into each branch's text."""
+
+    name, label, rules = "connectors", "LTX-2 text connectors", state_dict_adapter.CONNECTORS
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         stated, is_later = self._stated(), "video_text_proj_in.weight" in shapes
@@ -100,11 +104,13 @@ class Connectors(_InFile):
 
 
 class VAE(_InFile):
-    name, label, rules = "vae", "LTX-2 VAE", names.VAE
+    """The video VAE in a single file."""
+
+    name, label, rules = "vae", "LTX-2 VAE", state_dict_adapter.VAE
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         def stacks(half: str, blocks: str) -> list[str]:
-            """From the pixels to the latents."""
+            """Return the names of the residual stacks, in order from pixels to latents."""
             found = [f"{half}.{blocks}.{n}" for n in range(count_of(shapes, f"{half}.{blocks}"))]
             return [*(found if half == "encoder" else found[::-1]), f"{half}.mid_block"]
 
@@ -126,7 +132,9 @@ class VAE(_InFile):
 
 
 class AudioVAE(_InFile):
-    name, label, rules = "audio_vae", "LTX-2 audio VAE", names.AUDIO_VAE
+    """The audio VAE in a single file."""
+
+    name, label, rules = "audio_vae", "LTX-2 audio VAE", state_dict_adapter.AUDIO_VAE
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         width, levels = shapes["latents_mean"][0], range(count_of(shapes, "encoder.down"))
@@ -141,7 +149,9 @@ class AudioVAE(_InFile):
 
 
 class Vocoder(_InFile):
-    name, label, rules = "vocoder", "LTX-2 vocoder", names.VOCODER
+    """The vocoder in a single file, with 2.3's bandwidth extension if it has that."""
+
+    name, label, rules = "vocoder", "LTX-2 vocoder", state_dict_adapter.VOCODER
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         if "bwe_generator.conv_in.weight" not in shapes:

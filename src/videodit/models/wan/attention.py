@@ -14,7 +14,7 @@ from videodit.quant.linear import project
 
 
 class WanAttentionProcessor:
-    """Computes what diffusers' processor does."""
+    """Computes what diffusers' Wan processor does, under any precision and split over `mesh`."""
 
     def __init__(self, text_tokens: int, mesh: Mesh | None = None) -> None:
         self._text_tokens, self._mesh = text_tokens, mesh or Mesh()
@@ -55,7 +55,7 @@ class WanAttentionProcessor:
 
 
 def _rotate(operands: Sequence[Tensor], cos: Tensor, sin: Tensor) -> list[Tensor]:
-    """Rotary embedding in fp32: each pair of neighbours is a complex number."""
+    """Apply the rotary embedding in fp32. Each pair of neighbours is a complex number."""
     pairs = (x.float().unflatten(-1, (-1, 2)) for x in operands)
     if torch.compiler.is_compiling():  # Inductor fuses real arithmetic, and has no complex
         parts = (pair.unbind(-1) for pair in pairs)

@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import torch
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
-from videodit.core.imports import quiet_import
 from videodit.core.paths import absolute_if_present
-from videodit.core.seeding import derive_seed
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.models import nano
+from videodit.models.building import build_on_meta
 from videodit.models.family import (
     Codec,
     ImageEncoder,
@@ -25,12 +23,12 @@ from videodit.models.family import (
 )
 from videodit.models.pipelines import PipelineFamily
 from videodit.models.renaming import renamed
-from videodit.models.wan import encoders, forward, names, released, shipping
+from videodit.models.wan import forward, released, state_dict_adapter
 from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.models.wan.initial import scratch_weights
+from videodit.models.wan.init_weights import scratch_weights
+from videodit.models.wan.nano import Form, NanoPipeline
 from videodit.models.wan.parallel import all_blocks, check_split, split_blocks
 from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, Pipeline
-from videodit.models.wan.small import Form, nano_config
 from videodit.parallel.mesh import Mesh, MeshShape
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
@@ -40,6 +38,8 @@ _SIZES = ("layers", "heads", "head_dim", "ffn_dim")
 
 
 class Wan(PipelineFamily):
+    """Wan 2.1 and 2.2, for every task. `configs/hydra/model/wan.yaml` describes the settings."""
+
     layer_sets: ClassVar[dict[str, str]] = {
         "all": _BLOCK,
         "video": _BLOCK + r"(?!attn2\.(to_[kv]|add_._proj)$)",  # not those for text or images
@@ -82,9 +82,7 @@ class Wan(PipelineFamily):
         return self
 
     def geometry(self) -> Geometry:
-        latents, config = nano.FORMAT, self._config()
-        if pipeline := self._pipeline():
-            latents = encoders.latent_format(pipeline)
+        config, latents = self._config(), self._parts().latent_format()
         frames, pixels = config["patch_size"][:2]
         frames, pixels = frames * latents.frames_per_latent, pixels * latents.pixels_per_latent
         return Geometry("Wan", latents, frames, pixels, config["rope_max_seq_len"])
@@ -98,22 +96,19 @@ class Wan(PipelineFamily):
             raise ValueError(
                 f"model.from_scratch leaves model.{keys[0]} unused: remove one of them"
             )
-        if pipeline := self._pipeline():
-            pipeline.check_parts_fit(list(self.experts()))
+        self._parts().check_parts_fit(list(self.experts()))
 
     def origin(self) -> str:
         return f"model.transformer={self.transformer}" if self.transformer else super().origin()
 
     def inputs(self) -> Inputs:
-        config, pipeline = self._config(), self._pipeline()
+        config, pipeline = self._config(), self._parts()
         if config["_class_name"] == released.VACE:
             return Inputs(control_branch="^vace_")
         if config["in_channels"] > config["out_channels"]:
             images = 2 if config.get("pos_embed_seq_len") else int(bool(config.get("image_dim")))
-            tokens = encoders.IMAGE_TOKENS if pipeline else nano.IMAGE_TOKENS
-            return Inputs("channels", images, (tokens, config.get("image_dim") or 0))
-        starts_clean = pipeline.expands_timesteps() if pipeline else self.form == "ti2v"
-        return Inputs(frames="prefix" if starts_clean else None)
+            return Inputs("channels", images, (pipeline.image_tokens, config.get("image_dim") or 0))
+        return Inputs(frames="prefix" if pipeline.expands_timesteps() else None)
 
     def describe(self) -> list[str]:
         if self.pretrained is None:
@@ -132,20 +127,14 @@ class Wan(PipelineFamily):
         return self.pretrained is None or self.from_scratch
 
     def experts(self) -> dict[str, SigmaWindow]:
-        boundary = self.boundary
-        if pipeline := self._pipeline():
-            boundary = (own := pipeline.boundary()) and (boundary or own)
+        boundary = self._parts().boundary(self.boundary)
         return {HIGH: (boundary, 1.0), LOW: (0.0, boundary)} if boundary else {HIGH: (0.0, 1.0)}
 
     def trained_experts(self) -> list[str]:
         return [e for e in self.experts() if self.train_experts in ("both", EXPERT_LABELS[e])]
 
     def build(self, expert: str) -> nn.Module:
-        from accelerate import init_empty_weights
-
-        # The RoPE tables are buffers that no checkpoint holds, so they must be built for real.
-        with init_empty_weights(include_buffers=False):
-            model = _transformer(self._config(expert))
+        model = build_on_meta(self._config(expert))
         model.set_attn_processor(WanAttentionProcessor(self.geometry().latents.text_tokens))
         for block in all_blocks(model):
             block.attn1.to_out[1].p = block.attn2.to_out[1].p = self.attention_dropout
@@ -155,33 +144,33 @@ class Wan(PipelineFamily):
     def initial_weights(self, expert: str, seed: int) -> Weights:
         if self.from_scratch:
             return scratch_weights(self.build(expert), seed, "weights", expert)
-        if pipeline := self._pipeline():
-            pipeline.check_config(expert)
-            weights = pipeline.part(expert).weights()
-            # Some conversions keep a norm that the model does not have; diffusers drops it too.
-            return ((name, tensor) for name, tensor in weights if "norm_added_q" not in name)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(seed, "weights", expert))
-            model = _transformer(self._config(expert))
-        # Wan has no absolute positions, and learns to work them out from the clip's edges much
-        # sooner when the noisy input does not drown that signal at first.
-        model.patch_embedding.weight.data.mul_(0.1)
-        nn.init.zeros_(model.proj_out.weight)
-        nn.init.zeros_(model.proj_out.bias)
-        return model.state_dict().items()
+        return self._parts().initial_weights(expert, seed)
 
     def adapted_name(self, name: str) -> str:
-        return names.adapted_name(name)
+        return state_dict_adapter.adapted_name(name)
 
     def original_name(self, name: str) -> str:
-        return renamed(name, names.TO_ORIGINAL)
+        return renamed(name, state_dict_adapter.TO_ORIGINAL)
 
     def pipeline_index(self, task: str) -> dict[str, Any]:
-        return shipping.index(self._config()["_class_name"], self.experts(), self.inputs(), task)
+        inputs, experts = self.inputs(), self.experts()
+        kind = "WanImageToVideoPipeline" if task in ("i2v", "flf2v") else "WanPipeline"
+        index: dict[str, Any] = {
+            "_class_name": "WanVACEPipeline" if inputs.control_branch else kind,
+            "boundary_ratio": experts[HIGH][0] if LOW in experts else None,
+            "vae": ("diffusers", "AutoencoderKLWan"),
+            "text_encoder": ("transformers", "UMT5EncoderModel"),
+            "tokenizer": ("transformers", "T5Tokenizer"),
+        }
+        if inputs.frames == "prefix":
+            index["expand_timesteps"] = True
+        if inputs.images:
+            index["image_encoder"] = ("transformers", "CLIPVisionModel")
+            index["image_processor"] = ("transformers", "CLIPImageProcessor")
+        return index | dict.fromkeys(experts, ("diffusers", self._config()["_class_name"]))
 
     def save_encoders(self, folder: Path) -> None:
-        if pipeline := self._pipeline():
-            shipping.save_encoders(pipeline, folder, bool(self.inputs().images))
+        self._parts().save_encoders(folder, with_clip=bool(self.inputs().images))
 
     def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
         return all_blocks(model)
@@ -197,26 +186,19 @@ class Wan(PipelineFamily):
         split_blocks(model, WanAttentionProcessor(self.geometry().latents.text_tokens, mesh), mesh)
 
     def load_codec(self, compute: Compute) -> Codec:
-        pipeline = self._pipeline()
-        return encoders.WanVAE(pipeline, compute.device) if pipeline else nano.CosineCodec()
+        return self._parts().load_codec(compute)
 
     def load_text_encoder(self, compute: Compute) -> TextEncoder:
-        if pipeline := self._pipeline():
-            return encoders.WanTextEncoder(pipeline, compute)
-        return nano.HashedText(compute.device)
+        return self._parts().load_text_encoder(compute)
 
     def load_image_encoder(self, compute: Compute) -> ImageEncoder:
-        if pipeline := self._pipeline():
-            return encoders.WanImageEncoder(pipeline, compute.device)
-        return nano.Thumbnail(compute.device)
+        return self._parts().load_image_encoder(compute)
 
     def outline_codec(self) -> Codec:
-        pipeline = self._pipeline()
-        return encoders.WanVAE(pipeline, None) if pipeline else super().outline_codec()
+        return self._parts().load_codec(None)
 
     def caption_overflow(self) -> Callable[[str], bool]:
-        pipeline = self._pipeline()
-        return encoders.WanTokenizer(pipeline).overflows if pipeline else lambda caption: False
+        return self._parts().caption_overflow()
 
     def velocity(
         self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
@@ -243,14 +225,9 @@ class Wan(PipelineFamily):
             return None
         return Pipeline(self.pretrained, self.revision, self._swaps())
 
+    def _parts(self) -> Pipeline | NanoPipeline:
+        sizes = (getattr(self, key) for key in _SIZES)
+        return self._pipeline() or NanoPipeline(self.nano_revision, self.form, *sizes)
+
     def _config(self, expert: str = HIGH) -> dict[str, Any]:
-        if pipeline := self._pipeline():
-            return pipeline.config(expert)
-        return nano_config(self.form, *(getattr(self, key) for key in _SIZES))
-
-
-def _transformer(config: dict[str, Any]) -> Any:
-    with quiet_import():
-        import diffusers
-
-        return getattr(diffusers, config["_class_name"]).from_config(config)
+        return self._parts().config(expert)

@@ -10,6 +10,7 @@ from videodit.models.clean_frames import with_clean_frames
 
 
 def velocity(model: Any, noisy: Tensor, sigma: Tensor, conditions: Conditions) -> Tensor:
+    """Call the model on noisy latents, and return its velocity without that of any prefix."""
     frames, options = noisy.shape[2], {}
     if "frames" in conditions:
         noisy = torch.cat([noisy, conditions["frames"]], dim=1)
@@ -24,7 +25,7 @@ def velocity(model: Any, noisy: Tensor, sigma: Tensor, conditions: Conditions) -
 
 
 def block_flops(config: dict[str, Any], tokens: int, context: int) -> tuple[int, int]:
-    """The linears' and attention's. `context` counts the rows of the text and of the images."""
+    """Return the FLOPs of the linears, and of attention. `context` counts text and image rows."""
     width = config["num_attention_heads"] * config["attention_head_dim"]
     linears = (6 * tokens + 2 * context) * width**2 + 2 * tokens * width * config["ffn_dim"]
     attention = 2 * tokens * (tokens + context) * width

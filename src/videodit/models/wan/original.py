@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from videodit.models.renaming import RenamedPart, Shapes, count_of
-from videodit.models.wan import names, released
+from videodit.models.wan import released, state_dict_adapter
 
 TRANSFORMER_STEM = "diffusion_pytorch_model"
 
 
 class _Converted(RenamedPart):
     patterns: ClassVar[tuple[str, ...]]
-    """Of its file in the original layout, the safest format first."""
+    """Glob patterns for its file in Wan's own layout, the safest format first."""
 
     def files(self) -> list[Path]:
         if self.repository.is_file:
@@ -26,8 +26,10 @@ class _Converted(RenamedPart):
 
 
 class Transformer(_Converted):
+    """A Wan transformer under its original tensor names."""
+
     label = "Wan transformer"
-    rules = names.TRANSFORMER
+    rules = state_dict_adapter.TRANSFORMER
 
     def files(self) -> list[Path]:
         if self.repository.is_file:
@@ -68,8 +70,10 @@ class Transformer(_Converted):
 
 
 class VAE(_Converted):
+    """The VAE of Wan 2.1 or 2.2 under its original tensor names."""
+
     label, patterns = "Wan VAE", ("Wan2.?_VAE.safetensors", "Wan2.?_VAE.pth")
-    rules = names.VAE
+    rules = state_dict_adapter.VAE
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         width, channels = shapes["encoder.conv_in.weight"][:2]
@@ -78,8 +82,10 @@ class VAE(_Converted):
 
 
 class TextEncoder(_Converted):
+    """UMT5's encoder under Wan's tensor names."""
+
     label, patterns = "UMT5 encoder", ("models_t5_*.safetensors", "models_t5_*.pth")
-    rules = names.TEXT
+    rules = state_dict_adapter.TEXT
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in super().weights():
@@ -102,8 +108,10 @@ class TextEncoder(_Converted):
 
 
 class ImageEncoder(_Converted):
+    """The vision half of Wan's CLIP, whose fused QKV weights are split as they are read."""
+
     label, patterns = "CLIP vision model", ("models_clip_*.safetensors", "models_clip_*.pth")
-    rules = names.CLIP
+    rules = state_dict_adapter.CLIP
     _HEAD_WIDTH = 80  # ViT-H's
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -28,6 +28,7 @@ def all_blocks(model: Any) -> list[Any]:
 
 
 def split_blocks(model: Any, processor: WanAttentionProcessor, mesh: Mesh) -> None:
+    """Split each block's weights and tokens. The tokens are gathered after the last block."""
     model.set_attn_processor(processor)
     for block in all_blocks(model):
         _split_layers(block, mesh)
@@ -58,17 +59,18 @@ def _split_layers(block: Any, mesh: Mesh) -> None:
     attended_by_split_tokens(context, mesh)
     split_weights([*widening, *context], narrowing, norms, mesh.tensor)
     split_feed_forward(block.ffn, mesh.tensor)
-    for module in (first, second) if mesh.tensor.size > 1 else ():
-        module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
+    if mesh.tensor.size > 1:
+        for module in (first, second):
+            module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
 
 
 def _fan_out(group: Group, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The first two arguments are the tokens and, in cross-attention, the text."""
+    """Pass the tokens and, in cross-attention, the text through `group.fan_out`."""
     return (*(x if x is None else group.fan_out(x) for x in arguments[:2]), *arguments[2:])
 
 
 def _take_own(mesh: Mesh, first: bool, block: nn.Module, arguments: tuple[Any, ...]) -> Any:
-    """The RoPE tables stay whole, and so tell every layer how many tokens there are."""
+    """Keep this rank's tokens. The RoPE tables stay whole, and so give the number of tokens."""
     tokens, text, time, rope = arguments
     split = TokenSplit(mesh, rope[0].shape[1])
     per_token = time.ndim == 4
@@ -91,6 +93,6 @@ def _take_own_control(mesh: Mesh, block: nn.Module, arguments: tuple[Any, ...]) 
 
 
 def _join_hint(mesh: Mesh, block: nn.Module, arguments: tuple[Any, ...], outputs: Any) -> Any:
-    """This hint is added after the last block, by when the tokens are whole again."""
+    """Gather a VACE hint that is added after the last block, when the tokens are whole again."""
     hint, control = outputs
     return _join(mesh, block, arguments, hint), control

@@ -1,15 +1,22 @@
 """Where each part of a pretrained Wan comes from: the pipeline, in either layout, or a swap."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.models.parts import Part, SavedPart, parameters_of
+from videodit.core.imports import quiet_import
+from videodit.core.shapes import LatentFormat
+from videodit.models.family import Weights
+from videodit.models.parts import Part, SavedPart, copy_tokenizer, parameters_of
 from videodit.models.pipelines import BasePipeline
 from videodit.models.repository import Repository
-from videodit.models.wan import original, released
+from videodit.models.wan import encoders, original, released
 
 HIGH, LOW = "transformer", "transformer_2"
 EXPERT_LABELS = {HIGH: "high_noise", LOW: "low_noise"}
@@ -24,6 +31,10 @@ PARTS = tuple(_CONVERTED)
 
 
 class Pipeline(BasePipeline):
+    """A pretrained Wan: its configs, its weights and its encoders."""
+
+    image_tokens = encoders.IMAGE_TOKENS
+
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
         super().__init__(location, revision, swaps)
         if self._repository.is_file:
@@ -45,7 +56,7 @@ class Pipeline(BasePipeline):
         )
 
     def config(self, name: str) -> dict[str, Any]:
-        """Of an expert or the VAE."""
+        """Return the diffusers config of an expert or of the VAE."""
         if self._release and name not in self._swaps:
             return self._release.vae if name == "vae" else self._release.transformer
         part = self.part(name)
@@ -58,7 +69,21 @@ class Pipeline(BasePipeline):
             raise part.repository.error(f"holds a {kind}: use one of Wan's models")
         return config | {"out_channels": config["out_channels"] or config["in_channels"]}
 
-    def check_parts_fit(self, experts: list[str]) -> None:
+    def latent_format(self) -> LatentFormat:
+        """Return the shapes and statistics of what the VAE and UMT5 make."""
+        vae = self.config("vae")
+        return LatentFormat(
+            channels=vae["z_dim"],
+            frames_per_latent=vae.get("scale_factor_temporal", 4),
+            pixels_per_latent=vae.get("scale_factor_spatial", 8),
+            text_tokens=encoders.TEXT_TOKENS,
+            text_width=self.config(HIGH)["text_dim"],
+            mean=tuple(vae["latents_mean"]),
+            std=tuple(vae["latents_std"]),
+        )
+
+    def check_parts_fit(self, experts: Sequence[str]) -> None:
+        """Raise UserError if the parts' sizes disagree, or two experts were given crosswise."""
         first, *others = (self.config(expert) for expert in experts)
         keys = ("_class_name", "in_channels", "out_channels", "image_dim", "text_dim")
         sizes = {key: (first.get(key), other.get(key)) for other in others for key in keys}
@@ -75,46 +100,72 @@ class Pipeline(BasePipeline):
                     f"the model's parts differ in {what} ({one} and {other}): take them all from "
                     "one variant"
                 )
-        for expert, other in [(HIGH, LOW), (LOW, HIGH)] if others else ():
+        if not others:
+            return
+        for expert, other in [(HIGH, LOW), (LOW, HIGH)]:
             name = Path(self._swaps[expert].location).name if expert in self._swaps else ""
             if EXPERT_LABELS[other] in name.lower() and EXPERT_LABELS[expert] not in name.lower():
                 raise self._swaps[expert].error(f"is the other expert: give it as model.{other}")
 
-    def check_config(self, name: str) -> None:
-        """Before its weights are read, since until then a released model's is taken on trust."""
-        if self._release and name not in self._swaps:
-            self.part(name).check_still(self.config(name))
+    def boundary(self, chosen: float | None = None) -> float | None:
+        """Return the lowest sigma of the high-noise expert, or None if there is only one expert.
 
-    def boundary(self) -> float | None:
-        """The lowest sigma that the high-noise expert serves, if there are two."""
-        if self._release:
-            return self._release.boundary
-        if self._index is not None:
-            return self._index.get("boundary_ratio")
-        if not self._repository.files(folder := "high_noise_model", "*.json"):
-            return None
-        config = original.Transformer(self._repository, folder).config()
-        takes_frames = config["in_channels"] > config["out_channels"]
-        return released.I2V_BOUNDARY if takes_frames else released.T2V_BOUNDARY
+        `chosen` replaces the model's own value.
+        """
+        own = self._own_boundary()
+        return (chosen or own) if own else None
 
     def expands_timesteps(self) -> bool:
-        """Whether it was trained with a clean first frame among its tokens, as TI2V-5B was."""
+        """Return whether it was trained with a clean first frame among its tokens, as TI2V was."""
         if not self._release and self._index is not None:
             return bool(self._index.get("expand_timesteps"))
         return self.config(HIGH)["out_channels"] == released.VAE_22["z_dim"]
 
-    def vocabulary(self) -> Path:
-        """Checked here, because without this file a tokenizer loads, and knows no words."""
-        folder = "google/umt5-xxl" if self._index is None else "tokenizer"
-        for pattern in ("tokenizer.json", "*.model"):
-            if found := self._repository.files(folder, pattern):
-                return found[0]
-        raise self._repository.error(f"has no {folder}/tokenizer.json: download it again")
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        """Return an expert's pretrained weights."""
+        self._check_config(expert)
+        weights = self.part(expert).weights()
+        # Some conversions keep a norm that the model does not have; diffusers drops it too.
+        return ((name, tensor) for name, tensor in weights if "norm_added_q" not in name)
 
-    def image_processor(self) -> dict[str, Any] | None:
-        """Its settings, which only diffusers' layout stores."""
-        place = ("image_processor", "preprocessor_config.json")
-        return self._repository.json(*place) if self._repository.files(*place) else None
+    def load_codec(self, compute: Compute | None) -> encoders.WanVAE:
+        """Load the VAE in fp32. Without `compute`, build it and read no weights."""
+        with quiet_import():
+            from diffusers import AutoencoderKLWan
+
+        if compute is None:
+            vae = AutoencoderKLWan.from_config(self.config("vae"))
+        else:
+            self._check_config("vae")
+            vae = self.part("vae").load(AutoencoderKLWan, torch.float32).to(compute.device)
+        return encoders.WanVAE(vae, self.latent_format())
+
+    def load_text_encoder(self, compute: Compute) -> encoders.WanTextEncoder:
+        return encoders.WanTextEncoder(self.part("text_encoder"), self._vocabulary(), compute)
+
+    def load_image_encoder(self, compute: Compute) -> encoders.WanImageEncoder:
+        part = self.part("image_encoder")
+        return encoders.WanImageEncoder(part, self._image_processor(), compute.device)
+
+    def caption_overflow(self) -> Callable[[str], bool]:
+        return encoders.WanTokenizer(self._vocabulary()).overflows
+
+    def save_encoders(self, folder: Path, with_clip: bool) -> None:
+        """Save the VAE, UMT5 and optionally CLIP in diffusers' layout."""
+        with quiet_import():
+            from diffusers import AutoencoderKLWan
+            from transformers import CLIPVisionModel, UMT5EncoderModel
+
+        self.part("vae").save(folder / "vae", AutoencoderKLWan)
+        copy_tokenizer(self._vocabulary(), folder / "tokenizer")
+        self.part("text_encoder").save(folder / "text_encoder", UMT5EncoderModel)
+        if with_clip:
+            clip, processor = self.part("image_encoder"), folder / "image_processor"
+            clip.save(folder / "image_encoder", CLIPVisionModel)
+            side = clip.config().get("image_size", 224)
+            settings = encoders.processor_settings(self._image_processor(), side)
+            processor.mkdir()
+            (processor / "preprocessor_config.json").write_text(json.dumps(settings))
 
     def parameters(self, name: str) -> int:
         is_new = self.config("vae")["z_dim"] == released.VAE_22["z_dim"]
@@ -125,12 +176,42 @@ class Pipeline(BasePipeline):
     def digest(self, parts: Sequence[str]) -> str | None:
         (name,) = parts
         try:
-            return self.part(name).digest(*[self.vocabulary()] if name == "text_encoder" else [])
+            more = [self._vocabulary()] if name == "text_encoder" else []
+            return self.part(name).digest(*more)
         except UserError:
             return None
 
+    def _check_config(self, name: str) -> None:
+        """Compare a built-in config with the Hub's. Until its weights are read it is trusted."""
+        if self._release and name not in self._swaps:
+            self.part(name).check_still(self.config(name))
+
+    def _own_boundary(self) -> float | None:
+        if self._release:
+            return self._release.boundary
+        if self._index is not None:
+            return self._index.get("boundary_ratio")
+        if not self._repository.files(folder := "high_noise_model", "*.json"):
+            return None
+        config = original.Transformer(self._repository, folder).config()
+        takes_frames = config["in_channels"] > config["out_channels"]
+        return released.I2V_BOUNDARY if takes_frames else released.T2V_BOUNDARY
+
+    def _vocabulary(self) -> Path:
+        """Find the tokenizer's vocabulary. Without it a tokenizer loads, and knows no words."""
+        folder = "google/umt5-xxl" if self._index is None else "tokenizer"
+        for pattern in ("tokenizer.json", "*.model"):
+            if found := self._repository.files(folder, pattern):
+                return found[0]
+        raise self._repository.error(f"has no {folder}/tokenizer.json: download it again")
+
+    def _image_processor(self) -> dict[str, Any] | None:
+        """Return the settings of CLIP's preprocessing, which only diffusers' layout stores."""
+        place = ("image_processor", "preprocessor_config.json")
+        return self._repository.json(*place) if self._repository.files(*place) else None
+
     def _heads_for(self, guessed: dict[str, Any]) -> dict[str, Any]:
-        """A lone file does not say how many it has, but the model that it replaces does."""
+        """Return the head sizes of the model that a lone file replaces: the file has none."""
         if self._release or self._index is None:
             return {}
         own = released.DEFAULTS | SavedPart(self._repository, HIGH).config()
@@ -140,7 +221,7 @@ class Pipeline(BasePipeline):
 
     @cached_property
     def _index(self) -> dict[str, Any] | None:
-        """None in the original layout."""
+        """The contents of `model_index.json`, or None in Wan's own layout."""
         repository = self._repository
         if repository.files("", "model_index.json"):
             return repository.json("", "model_index.json")
@@ -158,7 +239,7 @@ class Pipeline(BasePipeline):
 
 
 def _swapped(repository: Repository, name: str) -> Part:
-    """A file, a model's own folder, or a pipeline or export that has the part."""
+    """Find a swapped part in a file, in its own folder, or in a pipeline or export."""
     if not repository.is_file:
         for folder in (name, f"export/{name}", ""):
             if _is_saved(repository, folder):
@@ -179,7 +260,7 @@ def _of_kind(part: Part, key: str, kind: str) -> dict[str, Any]:
 
 
 def _is_saved(repository: Repository, folder: str) -> bool:
-    """Whether diffusers or transformers wrote it. Wan's own classes have other names."""
+    """Return whether diffusers or transformers wrote the folder. Wan's configs have other keys."""
     if not repository.files(folder, "config.json"):
         return False
     config = repository.json(folder, "config.json")

@@ -57,6 +57,8 @@ T2V_BOUNDARY, I2V_BOUNDARY = 0.875, 0.9
 
 @dataclass(frozen=True)
 class Release:
+    """One of Wan's own models: its transformer's config, and its boundary if it has two experts."""
+
     transformer: Config
     boundary: float | None = None
 
@@ -92,6 +94,6 @@ _RELEASES = {
 
 
 def release_of(hub_id: str) -> Release | None:
-    """In diffusers' layout or the original one."""
+    """Return the release with this Hub id, in diffusers' layout or Wan's own, or None."""
     owner, _, name = hub_id.lower().partition("/")
     return _RELEASES.get(name.removesuffix("-diffusers")) if owner == "wan-ai" else None

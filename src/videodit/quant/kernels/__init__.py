@@ -8,13 +8,13 @@ import torch
 
 from videodit.core.errors import UserError, first_line
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.nvfp4 import reference_operand
+from videodit.quant.nvfp4 import quantize_nvfp4, reference_operand
 
 KernelChoice = Literal["auto", "flashinfer", "fused", "reference"]
 
 
 def kernel_for(device: torch.device, choice: str) -> Kernel:
-    """The selected kernel, as operators if `torch.compile` or a dispatch mode must see its work."""
+    """Return the selected kernel, as custom ops if `torch.compile` or a dispatch mode is on."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         from videodit.quant.kernels.traceable import traceable
 
@@ -24,8 +24,9 @@ def kernel_for(device: torch.device, choice: str) -> Kernel:
 
 @functools.cache
 def select_kernel(device: torch.device, choice: str = "auto") -> Kernel:
-    """`auto` takes the fastest that runs here; if a faster one should have, the name says why not.
+    """Return the NVFP4 kernel for a device, having tried it.
 
+    `auto` takes the fastest that runs here; if a faster one should have, the name says why not.
     Beside the user's choices there is `emulated`, which is `auto` without flashinfer.
     """
     if choice == "reference":
@@ -74,12 +75,18 @@ def _fused(device: torch.device) -> Kernel:
 
 
 def _checked(kernel: Kernel, device: torch.device) -> Kernel:
-    """The kernel was compiled on this machine a moment ago, so try it before trusting it."""
+    """Compare a kernel with the reference, since it was compiled on this machine a moment ago."""
     ramp = torch.arange(4096, dtype=torch.float32, device=device)
     probe = (ramp.sin() * (-ramp / 256).exp()).view(2, 16, 128)
-    results = zip(
-        kernel.operand(probe, torch.float32), reference_operand(probe, torch.float32), strict=True
-    )
+    packed = quantize_nvfp4(probe[0])
+    results = [
+        *zip(
+            kernel.operand(probe, torch.float32),
+            reference_operand(probe, torch.float32),
+            strict=True,
+        ),
+        (kernel.packed_operand(packed, torch.float32).values[0], packed.elements()),
+    ]
     if not all(torch.equal(found, expected) for found, expected in results):
         raise RuntimeError("its results differ from the reference's")
     return kernel

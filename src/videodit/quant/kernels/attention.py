@@ -17,16 +17,16 @@ AttentionChoice = Literal["auto", "triton", "reference"]
 TILE_SCORES = {"cpu": 2**20, "cuda": 2**27}
 """How many scores exist at a time, which keeps memory linear in the sequence's length."""
 TOLERANCE = 0.03
-"""Of a fast kernel's relative error: it rounds the softmax's gradient to bf16."""
+"""The relative error allowed in a fast kernel, which rounds the softmax's gradient to bf16."""
 
 
 class TiledAttention:
-    """Its operands have been rounded already. All are [B, heads, tokens, head width]."""
+    """The reference kernel. It takes operands [B, heads, tokens, head width] already rounded."""
 
     name = "tiled PyTorch"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The output; that of the unquantized U, in fp32; each row's largest score and sum of U."""
+        """Return the output, the fp32 output of unquantized U, and each row's top score and sum."""
         out, plain = (
             q.new_empty(*q.shape[:-1], v.shape[-1], dtype=torch.float32) for _ in range(2)
         )
@@ -52,7 +52,7 @@ class TiledAttention:
         total: Tensor,
         delta: Tensor,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """delta: each row's sum of the probabilities times their gradients."""
+        """Return the gradients of q, k and v. `delta` is each row's sum of P times P's gradient."""
         dq, dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
         k, v = k.float(), v.float()
         with torch.autocast(q.device.type, enabled=False):
@@ -70,6 +70,7 @@ class TiledAttention:
 
 @functools.cache
 def select_attention(device: torch.device, choice: str = "auto") -> TiledAttention:
+    """Return the FP4 attention kernel for a device, having compared it with the reference."""
     tiled = TiledAttention()
     has_triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     if choice == "reference" or (choice == "auto" and not has_triton):
@@ -103,7 +104,7 @@ def _checked(kernel: TiledAttention, device: torch.device) -> TiledAttention:
 
 
 def _tiles(q: Tensor, k: Tensor) -> Iterator[tuple[int, slice, slice]]:
-    """A sample, some heads and some queries, which between them see all the keys."""
+    """Yield the index of each tile: one sample, some heads and some queries, over all the keys."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     rows = max(1, TILE_SCORES.get(q.device.type, TILE_SCORES["cpu"]) // keys)
     together = max(1, rows // queries)

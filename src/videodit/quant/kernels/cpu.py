@@ -1,42 +1,33 @@
-"""The fused CPU kernel, compiled on first use so that installing needs no compiler."""
+"""The fused NVFP4 kernel for CPUs, around `nvfp4_cpu.cpp`."""
 
 import ctypes
-import hashlib
-import os
-import platform
-import shlex
-import shutil
-import subprocess
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from videodit.core.device import has_bf16
-from videodit.core.storage import atomic, cache_dir
+from videodit.quant.kernels.cpp import compiled_library
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.nvfp4 import Operand
+from videodit.quant.nvfp4 import NVFP4Tensor, Operand
 
-_SOURCE = Path(__file__).with_name("nvfp4_cpu.cpp")
-_FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"]
-_NATIVE = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
 # With fewer rows in each sample, one GEMM for the whole batch beats one for each sample.
 _ROWS_WORTH_A_GEMM = 64
 
 
 class CpuKernel(Kernel):
+    """The NVFP4 quantizer in fused C++, with torch's own GEMM."""
+
     def __init__(self) -> None:
-        try:
-            library, name = _build([*_NATIVE, "-fopenmp"]), "fused C++"
-        except (subprocess.CalledProcessError, OSError):  # Apple's clang has no OpenMP
-            library, name = _build(_NATIVE), "fused C++ on one thread (no OpenMP)"
+        library, name = compiled_library("nvfp4_cpu.cpp")
         super().__init__(name)
         pointer, flag, size = ctypes.c_void_p, ctypes.c_bool, ctypes.c_int64
         extent = [size, size, ctypes.c_int]
         self._amax, self._quantize = library.nvfp4_amax, library.nvfp4_operand
         self._amax.argtypes = [pointer, flag, pointer, *extent]
         self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, pointer, *extent]
-        self._amax.restype = self._quantize.restype = None
+        self._decode = library.nvfp4_decode
+        self._decode.argtypes = [pointer, pointer, pointer, flag, size, ctypes.c_int]
+        self._amax.restype = self._quantize.restype = self._decode.restype = None
         self._bf16 = has_bf16(torch.device("cpu"))
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
@@ -65,6 +56,13 @@ class CpuKernel(Kernel):
         )
         return Operand(values, global_scale)
 
+    def packed_operand(self, weight: NVFP4Tensor, dtype: torch.dtype) -> Operand:
+        codes, scales = weight.codes.contiguous(), weight.scales.contiguous()
+        values = codes.new_empty(1, len(codes), 2 * codes.shape[1], dtype=dtype)
+        pointers = (tensor.data_ptr() for tensor in (codes, scales, values))
+        self._decode(*pointers, dtype == torch.bfloat16, scales.numel(), torch.get_num_threads())
+        return Operand(values, weight.global_scale[None])
+
     def matmul(
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
@@ -81,23 +79,3 @@ class CpuKernel(Kernel):
                 return super().matmul(x, weight, bias, dtype)
             torch.addmm(offset, x.values[sample], transposed, alpha=alpha, out=y[sample])
         return y
-
-
-def _build(flags: list[str]) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if shutil.which(compiler[0]) is None:
-        raise RuntimeError(f"no C++ compiler `{compiler[0]}` (install g++, or set CXX)")
-    command = [*compiler, *_FLAGS, *flags]
-    # The predefined macros name the compiler and this processor's features, so the unlike nodes of
-    # a cluster can share one cache.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    key = hashlib.sha256(" ".join(command).encode() + macros + _SOURCE.read_bytes()).hexdigest()
-    library = cache_dir("kernels") / f"nvfp4-{key[:16]}.so"
-    if not library.exists():
-        with atomic(library) as scratch:
-            _run([*command, str(_SOURCE), "-o", str(scratch)])
-    return ctypes.CDLL(str(library))
-
-
-def _run(command: list[str]) -> bytes:
-    return subprocess.run(command, check=True, capture_output=True).stdout

@@ -11,26 +11,30 @@ from torch import Tensor
 from videodit.core.imports import require
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, encode_scale
-from videodit.quant.products import pad_to
+from videodit.quant.products import pad_to, stacked
 from videodit.quant.swizzle import swizzle, swizzled_shape, unswizzle
 
 TOLERANCE = 0.03
-"""Relative error against the reference. Approximate reciprocals move a few codes by one step,
-while a wrong layout gives 0.28 or more, and quantizing itself 0.13."""
+"""The relative error allowed against the reference. Approximate reciprocals move a few codes by one
+step, while a wrong layout gives 0.28 or more, and quantizing itself 0.13."""
 
 _ALIGNMENT = 32  # of N and K, for the CUTLASS GEMM
 
 
 class Packed(NamedTuple):
+    """An operand as flashinfer's GEMM takes it."""
+
     codes: Tensor
-    """uint8 [samples, rows, K/2]"""
+    """The E2M1 codes, as uint8 [samples, rows, K/2]."""
     scales: Tensor
-    """E4M3 as uint8 [samples, R, C], swizzled."""
+    """The swizzled E4M3 block scales, as uint8 [samples, R, C]."""
     global_scale: Tensor
-    """[samples]: fp32 decode scales."""
+    """The fp32 decode scales [samples]."""
 
 
 class FlashinferKernel(Kernel):
+    """The kernel that runs on FP4 units. `packer` quantizes its weights."""
+
     is_native = True
 
     def __init__(self, packer: Kernel) -> None:
@@ -46,7 +50,7 @@ class FlashinferKernel(Kernel):
         encode = encode_scale(self.amax(x) if amax is None else amax)
         x = pad_to(x.to(torch.bfloat16), _ALIGNMENT)
         samples = [_quantize(x[n], encode[n : n + 1]) for n in range(len(x))]
-        codes, scales = (_stack([sample[part] for sample in samples]) for part in (0, 1))
+        codes, scales = (stacked([sample[part] for sample in samples]) for part in (0, 1))
         return Packed(codes, scales, encode.reciprocal())
 
     def weight_operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Any:
@@ -66,16 +70,19 @@ class FlashinferKernel(Kernel):
         return NVFP4Tensor(operand.codes, scales, operand.global_scale.view(-1, 1, 1)).dequantize()
 
     def matmul(self, x: Any, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """The GEMM's result is bf16 and has no bias, so it is rounded twice if there is one."""
+        """Multiply each sample. The GEMM returns bf16, so adding a bias rounds a second time."""
         alpha, right = x.global_scale * weight.global_scale, (weight.codes[0], weight.scales[0])
-        y = _stack(
+        y = stacked(
             [_mm(x.codes[n], x.scales[n], *right, alpha[n : n + 1]) for n in range(len(alpha))]
         )
         return y.to(dtype) if bias is None else y[..., : len(bias)].to(dtype) + bias.to(dtype)
 
 
 def checked_kernel(packer: Kernel, device: torch.device) -> Kernel:
-    """Its shapes need padding and more than one tile of scales, so a wrong layout cannot pass."""
+    """Return the kernel, having compared it with the reference.
+
+    The probe's shapes need padding and more than one tile of scales, so a wrong layout cannot pass.
+    """
     require("flashinfer", extra="flashinfer", needed_for="the FP4 GEMM")
     source = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(n, rows, 176, generator=source) for n, rows in [(2, 150), (1, 136)])
@@ -87,10 +94,6 @@ def checked_kernel(packer: Kernel, device: torch.device) -> Kernel:
     if not (error := (results[0] - results[1]).norm() / results[1].norm()) <= TOLERANCE:
         raise RuntimeError(f"its results are {error:.2g} from the reference's")
     return kernel
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
 
 
 @torch.library.custom_op("videodit::flashinfer_quantize", mutates_args=())

@@ -117,7 +117,40 @@ void quantize(const void* xs, void* outs, const float* amax, float* decode, int6
   }
 }
 
+// The two values of each byte of codes, and the value of each byte of an E4M3 scale.
+struct Tables {
+  float pairs[256][2], scales[256];
+  Tables() {
+    const float e2m1[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
+    for (int byte = 0; byte < 256; ++byte) {
+      pairs[byte][0] = e2m1[byte & 15], pairs[byte][1] = e2m1[byte >> 4];
+      const int bits = byte & 127;
+      const float size = bits == 127 ? as_float(kNaN) : bits < 8 ? bits / 512.0f : as_float((bits + (120 << 3)) << 20);
+      scales[byte] = byte & 128 ? -size : size;
+    }
+  }
+};
+
+template <typename Out>
+void decode_blocks(const uint8_t* codes, const uint8_t* scales, Out* out, int64_t blocks, int threads) {
+  static const Tables tables;
+#pragma omp parallel for schedule(static) num_threads(threads) if (blocks * kBlock >= kParallelFrom)
+  for (int64_t b = 0; b < blocks; ++b) {
+    float values[kBlock];
+    for (int j = 0; j < kBlock / 2; ++j) memcpy(values + 2 * j, tables.pairs[codes[b * (kBlock / 2) + j]], 8);
+    const float scale = tables.scales[scales[b]];
+    for (int j = 0; j < kBlock; ++j) store(out[b * kBlock + j], as_int(values[j] * scale));
+  }
+}
+
 }  // namespace
+
+// codes: [blocks, 8]; scales: [blocks]; out: [blocks, 16], fp32 or bf16, each code times its scale.
+extern "C" void nvfp4_decode(const uint8_t* codes, const uint8_t* scales, void* out, bool out_is_bf16,
+                             int64_t blocks, int threads) {
+  if (out_is_bf16) decode_blocks(codes, scales, static_cast<bf16*>(out), blocks, threads);
+  else decode_blocks(codes, scales, static_cast<float*>(out), blocks, threads);
+}
 
 // x: [samples, size], fp32 or bf16; amax: [samples].
 extern "C" void nvfp4_amax(const void* x, bool x_is_bf16, float* amax, int64_t samples,

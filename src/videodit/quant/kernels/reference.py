@@ -22,36 +22,36 @@ class Kernel:
         self.name = name
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
-        """bf16 and fp32 both hold an operand exactly, so this affects only speed."""
+        """Return the dtype for operands. bf16 and fp32 are both exact, so this only sets speed."""
         return torch.float32
 
     def amax(self, x: Tensor) -> Tensor:
-        """x: [samples, rows, K], contiguous fp32 or bf16, with K a multiple of 16."""
+        """Return each sample's amax. x: contiguous fp32 or bf16 [samples, rows, K], K % 16 == 0."""
         return reference_amax(x)
 
     def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
-        """x: as above. amax: fp32 [samples], in place of that of `x` itself."""
+        """Quantize an `x` as `amax` takes it. An fp32 `amax` [samples] replaces that of `x`."""
         return reference_operand(x, dtype, amax)
 
     def weight_operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         return self.operand(x, dtype, amax)
 
     def packed_operand(self, weight: NVFP4Tensor, dtype: torch.dtype) -> Operand:
-        """What `weight_operand` gives for the matrix that this was packed from."""
+        """Return what `weight_operand` gives for the matrix that `weight` was packed from."""
         return Operand(weight.elements().to(dtype)[None], weight.global_scale[None])
 
     def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """As `reference_pack`."""
+        """Return what `reference_pack` does: the codes, the scales' bytes and the decode scale."""
         return reference_pack(x, amax)
 
     def dequantize(self, operand: Operand) -> Tensor:
-        """fp32 [samples, rows, K], with any padding that the kernel added."""
+        """Return an operand's values as fp32 [samples, rows, K], with any padding left in."""
         return operand.values * operand.global_scale.view(-1, 1, 1)
 
     def matmul(
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """[samples, rows, N]: accumulate in fp32, apply the global scales last, round once."""
+        """Return [samples, rows, N]: accumulate in fp32, scale last, and round once."""
         with torch.autocast(x.values.device.type, enabled=False):
             y = x.values.float() @ weight.values[0].float().T
         alpha = (x.global_scale * weight.global_scale).view(-1, 1, 1)

@@ -13,11 +13,11 @@ ProductChoice = Literal["auto", "scaled_mm", "reference"]
 
 SCALED_MM, EMULATED = "torch._scaled_mm", "emulated"
 TOLERANCE = 1e-2
-"""Relative error against the emulation. With a scale for each row, its result is bf16."""
+"""The relative error allowed against the emulation. With row scales, the result is bf16."""
 
 
 def multiply(a: Scaled, b: Scaled, choice: ProductChoice, rowwise: bool) -> Tensor:
-    """`a @ b.T` in fp32."""
+    """Return `a @ b.T` in fp32."""
     if _is_real(a.values.device, choice, rowwise):
         return _scaled_mm(a, b, rowwise)
     return a.times(b)
@@ -25,7 +25,7 @@ def multiply(a: Scaled, b: Scaled, choice: ProductChoice, rowwise: bool) -> Tens
 
 @functools.cache
 def select_product(device: torch.device, choice: ProductChoice, rowwise: bool) -> str:
-    """The name of what will run, having tried it."""
+    """Return the name of the FP8 product that will run on a device, having tried it."""
     has_units = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
     if choice == "reference" or (choice == "auto" and not has_units):
         return EMULATED

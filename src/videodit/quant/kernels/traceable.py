@@ -1,4 +1,4 @@
-"""The selected kernel behind custom ops, so that `torch.compile` keeps whole graphs.
+"""The selected kernels behind custom ops, so that `torch.compile` keeps whole graphs.
 
 Eager calls go straight to the kernel, since an op's dispatch costs more than a small launch.
 """
@@ -8,11 +8,14 @@ from torch import Tensor
 
 from videodit.quant.kernels import select_kernel
 from videodit.quant.kernels.flashinfer import FlashinferKernel
+from videodit.quant.kernels.int8 import Int8Kernel, select_int8_kernel
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import BLOCK, Operand
+from videodit.quant.products import Scaled
 
 
 def traceable(device: torch.device, choice: str) -> Kernel:
+    """Return the selected kernel, with its work wrapped in custom ops."""
     native, keeps_bf16, keeps_fp32 = _traits(device, choice)
     if native:
         return FlashinferKernel(_Ops("emulated", keeps_bf16, keeps_fp32))
@@ -110,3 +113,67 @@ def _(
     dtype: torch.dtype,
 ) -> Tensor:
     return x.new_empty(*x.shape[:2], weight.shape[1], dtype=dtype)
+
+
+class Int8Ops(Int8Kernel):
+    """The selected INT8 kernel, with its work wrapped in custom ops."""
+
+    def __init__(self, choice: str) -> None:
+        self.choice = choice
+
+    def quantize(self, x: Tensor, group: int) -> Scaled:
+        return Scaled(*_int8_quantize(self.choice, x, group))
+
+    def decode(self, x: Scaled, group: int, dtype: torch.dtype) -> Tensor:
+        return _int8_decode(self.choice, *x, group, dtype)
+
+    def matmul(self, x: Scaled, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return _int8_matmul(self.choice, *x, *weight, bias, dtype)
+
+
+@torch.library.custom_op("videodit::int8_quantize", mutates_args=())
+def _int8_quantize(choice: str, x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    codes, scale = select_int8_kernel(x.device, choice).quantize(x.contiguous(), group)
+    return codes, scale
+
+
+@_int8_quantize.register_fake
+def _(choice: str, x: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), 1, dtype=torch.float32)
+
+
+@torch.library.custom_op("videodit::int8_decode", mutates_args=())
+def _int8_decode(choice: str, x: Tensor, scale: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    return select_int8_kernel(x.device, choice).decode(Scaled(x.contiguous(), scale), group, dtype)
+
+
+@_int8_decode.register_fake
+def _(choice: str, x: Tensor, scale: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+@torch.library.custom_op("videodit::int8_matmul", mutates_args=())
+def _int8_matmul(
+    choice: str,
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    kernel = select_int8_kernel(x.device, choice)
+    return kernel.matmul(Scaled(x, x_scale), Scaled(weight, weight_scale), bias, dtype)
+
+
+@_int8_matmul.register_fake
+def _(
+    choice: str,
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return x.new_empty(len(x), len(weight), dtype=dtype)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.nvfp4 import BLOCK, Operand
+from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, Operand
 
 AMAX_TILE = 8192  # elements that a program reads at a time
 AMAX_PARTS = 512  # the most programs that share a sample's amax
@@ -36,7 +36,7 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bf16_magnitude(x: tl.tensor) -> tl.tensor:
-    """The bits of |x| rounded to bf16. A NaN counts as inf, so that rounding cannot wrap it."""
+    """Return the bits of |x| rounded to bf16. A NaN counts as inf, so rounding cannot wrap it."""
     bits = tl.minimum(_bits(x) & _MAGNITUDE, _EXPONENT)
     return (bits + 0x7FFF + ((bits >> 16) & 1)) & 0x7FFF0000
 
@@ -45,7 +45,7 @@ def _bf16_magnitude(x: tl.tensor) -> tl.tensor:
 def _round_to_grid(
     x: tl.tensor, largest: tl.constexpr, least_exponent: tl.constexpr, mantissa_bits: tl.constexpr
 ) -> tl.tensor:
-    """Ties to even, saturating: add and subtract a number whose last place is the spacing."""
+    """Round ties to even, saturating: add and subtract a number whose last place is the spacing."""
     x = tl.where(x < largest, x, largest)
     binade = tl.maximum(_bits(x) & _EXPONENT, (127 + least_exponent) << 23)
     magic = _float(binade + ((23 - mantissa_bits) << 23))
@@ -56,7 +56,7 @@ def _round_to_grid(
 def amax_kernel(
     x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
 ) -> None:  # fmt: skip
-    """Each program's largest finite magnitude. Unlike an atomic max, it needs no zeroing launch."""
+    """Store each program's largest finite magnitude. An atomic max would need a zeroing launch."""
     sample, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     x_ptr += sample.to(tl.int64) * size
     most = tl.zeros([TILE], tl.int32)
@@ -74,7 +74,7 @@ def _quantize_tile(
     x_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor, size: tl.tensor,
     parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """This program's blocks: their E2M1 magnitudes, sign bits, scales, finiteness and places."""
+    """Return this program's E2M1 magnitudes, sign bits, scales, finiteness and offsets."""
     tiles = tl.cdiv(size, BLOCKS * 16)
     sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     part = tl.arange(0, PARTS)
@@ -117,7 +117,7 @@ def pack_kernel(
     decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one sample."""
+    """Store the codes and block scales of one sample."""
     element, sign, scale, finite, start, offsets, _ = _quantize_tile(
         x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
     )
@@ -131,13 +131,31 @@ def pack_kernel(
 
 
 @triton.jit
+def decode_kernel(
+    codes_ptr: tl.tensor, scales_ptr: tl.tensor, out_ptr: tl.tensor, blocks: tl.tensor,
+    BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store each code times its block's scale."""
+    block = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
+    place = tl.arange(0, 16)[None, :]
+    pair = tl.load(codes_ptr + block * 8 + place // 2, block < blocks, 0).to(tl.int32)
+    code = (pair >> (4 * (place % 2))) & 15
+    step = (code & 7).to(tl.float32)
+    element = tl.maximum(tl.maximum(step * 0.5, step - 2), 2 * step - 8)
+    byte = tl.load(scales_ptr + block, block < blocks, 0).to(tl.int32) & 127
+    scale = tl.where(byte < 8, byte.to(tl.float32) * 2.0**-9, _float((byte + (120 << 3)) << 20))
+    value = tl.where(byte == 127, _NAN, _bits(element * scale) | ((code & 8) << 28))
+    tl.store(out_ptr + block * 16 + place, _float(value), block < blocks)  # exact in bf16
+
+
+@triton.jit
 def rescale_kernel(
     sums_ptr: tl.tensor, out_ptr: tl.tensor, bias_ptr: tl.tensor,
     x_scale_ptr: tl.tensor, weight_scale_ptr: tl.tensor,
     rows: tl.tensor, rows_per_sample: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The GEMM's fp32 sums times the global scales, plus the bias, rounded once."""
+    """Store the GEMM's fp32 sums times the global scales, plus the bias, rounded once."""
     across = tl.cdiv(columns, COLUMNS)
     row = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -152,6 +170,8 @@ def rescale_kernel(
 
 
 class TritonKernel(Kernel):
+    """The NVFP4 quantizer in Triton, with a bf16 GEMM that accumulates in fp32."""
+
     def __init__(self) -> None:
         super().__init__("fused Triton")
 
@@ -176,6 +196,15 @@ class TritonKernel(Kernel):
             )
         return Operand(values, global_scale)
 
+    def packed_operand(self, weight: NVFP4Tensor, dtype: torch.dtype) -> Operand:
+        codes, scales = weight.codes.contiguous(), weight.scales.contiguous().view(torch.uint8)
+        values = codes.new_empty(1, len(codes), 2 * codes.shape[1], dtype=dtype)
+        with torch.cuda.device_of(codes):
+            decode_kernel[(-(-scales.numel() // TILE_BLOCKS),)](
+                codes, scales, values, scales.numel(), TILE_BLOCKS, **OPTIONS
+            )
+        return Operand(values, weight.global_scale[None])
+
     def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         _, rows, width = x.shape
         codes, scales = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
@@ -196,7 +225,7 @@ class TritonKernel(Kernel):
 
 
 def _partial_amax(x: Tensor) -> Tensor:
-    """[samples * parts]: the largest of a sample's parts is its amax."""
+    """Return maxima [samples * parts]. The largest of a sample's parts is its amax."""
     samples, rows, width = x.shape
     parts = min(-(-rows * width // AMAX_TILE), AMAX_PARTS)
     partial = x.new_empty(samples * parts, dtype=torch.float32)
@@ -209,7 +238,7 @@ def _partial_amax(x: Tensor) -> Tensor:
 def rescale(
     sums: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """sums: [samples * rows, N]; the result is [samples, rows, N]."""
+    """Scale the GEMM's sums [samples * rows, N], add the bias, and return [samples, rows, N]."""
     (rows, columns), samples = sums.shape, len(x_scale)
     y = sums.new_empty(samples, rows // samples, columns, dtype=dtype)
     programs = -(-rows // RESCALE_ROWS) * -(-columns // RESCALE_COLUMNS)

@@ -22,7 +22,7 @@ _MOST_HEADS = 65_520  # in one launch: a grid's second axis ends at 65,535
 def _tile(
     first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of some rows of this program's head, and which of them exist."""
+    """Return the offsets of some rows of this program's head, and which of those rows exist."""
     rows = (first + tl.arange(0, ROWS))[:, None]
     offsets = (tl.program_id(1).to(tl.int64) * count + rows) * WIDTH + tl.arange(0, WIDTH)[None, :]
     return offsets, rows < count
@@ -43,7 +43,7 @@ def _scores(
 
 @triton.jit
 def _codes_times_scales(u: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """2688 times fp4(U), which is exact in bf16."""
+    """Return 2688 times fp4(U), which is exact in bf16."""
     blocks = tl.reshape(_float(_bf16_magnitude(u)), (QUERIES, KEYS // 16, 16))
     largest = tl.max(blocks, axis=2, keep_dims=True)
     scale = _round_to_grid(2688.0 * (largest * (1.0 / 6.0)), 448.0, -6, 3)
@@ -137,10 +137,12 @@ def key_gradient_kernel(
 
 
 class TritonAttention(TiledAttention):
+    """The FP4 attention kernel for CUDA GPUs."""
+
     name = "Triton"
 
     def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
-        """`dtype` is that of the products' operands. Triton's interpreter needs fp32."""
+        """Set the dtype of the products' operands. Triton's interpreter needs fp32."""
         self._dtype = dtype
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -168,7 +170,7 @@ class TritonAttention(TiledAttention):
         return _cut(dq, q), _cut(dk, k), _cut(dv, v)
 
     def _padded(self, *tensors: Tensor) -> list[Tensor]:
-        """To one head width that is a power of two."""
+        """Pad the tensors to one head width that is a power of two."""
         width = triton.next_power_of_2(max(16, *(x.shape[-1] for x in tensors)))
         padded = (
             x if x.shape[-1] == width else F.pad(x, (0, width - x.shape[-1])) for x in tensors

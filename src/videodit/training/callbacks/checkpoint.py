@@ -1,21 +1,28 @@
-"""Saving checkpoints, at once or in the background."""
+"""Saving checkpoints, at once or in the background, with the callbacks' state."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
+import lightning
+from lightning.pytorch import Trainer
+
 from videodit.config.sections import DEFAULT_BEST
+from videodit.core import signals
 from videodit.core.batch import Batch
-from videodit.core.console import warn
-from videodit.core.pieces import Piece
-from videodit.runs.checkpoints import Parts
-from videodit.runs.record import IN_CHECKPOINT, Record
+from videodit.core.chunks import Chunk
+from videodit.core.console import console, warn
+from videodit.core.errors import UserError
+from videodit.runs import callback_state
+from videodit.runs.checkpoints import Checkpoint, Parts, step_name
+from videodit.runs.record import Record
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
+from videodit.training.preemption import check_progress
 
 
 class Checkpointing(RunCallback):
-    """Runs after the callbacks that log: a resume never logs a checkpoint's own step again."""
+    """Saves at `checkpoint.every`, on a signal and at an early stop, and restores the callbacks."""
 
     def __init__(self, module: VideoModule) -> None:
         self._launch, self._settings = module.launch, module.config.checkpoint
@@ -26,53 +33,87 @@ class Checkpointing(RunCallback):
             self._world = self._world.for_another_thread()
         self._warned = False
 
-    def before_training(self, module: VideoModule) -> None:
-        self._launch.world.on_first(self._record_late_score)
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Give the callbacks their saved state. Every rank gets that of rank 0."""
+        checkpoint, world = self._launch.start.checkpoint, self._launch.world
+        if checkpoint:
+            stored, saved = world.on_rank_zero(checkpoint.callback_state), _header(pl_module)
+            if stored:
+                saved |= callback_state.loads(stored, self._launch.compute.device)
+            for callback in pl_module.callbacks:
+                callback.on_load_checkpoint(trainer, pl_module, saved)
+            for callback in pl_module.callbacks:
+                if state := saved["callbacks"].get(callback.state_key):
+                    callback.load_state_dict(state)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        """Refuse state that could not be saved. By now each callback has set its own up."""
+        for callback in pl_module.callbacks:
+            if reason := _why_unsaved(callback.state_dict()):
+                raise UserError(f"{callback.state_key}.state_dict(): {reason}")
 
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         # The ranks' threads end at different moments, and a failure must be raised at one step.
-        if self._pending and all(self._launch.world.share(self._pending.done())):
+        if self._pending and all(self._launch.world.all_gather(self._pending.done())):
             self.wait()
-        if module.due(self._settings.every):
+        if module.due(self._settings.every) or module.stopped_early:
             self.save(module)
 
     def after_training(self, module: VideoModule) -> None:
         self.wait()
 
+    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+        if isinstance(exception, signals.Stopped):
+            console.print(f"{exception.cause.name}: saving and stopping at step {pl_module.step}.")
+            self.save(pl_module)
+            self.wait()
+            self._launch.world.on_rank_zero(lambda: check_progress(pl_module, exception.cause))
+
     def save(self, module: VideoModule) -> None:
         if module.step == self._saved_step:
             return
         self.wait()
-        self._launch.world.on_first(self._secure_logs)
+        self._launch.world.on_rank_zero(self._secure_logs)
+        state = _callback_state(module)
         record, parts, self._saved_step = module.record(), module.checkpoint_parts(), module.step
         if self._settings.asynchronous:
             copies = {
-                part: [Piece(region, values.to("cpu", copy=True)) for region, values in pieces]
-                for part, pieces in parts.items()
+                part: [Chunk(region, values.to("cpu", copy=True)) for region, values in chunks]
+                for part, chunks in parts.items()
             }
-            self._pending = self._thread.submit(self._write, record, copies)
+            self._pending = self._thread.submit(self._write, record, copies, state)
         else:
-            self._write(record, parts)
+            self._write(record, parts, state)
+
+    def save_again(self, module: VideoModule) -> None:
+        """Save, or add to this step's checkpoint what has happened since: a score, or a stop."""
+        if module.step != self._saved_step:
+            self.save(module)
+            return
+        self.wait()
+        launch, state = self._launch, _callback_state(module)
+
+        def amend() -> None:
+            if saved := Checkpoint.open(launch.folder.checkpoints.folder / step_name(module.step)):
+                self._secure_logs()
+                launch.folder.check_lock()
+                now = module.record()
+                record = replace(saved.record, scores=now.scores, origin=now.origin)
+                saved.amend(replace(record, stopped_by=now.stopped_by), state)
+
+        launch.world.on_rank_zero(amend)
 
     def wait(self) -> None:
-        """For the save in the background, whose error is raised here."""
+        """Wait for the save in the background, and raise its error here."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
     def close(self) -> None:
-        """After an error elsewhere, a save under way may still finish before the lock is let go."""
+        """Let a save that is under way finish before the lock is let go, even after an error."""
         self._thread.shutdown()
-
-    def _record_late_score(self) -> None:
-        """A checkpoint saved on a signal may only now have been validated."""
-        launch, best = self._launch, self._settings.best
-        if (saved := launch.start.checkpoint) and launch.folder.checkpoints.holds(saved):
-            scores = launch.journal.numbers_at(saved.record.step)
-            if best in scores and best not in saved.record.scores:
-                saved.folder.write(IN_CHECKPOINT, replace(saved.record, scores=scores).dumps())
 
     def _secure_logs(self) -> None:
         self._launch.journal.flush_to_disk()
@@ -87,7 +128,41 @@ class Checkpointing(RunCallback):
             warn(f"checkpoint.best={best} has not been logged, so no checkpoint counts as the best")
             self._warned = True
 
-    def _write(self, record: Record, parts: Parts) -> None:
+    def _write(self, record: Record, parts: Parts, state: bytes | None) -> None:
         folder = self._launch.folder
-        folder.checkpoints.save(record, parts, self._world, folder.check_lock)
-        self._world.on_first(lambda: folder.checkpoints.prune(record.step, self._settings))
+        folder.checkpoints.save(record, parts, self._world, folder.check_lock, state)
+        self._world.on_rank_zero(lambda: folder.checkpoints.prune(record.step, self._settings))
+
+
+def _header(module: VideoModule) -> dict[str, Any]:
+    """Return the keys of Lightning's checkpoint dict that callbacks read. It has no weights."""
+    version = {"pytorch-lightning_version": lightning.__version__}
+    return {"epoch": 0, "global_step": module.step, "callbacks": {}} | version
+
+
+def _callback_state(module: VideoModule) -> bytes | None:
+    """Run the callbacks' saving hooks on every rank, and encode what they give on rank 0."""
+    trainer, checkpoint, header = module.trainer, _header(module), _header(module)
+    for callback in module.callbacks:
+        if state := callback.state_dict():
+            checkpoint["callbacks"][callback.state_key] = state
+    for callback in module.callbacks:
+        callback.on_save_checkpoint(trainer, module, checkpoint)
+    has_state = checkpoint["callbacks"] or checkpoint.keys() != header.keys()
+    if not (has_state and module.launch.world.is_rank_zero):
+        return None
+    # The weights matter more than one callback's state, so this is no error.
+    for holder in (checkpoint["callbacks"], checkpoint):
+        for key in list(holder):
+            if reason := _why_unsaved(holder[key]):
+                warn(f"the checkpoint of step {module.step} leaves out {key}: {reason}")
+                del holder[key]
+    return callback_state.dumps(checkpoint)
+
+
+def _why_unsaved(state: object) -> str | None:
+    try:
+        callback_state.dumps({"state": state})
+    except TypeError as error:
+        return f"{error}; use numbers, strings, tensors, arrays, and lists or dicts of them"
+    return None

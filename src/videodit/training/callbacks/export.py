@@ -1,103 +1,180 @@
-"""The export at the end of a run."""
+"""The export at the end of a run.
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+The trained tensors come from the ranks that hold them, one at a time. They go through
+`runs.weights.served_weights`, as a checkpoint's do, and then to `export.dense.write_dense`.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any, Literal
 
 from torch import Tensor
 
+from videodit.config.identity import changed_keys
 from videodit.config.specs import Config
+from videodit.core.chunks import Chunk, Lazy, join
+from videodit.core.console import console
+from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.pieces import Piece, as_stored, join, overlay
+from videodit.evaluation.quantize import quantize_with_report
+from videodit.export.dense import ExpertTensors, write_dense
+from videodit.export.formats import Format, Options, check_destination, export
+from videodit.export.quantize import QuantizeOptions, is_unfinished
+from videodit.inference.saved import Saved
 from videodit.methods.method import STUDENT
-from videodit.runs.export import Expert, write_dense
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.weights import base_weights, folded, is_factor, merged, recognised
-from videodit.serving.exporting import Format, Options, check_destination, export
-from videodit.serving.saved import Saved
+from videodit.runs.store import Store
+from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 
+_FORMATS = ("nvfp4", "comfyui", "lora", "calibrated")
+
 
 class DiffusersExport(RunCallback):
-    """The student's fp32 weights, or their average, as a diffusers pipeline in `RUN/export`.
+    """Writes the student's fp32 weights, or their EMA, as a diffusers pipeline in `RUN/export`.
 
     Each of `formats` is then made from that, as `videodit export` would, in `RUN/export-FORMAT`.
+    The format `calibrated` is what `videodit quantize` makes.
     """
 
-    def __init__(self, formats: Sequence[Format] = (), whole_pipeline: bool = True) -> None:
-        if isinstance(formats, str) or not set(formats) <= {"nvfp4", "comfyui", "lora"}:
-            raise UserError("callbacks.export.formats should be a list of nvfp4, comfyui or lora")
-        self._formats, self._whole = formats, whole_pipeline
+    def __init__(
+        self, formats: Sequence[Format | Literal["calibrated"]] = (), whole_pipeline: bool = True
+    ) -> None:
+        if isinstance(formats, str) or not set(formats) <= set(_FORMATS):
+            raise UserError(f"callbacks.export.formats should be a list of {', '.join(_FORMATS)}")
+        self._formats, self._whole_pipeline = formats, whole_pipeline
+        self._is_due = False
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if pl_module.launch.under_own_trainer:  # `videodit.train` has checked its folder already
+            _check_replaceable(pl_module)
+            self._is_due = True
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn == "validate":
+            self.on_fit_start(trainer, pl_module)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Export after `validate`, or after a `fit` that had no step left to take."""
+        if self._is_due:
+            self.after_training(pl_module)
 
     def before_training(self, module: VideoModule) -> None:
-        if "lora" in self._formats and not module.config.tuning.lora:
+        if "lora" in self._formats and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
 
     def after_training(self, module: VideoModule) -> None:
-        launch, record = module.launch, module.record()
-        weights, factors = {}, {}
-        for expert in record.models:
-            pieces = module.trainees[STUDENT].served_pieces(expert)
-            factors[expert] = dict(
-                _gathered([p for p in pieces if is_factor(p.region.name)], launch)
+        launch, record, self._is_due = module.launch, module.record(), False
+        student = module.trainees[STUDENT]
+        sharded = _ShardedTensors({e: student.served_chunks(e) for e in record.models}, launch)
+        base = BaseWeights.of(module.config, launch.start.weights)
+
+        def read_expert(expert: str) -> ExpertTensors:
+            trained = sharded.tensors(expert)
+            return ExpertTensors(
+                served_weights(base, trained, record, expert),
+                lora_factors(trained, record),
+                module.student.prepared[expert].state_dict() if trained else {},
             )
-            weights[expert] = _gathered([p for p in pieces if not is_factor(p.region.name)], launch)
-
-        def gathered(expert: str) -> Expert:
-            base = partial(base_weights, module.config, launch.start.weights, expert)
-            if expert not in weights:
-                return Expert(join(base()))
-            tensors = weights[expert]
-            if module.config.tuning.lora:  # its base is held in less than fp32
-                same = recognised(base(), dict(record.base_digests), expert)
-                tensors = join(overlay(same, as_stored(tensors)))
-            own, state = factors[expert], module.student.prepared[expert].state_dict()
-            return Expert(merged(tensors, own, record, expert), folded(own, record), state)
-
-        def only_gather() -> None:
-            for tensors in weights.values():
-                deque(tensors, maxlen=0)
 
         def write() -> None:
             try:
                 launch.folder.check_lock()
                 with launch.folder.export.replacing(IN_EXPORT) as folder:
-                    write_dense(folder, module.config, record, gathered, self._whole)
+                    write_dense(folder, module.config, record, read_expert, self._whole_pipeline)
             except EXPECTED:
-                only_gather()  # or the other ranks would wait to send the rest
+                sharded.finish()  # or the other ranks would wait for the next request
                 raise
+            sharded.finish()
 
-        launch.world.on_all(write if launch.world.is_first else only_gather)
-        launch.world.on_first(lambda: self.convert(launch.folder, module.config, again=True))
+        launch.world.on_all(write if launch.world.is_rank_zero else sharded.answer_requests)
+        # `videodit.train` calibrates afterwards, when the device is free.
+        now = [form for form in self._formats if form != "calibrated" or launch.under_own_trainer]
+        launch.world.on_rank_zero(lambda: self.convert(launch.folder, module.config, now))
+        if launch.under_own_trainer:
+            console.print(f"Exported step {module.step} to {launch.folder.export}")
 
-    def convert(self, folder: RunFolder, config: Config, again: bool = False) -> None:
-        """Unless `again`, only to the formats that lack the export's step."""
+    @property
+    def converts(self) -> bool:
+        return bool(self._formats)
+
+    def convert(
+        self, folder: RunFolder, config: Config, again: Sequence[Any] | None = None
+    ) -> None:
+        """Make the formats `again` from `RUN/export`, or else each one that is not current."""
         source = folder.export.location
-        for form in self._formats:
+        for form in self._formats if again is None else again:
             out = folder.store / f"export-{form}"
             try:
                 saved, made = Saved.open(source), Record.load(out, IN_EXPORT)
-                if again or not (made and saved.record and made.step == saved.record.step):
-                    check_destination(saved, out, form, force=True)
-                    export(saved, out, form, Options(accelerator=config.trainer.accelerator))
+                is_current = made and saved.record and made.step == saved.record.step
+                if again or not is_current or is_unfinished(out):
+                    _convert(saved, out, form, config.trainer.accelerator)
             except EXPECTED as error:
                 raise RunError(
-                    f"{out} was not written: {error}\nThe run is finished and saved, and the same "
+                    f"{out} was not finished: {error}\nThe run is finished and saved, and the same "
                     "command tries again."
                 ) from None
 
 
-def _gathered(pieces: list[Piece], launch: Launch) -> Iterator[tuple[str, Tensor]]:
-    """Whole tensors on the first rank, one at a time. Every rank must run it to its end."""
-    own: dict[str, list[Piece]] = defaultdict(list)
-    for piece in pieces:
-        own[piece.region.name].append(piece)
-    world = launch.world
-    for name in sorted(set().union(*world.share(set(own)))):
-        launch.stop_if_asked()
+def _check_replaceable(module: VideoModule) -> None:
+    """Raise UserError if the export would replace anything but an export of the same run."""
+    out = module.launch.folder.export
+    before = Record.load(out, IN_EXPORT)
+    if out.names() and (not before or changed_keys(before.training_keys, module.config)):
+        raise UserError(
+            f"{out} is not an export of this run: move it away, or give the Trainer another "
+            "default_root_dir or logger"
+        )
+
+
+def _convert(
+    saved: Saved, out: Store, form: Format | Literal["calibrated"], accelerator: Accelerator
+) -> None:
+    if form == "calibrated":
+        options = QuantizeOptions(accelerator=accelerator, force=True)
+        quantize_with_report(saved, out, options, seeds=3)
+    else:
+        check_destination(saved, out, form, force=True)
+        export(saved, out, form, Options(accelerator=accelerator))
+
+
+class _ShardedTensors:
+    """Tensors that are spread over the ranks, which rank zero reads whole and in any order.
+
+    Every rank constructs it. The others then stay in `answer_requests` until rank zero calls
+    `finish`, or until a signal stops them all.
+    """
+
+    def __init__(self, chunks: Mapping[str, Sequence[Chunk]], launch: Launch) -> None:
+        self._launch, self._world = launch, launch.world
+        self._local: dict[tuple[str, str], list[Chunk]] = defaultdict(list)
+        for expert, own in chunks.items():
+            for chunk in own:
+                self._local[expert, chunk.region.name].append(chunk)
+        self._keys = sorted(set().union(*self._world.all_gather(set(self._local))))
+
+    def tensors(self, expert: str) -> Lazy[Tensor]:
+        return {name: partial(self._request, (e, name)) for e, name in self._keys if e == expert}
+
+    def finish(self) -> None:
+        self._world.all_gather(None)
+
+    def answer_requests(self) -> None:
+        while (key := self._world.all_gather(None)[0]) is not None:
+            self._gather(key)
+
+    def _request(self, key: tuple[str, str]) -> Tensor:
+        self._world.all_gather(key)
+        ((_, tensor),) = join(chunk.stored() for chunk in self._gather(key))
+        return tensor
+
+    def _gather(self, key: tuple[str, str]) -> list[Chunk]:
+        self._launch.stop_if_asked()
         # A view would be pickled with all of the buffer behind it.
-        copies = [Piece(region, values.to("cpu", copy=True)) for region, values in own[name]]
-        yield from join(piece.stored() for share in world.collect(copies) for piece in share)
+        copies = [Chunk(region, values.to("cpu", copy=True)) for region, values in self._local[key]]
+        return [chunk for share in self._world.gather(copies) for chunk in share]

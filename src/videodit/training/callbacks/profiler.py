@@ -16,7 +16,7 @@ from videodit.training.module import VideoModule
 
 
 class Profiler(RunCallback):
-    """On the first rank. The steps count from the launch's first, which has to warm up again."""
+    """Records steps on rank 0. They count from a launch's first, since each warms up again."""
 
     def __init__(self) -> None:
         self._profile: profile | None = None
@@ -26,29 +26,38 @@ class Profiler(RunCallback):
         self._first = module.step + module.config.profile.skip + 1
         self._start_if_due(module)
 
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        last = min(self._first + pl_module.config.profile.steps - 1, pl_module.last_step)
+        if pl_module.step == last:
+            self._write(pl_module)
+        super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
+
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
-        last = min(self._first + module.config.profile.steps - 1, module.config.trainer.max_steps)
-        if self._profile is not None and module.step == last:
-            module.launch.compute.synchronize()
-            self._scopes.close()
-            name = f"profile/{step_name(self._first)}.json"
-            with atomic(module.launch.folder.path / name) as scratch:
-                self._profile.export_chrome_trace(str(scratch))
-            console.print(
-                f"Steps {self._first} to {last} are in {module.launch.folder.store / name}"
-            )
-            self._profile = None
         self._start_if_due(module)
+
+    def after_training(self, module: VideoModule) -> None:
+        self._write(module)  # a callback may have stopped the run in the middle of the recording
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._scopes.close()
 
+    def _write(self, module: VideoModule) -> None:
+        if self._profile is None:
+            return
+        folder, name = module.launch.folder, f"profile/{step_name(self._first)}.json"
+        module.launch.compute.synchronize()
+        self._scopes.close()
+        with atomic(folder.path / name) as scratch:
+            self._profile.export_chrome_trace(str(scratch))
+        console.print(f"Steps {self._first} to {module.step} are in {folder.store / name}")
+        self._profile = None
+
     def _start_if_due(self, module: VideoModule) -> None:
         config, launch = module.config, module.launch
-        is_due = module.step + 1 == self._first <= config.trainer.max_steps
-        if not (config.profile.steps and is_due and launch.world.is_first):
+        is_due = module.step + 1 == self._first <= module.last_step
+        if not (config.profile.steps and is_due and launch.world.is_rank_zero):
             return
         quiet_profiler()
         gpu = [ProfilerActivity.CUDA] if launch.compute.device.type == "cuda" else []

@@ -15,6 +15,8 @@ from videodit.training.module import VideoModule
 
 
 class Progress(RunCallback):
+    """Shows the step, the mean loss and the time left. A Lightning progress bar replaces it."""
+
     def __init__(self) -> None:
         self._losses: deque[float] = deque(maxlen=50)  # one step's loss depends mostly on its sigma
         self._bar: progress.Progress | None = None
@@ -41,7 +43,7 @@ class Progress(RunCallback):
         if module.dense_steps and module.step == module.dense_steps:
             console.print(f"Quantization is on from step {module.step + 1}.")
         overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
-        last = module.step == module.config.trainer.max_steps
+        last = module.step == module.last_step
         self._show(module, as_line=overdue or last or module.due(module.config.validation.every))
 
     def after_training(self, module: VideoModule) -> None:

@@ -1,0 +1,1 @@
+"""Turning clips into latents and text embeddings, during training or ahead of it."""

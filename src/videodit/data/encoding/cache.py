@@ -1,0 +1,319 @@
+"""Filling one source's folder of encoded tars.
+
+Each source shard becomes one tar with the same samples in the same order, which keeps a run's
+batches the same. Ranks share only the file system. Each writes the pieces of its own samples into a
+staging folder, whoever finds a shard's pieces complete writes its tar, and whoever finds all tars
+complete moves them into place. So any number of ranks can start, stop and resume.
+"""
+
+import shutil
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from videodit.core.batch import Clip, Conditions, trim_padding
+from videodit.core.console import warn, with_progress
+from videodit.core.device import Compute
+from videodit.core.digest import digest_of, digest_of_file
+from videodit.core.errors import Unusable, UserError
+from videodit.core.seeding import Slot
+from videodit.core.shapes import ClipShape
+from videodit.core.storage import atomic, write_text
+from videodit.core.threads import map_in_threads
+from videodit.data.encoding.manifest import MANIFEST, Manifest, join_stored, prompt_name
+from videodit.data.files import File, read_if_present, window
+from videodit.data.find_shards import STAGING
+from videodit.data.open import (
+    PLAIN,
+    framing,
+    has_kind,
+    has_sound,
+    layout_options,
+    open_sources,
+    source_stamp,
+    task_encoding,
+)
+from videodit.data.settings import DataSettings
+from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_beside
+from videodit.data.shards.store import load_index, shards_on_disk
+from videodit.data.shards.tar import index_tar, read_caption
+from videodit.data.shards.tensors import dump_tensors
+from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
+from videodit.data.source import ShardSource, Source
+from videodit.models.encoders import Encoders
+
+_ROLES = ("latents", "text")
+
+
+@dataclass
+class Tally:
+    """How many latents and captions this rank encoded, and whether every folder is complete."""
+
+    folders: list[Path]
+    latents: int = 0
+    text: int = 0
+    truncated: int = 0
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One sample to encode. Its `keys` digest all that its latents, and its text, depend on."""
+
+    number: int
+    shape: ClipShape
+    entry: Entry
+    keys: dict[str, str]
+
+
+class EncodedFolder:
+    """The folder of one source's encoded tars, which any number of ranks fill together."""
+
+    def __init__(
+        self, settings: DataSettings, source: Source, path: Path, encoders: Encoders, tally: Tally
+    ) -> None:
+        assert isinstance(source, ShardSource)
+        self._settings, self._source, self._path = settings, source, path
+        self._encoders, self._tally, self._staging = encoders, tally, path / STAGING
+        ids = {part: str(value) for part, value in settings.model.encoder_ids().items()}
+        self._encoding = ids | {"framing": framing(settings)}
+        self._roles, self._for_task = settings.task.needs.roles, []
+        if (task := task_encoding(settings)) != PLAIN:
+            self._encoding["task"], self._for_task = task, [task, ids.get("image")]
+        self._truncates = settings.model.caption_overflow()
+        self._earlier: dict[str, tuple[File, Member]] = {}
+        options = layout_options(settings, "train")
+        self._manifest = Manifest(source.pattern, options, source_stamp(source.pattern, options))
+
+    def fill(self, rank: int, world: int) -> None:
+        """Encode this rank's share of what is missing, and publish the tars once all is there."""
+        source = self._source
+        with self._lock():
+            self._earlier = self._find_earlier()
+            self._claim()
+        if rank == 0:
+            self._write_prompts()
+            for skip in source.skips():
+                warn(f"skipping {skip}")
+        plans, position = [], 0
+        for shard in range(len(source.shards)):
+            jobs = self._jobs(shard)
+            plans.append(
+                plan := digest_of(shard, self._encoding, [(j.entry.name, j.keys) for j in jobs])
+            )
+            mine = jobs[(rank - position) % world :: world]
+            position += len(jobs)
+            if not self._is_done(shard, plan):
+                self._write_pieces(shard, plan, mine)
+                self._write_tar(shard, plan, jobs)
+        self._tally.finished &= self._publish(plans)
+
+    def _claim(self) -> None:
+        """Refuse to replace the encoding of an unrelated dataset."""
+        before = Manifest.load(str(self._path / MANIFEST))
+        if before is None:
+            self._manifest.save(self._path)
+        elif self._earlier and before.source != self._source.pattern:
+            jobs = (job for shard in range(len(self._source.shards)) for job in self._jobs(shard))
+            if not any(job.keys["latents"] in self._earlier for job in jobs):
+                raise UserError(
+                    f"{self._path} holds the encoding of {before.source}: name another folder "
+                    "with --out, or delete that one"
+                )
+
+    def _jobs(self, shard: int) -> list[_Job]:
+        view, jobs = self._settings.data.views.fixed, []
+        for number, (shape, entry) in enumerate(self._source.entries(shard)):
+            more = [*self._for_task, *self._extra_digests(shard, entry)]
+            if self._has_sound(entry):
+                more.append(self._encoding["sound"])
+            keys = {
+                "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
+                "text": digest_of(entry.caption_digest, self._encoding["text"]),
+            }
+            jobs.append(_Job(number, shape, entry, keys))
+        return jobs
+
+    def _has_sound(self, entry: Entry) -> bool:
+        return "sound" in self._encoding and entry.may_sound
+
+    def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
+        if not (extras := entry.extras(self._source.rules.roles)):
+            return []
+        with self._source.shards[shard].open() as file:
+            return [(n, digest_of_file(window(file, m.offset, m.size))) for n, m in extras.items()]
+
+    def _find_earlier(self) -> dict[str, tuple[File, Member]]:
+        """Find what earlier encodings published, by key. Staged tars would differ by rank."""
+        earlier: dict[str, tuple[File, Member]] = {}
+        for shard in shards_on_disk(self._path):
+            for entry in load_index(shard).entries:
+                earlier |= {entry.details["keys"][r]: (shard, entry.members[r]) for r in _ROLES}
+        return earlier
+
+    def _write_prompts(self) -> None:
+        settings = self._settings
+        for prompt in {"", settings.negative_prompt, settings.guidance_prompt or ""}:
+            if not (path := self._path / prompt_name(prompt, self._encoding["text"])).exists():
+                _write(path, _dump_text(self._encoders.text.encode(prompt)))
+
+    def _write_pieces(self, shard: int, plan: str, jobs: list[_Job]) -> None:
+        def read(job: _Job) -> tuple[_Job, str, Clip | Unusable | None]:
+            with self._source.shards[shard].open() as file:
+                caption = read_caption(file, job.entry.members)
+            if not self._lacks(plan, job, "latents"):
+                return job, caption, None
+            try:
+                clip = self._source.reference(shard, job.shape, job.entry).read(
+                    self._settings.data.views.fixed, self._roles
+                )
+            except Unusable as reason:
+                return job, caption, reason
+            assert isinstance(clip, Clip)
+            return job, caption, clip
+
+        todo = [job for job in jobs if not self._is_ready(plan, job)]
+        doing = f"Encoding shard {shard + 1:,} of {len(self._source.shards):,}"
+        for job, caption, clip in with_progress(map_in_threads(read, todo), len(todo), doing):
+            if isinstance(clip, Unusable):
+                warn(f"skipping {job.entry.name}: {clip}")
+                write_text(self._piece(plan, job, "failed"), str(clip))
+                continue
+            if clip is not None:
+                encoded = self._settings.task.encode(clip, self._encoders, Slot(0, 0, 0))
+                _write(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
+                self._tally.latents += 1
+            if self._lacks(plan, job, "text"):
+                _write(
+                    self._piece(plan, job, "text"), _dump_text(self._encoders.text.encode(caption))
+                )
+                self._tally.text += 1
+                self._tally.truncated += self._truncates(caption)
+
+    def _write_tar(self, shard: int, plan: str, jobs: list[_Job]) -> None:
+        with self._lock():
+            if self._is_done(shard, plan) or not all(self._is_ready(plan, job) for job in jobs):
+                return
+            tar, skipped = self._staged(plan), []
+            source = self._source.shards[shard]
+            with atomic(tar) as scratch, ShardWriter(scratch) as writer, source.open() as file:
+                for job in jobs:
+                    if (failure := self._piece(plan, job, "failed")).exists():
+                        skipped.append(Skip(job.entry.name, failure.read_text()))
+                        continue
+                    key = sample_key(job.number)
+                    for role in _ROLES:
+                        writer.add(key, f"{role}.safetensors", self._read_piece(plan, job, role))
+                    details = {
+                        "shape": astuple(job.shape),
+                        "encoding": self._encoding,
+                        "keys": job.keys,
+                        "sound": self._has_sound(job.entry),
+                    }
+                    record = {"fps": job.shape.fps, "encoded": details}
+                    writer.describe(
+                        key, job.entry.name, read_caption(file, job.entry.members), record
+                    )
+            index = replace(index_tar(File.at(tar)), skipped=skipped, made_from=plan)
+            write_text(index_beside(tar), index.dumps())
+            shutil.rmtree(self._staging / plan, ignore_errors=True)
+
+    def _publish(self, plans: list[str]) -> bool:
+        with self._lock():
+            if not all(self._is_done(shard, plan) for shard, plan in enumerate(plans)):
+                return False
+            for shard, plan in enumerate(plans):
+                tar = self._path / shard_name(shard)
+                if (staged_index := index_beside(self._staged(plan))).exists():
+                    # In this order, so that a kill never leaves an index beside another's tar.
+                    index_beside(tar).unlink(missing_ok=True)
+                    if (staged := self._staged(plan)).exists():
+                        staged.replace(tar)
+                    staged_index.replace(index_beside(tar))
+            for surplus in self._path.glob("shard-*.tar*"):
+                if surplus.name.partition(".")[0] >= shard_name(len(plans)).partition(".")[0]:
+                    surplus.unlink()
+            self._manifest.save(self._path)
+            shutil.rmtree(self._staging, ignore_errors=True)
+        return True
+
+    def _is_done(self, shard: int, plan: str) -> bool:
+        if index_beside(self._staged(plan)).exists():
+            return True
+        tar = self._path / shard_name(shard)
+        location = str(index_beside(tar))
+        index = ShardIndex.loads(read_if_present(location), location)
+        return bool(
+            index
+            and index.made_from == plan
+            and tar.exists()
+            and tar.stat().st_size == index.shard_size
+        )
+
+    def _is_ready(self, plan: str, job: _Job) -> bool:
+        failed = self._piece(plan, job, "failed").exists()
+        return failed or not any(self._lacks(plan, job, role) for role in _ROLES)
+
+    def _lacks(self, plan: str, job: _Job, role: str) -> bool:
+        return job.keys[role] not in self._earlier and not self._piece(plan, job, role).exists()
+
+    def _staged(self, plan: str) -> Path:
+        return self._staging / f"{plan}.tar"
+
+    def _piece(self, plan: str, job: _Job, role: str) -> Path:
+        return self._staging / plan / f"{job.number}.{role}"
+
+    def _read_piece(self, plan: str, job: _Job, role: str) -> bytes:
+        if job.keys[role] not in self._earlier:
+            return self._piece(plan, job, role).read_bytes()
+        shard, member = self._earlier[job.keys[role]]
+        with shard.open() as file:
+            return member.read(file)
+
+    def _lock(self) -> FileLock:
+        self._path.mkdir(parents=True, exist_ok=True)
+        return FileLock(self._path / ".lock")
+
+
+def _dump_text(conditions: Conditions) -> bytes:
+    return dump_tensors(conditions | {"text": trim_padding(conditions["text"])})
+
+
+def _write(path: Path, data: bytes) -> None:
+    with atomic(path) as scratch:
+        scratch.write_bytes(data)
+
+
+def encode(
+    settings: DataSettings, out: Path, compute: Compute, rank: int = 0, world: int = 1
+) -> Tally:
+    """Encode `data.train` into `out`, or into `out/source-N` for each of several sources."""
+    if settings.data.views.is_random:
+        raise UserError(
+            "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
+            "data.window"
+        )
+    if settings.task.draws_inputs:
+        raise UserError("encoding fixes one mask for each clip: add task.masks=[]")
+    sources = open_sources(settings, "train")
+    if has_kind(sources, "synthetic", *LATENT_KINDS):
+        raise UserError("data.train holds latents already: train on it as it is")
+    if has_kind(sources, "prompt"):
+        raise UserError("data.train holds prompts with no video to encode: train on it as it is")
+    settings = replace(settings, model=settings.model.with_sound(has_sound(sources)))
+    settings.model.check_files(encoders=("codec", "text", "image", "sound"))
+    folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
+    for folder in folders:
+        theirs = folder.is_file() or any(not p.name.startswith(".") for p in folder.glob("*"))
+        if theirs and not (folder / MANIFEST).exists():
+            raise UserError(
+                f"{folder} holds files that `videodit encode` did not write: name another"
+            )
+    tally, encoders = Tally(folders), Encoders(settings.model, compute)
+    pairs = zip(sources, folders, strict=True)
+    for writer in [
+        EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs
+    ]:
+        writer.fill(rank, world)
+    return tally

@@ -1,0 +1,100 @@
+"""Turning one entry of `data.train` into the shards that training reads.
+
+Tars and TFRecord files are used where they are. Anything else is listed by `layouts/detect.py` and
+packed into tars by `pack_cache.py`. `open.py` then makes a `ShardSource` of the shards.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from videodit.core.console import warn
+from videodit.core.errors import UserError
+from videodit.core.threads import map_in_threads
+from videodit.data.files import File, is_remote
+from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
+from videodit.data.layouts.detect import PROMPT_LINES, find_dataset, loose_data
+from videodit.data.layouts.folders import matched_files
+from videodit.data.pack_cache import pack_into_cache
+from videodit.data.patterns import expand, missing
+from videodit.data.shards.store import remote_shards, shards_on_disk
+from videodit.data.text import is_comment
+from videodit.media.read import MEDIA_EXTENSIONS
+
+STAGING = ".encoding"
+"""The name whose presence marks a folder that `videodit encode` has not finished."""
+
+
+def find_shards(
+    pattern: str, options: LayoutOptions, max_skip_share: float, keep_comments: bool = False
+) -> list[File]:
+    """Return the shards that a pattern names, after packing loose files into the cache.
+
+    With `keep_comments`, the comments of a prompt file count as prompts, and get a warning.
+    """
+    found = find_files(pattern, options)
+    if not isinstance(found, Dataset):
+        return found
+    if found.layout == PROMPT_LINES:
+        prompts = [item for item in found.items if not is_comment(str(item.caption))]
+        if not keep_comments:
+            found = replace(found, items=prompts)
+        elif len(prompts) < len(found.items):
+            warn(f"this method takes the # lines of {pattern} as prompts: remove them")
+        if not found.items:
+            raise UserError(f"{pattern} has no prompts: write one on each line")
+    return shards_on_disk(pack_into_cache(found, pattern, options, max_skip_share))
+
+
+def lists_only_prompts(pattern: str, options: LayoutOptions) -> bool:
+    """Return whether a pattern names local text files or tables whose samples have no video."""
+    if is_remote(pattern) or Path(pattern).is_dir():
+        return False
+    try:
+        found = find_files(pattern, options)
+    except UserError:
+        return False  # opening it explains why
+    if not isinstance(found, Dataset):
+        return False
+    usable = [item for item in found.items if not item.problem]
+    return bool(usable) and all(item.target is None for item in usable)
+
+
+def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
+    """Return the shards or the loose dataset that a pattern names. Nothing is packed or indexed."""
+    names = expand(pattern)
+    if is_remote(pattern):
+        listed = map_in_threads(lambda url: _remote(url, pattern), names)
+        return [shard for shards in listed for shard in shards]
+    paths = [Path(name) for name in names]
+    for path in paths:
+        if (path / STAGING).exists() or (path.is_file() and (path.parent / STAGING).exists()):
+            raise UserError(f"`videodit encode` has not finished {path}: run it again")
+    shards = [shards_on_disk(path) for path in paths]
+    for path, some in zip(paths, shards, strict=True):
+        if some and path.is_dir() and (loose := loose_data(path)):
+            raise UserError(
+                f"{path} holds both {some[0].name} and {loose.name}: name the shards with a "
+                "pattern such as '*.tar', or move them away to use the other files"
+            )
+    if all(shards):
+        return [shard for some in shards for shard in some]
+    if any(shards):
+        raise UserError(f"{pattern} matches both shards and other files: narrow it")
+    if len(paths) > 1 and all(extension(p) in MEDIA_EXTENSIONS and p.is_file() for p in paths):
+        return matched_files(paths)
+    datasets = [find_dataset(path, options) for path in paths]
+    items = [item for dataset in datasets for item in dataset.items]
+    return replace(datasets[0], items=items)
+
+
+def _remote(url: str, pattern: str) -> list[File]:
+    try:
+        shards = remote_shards(url)
+    except FileNotFoundError:
+        raise missing(url, pattern) from None
+    if not shards:
+        raise UserError(
+            f"{url} matches no tar or TFRecord file: check the path. Remote data must be in "
+            "shards, which `videodit pack` makes"
+        )
+    return shards

@@ -1,0 +1,258 @@
+"""Opening the config's `data` section as checked sources and their stream. No weights are loaded.
+
+`training/datamodule.py` calls `open_sources`, which takes its shards from `find_shards.py`, and
+then `open_stream`, whose `Stream` gives it each step's samples.
+"""
+
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+from functools import partial
+from typing import Literal
+
+from videodit.core.console import counted, warn
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.data.counts import Rules, check_skips
+from videodit.data.demo import demo_pairs, demo_video
+from videodit.data.encoding.manifest import MANIFEST, Manifest
+from videodit.data.files import is_remote
+from videodit.data.find_shards import find_files, find_shards
+from videodit.data.layouts.dataset import Dataset, LayoutOptions
+from videodit.data.pack_cache import stamp_of
+from videodit.data.settings import DataSettings
+from videodit.data.shards.index import LATENT_KINDS
+from videodit.data.shards.reader import Reader
+from videodit.data.source import ShardSource, Source
+from videodit.data.stream import Stream
+from videodit.data.synthetic import SyntheticSource
+from videodit.data.views import Views
+
+Split = Literal["train", "val"]
+PLAIN = "task=t2v"
+"""The `Task.encoding` of latents that have no condition but text."""
+RAW_KINDS = ("media", "prompt", "primus_frames")
+"""The kinds of samples that have yet to pass through the encoders."""
+TABLE_KEYS = ("video_column", "caption_column", "root")
+
+
+def open_sources(settings: DataSettings, split: Split) -> list[Source]:
+    """Find, pack, index and check each entry of `data.train` or `data.val`.
+
+    Without `data.train`, the training source is the demo's.
+    """
+    data, latents = settings.data, settings.model.geometry().latents
+    if split == "train" and data.synthetic:
+        return [SyntheticSource(data.synthetic, data.shape, latents)]
+    needs = settings.task.needs
+    if needs.source and data.demo_clips > 1:
+        raise UserError(f"task={settings.task.label} has a demo of its own: remove data.demo_clips")
+    clips = partial(demo_video, with_sound=bool(latents.sound), count=data.demo_clips)
+    demo = demo_pairs if needs.source else clips
+    patterns = (data.val or []) if split == "val" else (data.train or [str(demo(data.shape))])
+    prompts = split == "val" or settings.trains_on_prompts
+    rules = Rules(data.all_buckets, latents, data.allow_empty_captions, prompts, needs)
+    reader = Reader(latents, data.latents_normalized)
+    # Runs of the first release trained on a prompt file's comments, and must keep their data.
+    keep_comments = split == "train" and settings.trains_on_prompts
+    options = layout_options(settings, split)
+    sources: list[Source] = []
+    try:
+        for pattern in patterns:
+            shards = find_shards(pattern, options, data.max_skip_share, keep_comments)
+            source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer)
+            if split == "train" and settings.takes_teacher_samples and not len(source):
+                source = _for_the_teacher(settings, source)
+            skipped = sum(source.stats.skips)
+            check_skips(
+                pattern, len(source) + skipped, skipped, source.skips(), data.max_skip_share
+            )
+            _check_latents(settings, source, split)
+            sources.append(source)
+    except UserError as error:
+        raise UserError(f"data.{split}: {error}") from None
+    return sources
+
+
+def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, Source]:
+    """Return the training sources whose videos the teacher samples, by their number."""
+    if not settings.takes_teacher_samples:
+        return {}
+    return {n: source for n, source in enumerate(sources) if has_kind([source], "prompt")}
+
+
+def has_sound(sources: list[Source]) -> bool:
+    return any(source.stats.sounding for source in sources)
+
+
+def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
+    """Mix the training sources into a stream. A setting with no effect on them is an error."""
+    data = settings.data
+    if data.latents_normalized is not None and not has_kind(sources, "primus_latents", "tfrecord"):
+        raise UserError(
+            "data.latents_normalized is only for Primus's or MaxDiffusion's latents: remove it"
+        )
+    _check_table_keys(settings)
+    has_masks = any("mask" in s.stats.roles or s.stats.encodings for s in sources)
+    if settings.task.loss_mask and not (has_masks or settings.task.draws_inputs):
+        raise UserError("task.loss_mask=true has no effect, since no sample has a mask: remove it")
+    return Stream(
+        sources,
+        data.weights,
+        seed=settings.seed,
+        global_batch_size=settings.global_batch_size,
+        order=data.order,
+        shuffle_buffer=data.shuffle_buffer,
+        views=data.views,
+        repeat_batch=data.repeat_batch,
+    )
+
+
+def is_resident(settings: DataSettings, sources: list[Source]) -> bool:
+    """Return whether the training samples are encoded once, and kept on the device."""
+    few = sum(map(len, sources)) <= settings.data.keep_encoded
+    varies = settings.data.views.is_random or settings.task.draws_inputs
+    return settings.data.repeat_batch or (few and not varies)
+
+
+def has_kind(sources: list[Source], *kinds: str) -> bool:
+    return any(kind in source.stats.kinds for source in sources for kind in kinds)
+
+
+def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
+    data = settings.data
+    return LayoutOptions(
+        data.video_column, data.caption_column, data.root, data.allow_empty_captions, split
+    )
+
+
+def source_stamp(pattern: str, options: LayoutOptions) -> str:
+    """Return a digest that changes when any file of a source does."""
+    found = find_files(pattern, options)
+    return stamp_of(found) if isinstance(found, Dataset) else digest_of(list(map(astuple, found)))
+
+
+def framing(settings: DataSettings) -> str:
+    """Describe the settings that decide which pixels are encoded. Encoded tars record this text."""
+    return f"{settings.data.all_buckets}, from the {settings.data.window}"
+
+
+def task_encoding(settings: DataSettings) -> str:
+    return settings.task.encoding(settings.model.inputs())
+
+
+def _for_the_teacher(settings: DataSettings, source: ShardSource) -> ShardSource:
+    """Open a source that has no video again, as prompts for the teacher to sample."""
+    data, needs = settings.data, source.rules.needs
+    if needs.motion and "source" in needs.roles:  # there is no video to take the picture from
+        needs = replace(needs, source=True)
+    rules = replace(source.rules, allow_prompts=True, needs=needs)
+    source = ShardSource(source.pattern, source.shards, rules, source.reader, data.shuffle_buffer)
+    if len(source) and data.views.is_random:
+        raise UserError(
+            f"{source.pattern} holds prompts, whose samples cannot be cropped, flipped or cut: "
+            "remove data.crop, data.flip and data.window"
+        )
+    return source
+
+
+def _check_table_keys(settings: DataSettings) -> None:
+    data = settings.data
+    if given := [key for key in TABLE_KEYS if getattr(data, key) is not None]:
+        named: list[tuple[Split, tuple[str, ...]]] = [
+            ("train", data.train or ()),
+            ("val", data.val or ()),
+        ]
+        found = (
+            find_files(p, layout_options(settings, split))
+            for split, patterns in named
+            for p in patterns
+        )
+        if not any(isinstance(files, Dataset) and files.listed for files in found):
+            raise UserError(
+                f"data.{given[0]} is for a metadata file, and no source has one: remove it"
+            )
+
+
+def _check_latents(settings: DataSettings, source: ShardSource, split: Split) -> None:
+    """Raise UserError if a source holds latents that do not fit the model, task or augmentation."""
+    if not has_kind([source], *LATENT_KINDS):
+        return
+    if has_kind([source], "primus_latents", "tfrecord") and task_encoding(settings) != PLAIN:
+        raise UserError(
+            f"{source.pattern} holds latents and text alone, and {task_encoding(settings)} needs "
+            "the pixels: train on the videos, or on what `videodit encode` makes of them"
+        )
+    views = settings.data.views
+    if split == "train" and (views.is_random or (views != Views() and not source.stats.encodings)):
+        raise UserError(
+            f"{source.pattern} holds latents, which cannot be cropped, flipped or cut: remove "
+            "data.crop, data.flip and data.window"
+        )
+    for shape in source.stats.counts:
+        settings.model.geometry().check(shape, f"in {source.pattern}, ")
+    unnormalised = any(
+        not source.reader.is_normalized(kind) for kind in source.stats.kinds if kind in LATENT_KINDS
+    )
+    if unnormalised and source.rules.latents.mean is None:
+        raise UserError(
+            f"{source.pattern} is taken to hold raw VAE latents, and this model has no such VAE: "
+            "set model.pretrained, or data.latents_normalized=true"
+        )
+    if source.stats.encodings:
+        _check_encoding(settings, source)
+
+
+def _check_encoding(settings: DataSettings, source: ShardSource) -> None:
+    """Raise UserError if `videodit encode` made a source with other settings or encoders."""
+    again = "run `videodit encode` again with these settings"
+    ours = settings.model.encoder_ids()
+    for made in source.stats.encodings:
+        if made["framing"] != framing(settings):
+            raise UserError(
+                f"{source.pattern} was encoded as {made['framing']}, and the config asks for "
+                f"{framing(settings)}: change the config, or {again}"
+            )
+        if (task := made.get("task", PLAIN)) != task_encoding(settings):
+            raise UserError(
+                f"{source.pattern} was encoded for {task}, and the config asks for "
+                f"{task_encoding(settings)}: change the config, or {again}"
+            )
+        for part in ours:
+            if part not in made:
+                continue
+            label = {"codec": "VAE", "sound": "audio VAE"}.get(part, f"{part} encoder")
+            if ours[part] is None:
+                warn(f"the {label}'s weights are absent, so {source.pattern} is taken on trust")
+            elif ours[part] != made[part]:
+                raise UserError(f"{source.pattern} was encoded with another {label}: {again}")
+
+    manifest = Manifest.load(source.shards[0].sibling(MANIFEST))
+    if manifest and not is_remote(manifest.source):
+        try:
+            stamp = source_stamp(manifest.source, manifest.options)
+        except UserError:
+            return  # the originals need not be on this machine
+        if stamp != manifest.stamp:
+            warn(f"{manifest.source} has changed since it was encoded: {again} to take that in")
+
+
+def describe_source(source: Source, share: float | None = None) -> Iterator[str]:
+    """Yield the lines about a source that the banner and `videodit inspect` print."""
+    stats = source.stats
+    mixed = "" if share is None else f", {share:.1%} of the mix"
+    yield f"{source.pattern} ({counted(len(source), 'sample')}{mixed})"
+    yield f"layout: {' and '.join(stats.layouts)}"
+    for shape, counts in stats.counts.items():
+        yield f"{sum(counts):,} of {shape}"
+    notes = {
+        "skipped": sum(stats.skips),
+        "with sound": stats.sounding,
+        "upscaled": stats.upscaled,
+        "with no caption": stats.uncaptioned,
+    }
+    if any(notes.values()):
+        yield ", ".join(f"{count:,} {note}" for note, count in notes.items() if count)
+    for kind in stats.kinds:
+        if kind in LATENT_KINDS and kind != "encoded" and isinstance(source, ShardSource):
+            state = "already" if source.reader.is_normalized(kind) else "not yet"
+            yield f"its latents are taken as {state} normalised (data.latents_normalized)"

@@ -1,0 +1,47 @@
+"""Line charts as SVG, for a page that loads nothing."""
+
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Points = Sequence[tuple[float, float]]
+_WIDTH, _HEIGHT, _LEFT, _EDGE = 460, 240, 66, 26
+
+
+def line_chart(title: str, lines: Mapping[str, Points], logarithmic: bool = False) -> str:
+    """Return an SVG of lines over steps, or nothing if they are empty. Keys are CSS classes."""
+    scale = (lambda y: math.log10(max(y, 1e-12))) if logarithmic else float
+    lines = {
+        name: [(x, scale(y)) for x, y in own if math.isfinite(y)] for name, own in lines.items()
+    }
+    if not (everything := [point for own in lines.values() for point in own]):
+        return ""
+    last = max(max(x for x, _ in everything), 1)
+    low, high = min(y for _, y in everything), max(y for _, y in everything)
+    high = high if high > low else low + 1
+
+    def place(x: float, y: float) -> tuple[float, float]:
+        across, up = x / last, (y - low) / (high - low)
+        return _LEFT + across * (_WIDTH - _LEFT - _EDGE), _EDGE + (1 - up) * (_HEIGHT - 2 * _EDGE)
+
+    parts = [f'<text x="{_LEFT}" y="14" class="title">{escape(title)}</text>']
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        level = low + share * (high - low)
+        (x, y), label = place(share * last, level), 10**level if logarithmic else level
+        parts += [
+            f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH - _EDGE}"/>',
+            f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label:.3g}</text>',
+            f'<text x="{x:.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{share * last:,.0f}</text>',
+        ]
+    for name, own in lines.items():
+        points = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in own)
+        parts.append(f'<polyline class="{escape(name)}" points="{points}"/>')
+    role = f'role="img" aria-label="{escape(title)}"'
+    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {role}>{"".join(parts)}</svg>'
+
+
+def smoothed(points: Points, most: int = 80) -> Points:
+    """Return the means of neighbouring points, so that at most `most` are left."""
+    size = math.ceil(len(points) / most) or 1
+    groups = (points[first : first + size] for first in range(0, len(points), size))
+    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]

@@ -1,0 +1,91 @@
+"""`videodit evaluate` and `videodit statistics`."""
+
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from videodit.cluster.world import World
+from videodit.config.specs import Config
+from videodit.core.batch import Clip
+from videodit.core.console import warn, with_progress
+from videodit.core.errors import Unusable, UserError
+from videodit.core.threads import map_in_threads
+from videodit.data.open import open_sources
+from videodit.data.source import SampleRef
+from videodit.evaluation.frechet import Features, Moments, validation_frechet
+from videodit.evaluation.loss import covering, fixed_losses, mean_losses
+from videodit.evaluation.scores import Scored, summarise
+from videodit.inference.model import Model
+from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
+from videodit.media.similarity import movement
+
+
+def evaluate(model: Model, world: World, videos: Path | None = None) -> dict[str, float]:
+    """Return the scores that validation would log, and the flicker and motion of any prompts.
+
+    Each rank holds the whole model, and takes a share of the clips.
+    """
+    config, settings = model.config, model.config.validation
+    frechet = validation_frechet(settings, model.compute.device)
+    validation_set = world.rank_zero_first(lambda: ValidationSet.open(config, model.compute))
+    generator = validation_set.generator
+
+    def own_share() -> tuple[list[Scored], dict[int, list[float]], list[int]]:
+        clips = validation_set.with_videos(settings.loss_clips, world.rank, world.size).items()
+        own: Iterable[tuple[int, ReadAndEncoded]] = validation_set.share(
+            settings.clips, world.rank, world.size
+        )
+        if model.offloads:
+            own = list(own)
+            for name in ("text", "image"):
+                generator.encoders.release(name)
+        scored = []
+        for number, (clip, encoded) in with_progress(own, settings.clips // world.size, "Sampling"):
+            target = generator.target(number, clip, encoded)
+            latents = generator.latents(model.denoiser, encoded, settings.seed, number)
+            video = generator.decode(latents, encoded)
+            scored.append(Scored.of(number, video, target, frechet))
+            if target.video is None:
+                scored[-1].scores.update(movement(video.pixels))
+            if videos is not None:
+                video.save(videos / f"{target.label}.mp4")
+            validation_set.kept.clear()
+        timesteps = covering(settings.timesteps, model.denoiser, trained)
+        losses = {
+            n: list(fixed_losses(model.denoiser, config.task, clip, timesteps, settings.seed, n))
+            for n, clip in clips
+        }
+        return scored, losses, timesteps
+
+    trained = config.model.trained_experts()
+    shares = world.on_all(own_share)
+    scored = [sample for share in shares for sample in share[0]]
+    if not scored:
+        raise UserError("no sample can be validated on: see the warnings")
+    rows = [row for share in shares for row in share[1].values()]
+    losses = mean_losses(model.denoiser, shares[0][2], rows, trained)
+    return {"clips": len(scored)} | world.on_rank_zero(lambda: summarise(scored, frechet)) | losses
+
+
+def measure_data(config: Config, features: Features, limit: int | None) -> Moments:
+    """Return the moments of the features of every frame of `data.train`, as the model sees it."""
+
+    def read(sample: SampleRef) -> Clip | None:
+        try:
+            clip = sample.read(config.data.views.fixed)
+        except Unusable as reason:
+            warn(f"skipping {sample.name}: {reason}")
+            return None
+        if not isinstance(clip, Clip):
+            raise UserError("data.train holds latents: give the videos or pictures themselves")
+        return clip
+
+    sources, moments = open_sources(config.data_settings, "train"), Moments(features.width)
+    samples = islice((sample for source in sources for sample in source.samples()), limit)
+    total = min(sum(map(len, sources)), limit or 2**62)
+    for clip in with_progress(map_in_threads(read, samples), total, "Measuring"):
+        if clip is not None and clip.pixels is not None:
+            moments.add(features(clip.pixels))
+    if moments.count < 2:
+        raise UserError("a covariance needs at least two frames: give more data")
+    return moments

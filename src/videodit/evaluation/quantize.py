@@ -1,0 +1,48 @@
+"""`videodit quantize` from start to end: the calibrated export, its report, and what is printed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from videodit.core.console import counted, print_rows
+from videodit.evaluation.report import print_report, write_quantization_report
+from videodit.export.quantize import QuantizeOptions, quantize
+from videodit.inference.saved import Saved
+from videodit.runs.store import Store
+
+
+def quantize_with_report(saved: Saved, out: Store, options: QuantizeOptions, seeds: int) -> None:
+    """Write `out`, with a report over this many seeds of the sampler, or with none for 0."""
+    summary: dict[str, Any] = {}
+
+    def report(
+        dense: Saved, packed: Saved, folder: Path, prompts: Sequence[str], offload: bool
+    ) -> None:
+        summary.update(
+            write_quantization_report(
+                dense,
+                packed,
+                folder,
+                prompts=prompts,
+                seeds=seeds,
+                accelerator=options.accelerator,
+                adapters=options.adapters,
+                offload=offload,
+            )
+        )
+
+    record = quantize(saved, out, options, report if seeds else None)
+    facts, precision = record.calibration, record.config["precision"]
+    rows = [("from", saved.describe()), ("calibrated", f"on {facts['samples']} of its own samples")]
+    for expert, found in facts["experts"].items():
+        error = f"{found['error']:.3g}"
+        if "error_before_tuning" in found:
+            error += f", from {found['error_before_tuning']:.3g} before tuning"
+        rows.append(("", f"{expert}: relative squared error on held-out samples {error}"))
+    layers = f"{counted(record.packed_layers, 'layer')} packed, and read back equal"
+    rows.append(("format", f"{options.to}, {layers}"))
+    if options.size:
+        rows += [(key, precision[key]) for key in ("fp8_layers", "exclude") if precision.get(key)]
+    print_rows("Quantized", [*rows, ("export", str(out))])
+    if summary:
+        print_report(summary, Path(str(out)))

@@ -1,0 +1,217 @@
+"""Whether a comparison's differences exceed the noise, and its verdict in a sentence or two."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from statistics import NormalDist, fmean, stdev
+from typing import Any
+
+_STUDENT = (12.706, 4.303, 3.182, 2.776)  # its 97.5th percentile, from one degree of freedom up
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The mean difference between two arms' scores, with its confidence interval."""
+
+    mean: float
+    margin: float | None
+    """Half of the 95% interval. None for a single seed."""
+    within_noise: bool
+
+    @classmethod
+    def paired(cls, higher: Sequence[float], lower: Sequence[float]) -> "Difference":
+        """Compare two arms' scores at the same seeds, in the same order."""
+        each = [a - b for a, b in zip(higher, lower, strict=True)]
+        if len(each) < 2:
+            return cls(fmean(each), None, True)
+        margin = student_percentile(len(each) - 1) * stdev(each) / math.sqrt(len(each))
+        return cls(fmean(each), margin, abs(fmean(each)) <= margin)
+
+
+def student_percentile(freedom: int) -> float:
+    """Return the 97.5th percentile of Student's t.
+
+    Past the table it uses Cornish and Fisher's series, which is then right to 0.2%.
+    """
+    if freedom <= len(_STUDENT):
+        return _STUDENT[freedom - 1]
+    z = NormalDist().inv_cdf(0.975)
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96
+    third = (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return z + terms[0] / freedom + terms[1] / freedom**2 + third / freedom**3
+
+
+@dataclass(frozen=True)
+class Gain(Difference):
+    """How much better an arm scores than rounding does."""
+
+    share: float | None = None
+    """The share of rounding's loss that it wins back. None if rounding loses nothing."""
+    share_interval: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, arm: Sequence[float], ptq: Sequence[float], dense: Sequence[float]) -> "Gain":
+        """Compare scores of which higher is better. The share's interval is the gain's, scaled."""
+        gain, loss = Difference.paired(arm, ptq), Difference.paired(dense, ptq)
+        if loss.mean <= 0:
+            return cls(**asdict(gain))
+        share = gain.mean / loss.mean
+        if gain.margin is None:
+            return cls(**asdict(gain), share=share)
+        interval = share - gain.margin / loss.mean, share + gain.margin / loss.mean
+        return cls(**asdict(gain), share=share, share_interval=interval)
+
+    @classmethod
+    def of_psnr(cls, arm: Sequence[float], ptq: Sequence[float]) -> "Gain":
+        """Compare PSNRs to the dense sample. The share is of the squared error."""
+
+        def share(decibels: float) -> float:
+            return 1 - 10 ** (-decibels / 10)
+
+        gain, interval = Difference.paired(arm, ptq), None
+        if gain.margin is not None:
+            interval = share(gain.mean - gain.margin), share(gain.mean + gain.margin)
+        return cls(**asdict(gain), share=share(gain.mean), share_interval=interval)
+
+    @property
+    def won_back(self) -> float | None:
+        """The share, if it is a gain beyond the noise."""
+        return self.share if self.mean > 0 and not self.within_noise else None
+
+
+_QAT = {"qat": "QAT"}
+
+
+def verdict(scores: dict[str, list[float]], judged: Mapping[str, str] = _QAT) -> dict[str, Any]:
+    """Return how much of rounding's loss each arm wins back, from its MS-SSIM at each seed.
+
+    `judged` names the arms that get a sentence.
+    """
+    loss = Difference.paired(scores["dense"], scores["ptq"])
+    is_lost = loss.mean > 0 and not loss.within_noise
+    gains = {arm: Gain.of(scores[arm], scores["ptq"], scores["dense"]) for arm in _rivals(scores)}
+    if not is_lost:
+        gains = {arm: replace(g, share=None, share_interval=None) for arm, g in gains.items()}
+    ptq, sentences = "PTQ" if judged.keys() == _QAT.keys() else "rounding", []
+    for arm, name in judged.items():
+        gain = gains[arm]
+        text = f"{name} scores {_against(gain, ptq, 'MS-SSIM')}"
+        if gain.won_back is not None:
+            share = "more than" if gain.won_back > 1 else f"{gain.won_back:.0%} of"
+            text += f", and wins back {share} the {_amount(loss)} that {ptq} loses"
+        sentences.append(f"{text}.")
+    if {"qat", "calibrated"} <= judged.keys():
+        added = Difference.paired(scores["qat"], scores["calibrated"])
+        sentences.append(f"QAT scores {_against(added, 'calibration', 'MS-SSIM')}.")
+    if not judged and (is_lost or loss.margin is None):
+        rounded = Difference.paired(scores["ptq"], scores["dense"])
+        sentences.append(f"Rounding scores {_against(rounded, 'dense', 'MS-SSIM')}.")
+    if loss.margin is None:
+        sentences.append("One seed cannot tell whether that is within the noise: use several.")
+    elif not is_lost:
+        where = "within the noise" if loss.within_noise else f"in {ptq}'s favour"
+        sentences.append(
+            f"The gap between dense and {ptq}, {_amount(loss)}, is {where}, so there is no share "
+            "to win back."
+        )
+    found = _judgement({"ms_ssim": gains}, sentences) | {"ptq_loss": asdict(loss)}
+    if "qat" in scores:
+        found["qat_gain"] = asdict(Difference.paired(scores["qat"], scores["ptq"]))
+    return found
+
+
+def likeness_verdict(
+    scores: Mapping[str, Mapping[str, list[float]]], judged: Mapping[str, str]
+) -> dict[str, Any]:
+    """Return how much of rounding's loss each arm wins back, by likeness to the dense samples.
+
+    `scores` holds each arm's `psnr`, and perhaps its `dinov2` distance, for each sample.
+    """
+    psnr = {arm: own["psnr"] for arm, own in scores.items()}
+    gains = {"psnr": {arm: Gain.of_psnr(psnr[arm], psnr["ptq"]) for arm in _rivals(scores)}}
+    if "dinov2" in scores["ptq"]:
+        near = {arm: [-distance for distance in own["dinov2"]] for arm, own in scores.items()}
+        gains["dinov2"] = {a: Gain.of(near[a], near["ptq"], near["dense"]) for a in _rivals(scores)}
+    sentences = [f"Rounding leaves a PSNR of {fmean(psnr['ptq']):.1f} dB to the dense samples."]
+    for arm, name in judged.items():
+        clauses = [_share_of(gains["psnr"][arm], "rounding's squared error")]
+        if "dinov2" in gains:
+            clauses.append(_share_of(gains["dinov2"][arm], "rounding's DINOv2 distance"))
+        sentences.append(f"{name} {', and '.join(clauses)}.")
+    if {"qat", "calibrated"} <= judged.keys():
+        added = Difference.paired(psnr["qat"], psnr["calibrated"])
+        sentences.append(f"QAT scores {_against(added, 'calibration', 'PSNR', ' dB')}.")
+    if len(psnr["ptq"]) == 1:
+        sentences.append("One sample cannot tell whether that is within the noise: use several.")
+    return _judgement(gains, sentences)
+
+
+def share_text(share: float | None, interval: Sequence[float] | None) -> str:
+    """Return a share and its interval, such as `58% (51 to 65)`."""
+    if share is None:
+        return "-"
+    if interval is None:
+        return f"{share:.0%}"
+    return f"{share:.0%} ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})"
+
+
+def _rivals(arms: Iterable[str]) -> list[str]:
+    return [arm for arm in arms if arm not in ("dense", "ptq")]
+
+
+def _judgement(gains: dict[str, dict[str, Gain]], sentences: list[str]) -> dict[str, Any]:
+    """Return the keys of `report.json`. `gains` is by metric and arm, and the first decides."""
+    first = next(iter(gains.values()))
+    chief = first.get("qat") or first.get("calibrated")
+    return {
+        "won_back": chief.won_back if chief else None,
+        "gains": {arm: {metric: asdict(gains[metric][arm]) for metric in gains} for arm in first},
+        "verdict": " ".join(sentences),
+    }
+
+
+def _share_of(gain: Gain, what: str) -> str:
+    if gain.share is None or (gain.within_noise and gain.margin is not None):
+        return f"is within the noise of {what}"
+    if gain.share >= 0:
+        return f"wins back {share_text(gain.share, gain.share_interval)} of {what}"
+    interval = gain.share_interval and sorted(-end for end in gain.share_interval)
+    return f"adds {share_text(-gain.share, interval)} to {what}"
+
+
+def _against(difference: Difference, other: str, metric: str, unit: str = "") -> str:
+    side = "above" if difference.mean >= 0 else "below"
+    is_noise = difference.within_noise and difference.margin is not None
+    noise = ", which is within the noise" if is_noise else ""
+    return f"{_amount(difference)}{unit} {side} {other} in {metric}{noise}"
+
+
+def distillation_verdict(arms: dict[str, Any]) -> dict[str, Any]:
+    """Return the student's speed-up, and a verdict on its samples.
+
+    The arms are the teacher (`dense`), the teacher at the student's steps (`ptq`) and the student.
+    """
+    teacher, hurried, student = (arms[arm] for arm in ("dense", "ptq", "qat"))
+    speed_up = teacher["sampling_time"] / student["sampling_time"]
+    text = (
+        f"In {student['steps']} steps the student samples {speed_up:.1f} times as fast as the "
+        f"teacher in {teacher['steps']}{', on an emulated kernel' if student['emulated'] else ''}."
+    )
+    if "nearest_ms_ssim" in student:
+        gain = Difference.paired(*(arm["by_seed"]["nearest_ms_ssim"] for arm in (student, hurried)))
+        side = "above" if gain.mean >= 0 else "below"
+        noise = ", which is within the noise" if gain.within_noise else ""
+        text += (
+            f" Against the nearest real clip, its MS-SSIM is {_amount(gain)} {side} the teacher's "
+            f"in as many steps{noise}."
+        )
+    for metric in {"fid", "fd_dinov2"} & student.keys():
+        text += f" Its Fréchet distance is {student[metric]:.4g}, against {hurried[metric]:.4g}."
+    if student.get("clips_reached") == 1 < teacher.get("clips_reached", 0):
+        text += " All of its samples are nearest to one clip: it may have collapsed."
+    return {"won_back": None, "speed_up": speed_up, "verdict": text}
+
+
+def _amount(difference: Difference) -> str:
+    margin = "" if difference.margin is None else f" ± {difference.margin:.2g}"
+    return f"{abs(difference.mean):.2g}{margin}"

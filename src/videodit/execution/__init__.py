@@ -1,1 +1,0 @@
-"""How a block runs, with the same result: recomputed, compiled, or with tensors on the host."""

@@ -1,0 +1,139 @@
+"""Writing the dense export: a diffusers pipeline, which a run can also start from.
+
+Its weights come from a saved model (`export.formats`) or from a running job
+(`training.callbacks.export`), and go to `export.diffusers.write_model`.
+"""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from videodit.config.specs import Config
+from videodit.core.chunks import Lazy, join, lazily, read_each
+from videodit.core.console import warn
+from videodit.core.errors import UserError
+from videodit.core.tensor_files import check_finite, save_tensors
+from videodit.export.diffusers import config_of, write_index, write_model
+from videodit.export.model_card import write_card
+from videodit.export.verify import Checksums
+from videodit.lora.files import write_adapter
+from videodit.models.family import Family, file_for
+from videodit.runs.chunk_files import open_folder
+from videodit.runs.folder import RunFolder
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.resume import StartPoint
+from videodit.runs.role_weights import folder_for, keeper_of
+from videodit.runs.store import Store
+from videodit.runs.weights import BASE, InitialWeights
+
+
+class ExpertTensors(NamedTuple):
+    """Everything that a dense export stores of one expert."""
+
+    weights: Lazy[Tensor]
+    """Its parameters, with any LoRA merged in."""
+    factors: Mapping[str, Tensor] = {}
+    """That LoRA's factors, with its scale folded in."""
+    recipe_state: Mapping[str, Tensor] = {}
+    """The precision's own state, such as calibrated activation scales."""
+
+
+def write_dense(
+    folder: Path,
+    config: Config,
+    record: Record,
+    read_expert: Callable[[str], ExpertTensors],
+    whole_pipeline: bool,
+) -> None:
+    """Write the trained experts and, for a `whole_pipeline`, the other experts and the encoders."""
+    family = config.model
+    for expert in record.models:
+        _write_expert(folder, family, expert, record, read_expert(expert))
+    if whole_pipeline:
+        _write_untrained_parts(folder, family, record, read_expert)
+    absent = write_index(folder, family, config.task.label, config.validation)
+    write_card(folder, config, record, absent)
+    (folder / IN_EXPORT).write_bytes(record.dumps())
+
+
+def _write_expert(
+    folder: Path, family: Family, expert: str, record: Record, tensors: ExpertTensors
+) -> None:
+    """Write an expert's folder, read it back to check it, and add its LoRA and recipe files."""
+    model = family.build(expert)
+    checksums, settings = Checksums(model), record.models.get(expert) or config_of(model)
+
+    def checked_weights() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in read_each(tensors.weights):
+            check_finite([(name, tensor)], record.step)
+            checksums.expect(name, tensor)
+            yield name, tensor
+
+    write_model(folder / expert, settings, checked_weights())
+    checksums.check(join(open_folder(Store.at(folder / expert))))
+    if tensors.factors:
+        write_adapter(folder / file_for("adapter", family, expert), tensors.factors)
+    if tensors.recipe_state:
+        save_tensors(folder / f"{expert}.recipe.safetensors", tensors.recipe_state.items())
+
+
+def _write_untrained_parts(
+    folder: Path, family: Family, record: Record, read_expert: Callable[[str], ExpertTensors]
+) -> None:
+    """Add all of the encoders and untrained experts, or else warn and add none.
+
+    A run on encoded data may have no encoders, or no room for them, and must still be saved.
+    """
+    (scratch := folder / ".rest").mkdir()
+    try:
+        for expert in family.experts():
+            if expert not in record.models:
+                family.check_files(experts=[expert])
+                _write_expert(scratch, family, expert, record, read_expert(expert))
+        family.save_encoders(scratch)
+        for part in scratch.iterdir():
+            part.rename(folder / part.name)
+    except (UserError, OSError) as error:
+        warn(f"the export has only what trained, and is not a whole pipeline: {error}")
+    shutil.rmtree(scratch)
+
+
+def keep_base(folder: RunFolder, config: Config, start: StartPoint) -> StartPoint:
+    """Copy the frozen weights of each `init_from` into the run, as dense exports.
+
+    Checkpoints leave those weights out, and the run that they came from may replace or prune them.
+    """
+    family = config.model
+    for role, weights in start.roles.items():
+        if keeper_of(config, role) == role:
+            role_family = config.role(role).model
+            _copy_experts(weights, family.experts(), role_family, folder.store / folder_for(role))
+    checkpointed = [] if config.trainable.lora else family.trained_experts()
+    frozen = [expert for expert in family.experts() if expert not in checkpointed]
+    out = folder.store / BASE
+    if start.weights is None or not _copy_experts(start.weights, frozen, family, out):
+        return start
+    if not checkpointed and (record := Record.load(out, IN_EXPORT)):
+        start = replace(start, weights=InitialWeights(out, record))  # the export reads it again
+    return replace(start, base=out.location)
+
+
+def _copy_experts(
+    initial: InitialWeights, wanted: Iterable[str], family: Family, out: Store
+) -> bool:
+    """Copy those of the wanted experts that `initial` has, and return whether it has any."""
+    experts = list(filter(initial.has, wanted))
+    if experts and not (isinstance(initial.source, Store) and initial.source.is_same(out)):
+        models = {expert: config_of(family.build(expert)) for expert in experts}
+        record = replace(initial.record, models=models, base=None, base_digests={})
+        record = replace(record, layout="diffusers", packed_layers=0)
+        with out.replacing(IN_EXPORT) as scratch:
+            for expert in experts:
+                tensors = ExpertTensors(lazily(initial.read(expert)))
+                _write_expert(scratch, family, expert, record, tensors)
+            (scratch / IN_EXPORT).write_bytes(record.dumps())
+    return bool(experts)

@@ -1,0 +1,179 @@
+"""`videodit export`: a saved model in the format that another tool loads.
+
+The weights come from `inference.saved`, and go to `export.dense` or `export.packed`.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from videodit.assembly import meta_model
+from videodit.config.serving import method_traits
+from videodit.core.console import warn
+from videodit.core.device import Accelerator, Compute
+from videodit.core.errors import UserError
+from videodit.export.dense import ExpertTensors, write_dense
+from videodit.export.diffusers import config_of
+from videodit.export.model_card import write_card
+from videodit.export.packed import cast_for_export, packable_layers, write_packed
+from videodit.export.verify import Checksums
+from videodit.inference.calibration import PASSES, activation_scales
+from videodit.inference.packed_files import DEFAULT_STEM
+from videodit.inference.saved import Saved
+from videodit.lora.files import read_adapter, write_adapter
+from videodit.lora.layer import DOWN, UP
+from videodit.models.family import file_for
+from videodit.quant import FP8, NVFP4QAT
+from videodit.quant.attention_qat import with_nvfp4_linears
+from videodit.quant.storage import values_of
+from videodit.runs.folder import METRICS
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.store import Store
+from videodit.runs.weights import BASE
+
+Format = Literal["diffusers", "nvfp4", "comfyui", "lora"]
+_LAYOUTS = {"diffusers": "diffusers", "nvfp4": "modelopt", "comfyui": "comfyui", "lora": "lora"}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The flags of `videodit export`."""
+
+    dtype: torch.dtype = torch.float32
+    """The dtype of the matrices that are not quantized."""
+    whole_pipeline: bool = True
+    passes: int = PASSES
+    """How many forward passes of each expert calibrate its activation scales."""
+    accelerator: Accelerator = "auto"
+
+
+def export(saved: Saved, out: Store, form: Format, options: Options = Options()) -> Record:
+    """Write `saved` in the place of `out`, which for `comfyui` may be the name of a file."""
+    if form == "nvfp4" and not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
+        saved = saved.with_precision(with_nvfp4_linears(recipe))  # rounding to nearest
+    record = _export_record(saved, form)
+    if record.packed_layers and any(record.rounded_layers.values()):
+        raise UserError(
+            f"{saved.location} trained an adapter beside a base in "
+            f"{record.config['adapter']['base']}, and rounding their sum would erase most of what "
+            "it learned: use --format lora or diffusers, or train with precision=nvfp4_qat"
+        )
+    keeps_codes = saved.in_trained_precision if saved.is_packed else saved.has_own_codes
+    if record.packed_layers and record.calibration and not keeps_codes:
+        raise UserError(
+            f"{saved.location} was calibrated for its own precision, and another would round it a "
+            "second time: export it in that precision, or quantize the dense model anew"
+        )
+    is_file = out.name.endswith(".safetensors")
+    if is_file and form != "comfyui":
+        raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
+    with out.parent.adding() if is_file else out.replacing(IN_EXPORT) as folder:
+        folder.mkdir(exist_ok=True)
+        if form == "diffusers":
+            read_expert = partial(_dense_tensors, saved, options.dtype)
+            write_dense(folder, saved.config, record, read_expert, options.whole_pipeline)
+            return record
+        if form == "lora":
+            _write_adapters(folder, saved)
+        else:
+            compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
+            input_amax = activation_scales(saved, compute, options.passes)
+            stem = out.name.removesuffix(".safetensors") if is_file else DEFAULT_STEM
+            write_packed(folder, saved, record, input_amax, options.dtype, stem)
+        if not is_file:
+            write_card(folder, saved.config, record)
+            (folder / IN_EXPORT).write_bytes(record.dumps())
+    return record
+
+
+def check_destination(saved: Saved, out: Store, form: Format, force: bool) -> None:
+    """Raise UserError unless `out` may be written.
+
+    Even with `force`, only an export is replaced, and never one that a model or a run needs.
+    """
+    places = [out]
+    if out.name.endswith(".safetensors"):
+        stem, family = out.name.removesuffix(".safetensors"), saved.config.model
+        places = [out.parent / file_for(stem, family, expert) for expert in family.experts()]
+        if (taken := [file for file in places if file.is_file()]) and not force:
+            raise UserError(f"{taken[0]} exists: choose another name, or add --force")
+    elif out.names() or out.is_file():
+        is_export = Record.load(out, IN_EXPORT) is not None
+        if not (force and is_export):
+            fix = "choose another, or add --force" if is_export else "choose another"
+            raise UserError(f"{out} exists and is not an empty folder: {fix}")
+    if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
+        raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
+    is_base = out.name.partition("-")[0] == BASE
+    is_reserved = is_base or (out.name == "export" and form != "diffusers")
+    if is_reserved and out.parent.size(METRICS) is not None:
+        raise UserError(f"{out} belongs to that run: choose another place")
+
+
+def _export_record(saved: Saved, form: Format) -> Record:
+    """Return the export's `videodit.json`: the run's record, with what this export changes."""
+    config, family = saved.config, saved.config.model
+    record = saved.record or Record(0, 0, {}, {}, [])
+    # Only the dense export can do without an expert that did not train.
+    trained_only = form in ("diffusers", "lora") and saved.record is not None
+    experts = family.trained_experts() if trained_only else list(family.experts())
+    meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}
+    layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
+    as_trained = saved.record is not None and saved.in_trained_precision
+    packed = 0
+    if form in ("nvfp4", "comfyui"):
+        packed = sum(len(packable_layers(saved, expert)) for expert in experts)
+    return replace(
+        record,
+        config=saved.settings(),
+        method_traits=method_traits(config.method),
+        models={expert: config_of(model) for expert, (model, _) in meta_models.items()},
+        quantized_layers=layers,
+        layout=_LAYOUTS[form],
+        packed_layers=packed,
+        post_training=record.post_training or (not as_trained and any(layers.values())),
+        scores=record.scores if as_trained else {},
+    )
+
+
+def _dense_tensors(saved: Saved, dtype: torch.dtype, expert: str) -> ExpertTensors:
+    weights = saved.weights(expert)
+
+    def read(name: str) -> Tensor:
+        return cast_for_export(name, values_of(weights[name]()), dtype)
+
+    dense = {name: partial(read, name) for name in weights}
+    state = saved.recipe_state(expert) | saved.weight_scales(expert)
+    return ExpertTensors(dense, saved.factors(expert), state)
+
+
+def _write_adapters(folder: Path, saved: Saved) -> None:
+    """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back."""
+    family, trainable = saved.config.model, saved.config.trainable
+    if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
+        raise UserError(
+            f"{saved.location} has no adapter: train with adapter=lora, or use another --format"
+        )
+    if saved.record and saved.record.calibration:
+        warn("this adapter fits only the calibrated model that it was trained on")
+    if trainable.untrained_base or (trainable.lora and trainable.lora.also_train):
+        warn("other weights trained beside the adapter, and only --format diffusers has those")
+    for expert, factors in by_expert.items():
+        shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
+        for stem in ("adapter", "comfyui"):
+            file, checksums = folder / file_for(stem, family, expert), Checksums()
+            rename = family.original_name if stem == "comfyui" else None
+            for name, factor in factors.items():
+                checksums.expect(name, factor)
+            write_adapter(file, factors, rename)
+            changes = read_adapter(file, family.adapted_name, shapes).by_tensor.items()
+            checksums.check(
+                (name.removesuffix(".weight") + suffix, factor)
+                for name, change in changes
+                for suffix, factor in [(DOWN, change.down), (UP, change.up)]
+                if factor is not None
+            )

@@ -1,0 +1,1 @@
+"""Opening a saved model, calibrating it, and generating from it."""

@@ -1,0 +1,326 @@
+"""Calibrating a saved model on its own samples. The result is a `Saved`, ready for `export`.
+
+`own_samples.py` makes the data, and `quant.calibration` does the work on each expert.
+"""
+
+import gc
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from videodit.assembly import meta_model
+from videodit.config.specs import Config
+from videodit.core import signals
+from videodit.core.batch import Latents
+from videodit.core.chunks import Lazy
+from videodit.core.device import Compute
+from videodit.core.errors import UserError
+from videodit.core.seeding import generator
+from videodit.inference.loading import load_denoiser, merged_weights
+from videodit.inference.model import Model
+from videodit.inference.own_samples import Pass, encode_requests, sample_passes
+from videodit.inference.saved import Saved
+from videodit.inference.visibility import channel_weights, repeats
+from videodit.lora.adapter import AdapterFile
+from videodit.models.blocks.activation_checkpointing import INPUT, SavedActivations
+from videodit.models.denoiser import Denoiser
+from videodit.models.family import Family
+from videodit.quant import Dense
+from videodit.quant.calibration.budget import DENSE, Costs, sensitivities, spend
+from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.stages import Calibration, Effort
+from videodit.quant.calibration.tuning import Example
+from videodit.quant.fp8_gemm import FP8Gemm
+from videodit.quant.nvfp4 import BLOCK, reference_amax
+from videodit.quant.products import Scaled
+from videodit.quant.recipe import LinearRecipe
+from videodit.quant.storage import Weight
+from videodit.runs.record import Record
+
+RECOMPUTED = SavedActivations((), (INPUT,))
+"""How a large model is tuned: each block runs again in the backward pass, from the host's copy."""
+_HELD_OUT_PASSES, _RANKING_PASSES, _SCALE_PASSES = 16, 8, 32
+_HEADER_BYTES, _RECORD_BYTES = 150, 40_000
+"""Allowances for what a file says of each tensor, and of the run."""
+_HEADROOM = 2
+"""A static activation scale covers this many times the largest input that was seen. A power of two
+rounds all else as before, and an input beyond the scale would be clipped."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What to calibrate a model to, and on what."""
+
+    recipe: LinearRecipe
+    effort: Effort
+    prompts: Sequence[str]
+    samples: int
+    adapters: Sequence[AdapterFile] = ()
+    size: int | None = None
+    """The most bytes that the transformers' files may take, if some layers are to be spared."""
+    dtype: torch.dtype = torch.bfloat16
+    """The dtype in which the matrices that are not quantized will be stored."""
+    offload: bool = False
+    """Whether to hold one block at a time on the device, even if the whole model would fit."""
+
+
+@dataclass(frozen=True)
+class Calibrated(Saved):
+    """A model with the codes, scales and small parameters that calibration chose."""
+
+    source: Saved
+    adapters: Sequence[AdapterFile]
+    changed: Mapping[str, Lazy[Weight]]
+    """The tensors that differ from the source's, by expert."""
+    amax: Mapping[str, Mapping[str, Tensor]]
+
+    @property
+    def has_own_codes(self) -> bool:
+        return True
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        return {**merged_weights(self.source, self.adapters, expert), **self.changed[expert]}
+
+    def recipe_state(self, expert: str) -> dict[str, Tensor]:
+        return {f"{layer}.input_amax": amax for layer, amax in self.amax[expert].items()}
+
+    def weight_scales(self, expert: str) -> dict[str, Tensor]:
+        return {}  # its weights come packed
+
+    def settings(self) -> dict[str, Any]:
+        return self.source.settings() | {"precision": self.config.precision.model_dump(mode="json")}
+
+
+def dense_twin(saved: Saved) -> Saved:
+    """Return the same weights, served without quantization."""
+    settings = {"_target_": "videodit.quant.Dense"}
+    settings["compute_dtype"] = saved.config.precision.compute_dtype
+    return saved.with_precision(Dense.model_validate(settings))
+
+
+def is_large(family: Family, device: torch.device) -> bool:
+    """Return whether the experts in fp32 would take over an eighth of the device's memory."""
+    size = sum(4 * p.numel() for e in family.experts() for p in family.build(e).parameters())
+    return 8 * size > _memory_of(device)
+
+
+def _has_large_activations(config: Config, device: torch.device) -> bool:
+    """Return whether a backward pass would keep more than a quarter of the device's memory."""
+    model = config.model.build(next(iter(config.model.experts())))
+    linears = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    width = sum(layer.in_features + layer.out_features for layer in linears)
+    return 16 * width * config.model.geometry().tokens(config.data.shape) > _memory_of(device)
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def calibrate_saved(
+    saved: Saved, settings: Settings, compute: Compute, progress: Progress
+) -> Calibrated:
+    """Sample the dense model, choose the layers' formats, and calibrate each expert in turn."""
+    dense, family = dense_twin(saved), saved.config.model
+    offload = settings.offload or is_large(family, compute.device)
+    recomputes = offload or _has_large_activations(saved.config, compute.device)
+    spare_bytes = unspent_bytes(family, settings)
+    samples, visibility = _own_samples(dense, settings, compute, offload, progress)
+
+    # Weights are read in fp32, in which folds are checked. The passes run in the compute dtype.
+    denoiser = load_denoiser(
+        dense,
+        replace(compute, dtype=torch.float32),
+        {},
+        adapters=settings.adapters,
+        offload="disk" if offload else "none",
+        saved_activations=RECOMPUTED if recomputes else None,
+    )
+    denoiser.compute = compute
+    examples = {e: _examples(denoiser, e, samples, visibility) for e in family.experts()}
+    recipe = settings.recipe
+    if spare_bytes is not None:
+        recipe = _within_budget(denoiser, examples, settings, spare_bytes)
+
+    changed, amax, summaries = {}, {}, {}
+    for expert, (fit, held_out) in examples.items():
+        model, (_, prepared) = denoiser.get_submodule(expert), meta_model(family, recipe, expert)
+        load = partial(read_weight, compute.device) if offload else None
+        work = (settings.effort, compute.device, progress / expert, load)
+        found = Calibration(model, prepared.gemms, fit, held_out, *work).run()
+        layers = {name: model.get_submodule(name) for name in prepared.nvfp4_layers}
+        amax[expert] = _input_amax(layers, [*held_out, *fit][:_SCALE_PASSES])
+        changed[expert] = {name: p.detach().cpu().clone for name, p in found.small.items()}
+        for name, weight in found.weights.items():
+            read: Any = weight.dequantize
+            if not isinstance(weight, Scaled):  # FP8's codes are found again from its values
+                read = partial(weight.to, "cpu")
+            changed[expert][f"{name}.weight"] = read
+        summaries[expert] = found.summary
+
+    facts = {"source": saved.describe(), "samples": settings.samples, "experts": summaries}
+    facts |= {"effort": vars(settings.effort), "lora": [file.path for file in settings.adapters]}
+    record = replace(saved.record or Record(0, 0, {}, {}, []), calibration=facts, rounded_layers={})
+    config = saved.config.model_copy(update={"precision": recipe})
+    parts = (dense, settings.adapters, changed, amax)
+    return Calibrated(saved.location, config, record, *parts, in_trained_precision=False)
+
+
+def read_weight(device: torch.device, layer: nn.Linear) -> None:
+    """Bring a layer's weight from disk to the device, to stay until the layer is rounded."""
+    if read := vars(layer).pop("read_from_disk", None):
+        layer.weight = nn.Parameter(read()[0].to(device), False)
+
+
+def _own_samples(
+    dense: Saved, settings: Settings, compute: Compute, offload: bool, progress: Progress
+) -> tuple[list[dict[str, list[Pass]]], Tensor | None]:
+    """Return each sample's passes by expert, and any weights of the video's channels.
+
+    An effort that finds which errors matter also repeats the passes of the longer steps.
+    """
+    config, visibility = dense.config, None
+    clips, sampling = encode_requests(config, compute, settings.prompts, settings.samples)
+    schedules = [sampling.sampler.schedule(config.model.geometry().tokens(c.shape)) for c in clips]
+    for schedule in schedules:
+        for expert, (low, high) in config.model.experts().items():
+            if not any(low <= sigma < high or sigma == high == 1 for sigma in schedule[:-1]):
+                raise UserError(f"no sampling step would run {expert}: raise validation.steps")
+    if settings.effort.probes:
+        visibility = channel_weights(sampling.encoders.codec, clips[0].latents["video"])
+        sampling.encoders.release("codec")
+    model = cache(lambda: Model(dense, compute, settings.adapters, offload).denoiser)
+    seed = config.validation.seed
+    samples = sample_passes(model, sampling, clips, seed, progress, signals.stop_if_received)
+    model.cache_clear()
+    gc.collect()  # its blocks are held in reference cycles
+    if settings.effort.probes:
+        for sample, schedule in zip(samples, schedules, strict=True):
+            for expert, passes in sample.items():
+                counts = repeats([float(each.sigma) for each in passes], schedule)
+                sample[expert] = [p for p, n in zip(passes, counts, strict=True) for _ in range(n)]
+    return samples, visibility
+
+
+def _examples(
+    denoiser: Denoiser, expert: str, samples: list[dict[str, list[Pass]]], visibility: Tensor | None
+) -> tuple[list[Example], list[Example]]:
+    """Return an expert's passes, shuffled: those to fit, and those of the held-out samples."""
+
+    def shuffled(own: list[dict[str, list[Pass]]]) -> list[Example]:
+        passes = [each for sample in own for each in sample[expert]]
+        order = torch.randperm(len(passes), generator=generator("calibration", expert))
+        made = {id(each): example_of(denoiser, expert, each, visibility) for each in passes}
+        return [made[id(passes[number])] for number in order.tolist()]
+
+    held = max(1, len(samples) // 8)
+    return shuffled(samples[:-held]), shuffled(samples[-held:])[:_HELD_OUT_PASSES]
+
+
+def example_of(
+    denoiser: Denoiser, expert: str, call: Pass, visibility: Tensor | None = None
+) -> Example:
+    """Return a recorded pass as one that can be run again, without the denoiser's dropout.
+
+    `visibility` weighs the channels of the video's velocity.
+    """
+    model, compute = denoiser.get_submodule(expert), denoiser.compute
+
+    def weighed(velocity: Latents) -> list[Tensor]:
+        outputs = {modality: velocity[modality].float() for modality in call.velocity}
+        if visibility is not None:
+            outputs["video"] = outputs["video"] * visibility.to(outputs["video"].device)
+        return list(outputs.values())
+
+    def run() -> list[Tensor]:
+        signals.stop_if_received()
+        latents, conditions = (
+            {name: x.to(compute.device) for name, x in tensors.items()}
+            for tensors in (call.latents, call.conditions)
+        )
+        sigma = call.sigma.to(compute.device)
+        with compute.autocast():
+            velocity = denoiser.family.velocity(model, latents, sigma, conditions)
+        return weighed(velocity)
+
+    return Example(run, weighed(call.velocity))
+
+
+@torch.no_grad()
+def _input_amax(layers: Mapping[str, nn.Module], examples: Sequence[Example]) -> dict[str, Tensor]:
+    largest = {layer: torch.zeros(()) for layer in layers.values()}
+
+    def note(layer: nn.Module, arguments: Any) -> None:
+        largest[layer] = largest[layer].maximum(reference_amax(arguments[0]).amax().cpu())
+
+    with ExitStack() as stack:
+        for layer in layers.values():
+            stack.enter_context(layer.register_forward_pre_hook(note))
+        for example in examples:
+            example.run()
+    # A layer that met only zeros needs some scale all the same.
+    return {name: _HEADROOM * (largest[layer] or torch.ones(())) for name, layer in layers.items()}
+
+
+def unspent_bytes(family: Family, settings: Settings) -> float | None:
+    """Return how much of the budget the smallest model leaves. Raise UserError if it is too big."""
+    smallest = 0.0
+    for expert in family.experts():
+        model, prepared = meta_model(family, settings.recipe, expert)
+        for name, parameter in model.named_parameters():
+            gemm = prepared.gemms.get(name.removesuffix(".weight"))
+            if gemm and parameter.shape[1] % BLOCK:
+                raise UserError(
+                    f"{name} has {parameter.shape[1]} inputs, which a packed file cannot hold: "
+                    "leave it out with precision.exclude"
+                )
+            is_matrix = parameter.ndim > 1 and name.endswith(".weight")
+            each = gemm.bytes_per_weight if gemm else settings.dtype.itemsize if is_matrix else 4
+            smallest += parameter.numel() * each + _HEADER_BYTES
+            if gemm:  # FP8's scale for each row, and the headers of the scales
+                smallest += 4 * len(parameter) + 3 * _HEADER_BYTES
+        smallest += _RECORD_BYTES
+    if settings.size is not None and settings.size < smallest:
+        raise UserError(f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB")
+    return None if settings.size is None else settings.size - smallest
+
+
+def _within_budget(
+    denoiser: Denoiser,
+    examples: Mapping[str, tuple[list[Example], list[Example]]],
+    settings: Settings,
+    spare_bytes: float,
+) -> LinearRecipe:
+    """Return the recipe that spares the costliest layers. A layer has one format in all experts."""
+    recipe, costs, sizes = settings.recipe, Costs(), Counter[str]()
+    formats = {recipe.label: recipe.gemm()}
+    if recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight:
+        formats["fp8"] = FP8Gemm()
+    for expert, (fit, _) in examples.items():
+        _, prepared = meta_model(denoiser.family, recipe, expert)
+        own = [name for name, gemm in prepared.gemms.items() if gemm.kin]  # and so no edge layer
+        layers: dict[str, Any] = {n: denoiser.get_submodule(f"{expert}.{n}") for n in own}
+        sizes.update({name: each.in_features * each.out_features for name, each in layers.items()})
+        costs.update(sensitivities(layers, formats, fit[:_RANKING_PASSES]))
+    prices = {label: gemm.bytes_per_weight for label, gemm in formats.items()}
+    chosen = spend(costs, sizes, prices | {DENSE: settings.dtype.itemsize}, spare_bytes)
+    if set(chosen.values()) == {DENSE}:
+        raise UserError("--size leaves room for every layer to stay dense: lower it")
+
+    def adding(pattern: str | None, label: str) -> str | None:
+        names = "|".join(re.escape(name) for name, own in chosen.items() if own == label)
+        return "|".join(filter(None, [pattern, names and f"^({names})$"])) or None
+
+    changes = {"exclude": adding(recipe.exclude, DENSE)}
+    if len(formats) > 1:
+        changes["fp8_layers"] = adding(recipe.fp8_layers, "fp8")
+    return recipe.model_copy(update=changes)

@@ -1,0 +1,180 @@
+"""`videodit.load`, and the `Model` that it returns.
+
+The weights come from `inference.saved`, through `inference.loading`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from os import PathLike, fspath
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from videodit.config.serving import with_overrides
+from videodit.config.specs import Config
+from videodit.core.batch import EncodedClip
+from videodit.core.console import warn
+from videodit.core.device import Accelerator, Compute
+from videodit.core.errors import Unusable, UserError
+from videodit.data.encoding.encoder import SampleEncoder
+from videodit.inference.calibration import activation_scales
+from videodit.inference.generation import Generator, Video
+from videodit.inference.loading import load_denoiser, served_recipe
+from videodit.inference.request import File, Request
+from videodit.inference.saved import Saved
+from videodit.lora.adapter import AdapterFile
+from videodit.models.adapters import warn_of_unattached
+from videodit.models.blocks.offload import Offload
+from videodit.models.denoiser import Denoiser
+from videodit.quant import NVFP4QAT
+from videodit.sampling.sampler import Sampler
+
+_SIZES = ("frames", "height", "width", "fps")
+
+
+def load(
+    source: File,
+    overrides: Sequence[str] = (),
+    *,
+    lora: Sequence[File | Mapping[str, Any]] = (),
+    ema: bool = True,
+    offload: bool = False,
+    accelerator: Accelerator = "auto",
+) -> "Model":
+    """Open a model to sample from. Its weights load when it first samples.
+
+    `source` is a run, a checkpoint, an export of any format, or a pretrained model's id, folder or
+    variant. `overrides` change its saved config, as in `["precision=nvfp4_qat"]`. Each of `lora` is
+    a file, or a dict of `path`, `scale` and `expert`. With `ema`, a checkpoint's EMA is used if it
+    has one. With `offload`, only one block at a time is on the device.
+    """
+    adapters = adapter_files(lora)
+    saved = Saved.open(fspath(source), overrides, ema)
+    compute = Compute.resolve(accelerator, saved.config.precision.compute_dtype)
+    return Model(saved, compute, adapters, offload)
+
+
+def adapter_files(lora: Sequence[File | Mapping[str, Any]]) -> list[AdapterFile]:
+    """Check the `lora` argument of `load`."""
+    given = [lora] if isinstance(lora, str | PathLike | Mapping) else lora
+    try:
+        files = [each if isinstance(each, Mapping) else fspath(each) for each in given]
+        return TypeAdapter(list[AdapterFile]).validate_python(files)
+    except ValidationError as error:
+        raise UserError(f"lora takes paths, or dicts of path, scale and expert: {error}") from None
+
+
+class Model:
+    """A trained or pretrained model that generates videos. `videodit.load` returns one.
+
+    `config` is its run's, for one device. The sections that only training reads (`method`, `optim`,
+    `logger`, `callbacks`, `roles` and `strategy`) hold placeholders.
+    """
+
+    def __init__(
+        self,
+        saved: Saved,
+        compute: Compute,
+        adapters: Sequence[AdapterFile] = (),
+        offload: bool = False,
+    ) -> None:
+        self.saved, self.compute, self._adapters, self.offloads = saved, compute, adapters, offload
+        self.config: Config = saved.config
+        saved.check_takes_adapters(adapters)
+        warn_of_unattached(adapters, self.config.model)
+        if adapters and saved.is_packed:
+            warn("an adapter on a packed model rounds its weights twice: its run would do better")
+
+    @cached_property
+    def denoiser(self) -> Denoiser:
+        """The transformer of each expert, loaded on first use."""
+        recipe = self.config.precision
+        offload: Offload = "none"
+        if self.offloads:
+            offload = "blocks" if self.compute.device.type == "cuda" else "disk"
+        recipe.describe(self.compute.device)  # which refuses a kernel that cannot run
+        is_static = isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static"
+        needs_scales = is_static or self.saved.is_packed
+        scales = activation_scales(self.saved, self.compute) if needs_scales else {}
+        return load_denoiser(
+            self.saved, self.compute, scales, adapters=self._adapters, offload=offload
+        )
+
+    def describe(self) -> str:
+        """Return the number of quantized layers and the kernel that runs. It loads the weights."""
+        layers = sum(map(len, self.denoiser.prepared.values()))
+        recipe = served_recipe(self.saved).describe(self.compute.device)
+        return f"{layers:,} quantized layers: {recipe}" if layers else recipe
+
+    def sample(self, prompt: str = "", **options: Any) -> Video:
+        """Generate one video.
+
+        `options` are `seed`; `frames`, `height`, `width` and `fps`; the files `images`, `control`,
+        `mask` and `references`; and sampler settings such as `steps`, `solver`, `guidance`,
+        `negative_prompt` and `dense_first_steps`. What is left out is as in the run's validation.
+        """
+        return next(self.sample_each([prompt], **options))
+
+    def sample_each(
+        self,
+        prompts: Sequence[str],
+        *,
+        seed: int | None = None,
+        images: Sequence[File] = (),
+        control: File | None = None,
+        mask: File | None = None,
+        references: Sequence[File] = (),
+        **settings: Any,
+    ) -> Iterator[Video]:
+        """Generate a video for each prompt, with the options of `sample`.
+
+        Each prompt has its own noise, and all are encoded before any is sampled.
+        """
+        request = Request.of(images, control, mask, references)
+        config = self._configured(request, settings)
+        encoder = SampleEncoder(config.data_settings, self.compute, [], self._encoder.encoders)
+        clips = [self._encode(encoder, request, config, prompt) for prompt in prompts]
+        generator = Generator(
+            config.validation, config.task, encoder.encoders, encoder.negative_text()
+        )
+        if self.offloads:
+            encoder.encoders.release("text")
+            encoder.encoders.release("image")
+        seed = config.validation.seed if seed is None else seed
+        return (
+            generator.decode(generator.latents(self.denoiser, clip, seed, number), clip)
+            for number, clip in enumerate(clips)
+        )
+
+    @cached_property
+    def _encoder(self) -> SampleEncoder:
+        return SampleEncoder(self.config.data_settings, self.compute, [])
+
+    def _configured(self, request: Request, settings: dict[str, Any]) -> Config:
+        """Return the config with one call's settings, and with the task that its files ask for."""
+        if unknown := sorted(settings.keys() - {*_SIZES, *Sampler.model_fields}):
+            raise UserError(
+                f"{unknown[0]} is not a setting: use {', '.join([*_SIZES, *Sampler.model_fields])}"
+            )
+        changes = {f"{'data' if k in _SIZES else 'validation'}.{k}": v for k, v in settings.items()}
+        if "guidance" in settings:  # as in training, it is then for every expert and modality
+            changes = {"validation.guidance_2": None, "validation.audio_guidance": None} | changes
+        own = self.config.validation
+        steps = settings.get("steps", own.steps)
+        stops_early = settings.get("solver", own.solver) == "renoise" and isinstance(steps, int)
+        if steps != own.steps and not (stops_early and steps <= len(own.sigmas or ())):
+            changes = {"validation.sigmas": None} | changes
+        task = request.task_for(self.config.task, self.config.model.inputs())
+        saved = self.config.model_dump(mode="json")
+        return with_overrides(saved, changes, [f"task={task}"] if task else [])
+
+    def _encode(
+        self, encoder: SampleEncoder, request: Request, config: Config, prompt: str
+    ) -> EncodedClip:
+        try:
+            clip = encoder.encode(request.clip(prompt, config.data.shape, config.task))
+        except Unusable as reason:
+            raise UserError(str(reason)) from None
+        if clip.name in encoder.truncated:
+            warn(f"a prompt is cut at the token limit: {prompt[:40]}...")
+        return clip

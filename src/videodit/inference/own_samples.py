@@ -1,0 +1,143 @@
+"""Calibration data from a model's own samples: the forward passes that its sampler makes.
+
+They cover every noise level, guidance branch and expert, in the proportions of real sampling.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib.resources import files
+from itertools import cycle, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from videodit.config.specs import Config
+from videodit.core.batch import Clip, Conditions, EncodedClip, Latents
+from videodit.core.console import with_progress
+from videodit.core.device import Compute
+from videodit.core.errors import RunError, UserError
+from videodit.core.seeding import derive_seed, generator
+from videodit.data.encoding.encoder import SampleEncoder
+from videodit.inference.generation import Generator
+from videodit.inference.validation_set import ValidationSet
+from videodit.models.denoiser import Denoiser
+from videodit.quant.calibration.progress import Progress
+
+PASSES_KEPT = 16
+"""How many passes of each expert are kept from one sample, at most."""
+
+
+class Pass(NamedTuple):
+    """One call of an expert while sampling, with the dense model's answer. All is on the host."""
+
+    latents: Latents
+    sigma: Tensor
+    conditions: Conditions
+    velocity: Latents
+
+
+def shipped_prompts() -> list[str]:
+    return files(__package__).joinpath("prompts.txt").read_text(encoding="utf-8").splitlines()
+
+
+def needs_pictures(config: Config) -> bool:
+    return bool(config.task.reads.roles)
+
+
+def encode_requests(
+    config: Config, compute: Compute, prompts: Sequence[str], count: int
+) -> tuple[list[EncodedClip], Generator]:
+    """Return `count` clips to sample, and their generator, having let go of the encoders.
+
+    A task that needs pictures takes them from `data.train`, with any `prompts` as their captions.
+    """
+    if not needs_pictures(config):
+        encoder = SampleEncoder(config.data_settings, compute, [])
+        clips = [encoder.encode(Clip(text, text, config.data.shape, None)) for text in prompts]
+    else:
+        if config.data.train is None and config.model.pretrained:
+            raise UserError(f"task={config.task.label} needs pictures: add data.train=CLIPS")
+        data = config.data.model_copy(update={"val": None})
+        found = ValidationSet.open(config.model_copy(update={"data": data}), compute)
+        encoder, clips = found.encoder, [encoded for _, encoded in found.clips(count)]
+        if prompts:
+            pairs = zip(cycle(clips), islice(cycle(prompts), count), strict=False)
+            clips = [replace(c, conditions=c.conditions | encoder.embed(text)) for c, text in pairs]
+    sampler = config.validation.model_copy(update={"cache": "none"})
+    sampling = Generator(sampler, config.task, encoder.encoders, encoder.negative_text())
+    encoder.release(keep_codecs=False)
+    return list(islice(cycle(clips), count)), sampling
+
+
+def sample_passes(
+    denoiser: Callable[[], Denoiser],
+    sampling: Generator,
+    clips: Sequence[EncodedClip],
+    seed: int,
+    progress: Progress,
+    before_step: Callable[[], None],
+) -> list[dict[str, list[Pass]]]:
+    """Sample each clip, unless `progress` has it, and return its kept passes by expert.
+
+    The noise is not that of any seed that a user would sample with.
+    """
+    samples = []
+    for number, clip in with_progress(enumerate(clips), len(clips), "Sampling"):
+        if (saved := progress.load(name := f"sample-{number}")) is None:
+            noise = derive_seed(seed, "calibration")
+            saved = _record(denoiser(), sampling, clip, noise, number, before_step)
+            progress.save(name, saved)
+        branches = [clip.conditions, clip.conditions | sampling.negative(clip)]
+        on_host = [{key: x.cpu() for key, x in each.items()} for each in branches]
+        samples.append(_unpack(saved, on_host))
+    return samples
+
+
+def _record(
+    denoiser: Denoiser,
+    sampling: Generator,
+    clip: EncodedClip,
+    seed: int,
+    number: int,
+    before_step: Callable[[], None],
+) -> dict[str, Tensor]:
+    """Sample one clip, and return some of its passes as tensors named EXPERT/PASS/FIELD."""
+    calls: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
+
+    def note(module: Any, arguments: Any, velocity: Latents) -> None:
+        expert, latents, sigma, conditions = arguments
+        fields = {"sigma": sigma, "is_negative": torch.tensor(conditions is not clip.conditions)}
+        fields |= {f"latents.{modality}": x for modality, x in latents.items()}
+        fields |= {f"velocity.{modality}": x for modality, x in velocity.items()}
+        calls[expert].append({key: x.to("cpu", copy=True) for key, x in fields.items()})
+
+    with denoiser.register_forward_hook(note):
+        result = sampling.latents(denoiser, clip, seed, number, before_step)
+    if not all(x.isfinite().all() for x in result.values()):
+        raise RunError(f"the sample of {clip.caption!r} is not finite: check the model's weights")
+    kept: dict[str, Tensor] = {}
+    for expert, own in calls.items():
+        # One from each stretch of the schedule, at random, so that both branches come up.
+        stretches = torch.arange(len(own)).tensor_split(min(PASSES_KEPT, len(own)))
+        draws = torch.rand(len(stretches), generator=generator(seed, expert, number))
+        for place in (int(s[int(draw * len(s))]) for s, draw in zip(stretches, draws, strict=True)):
+            kept |= {f"{expert}/{place:04d}/{key}": x for key, x in own[place].items()}
+    return kept
+
+
+def _unpack(saved: dict[str, Tensor], branches: list[Conditions]) -> dict[str, list[Pass]]:
+    calls: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+    for name in sorted(saved):
+        expert, place, field = name.split("/")
+        calls[expert, place][field] = saved[name]
+    passes = defaultdict(list)
+    for (expert, _), fields in calls.items():
+        latents, velocity = (
+            {key.partition(".")[2]: x for key, x in fields.items() if key.startswith(kind)}
+            for kind in ("latents.", "velocity.")
+        )
+        conditions = branches[int(fields["is_negative"])]
+        passes[expert].append(Pass(latents, fields["sigma"], conditions, velocity))
+    return passes

@@ -1,0 +1,342 @@
+"""A saved model, wherever it is kept: a run, a checkpoint, an export or a pretrained model.
+
+`Saved.open` finds which of those a location is. Its `weights` then go to `inference.loading` for
+sampling, or to `export.formats`.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+from torch import Tensor
+
+from videodit.config.overrides import key_of
+from videodit.config.serving import (
+    RUN_ONLY_SECTIONS,
+    compose_for_pretrained,
+    method_traits,
+    serving_config,
+)
+from videodit.config.specs import Config
+from videodit.core import paths
+from videodit.core.chunks import Lazy, join, lazily
+from videodit.core.console import warn
+from videodit.core.errors import UserError
+from videodit.inference.packed_files import open_packed
+from videodit.lora import NoAdapter
+from videodit.lora.files import exported_factors
+from videodit.methods.method import STUDENT
+from videodit.models.family import file_for
+from videodit.models.repository import INDEX
+from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
+from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
+from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
+from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.chunk_files import open_chunks, open_folder, read_metadata
+from videodit.runs.folder import METRICS
+from videodit.runs.record import IN_EXPORT, IN_FILE, Record
+from videodit.runs.store import Store
+from videodit.runs.weights import (
+    BaseWeights,
+    InitialWeights,
+    lora_factors,
+    served_weights,
+    trained_tensors,
+)
+
+
+@dataclass(frozen=True)
+class Saved(ABC):
+    """A model's config and the way to its weights. Opening one reads no weights."""
+
+    location: str
+    config: Config
+    """The config for serving it: on one device, and with the user's overrides."""
+    record: Record | None
+    """What its run recorded. A pretrained model has none."""
+    in_trained_precision: bool = field(default=True, kw_only=True)
+    """Whether `config.precision` computes what the run's own precision did."""
+
+    @staticmethod
+    def open(location: str, overrides: Sequence[str] = (), ema: bool = True) -> "Saved":
+        """Open whatever is at `location`. With `ema`, a checkpoint's EMA replaces its weights."""
+        if (found := _find(location)) is None:
+            return Pretrained(location, compose_for_pretrained(location, overrides), None)
+        place, record = found
+        changes = _portable_kernels(record) | _own_pipeline(place, record)
+        config = serving_config(record.config, record.method_traits, changes, overrides)
+        if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
+            warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
+        saved: Saved
+        if isinstance(place, Checkpoint):
+            saved = SavedCheckpoint(location, config, record, place, ema)
+        else:
+            saved = SavedExport(location, config, record, place)
+        keys = [key for key in map(key_of, overrides) if key.startswith("precision")]
+        keeps = all(key.endswith(("kernel", "compute_dtype")) for key in keys)
+        through_int8 = isinstance(config.precision, Int8QAT) and config.precision.rotate
+        if saved.is_packed and not (keeps or through_int8):
+            raise UserError(
+                f"{location} is packed already: change the precision of its run, or use "
+                "precision=int8, which runs its weights on 8-bit units"
+            )
+        is_same = _trained_in(config.precision, record)
+        if record.calibration and not is_same and isinstance(config.precision, NVFP4QAT):
+            raise UserError(
+                f"{location} was calibrated for its own precision, and another would round it a "
+                "second time: give those settings to `videodit quantize`, with the dense model"
+            )
+        return replace(saved, in_trained_precision=is_same)
+
+    @staticmethod
+    def pretrained(config: Config) -> "Saved":
+        """Return the dense model that a run of `config` would start from without `init_from`."""
+        dense = ["precision=bf16", f"precision.compute_dtype={config.precision.compute_dtype}"]
+        no_lora = {"adapter": NoAdapter(merge=config.adapter.merge)}
+        settings = config.model_dump(mode="json")
+        served = serving_config(settings, method_traits(config.method), no_lora, dense)
+        return Pretrained(config.model.origin(), served, None)
+
+    def with_precision(self, recipe: Recipe) -> "Saved":
+        """Return the same weights, served in another precision."""
+        same = self.in_trained_precision and _same_arithmetic(recipe, self.config.precision)
+        sampler = self.config.validation.under(recipe)
+        config = self.config.model_copy(update={"precision": recipe, "validation": sampler})
+        return replace(self, config=config, in_trained_precision=same)
+
+    @property
+    def is_packed(self) -> bool:
+        record = self.record
+        return bool(record and record.layout != "diffusers" and record.packed_layers)
+
+    @property
+    def has_own_codes(self) -> bool:
+        """Whether `packed_weights` gives each packed layer's codes, which are not to be rounded."""
+        return self.is_packed or (self._is_calibrated and self.in_trained_precision)
+
+    @property
+    def _is_calibrated(self) -> bool:
+        return bool(self.record and self.record.calibration)
+
+    def check_takes_adapters(self, adapters: Sequence[object]) -> None:
+        """Raise UserError if it is calibrated. Its folds have changed what the layers take in."""
+        if adapters and self._is_calibrated:
+            raise UserError(
+                f"{self.location} is calibrated, so a LoRA for its base no longer fits it: give "
+                "--lora to `videodit quantize`, with the dense model"
+            )
+
+    def packed_weights(self, expert: str) -> Lazy[Weight]:
+        """Return `weights`, with those that trained on calibrated scales packed under those."""
+        weights = dict(self.weights(expert))
+        state = {} if self.is_packed else self.weight_scales(expert)
+        for name, read in weights.items():
+            if scales := WeightScales.from_state(state, name.removesuffix("weight")):
+                weights[name] = partial(_packed, scales, read)
+        return weights
+
+    def weight_scales(self, expert: str) -> dict[str, Tensor]:
+        """Return the scales that calibration chose, as a part of the recipe's state."""
+        if not (self._is_calibrated and self.in_trained_precision):
+            return {}
+        if self.is_packed:
+            return scales_of(self.weights(expert))
+        return only_scales(self.recipe_state(expert))
+
+    @abstractmethod
+    def weights(self, expert: str) -> Lazy[Weight]:
+        """Return an expert's parameters by name, with any LoRA merged in."""
+
+    def factors(self, expert: str) -> dict[str, Tensor]:
+        """Return the factors of the LoRA that it trained, if any, with the scale folded in."""
+        return {}
+
+    def recipe_state(self, expert: str) -> dict[str, Tensor]:
+        """Return the state of its run's precision, unless it is served in another."""
+        return self._stored_recipe_state(expert) if self.in_trained_precision else {}
+
+    def input_amax(self, expert: str) -> dict[str, Tensor]:
+        """Return the input amax of each layer that has a static activation scale."""
+        state = self.recipe_state(expert).items()
+        return {
+            name.removesuffix(".input_amax"): t for name, t in state if name.endswith(".input_amax")
+        }
+
+    def describe(self) -> str:
+        return self.location
+
+    def settings(self) -> dict[str, Any]:
+        """Return the config for an export's record, with the sections that serving left out."""
+        settings = self.config.model_dump(mode="json")
+        if self.record:
+            settings |= {k: v for k, v in self.record.config.items() if k in RUN_ONLY_SECTIONS}
+        return settings
+
+    def depends_on(self) -> list[str]:
+        """Return the files and folders that its weights are read from, or would be on a resume."""
+        config, lora = self.config, self.config.trainable.lora
+        parts = [value for value in config.model.model_dump().values() if isinstance(value, str)]
+        files = [file.path for file in config.adapter.merge + (lora.init_from if lora else ())]
+        base = [self.record.base] if self.record and self.record.base else []
+        return [*(part for part in parts if part.startswith("/")), *files, *base]
+
+    def metrics(self) -> bytes | None:
+        """Return its run's `metrics.jsonl`, if it is still in that run's folder."""
+        return None
+
+    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
+        return {}
+
+
+class Pretrained(Saved):
+    """A model that videodit did not train."""
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        return lazily(BaseWeights.of(self.config, None).read(expert))
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint(Saved):
+    """The student of a checkpoint, which any strategy and number of ranks may have written."""
+
+    record: Record
+    checkpoint: Checkpoint
+    ema: bool
+
+    def weights(self, expert: str) -> Lazy[Tensor]:
+        trained = trained_tensors(self.checkpoint, expert, ema=self.ema)
+        needs_base = not trained or expert in self.record.base_digests
+        init_from = InitialWeights(self.checkpoint, self.record).base() if needs_base else None
+        return served_weights(BaseWeights.of(self.config, init_from), trained, self.record, expert)
+
+    def factors(self, expert: str) -> dict[str, Tensor]:
+        return lora_factors(trained_tensors(self.checkpoint, expert, ema=self.ema), self.record)
+
+    def describe(self) -> str:
+        uses_ema = self.ema and self.config.ema.decay
+        return f"{self.checkpoint.folder}{', the EMA of its weights' if uses_ema else ''}"
+
+    def metrics(self) -> bytes | None:
+        return self.checkpoint.folder.parent.parent.read(METRICS)
+
+    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
+        return dict(join(self.checkpoint.read(f"{STUDENT}/{expert}.recipe")))
+
+
+@dataclass(frozen=True)
+class SavedExport(Saved):
+    """An export of any format."""
+
+    record: Record
+    place: Store
+    """Its folder, or a lone ComfyUI file."""
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        if self.record.layout == "lora":
+            raise UserError(
+                f"{self.location} holds only an adapter: give it as --lora, beside its base model"
+            )
+        if self.record.layout != "diffusers":
+            return read_weights(self._open_packed(expert), cast(Layout, self.record.layout))
+        if (self.place / expert).names():
+            return lazily(open_folder(self.place / expert))
+        init_from = InitialWeights(self.place, self.record).base()
+        return lazily(BaseWeights.of(self.config, init_from).read(expert))
+
+    def factors(self, expert: str) -> dict[str, Tensor]:
+        return exported_factors(self._read_file(file_for("adapter", self.config.model, expert)))
+
+    def describe(self) -> str:
+        return str(self.place)
+
+    def settings(self) -> dict[str, Any]:
+        """Name the model that it was trained from, and not this folder, which may not last."""
+        if self.config.model.pretrained == self.place.location:
+            return super().settings() | {"model": self.record.config["model"]}
+        return super().settings()
+
+    def depends_on(self) -> list[str]:
+        return [*super().depends_on(), self.place.location]
+
+    def metrics(self) -> bytes | None:
+        return self.place.parent.read(METRICS)
+
+    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
+        if self.is_packed:
+            amax = read_input_amax(self._open_packed(expert))
+            return {f"{layer}.input_amax": value for layer, value in amax.items()}
+        return self._read_file(f"{expert}.recipe.safetensors")
+
+    def _read_file(self, name: str) -> dict[str, Tensor]:
+        return {} if self.place.size(name) is None else dict(join(open_chunks(self.place, name)))
+
+    def _open_packed(self, expert: str) -> Lazy[Tensor]:
+        family, layout = self.config.model, cast(Layout, self.record.layout)
+        if not self.place.is_file():
+            return open_packed(self.place, layout, family, expert)
+        stem = self.place.name.removesuffix(".safetensors")
+        if len(family.experts()) > 1:  # either expert's file stands for both
+            for label in family.expert_labels.values():
+                stem = stem.removesuffix(f"_{label}")
+        return open_packed(self.place.parent, layout, family, expert, stem)
+
+
+def _packed(scales: WeightScales, read: Callable[[], Weight]) -> NVFP4Tensor:
+    return scales.pack(values_of(read()))
+
+
+def _find(location: str) -> tuple[Checkpoint | Store, Record] | None:
+    """Return the checkpoint or export at `location`, or a run's newest. None may be pretrained."""
+    if "://" not in location and not paths.exists(location):
+        return None
+    location = paths.location(location)
+    folder = Store.at(location)
+    if folder.is_file():
+        text = read_metadata(folder.parent, folder.name).get(IN_FILE)
+        return None if text is None else (folder, Record.loads(text, location))
+    if record := Record.load(folder, IN_EXPORT):
+        return folder, record
+    checkpoint, exported = Checkpoint.find(location), Record.load(folder / "export", IN_EXPORT)
+    if exported and (checkpoint is None or exported.step > checkpoint.record.step):
+        return folder / "export", exported
+    if checkpoint is None and ("://" in location or folder.size(METRICS) is not None):
+        raise UserError(f"{location} is not a checkpoint, or a run that has one: check the path")
+    return None if checkpoint is None else (checkpoint, checkpoint.record)
+
+
+def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
+    """Return the config changes that make a whole exported pipeline its own `model.pretrained`."""
+    if isinstance(place, Checkpoint) or not Path(place.location, INDEX).is_file():
+        return {}
+    if paths.exists(record.config["model"]["pretrained"] or ""):  # encoded data knows that one
+        return {}
+    index = json.loads(Path(place.location, INDEX).read_text(encoding="utf-8"))
+    parts = {name: value for name, value in index.items() if isinstance(value, list)}
+    # A family with no `pipeline_index` lists only its scheduler.
+    if "vae" not in parts or not all(library for library, _ in parts.values()):
+        return {}
+    removed = {f"model.{key}": ... for key in [*parts, "revision", "from_scratch"]}
+    return {"model.pretrained": place.location} | removed
+
+
+def _portable_kernels(record: Record) -> dict[str, Any]:
+    """Return the config changes that choose kernels anew, since the run's may not run here."""
+    return {
+        f"precision.{key}": "auto" for key in record.config["precision"] if key.endswith("kernel")
+    }
+
+
+def _trained_in(recipe: Recipe, record: Record) -> bool:
+    trained = record.config["precision"]
+    if trained["_target_"] != recipe.target:
+        return False
+    return _same_arithmetic(recipe, type(recipe).model_validate(trained))
+
+
+def _same_arithmetic(a: Recipe, b: Recipe) -> bool:
+    """Return whether two precisions differ at most in their kernels and compute dtype."""
+    return a.identity() | {"compute_dtype": None} == b.identity() | {"compute_dtype": None}

@@ -1,0 +1,90 @@
+"""The clips that validation, evaluation and calibration look at."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice, zip_longest
+
+from videodit.config.specs import Config
+from videodit.core.batch import Clip, EncodedClip
+from videodit.core.console import silenced, warn
+from videodit.core.device import Compute
+from videodit.core.errors import Unusable, UserError
+from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.open import open_sources
+from videodit.data.source import SampleRef, Source
+from videodit.inference.generation import Generator
+from videodit.media.frames import View
+
+ReadAndEncoded = tuple[Clip | EncodedClip, EncodedClip]
+"""A clip as it was read, and as it is encoded."""
+
+
+class ValidationSet:
+    """The first samples of each source in turn, read with no random crop or window."""
+
+    def __init__(self, config: Config, sources: list[Source], encoder: SampleEncoder) -> None:
+        self._config, self._sources, self.encoder = config, sources, encoder
+        self.kept: dict[tuple[SampleRef, View], EncodedClip] = {}
+
+    @classmethod
+    def open(cls, config: Config, compute: Compute) -> "ValidationSet":
+        """Open the clips of `data.val`, or else those of `data.train`."""
+        sources = open_sources(config.data_settings, "val" if config.data.val else "train")
+        return cls(config, sources, SampleEncoder(config.data_settings, compute, sources))
+
+    @cached_property
+    def generator(self) -> Generator:
+        config, encoder = self._config, self.encoder
+        return Generator(config.validation, config.task, encoder.encoders, encoder.negative_text())
+
+    def clips(self, count: int) -> Iterator[ReadAndEncoded]:
+        """Yield the first `count` clips that can be read."""
+        found = self._readable(count)
+        if (first := next(found, None)) is None:
+            pattern = self._sources[0].pattern
+            raise UserError(f"no sample of {pattern} can be validated on: see the warnings")
+        yield first
+        yield from found
+
+    def encode_ahead(self, count: int) -> None:
+        """Encode the first `count` readable clips and the negative prompt, for later calls.
+
+        It is silent: those calls warn of the clips that cannot be read.
+        """
+        with silenced(True):
+            _ = self.generator  # which encodes the negative prompt
+            for _clip in self._readable(count):
+                pass
+
+    def share(self, count: int, rank: int, ranks: int) -> Iterator[tuple[int, ReadAndEncoded]]:
+        """Yield this rank's share of the first `count` clips, each with its number.
+
+        It reads no other rank's clips, and skips those that cannot be read.
+        """
+        own = islice(enumerate(self._in_turn()), rank, count, ranks)
+        return ((number, both) for number, sample in own if (both := self._read(sample)))
+
+    def with_videos(self, count: int, rank: int, ranks: int) -> dict[int, EncodedClip]:
+        """Return the encoded clips of `share` by number, without those that are only prompts."""
+        return {
+            number: encoded
+            for number, (clip, encoded) in self.share(count, rank, ranks)
+            if not (isinstance(clip, Clip) and clip.pixels is None)
+        }
+
+    def _readable(self, count: int) -> Iterator[ReadAndEncoded]:
+        return islice(filter(None, map(self._read, self._in_turn())), count)
+
+    def _in_turn(self) -> Iterator[SampleRef]:
+        rows = zip_longest(*(source.samples() for source in self._sources))
+        return (sample for row in rows for sample in row if sample is not None)
+
+    def _read(self, sample: SampleRef) -> ReadAndEncoded | None:
+        key = (sample, self._config.data.views.fixed)
+        try:
+            clip = sample.read(key[1], self._config.task.needs.roles)
+            self.kept[key] = self.kept.get(key) or self.encoder.encode(clip)
+        except Unusable as reason:
+            warn(f"not validating on {sample.name}: {reason}")
+            return None
+        return clip, self.kept[key]

@@ -1,0 +1,1 @@
+"""How a transformer block runs: activation checkpointing, compilation and CPU offload."""

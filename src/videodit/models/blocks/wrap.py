@@ -1,0 +1,137 @@
+"""Wrapping a block's `forward` in activation checkpointing, CPU offload and `torch.compile`.
+
+The block's hooks, which gather weights and split tokens, stay outside the wrapper.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from videodit.core.errors import UserError
+from videodit.models.blocks import compilation
+from videodit.models.blocks.activation_checkpointing import (
+    ATTENTION,
+    INPUT,
+    MATMUL,
+    SavedActivations,
+    SelectiveCheckpoint,
+    saving_on_host,
+)
+from videodit.models.blocks.offload import CPUOffload, Offload
+
+Forward = Callable[..., Any]
+
+LEVELS = {
+    "full": SavedActivations(),
+    "attention": SavedActivations((ATTENTION,)),
+    "attention and matmul": SavedActivations((ATTENTION, MATMUL)),
+    "none": None,
+}
+"""The modes that `auto` chooses from. Each is faster than the one before, and keeps more."""
+
+
+def describe_level(level: float) -> str:
+    """Name a level of `auto`. A fraction is the share of the blocks that are at the next one."""
+    names, (whole, share) = list(LEVELS), divmod(level, 1)
+    more = f", and in {share:.0%} of the blocks {names[int(whole) + 1]}" if share else ""
+    return names[int(whole)] + more
+
+
+@dataclass(frozen=True)
+class BlockWrapper:
+    """How each transformer block runs, from the `trainer` section."""
+
+    saved: SavedActivations | None = None
+    """What a checkpointed block saves from its forward pass. None turns checkpointing off."""
+    compile: bool = False
+    offload: Offload = "none"
+    level: float | None = None
+    """The index in `LEVELS` that `auto` chose, overriding `saved`. A fraction mixes two levels."""
+
+    @property
+    def highest_level(self) -> int:
+        """The fastest level that suits the other settings. Offloaded weights need recomputation."""
+        if self.offload != "blocks":
+            return len(LEVELS) - 1
+        return 0 if self.compile else len(LEVELS) - 2
+
+    def at_level(self, level: float | None) -> "BlockWrapper":
+        return replace(self, level=level)
+
+    def check(self, blocks: Sequence[nn.Module]) -> None:
+        """Raise UserError if a pattern of activations to save matches nothing in the blocks."""
+        if self.saved is None:
+            return
+        names = {
+            name: None
+            for block in blocks
+            for name, module in block.named_modules()
+            if isinstance(module, nn.Linear) or hasattr(module, "processor")
+        }
+        for pattern in self.saved.patterns:
+            if not any(re.search(pattern, name) for name in names):
+                raise UserError(
+                    f"{pattern} is not an activation to keep or offload: use input, attention, "
+                    f"matmul, or a regular expression over {', '.join(names)}"
+                )
+
+    def apply_to_all(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
+        """Wrap a model's blocks. The last keep the most, as the backward pass frees those first."""
+        for number, block in enumerate(blocks):
+            saved = self.saved
+            if self.level is not None:
+                saved = list(LEVELS.values())[int(self.level + number / len(blocks) + 1e-9)]
+            replace(self, saved=saved).apply(block, device)
+
+    def apply(self, block: nn.Module, device: torch.device) -> None:
+        """Replace the block's `forward` with the wrapped one, in the place of any earlier one."""
+        plain = vars(block).get("unwrapped_forward", block.forward)
+        forward = self._recomputed(block, self._offloaded(block, plain, device))
+        if self.compile:
+            forward = partial(_unless_eager, forward, self._compiled(block, plain, device))
+        if forward is not plain or "unwrapped_forward" in vars(block):
+            vars(block).update(forward=forward, unwrapped_forward=plain)
+
+    def _compiled(self, block: nn.Module, plain: Forward, device: torch.device) -> Forward:
+        if self.saved and self.saved.has_products:  # only the compiler can split its graph
+            contexts = compilation.saving_kinds(frozenset(self.saved.on_device))
+            return partial(compilation.compiled(_checkpointed), plain, contexts)
+        return self._recomputed(block, self._offloaded(block, compilation.compiled(plain), device))
+
+    def _offloaded(self, block: nn.Module, forward: Forward, device: torch.device) -> Forward:
+        if self.offload not in ("blocks", "disk"):
+            return forward
+        return CPUOffload(block, device).on_device()(forward)
+
+    def _recomputed(self, block: nn.Module, forward: Forward) -> Forward:
+        if (saved := self.saved) is None:
+            return forward
+        contexts = SelectiveCheckpoint(block, saved) if saved.has_products else noop_context_fn
+
+        def recomputed(*args: Any, **kwargs: Any) -> Any:
+            # The tokens come first. The text and the tables are the same for every block.
+            tokens = [x for x in args[:1] if isinstance(x, Tensor)]
+            with saving_on_host(tokens) if INPUT in saved.on_host else nullcontext():
+                return _checkpointed(forward, contexts, *args, **kwargs)
+
+        return recomputed
+
+
+NO_WRAPPER = BlockWrapper()
+
+
+def _checkpointed(forward: Forward, contexts: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+
+def _unless_eager(eager: Forward, compiled: Forward, *args: Any, **kwargs: Any) -> Any:
+    return (eager if compilation.is_eager() else compiled)(*args, **kwargs)

@@ -1,0 +1,29 @@
+"""Where a calibration keeps its finished parts, so that it goes on after a kill."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from videodit.core.storage import atomic
+from videodit.core.tensor_files import is_whole, load_tensors, save_tensors
+
+
+class Progress:
+    """Named groups of tensors in a folder. Without a folder it keeps nothing."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+
+    def __truediv__(self, name: str) -> "Progress":
+        return Progress(self._folder and self._folder / name)
+
+    def load(self, name: str) -> dict[str, Tensor] | None:
+        if self._folder is None or not is_whole(file := self._folder / f"{name}.safetensors"):
+            return None
+        return dict(load_tensors(file))
+
+    def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
+        if self._folder is not None:
+            with atomic(self._folder / f"{name}.safetensors") as scratch:
+                save_tensors(scratch, tensors.items())

@@ -1,0 +1,287 @@
+"""A calibration from start to end: fold and round each block in turn, then tune the whole model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from videodit.core.console import counted, warn, with_progress
+from videodit.core.errors import UserError
+from videodit.core.seeding import generator
+from videodit.quant.calibration.blocks import Block, Stream, find_blocks, output_sizes
+from videodit.quant.calibration.folds import (
+    Fold,
+    apply_folds,
+    find_folds,
+    flat_output,
+    small_parameters,
+)
+from videodit.quant.calibration.formats import Packed, from_parts, parts_of
+from videodit.quant.calibration.gradients import sketches
+from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.rounding import round_layers
+from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error, tune
+from videodit.quant.linear import Gemm
+from videodit.quant.nvfp4_qat import NVFP4Gemm
+
+FEWEST_ROWS = 32
+"""A layer that sees fewer input rows than this in all cannot be calibrated."""
+_STREAM_BYTES = 16 * 2**30
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work a calibration does."""
+
+    passes: int
+    """How many forward passes supply the inputs by which weights are rounded, at most."""
+    rows: int
+    """How many of each layer's input rows are kept from those, at most."""
+    steps: int
+    """How many steps of tuning follow."""
+    probes: int = 0
+    """How many backward passes find which errors matter. Without any, all count alike."""
+
+    def passes_of(self, block_output_bytes: int) -> int:
+        """Return how many passes to use, given that the host holds a block's output of each."""
+        return min(self.passes, max(16, _STREAM_BYTES // max(1, block_output_bytes)))
+
+
+EFFORTS = {
+    "quick": Effort(passes=32, rows=16_384, steps=64),
+    "thorough": Effort(passes=128, rows=65_536, steps=400, probes=32),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a calibration has made."""
+
+    weights: dict[str, Packed]
+    """Each layer's rounded weight, on the host."""
+    small: dict[str, nn.Parameter]
+    """The biases, norms and tables that it may have changed, in place."""
+    summary: dict[str, Any]
+    """The folds and refits that were kept, and the held-out error before and after tuning."""
+
+
+@dataclass
+class Calibration:
+    """One model's calibration. The model is in fp32, frozen and in eval mode."""
+
+    model: nn.Module
+    gemms: Mapping[str, Gemm]
+    """The format of each layer to round, by its name. The layers are still plain linears."""
+    examples: Sequence[Example]
+    held_out: Sequence[Example]
+    effort: Effort
+    device: torch.device
+    progress: Progress
+    load: Callable[[nn.Linear], None] | None = None
+    """Gives a layer its dense weight, if the model is too large to hold all of them."""
+
+    @torch.no_grad()
+    def run(self) -> Outcome:
+        sizes = output_sizes(self.model, self.examples[0].run)
+        blocks = find_blocks(self.model, self.gemms, list(sizes))
+        passes = self.effort.passes_of(max(sizes[block.name] for block in blocks))
+        held = self.held_out[: passes // 8]
+        runs = [e.run for e in (*self.examples[: passes - len(held)], *held)]
+        self._folds: dict[tuple[Any, ...], list[Fold]] = {}
+        plain = {name: self.model.get_submodule(name) for name in self.gemms}
+        in_fp4 = {n: layer for n, layer in plain.items() if isinstance(self.gemms[n], NVFP4Gemm)}
+        probes = self.examples[: self.effort.probes]
+        self._sketches = sketches(in_fp4, probes) if in_fp4 and probes else {}
+        stream, counts = Stream(runs, blocks, self.device), Counter[str]()
+        for block in with_progress(blocks, len(blocks), "Rounding blocks"):
+            counts.update(self._round_block(block, stream, len(runs), alone=len(blocks) == 1))
+        del stream
+        if short := counts.pop("short of rows", 0):
+            warn(
+                f"{counted(short, 'layer')} saw fewer rows than they have inputs, which limits "
+                "what calibration wins there: give it more data"
+            )
+
+        layers = {name: cast(RoundedLinear, self.model.get_submodule(name)) for name in self.gemms}
+        small = {
+            f"{block.name}.{name}".lstrip("."): parameter
+            for block in blocks
+            for name, parameter in self._small(block, len(blocks) == 1).items()
+        }
+        errors = self._tune(small)
+        weights = {name: layer.packed() for name, layer in layers.items()}
+        return Outcome(weights, small, {"layers": len(layers), "kept": dict(counts)} | errors)
+
+    def _round_block(self, block: Block, stream: Stream, passes: int, alone: bool) -> Counter[str]:
+        """Round a block's layers, or take them from an earlier try, and count what was kept."""
+        prefix = f"{block.name}." if block.name else ""
+        layers: dict[str, Any] = {
+            name.removeprefix(prefix): self.model.get_submodule(name) for name in block.layers
+        }
+        gemms = {name: self.gemms[prefix + name] for name in layers}
+        small = self._small(block, alone)
+        costs = {n: self._sketches.pop(prefix + n) for n in layers if prefix + n in self._sketches}
+        if self.load:
+            for layer in layers.values():
+                self.load(layer)
+
+        key = f"block-{block.name or 'rest'}"
+        if (saved := self.progress.load(key)) is not None:
+            stream.through(block)
+        else:
+            rows, call = _collect(block, layers, stream, self.effort.rows // passes)
+            counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
+            if block.name or alone:
+                counts.update(self._fold(block, call, rows, gemms, small, costs))
+            saved = _round_all(layers, rows, gemms, costs, counts)
+            saved |= {f"small/{name}": parameter for name, parameter in small.items()}
+            saved |= {f"count/{kind}": torch.tensor(n) for kind, n in counts.items()}
+            self.progress.save(key, saved)
+
+        for name, parameter in small.items():
+            parameter.copy_(saved[f"small/{name}"])
+        for name, layer in layers.items():
+            weight = from_parts(_under(f"weight/{name}/", saved), "cpu")
+            RoundedLinear.take_over(layer, gemms[name], weight, keeps=self.load is None)
+        return Counter({kind: int(n) for kind, n in _under("count/", saved).items()})
+
+    def _small(self, block: Block, alone: bool) -> dict[str, nn.Parameter]:
+        """Return the parameters of a block that folds and tuning may change."""
+        own = {name.removeprefix(f"{block.name}.") for name in block.layers}
+        small = small_parameters(block.module, own)
+        if block.name or alone:
+            return small
+        return {name: p for name, p in small.items() if name.removesuffix(".bias") in own}
+
+    def _fold(
+        self,
+        block: Block,
+        call: Callable[[], Any],
+        rows: dict[str, Tensor],
+        gemms: Mapping[str, Gemm],
+        small: Mapping[str, nn.Parameter],
+        costs: dict[str, Tensor],
+    ) -> list[str]:
+        """Apply the folds that help. Those of a block like it are tried before any new search."""
+        module, before = block.module, flat_output(call())
+        kind = (type(module), *gemms, *((name, p.shape) for name, p in small.items()))
+        if kind not in self._folds:
+            self._folds[kind] = find_folds(module, call, small, set(gemms))
+        changed = [*small.values(), *(module.get_parameter(f"{name}.weight") for name in gemms)]
+        originals, folded = [tensor.to("cpu", copy=True) for tensor in changed], dict(rows)
+        applied = apply_folds(module, self._folds[kind], folded, gemms)
+        is_finite = before.abs() < 1e30  # a mask among the outputs is not
+        if (flat_output(call()) - before)[is_finite].norm() > 1e-3 * before[is_finite].norm():
+            warn(f"folds would change what {block.name or 'the model'} computes, and are left out")
+            for tensor, original in zip(changed, originals, strict=True):
+                tensor.copy_(original)
+            return []
+        rows |= folded
+        for fold, amount in applied:  # a gradient changes as the weight that takes the output does
+            if fold.source in costs:
+                costs[fold.source] = fold.matched(costs[fold.source], amount.cpu())
+        return [f"{fold.kind} folds" for fold, _ in applied]
+
+    def _tune(self, small: Mapping[str, Tensor]) -> dict[str, Any]:
+        if not self.held_out:
+            return {}
+        if not (self.effort.steps and small):
+            return {"error": mean_error(self.held_out)}
+        small = {name: p for p, name in {p: name for name, p in small.items()}.items()}  # once each
+        errors = tune(small, self.examples, self.held_out, self.effort.steps, self.progress)
+        return dict(zip(("error_before_tuning", "error"), errors, strict=True))
+
+
+def _collect(
+    block: Block, layers: Mapping[str, nn.Module], stream: Stream, rows_a_pass: int
+) -> tuple[dict[str, Tensor], Callable[[], Any]]:
+    """Return rows of each layer's input, and a function that runs the block in fp32 on one pass.
+
+    Layers that are given the same tensor get the same rows, as one object.
+    """
+    kept: dict[str, list[Tensor]] = defaultdict(list)
+    latest: list[tuple[Tensor, Tensor]] = []
+    first_call: list[Any] = []
+
+    def note(name: str, x: Tensor) -> None:
+        if not (latest and latest[0][0] is x):
+            flat = x.reshape(-1, x.shape[-1])
+            chosen = torch.randperm(len(flat), generator=generator("rows", len(kept[name])))
+            latest[:] = [(x, flat[chosen[:rows_a_pass].sort().values.to(x.device)].cpu())]
+        kept[name].append(latest[0][1])
+
+    def note_call(module: nn.Module, arguments: Any, options: Any) -> None:
+        latest.clear()
+        if not first_call:
+            first_call.append(tree_map_only(Tensor, _float_copy, (arguments, options)))
+
+    with ExitStack() as stack:
+        stack.enter_context(block.module.register_forward_pre_hook(note_call, with_kwargs=True))
+        for name, layer in layers.items():
+            hook = lambda _, arguments, name=name: note(name, arguments[0])  # noqa: E731
+            stack.enter_context(layer.register_forward_pre_hook(hook))
+        stream.through(block)
+
+    joined: dict[tuple[int, ...], Tensor] = {}
+    rows = {}
+    for name in layers:
+        full = f"{block.name}.{name}".lstrip(".")
+        if (count := sum(map(len, kept[name]))) < FEWEST_ROWS:
+            raise UserError(too_few_rows(full, count))
+        if (key := tuple(map(id, kept[name]))) not in joined:
+            joined[key] = torch.cat(kept[name]).float()
+        rows[name] = joined[key]
+        if not rows[name].isfinite().all():
+            raise UserError(f"the input of {full} is not finite: check the weights and the data")
+
+    def call() -> Any:
+        arguments, options = tree_map_only(Tensor, Tensor.clone, first_call[0])
+        return block.module(*arguments, **options)
+
+    return rows, call
+
+
+def too_few_rows(layer: str, count: int) -> str:
+    if not count:
+        return f"{layer} never ran on the calibration data: leave it out, or add data that uses it"
+    return (
+        f"{layer} saw {counted(count, 'row')} of input, too few to calibrate it: give it at least "
+        f"{FEWEST_ROWS}, and better several times as many as it has inputs"
+    )
+
+
+def _round_all(
+    layers: Mapping[str, Any],
+    rows: Mapping[str, Tensor],
+    gemms: Mapping[str, Gemm],
+    costs: Mapping[str, Tensor],
+    counts: Counter[str],
+) -> dict[str, Tensor]:
+    """Round each group of layers that share an input and a format, and correct their biases."""
+    groups = defaultdict(list)
+    for name in layers:
+        groups[id(rows[name]), type(gemms[name])].append(name)
+    tensors: dict[str, Tensor] = {}
+    for names in groups.values():
+        weights, biases = zip(*((layers[n].weight, layers[n].bias) for n in names), strict=True)
+        own_costs = [costs.get(name) for name in names]
+        found = round_layers(rows[names[0]], weights, biases, gemms[names[0]], own_costs)
+        for name, rounded in zip(names, found, strict=True):
+            tensors |= {f"weight/{name}/{k}": t.cpu() for k, t in parts_of(rounded.weight).items()}
+            counts["refits"] += rounded.refit > 0
+            if rounded.bias is not None:
+                layers[name].bias.copy_(rounded.bias)
+    return tensors
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+
+
+def _float_copy(x: Tensor) -> Tensor:
+    return x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)

@@ -1,0 +1,154 @@
+"""A short tuning of the rounded model against the dense one's outputs, with its codes fixed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from videodit.core.console import with_progress
+from videodit.core.seeding import generator
+from videodit.quant.calibration.blocks import Run, floats_in
+from videodit.quant.calibration.formats import Packed, from_parts, parts_of, rounded_input
+from videodit.quant.calibration.progress import Progress
+from videodit.quant.linear import Gemm
+from videodit.quant.products import compute_dtype, straight_through
+
+LR = 1e-3
+"""Adam's peak rate, as a share of each parameter's root mean square."""
+_ROUNDS = 4
+"""How often the held-out error is measured and the state is saved."""
+
+
+class Example(NamedTuple):
+    run: Run
+    target: list[Tensor]
+    """The dense model's outputs."""
+
+
+class RoundedLinear(nn.Linear):
+    """A layer between its rounding and the end of calibration. Gradients pass straight through.
+
+    Its codes wait in host memory, and are decoded on the device for each call unless it `keeps`
+    them there.
+    """
+
+    gemm: Gemm
+    parts: dict[str, Tensor]
+    keeps: bool
+    decoded: Tensor | None
+
+    @classmethod
+    def take_over(cls, layer: Any, gemm: Gemm, weight: Packed, keeps: bool) -> None:
+        """Turn a plain linear into one, in place, and drop its dense weight."""
+        # Some models read `weight.dtype`, so an empty one stays.
+        empty = layer.weight.new_empty(0)
+        layer.__class__ = cls
+        del layer.weight
+        parts = {name: part.cpu() for name, part in parts_of(weight).items()}
+        vars(layer).update(gemm=gemm, parts=parts, keeps=keeps, weight=empty, decoded=None)
+
+    @staticmethod
+    def give_back(layer: Any, kind: type, weight: nn.Parameter) -> None:
+        """Make a layer one of `kind` with this weight, whether or not it was taken over."""
+        for name in ("gemm", "parts", "keeps", "weight", "decoded"):
+            vars(layer).pop(name, None)
+        layer.__class__ = kind
+        layer._parameters = {"weight": weight, **layer._parameters}
+
+    def packed(self) -> Packed:
+        return from_parts(self.parts, "cpu")
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, dtype = self._weight(input.device)[:, : self.in_features], compute_dtype(input)
+        with torch.no_grad():
+            samples = input.reshape(len(input) if input.ndim > 1 else 1, -1, self.in_features)
+            seen = rounded_input(self.gemm, samples).to(dtype).reshape(input.shape)
+            y = F.linear(seen, weight, self.bias)
+        return straight_through(y, input, weight, self.bias, x_seen=seen)
+
+    def _weight(self, device: torch.device) -> Tensor:
+        if (values := self.decoded) is None:
+            values = from_parts(self.parts, device).dequantize()
+            self.decoded = values if self.keeps else None
+        return values
+
+
+def relative_error(example: Example) -> Tensor:
+    """Return the squared error of the model's outputs, over the dense outputs' squared size."""
+    outputs = floats_in(example.run())
+    pairs = [(y.float(), t.to(y.device)) for y, t in zip(outputs, example.target, strict=True)]
+    size = sum(float(target.square().sum()) for target in example.target)
+    return torch.stack([(y - target).square().sum() for y, target in pairs]).sum() / (size or 1.0)
+
+
+@torch.no_grad()
+def mean_error(examples: Sequence[Example]) -> float:
+    return sum(float(relative_error(example)) for example in examples) / len(examples)
+
+
+def tune(
+    tensors: Mapping[str, Tensor],
+    examples: Sequence[Example],
+    held_out: Sequence[Example],
+    steps: int,
+    progress: Progress,
+) -> tuple[float, float]:
+    """Tune the tensors to the least held-out error, and return that error before and after."""
+    saved = progress.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
+    rates = [LR * float(tensor.square().mean().sqrt()) for tensor in tensors.values()]
+    best = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    optimizer = torch.optim.Adam(
+        [{"params": [tensor.requires_grad_()]} for tensor in tensors.values()], eps=1e-12
+    )
+    (first_error, best_error), taken = saved["errors"].tolist(), int(saved.get("step", 0))
+    if taken:
+        best = {name: saved[f"best/{name}"] for name in tensors}
+        _load(optimizer, tensors, saved)
+
+    for step in with_progress(range(taken, steps), steps - taken, "Tuning"):
+        epoch, place = divmod(step, len(examples))
+        order = torch.randperm(len(examples), generator=generator("tuning", epoch))
+        factor = min(1, 20 * (step + 1) / steps, 2 * (1 - step / steps))
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = factor * rate
+        with torch.enable_grad():
+            loss = relative_error(examples[int(order[place])])
+            if loss.requires_grad and loss.isfinite():
+                loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step + 1 == steps or (step + 1) % math.ceil(steps / _ROUNDS) == 0:
+            if (error := mean_error(held_out)) < best_error:
+                best_error = error
+                best = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
+            state = {
+                "errors": torch.tensor([first_error, best_error]),
+                "step": torch.tensor(step + 1),
+            }
+            state |= {f"best/{name}": tensor for name, tensor in best.items()}
+            progress.save("tuning", state | _state(optimizer, tensors))
+
+    for name, tensor in tensors.items():
+        tensor.requires_grad_(False).copy_(best[name])
+    return first_error, best_error
+
+
+def _state(optimizer: torch.optim.Adam, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        f"{key}/{name}": value.detach()
+        for name, tensor in tensors.items()
+        for key, value in {"now": tensor, **optimizer.state.get(tensor, {})}.items()
+    }
+
+
+def _load(
+    optimizer: torch.optim.Adam, tensors: Mapping[str, Tensor], saved: Mapping[str, Tensor]
+) -> None:
+    for name, tensor in tensors.items():
+        tensor.detach().copy_(saved[f"now/{name}"])
+        if f"step/{name}" in saved:
+            moments = {k: saved[f"{k}/{name}"].to(tensor) for k in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[tensor] = moments | {"step": saved[f"step/{name}"]}

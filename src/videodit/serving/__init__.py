@@ -1,1 +1,0 @@
-"""Using a model after training: exporting, sampling, evaluating and comparing."""

@@ -1,0 +1,132 @@
+"""Validation: sampling from fixed noise, scoring the samples, and the loss at fixed sigmas."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from videodit.config.validation import ValidationSpec
+from videodit.core.batch import EncodedClip, Latents
+from videodit.core.storage import atomic
+from videodit.evaluation.frechet import Frechet
+from videodit.evaluation.loss import covering, fixed_losses, mean_losses
+from videodit.evaluation.scores import Scored, summarise
+from videodit.inference.generation import Generator, Target, Video
+from videodit.inference.validation_set import ValidationSet
+from videodit.media.write import encode_png
+from videodit.models.denoiser import Denoiser
+from videodit.parallel.mesh import Mesh
+from videodit.runs.checkpoints import step_name
+from videodit.tracking import logger
+from videodit.training.launch import Launch
+
+
+class ValidationBatch:
+    """All the clips of a validation. They are one batch, since the ranks share them out."""
+
+    def __init__(
+        self, clips: ValidationSet, settings: ValidationSpec, frechet: Frechet | None, mesh: Mesh
+    ) -> None:
+        self.generator: Generator = clips.generator
+        self.frechet = frechet
+        self.clips: list[EncodedClip] = []
+        self.targets: dict[int, Target] = {}
+        """The targets of the clips that this rank scores, by their number."""
+        for number, (clip, encoded) in enumerate(clips.clips(settings.clips)):
+            self.clips.append(encoded)
+            if number % mesh.shape.data == mesh.data_rank and mesh.sample.rank == 0:
+                self.targets[number] = self.generator.target(number, clip, encoded)
+        self.loss_clips = clips.with_videos(settings.loss_clips, mesh.data_rank, mesh.shape.data)
+
+    def __iter__(self) -> Iterator[Latents]:
+        """Yield each clip's latents, from which `self.log` infers a batch size."""
+        return (clip.latents for clip in self.clips)
+
+
+@dataclass(frozen=True)
+class _Result:
+    label: str
+    caption: str
+    scored: Scored
+    shown: Video | None
+    """The sample beside its target, if it is one of those that are written."""
+
+
+def validate(
+    student: Denoiser, batch: ValidationBatch, launch: Launch, step: int
+) -> dict[str, float]:
+    """Write the step's videos, and return its `val/` scores on every rank."""
+    settings, mesh, world = launch.config.validation, launch.mesh, launch.world
+    samples, count = {}, len(batch.clips)
+    # Sharded ranks must all run every forward pass, so a spare one repeats a clip.
+    for first in range(0, count, mesh.shape.data):
+        number = min(first + mesh.data_rank, count - 1)
+        # It may take longer than a signalled job has left. Its next launch makes up for it.
+        samples[number] = batch.generator.latents(
+            student, batch.clips[number], settings.seed, number, launch.stop_if_asked
+        )
+    losses = _losses(student, batch, launch)
+
+    own: list[_Result] = []
+    world.on_all(
+        lambda: own.extend(_score(batch, n, samples[n], settings.videos) for n in batch.targets)
+    )
+    results = [result for share in world.gather(own) for result in share]
+    results.sort(key=lambda result: result.scored.number)
+    world.on_rank_zero(lambda: _write_videos(results, launch, step))
+    scores = world.on_rank_zero(lambda: summarise((r.scored for r in results), batch.frechet))
+    return {f"val/{key}": value for key, value in (scores | losses).items()}
+
+
+def was_validated(launch: Launch, step: int) -> bool:
+    """Return whether an earlier launch has validated the step that this one starts from."""
+    if "val/ms_ssim" in launch.journal.numbers_at(step):
+        return True
+    return bool((launch.folder.store / "videos" / step_name(step)).names())
+
+
+def _losses(student: Denoiser, batch: ValidationBatch, launch: Launch) -> dict[str, float]:
+    """Return the mean losses over all ranks' clips, however unevenly those are shared out."""
+    task, settings, world = launch.config.task, launch.config.validation, launch.world
+    timesteps = covering(settings.timesteps, student, student.trained)
+    own, rows = list(batch.loss_clips.items()), {}
+    for turn in range(max(world.all_gather(len(own)))):
+        launch.stop_if_asked()
+        number, clip = own[turn] if turn < len(own) else (-1, batch.clips[0])
+        rows[number] = list(fixed_losses(student, task, clip, timesteps, settings.seed, number))
+    table = {n: row for share in world.all_gather(rows) for n, row in share.items() if n >= 0}
+    return mean_losses(student, timesteps, list(table.values()), student.trained)
+
+
+def _score(batch: ValidationBatch, number: int, latents: Latents, videos: int) -> _Result:
+    target, shown = batch.targets[number], None
+    video = batch.generator.decode(latents, target.encoded)
+    if number < videos:
+        wanted = [target.video.pixels] if target.video else []
+        panels = [*wanted, video.pixels]
+        if target.source is not None:
+            panels = [target.source.expand_as(video.pixels), video.pixels, *wanted]
+        shown = replace(video, pixels=torch.cat(panels, dim=2))
+    scored = Scored.of(number, video, target, batch.frechet)
+    return _Result(target.label, target.encoded.caption, scored, shown)
+
+
+def _write_videos(results: list[_Result], launch: Launch, step: int) -> None:
+    folder, stills = launch.folder.videos(step), []
+    for result in results:
+        if video := result.shown:
+            video.save(mp4 := folder / f"{result.label}.mp4")
+            key = f"val/video/{result.label}"
+            logged = logger.Video(key, result.caption, video.pixels, video.fps, mp4)
+            launch.journal.log_video(step, logged)
+            stills.append(video.pixels[len(video.pixels) // 2])
+    if launch.config.task.shows_source:
+        with atomic(folder / "grid.png") as scratch:
+            scratch.write_bytes(encode_png(_grid(stills)))
+
+
+def _grid(rows: list[Tensor]) -> Tensor:
+    width = max(row.shape[1] for row in rows)
+    return torch.cat([F.pad(row, (0, 0, 0, width - row.shape[1])) for row in rows])

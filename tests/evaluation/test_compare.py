@@ -1,0 +1,255 @@
+import json
+import math
+import shutil
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.nn import functional as F
+from transformers import Dinov2Config, Dinov2Model
+
+import videodit
+from tests.support.runs import SMALL, listing
+from tests.support.videos import write_clips
+from videodit.cli.main import main
+from videodit.evaluation.frechet import Features
+from videodit.evaluation.report import print_report, write_quantization_report
+from videodit.evaluation.significance import likeness_verdict, verdict
+from videodit.evaluation.trial import Trial
+from videodit.inference.saved import Saved
+from videodit.lora.adapter import AdapterFile
+from videodit.media.similarity import compare, movement
+
+HOSTILE = '<img src=x onerror="document.title=1"> & </script>'
+SIZE = ["data.frames=5", "data.height=32", "data.width=32", "validation.steps=2"]
+SIZE_IN_FP32 = [*SIZE, "precision.compute_dtype=fp32"]
+pytestmark = pytest.mark.usefixtures("no_dinov2")
+
+
+def packed(source, out, *overrides, calibrated=True):
+    """A rounded export, whose record may say that it is calibrated."""
+    words = [str(source), str(out), "--format=nvfp4", "--calibration-passes=1", *overrides]
+    assert main(["export", *words]) == 0
+    record = Path(out, "videodit.json")
+    more = {"calibration": {"effort": "quick"}} if calibrated else {}
+    record.write_text(json.dumps(json.loads(record.read_text()) | more))
+    return str(out)
+
+
+def report_in(folder):
+    return json.loads(Path(folder, "report.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """The documented recipe, at a small size."""
+    folder = tmp_path_factory.mktemp("compare")
+    clips = write_clips(folder / "clips", 2, "<b>clip", frames=20)
+    next(clips.glob("*0.txt")).write_text(HOSTILE)
+    settings = [
+        *SMALL,
+        f"data.train={clips}",
+        "data.frames=17",
+        "validation.every=3",
+        "optim.lr=0.02",
+    ]
+    assert (
+        main(["train", "-m", "precision=bf16,nvfp4_qat", *settings, f"run.dir={folder / 'ab'}"])
+        == 0
+    )
+    runs = [str(folder / "ab" / f"precision-{name}") for name in ("bf16", "nvfp4_qat")]
+    assert main(["compare", *runs, f"--out={folder / 'report'}", "--seeds=2"]) == 0
+    return *runs, folder / "report"
+
+
+@pytest.mark.ci
+def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
+    dense, _, report = sweep
+    assert listing(report) == ["ptq", "qat", "report.html", "report.json"]
+    found = json.loads((report / "report.json").read_text())
+    for arm, source in {"dense": dense, "ptq": report / "ptq", "qat": report / "qat"}.items():
+        assert main(["evaluate", str(source), "validation.seed=1", f"--out={arm}.json"]) == 0
+        expected = json.loads(Path(f"{arm}.json").read_text())
+        assert found[arm]["by_seed"]["ms_ssim"][1] == pytest.approx(expected["ms_ssim"])
+        assert found[arm]["by_seed"]["loss"][1] == pytest.approx(expected["loss"])
+        assert found[arm]["ms_ssim"] == pytest.approx(sum(found[arm]["by_seed"]["ms_ssim"]) / 2)
+    assert len({found[arm]["psnr"] for arm in found["arms"]}) == 4
+    sizes = [found[arm]["bytes"] for arm in ("qat", "ptq", "fp8", "dense")]
+    assert sizes[0] == sizes[1] < sizes[2] < sizes[3]
+    assert {"won_back", "verdict", "ptq_loss", "qat_gain"} <= found.keys()
+    assert found["warnings"] == []
+    assert "<img src=x" not in (report / "report.html").read_text()
+
+
+@pytest.mark.ci
+def test_it_warns_of_other_differences_and_scores_prompts_against_dense(sweep, capsys):
+    dense, qat, report = sweep
+    Path("prompts.txt").write_text("a cat")
+    earlier = f"{dense}/checkpoints/step-000004"
+    assert main(["compare", earlier, qat, "--out=out", "--seeds=1", "data.val=prompts.txt"]) == 0
+    found = json.loads(Path("out/report.json").read_text())
+    assert "differ in more than precision: steps taken (4 and 6)" in found["warnings"][0]
+    assert found["dense"]["ms_ssim"] == pytest.approx(1) and "PSNR" in found["verdict"]
+    assert "QAT learned from clips" in found["warnings"][1]
+    for words, message in [
+        ([qat, dense, "--out=new"], "give the dense run first"),
+        ([dense, qat, f"--out={report}"], "add --force"),
+        ([dense, f"{report}/qat", f"--out={report}", "--force"], "would delete"),
+        ([f"{report}/ptq", qat, "--out=new"], "give the dense model first"),
+        ([dense, qat, dense, "--out=new"], "is dense"),
+        ([dense, qat, "--out=new", "--dinov2=folder"], "prompts with no video"),
+        ([dense, qat, "--out=new", "--dinov2=gone", "--prompts=prompts.txt"], "does not exist"),
+        ([dense, qat, "--out=new", "--prompts=prompts.txt", "validation.clips=2"], "every line"),
+    ]:
+        assert main(["compare", *words]) == 2
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.ci
+def test_packed_exports_take_their_places_by_how_they_were_made(sweep):
+    dense, _, report = sweep
+    fewer = packed(dense, "a=b", "precision=nvfp4_qat", "precision.exclude=ffn")
+    models = [dense, f"{report}/qat", packed(dense, "calibrated"), fewer, f"{report}/ptq"]
+    assert main(["compare", *models, "--out=out", "--seeds=2", "--no-fp8"]) == 0
+    found, of_runs = report_in("out"), report_in(report)
+    assert found["arms"] == ["dense", "ptq", "calibrated", "calibrated_2", "qat"]
+    assert listing("out") == ["report.html", "report.json"]
+    for arm in ("dense", "ptq", "qat"):
+        assert found[arm]["by_seed"] == of_runs[arm]["by_seed"]
+    assert found["warnings"] == [
+        "Calibrated 2 and QAT do not quantize the same layers in the same format."
+    ]
+    assert "calibration in MS-SSIM" in found["verdict"]
+
+
+def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tiny_wan):
+    packed(tiny_wan, "packed", *SIZE_IN_FP32, f"data.train={write_clips(Path('clips'), 1)}")
+    shutil.rmtree("clips")
+    Path("prompts.txt").write_text(f"a cat\n\n{HOSTILE}\n")
+    size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
+    Dinov2Model(Dinov2Config(**size, image_size=224)).save_pretrained("dinov2")
+    flags = ["--prompts=prompts.txt", "--dinov2=dinov2", "--seeds=1", "--out=out"]
+    assert main(["compare", str(tiny_wan), "packed", *flags]) == 0
+
+    found = report_in("out")
+    assert (found["arms"], found["clips"]) == (["dense", "ptq", "calibrated", "fp8"], 2)
+    dense = videodit.load(tiny_wan, SIZE_IN_FP32).sample("a cat").pixels
+    own = videodit.load("packed").sample("a cat").pixels
+    features = Features("dinov2", "dinov2", torch.device("cpu"))
+    distance = 1 - F.cosine_similarity(features(own).double(), features(dense).double()).mean()
+    expected = compare(own, dense) | movement(own) | {"dinov2": distance.item()}
+    first = {metric: values[0] for metric, values in found["calibrated"]["by_sample"].items()}
+    assert first == pytest.approx(expected, rel=1e-4)
+    assert found["ptq"]["psnr"] < found["fp8"]["psnr"] < found["dense"]["psnr"] == 100
+    assert [found[arm]["emulated"] for arm in found["arms"]] == [False, True, True, True]
+    assert found["warnings"] == [] and "DINOv2 distance" in found["verdict"]
+    page = Path("out/report.html").read_text()
+    assert page.count("s, emulated</td>") == 3 and "<img src=x" not in page
+
+
+@pytest.mark.ci
+def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_model(
+    tiny, monkeypatch, capsys
+):
+    source, clips = str(tiny("ti2v")), write_clips(Path("clips"), 1)
+    settings = [*SIZE_IN_FP32, "task=i2v", f"data.train={clips}"]
+    dense, calibrated = Saved.open(source, settings), Saved.open(packed(source, "out", *settings))
+    width = dense.config.model.build("transformer").blocks[0].attn1.to_q.in_features
+    factors = {"lora_A": torch.randn(2, width), "lora_B": torch.randn(width, 2)}
+    save_file(
+        {f"transformer.blocks.0.attn1.to_v.{k}.weight": v for k, v in factors.items()},
+        "lora.safetensors",
+    )
+    denoisers, run = [], Trial.run
+
+    def watched(trial, model, *rest):
+        assert model.offloads and not any(earlier() for earlier in denoisers)
+        denoisers.append(weakref.ref(model.denoiser))
+        return run(trial, model, *rest)
+
+    monkeypatch.setattr(Trial, "run", watched)
+    before, common = listing("out"), {"seeds": 1, "accelerator": "cpu", "offload": True}
+    merged = {"prompts": ["a cat", "a dog"], "adapters": [AdapterFile(path="lora.safetensors")]}
+    found = write_quantization_report(dense, calibrated, Path("out"), **common, **merged, note=1)
+    assert listing("out") == sorted([*before, "report.html", "report.json"])
+    assert (report_in("out")["note"], found["clips"], found["against"]) == (1, 2, "dense")
+    # This export lacks the adapter, which the other three arms have.
+    assert found["calibrated"]["psnr"] < found["ptq"]["psnr"] < found["fp8"]["psnr"] < 100
+    assert found["won_back"] is None and f"pictures from {clips.absolute()}" in found["data"]
+    print_report(found, Path("out"))
+    for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
+        assert "There is no DINOv2 distance" in text
+
+    found = write_quantization_report(dense, calibrated, Path("out"), **common, prompts=[])
+    assert (found["against"], found["warnings"], len(denoisers)) == ("clips", [], 8)
+
+
+def test_the_verdict_on_prompts_gives_shares_of_the_squared_error_and_of_the_distance():
+    ptq, gain = [30.0, 35.0, 25.0], 10 * math.log10(4)
+    psnr = {"dense": [100.0] * 3, "ptq": ptq, "calibrated": [db + gain for db in ptq]}
+    psnr["qat"] = [db - gain + noise for db, noise in zip(ptq, [0.01, -0.01, 0], strict=True)]
+    distances = {"dense": [0, 0, 0], "ptq": [0.2, 0.2, 0.2], "calibrated": [0.09, 0.1, 0.11]}
+    distances["qat"] = [0.1, 0.3, 0.2]
+    scores = {arm: {"psnr": psnr[arm], "dinov2": distances[arm]} for arm in psnr}
+    found = likeness_verdict(scores, {"calibrated": "Calibrated", "qat": "QAT"})
+    # Student's t for 2 degrees of freedom is 4.303, and 4.303 * 0.01 / sqrt(3) / 0.2 is 12%.
+    assert found["verdict"] == (
+        "Rounding leaves a PSNR of 30.0 dB to the dense samples. Calibrated wins back 75% "
+        "(75 to 75) of rounding's squared error, and wins back 50% (38 to 62) of rounding's DINOv2 "
+        "distance. QAT adds 300% (298 to 302) to rounding's squared error, and is within the noise "
+        "of rounding's DINOv2 distance. QAT scores 12 ± 0.025 dB below calibration in PSNR."
+    )
+    assert found["won_back"] is None
+    del scores["qat"]
+    assert likeness_verdict(scores, {"calibrated": "C"})["won_back"] == pytest.approx(0.75)
+
+
+@pytest.mark.parametrize(
+    ("ptq", "qat", "words"),
+    [
+        ([0.80, 0.81, 0.79], [0.875, 0.885, 0.866], "wins back 75%"),
+        ([0.80, 0.81, 0.79], [0.83, 0.78, 0.80], "above PTQ in MS-SSIM, which is within the noise"),
+        ([0.80, 0.81, 0.79], [0.70, 0.71, 0.691], "below PTQ in MS-SSIM."),
+        ([0.91, 0.89, 0.89], [0.96, 0.94, 0.941], "is within the noise, so there is no share"),
+    ],
+)
+def test_the_verdict_says_what_is_noise(ptq, qat, words):
+    found = verdict({"dense": [0.90, 0.91, 0.89], "ptq": ptq, "qat": qat})
+    assert words in found["verdict"]
+    assert (found["won_back"] is None) == ("wins back" not in words)
+
+
+@pytest.mark.ci
+def test_the_page_plays_in_step_in_a_browser_and_loads_nothing(sweep):
+    from playwright.sync_api import sync_playwright
+
+    shown = "[...document.querySelector('.clip').querySelectorAll('figure:not([hidden]) video')]"
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        problems = []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
+        page.goto(Path(shutil.copy(sweep[2] / "report.html", "alone.html")).absolute().as_uri())
+        assert page.title() == "Did QAT help?" and HOSTILE in page.inner_text(".clip")
+        assert "<b>clip0.mp4" in page.inner_text(".clip")
+        page.wait_for_function(f"{shown}.every(v => v.currentTime > 0.2 && v.videoWidth == 32)")
+        page.click("button")
+        paused = page.evaluate(f"{shown}.map(v => [v.paused, v.currentTime])")
+        assert len(paused) == 5 and all(state == [True, paused[0][1]] for state in paused)
+        before = page.evaluate(f"{shown}.map(v => v.src)")
+        page.select_option("select", "1")
+        page.wait_for_function(f"{shown}.every(v => v.duration > 0)")
+        after = page.evaluate(f"{shown}.map(v => v.src)")
+        assert [a == b for a, b in zip(before, after, strict=True)] == [True] + [False] * 4
+        page.locator("input").first.fill("0.5")
+        assert page.evaluate(f"{shown}.map(v => v.currentTime / v.duration)") == pytest.approx(
+            [0.5] * 5, abs=0.01
+        )
+        assert [page.locator(s).count() for s in ("#scores tr", "#layers tr", "polyline")] == [
+            5,
+            21,
+            6,
+        ]
+        assert problems == []

@@ -1,0 +1,380 @@
+"""`videodit quantize`, and training on from what it makes."""
+
+import json
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import videodit
+from tests.support.layouts import layouts
+from tests.support.runs import SMALL, contents, listing, series, signal_at, train
+from tests.support.tiers import tiers
+from tests.support.videos import write_clips
+from videodit.cli.main import main
+from videodit.evaluation import report
+from videodit.export.quantize import SAMPLES
+from videodit.inference import own_samples
+from videodit.inference.visibility import channel_weights, repeats
+from videodit.models.nano import CosineCodec
+from videodit.quant.calibration import stages, tuning
+from videodit.quant.calibration.progress import Progress
+
+pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")
+BASE = [*SMALL, "precision.compute_dtype=fp32"]
+QUICK = ["--effort=quick", "--samples=3", "--seeds=0", "--dtype=fp32"]
+FROM_PACKED = [*BASE, "precision=nvfp4_qat", "precision.start=0"]
+WEIGHTS = "transformer/model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def short_efforts():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(stages.EFFORTS, "quick", stages.Effort(16, 4096, 8))
+        patch.setitem(stages.EFFORTS, "thorough", stages.Effort(16, 4096, 8, probes=4))
+        yield
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    settings = ["trainer.max_steps=20", "validation.steps=8", "checkpoint.every=0"]
+    return train(tmp_path_factory.mktemp("dense"), *settings, base=BASE).dir
+
+
+@pytest.fixture(scope="module")
+def packed(dense, short_efforts, tmp_path_factory):
+    return quantize(dense, tmp_path_factory.mktemp("calibrated") / "packed")
+
+
+def quantize(source, out, *more):
+    assert main(["quantize", str(source), str(out), *QUICK, *more]) == 0
+    return Path(out)
+
+
+def record(folder):
+    return json.loads(Path(folder, "videodit.json").read_text())
+
+
+def pixels(source, *overrides, seeds=2, **options):
+    model = videodit.load(source, overrides, **options)
+    samples = [model.sample("an unseen prompt", seed=seed) for seed in range(seeds)]
+    return torch.stack([each.pixels for each in samples]).float()
+
+
+def tensors(folder):
+    return {k: x.view(-1).view(torch.uint8) for k, x in load_file(Path(folder, WEIGHTS)).items()}
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(tensors(one), tensors(other), rtol=0, atol=0)
+
+
+def test_its_samples_are_nearer_the_dense_ones_than_roundings(dense, packed):
+    wanted = pixels(dense)
+    rounded = pixels(dense, "precision=nvfp4_qat", "precision.start=0")
+    assert (pixels(packed) - wanted).square().mean() < 0.7 * (rounded - wanted).square().mean()
+
+
+def test_it_has_the_tensors_of_a_plain_packed_export_which_points_to_it(dense, packed, capsys):
+    assert main(["export", str(dense), "plain", "--format=nvfp4", "--calibration-passes=1"]) == 0
+    assert "`videodit quantize` loses less" in capsys.readouterr().out
+    ours, plain = (load_file(Path(folder, WEIGHTS)) for folder in (packed, "plain"))
+    assert {k: (x.shape, x.dtype) for k, x in ours.items()} == {
+        k: (x.shape, x.dtype) for k, x in plain.items()
+    }
+    assert listing(packed.parent) == ["packed"]
+
+
+def test_the_served_model_has_the_error_that_calibration_measured(dense, tmp_path, monkeypatch):
+    """So no code or scale is chosen again on the way through the file."""
+    kept, sample = [], own_samples.sample_passes
+    spy = lambda *arguments: kept.extend(sample(*arguments)) or kept  # noqa: E731
+    monkeypatch.setattr("videodit.inference.calibrated.sample_passes", spy)
+    out = quantize(dense, "out")
+    denoiser, errors = videodit.load(out).denoiser, []
+    for latents, sigma, conditions, velocity in kept[-1]["transformer"]:
+        with torch.no_grad():
+            found = denoiser("transformer", latents, sigma, conditions)["video"]
+        errors.append((found - velocity["video"]).square().sum() / velocity["video"].square().sum())
+    measured = record(out)["calibration"]["experts"]["transformer"]["error"]
+    assert torch.stack(errors).mean() == pytest.approx(measured, rel=0.15)
+
+
+def test_a_thorough_effort_comes_nearer_the_dense_pixels_than_a_quick_one(
+    dense, packed, monkeypatch
+):
+    monkeypatch.setitem(stages.EFFORTS, "thorough", stages.Effort(16, 4096, 8, probes=32))
+    models = dense, packed, quantize(dense, "out", "--effort=thorough")
+    # One sample's error varies by a third, which is more than the gain.
+    wanted, quick, thorough = (pixels(each, seeds=12) for each in models)
+    assert (thorough - wanted).square().mean() < (quick - wanted).square().mean()
+
+
+def test_a_channel_weighs_as_much_as_its_band_shows_in_the_pixels():
+    codec = CosineCodec()
+    found = channel_weights(codec, torch.zeros(1, 40, 1, 8, 8)).flatten().square()
+    variances = codec._still[1].flatten().square()  # the transform is orthogonal
+    torch.testing.assert_close(found, (variances / variances.mean() + 0.05) / 1.05)
+
+
+def test_a_longer_step_is_used_more_often():
+    assert repeats([1.0, 0.9, 0.9, 0.7], [1.0, 0.9, 0.7, 0.0]) == [1, 1, 1, 4]
+
+
+def test_its_codes_survive_every_later_export(packed):
+    assert main(["export", str(packed), "dense"]) == 0
+    assert main(["export", "dense", "again", "--format=nvfp4"]) == 0
+    assert main(["export", str(packed), "comfy", "--format=comfyui"]) == 0
+    assert_same_weights("again", packed)
+    assert pixels("comfy").equal(pixels(packed))
+    served = [
+        videodit.load(each).denoiser.transformer.blocks[0].ffn.net[2] for each in (packed, "dense")
+    ]
+    assert (
+        served[0].effective_weight().dequantize().equal(served[1].effective_weight().dequantize())
+    )
+
+
+def test_its_values_are_not_rounded_a_second_time(packed, capsys):
+    assert main(["export", str(packed), "dense"]) == 0
+    assert main(["export", "dense", "again", "--format=nvfp4", "precision=bf16"]) == 2
+    assert "round it a second time" in capsys.readouterr().err
+
+
+@pytest.mark.ci
+def test_recomputing_large_activations_gives_the_same_file(dense, packed, monkeypatch):
+    monkeypatch.setattr("videodit.inference.calibrated._has_large_activations", lambda *_: True)
+    assert_same_weights(quantize(dense, "out"), packed)
+
+
+@pytest.mark.ci
+def test_the_export_is_there_before_its_report_which_the_same_command_finishes(
+    dense, packed, monkeypatch, capsys
+):
+    def full_disk(*arguments):
+        raise OSError("no space left")
+
+    command = ["quantize", str(dense), "out", *QUICK, "--seeds=1"]
+    with monkeypatch.context() as patch:
+        patch.setattr(report, "compare", lambda *_: signal.raise_signal(signal.SIGUSR1))
+        with pytest.raises(SystemExit) as stop:
+            main(command)
+        assert stop.value.code == 138
+        assert_same_weights("out", packed)
+        monkeypatch.setattr("videodit.export.quantize.calibrate_saved", None)
+        patch.setattr(report, "compare", full_disk)
+        assert main(command) == 1
+        assert "out is written, but its report is not" in capsys.readouterr().err
+    assert main(command) == 0
+    assert listing(".") == ["out"] and "report.html" in listing("out")
+    assert main(command) == 2
+
+
+@pytest.mark.ci
+def test_one_block_at_a_time_gives_the_same_file(dense, packed):
+    assert_same_weights(quantize(dense, "out", "--offload"), packed)
+
+
+@pytest.mark.parametrize("after", tiers(quick=["tuning"], ci=["sample-1", "block-blocks.0"]))
+@pytest.mark.ci
+def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, monkeypatch):
+    saves, save = [], Progress.save
+
+    def save_and_signal(self, name, tensors):
+        save(self, name, tensors)
+        saves.append(name)
+        if saves.count(after) == 1 and name == after:
+            signal.raise_signal(signal.SIGUSR1)
+
+    monkeypatch.setattr(Progress, "save", save_and_signal)
+    with pytest.raises(SystemExit) as stop:
+        quantize(dense, "out")
+    assert stop.value.code == 138 and not Path("out").exists()
+    assert_same_weights(quantize(dense, "out"), packed)
+    assert saves.count("tuning") == tuning._ROUNDS
+    assert len(saves) == 3 + 2 + tuning._ROUNDS
+    assert listing(".") == ["out"]
+
+
+@pytest.mark.ci
+def test_a_size_budget_is_kept_and_lowers_the_error(dense, packed):
+    smallest = (packed / WEIGHTS).stat().st_size
+    out = quantize(dense, "out", f"--size={(smallest + 55_000) / 1e3}KB")
+    assert smallest < (out / WEIGHTS).stat().st_size <= smallest + 55_000
+    dtypes = {x.dtype for name, x in load_file(out / WEIGHTS).items() if name.endswith("weight")}
+    assert {torch.uint8, torch.float8_e4m3fn} <= dtypes
+    errors = [
+        record(each)["calibration"]["experts"]["transformer"]["error"] for each in (out, packed)
+    ]
+    assert errors[0] < errors[1]
+    assert (pixels(out) - pixels(dense)).abs().mean() < (
+        pixels(packed) - pixels(dense)
+    ).abs().mean()
+
+
+@pytest.mark.ci
+def test_the_report_scores_prompts_that_calibration_did_not_see(dense, capsys):
+    Path("prompts.txt").write_text("one\ntwo\nthree\n<b>four</b>\n")
+    out = quantize(dense, "out", "--prompts=prompts.txt", "--seeds=2", "--format=comfyui")
+    found = json.loads((out / "report.json").read_text())
+    assert found["fp8"]["psnr"] > found["calibrated"]["psnr"] > found["ptq"]["psnr"]
+    page = (out / "report.html").read_text()
+    assert "&lt;b&gt;four" in page and "three" not in page
+    assert listing(out) == [
+        "README.md",
+        "model.safetensors",
+        "report.html",
+        "report.json",
+        "videodit.json",
+    ]
+    assert found["verdict"] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"),
+    [
+        ("t2v-a14b", ["validation.steps=4"]),
+        *(
+            pytest.param(*case, marks=pytest.mark.ci)
+            for case in [("2.3", []), ("i2v", ["data.train=clips"]), ("t2v", ["--to=fp8"])]
+        ),
+        pytest.param("vace", ["data.train=clips"], marks=pytest.mark.long),
+    ],
+)
+@pytest.mark.ci
+def test_a_pretrained_model_needs_no_clip_but_for_its_pictures(kind, overrides, tiny, tiny_ltx2):
+    source = tiny_ltx2(kind) if kind[0] == "2" else tiny(kind)
+    write_clips(Path("clips"), 2)
+    size = [
+        f"data.frames={9 if kind[0] == '2' else 5}",
+        "data.height=64",
+        "data.width=64",
+        "validation.steps=3",
+    ]
+    out = quantize(source, "out", *size, "precision.compute_dtype=fp32", *overrides)
+    model, found = videodit.load(out), record(out)["calibration"]["experts"]
+    assert found.keys() == model.config.model.experts().keys()
+    assert all(0 < each["error"] < 0.05 and each["kept"]["mean folds"] for each in found.values())
+    if "data.train=clips" not in overrides:
+        assert (model.sample("a prompt").sound is not None) == (kind[0] == "2")
+
+
+@pytest.mark.ci
+def test_a_lora_is_calibrated_with_its_base_and_refused_afterwards(dense, packed):
+    settings = ["adapter=lora", f"init_from={dense}", "optim.lr=0.02", "validation.steps=8"]
+    adapter = train("lora", *settings, base=BASE).dir / "export/adapter.safetensors"
+    wanted = pixels(dense, lora=[adapter])
+    with_lora = pixels(quantize(dense, "out", f"--lora={adapter}"))
+    assert (with_lora - wanted).abs().mean() < (pixels(packed) - wanted).abs().mean() / 2
+    with pytest.raises(videodit.UserError, match="give --lora to `videodit quantize`"):
+        videodit.load(packed, lora=[adapter])
+
+
+@pytest.mark.ci
+def test_one_setting_calibrates_at_the_end_of_a_run(monkeypatch):
+    monkeypatch.setitem(SAMPLES, "thorough", 4)
+    settings = [*BASE, "adapter=lora", "callbacks.export.formats=[calibrated]"]
+    train("run", base=settings)
+    assert record("run/export-calibrated")["calibration"]["samples"] == 4
+    before = contents("run/export-calibrated")
+    train("run", base=settings)
+    assert contents("run/export-calibrated") == before and len(before) == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--size=1KB"], "the smallest model takes"),
+        (["--size=1KB", "--check"], "the smallest model takes"),
+        (["--lora=missing.safetensors", "--check"], "missing.safetensors"),
+        (["--size=1GB"], "every layer to stay dense"),
+        (["--samples=1"], "use at least 2"),
+        (["--prompts=empty.txt"], "has no prompts"),
+        (["--samples=2", "validation.steps=1"], "too few to calibrate"),
+    ],
+)
+def test_what_cannot_be_calibrated_is_refused(dense, arguments, message, capsys):
+    Path("empty.txt").touch()
+    assert main(["quantize", str(dense), "out", *QUICK, *arguments]) == 2
+    assert message in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("adapter", tiers(quick=["none"], ci=["lora"]))
+def test_qat_at_a_rate_of_zero_ends_with_the_calibrated_codes(packed, adapter):
+    settings = [f"init_from={packed}", "optim.lr=0", f"adapter={adapter}", "trainer.max_steps=2"]
+    train("run", *settings, base=FROM_PACKED)
+    assert main(["export", "run", "out", "--format=nvfp4", "--calibration-passes=1"]) == 0
+    ours, theirs = (
+        {k: x for k, x in tensors(f).items() if "input" not in k} for f in ("out", packed)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_qats_first_forward_pass_is_the_calibrated_models(packed, capsys):
+    watched = ["validation.every=1", "validation.loss_clips=1", "trainer.max_steps=1"]
+    first = series(train("run", f"init_from={packed}", *watched, base=FROM_PACKED).dir, "val/loss")[
+        0
+    ]
+    assert main(["evaluate", str(packed), "validation.loss_clips=1", "--out=scores.json"]) == 0
+    assert first == pytest.approx(json.loads(Path("scores.json").read_text())["loss"], rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param([], id="single"), *layouts(ci="fsdp", long="zero2")]
+)
+def test_qat_from_a_calibrated_model_resumes_with_its_scales(dense, packed, layout):
+    settings = [
+        *FROM_PACKED,
+        f"init_from={packed}",
+        "data.global_batch_size=2",
+        "trainer.max_steps=4",
+    ]
+    settings += [
+        "method.teacher_weight=1",
+        f"roles.teacher.init_from={dense}",
+        "precision.damping=100",
+    ]
+    with pytest.raises(SystemExit):
+        train("run", *layout, signal_at(2, "SIGTERM"), base=settings)
+    train("run", base=settings)
+    assert series("run") == pytest.approx(
+        series(train("whole", base=settings).dir), rel=0.05 * bool(layout)
+    )
+    scales = load_file("run/export/transformer.recipe.safetensors")[
+        "blocks.0.attn1.to_q.weight_scales"
+    ]
+    assert scales.view(-1).equal(tensors(packed)["blocks.0.attn1.to_q.weight_scale"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fix"),
+    [
+        (["precision.start=2"], "precision.start=0"),
+        (["precision.layers=ffn"], "precision.layers=null"),
+        (["method.teacher_weight=1"], "roles.teacher.init_from"),
+    ],
+)
+def test_a_run_that_would_lose_the_calibration_is_refused(packed, overrides, fix):
+    with pytest.raises(videodit.UserError, match=fix):
+        train("run", f"init_from={packed}", *overrides, base=FROM_PACKED)
+
+
+@pytest.mark.ci
+def test_the_settings_that_a_refusal_names_can_be_pasted(dense, packed):
+    out = quantize(dense, "out", f"--size={((packed / WEIGHTS).stat().st_size + 55_000) / 1e3}KB")
+    settings = [*FROM_PACKED, f"init_from={out}", "trainer.max_steps=1"]
+    with pytest.raises(videodit.UserError, match="other layers: use") as refusal:
+        train("run", base=settings)
+    assert (
+        train("run", *shlex.split(str(refusal.value).split(": use ")[1]), base=settings).step == 1
+    )
+
+
+def test_distillation_refuses_a_calibrated_teacher_before_it_trains(packed, capsys):
+    assert main(["distill", *SMALL, f"init_from={packed}", "run.dir=run"]) == 2
+    assert "name the dense model in roles.teacher.init_from" in capsys.readouterr().err
+    assert not Path("run").exists()
