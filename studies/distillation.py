@@ -22,10 +22,10 @@ import videodit
 from videodit.core.console import print_table, silenced
 from videodit.core.digest import digest_of
 from videodit.evaluation.frechet import Features, Moments, Statistics
-from videodit.evaluation.nearest import nearest
-from videodit.inputs.held_out import HeldOut
+from videodit.inference.model import Model
+from videodit.inference.validation_set import ValidationSet
+from videodit.media.similarity import nearest
 from videodit.media.write import write_mp4
-from videodit.serving.model import Model
 
 CAPTION = "real footage"
 SHARED = [
@@ -38,7 +38,7 @@ COLUMNS = {"fd_dinov2": ".1f", "nearest_ms_ssim": ".3f", "clips": ".1f", "common
 
 
 def cut_clips(videos: list[Path], folder: Path, starts: list[float]) -> Path:
-    """Nine frames of each video from each of `starts`, which are shares of its length."""
+    """Write nine frames of each video from each of `starts`, which are shares of its length."""
     for video in videos:
         with av.open(video) as container:
             frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
@@ -56,9 +56,11 @@ def train(folder: Path, overrides: list[str]) -> Path:
 
 
 class Judge:
+    """A scorer of a model's samples against the real clips that it was trained on."""
+
     def __init__(self, model: Model, network: str, samples: int) -> None:
-        held_out = HeldOut.open(model.config, model.compute)
-        pixels = (getattr(clip, "pixels") for clip, _ in held_out.clips(2**31))  # noqa: B009
+        validation_set = ValidationSet.open(model.config, model.compute)
+        pixels = (getattr(clip, "pixels") for clip, _ in validation_set.clips(2**31))  # noqa: B009
         self.clips, self._samples = dict(enumerate(pixels)), samples
         self._features = Features("--network", network, model.compute.device)
         self._real = self._statistics(list(self.clips.values()))
@@ -68,7 +70,9 @@ class Judge:
         started = time.perf_counter()
         for video in model.sample_each([CAPTION] * self._samples, **sampler):
             videos.append(video.pixels)
-            seconds.append(-started + (started := time.perf_counter()))
+            finished = time.perf_counter()
+            seconds.append(finished - started)
+            started = finished
         matches = [nearest(video, self.clips) for video in videos]
         counts = Counter(match.number for match in matches)
         return {
@@ -103,7 +107,7 @@ def measure(
 
 
 def rows(results: list[dict[str, dict[str, float]]]) -> list[list[str]]:
-    """Means, with the standard deviation over the seeds."""
+    """Return the table's rows: means, with the standard deviation over the seeds."""
 
     def spread(values: list[float], style: str) -> str:
         return f"{fmean(values):{style}}" + (f" ± {stdev(values):{style}}" if values[1:] else "")

@@ -30,7 +30,10 @@ QUIET = ["validation.every=0", "callbacks.progress=null"]
 
 
 def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
-    """Until quantization starts a QAT run is its dense twin, so it goes on from that one."""
+    """Train a run and return its folder.
+
+    Until quantization starts, a QAT run equals its `dense` twin, so it resumes from that one.
+    """
     config = videodit.compose([*overrides, *QUIET])
     folder = out / digest_of(training_keys(config), config.callbacks)[:12]
     steps = config.trainer.max_steps
@@ -53,7 +56,7 @@ def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
 
 
 def score(run: Path, overrides: list[str]) -> float:
-    """The run's export under these overrides' precision, averaged over the sampler's noise."""
+    """Return the MS-SSIM of a run's export in these overrides' precision, over several noises."""
     frozen = [
         f"init_from={run / 'export'}",
         "optim.lr=0",
@@ -79,7 +82,7 @@ def measure(out: Path, shared: list[str], variant: list[str]) -> dict[str, float
 
 
 def summary(results: list[dict[str, float]]) -> list[str]:
-    """Means, with the standard deviation over the seeds."""
+    """Return a row's cells: means, with the standard deviation over the seeds."""
 
     def spread(values: list[float], style: str) -> str:
         return f"{fmean(values):{style}}" + (f" ± {stdev(values):{style}}" if values[1:] else "")

@@ -10,7 +10,7 @@ from typing import Any
 
 import videodit
 from videodit.core.console import print_table
-from videodit.evaluation.pictures import ms_ssim
+from videodit.media.similarity import ms_ssim
 
 CACHES = ("none", "cfg", "sen")
 

@@ -1,7 +1,12 @@
+import random
+from argparse import Namespace
+
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import Dinov2Config, Dinov2Model
 
-from studies import qat_recovery
+from studies import pretrained_calibration, qat_recovery, video_calibration
 from tests.support.runs import SMALL, exported_weights, series, train
 
 pytestmark = pytest.mark.ci
@@ -20,3 +25,51 @@ def test_the_recovery_study_scores_what_plain_runs_would(tmp_path, monkeypatch):
     assert scores["dense"] == dense.metrics["val/ms_ssim"] != scores["ptq"]
     (fork,) = (run for run in (tmp_path / "study").iterdir() if 1 not in series(run))
     assert torch.equal(exported_weights(fork / "export"), exported_weights("qat/export"))
+
+
+def test_the_pretrained_study_leaves_the_dense_model_as_the_yardstick():
+    torch.manual_seed(0)
+    model = Dinov2Model(Dinov2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2))
+    before = [parameter.clone() for parameter in model.parameters()]
+    pictures = torch.randn(72, 3, 56, 56)
+    subject = pretrained_calibration.Subject(
+        model, r"^encoder\.layer\.", pictures[:64], {"new": pictures[64:]}
+    )
+    ways = pretrained_calibration.measure(subject, ["quick"], qat_steps=2, lr=0)
+    errors = {way: found["new"] for way, found in ways.items()}
+    assert 0 < errors["FP8"] < errors["quick"] < errors["rounded"] == errors["QAT alone"]
+    assert errors["quick, then QAT"] == errors["quick"]
+    assert all(map(torch.equal, model.parameters(), before))
+
+
+def test_the_shapes_study_holds_its_scored_captions_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(video_calibration, "CLIPS", 210)
+    monkeypatch.setattr(video_calibration, "write_mp4", lambda path, *_: path.touch())
+    seen, unseen = video_calibration.write_shapes(tmp_path / "shapes")
+    written = {file.read_text() for file in (tmp_path / "shapes").glob("*.txt")}
+    assert written == set(seen)
+    assert len(set(unseen) - written) == 16
+
+
+def test_a_drawn_shape_moves_as_its_caption_says():
+    clip = video_calibration.draw(("white", "circle", "right", "black"), random.Random(0))
+    ink = clip[..., 0] - 10.0
+    middles = (ink.sum(1) * torch.arange(ink.shape[2])).sum(1) / ink.sum((1, 2))
+    assert middles.diff().tolist() == pytest.approx([3] * 4, abs=0.05)
+
+
+def test_the_video_study_starts_qat_from_the_calibrated_model(tmp_path, monkeypatch):
+    frozen = [*video_calibration.TEACHER_QAT, "trainer.max_steps=1"]
+    monkeypatch.setattr(video_calibration, "TEACHER_QAT", frozen)
+    monkeypatch.setattr(video_calibration, "NOISE_SEEDS", [0])
+    dense = qat_recovery.train(tmp_path, SMALL)
+    score = video_calibration.against_dense(dense, ["a fox"])
+    options = Namespace(subject="shapes", effort=["quick"], qat=["prompts"], lr=0, calibrations=1)
+    prompts = [f"scene {number}" for number in range(8)]
+    (found,) = video_calibration.measure(dense, SMALL, prompts, score, options)
+    assert found["dense"] == 0 > max(found["rounded"], found["quick"], found["then QAT on prompts"])
+    before, after = (
+        load_file(next(dense.glob(f"{folder}/transformer/*.safetensors")))
+        for folder in ("quick-0", "*/packed")
+    )
+    assert all(torch.equal(before[name], after[name]) for name in before if name.endswith("weight"))
