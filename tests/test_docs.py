@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from diffusers import DiffusionPipeline
+from lightning.pytorch import Trainer
 
 from tests.support.runs import QAT, ROOT, SHORT, series, train
 from tests.support.videos import write_clips
@@ -32,6 +33,7 @@ def test_the_docs_commands_parse_and_compose(words):
         assert main(["train", *sweeps, *options.overrides, "--cfg=job"]) == 0
 
 
+@pytest.mark.ci
 def test_the_docs_python_runs(tiny_wan):
     train("RUN", *QAT, f"model.pretrained={tiny_wan}", "trainer.max_steps=1", base=SHORT)
     assert main(["export", "RUN", "packed", "--format=nvfp4", "--calibration-passes=1"]) == 0
@@ -42,7 +44,7 @@ def test_the_docs_python_runs(tiny_wan):
 
 
 @pytest.mark.ci
-def test_the_fine_tuning_page_runs_from_top_to_bottom(tiny_wan):
+def test_the_fine_tuning_page_runs_from_top_to_bottom(tiny_wan, no_dinov2):
     write_clips(Path("clips"), 3)
     small = [*SHORT, f"model.pretrained={tiny_wan}", "data.global_batch_size=2", "adapter.rank=2"]
     for words in commands((ROOT / "docs/finetuning.md").read_text()):
@@ -50,12 +52,15 @@ def test_the_fine_tuning_page_runs_from_top_to_bottom(tiny_wan):
             left_out = {"plan": "trainer.accelerator", "train": "?"}.get(words[0], "adapter")
             words += [text for text in small if not text.startswith(left_out)]
             words += ["trainer.max_steps=8"] * ("trainer.devices=2" in words)
+        if words[0] == "quantize":
+            words += ["--effort=quick", "--samples=2", "--seeds=1", "validation.steps=8"]
         assert main(words) == 0, words
-    assert list(series("runs/qat")) == list(range(1, 9))
-    assert DiffusionPipeline.from_pretrained("runs/qat/export").transformer is not None
+    assert list(series("runs/lora")) == list(range(1, 9))
+    assert DiffusionPipeline.from_pretrained("runs/lora/export").transformer is not None
     assert Path("fox.mp4").is_file()
 
 
+@pytest.mark.ci
 def test_the_configuration_reference_is_current():
     assert config_reference.PAGE.read_text() == config_reference.render(), "run `make docs`"
 
@@ -66,6 +71,10 @@ def test_the_keys_that_the_docs_name_exist():
     named = set(re.findall(rf"`((?:{sections})\.[\w.]+)[`=]", TEXT))
     named = {
         key for key in named if not key.endswith((".json", ".yaml", ".safetensors", "_", "NAME"))
+    }
+    trainer = Trainer(logger=False, accelerator="cpu")  # whose attributes the docs name too
+    named -= {
+        key for key in named - keys if re.match(rf"trainer\.({'|'.join(dir(trainer))})\b", key)
     }
     unknown = [
         name

@@ -10,9 +10,9 @@ from tests.support.runs import ROOT
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
-def test_there_are_four_and_they_hold_no_outputs():
+def test_there_are_five_and_they_hold_no_outputs():
     cells = [cell for file in NOTEBOOKS for cell in json.loads(file.read_bytes())["cells"]]
-    assert len(NOTEBOOKS) == 4
+    assert len(NOTEBOOKS) == 5
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
 
 
