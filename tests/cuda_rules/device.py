@@ -38,6 +38,7 @@ def install():
                 _OURS.serve_operator(space.encode(), op.encode())
     _serve_what_only_cuda_has()
     _replace_torch_cuda()
+    _run_layers_in_groups()
     become(gpus=1, capability=(9, 0))
     F.scaled_dot_product_attention = partial(_sdpa, F.scaled_dot_product_attention, [])
     dist.init_process_group = partial(_init_process_group, dist.init_process_group)
@@ -172,12 +173,21 @@ def _replace_torch_cuda():
     for name, value in constants.items():
         setattr(torch.cuda, name, lambda *_, value=value, **__: value)
     for name in ("Stream", "Event", "stream", "current_stream", "device", "device_of"):
-        setattr(torch.cuda, name, _Queue)
+        setattr(torch.cuda, name, type(name, (_Queue,), {}))  # dynamo tells them apart
     torch.cuda.current_device = lambda: _OURS.current_device()  # dynamo hashes it
     torch.cuda.set_device = set_device
     torch.cuda.synchronize = lambda *_: _note(b"wait", b"synchronize", b"")
     torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
+
+
+def _run_layers_in_groups():
+    """Take the path of the Triton kernel, with the reference's arithmetic."""
+    from videodit.quant import kernels
+
+    kernel, fused = kernels.Kernel(), kernels._fused
+    kernel.runs_groups = True
+    kernels._fused = lambda device: kernel if device.type == "cuda" else fused(device)
 
 
 def _resize(real, storage, size):

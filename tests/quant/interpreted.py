@@ -9,6 +9,7 @@ from videodit.quant.kernels import fp8_triton
 from videodit.quant.kernels.attention import TiledAttention
 from videodit.quant.kernels.int8 import Int8Kernel
 from videodit.quant.kernels.int8_triton import TritonInt8Kernel
+from videodit.quant.kernels.reference import Kernel
 from videodit.quant.kernels.triton import TritonKernel, rescale
 from videodit.quant.kernels.triton_attention import TritonAttention
 from videodit.quant.nvfp4 import reference_pack
@@ -18,8 +19,20 @@ from videodit.quant.nvfp4 import reference_pack
 def test_interpreted_rescale_gives_each_sample_its_scale(bias):
     sums, x_scale, weight_scale = torch.randn(3 * 7, 600), torch.rand(3), torch.rand(1)
     expected = sums.view(3, 7, 600) * (x_scale * weight_scale).view(3, 1, 1)
-    found = rescale(sums, x_scale, weight_scale, bias, torch.float32)
+    (found,) = rescale(sums, x_scale, weight_scale, [] if bias is None else [bias], torch.float32)
     assert torch.equal(found, expected if bias is None else expected + bias)
+
+
+@pytest.mark.parametrize(("layers", "has_bias"), [(1, True), (2, False), (3, True)])
+def test_interpreted_group_equals_its_layers_one_by_one(monkeypatch, layers, has_bias):
+    monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.float() @ b.float())
+    x = torch.randn(2, 37, 272) * torch.tensor([1.0, 30.0]).view(2, 1, 1)
+    weights = [10.0**-n * torch.randn(70, 272) for n in range(layers)]
+    weights[-1][-1, -1] *= 50  # each amax has several parts, and this is in the last
+    biases = [10.0**-n * torch.randn(70) for n in range(layers * has_bias)]
+    results = (k.group(x, weights, biases, torch.float32) for k in (TritonKernel(), Kernel()))
+    for found, expected in zip(*results, strict=True):
+        assert relative_error(found, expected) < 1e-6
 
 
 @pytest.mark.parametrize("case", CASES)

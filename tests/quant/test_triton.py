@@ -3,12 +3,29 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
+import torch
 
 from tests.support.runs import ROOT
+from videodit import quant
+from videodit.bench.block import BlockSize, block_pass, new_block
+from videodit.core.device import Compute
+from videodit.quant.layers import Anatomy
 
 pytestmark = pytest.mark.ci
+
+
+class Launch(NamedTuple):
+    binary: str
+    grid: tuple
+    arguments: tuple
+
+    def summary(self):
+        arguments = [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in self.arguments]
+        return self.binary, self.grid, arguments
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():
@@ -59,9 +76,62 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     build(int8_triton.round_rows_kernel, {"codes_ptr": "*i8"}, TILE=int8_triton.TILE)
     build(int8_triton.rescale_rows_kernel, {"sums_ptr": "*i32"}, ROWS=8, COLUMNS=512)
     build(fp8_triton.cast_kernel, LARGEST=448.0, BIAS=7, MANTISSA=3, SIDE=fp8_triton.SIDE)
-    ptx = build(kernels.operand_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
-    assert "div.rn.f32" in ptx
-    assert not any(inexact in ptx for inexact in ("div.full", "div.approx", "rcp.approx", ".ftz"))
+    build(kernels.group_amax_kernel, TILE=kernels.AMAX_TILE)
+    for kernel in (kernels.operand_kernel, kernels.group_operand_kernel):
+        ptx = build(kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
+        assert "div.rn.f32" in ptx
+        assert not any(rough in ptx for rough in ("div.full", "div.approx", "rcp.approx", ".ftz"))
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Has Triton's own front end compile for an H100, and lists the launches in place of a GPU."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from videodit.quant.kernels import triton as kernels
+
+    def launcher(source, metadata):
+        return lambda *arguments: seen.append(Launch(metadata.hash, arguments[:3], arguments[9:]))
+
+    def mm(a, b, out_dtype):
+        seen.append(Launch("mm", (), ()))
+        return a.new_zeros(len(a), b.shape[1], dtype=out_dtype)
+
+    seen, handles, limits = [], (None, None, 0, 0, 1024), {"max_shared_mem": 2**17}
+    driver = SimpleNamespace(
+        launcher_cls=launcher,
+        utils=SimpleNamespace(
+            load_binary=lambda *_: handles, get_device_properties=lambda _: limits
+        ),
+        get_current_device=lambda: driver.launcher_cls,  # Triton keeps binaries by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(torch, "mm", mm)
+    monkeypatch.setattr(kernels, "_LAUNCHERS", {})
+    monkeypatch.setattr("videodit.quant.kernels.select_kernel", lambda *_: kernels.TritonKernel())
+    return seen
+
+
+def test_a_block_takes_28_launches_and_repeats_them_exactly(launches):
+    size = BlockSize("small", 2, 16, 64, 16)
+    quant.NVFP4QAT().prepare(block := new_block(size), Anatomy())
+    run = block_pass(block, size, 32, Compute(torch.device("cpu"), torch.bfloat16))
+    run()
+    run()  # by the launchers that the first pass kept
+    assert len(launches) == 2 * 28
+    assert [each.summary() for each in launches[:28]] == [each.summary() for each in launches[28:]]
+
+
+def test_a_kept_launcher_is_not_used_on_a_tensor_that_it_was_not_compiled_for(launches):
+    from videodit.quant.kernels.triton import TritonKernel
+
+    x, memory = torch.randn(1, 16, 32), torch.randn(16 * 32 + 1)
+    for weight in (memory[:-1], memory[1:], memory[:-1].bfloat16()):
+        TritonKernel().group(x, [weight.view(16, 32)], [], torch.float32)
+    assert len({launch.binary for launch in launches[::4]}) == 3
 
 
 @pytest.mark.parametrize(

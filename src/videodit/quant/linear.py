@@ -1,6 +1,7 @@
 """The one linear layer where weights and precisions meet: `gemm(x, effective_weight())`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -40,6 +41,10 @@ class Gemm(ABC):
     ) -> Tensor:
         """Return `F.linear(x, weight, bias)` in this format. `quantized` is `quantize_input`'s."""
 
+    def run_group(self, x: Tensor, layers: Sequence["GemmLinear"]) -> Sequence[Tensor] | None:
+        """Return the outputs of layers of this `kin` from shared launches, or None if it cannot."""
+        return None
+
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
         """Return how the forward pass rounds its `input` and its `weight`, for diagnostics."""
         return {}
@@ -64,6 +69,12 @@ class GemmLinear(nn.Linear):
         return self.weight
 
     def forward(self, input: Tensor, quantized: Any = None) -> Tensor:
+        if (
+            quantized is None
+            and self.gemm.enabled
+            and (group := self.gemm.run_group(input, [self]))
+        ):
+            return group[0]
         return self.product(input, self.bias, quantized)
 
     def product(self, input: Tensor, bias: Tensor | None, quantized: Any = None) -> Tensor:
@@ -96,6 +107,10 @@ def run_layer_by_layer(model: nn.Module) -> None:
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """Apply several linears to one input, such as q, k and v, quantizing it only once."""
+    if _are_one_group(layers):
+        group: Any = layers
+        if together := group[0].gemm.run_group(x, group):
+            return list(together)
     shared: dict[int, Any] = {}
     outputs = []
     for layer in layers:
@@ -106,3 +121,15 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
         else:
             outputs.append(layer(x))
     return outputs
+
+
+def _are_one_group(layers: Sequence[Any]) -> bool:
+    """Return whether the layers quantize alike, and have no hook that needs each to be called."""
+    return bool(layers) and all(
+        isinstance(layer, GemmLinear)
+        and layer.gemm.enabled
+        and layer.gemm.kin == layers[0].gemm.kin != 0
+        and not (layer._forward_pre_hooks or layer._forward_hooks)
+        and not (layer._backward_pre_hooks or layer._backward_hooks)
+        for layer in layers
+    )

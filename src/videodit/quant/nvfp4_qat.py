@@ -1,5 +1,6 @@
 """NVFP4 quantization-aware training: the FP4 GEMM forward, straight-through backward."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -11,16 +12,24 @@ from torch.nn import functional as F
 from videodit.core.spec import Moment, steps_until
 from videodit.quant import nvfp4
 from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
-from videodit.quant.kernels.reference import Kernel
+from videodit.quant.kernels.reference import MOST_LAYERS, Kernel
 from videodit.quant.layers import Anatomy
-from videodit.quant.linear import Gemm, Rounding
+from videodit.quant.linear import Gemm, GemmLinear, Rounding
 from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, quantize_nvfp4, reference_amax
 from videodit.quant.prepared import Prepared
-from videodit.quant.products import compute_dtype, pad_to, some_rows, straight_through
+from videodit.quant.products import (
+    compute_dtype,
+    pad_to,
+    some_rows,
+    straight_through,
+    straight_through_group,
+)
 from videodit.quant.recipe import LinearRecipe
 from videodit.quant.spread import Spread
 from videodit.quant.static_scale import StaticAmax
 from videodit.quant.weight_scales import WeightScales
+
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
 
 class NVFP4QAT(LinearRecipe):
@@ -142,6 +151,21 @@ class NVFP4Gemm(Gemm):
         x_seen = None if quantized is None else dequantized(quantized.operand, x)
         return straight_through(y, x, weight, bias, x_seen, dequantized(operand, weight))
 
+    def run_group(self, x: Tensor, layers: Sequence[GemmLinear]) -> Sequence[Tensor] | None:
+        kernel = self._kernel_for(x)
+        if not (kernel.runs_groups and x.numel() and len(layers) <= MOST_LAYERS):
+            return None
+        kinds = [_kind_in_a_group(layer, x.shape[-1]) for layer in layers]
+        if kinds[0] is None or any(kind != kinds[0] for kind in kinds):
+            return None
+        weights = [layer.effective_weight() for layer in layers]
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        matrices = [weight.detach().contiguous() for weight in weights]
+        y = kernel.group(
+            _samples(x), matrices, [bias.detach() for bias in biases], compute_dtype(x)
+        )
+        return straight_through_group(y, x, weights, biases)
+
     def weight_as_used(self, weight: Tensor) -> Tensor:
         """Return a weight in fp32 as it is rounded by the kernel that trains on its device."""
         kernel = kernel_for(weight.device, "emulated")
@@ -199,10 +223,26 @@ class NVFP4Gemm(Gemm):
         return None
 
 
+def _kind_in_a_group(layer: Any, width: int) -> tuple[Any, ...] | None:
+    """Return what the layers of a group must share, or None if this one runs alone.
+
+    A kernel's group finds all scales by itself, on one rank, and keeps no operand.
+    """
+    gemm, weight, bias = layer.gemm, layer._parameters.get("weight"), layer.bias
+    has_own_scales = gemm.unit or gemm.static is not None or gemm.weight_scales is not None
+    if has_own_scales or gemm.weight_only or gemm.dequantized_backward or weight is None:
+        return None
+    if layer.spread.splits("tokens", "inputs", "outputs") or weight.dtype not in _KERNEL_DTYPES:
+        return None
+    if width != layer.in_features or width % BLOCK:
+        return None
+    return type(layer), layer.out_features, weight.dtype, None if bias is None else bias.dtype
+
+
 def _samples(x: Tensor) -> Tensor:
     """Reshape to the kernels' [samples, rows, K]. Each has its own scale, so none interact."""
     x = x.detach()
-    if x.dtype not in (torch.float32, torch.bfloat16):
+    if x.dtype not in _KERNEL_DTYPES:
         x = x.to(torch.bfloat16)
     x = pad_to(x, BLOCK).contiguous()
     return x.view(len(x) if x.ndim > 1 else 1, -1, x.shape[-1])

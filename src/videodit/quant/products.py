@@ -113,6 +113,40 @@ class _StraightThrough(torch.autograd.Function):
         return None, x_grad, weight_grad, bias_grad, None, None
 
 
+def straight_through_group(
+    y: Tensor, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Return each layer's part of `y`, with the gradients of dense linears that share `x`."""
+    return _GroupStraightThrough.apply(y, x, *weights, *biases)
+
+
+class _GroupStraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
+        layers, needed = y.shape[0], ctx.needs_input_grad
+        weights = parameters[:layers] if needed[1] else ()
+        ctx.save_for_backward(x if any(needed[2 : 2 + layers]) else None, *weights)
+        return tuple(_own(part) for part in y.view(layers, *x.shape[:-1], -1).unbind())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), needed = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        rows, dtype = [grad.reshape(-1, grad.shape[-1]) for grad in grads], grads[0].dtype
+        x_grad = None
+        for own, weight in zip(rows, weights, strict=False):
+            weight = weight.to(dtype)
+            x_grad = own @ weight if x_grad is None else x_grad.addmm_(own, weight)
+        if x_grad is not None:
+            x_grad = x_grad.view(*grads[0].shape[:-1], -1)
+        if x is not None:
+            x = x.reshape(-1, x.shape[-1]).to(dtype)
+        weight_grads = [own.T @ x if needed[n] else None for n, own in enumerate(rows)]
+        bias_grads = [
+            rows[n].sum(dim=0) if wanted else None for n, wanted in enumerate(needed[len(rows) :])
+        ]
+        return None, x_grad, *weight_grads, *bias_grads
+
+
 class RowwiseGemm(Gemm):
     """A QAT `Gemm` with a scale for each token and each weight row. A subclass writes `round`."""
 

@@ -29,7 +29,7 @@ def kinds() -> dict[Any, str]:
 
     aten, ours = torch.ops.aten, torch.ops.videodit
     matmuls = [aten.mm, aten.addmm, aten._scaled_mm]
-    matmuls += [ours.nvfp4_matmul, ours.flashinfer_mm, ours.int8_matmul]
+    matmuls += [ours.nvfp4_matmul, ours.nvfp4_group, ours.flashinfer_mm, ours.int8_matmul]
     backends = (
         "flash_attention",
         "flash_attention_for_cpu",

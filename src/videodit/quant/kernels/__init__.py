@@ -87,6 +87,11 @@ def _checked(kernel: Kernel, device: torch.device) -> Kernel:
         ),
         (kernel.packed_operand(packed, torch.float32).values[0], packed.elements()),
     ]
-    if not all(torch.equal(found, expected) for found, expected in results):
+    agrees = all(torch.equal(found, expected) for found, expected in results)
+    if kernel.runs_groups:  # its sums may be in another order
+        group = (probe, list(probe.flip(1)), list(probe[:, 0, :16].clone()), torch.float32)
+        for _ in range(2):  # a repeated launch takes a shorter way
+            agrees &= torch.allclose(kernel.group(*group), Kernel().group(*group), 1e-4, 1e-4)
+    if not agrees:
         raise RuntimeError("its results differ from the reference's")
     return kernel

@@ -1,5 +1,8 @@
 """The plain PyTorch kernel, which runs anywhere and which the fused ones refine."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
+
 import torch
 from torch import Tensor
 
@@ -11,12 +14,17 @@ from videodit.quant.nvfp4 import (
     reference_pack,
 )
 
+MOST_LAYERS = 3
+"""The most layers that `Kernel.group` takes: q, k and v."""
+
 
 class Kernel:
     """Quantizes operands and multiplies them as FP4 hardware does, up to summation order."""
 
     is_native = False
     """Whether it runs on FP4 units. Its operands are then of a type of its own."""
+    runs_groups = False
+    """Whether `group` takes fewer launches than its parts do."""
 
     def __init__(self, name: str = "plain PyTorch") -> None:
         self.name = name
@@ -58,3 +66,16 @@ class Kernel:
         if bias is None:
             return y.mul_(alpha).to(dtype)
         return torch.addcmul(bias.to(dtype).float(), y, alpha, out=y).to(dtype)
+
+    def group(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+    ) -> Tensor:
+        """Quantize and multiply for layers that share an input. Return [layers, samples, rows, N].
+
+        The weights [N, K] are contiguous and alike in shape and dtype. All have a bias, or none.
+        """
+        exact = self.operand_dtype(dtype)
+        operand, outputs = self.operand(x, exact), []
+        for weight, bias in zip_longest(weights, biases):
+            outputs.append(self.matmul(operand, self.operand(weight[None], exact), bias, dtype))
+        return torch.stack(outputs)

@@ -3,6 +3,8 @@
 Eager calls go straight to the kernel, since an op's dispatch costs more than a small launch.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -16,22 +18,21 @@ from videodit.quant.products import Scaled
 
 def traceable(device: torch.device, choice: str) -> Kernel:
     """Return the selected kernel, with its work wrapped in custom ops."""
-    native, keeps_bf16, keeps_fp32 = _traits(device, choice)
-    if native:
-        return FlashinferKernel(_Ops("emulated", keeps_bf16, keeps_fp32))
-    return _Ops(choice, keeps_bf16, keeps_fp32)
+    native, *traits = _traits(device, choice)
+    return FlashinferKernel(_Ops("emulated", *traits)) if native else _Ops(choice, *traits)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _traits(device: torch.device, choice: str) -> tuple[bool, bool, bool]:
+def _traits(device: torch.device, choice: str) -> tuple[bool, bool, bool, bool]:
     kernel = select_kernel(device, choice)
     kept = (kernel.operand_dtype(dtype) == dtype for dtype in (torch.bfloat16, torch.float32))
-    return kernel.is_native, next(kept), next(kept)
+    return kernel.is_native, next(kept), next(kept), kernel.runs_groups
 
 
 class _Ops(Kernel):
-    def __init__(self, choice: str, keeps_bf16: bool, keeps_fp32: bool) -> None:
+    def __init__(self, choice: str, keeps_bf16: bool, keeps_fp32: bool, runs_groups: bool) -> None:
         self.choice, self.keeps_bf16, self.keeps_fp32 = choice, keeps_bf16, keeps_fp32
+        self.runs_groups = runs_groups
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         bf16 = self.keeps_bf16 if compute_dtype == torch.bfloat16 else not self.keeps_fp32
@@ -50,6 +51,11 @@ class _Ops(Kernel):
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         return _matmul(self.choice, *x, *weight, bias, dtype)
+
+    def group(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+    ) -> Tensor:
+        return _group(self.choice, x, list(weights), list(biases), dtype)
 
 
 @torch.library.custom_op("videodit::nvfp4_amax", mutates_args=())
@@ -113,6 +119,21 @@ def _(
     dtype: torch.dtype,
 ) -> Tensor:
     return x.new_empty(*x.shape[:2], weight.shape[1], dtype=dtype)
+
+
+@torch.library.custom_op("videodit::nvfp4_group", mutates_args=())
+def _group(
+    choice: str, x: Tensor, weights: list[Tensor], biases: list[Tensor], dtype: torch.dtype
+) -> Tensor:
+    weights = [weight.contiguous() for weight in weights]
+    return select_kernel(x.device, choice).group(x.contiguous(), weights, biases, dtype)
+
+
+@_group.register_fake
+def _(
+    choice: str, x: Tensor, weights: list[Tensor], biases: list[Tensor], dtype: torch.dtype
+) -> Tensor:
+    return x.new_empty(len(weights), *x.shape[:2], len(weights[0]), dtype=dtype)
 
 
 class Int8Ops(Int8Kernel):

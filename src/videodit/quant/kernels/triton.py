@@ -3,14 +3,20 @@
 All rounding is done by hand on fp32 bits: sm_80 has no E4M3 cast, only sm_100 has an E2M1 one, and
 Triton's interpreter, which checks these kernels without a GPU, gets narrowing casts wrong.
 Divisions are `div_rn`, since `/` compiles to an approximation.
+
+On short sequences a GPU waits for Python to launch kernels. So the `group_` kernels take an input
+and the weights of up to three layers at once, which have one shape and dtype.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from videodit.quant.kernels.reference import Kernel
+from videodit.quant.kernels.reference import MOST_LAYERS, Kernel
 from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, Operand
 
 AMAX_TILE = 8192  # elements that a program reads at a time
@@ -19,6 +25,7 @@ TILE_BLOCKS = 256  # blocks that a program quantizes
 RESCALE_ROWS, RESCALE_COLUMNS = 8, 512
 OPTIONS = {"enable_fp_fusion": False}  # a fused multiply-add rounds once where PyTorch rounds twice
 
+_LAUNCHERS: dict[tuple[Any, ...], Callable[..., None]] = {}
 _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _EXPONENT = tl.constexpr(0x7F800000)  # also the bits of inf
 _NAN = tl.constexpr(0x7FC00000)
@@ -53,11 +60,17 @@ def _round_to_grid(
 
 
 @triton.jit
-def amax_kernel(
-    x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
+def _nth(n: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    return tl.where(n == 0, first, tl.where(n == 1, second, third))
+
+
+@triton.jit
+def _store_amax(
+    program: tl.tensor, x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor,
+    parts: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store each program's largest finite magnitude. An atomic max would need a zeroing launch."""
-    sample, part = tl.program_id(0) // parts, tl.program_id(0) % parts
+    """Store this program's largest finite magnitude. An atomic max would need a zeroing launch."""
+    sample, part = program // parts, program % parts
     x_ptr += sample.to(tl.int64) * size
     most = tl.zeros([TILE], tl.int32)
     start = part.to(tl.int64) * TILE
@@ -66,17 +79,41 @@ def amax_kernel(
         bits = _bf16_magnitude(tl.load(x_ptr + offsets, offsets < size, 0.0).to(tl.float32))
         most = tl.maximum(most, tl.where(bits < _EXPONENT, bits, 0))
         start += parts * TILE
-    tl.store(partial_ptr + tl.program_id(0), _float(tl.max(most, axis=0)))
+    tl.store(partial_ptr + program, _float(tl.max(most, axis=0)))
+
+
+@triton.jit
+def amax_kernel(
+    x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, TILE: tl.constexpr
+) -> None:  # fmt: skip
+    _store_amax(tl.program_id(0), x_ptr, partial_ptr, size, parts, TILE)
+
+
+@triton.jit
+def group_amax_kernel(
+    x_ptr: tl.tensor, w0_ptr: tl.tensor, w1_ptr: tl.tensor, w2_ptr: tl.tensor,
+    partial_ptr: tl.tensor, samples: tl.tensor, size: tl.tensor, parts: tl.tensor,
+    w_size: tl.tensor, w_parts: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the partial maxima of the input's samples, and after them those of each weight."""
+    later = tl.program_id(0) - samples * parts
+    if later < 0:
+        _store_amax(tl.program_id(0), x_ptr, partial_ptr, size, parts, TILE)
+    else:
+        layer = later // w_parts
+        w_ptr = _nth(layer, w0_ptr, w1_ptr, w2_ptr)
+        own_ptr = partial_ptr + samples * parts + layer * w_parts
+        _store_amax(later % w_parts, w_ptr, own_ptr, w_size, w_parts, TILE)
 
 
 @triton.jit
 def _quantize_tile(
-    x_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor, size: tl.tensor,
-    parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+    program: tl.tensor, x_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
+    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Return this program's E2M1 magnitudes, sign bits, scales, finiteness and offsets."""
     tiles = tl.cdiv(size, BLOCKS * 16)
-    sample, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    sample, tile = program // tiles, program % tiles
     part = tl.arange(0, PARTS)
     amax = tl.max(tl.load(partial_ptr + sample * parts + part, part < parts, 0.0), axis=0)
     encode = tl.minimum(tl.div_rn(2688.0, tl.maximum(amax, 2.0**-110)), 2.0**116)
@@ -99,16 +136,48 @@ def _quantize_tile(
 
 
 @triton.jit
-def operand_kernel(
-    x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
-    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+def _store_operand(
+    program: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor,
+    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     element, sign, scale, finite, start, offsets, inside = _quantize_tile(
-        x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
+        program, x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
     )
     value = _bits(element * scale)
     value = tl.where(finite, tl.where(value == 0, 0, value | sign), _NAN)
     tl.store(out_ptr + start + offsets, _float(value), inside)  # exact in bf16
+
+
+@triton.jit
+def operand_kernel(
+    x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
+    size: tl.tensor, parts: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    program = tl.program_id(0)
+    _store_operand(program, x_ptr, out_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS)
+
+
+@triton.jit
+def group_operand_kernel(
+    x_ptr: tl.tensor, w0_ptr: tl.tensor, w1_ptr: tl.tensor, w2_ptr: tl.tensor,
+    out_ptr: tl.tensor, w_out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
+    samples: tl.tensor, size: tl.tensor, parts: tl.tensor, w_size: tl.tensor, w_parts: tl.tensor,
+    PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Store the input's operand, and the weights' as one matrix. Their scales follow its own."""
+    program, w_tiles = tl.program_id(0), tl.cdiv(w_size, BLOCKS * 16)
+    later = program - samples * tl.cdiv(size, BLOCKS * 16)
+    if later < 0:
+        _store_operand(program, x_ptr, out_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS)
+    else:
+        layer = later // w_tiles
+        _store_operand(
+            later % w_tiles, _nth(layer, w0_ptr, w1_ptr, w2_ptr),
+            w_out_ptr + layer.to(tl.int64) * w_size,
+            partial_ptr + samples * parts + layer * w_parts, decode_ptr + samples + layer,
+            w_size, w_parts, PARTS, BLOCKS,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -119,7 +188,7 @@ def pack_kernel(
 ) -> None:  # fmt: skip
     """Store the codes and block scales of one sample."""
     element, sign, scale, finite, start, offsets, _ = _quantize_tile(
-        x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
+        tl.program_id(0), x_ptr, partial_ptr, decode_ptr, size, parts, PARTS, BLOCKS
     )
     code = tl.where(element < 2, 2 * element, tl.minimum(element + 2, 7.0)).to(tl.int32)
     code = tl.where(finite & (scale > 0) & (code > 0), code | ((sign >> 28) & 8), 0)
@@ -150,27 +219,32 @@ def decode_kernel(
 
 @triton.jit
 def rescale_kernel(
-    sums_ptr: tl.tensor, out_ptr: tl.tensor, bias_ptr: tl.tensor,
-    x_scale_ptr: tl.tensor, weight_scale_ptr: tl.tensor,
+    sums_ptr: tl.tensor, out_ptr: tl.tensor, b0_ptr: tl.tensor, b1_ptr: tl.tensor,
+    b2_ptr: tl.tensor, x_scale_ptr: tl.tensor, weight_scale_ptr: tl.tensor,
     rows: tl.tensor, rows_per_sample: tl.tensor, columns: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Store the GEMM's fp32 sums times the global scales, plus the bias, rounded once."""
-    across = tl.cdiv(columns, COLUMNS)
+    """Store the GEMM's fp32 sums times the global scales, plus the bias, rounded once.
+
+    The sums are [rows, layers, columns], and the output is [layers, rows, columns].
+    """
+    across, layer, layers = tl.cdiv(columns, COLUMNS), tl.program_id(1), tl.num_programs(1)
     row = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    offsets = row.to(tl.int64) * columns + column
     inside = (row < rows) & (column < columns)
-    alpha = tl.load(x_scale_ptr + row // rows_per_sample, row < rows) * tl.load(weight_scale_ptr)
-    y = tl.load(sums_ptr + offsets, inside) * alpha
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + column, column < columns)
+    x_scale = tl.load(x_scale_ptr + row // rows_per_sample, row < rows)
+    y = tl.load(sums_ptr + (row.to(tl.int64) * layers + layer) * columns + column, inside)
+    y *= x_scale * tl.load(weight_scale_ptr + layer)
+    if b0_ptr is not None:
+        bias = tl.load(_nth(layer, b0_ptr, b1_ptr, b2_ptr) + column, column < columns)
         y += bias.to(out_ptr.dtype.element_ty).to(tl.float32)
-    tl.store(out_ptr + offsets, y, inside)
+    tl.store(out_ptr + (layer.to(tl.int64) * rows + row) * columns + column, y, inside)
 
 
 class TritonKernel(Kernel):
     """The NVFP4 quantizer in Triton, with a bf16 GEMM that accumulates in fp32."""
+
+    runs_groups = True
 
     def __init__(self) -> None:
         super().__init__("fused Triton")
@@ -221,13 +295,64 @@ class TritonKernel(Kernel):
         self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         sums = torch.mm(x.values.flatten(0, 1), weight.values[0].T, out_dtype=torch.float32)
-        return rescale(sums, x.global_scale, weight.global_scale, bias, dtype)
+        biases = [] if bias is None else [bias]
+        with torch.cuda.device_of(sums):
+            return rescale(sums, x.global_scale, weight.global_scale, biases, dtype)[0]
+
+    def group(
+        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+    ) -> Tensor:
+        (samples, rows, width), layers, columns = x.shape, len(weights), weights[0].shape[0]
+        size, w_size, tile = rows * width, columns * width, TILE_BLOCKS * BLOCK
+        parts, w_parts = _parts(size), _parts(w_size)
+        maxima = samples * parts + layers * w_parts
+        tiles = samples * -(-size // tile) + layers * -(-w_size // tile)
+        partial = x.new_empty(maxima, dtype=torch.float32)
+        scales = x.new_empty(samples + layers, dtype=torch.float32)
+        values = x.new_empty(samples * rows, width, dtype=torch.bfloat16)
+        w_values = x.new_empty(layers * columns, width, dtype=torch.bfloat16)
+        inputs, sizes = (x, *_filled(weights)), (samples, size, parts, w_size, w_parts)
+        with torch.cuda.device_of(x):
+            launch(group_amax_kernel, (maxima, 1), (*inputs, partial), (*sizes, AMAX_TILE), warps=8)
+            tensors = (*inputs, values, w_values, partial, scales)
+            launch(group_operand_kernel, (tiles, 1), tensors, (*sizes, AMAX_PARTS, TILE_BLOCKS))
+            sums = torch.mm(values, w_values.T, out_dtype=torch.float32)
+            x_scale, weight_scale = scales.split_with_sizes([samples, layers])
+            return rescale(sums, x_scale, weight_scale, biases, dtype)
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    tensors: Sequence[Any],
+    numbers: Sequence[int],
+    warps: int = 4,
+) -> None:
+    """Launch a kernel, and from the second time on skip Triton's slow search for its binary.
+
+    The key holds all that Triton specializes on: the numbers, and each dtype and alignment.
+    """
+    kinds = [t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors]
+    key = (id(kernel), tensors[0].device, grid, *numbers, *kinds)
+    if (launcher := _LAUNCHERS.get(key)) is not None:
+        launcher(*tensors, *numbers)
+    elif binary := kernel[grid](*tensors, *numbers, num_warps=warps, **OPTIONS):
+        _LAUNCHERS[key] = binary[(*grid, 1)]  # the interpreter has no binary
+
+
+def _filled(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """Fill a kernel's places for a group. Repeating a tensor spares compiling another variant."""
+    return ([*tensors] * MOST_LAYERS)[:MOST_LAYERS] or [None] * MOST_LAYERS
+
+
+def _parts(size: int) -> int:
+    return min(-(-size // AMAX_TILE), AMAX_PARTS)
 
 
 def _partial_amax(x: Tensor) -> Tensor:
     """Return maxima [samples * parts]. The largest of a sample's parts is its amax."""
     samples, rows, width = x.shape
-    parts = min(-(-rows * width // AMAX_TILE), AMAX_PARTS)
+    parts = _parts(rows * width)
     partial = x.new_empty(samples * parts, dtype=torch.float32)
     amax_kernel[(samples * parts,)](
         x, partial, rows * width, parts, AMAX_TILE, num_warps=8, **OPTIONS
@@ -236,15 +361,18 @@ def _partial_amax(x: Tensor) -> Tensor:
 
 
 def rescale(
-    sums: Tensor, x_scale: Tensor, weight_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    sums: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    biases: Sequence[Tensor],
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Scale the GEMM's sums [samples * rows, N], add the bias, and return [samples, rows, N]."""
-    (rows, columns), samples = sums.shape, len(x_scale)
-    y = sums.new_empty(samples, rows // samples, columns, dtype=dtype)
+    """Scale sums [samples * rows, layers * N] and add biases, as [layers, samples, rows, N]."""
+    samples, layers = x_scale.shape[0], weight_scale.shape[0]
+    rows, columns = sums.shape[0], sums.shape[1] // layers
+    y = sums.new_empty(layers, samples, rows // samples, columns, dtype=dtype)
     programs = -(-rows // RESCALE_ROWS) * -(-columns // RESCALE_COLUMNS)
-    with torch.cuda.device_of(sums):
-        rescale_kernel[(programs,)](
-            sums, y, bias, x_scale, weight_scale, rows, rows // samples, columns,
-            RESCALE_ROWS, RESCALE_COLUMNS, **OPTIONS,
-        )  # fmt: skip
+    tensors = (sums, y, *_filled(biases), x_scale, weight_scale)
+    numbers = (rows, rows // samples, columns, RESCALE_ROWS, RESCALE_COLUMNS)
+    launch(rescale_kernel, (programs, layers), tensors, numbers)
     return y
