@@ -15,6 +15,7 @@ from tests.cuda_rules import device
 
 device.install()  # before any library looks for a GPU
 
+from tests.cuda_rules import graphs  # noqa: E402
 from tests.support.layouts import free_port  # noqa: E402
 from videodit.cli.main import main  # noqa: E402
 from videodit.training.module import VideoModule  # noqa: E402
@@ -35,6 +36,8 @@ def run_rank(request, rank, port):
     device.become(ranks, request["capability"], request["memory"])
     if request["flash3"]:
         device.provide_flash3()
+    if "trainer.compile=true" in request["arguments"]:
+        graphs.install()
     marks, training_step = [], VideoModule.training_step
 
     def marked_step(module, batch, batch_idx):

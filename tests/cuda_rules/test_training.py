@@ -171,3 +171,19 @@ def test_auto_has_every_rank_keep_what_a_plan_says_fits(cuda):
         counts.append([rank.in_step("gemm", step=1).total() for rank in ranks])
     assert counts[0] == [count + LAYERS for count in counts[1]]
     assert "could not be planned" not in Path("log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        (WAN, "precision=nvfp4_attn_qat precision.start=0 trainer.activation_checkpointing=matmul"),
+        (WAN, "precision=int8 precision.layers=ffn adapter=lora"),
+        (WAN, "precision=fp8 precision.layers=ffn"),
+        (LTX2, FP4),
+    ],
+    ids=["nvfp4", "int8-lora", "fp8", "ltx2"],
+)
+def test_a_compiled_block_has_nothing_that_a_cuda_graph_cannot_replay(cuda, family, settings):
+    (rank,) = cuda(family, settings, "trainer.compile=true")
+    assert_lean(rank)
+    assert set(rank.in_all("graph")) == {"safe"}

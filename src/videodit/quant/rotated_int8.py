@@ -13,6 +13,7 @@ from videodit.quant.products import Scaled, as_bf16_values, exact_product
 
 INT8_MAX = 127
 LARGEST_GROUP = 256
+GROUPS = (LARGEST_GROUP, 64, 16, 4, 1)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def round_rows(x: Tensor, amax: Tensor) -> Scaled:
 
 def group_for(width: int) -> int:
     """Return how many channels rotate together: the largest power of 4, to 256, that divides."""
-    return next(group for group in (LARGEST_GROUP, 64, 16, 4, 1) if width % group == 0)
+    return next(group for group in GROUPS if width % group == 0)
 
 
 def rotation(group: int, device: torch.device) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
 from videodit.quant.products import Scaled, as_bf16_values, pad_to, with_bias
-from videodit.quant.rotated_int8 import rotate_exact, rotation, round_rows
+from videodit.quant.rotated_int8 import GROUPS, rotate_exact, rotation, round_rows
 
 Int8Choice = Literal["auto", "fused", "reference"]
 
@@ -33,7 +33,7 @@ class Int8Kernel:
         return with_bias(x.times(weight), bias, dtype)
 
     def _rotated(self, x: Tensor, group: int) -> Tensor:
-        return rotate_exact(x, group, _rotation(group, x.device))
+        return rotate_exact(x, group, _rotations(x.device)[group])
 
 
 class IntMMKernel(Int8Kernel):
@@ -46,9 +46,15 @@ class IntMMKernel(Int8Kernel):
 
 
 @functools.cache
-def _rotation(group: int, device: torch.device) -> Tensor:
-    """Return the rotation, made once. Kernels see only real tensors, so a cache is safe here."""
-    return rotation(group, device).bfloat16()
+def _rotations(device: torch.device) -> dict[int, Tensor]:
+    """Return each group's rotation. Kernels see only real tensors, so a cache is safe here."""
+    return {group: rotation(group, device).bfloat16() for group in GROUPS}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _make_rotations(device: torch.device) -> None:
+    """Fill the cache while tracing. A CUDA graph would reuse the memory of what its run made."""
+    _rotations(device)
 
 
 def int_mm(x: Tensor, weight: Tensor) -> Tensor:
@@ -62,6 +68,8 @@ def int8_kernel_for(device: torch.device, choice: str) -> Int8Kernel:
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         from videodit.quant.kernels.traceable import Int8Ops
 
+        if torch.compiler.is_compiling():
+            _make_rotations(device)
         return Int8Ops(choice)
     return select_int8_kernel(device, choice)
 
