@@ -1,12 +1,14 @@
 """How much of rounding's loss `videodit quantize`, and QAT after it, win back on small Wans.
 
-    python -m studies.video_calibration clip my.mp4 --qat prompts clips
+    python -m studies.video_calibration clip my.mp4 --qat prompts clips midway
     python -m studies.video_calibration clip "my.mp4 init_from=base/export adapter=lora"
     python -m studies.video_calibration shapes
 
 `clip` memorises one video. It is calibrated on the shipped prompts, which say nothing of it, and
 scored by MS-SSIM against it. `shapes` learns a few thousand drawn and captioned clips. It is scored
 on captions that it never saw, by the squared error against the dense sample of the same noise.
+QAT on `prompts` or `clips` follows the calibration of the finished model, with the dense teacher.
+`midway` calibrates where a QAT run would begin to quantize, and trains on from there.
 The same command resumes.
 """
 
@@ -24,7 +26,7 @@ import torch
 from torch import Tensor
 
 import videodit
-from studies.qat_recovery import NOISE_SEEDS, train
+from studies.qat_recovery import FORK_POINTS, NOISE_SEEDS, train
 from videodit.cli.main import main as cli
 from videodit.cluster.world import World
 from videodit.core.console import print_table, silenced
@@ -32,6 +34,7 @@ from videodit.core.storage import atomic
 from videodit.evaluation.evaluate import evaluate
 from videodit.inference.own_samples import shipped_prompts
 from videodit.media.write import write_mp4
+from videodit.runs.checkpoints import step_name
 
 ROUNDED = ["precision=nvfp4_qat", "precision.start=0"]
 TEACHER_QAT = [
@@ -39,6 +42,11 @@ TEACHER_QAT = [
     "optim.weight_decay=0", "optim.warmup_steps=10", "optim.decay_fraction=0.9",
     "optim.betas=[0.9,0.99]",
 ]  # fmt: skip
+_QAT_WAYS = {
+    "prompts": "then QAT on prompts",
+    "clips": "then QAT on clips",
+    "midway": "calibrated midway through QAT",
+}
 
 SIDE, FRAMES, CLIPS, UNSEEN = 64, 5, 2400, 16
 SHAPES_RUN = [
@@ -116,6 +124,16 @@ def command(*words: str | Path) -> None:
         sys.exit(status)
 
 
+def midway(dense: Path, settings: list[str]) -> tuple[Path, list[str]]:
+    """Return the checkpoint where QAT would begin, and the overrides that train the rest."""
+    config = videodit.compose([*settings, "precision=nvfp4_qat"])
+    steps = config.trainer.max_steps
+    every = max(1, steps // FORK_POINTS)
+    taken = max(1, config.precision.dense_steps(steps) // every) * every
+    rest = [f"trainer.max_steps={steps - taken}", "optim.warmup_steps=0.01"]
+    return dense / "checkpoints" / step_name(taken), [*ROUNDED, *rest, "optim.decay_fraction=0.98"]
+
+
 def measure(
     dense: Path, settings: list[str], prompts: list[str], score: Score, options: argparse.Namespace
 ) -> list[dict[str, float]]:
@@ -123,23 +141,32 @@ def measure(
     (file := dense / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
     fixed, results = {"dense": score(dense, []), "rounded": score(dense, ROUNDED)}, []
     fixed["FP8"] = score(dense, ["precision=fp8", "precision.start=0"])
+
+    def calibrated(source: Path, effort: str, seed: int, name: str = "") -> Path:
+        if not (out := dense / f"{name}{effort}-{seed}").exists():
+            flags = [f"--effort={effort}", "--seeds=0", f"validation.seed={seed}"]
+            flags += [f"--prompts={file}"] if options.subject == "shapes" else []
+            command("quantize", source, out, *flags)
+        return out
+
     for seed in range(options.calibrations):
         results.append(found := dict(fixed))
         for effort in options.effort:
-            if not (out := dense / f"{effort}-{seed}").exists():
-                flags = [f"--effort={effort}", "--seeds=0", f"validation.seed={seed}"]
-                flags += [f"--prompts={file}"] if options.subject == "shapes" else []
-                command("quantize", dense, out, *flags)
-            found[effort] = score(out, [])
+            found[effort] = score(out := calibrated(dense, effort, seed), [])
         found["with a dense last step"] = score(out, ["validation.dense_last_steps=1"])
         clips = [setting for setting in settings if setting.startswith("data.train=")]
         for kind in options.qat:
-            start = [f"init_from={out}", f"roles.teacher.init_from={dense}", "adapter=none"]
-            data = clips if kind == "clips" else [f"data.train={file}"]
-            run = train(dense, [*settings, *TEACHER_QAT, *start, *data, f"optim.lr={options.lr}"])
+            if kind == "midway":
+                checkpoint, qat = midway(dense, settings)
+                qat.append(f"init_from={calibrated(checkpoint, effort, seed, 'midway-')}")
+            else:
+                qat = [*TEACHER_QAT, f"optim.lr={options.lr}", f"init_from={out}", "adapter=none"]
+                qat.append(f"roles.teacher.init_from={dense}")
+                qat += clips if kind == "clips" else [f"data.train={file}"]
+            run = train(dense, [*settings, *qat])
             if not (packed := run / "packed").exists():
                 command("export", run, packed, "--format=nvfp4")
-            found[f"then QAT on {kind}"] = score(packed, clips)
+            found[_QAT_WAYS[kind]] = score(packed, clips)
     return results
 
 
@@ -152,9 +179,9 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("clip", nargs="?", default="", help="a video, then overrides")
     parser.add_argument("--effort", nargs="+", default=["quick", "thorough"])
     parser.add_argument(
-        "--qat", nargs="+", choices=["prompts", "clips"], default=[], help="after the last effort"
+        "--qat", nargs="+", choices=_QAT_WAYS, default=[], help="with the last effort"
     )
-    parser.add_argument("--lr", type=float, default=6e-4, help="of that QAT")
+    parser.add_argument("--lr", type=float, default=6e-4, help="of QAT with the teacher")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of training")
     parser.add_argument("--calibrations", type=int, default=1, help="of each, on other noise")
     parser.add_argument("--out", type=Path, default=Path("runs/video-calibration"))

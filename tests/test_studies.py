@@ -1,3 +1,4 @@
+import json
 import random
 from argparse import Namespace
 
@@ -6,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import Dinov2Config, Dinov2Model
 
+import videodit
 from studies import pretrained_calibration, qat_recovery, video_calibration
 from tests.support.runs import SMALL, exported_weights, series, train
 
@@ -73,3 +75,13 @@ def test_the_video_study_starts_qat_from_the_calibrated_model(tmp_path, monkeypa
         for folder in ("quick-0", "*/packed")
     )
     assert all(torch.equal(before[name], after[name]) for name in before if name.endswith("weight"))
+
+
+def test_calibrating_midway_takes_as_many_steps_in_all_as_the_dense_run(tmp_path):
+    dense = qat_recovery.train(tmp_path, SMALL)
+    checkpoint, overrides = video_calibration.midway(dense, SMALL)
+    whole, rest = (videodit.compose(words) for words in (SMALL, [*SMALL, *overrides]))
+    taken = json.loads((checkpoint / "checkpoint.json").read_text())["step"]
+    assert taken == int(0.6 * whole.trainer.max_steps)
+    assert taken + rest.trainer.max_steps == whole.trainer.max_steps
+    assert rest.precision.dense_steps(rest.trainer.max_steps) == 0
