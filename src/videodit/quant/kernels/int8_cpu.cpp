@@ -6,10 +6,8 @@
 #include <string.h>
 
 #include <algorithm>
+#include <memory>
 #include <vector>
-#ifdef __AVX2__
-#include <immintrin.h>
-#endif
 
 namespace {
 
@@ -119,29 +117,36 @@ void interleave(const int8_t* from, int64_t rows, int64_t width, int lanes, int3
   }
 }
 
-inline void add_tile(const int32_t* x, const int32_t* weight, int64_t pairs, int32_t* sums) {
-  const auto at = [&](int r, int half) { return reinterpret_cast<__m256i*>(sums + r * kPanels * kColumns) + half; };
-  __m256i left[kRows], right[kRows];
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) left[r] = _mm256_loadu_si256(at(r, 0)), right[r] = _mm256_loadu_si256(at(r, 1));
-  for (int64_t k = 0; k < pairs; ++k) {
-    const __m256i* w = reinterpret_cast<const __m256i*>(weight + k * kColumns);
-    const __m256i w0 = _mm256_loadu_si256(w), w1 = _mm256_loadu_si256(w + 1);
-#pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
-      // It takes all 16 registers. Given intrinsics, GCC reorders them and spills the sums.
-      __m256i pair, product;
-      asm("vpbroadcastd %[x], %[pair]\n\t"
-          "vpmaddwd %[pair], %[w0], %[product]\n\t"
-          "vpmaddwd %[pair], %[w1], %[pair]\n\t"
-          "vpaddd %[product], %[left], %[left]\n\t"
-          "vpaddd %[pair], %[right], %[right]"
-          : [left] "+x"(left[r]), [right] "+x"(right[r]), [pair] "=&x"(pair), [product] "=&x"(product)
-          : [x] "m"(x[k * kRows + r]), [w0] "x"(w0), [w1] "x"(w1));
-    }
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < kRows; ++r) _mm256_storeu_si256(at(r, 0), left[r]), _mm256_storeu_si256(at(r, 1), right[r]);
+// A tile takes all 16 registers. Left to choose them, GCC spills the sums, which halves the speed.
+#define EACH_ROW(DO) DO(0, 0, 1) DO(1, 2, 3) DO(2, 4, 5) DO(3, 6, 7) DO(4, 8, 9) DO(5, 10, 11)
+#define LOAD(row, left, right)                          \
+  "vmovdqu " #row "*%c[line](%[sums]), %%ymm" #left "\n" \
+  "vmovdqu " #row "*%c[line]+32(%[sums]), %%ymm" #right "\n"
+#define ADD(row, left, right)                            \
+  "vpbroadcastd " #row "*4(%[x]), %%ymm14\n"             \
+  "vpmaddwd %%ymm14, %%ymm12, %%ymm15\n"                 \
+  "vpmaddwd %%ymm14, %%ymm13, %%ymm14\n"                 \
+  "vpaddd %%ymm15, %%ymm" #left ", %%ymm" #left "\n"     \
+  "vpaddd %%ymm14, %%ymm" #right ", %%ymm" #right "\n"
+#define STORE(row, left, right)                          \
+  "vmovdqu %%ymm" #left ", " #row "*%c[line](%[sums])\n" \
+  "vmovdqu %%ymm" #right ", " #row "*%c[line]+32(%[sums])\n"
+
+inline void add_tile(const int32_t* x, const int32_t* weight, int64_t pairs, int32_t* sums, int64_t to_next_tile) {
+  asm volatile(EACH_ROW(LOAD)
+               "1: vmovdqu (%[weight]), %%ymm12\n"
+               "vmovdqu 32(%[weight]), %%ymm13\n"
+               "prefetcht1 (%[x], %[ahead], 4)\n"
+               EACH_ROW(ADD)
+               "add $24, %[x]\n"
+               "add $64, %[weight]\n"
+               "dec %[pairs]\n"
+               "jnz 1b\n"
+               EACH_ROW(STORE)
+               : [x] "+r"(x), [weight] "+r"(weight), [pairs] "+r"(pairs)
+               : [sums] "r"(sums), [ahead] "r"(to_next_tile), [line] "i"(4 * kPanels * kColumns)
+               : "cc", "memory", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9",
+                 "xmm10", "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");
 }
 
 template <typename Out>
@@ -149,7 +154,7 @@ void matmul(const int8_t* x, const int8_t* weight, const float* x_scales, const 
             const float* bias, Out* out, int64_t rows, int64_t columns, int64_t width, int threads) {
   constexpr int kSpan = kPanels * kColumns, kBand = 256 * kRows;
   const int64_t pairs = (width + 1) / 2, most_tiles = (std::min<int64_t>(rows, kBand) + kRows - 1) / kRows;
-  std::vector<int32_t> inputs(most_tiles * kRows * pairs);
+  const std::unique_ptr<int32_t[]> inputs(new int32_t[most_tiles * kRows * pairs]);
 #pragma omp parallel num_threads(threads) if (rows * columns >= kParallelFrom)
   {
     std::vector<int32_t> panels(kSpan * pairs), sums(most_tiles * kRows * kSpan);
@@ -168,7 +173,7 @@ void matmul(const int8_t* x, const int8_t* weight, const float* x_scales, const 
           for (int64_t t = 0; t < tiles; ++t)
             for (int64_t c = 0; c < span; c += kColumns)
               add_tile(&inputs[(t * pairs + k) * kRows], &panels[c * pairs + k * kColumns],
-                       std::min<int64_t>(kDepth, pairs - k), &sums[t * kRows * kSpan + c]);
+                       std::min<int64_t>(kDepth, pairs - k), &sums[t * kRows * kSpan + c], pairs * kRows);
         for (int64_t r = 0; r < band; ++r)
           rescale_row(&sums[r * kSpan], x_scales[top + r], weight_scales + first, bias ? bias + first : nullptr,
                       out + (top + r) * columns + first, span);
