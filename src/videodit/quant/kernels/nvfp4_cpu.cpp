@@ -6,6 +6,7 @@
 
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 
 namespace {
 
@@ -87,6 +88,16 @@ void quantize_tile(const In* __restrict x, Out* __restrict out, int blocks, floa
   }
 }
 
+// A large output is freshly mapped, and faulting it in by small pages takes longer than filling it.
+template <typename Out>
+void prefer_huge_pages(Out* out, int64_t count) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kPage = 2 << 20;
+  const uintptr_t first = (uintptr_t(out) + kPage - 1) & -kPage, last = uintptr_t(out + count) & -kPage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 inline int64_t tiles_in(int64_t size) { return (size + kTile - 1) / kTile; }
 inline int tile_length(int64_t size, int64_t t) {
   return size - t * kTile < kTile ? int(size - t * kTile) : kTile;
@@ -105,6 +116,7 @@ float sample_amax(const In* x, int64_t size, int threads) {
 template <typename In, typename Out>
 void quantize(const void* xs, void* outs, const float* amax, float* decode, int64_t samples,
               int64_t size, int threads) {
+  prefer_huge_pages(static_cast<Out*>(outs), samples * size);
   for (int64_t s = 0; s < samples; ++s) {
     const In* x = static_cast<const In*>(xs) + s * size;
     Out* out = static_cast<Out*>(outs) + s * size;
@@ -117,29 +129,31 @@ void quantize(const void* xs, void* outs, const float* amax, float* decode, int6
   }
 }
 
-// The two values of each byte of codes, and the value of each byte of an E4M3 scale.
-struct Tables {
-  float pairs[256][2], scales[256];
-  Tables() {
-    const float e2m1[16] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.0f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
-    for (int byte = 0; byte < 256; ++byte) {
-      pairs[byte][0] = e2m1[byte & 15], pairs[byte][1] = e2m1[byte >> 4];
-      const int bits = byte & 127;
-      const float size = bits == 127 ? as_float(kNaN) : bits < 8 ? bits / 512.0f : as_float((bits + (120 << 3)) << 20);
-      scales[byte] = byte & 128 ? -size : size;
-    }
-  }
-};
+inline float e4m3_value(uint8_t byte) {
+  const int bits = byte & 127;
+  const float size = bits == 127 ? as_float(kNaN) : bits < 8 ? bits / 512.0f : as_float((bits + (120 << 3)) << 20);
+  return byte & 128 ? -size : size;
+}
+
+// The value of the code in the lowest four bits.
+inline float e2m1_value(uint32_t bits) {
+  const int32_t code = bits & 7;
+  const int32_t size = (code + (126 << 1) - (code == 1)) << 22 & -static_cast<int32_t>(code > 0);
+  return as_float(size | (bits & 8) << 28);
+}
 
 template <typename Out>
 void decode_blocks(const uint8_t* codes, const uint8_t* scales, Out* out, int64_t blocks, int threads) {
-  static const Tables tables;
+  prefer_huge_pages(out, blocks * kBlock);
+  float scale_values[256];
+  for (int byte = 0; byte < 256; ++byte) scale_values[byte] = e4m3_value(byte);
 #pragma omp parallel for schedule(static) num_threads(threads) if (blocks * kBlock >= kParallelFrom)
-  for (int64_t b = 0; b < blocks; ++b) {
-    float values[kBlock];
-    for (int j = 0; j < kBlock / 2; ++j) memcpy(values + 2 * j, tables.pairs[codes[b * (kBlock / 2) + j]], 8);
-    const float scale = tables.scales[scales[b]];
-    for (int j = 0; j < kBlock; ++j) store(out[b * kBlock + j], as_int(values[j] * scale));
+  for (int64_t half = 0; half < 2 * blocks; ++half) {
+    uint32_t eight;  // little-endian, so the first code is lowest
+    memcpy(&eight, codes + 4 * half, 4);
+    const float scale = scale_values[scales[half / 2]];
+#pragma omp simd simdlen(8)
+    for (int j = 0; j < 8; ++j) store(out[8 * half + j], as_int(e2m1_value(eight >> 4 * j) * scale));
   }
 }
 
