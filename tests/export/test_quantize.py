@@ -72,10 +72,12 @@ def assert_same_weights(one, other):
     torch.testing.assert_close(tensors(one), tensors(other), rtol=0, atol=0)
 
 
-def test_its_samples_are_nearer_the_dense_ones_than_roundings(dense, packed):
-    wanted = pixels(dense)
-    rounded = pixels(dense, "precision=nvfp4_qat", "precision.start=0")
-    assert (pixels(packed) - wanted).square().mean() < 0.7 * (rounded - wanted).square().mean()
+def test_its_samples_are_nearer_the_dense_ones_than_roundings(dense, packed, monkeypatch):
+    # The errors here are smaller than one of a pixel's 256 levels, so keep the decoder's floats.
+    monkeypatch.setattr("videodit.inference.generation.to_pixels", lambda x: x.clamp(-1, 1))
+    wanted, found = pixels(dense, seeds=8), pixels(packed, seeds=8)
+    rounded = pixels(dense, "precision=nvfp4_qat", "precision.start=0", seeds=8)
+    assert (found - wanted).square().mean() < 0.7 * (rounded - wanted).square().mean()
 
 
 def test_it_has_the_tensors_of_a_plain_packed_export_which_points_to_it(dense, packed, capsys):

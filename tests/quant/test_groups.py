@@ -11,7 +11,8 @@ from videodit import quant
 from videodit.lora.layer import adapt
 from videodit.models.blocks.activation_checkpointing import MATMUL, SavedActivations
 from videodit.models.blocks.wrap import BlockWrapper
-from videodit.quant.kernels import select_kernel
+from videodit.quant import kernels
+from videodit.quant.kernels import select_kernel, traceable
 from videodit.quant.linear import project
 from videodit.quant.spread import Spread
 from videodit.quant.weight_scales import WeightScales
@@ -35,8 +36,8 @@ def device(request):
 def compare(device, monkeypatch):
     """Checks a model in groups against its layers one by one, and returns the groups' sizes."""
     kernel, sizes = select_kernel(device, "emulated"), []
-    for where in ("kernels", "kernels.traceable"):
-        monkeypatch.setattr(f"videodit.quant.{where}.select_kernel", lambda *_: kernel)
+    for module in (kernels, traceable):
+        monkeypatch.setattr(module, "select_kernel", lambda *_: kernel)
     group = kernel.group
     monkeypatch.setattr(kernel, "group", lambda *a: sizes.append(len(a[1])) or group(*a))
 
