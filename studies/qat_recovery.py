@@ -29,6 +29,11 @@ FORK_POINTS = 10
 QUIET = ["validation.every=0", "callbacks.progress=null"]
 
 
+def fork_interval(steps: int) -> int:
+    """Return the steps between the checkpoints that `train` saves."""
+    return max(1, steps // FORK_POINTS)
+
+
 def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
     """Train a run and return its folder.
 
@@ -37,7 +42,7 @@ def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
     config = videodit.compose([*overrides, *QUIET])
     folder = out / digest_of(training_keys(config), config.callbacks)[:12]
     steps = config.trainer.max_steps
-    every = max(1, steps // FORK_POINTS)
+    every = fork_interval(steps)
     dense_steps = config.precision.dense_steps(steps)
     shared = dense_steps // every * every
     if dense and shared and not folder.exists():

@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 import videodit
-from studies.qat_recovery import FORK_POINTS, NOISE_SEEDS, train
+from studies.qat_recovery import NOISE_SEEDS, fork_interval, train
 from videodit.cli.main import main as cli
 from videodit.cluster.world import World
 from videodit.core.console import print_table, silenced
@@ -128,7 +128,7 @@ def midway(dense: Path, settings: list[str]) -> tuple[Path, list[str]]:
     """Return the checkpoint where QAT would begin, and the overrides that train the rest."""
     config = videodit.compose([*settings, "precision=nvfp4_qat"])
     steps = config.trainer.max_steps
-    every = max(1, steps // FORK_POINTS)
+    every = fork_interval(steps)
     taken = max(1, config.precision.dense_steps(steps) // every) * every
     rest = [f"trainer.max_steps={steps - taken}", "optim.warmup_steps=0.01"]
     return dense / "checkpoints" / step_name(taken), [*ROUNDED, *rest, "optim.decay_fraction=0.98"]

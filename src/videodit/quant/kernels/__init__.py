@@ -90,8 +90,9 @@ def _checked(kernel: Kernel, device: torch.device) -> Kernel:
     agrees = all(torch.equal(found, expected) for found, expected in results)
     if kernel.runs_groups:  # its sums may be in another order
         group = (probe, list(probe.flip(1)), list(probe[:, 0, :16].clone()), torch.float32)
+        reference = Kernel().group(*group)
         for _ in range(2):  # a repeated launch takes a shorter way
-            agrees &= torch.allclose(kernel.group(*group), Kernel().group(*group), 1e-4, 1e-4)
+            agrees &= torch.allclose(kernel.group(*group), reference, 1e-4, 1e-4)
     if not agrees:
         raise RuntimeError("its results differ from the reference's")
     return kernel

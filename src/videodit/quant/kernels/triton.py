@@ -259,13 +259,12 @@ class TritonKernel(Kernel):
     def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         samples, rows, width = x.shape
         size = rows * width
-        tiles = -(-size // (TILE_BLOCKS * BLOCK))
         values = torch.empty_like(x, dtype=dtype)
         global_scale = x.new_empty(samples, dtype=torch.float32)
         with torch.cuda.device_of(x):
             partial = _partial_amax(x) if amax is None else amax
             parts = len(partial) // samples
-            operand_kernel[(samples * tiles,)](
+            operand_kernel[(samples * _tiles(size),)](
                 x, values, partial, global_scale, size, parts, AMAX_PARTS, TILE_BLOCKS, **OPTIONS
             )
         return Operand(values, global_scale)
@@ -285,7 +284,7 @@ class TritonKernel(Kernel):
         decode, size = x.new_empty(1, dtype=torch.float32), rows * width
         with torch.cuda.device_of(x):
             partial = _partial_amax(x) if amax is None else amax
-            pack_kernel[(-(-size // (TILE_BLOCKS * BLOCK)),)](
+            pack_kernel[(_tiles(size),)](
                 x, codes, scales, partial, decode, size, len(partial), AMAX_PARTS, TILE_BLOCKS,
                 **OPTIONS,
             )  # fmt: skip
@@ -303,10 +302,10 @@ class TritonKernel(Kernel):
         self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
     ) -> Tensor:
         (samples, rows, width), layers, columns = x.shape, len(weights), weights[0].shape[0]
-        size, w_size, tile = rows * width, columns * width, TILE_BLOCKS * BLOCK
+        size, w_size = rows * width, columns * width
         parts, w_parts = _parts(size), _parts(w_size)
         maxima = samples * parts + layers * w_parts
-        tiles = samples * -(-size // tile) + layers * -(-w_size // tile)
+        tiles = samples * _tiles(size) + layers * _tiles(w_size)
         partial = x.new_empty(maxima, dtype=torch.float32)
         scales = x.new_empty(samples + layers, dtype=torch.float32)
         values = x.new_empty(samples * rows, width, dtype=torch.bfloat16)
@@ -343,6 +342,10 @@ def launch(
 def _filled(tensors: Sequence[Tensor]) -> Sequence[Tensor | None]:
     """Fill a kernel's places for a group. Repeating a tensor spares compiling another variant."""
     return ([*tensors] * MOST_LAYERS)[:MOST_LAYERS] or [None] * MOST_LAYERS
+
+
+def _tiles(size: int) -> int:
+    return -(-size // (TILE_BLOCKS * BLOCK))
 
 
 def _parts(size: int) -> int:
