@@ -11,8 +11,8 @@ from videodit.core.device import Compute
 from videodit.core.imports import quiet_profiler
 
 Timings = dict[str, dict[str, float]]
-"""Each contender's median `seconds`, the `ratio` of that to the first one's, and the `low` and
-`high` quartiles of that ratio over the rounds."""
+"""Each contender's median `seconds`, and of its time over the first one's in the same round, the
+median `ratio` and the `low` and `high` quartiles."""
 
 _LEAST_SECONDS = 0.1
 
@@ -44,8 +44,7 @@ def summarise(times: Mapping[str, Sequence[float]]) -> Timings:
     baseline, results = next(iter(times.values())), {}
     for name, own in times.items():
         ratios = [mine / theirs for mine, theirs in zip(own, baseline, strict=True)]
-        low, _, high = quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
-        ratio = median(own) / median(baseline)
+        low, ratio, high = quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
         results[name] = {"seconds": median(own), "ratio": ratio, "low": low, "high": high}
     return results
 
