@@ -88,3 +88,15 @@ def test_a_version_5_run_that_stopped_early_stays_so_and_trains_on_with_its_call
     assert list(series("run").values()) == pytest.approx(expected["losses"][:4], rel=1e-3)
     pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
     assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
+
+
+def test_a_version_6_run_resumes_on_version_2_shards_and_its_packed_export_samples():
+    fixtures = FIXTURES.with_name("format-6")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    for folder in ("shards", "encoded"):
+        assert captions(fixtures / folder) == {f"clip{n}.mp4": f"clip number {n}" for n in range(3)}
+    shutil.copytree(fixtures / "run", "run")
+    train("run", f"data.train={fixtures / 'encoded'}", base=expected["overrides"])
+    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-3)
+    pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
+    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.chunks import flat_pieces
-from videodit import UserError
 from videodit.core.chunks import Chunk, as_chunks, fill, join
-from videodit.runs.chunk_files import is_whole, open_chunks, save_chunks
+from videodit.core.errors import Damaged, UserError
+from videodit.runs.chunk_files import open_chunks, read_header, save_chunks
 from videodit.runs.store import Store
 
 CUTS = st.lists(st.integers(0, 500), max_size=4)
@@ -38,6 +38,8 @@ def test_a_missing_part_or_a_foreign_tensor_is_refused():
 def test_a_file_cut_at_any_byte_is_not_whole(tmp_path):
     save_chunks(tmp_path / "file", [Chunk.whole("w", torch.ones(2, 2))])
     data, store = (tmp_path / "file").read_bytes(), Store.at(tmp_path)
-    for length in range(len(data) + 1):
+    assert read_header(store, "file").checksum
+    for length in range(len(data)):
         (tmp_path / "cut").write_bytes(data[:length])
-        assert is_whole(store, "cut") == (length == len(data))
+        with pytest.raises(Damaged, match="cut short"):
+            read_header(store, "cut")

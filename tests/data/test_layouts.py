@@ -6,6 +6,7 @@ import os
 import unicodedata
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import ANY
 
 import pyarrow
 import pytest
@@ -162,7 +163,8 @@ def test_against_webdatasets_reader_with_audio_and_other_columns():
     ]
     assert samples[0]["audio.0.wav"] == b"sound"
     assert json.loads(samples[0]["json"]) == {
-        "videodit_format": 1,
+        "videodit_format": 2,
+        "checksum": ANY,
         "name": "0.mp4",
         "columns": {"score": "high"},
     }

@@ -15,7 +15,8 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.data import counts, source
 from videodit.models.wan import Wan
-from videodit.training.datamodule import _Steps, _unchanged
+from videodit.training.datamodule import _unchanged
+from videodit.training.loader import Steps
 
 BUCKETS = ["data.buckets.sizes=[[32,64],[64,32]]", "data.frames=9", "data.buckets.frames=[5]"]
 
@@ -29,7 +30,7 @@ def stills(tar, prefix, count, size=(32, 32)):
 
 
 def one_rank(data, slots, out):
-    steps = _Steps(data, slots, lambda sample, view: sample.read(view).name)
+    steps = Steps(data, slots, lambda sample, view: sample.read(view).name)
     loader = DataLoader(
         steps,
         None,

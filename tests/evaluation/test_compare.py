@@ -34,7 +34,7 @@ def packed(source, out, *overrides, calibrated=True):
     assert main(["export", *words]) == 0
     record = Path(out, "videodit.json")
     more = {"calibration": {"effort": "quick"}} if calibrated else {}
-    record.write_text(json.dumps(json.loads(record.read_text()) | more))
+    record.write_text(json.dumps(json.loads(record.read_text()) | more | {"checksum": None}))
     return str(out)
 
 

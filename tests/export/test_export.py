@@ -26,6 +26,7 @@ from videodit.export import dense as dense_export
 from videodit.models import parts
 from videodit.quant import storage
 from videodit.runs import chunk_files
+from videodit.runs.store import Store
 
 CI = pytest.mark.ci
 DENSE = "transformer/diffusion_pytorch_model.safetensors"
@@ -364,7 +365,7 @@ def test_a_streamed_file_is_what_the_library_reads():
     }
     stream_tensors(Path("a.safetensors"), tensors.items(), {"key": "é"})
     torch.testing.assert_close(load_file("a.safetensors"), tensors)
-    assert chunk_files.read_metadata(videodit.runs.store.Store("."), "a.safetensors")["key"] == "é"
+    assert chunk_files.read_header(Store("."), "a.safetensors").metadata["key"] == "é"
 
 
 @CI

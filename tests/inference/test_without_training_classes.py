@@ -131,6 +131,9 @@ def test_a_run_in_a_precision_that_is_gone_is_served_in_another():
     expected = videodit.load("run/export", ["precision=nvfp4_qat", *PLAIN]).sample("a").pixels
     file = Path("run/export/videodit.json")
     file.write_text(file.read_text().replace("videodit.quant.Int8QAT", "gone.Coarse"))
+    with pytest.raises(videodit.UserError, match="If you edited it, set its checksum to null"):
+        videodit.load("run/export")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"checksum": None}))
     with pytest.raises(videodit.UserError, match=r"gone\.Coarse cannot be imported"):
         videodit.load("run/export")
     found = videodit.load("run/export", ["precision=nvfp4_qat", *PLAIN]).sample("a").pixels

@@ -1,9 +1,12 @@
 import io
 import struct
+import subprocess
+import sys
 import tracemalloc
 import zlib
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import av
 import numpy as np
@@ -17,6 +20,7 @@ from videodit.core.shapes import ClipShape
 from videodit.media import read, video
 from videodit.media.demo import draw_demo
 from videodit.media.frames import View
+from videodit.media.images import image_frames
 from videodit.media.write import write_mp4
 
 ONE_FRAME = ClipShape(1, 32, 32, 16)
@@ -294,3 +298,40 @@ def test_storage_that_fails_mid_file_is_not_taken_for_a_bad_sample(tmp_path, nam
         write_video(tmp_path / name, noise, muxer={"movflags": "faststart"})
     with pytest.raises(RunError, match="the store is down"):
         action(Failing((tmp_path / name).read_bytes()))
+
+
+def test_the_same_frames_are_always_written_as_the_same_bytes():
+    pixels, written = draw_demo(ClipShape(9, 88, 88, 16)), set()
+    for _ in range(8):
+        write_mp4(Path("a.mp4"), pixels, 16)
+        written.add(Path("a.mp4").read_bytes())
+    assert len(written) == 1
+
+
+@pytest.mark.parametrize("size", [(1, 60000), (60000, 1)])
+def test_a_long_strip_gives_its_middle_without_being_scaled_whole(size):
+    strip = Image.new("L", size, 200)
+    strip.paste(50, (0, 0, min(size[0], 20000), min(size[1], 20000)))
+    strip.save("a.png")
+    with Path("a.png").open("rb") as file:  # scaled whole it would have 10^10 pixels
+        (frame,) = image_frames(file, 480, 832, View())
+    assert np.unique(frame.render()).tolist() == [200]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])
+def test_a_large_picture_decodes_in_memory_proportionate_to_it(mode):
+    side = 4000
+    Image.new(mode, (side, side)).save("a.png")
+    script = f"""
+import re
+from videodit.media import images
+from videodit.media.frames import View
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+before = peak()
+images.probe_image(open("a.png", "rb"))
+next(images.image_frames(open("a.png", "rb"), 480, 832, View())).render()
+print(1024 * (peak() - before) / {side**2})
+"""
+    bytes_per_pixel = float(subprocess.check_output([sys.executable, "-c", script]))
+    assert bytes_per_pixel < 12

@@ -68,11 +68,17 @@ def callback(kind, **arguments):
 
 
 def start_in_child(*overrides, **environment):
-    """`videodit train`. The fork server has imported torch but never used it."""
+    return start_command("train", *overrides, **environment)
+
+
+def start_command(*words, prepare=None, **environment):
+    """Run `videodit`, after `prepare`. The fork server has imported torch but never used it."""
     # Where there is a GPU, importing diffusers can start CUDA, which does not survive a fork.
     context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
     context.set_forkserver_preload(PRELOAD)
-    child = context.Process(target=_child, args=(overrides, os.environ | environment, Path.cwd()))
+    child = context.Process(
+        target=_child, args=(words, prepare, os.environ | environment, Path.cwd())
+    )
     child.start()
     return child
 
@@ -87,13 +93,15 @@ def train_in_child(*overrides):
     return exit_code(start_in_child(*overrides))
 
 
-def _child(overrides, environment, folder):
+def _child(words, prepare, environment, folder):
     os.environ.clear()
     os.environ.update(environment)
     fsspec.config.set_conf_env(fsspec.config.conf)  # it was imported under another environment
     os.chdir(folder)
     signals.let_through()
-    sys.exit(main(["train", *overrides]))
+    if prepare:
+        prepare()
+    sys.exit(main(words))
 
 
 def wait_for(condition, seconds=180):

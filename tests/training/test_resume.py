@@ -1,4 +1,5 @@
 import os
+import resource
 import shutil
 import signal
 from pathlib import Path
@@ -21,7 +22,6 @@ from tests.support.runs import (
 )
 from tests.support.videos import write_clips
 from videodit import UserError
-from videodit.core import tensor_files
 
 WEIGHTS = "export/transformer/diffusion_pytorch_model.safetensors"
 
@@ -121,16 +121,16 @@ def test_a_half_written_metrics_line_is_dropped():
     assert [row["step"] for row in rows("run")] == list(range(1, 8))
 
 
-def test_a_failed_save_ends_the_run_and_keeps_the_last_checkpoint(monkeypatch):
+def test_a_failed_save_ends_the_run_and_keeps_the_last_checkpoint():
     train("run", "checkpoint.keep=1")
     before = contents("run/checkpoints")
-
-    def full_disk(*arguments, **options):
-        raise tensor_files.SafetensorError("No space left on device")
-
-    monkeypatch.setattr(tensor_files, "save_file", full_disk)
-    with pytest.raises(OSError, match="No space left"):
-        train("run", "checkpoint.keep=1", "trainer.max_steps=8")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max(map(len, before.values())) - 1, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"File too large: .*/run/checkpoints/.*student"):
+            train("run", "checkpoint.keep=1", "trainer.max_steps=8")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents("run/checkpoints") == before
 
 

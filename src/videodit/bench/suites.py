@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from videodit.bench import block, data, serving, step
+from videodit.bench import block, data, saving, serving, step
 from videodit.bench.block import BlockSize
 from videodit.bench.results import Result, at_most, print_result, result
 from videodit.bench.timing import peak_bytes, race
@@ -57,6 +57,8 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
             yield from (step.bench_block_step(size, compute, n, rounds) for n in tokens)
         case "model" | "tuned":
             yield step.bench_model(size, compute, rounds, tuned=name == "tuned")
+        case "save":
+            yield saving.bench_save(size, rounds)
         case "startup":
             yield bench_startup(rounds)
 

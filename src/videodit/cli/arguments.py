@@ -1,6 +1,5 @@
 """Arguments that several commands take."""
 
-import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from pathlib import Path
@@ -63,23 +62,6 @@ def add_source(parser: ArgumentParser, then: tuple[str, str, str] | None = None)
 
 def add_accelerator(parser: ArgumentParser) -> None:
     parser.add_argument("--accelerator", choices=["auto", "cpu", "cuda"], default="auto")
-
-
-def refuse_existing(*paths: Path | None) -> None:
-    """Raise UserError unless each path is writable, and is new or an empty folder."""
-    for path in paths:
-        if path is None:
-            continue
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise UserError(f"{path} exists and is not an empty folder: choose another")
-        check_writable(path)
-
-
-def check_writable(path: Path) -> None:
-    """Raise UserError if `path` cannot be written. Call it before the work that goes there."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise UserError(f"{path} cannot be written, since {folder} is not a writable folder")
 
 
 def add_lora(parser: ArgumentParser) -> None:

@@ -5,9 +5,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from videodit.cli.arguments import add_accelerator, check_writable, positive
+from videodit.cli.arguments import add_accelerator, positive
 from videodit.core.errors import UserError
-from videodit.core.storage import write_text
 
 SUITES = {
     "qat": "one block in each precision, beside dense and torchao",
@@ -19,11 +18,14 @@ SUITES = {
     "model": "one of Wan 1.3B at 81x480x832, dense and QAT; it needs a GPU of 80 GB",
     "tuned": "the same, compiled",
     "attention": "FP4 attention, beside SDPA",
+    "save": "writing a checkpoint's file with checksums, beside one without",
     "startup": "help and errors, beside importing torch",
     "data": "reading and decoding",
 }
 _BY_DEFAULT = ("qat", "forward", "lora", "quantizer", "step", "attention", "startup", "data")
 _TOKENS = (1024,)
+_MARK = '[\n  {\n    "suite": '
+"""How an earlier `--json` file begins, which may be replaced."""
 
 EXAMPLES = """\
   videodit bench
@@ -55,8 +57,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from videodit.core import outputs
+
     if options.json:
-        check_writable(options.json)
+        outputs.check_file(options.json, _MARK)
     if options.source and (options.only is not _BY_DEFAULT or options.tokens is not _TOKENS):
         raise UserError("--only and --tokens are for the suites: size a model with data.frames")
 
@@ -79,4 +83,4 @@ def run(options: Namespace) -> None:
     for result in measured():
         results.append(result)
         if options.json:
-            write_text(options.json, json.dumps(results, indent=2))
+            outputs.write_text(options.json, json.dumps(results, indent=2), _MARK)

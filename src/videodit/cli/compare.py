@@ -4,7 +4,7 @@ import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from videodit.cli.arguments import add_accelerator, positive, refuse_existing
+from videodit.cli.arguments import add_accelerator, positive
 from videodit.core.errors import UserError
 from videodit.data.text import read_prompts
 
@@ -15,7 +15,7 @@ EXAMPLES = """\
   videodit compare t2v-1.3b CALIBRATED QAT --prompts prompts.txt --out report/
   videodit compare TEACHER DISTILLED_RUN --out report/
 """
-_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
+_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?|\.unfinished-.*|lost\+found")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -49,14 +49,17 @@ def run(options: Namespace) -> None:
         raise UserError("compare takes the precision and the task from the models: remove them")
     if options.prompts and any(o.startswith(("data.val=", "validation.clips=")) for o in overrides):
         raise UserError("--prompts samples every line: remove data.val and validation.clips")
-    out = options.out.absolute()
-    if (out / "report.json").is_file() and all(_OURS.fullmatch(p.name) for p in out.iterdir()):
+
+    from videodit.core import inventory, outputs
+
+    outputs.settle(out := options.out.absolute())
+    if inventory.is_report(out) and all(_OURS.fullmatch(p.name) for p in out.iterdir()):
         if not options.force:
             raise UserError(f"{out} holds a report: choose another --out, or add --force")
         if inside := [m for m in models if Path(m).resolve().is_relative_to(out.resolve())]:
             raise UserError(f"replacing {out} would delete {inside[0]}: choose another --out")
     else:
-        refuse_existing(out)
+        outputs.check_new(out)
     prompts = read_prompts(options.prompts) if options.prompts else []
 
     from videodit.evaluation.arms import Lineup
@@ -68,7 +71,7 @@ def run(options: Namespace) -> None:
     dense = Saved.open(options.dense, for_dense)
     lineup = Lineup.of(dense, [Saved.open(m, overrides) for m in models], not options.no_fp8)
     flags = Options(options.seeds, options.accelerator, prompts, options.offload, options.dinov2)
-    print_report(write_report(lineup, out, flags), out)
+    print_report(write_report(lineup, out, flags, options.force), out)
 
 
 def _is_override(word: str) -> bool:

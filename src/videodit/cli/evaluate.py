@@ -2,9 +2,10 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
-from videodit.cli.arguments import add_source, refuse_existing
+from videodit.cli.arguments import add_source
 from videodit.cluster.placement import Launcher, Placement, fill_counts
 
 EXAMPLES = """\
@@ -28,9 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from videodit.cluster.world import World
+    from videodit.core import outputs
     from videodit.core.console import print_table, silenced, warn
     from videodit.core.device import Compute
-    from videodit.core.storage import write_text
     from videodit.evaluation.evaluate import evaluate
     from videodit.inference.model import Model
     from videodit.inference.saved import Saved
@@ -42,13 +43,19 @@ def run(options: Namespace) -> None:
     if launcher and launcher.tasks > 1:
         counts = fill_counts(None, None, 1)
         world = World.join(Placement.detect(*counts), compute.device, "gloo")
-    world.on_rank_zero(lambda: refuse_existing(options.out, options.videos))
-    with silenced(not world.is_rank_zero):
+    with silenced(not world.is_rank_zero), ExitStack() as writing:
+        videos = None
+        if options.out:
+            world.on_rank_zero(lambda: outputs.check_file(options.out))
+        if options.videos:
+            videos = world.on_rank_zero(
+                lambda: writing.enter_context(outputs.folder(options.videos))
+            )
         model = Model(saved, compute, offload=options.offload)
-        scores = evaluate(model, world, options.videos)
+        scores = evaluate(model, world, videos)
         rows = [[key, f"{value:.5g}"] for key, value in scores.items()]
         if not saved.config.data.val:
             warn("these are training clips: add data.val=CLIPS for a held-out score")
         print_table(f"{saved.describe()}; {model.describe()}", ["measure", "value"], rows)
     if options.out and world.is_rank_zero:
-        write_text(options.out, json.dumps(scores, indent=2) + "\n")
+        outputs.write_text(options.out, json.dumps(scores, indent=2) + "\n")

@@ -44,18 +44,18 @@ def run(options: Namespace) -> None:
     import torch
 
     from videodit.core.console import counted, print_rows
-    from videodit.export.formats import Options, check_destination, export
+    from videodit.export.formats import Options, export
     from videodit.inference.calibration import PASSES
     from videodit.inference.saved import Saved
     from videodit.runs.store import Store
 
     out = Store.at(checked_location(options.out))
     saved = Saved.open(options.source, options.overrides, not options.no_ema)
-    check_destination(saved, out, form, options.force)
     dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
     passes = options.calibration_passes or PASSES
+    whole = not options.transformer_only
     record = export(
-        saved, out, form, Options(dtype, not options.transformer_only, passes, options.accelerator)
+        saved, out, form, Options(dtype, whole, passes, options.accelerator, options.force)
     )
 
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")

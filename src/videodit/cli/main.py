@@ -24,8 +24,10 @@ from videodit.cli import (
     statistics,
     train,
 )
-from videodit.core.errors import RunError, UserError
+from videodit.cli.memory import explain_out_of_memory
+from videodit.core.errors import RunError, UserError, is_out_of_memory
 from videodit.core.imports import make_importable
+from videodit.core.streams import harmless_output
 from videodit.core.version import __version__
 
 
@@ -34,7 +36,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         prog="videodit", description="Train video diffusion transformers in bf16 or NVFP4."
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     afterwards = (quantize, export, sample, evaluate, statistics, compare, sensitivity)
     for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench, doctor):
         summary = (module.__doc__ or "").strip()
@@ -64,14 +66,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
+    with harmless_output():
+        return _run(options)
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         options.run(options)
     except UserError as error:
         return _fail(f"error: {error}", 2)
-    except (RunError, OSError) as error:
-        return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command resumes a run.", 128 + signal.SIGINT)
+    except Exception as error:
+        if is_out_of_memory(error):
+            for line in explain_out_of_memory(error, options):
+                print(line, file=sys.stderr, flush=True)
+            return 1
+        if not isinstance(error, RunError | OSError):
+            raise
+        return _fail(f"error: {error}", 1)
     return 0
 
 

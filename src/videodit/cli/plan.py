@@ -7,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import videodit
-from videodit.cli.arguments import add_config_dir, add_overrides, check_writable, overrides_of
+from videodit.cli.arguments import add_config_dir, add_overrides, overrides_of
 from videodit.core.errors import UserError
-from videodit.core.storage import write_text
 
 EXAMPLES = """\
   videodit plan model.variant=t2v-1.3b precision=nvfp4_qat --gpu H100
@@ -17,6 +16,8 @@ EXAMPLES = """\
   videodit plan model.variant=t2v-14b adapter=lora data.height=480 data.width=832 --gpu-memory 24
   videodit plan model.variant=t2v-14b data.height=480 data.width=832 --quantize quick
 """
+_MARK = '\n  "gpu_bytes": '
+"""A line of an earlier `--json` file, which may be replaced."""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -46,8 +47,11 @@ def run(options: Namespace) -> None:
     if (gib or gpu) and not on_gpu:
         flag = "--gpu-memory" if gib else "--gpu"
         raise UserError(f"{flag} has no effect with trainer.accelerator=cpu: remove one")
+
+    from videodit.core import outputs
+
     if options.json:
-        check_writable(options.json)
+        outputs.check_file(options.json, _MARK)
 
     import torch
 
@@ -73,7 +77,7 @@ def run(options: Namespace) -> None:
         meta_models_of(config)  # which checks it
         summary = plan(config, workload, overrides, gib, gpu)
     if options.json:
-        write_text(options.json, json.dumps(summary, indent=2))
+        outputs.write_text(options.json, json.dumps(summary, indent=2), _MARK)
 
 
 def _gib(text: str) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import videodit
-from videodit.cli.arguments import add_lora, add_source, check_writable, positive
+from videodit.cli.arguments import add_lora, add_source, positive
 from videodit.core.errors import UserError
 
 EXAMPLES = """\
@@ -63,12 +63,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--offload", action="store_true", help="hold one block at a time on the device"
     )
-    parser.add_argument("--force", action="store_true", help="replace videos that are there")
+    parser.add_argument("--force", action="store_true", help="replace earlier samples")
 
 
 def run(options: Namespace) -> None:
+    from videodit.core import outputs
     from videodit.core.console import console, format_duration, print_rows
     from videodit.core.device import peak_memory
+    from videodit.core.inventory import SAMPLE_MARK
     from videodit.inference.generation import check_suffix, label_of
 
     prompts = _prompts(options)
@@ -90,9 +92,7 @@ def run(options: Namespace) -> None:
         files = [options.out / (label_of(n, prompt) + suffix) for n, prompt in enumerate(prompts)]
     for file in files:
         check_suffix(file, frames)
-        check_writable(file)
-        if file.exists() and not options.force:
-            raise UserError(f"{file} exists: choose another --out, or add --force")
+        outputs.check_file(file, SAMPLE_MARK, options.force)
     given = {name.replace("-", "_") for name in _SETTINGS}
     settings = {
         key: value for key, value in vars(options).items() if key in given and value is not None
@@ -107,7 +107,8 @@ def run(options: Namespace) -> None:
     )
     started = time.monotonic()  # the weights have loaded by now
     for file, video in zip(files, videos, strict=True):
-        video.save(file)
+        with outputs.file(file, SAMPLE_MARK, options.force) as scratch:
+            video.save(scratch)
         took, started = format_duration(time.monotonic() - started), time.monotonic()
         console.print(f"Wrote {file} in {took}")
     where = "the GPU" if model.compute.device.type == "cuda" else "the host"

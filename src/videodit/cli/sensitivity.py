@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from videodit.cli.arguments import add_accelerator, checked_location, positive, refuse_existing
+from videodit.cli.arguments import add_accelerator, checked_location, positive
 
 EXAMPLES = """\
   videodit sensitivity runs/my-run --keep 8 --out spared/
@@ -28,17 +28,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    refuse_existing(options.out)
+    from videodit.core import outputs
+
+    outputs.check_new(options.out)
 
     from videodit.core.console import console, counted, print_table
     from videodit.core.storage import write_text
     from videodit.evaluation.sensitivity import rank_layers
 
     source = checked_location(options.source)
-    ranking = rank_layers(source, options.samples, options.keep, options.accelerator)
-    found = ranking.sensitivity
-    write_text(options.out / "sensitivity.json", json.dumps(asdict(found), indent=2))
-    write_text(options.out / "precision" / "spared.yaml", ranking.precision_yaml)
+    with outputs.folder(options.out) as folder:
+        ranking = rank_layers(source, options.samples, options.keep, options.accelerator)
+        found = ranking.sensitivity
+        write_text(folder / "sensitivity.json", json.dumps(asdict(found), indent=2))
+        write_text(folder / "precision" / "spared.yaml", ranking.precision_yaml)
 
     worst = list(found.layers.items())[: max(_SHOWN, options.keep)]
     rows = [[name, f"{error:.4f}", "spared" if name in found.kept else ""] for name, error in worst]

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import videodit
-from videodit.cli.arguments import add_overrides, positive, refuse_existing
+from videodit.cli.arguments import add_overrides, positive
 
 EXAMPLES = """\
   videodit statistics data.train=clips/ --network facebook/dinov2-small --out real.npz
@@ -23,7 +23,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    refuse_existing(options.out)
+    from videodit.core import outputs
+
+    outputs.check_file(options.out)
     config = videodit.compose(options.overrides)
 
     from videodit.core.console import console, counted
@@ -33,5 +35,6 @@ def run(options: Namespace) -> None:
 
     device = Compute.resolve(config.trainer.accelerator, "fp32").device
     moments = measure_data(config, Features("--network", options.network, device), options.clips)
-    moments.statistics().save(options.out)
+    with outputs.file(options.out) as file:
+        moments.statistics().save(file)
     console.print(f"Wrote the statistics of {counted(moments.count, 'frame')} to {options.out}")

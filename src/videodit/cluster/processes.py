@@ -18,6 +18,7 @@ import torch
 from videodit.cluster.placement import Placement
 from videodit.core import signals
 from videodit.core.errors import EXPECTED, RunError
+from videodit.core.streams import harmless_output
 
 T = TypeVar("T")
 
@@ -76,8 +77,9 @@ def run_ranks(placement: Placement, work: Callable[[Placement], T], preload: Seq
         kind, value = min(outcomes.values(), key=lambda outcome: outcome.kind)
         if kind == _FINISHED:
             return outcomes[next(iter(ranks))].value
-        if kind == _DIED and signal.SIGTERM in signals.received():  # before the first step
-            raise signals.Stopped(signal.SIGTERM)
+        ending = signals.received().intersection(signals.ENDING) - {signal.SIGINT}
+        if kind == _DIED and (cause := signals.strongest(ending)):  # before the first step
+            raise signals.Stopped(cause)
         raise value
 
 
@@ -147,7 +149,7 @@ def _rank(
     os.environ.update(environment)
     torch.set_num_threads(threads)
     signals.ignore_repeats()
-    with signals.catching(signals.REQUEUEING):
+    with harmless_output(), signals.catching(signals.REQUEUEING):
         try:
             signals.let_through()
             outcome = _Outcome(_FINISHED, work(placement))

@@ -1,19 +1,22 @@
 """Small messages between all of a run's ranks. They travel on the CPU, apart from the tensors."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import AllreduceOptions, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from videodit.cluster.interface import interface_to_others
 from videodit.cluster.placement import Placement
 from videodit.core.errors import EXPECTED
+from videodit.core.waiting import waiting_for
 
 T = TypeVar("T")
 
@@ -52,7 +55,8 @@ class World:
         if not dist.is_initialized():
             assert placement.meeting_point is not None
             rank, size = placement.first_rank, placement.world_size
-            store, *_ = next(rendezvous(placement.meeting_point, rank, size, timeout=_MEETING))
+            with waiting_for(f"all {size} ranks to meet at {placement.meeting_point}", math.inf):
+                store, *_ = next(rendezvous(placement.meeting_point, rank, size, timeout=_MEETING))
             if placement.nodes > 1:
                 if interface := interface_to_others(placement, store):
                     os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -73,12 +77,24 @@ class World:
             return self
         return World(dist.new_group(backend="gloo", timeout=_PATIENCE), self.local_rank)
 
+    def all_arrive(self, seconds: float) -> bool:
+        """Return whether every rank makes this call in time. If not, this World is spent."""
+        options = AllreduceOptions()  # `monitored_barrier` would limit only rank zero's wait
+        options.timeout = timedelta(seconds=seconds)
+        try:
+            if self.size > 1:
+                self._group.allreduce([torch.zeros(1)], options).wait()
+        except RuntimeError:
+            return False
+        return True
+
     def all_gather(self, value: T) -> list[T]:
         """Return every rank's value, on every rank."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
+        with waiting_for("the other ranks", math.inf) if self.is_rank_zero else nullcontext():
+            dist.all_gather_object(values, value, self._group)
         return values
 
     def gather(self, value: T) -> list[T]:

@@ -24,6 +24,7 @@ from videodit.config.overrides import (
     key_of,
     parse_values,
     quote_text,
+    without_interpolation,
 )
 from videodit.config.variants import Variants
 from videodit.core.errors import UserError
@@ -88,7 +89,8 @@ def _with_defaults(
     """Return the composed settings, and their variant's defaults by dotted key."""
     try:
         quoted = [quote_text(override) for override in overrides]
-        composed = _hydra_compose([text for text in quoted if not is_inside_a_role(text)])
+        for_hydra = [without_interpolation(text) for text in quoted if not is_inside_a_role(text)]
+        composed = _hydra_compose(for_hydra)
         make_importable(folders := config_dirs(quoted))
         defaults = _fill_defaults(composed, folders, inherit)
         settings = _plain(composed, resolve=True)

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from videodit.config.default_folder import default_folder
 from videodit.config.roles import SECTIONS
 from videodit.config.specs import Config
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.nesting import flatten
-from videodit.core.paths import absolute
+from videodit.core.paths import paths_in, with_paths
 from videodit.lora import NoAdapter
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling.sampler import Sampler
@@ -65,10 +67,14 @@ def run_dir(config: Config) -> Path | str:
     """Return `run.dir`, or else a folder that the same command will find again."""
     if config.run.dir is not None:
         return config.run.dir
-    keys = training_keys(config)
+    return default_folder(partial(default_name, config), paths_in(training_keys(config)))
+
+
+def default_name(config: Config, move: Callable[[str], str]) -> str:
+    """Return the name of a config's default folder, had each of its paths been moved so."""
+    keys = with_paths(training_keys(config), move)
     if config.data.global_batch_size is None and isinstance(config.strategy, DistributedStrategy):
         # Or a restart on another number of devices would begin a new run, and say nothing.
         keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"
     digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
-    name = f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"
-    return Path(absolute("runs"), name)
+    return f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"

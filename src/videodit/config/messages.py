@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from hydra.errors import MissingConfigException, OverrideParseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError
 from pydantic import ValidationError
 
 from videodit.core.errors import first_line
@@ -60,6 +61,11 @@ def explain_composition(
         if choices := choices_with(unknown[1]):
             return f"{unknown[1]} is a setting only under {' or '.join(choices)}: choose one"
         return unknown_key(unknown[1], known_keys())
+    if isinstance(error, InterpolationResolutionError | GrammarParseError):
+        return (
+            f"{error.full_key}: ${{...}} refers to another setting ({first_line(error)}): check "
+            "its name, or write \\${ for the characters themselves"
+        )
     if "Ambiguous value" in str(error):
         override = str(error).partition("\n")[0].partition("argument ")[2]
         return f"{override} has several values: give one, write a list as [a,b], or add -m to sweep"

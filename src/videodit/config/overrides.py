@@ -12,9 +12,10 @@ from hydra.errors import HydraException
 
 from videodit.config.messages import explain_composition
 from videodit.core.errors import UserError
-from videodit.core.paths import absolute
+from videodit.core.paths import absolute, exists
 
 SEARCH_PATH = "hydra.searchpath"
+_REFERENCE = re.compile(r"\$\{(\w+(\.\w+)+[:}]|seed\})")  # to a setting, or to a resolver
 
 # Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
 _TEXT_KEYS = {
@@ -54,12 +55,30 @@ def quote_text(override: str) -> str:
     """Quote the value of a text key, unless it is null, a list or quoted already."""
     key, equals, value = override.partition("=")
     enclosed = len(value) > 1 and value[0] + value[-1] in ("''", '""')
-    name = re.sub(r"^\+*(roles\.\w+\.)?", "", key)  # a role's keys are those of the student
+    name = _text_key(key) or ""
     takes_lists = name.startswith(("data.", "adapter.merge", "adapter.init_from"))
     is_list = takes_lists and value[:1] + value[-1:] in ("[]", "{}" if "adapter." in key else "[]")
-    if name not in _TEXT_KEYS or not equals or value == "null" or enclosed or is_list:
+    if not name or not equals or value == "null" or enclosed or is_list:
         return override
     return f"{key}={quoted_text(value)}"
+
+
+def without_interpolation(override: str) -> str:
+    """Escape each `${` of a prompt, or of a path that exists, unless the value is a reference."""
+    key, equals, value = override.partition("=")
+    text = value[1:-1] if value[:1] + value[-1:] in ("''", '""') else value
+    if "${" not in text or "\\${" in text or _text_key(key) is None:
+        return override
+    is_prose = key.endswith("_prompt") and not _REFERENCE.search(text)
+    end = text.find("/", text.rindex("${"))
+    if is_prose or exists(text if end < 0 else text[:end]):
+        return key + equals + value.replace("${", "\\${")
+    return override
+
+
+def _text_key(key: str) -> str | None:
+    name = re.sub(r"^\+*(roles\.\w+\.)?", "", key)  # a role's keys are those of the student
+    return name if name in _TEXT_KEYS else None
 
 
 def quoted_text(text: str) -> str:

@@ -1,6 +1,8 @@
 """Paths from the config, made independent of the working directory."""
 
 import os.path
+from collections.abc import Callable
+from typing import Any
 
 from videodit.core.errors import UserError
 
@@ -30,3 +32,29 @@ def exists(path: str) -> bool:
 def absolute_if_present(path_or_id: str) -> str:
     """Make the text absolute if it names a file or folder, and leave a Hub id as it is."""
     return absolute(path_or_id) if exists(path_or_id) else path_or_id
+
+
+def rebased(path: str, old: str, new: str) -> str:
+    """Return the path that lies as far from the folder `new` as `path` lies from `old`."""
+    return os.path.normpath(f"{new}/{os.path.relpath(path, old)}")
+
+
+def with_paths(settings: Any, change: Callable[[str], str]) -> Any:
+    """Return nested settings with `change` applied to each absolute path in them."""
+    if isinstance(settings, dict):
+        return {key: with_paths(value, change) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return [with_paths(value, change) for value in settings]
+    return change(settings) if isinstance(settings, str) and settings[:1] == "/" else settings
+
+
+def paths_in(settings: Any) -> list[str]:
+    """Return the absolute paths in nested settings, in order."""
+    found: list[str] = []
+
+    def note(path: str) -> str:
+        found.append(path)
+        return path
+
+    with_paths(settings, note)
+    return found

@@ -3,11 +3,13 @@
 import os
 import signal
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from signal import Signals
 
-ENDING = (Signals.SIGTERM, Signals.SIGINT)
+from videodit.core.streams import unblock_output
+
+ENDING = (Signals.SIGTERM, Signals.SIGINT, Signals.SIGHUP, Signals.SIGQUIT, Signals.SIGXCPU)
 REQUEUEING = (Signals.SIGUSR1, Signals.SIGUSR2)  # the second is submitit's
 ALL = (*ENDING, *REQUEUEING)
 
@@ -29,7 +31,9 @@ def catching(signals: Iterable[Signals]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {number: signal.signal(number, _note) for number in signals}
+    under_nohup = signal.getsignal(Signals.SIGHUP) == signal.SIG_IGN
+    wanted = [number for number in signals if not (number == Signals.SIGHUP and under_nohup)]
+    before = {number: signal.signal(number, _note) for number in wanted}
     try:
         yield
     finally:
@@ -54,6 +58,28 @@ def interrupting() -> Iterator[None]:
             for number in REQUEUEING:
                 signal.signal(number, stop)
         yield
+
+
+@contextmanager
+def before_dying(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Call `clean_up` if a signal that nothing handles is about to end the process."""
+
+    def die(number: int, frame: object) -> None:
+        try:
+            clean_up()
+        finally:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    deadly = [number for number in ALL if is_main and signal.getsignal(number) == signal.SIG_DFL]
+    for number in deadly:
+        signal.signal(number, die)
+    try:
+        yield
+    finally:
+        for number in deadly:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
@@ -114,3 +140,4 @@ def _note(number: int, frame: object) -> None:
     if number == signal.SIGINT and number in _received and _repeats_abort:
         raise KeyboardInterrupt
     _received.add(Signals(number))
+    unblock_output()

@@ -4,19 +4,19 @@ The counts are all that planning a step needs. They are cached, so that starting
 thousand shards reads one small file rather than every index.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from videodit.core.batch import Needs
+from videodit.core.cache import cached_json
 from videodit.core.console import with_progress
 from videodit.core.digest import digest_of
 from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.core.storage import cache_dir, write_text
+from videodit.core.storage import cache_dir
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
 from videodit.data.buckets import Buckets
@@ -108,16 +108,16 @@ class SourceStats:
 
 def count_samples(shards: Sequence[File], rules: Rules) -> SourceStats:
     """Return the shards' statistics from the cache, or else index and count them."""
+
+    def count() -> dict[str, Any]:
+        stats = _count(shards, rules)
+        pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
+        return vars(stats) | {"counts": pairs}
+
     key = digest_of(__version__, rules, [astuple(shard) for shard in shards])
-    path = cache_dir("census") / f"{key}.json"
-    if path.exists():
-        stored = json.loads(path.read_text())
-        counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
-        return SourceStats(counts, **stored)
-    stats = _count(shards, rules)
-    pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
-    write_text(path, json.dumps(vars(stats) | {"counts": pairs}))
-    return stats
+    stored = cached_json(cache_dir("census") / f"{key}.json", count)
+    counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
+    return SourceStats(counts, **stored)
 
 
 def _count(shards: Sequence[File], rules: Rules) -> SourceStats:

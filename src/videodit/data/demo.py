@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from videodit.core.cache import cached_file
 from videodit.core.shapes import ClipShape
 from videodit.core.storage import atomic, cache_dir, write_text
 from videodit.data.shards.writer import ShardWriter
@@ -20,21 +21,27 @@ def demo_video(shape: ClipShape, with_sound: bool = False, count: int = 1) -> Pa
         name += f"-{count}"
     folder = cache_dir("demo") / name
     draw = cache(partial(demo.draw_demo, shape))
+
+    def write_video(number: int, path: Path) -> None:
+        sound = demo.play_demo(shape.seconds) if with_sound else None
+        write_mp4(path, demo.variation(draw(), number), shape.fps, sound=sound)
+
     for number in range(count):
-        if not (video := folder / f"balloon{number or ''}.mp4").exists():
-            write_text(video.with_suffix(".txt"), demo.CAPTION)
-            sound = demo.play_demo(shape.seconds) if with_sound else None
-            write_mp4(video, demo.variation(draw(), number), shape.fps, sound=sound)
+        video = folder / f"balloon{number or ''}.mp4"
+        cached_file(video.with_suffix(".txt"), partial(write_text, text=demo.CAPTION))
+        cached_file(video, partial(write_video, number))
     return folder if count > 1 else video
 
 
 def demo_pairs(shape: ClipShape) -> Path:
     """Return a FlowInOne tar of pictures of the demo's scene, each with a sketch as its source."""
-    tar = cache_dir("demo") / f"v{demo.REVISION}-{shape.height}x{shape.width}" / "sketches.tar"
-    if not tar.exists():
+
+    def write(tar: Path) -> None:
         pictures = demo.draw_demo(replace(shape, frames=4, fps=0.6))
         with atomic(tar) as scratch, ShardWriter(scratch) as writer:
             for number, picture in enumerate(pictures):
                 writer.add(f"sketch-{number}", "in.png", encode_png(demo.sketch(picture)))
                 writer.add(f"sketch-{number}", "out.png", encode_png(picture))
-    return tar
+
+    folder = cache_dir("demo") / f"v{demo.REVISION}-{shape.height}x{shape.width}"
+    return cached_file(folder / "sketches.tar", write)

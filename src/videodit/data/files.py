@@ -57,6 +57,15 @@ class File:
             )
         return open(self.location, "rb")  # noqa: PTH123 (once for each sample, so no Path is built)
 
+    def has_changed(self) -> bool:
+        """Return whether a local file has been written to since it was found."""
+        return not is_remote(self.location) and File.at(self.location) != self
+
+    def forget(self) -> None:
+        """Drop what the cache holds of a remote file."""
+        if is_remote(self.location):
+            RemoteFile(self.location, self.size, self.stamp).forget()
+
     @property
     def _path(self) -> str:
         """The location without a signed URL's query."""

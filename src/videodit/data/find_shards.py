@@ -4,19 +4,24 @@ Tars and TFRecord files are used where they are. Anything else is listed by `lay
 packed into tars by `pack_cache.py`. `open.py` then makes a `ShardSource` of the shards.
 """
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
+from videodit.core import outputs
 from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.core.threads import map_in_threads
-from videodit.data.files import File, is_remote
+from videodit.data.encoding.manifest import MANIFEST, Manifest
+from videodit.data.files import File, is_remote, read_if_present
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
 from videodit.data.layouts.detect import PROMPT_LINES, find_dataset, loose_data
 from videodit.data.layouts.folders import matched_files
 from videodit.data.pack_cache import pack_into_cache
 from videodit.data.patterns import expand, missing
+from videodit.data.shards.index import ShardIndex, index_name
 from videodit.data.shards.store import remote_shards, shards_on_disk
+from videodit.data.shards.writer import OWN_SHARD, shard_name
 from videodit.data.text import is_comment
 from videodit.media.read import MEDIA_EXTENSIONS
 
@@ -67,10 +72,13 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
         return [shard for shards in listed for shard in shards]
     paths = [Path(name) for name in names]
     for path in paths:
+        outputs.settle(path)
         if (path / STAGING).exists() or (path.is_file() and (path.parent / STAGING).exists()):
             raise UserError(f"`videodit encode` has not finished {path}: run it again")
     shards = [shards_on_disk(path) for path in paths]
     for path, some in zip(paths, shards, strict=True):
+        if some and path.is_dir():
+            _check_none_is_missing(some)
         if some and path.is_dir() and (loose := loose_data(path)):
             raise UserError(
                 f"{path} holds both {some[0].name} and {loose.name}: name the shards with a "
@@ -97,4 +105,29 @@ def _remote(url: str, pattern: str) -> list[File]:
             f"{url} matches no tar or TFRecord file: check the path. Remote data must be in "
             "shards, which `videodit pack` makes"
         )
+    if shards[0].sibling("").rstrip("/") == url.rstrip("/"):  # it names the whole folder
+        _check_none_is_missing(shards)
     return shards
+
+
+def _check_none_is_missing(shards: list[File]) -> None:
+    """Raise UserError if a folder lacks one of the tars that `pack` or `encode` wrote there."""
+    numbers = {int(match[1]) for s in shards if (match := re.fullmatch(OWN_SHARD, s.name))}
+    sibling = shards[0].sibling
+
+    def index_of(number: int) -> bytes | None:
+        return read_if_present(sibling(index_name(shard_name(number))))
+
+    if not numbers:
+        return
+    manifest, last = Manifest.load(sibling(MANIFEST)), max(numbers)
+    if manifest is None and index_of(last) is None:  # other tools name their tars so too
+        return
+    first = ShardIndex.loads(index_of(0), sibling(index_name(shard_name(0))))
+    count = max(manifest.shards if manifest else 0, first.shards if first else 0, last + 1)
+    count += index_of(count) is not None
+    if lacking := sorted(set(range(count)) - numbers):
+        raise UserError(
+            f"{sibling(shard_name(lacking[0]))} is missing: restore it, or to use the other tars "
+            f"alone, name them as '{sibling('*.tar')}'"
+        )

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from videodit.core import outputs
 from videodit.core.batch import Clip, EncodedClip, to_pixels
 from videodit.core.console import console, counted, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable
 from videodit.core.seeding import Slot, derive_seed
-from videodit.core.storage import write_text
 from videodit.data.contact_sheet import Card, Section, render
 from videodit.data.open import Split, describe_source, open_sources, open_stream
 from videodit.data.order import Unshuffled
@@ -19,9 +19,12 @@ from videodit.data.source import SampleRef, ShardSource, Source
 from videodit.media.frames import View
 from videodit.models.encoders import Encoders
 
+_MARK = "<title>videodit inspect</title>"
+
 
 def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: int) -> None:
     """Print what each source holds, and write its contact sheet. Only latents load a VAE."""
+    outputs.check_file(page, _MARK)
     train, val = (open_sources(settings, split) for split in ("train", "val"))
     shares = open_stream(settings, train).shares if len(train) > 1 else [None]
     encoders = Encoders(settings.model, compute)
@@ -30,7 +33,7 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
         for pair in zip(train, shares, strict=True)
     ]
     sections += [_section(settings, "val", source, None, encoders, per_bucket) for source in val]
-    write_text(page, render(sections))
+    outputs.write_text(page, render(sections), _MARK)
     console.print(f"Open {page}")
 
 

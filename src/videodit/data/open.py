@@ -18,7 +18,7 @@ from videodit.data.encoding.manifest import MANIFEST, Manifest
 from videodit.data.files import is_remote
 from videodit.data.find_shards import find_files, find_shards
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.pack_cache import stamp_of
+from videodit.data.pack_cache import captions_of, stamp_of
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.reader import Reader
@@ -125,10 +125,11 @@ def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
     )
 
 
-def source_stamp(pattern: str, options: LayoutOptions) -> str:
-    """Return a digest that changes when any file of a source does."""
-    found = find_files(pattern, options)
-    return stamp_of(found) if isinstance(found, Dataset) else digest_of(list(map(astuple, found)))
+def manifest_of(pattern: str, options: LayoutOptions) -> Manifest:
+    """Return a source's manifest as it is now, whose digests change when any of its files does."""
+    if isinstance(found := find_files(pattern, options), Dataset):
+        return Manifest(pattern, options, stamp_of(found), captions_of(found))
+    return Manifest(pattern, options, digest_of(list(map(astuple, found))))
 
 
 def framing(settings: DataSettings) -> str:
@@ -229,10 +230,10 @@ def _check_encoding(settings: DataSettings, source: ShardSource) -> None:
     manifest = Manifest.load(source.shards[0].sibling(MANIFEST))
     if manifest and not is_remote(manifest.source):
         try:
-            stamp = source_stamp(manifest.source, manifest.options)
+            now = manifest_of(manifest.source, manifest.options)
         except UserError:
             return  # the originals need not be on this machine
-        if stamp != manifest.stamp:
+        if now.stamp != manifest.stamp or manifest.captions not in (None, now.captions):
             warn(f"{manifest.source} has changed since it was encoded: {again} to take that in")
 
 

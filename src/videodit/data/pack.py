@@ -15,10 +15,10 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from videodit.core import outputs
 from videodit.core.console import with_progress
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
-from videodit.core.storage import atomic
 from videodit.core.threads import map_in_threads
 from videodit.data.counts import NO_CAPTION, check_skips
 from videodit.data.files import File, window
@@ -31,7 +31,7 @@ from videodit.data.layouts.dataset import (
     extension,
     in_natural_order,
 )
-from videodit.data.shards.index import Skip, index_beside
+from videodit.data.shards.index import ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index
 from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
@@ -68,8 +68,6 @@ def pack(
     shard_bytes: int = SHARD_BYTES,
 ) -> Packed:
     """Write `out/shard-000000.tar` and so on. The folder appears only when it is complete."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists: name a new or empty folder")
     needs_captions = dataset.has_captions and not options.allow_empty_captions
     results = map_in_threads(partial(_check, needs_captions), enumerate(dataset.items))
     skipped: list[Skip] = []
@@ -82,8 +80,7 @@ def pack(
                 yield result
 
     samples, shards = usable(), 0
-    with atomic(out) as folder:
-        folder.mkdir()
+    with outputs.folder(out) as folder:
         for first in samples:
             tar = folder / shard_name(shards)
             probed = _write_shard(tar, chain([first], samples), shard_bytes)
@@ -93,6 +90,10 @@ def pack(
         check_skips(source, len(dataset.items), len(skipped), skipped, max_skip_share)
         # The skips travel with the last shard, so that every run on these tars reports them.
         index_beside(tar).write_text(replace(index, skipped=index.skipped + skipped).dumps())
+        first_index = index_beside(folder / shard_name(0))
+        head = ShardIndex.loads(first_index.read_bytes(), str(first_index))
+        assert head is not None
+        first_index.write_text(replace(head, shards=shards).dumps())
     return Packed(shards, len(dataset.items) - len(skipped), skipped)
 
 

@@ -49,9 +49,14 @@ def expand(pattern: str) -> list[str]:
     """
     if exists(pattern):
         return [pattern]
+    # The folders that exist are taken as they are written, whatever their names hold.
+    ends = [match.end() for match in re.finditer("/", pattern)] if pattern[:1] == "/" else []
+    start = pattern[: max((end for end in ends if exists(pattern[:end])), default=0)]
     found: list[str] = []
-    for name in spell_out(pattern):
-        matches = [name] if is_remote(name) or exists(name) else sorted(glob.glob(name))  # noqa: PTH207
+    for rest in spell_out(pattern.removeprefix(start)):
+        matches = [name := start + rest]
+        if not (is_remote(name) or exists(name)):
+            matches = sorted(glob.glob(glob.escape(start) + rest))  # noqa: PTH207
         if not matches:
             raise missing(name, pattern)
         found += matches

@@ -1,5 +1,6 @@
 """Files on s3://, gs://, hf:// and https://, read in blocks through a size-capped local cache."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from typing import Any, TypeVar
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
 from videodit.core.imports import install_hint
-from videodit.core.storage import cache_dir
+from videodit.core.storage import cache_dir, naming
+from videodit.core.waiting import Abandoned, waiting_for
 from videodit.data.seekable import SeekableReader
 
 BLOCK_BYTES = 8 * 2**20
@@ -50,7 +52,10 @@ def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T
     while True:
         store = filesystem(url)
         try:
-            return request(store)
+            with waiting_for(url, patience=math.inf):
+                return request(store)
+        except Abandoned:
+            raise
         except Exception as error:  # each store's client has its own
             # fsspec's HTTP file system reports any failure as a missing file, with the real cause.
             cause = error.__cause__ if url.startswith("http") and error.__cause__ else error
@@ -88,6 +93,10 @@ class RemoteFile(SeekableReader):
         self._position += count
         return count
 
+    def forget(self) -> None:
+        for block in self._folder.glob(f"{self._key}-*"):
+            block.unlink(missing_ok=True)
+
     def _from_cache(self, number: int, offset: int, count: int) -> bytes | None:
         """Read from a cached block, or return None if it was evicted, or cut short by a crash."""
         with suppress(FileNotFoundError), self._path(number).open("rb", buffering=0) as block:
@@ -117,7 +126,8 @@ class RemoteFile(SeekableReader):
     def _store(self, number: int, data: memoryview) -> None:
         if _make_room(self._folder, len(data)):
             scratch = self._folder / f"{self._key}.{os.getpid()}.{id(self)}"
-            scratch.write_bytes(data)
+            with naming(self._folder):
+                scratch.write_bytes(data)
             with suppress(FileNotFoundError):
                 scratch.replace(self._path(number))
 

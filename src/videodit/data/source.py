@@ -12,12 +12,11 @@ from functools import partial
 from typing import Protocol
 
 from videodit.core.batch import Clip, EncodedClip
-from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape
 from videodit.data.counts import Rules, SourceStats, count_samples
 from videodit.data.files import File
 from videodit.data.shards.index import Entry, Skip
-from videodit.data.shards.reader import Reader
+from videodit.data.shards.reader import Reader, changed_during_run
 from videodit.data.shards.store import load_index
 from videodit.media.frames import View
 
@@ -95,11 +94,11 @@ class ShardSource(Source):
 
     def entries(self, shard: int) -> list[tuple[ClipShape, Entry]]:
         """Return a shard's usable index entries in stored order, each with its bucket."""
-        usable, _ = self.rules.sort(load_index(self.shards[shard]))
+        if (file := self.shards[shard]).has_changed():  # or it would be read by its new index
+            raise changed_during_run(file)
+        usable, _ = self.rules.sort(load_index(file))
         if len(usable) != sum(counts[shard] for counts in self.stats.counts.values()):
-            raise UserError(
-                f"{self.shards[shard].location} has changed during the run: put it back"
-            )
+            raise changed_during_run(self.shards[shard])
         return usable
 
     def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:

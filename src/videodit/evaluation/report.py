@@ -7,9 +7,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from videodit.core import outputs
 from videodit.core.console import console, counted, print_table, warn
 from videodit.core.device import Accelerator
-from videodit.core.storage import atomic, write_text
+from videodit.core.inventory import IN_REPORT, is_report
+from videodit.core.storage import write_text
 from videodit.evaluation.arms import Lineup
 from videodit.evaluation.charts import line_chart, smoothed
 from videodit.evaluation.compare import Comparison, Options, compare
@@ -19,15 +21,22 @@ from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.media.embed import embedded
 
-SUMMARY, PAGE = "report.json", "report.html"
+SUMMARY, PAGE = IN_REPORT, "report.html"
 
 
-def write_report(lineup: Lineup, out: Path, options: Options, **more: Any) -> dict[str, Any]:
+def write_report(
+    lineup: Lineup, out: Path, options: Options, force: bool = False, **more: Any
+) -> dict[str, Any]:
     """Compare the models, and write the report in the place of `out`.
 
-    Return what `report.json` holds, which includes `more`.
+    With `force` an earlier report is replaced. Return what `report.json` holds, with `more` in it.
     """
-    with atomic(out) as folder:
+
+    def check() -> None:
+        if not (force and is_report(out)):
+            outputs.check_new(out)
+
+    with outputs.folder(out, SUMMARY, check) as folder:
         return _write(compare(lineup, folder, options), folder, more)
 
 

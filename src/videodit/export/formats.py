@@ -3,6 +3,7 @@
 The weights come from `inference.saved`, and go to `export.dense` or `export.packed`.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,8 @@ from videodit.assembly import meta_model
 from videodit.config.serving import method_traits
 from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
-from videodit.core.errors import UserError
+from videodit.core.errors import Damaged, UserError
+from videodit.core.inventory import has_mark
 from videodit.export.dense import ExpertTensors, write_dense
 from videodit.export.diffusers import config_of
 from videodit.export.model_card import write_card
@@ -23,16 +25,18 @@ from videodit.export.packed import cast_for_export, packable_layers, write_packe
 from videodit.export.verify import Checksums
 from videodit.inference.calibration import PASSES, activation_scales
 from videodit.inference.packed_files import DEFAULT_STEM
-from videodit.inference.saved import Saved
+from videodit.inference.saved import Saved, SavedCheckpoint
 from videodit.lora.files import read_adapter, write_adapter
 from videodit.lora.layer import DOWN, UP
 from videodit.models.family import file_for
 from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
+from videodit.runs.checkpoints import step_folders
+from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
-from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.store import Store
+from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
+from videodit.runs.store import ObjectStore, Store
 from videodit.runs.weights import BASE
 
 Format = Literal["diffusers", "nvfp4", "comfyui", "lora"]
@@ -49,10 +53,14 @@ class Options:
     passes: int = PASSES
     """How many forward passes of each expert calibrate its activation scales."""
     accelerator: Accelerator = "auto"
+    force: bool = False
+    """Whether an earlier export may be replaced."""
 
 
 def export(saved: Saved, out: Store, form: Format, options: Options = Options()) -> Record:
     """Write `saved` in the place of `out`, which for `comfyui` may be the name of a file."""
+    check = partial(check_destination, saved, out, form, options.force)
+    check()
     if form == "nvfp4" and not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
         saved = saved.with_precision(with_nvfp4_linears(recipe))  # rounding to nearest
     record = _export_record(saved, form)
@@ -71,8 +79,11 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     is_file = out.name.endswith(".safetensors")
     if is_file and form != "comfyui":
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
-    with out.parent.adding() if is_file else out.replacing(IN_EXPORT) as folder:
-        folder.mkdir(exist_ok=True)
+    if is_file:
+        writing = out.parent.adding(out.name, partial(has_mark, mark=FILE_MARK), check)
+    else:
+        writing = out.replacing(IN_EXPORT, check)
+    with saved.held(), writing as folder:
         if form == "diffusers":
             read_expert = partial(_dense_tensors, saved, options.dtype)
             write_dense(folder, saved.config, record, read_expert, options.whole_pipeline)
@@ -99,19 +110,40 @@ def check_destination(saved: Saved, out: Store, form: Format, force: bool) -> No
     if out.name.endswith(".safetensors"):
         stem, family = out.name.removesuffix(".safetensors"), saved.config.model
         places = [out.parent / file_for(stem, family, expert) for expert in family.experts()]
-        if (taken := [file for file in places if file.is_file()]) and not force:
-            raise UserError(f"{taken[0]} exists: choose another name, or add --force")
-    elif out.names() or out.is_file():
-        is_export = Record.load(out, IN_EXPORT) is not None
-        if not (force and is_export):
-            fix = "choose another, or add --force" if is_export else "choose another"
-            raise UserError(f"{out} exists and is not an empty folder: {fix}")
     if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
         raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
-    is_base = out.name.partition("-")[0] == BASE
-    is_reserved = is_base or (out.name == "export" and form != "diffusers")
-    if is_reserved and out.parent.size(METRICS) is not None:
+    for place in places:
+        if not place.is_empty() and not (force and _is_export(place)):
+            fix = "choose another, or add --force" if _is_export(place) else "choose another"
+            raise UserError(f"{place} exists and is not an empty folder: {fix}")
+    if _belongs_to_a_run(out, saved, form):
         raise UserError(f"{out} belongs to that run: choose another place")
+
+
+def _is_export(place: Store) -> bool:
+    if not place.is_file():
+        return place.size(IN_EXPORT) is not None
+    with suppress(Damaged):
+        return IN_FILE in read_header(place.parent, place.name).metadata
+    return has_mark(Path(place.location), FILE_MARK)
+
+
+def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
+    """Return whether a run keeps weights there. Only its own newest may replace its export."""
+    if not isinstance(out, ObjectStore):
+        out = Store(str(Path(out.location).resolve()))
+    if out.parent.name == "checkpoints":
+        return out.parent.parent.size(METRICS) is not None
+    if out.name.partition("-")[0] != BASE and out.name != "export":
+        return False
+    if out.parent.size(METRICS) is None:
+        return False
+    if out.name != "export" or form != "diffusers" or not isinstance(saved, SavedCheckpoint):
+        return True
+    steps = list(step_folders(out.parent / "checkpoints"))
+    with suppress(Damaged):
+        steps += [record.step] if (record := Record.load(out, IN_EXPORT)) else []
+    return not out.parent.holds(saved.checkpoint.folder) or saved.record.step < max(steps)
 
 
 def _export_record(saved: Saved, form: Format) -> Record:
@@ -137,6 +169,7 @@ def _export_record(saved: Saved, form: Format) -> Record:
         packed_layers=packed,
         post_training=record.post_training or (not as_trained and any(layers.values())),
         scores=record.scores if as_trained else {},
+        files={},
     )
 
 

@@ -4,6 +4,7 @@
 """
 
 import gc
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,8 @@ from videodit.core.console import counted, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.digest import digest_of
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.storage import cache_dir, remove_unfinished
+from videodit.core.inventory import IN_REPORT, add_list, is_report
+from videodit.core.storage import UNFINISHED, cache_dir, remove_unfinished
 from videodit.core.tensor_files import checksum
 from videodit.export.formats import Options, check_destination, export
 from videodit.inference.calibrated import (
@@ -40,7 +42,8 @@ from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.stages import EFFORTS
 from videodit.quant.recipe import LinearRecipe
 from videodit.quant.storage import values_of
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.exports import whole_export
+from videodit.runs.record import Record
 from videodit.runs.store import ObjectStore, Store
 
 SAMPLES = {"quick": 8, "thorough": 24}
@@ -102,12 +105,14 @@ def quantize(saved: Saved, out: Store, options: QuantizeOptions, report: Report 
         warn("with fewer than 4 prompts the report scores calibration's own, on other noise")
     compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
 
-    with _work_folder(out, _identity(saved, settings, compute)) as work:
-        record = Record.load(out, IN_EXPORT) if (work / _EXPORTED).exists() else None
+    with saved.held(), _work_folder(out, _identity(saved, settings, compute)) as work:
+        record = whole_export(out) if (work / _EXPORTED).exists() else None
         if record is None:
             check_destination(saved, out, options.form, options.force)
             calibrated = calibrate_saved(saved, settings, compute, Progress(work))
-            export_options = Options(options.dtype, accelerator=options.accelerator)
+            export_options = Options(
+                options.dtype, accelerator=options.accelerator, force=options.force
+            )
             for marker in work.parent.glob(f"*/{_EXPORTED}"):  # of the export that this replaces
                 marker.unlink()
             record = export(calibrated, out, options.form, export_options)
@@ -117,8 +122,10 @@ def quantize(saved: Saved, out: Store, options: QuantizeOptions, report: Report 
         if report is not None:
             offload = options.offload or is_large(saved.config.model, compute.device)
             try:
-                with out.adding() as folder, signals.interrupting():
+                adding = out.adding(IN_REPORT, lambda file: is_report(Path(out.location)))
+                with adding as folder, signals.interrupting():
                     report(dense_twin(saved), Saved.open(out.location), folder, reported, offload)
+                    add_list(folder, IN_REPORT)
             except EXPECTED as error:
                 raise RunError(
                     f"{out} is written, but its report is not: {error}\nThe same command tries the "
@@ -181,7 +188,10 @@ def _identity(saved: Saved, settings: Settings, compute: Compute) -> str:
 def _work_root(out: Store) -> Path:
     if isinstance(out, ObjectStore):
         return cache_dir("quantizing") / digest_of(out.location)
-    return Path(out.location).with_name(f".{out.name}.quantizing")
+    place = Path(out.location)
+    if place.is_mount() or (place.is_dir() and not os.access(place.parent, os.W_OK)):
+        return place / f"{UNFINISHED}quantizing"  # a container's own disk would not last
+    return place.with_name(f".{out.name}.quantizing")
 
 
 @contextmanager

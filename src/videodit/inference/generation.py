@@ -11,8 +11,9 @@ from torch import Tensor
 
 from videodit.core.batch import Clip, Conditions, EncodedClip, Latents, Sound, to_pixels
 from videodit.core.errors import RunError, UserError
+from videodit.core.inventory import SAMPLE_MARK
 from videodit.core.seeding import generator
-from videodit.core.storage import atomic
+from videodit.core.storage import write_bytes
 from videodit.media.embed import LOOPING, embedded
 from videodit.media.similarity import ms_ssim
 from videodit.media.write import encode_png, write_mp4
@@ -36,10 +37,9 @@ class Video:
         """Write it as an .mp4 or, if it has one frame, as a .png."""
         check_suffix(path := Path(path), len(self.pixels))
         if path.suffix.lower() == ".mp4":
-            write_mp4(path, self.pixels, self.fps, sound=self.sound)
+            write_mp4(path, self.pixels, self.fps, sound=self.sound, comment=SAMPLE_MARK)
         else:
-            with atomic(path) as scratch:
-                scratch.write_bytes(encode_png(self.pixels[0]))
+            write_bytes(path, encode_png(self.pixels[0], SAMPLE_MARK))
 
     def _repr_html_(self) -> str:
         return embedded(self.pixels, self.fps, self.sound, LOOPING)

@@ -7,6 +7,7 @@ sampling, or to `export.formats`.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,8 @@ from videodit.config.specs import Config
 from videodit.core import paths
 from videodit.core.chunks import Lazy, join, lazily
 from videodit.core.console import warn
-from videodit.core.errors import UserError
+from videodit.core.errors import Damaged, UserError
+from videodit.core.inventory import check_contents, has_mark
 from videodit.inference.packed_files import open_packed
 from videodit.lora import NoAdapter
 from videodit.lora.files import exported_factors
@@ -36,9 +38,11 @@ from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
 from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
 from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.chunk_files import open_chunks, open_folder, read_metadata
+from videodit.runs.chunk_files import open_chunks, open_folder, read_header
+from videodit.runs.exports import open_export
 from videodit.runs.folder import METRICS
-from videodit.runs.record import IN_EXPORT, IN_FILE, Record
+from videodit.runs.inputs import relocated
+from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import (
     BaseWeights,
@@ -67,6 +71,8 @@ class Saved(ABC):
         if (found := _find(location)) is None:
             return Pretrained(location, compose_for_pretrained(location, overrides), None)
         place, record = found
+        run = place.folder.parent.parent if isinstance(place, Checkpoint) else place.parent
+        record = relocated(record, run)
         changes = _portable_kernels(record) | _own_pipeline(place, record)
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
@@ -184,6 +190,10 @@ class Saved(ABC):
         base = [self.record.base] if self.record and self.record.base else []
         return [*(part for part in parts if part.startswith("/")), *files, *base]
 
+    def held(self) -> AbstractContextManager[object]:
+        """Keep a live run from pruning the weights while they are read."""
+        return nullcontext()
+
     def metrics(self) -> bytes | None:
         """Return its run's `metrics.jsonl`, if it is still in that run's folder."""
         return None
@@ -219,6 +229,12 @@ class SavedCheckpoint(Saved):
     def describe(self) -> str:
         uses_ema = self.ema and self.config.ema.decay
         return f"{self.checkpoint.folder}{', the EMA of its weights' if uses_ema else ''}"
+
+    def depends_on(self) -> list[str]:
+        return [*super().depends_on(), self.checkpoint.folder.location]
+
+    def held(self) -> AbstractContextManager[object]:
+        return self.checkpoint.held()
 
     def metrics(self) -> bytes | None:
         return self.checkpoint.folder.parent.parent.read(METRICS)
@@ -296,16 +312,32 @@ def _find(location: str) -> tuple[Checkpoint | Store, Record] | None:
     location = paths.location(location)
     folder = Store.at(location)
     if folder.is_file():
-        text = read_metadata(folder.parent, folder.name).get(IN_FILE)
-        return None if text is None else (folder, Record.loads(text, location))
-    if record := Record.load(folder, IN_EXPORT):
+        return _in_one_file(folder)
+    if record := open_export(folder):
         return folder, record
-    checkpoint, exported = Checkpoint.find(location), Record.load(folder / "export", IN_EXPORT)
-    if exported and (checkpoint is None or exported.step > checkpoint.record.step):
-        return folder / "export", exported
+    checkpoint = Checkpoint.find(location)
+    if _has_later_export(folder, checkpoint) and (record := open_export(folder / "export")):
+        return folder / "export", record
     if checkpoint is None and ("://" in location or folder.size(METRICS) is not None):
         raise UserError(f"{location} is not a checkpoint, or a run that has one: check the path")
     return None if checkpoint is None else (checkpoint, checkpoint.record)
+
+
+def _in_one_file(file: Store) -> tuple[Store, Record] | None:
+    try:
+        text = read_header(file.parent, file.name).metadata.get(IN_FILE)
+    except Damaged:
+        if has_mark(Path(file.location), FILE_MARK):
+            raise
+        return None  # it may be another program's weights, in another format
+    return None if text is None else (file, Record.loads(text, file.location))
+
+
+def _has_later_export(run: Store, checkpoint: Checkpoint | None) -> bool:
+    with suppress(Damaged):
+        if checkpoint and (exported := Record.load(run / "export", IN_EXPORT)):
+            return exported.step > checkpoint.record.step
+    return checkpoint is None
 
 
 def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
@@ -314,6 +346,7 @@ def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
         return {}
     if paths.exists(record.config["model"]["pretrained"] or ""):  # encoded data knows that one
         return {}
+    check_contents(Path(place.location, INDEX))
     index = json.loads(Path(place.location, INDEX).read_text(encoding="utf-8"))
     parts = {name: value for name, value in index.items() if isinstance(value, list)}
     # A family with no `pipeline_index` lists only its scheduler.

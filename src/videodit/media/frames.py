@@ -77,7 +77,6 @@ def cover(source_height: float, source_width: float, height: int, width: int, vi
     """Return how to scale and crop a picture to fill `height` x `width` without stretching it."""
     scale = max(height / source_height, width / source_width)
     tall, wide = max(height, round(source_height * scale)), max(width, round(source_width * scale))
-    check_pixels(wide, tall)
     top, left = int((tall - height) * view.down + 0.5), int((wide - width) * view.across + 0.5)
     return Box(tall, wide, slice(top, top + height), slice(left, left + width))
 

@@ -3,13 +3,13 @@
 import io
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_PIXELS, MAX_TENSOR_BYTES
@@ -18,6 +18,8 @@ from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, f
 # Named, because some of Pillow's other formats run outside programs.
 _FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]
 _ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")  # the further pictures of a JPEG or TIFF are not frames
+_MOST_CROPPED = 16  # frames' worth of a scaled picture
+_STRIP_PIXELS = 2**20
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, zipfile.BadZipFile)
 
 # Pillow warns from 89 million pixels on; `check_pixels` is the limit here.
@@ -35,7 +37,9 @@ def is_frame_folder(head: bytes) -> bool:
 
 def probe_image(file: IO[bytes]) -> MediaInfo:
     with _open(file) as image:
-        width, height = ImageOps.exif_transpose(image).size
+        image.load()  # a PNG's orientation may follow its pixels
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        width, height = image.size[::-1] if is_turned else image.size
         delays = [delay for _, delay in _sequence(image)]
     return MediaInfo(width, height, len(delays), sum(delays) if len(delays) > 1 else None, False)
 
@@ -43,8 +47,13 @@ def probe_image(file: IO[bytes]) -> MediaInfo:
 def image_frames(file: IO[bytes], height: int, width: int, view: View) -> Iterator[Frame]:
     with _open(file) as image:
         start = 0.0
+        render: Callable[[], np.ndarray]
         for picture, delay in _sequence(image):
-            yield Frame(start, start + delay, partial(_fit, picture.copy(), height, width, view))
+            if getattr(image, "is_animated", False):
+                render = partial(_fit, picture.copy(), height, width, view)
+            else:  # at once, which spares a large picture its copy
+                render = _fit(picture, height, width, view).copy
+            yield Frame(start, start + delay, render)
             start += delay
 
 
@@ -66,9 +75,22 @@ def folder_frames(
 
 def resize(picture: np.ndarray, height: int, width: int, view: View) -> np.ndarray:
     """Scale and crop a picture, [H, W, 3] uint8, to `height` x `width`."""
-    box = cover(picture.shape[0], picture.shape[1], height, width, view)
-    scaled = Image.fromarray(picture).resize((box.width, box.height), Image.Resampling.BICUBIC)
-    return np.asarray(scaled)[box.rows, box.columns]
+    return _resize(Image.fromarray(picture), height, width, view)
+
+
+def _resize(image: Image.Image, height: int, width: int, view: View) -> np.ndarray:
+    box = cover(image.height, image.width, height, width, view)
+    if box.height * box.width <= _MOST_CROPPED * height * width:
+        scaled = image.resize((box.width, box.height), Image.Resampling.BICUBIC)
+        return np.asarray(scaled)[box.rows, box.columns]
+    # Scaled whole, a long strip would take far more memory than it did before.
+    across, down = image.width / box.width, image.height / box.height
+    right, bottom = (
+        min(image.width, box.columns.stop * across),
+        min(image.height, box.rows.stop * down),
+    )
+    kept = (box.columns.start * across, box.rows.start * down, right, bottom)
+    return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC, kept))
 
 
 def _sequence(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
@@ -80,14 +102,25 @@ def _sequence(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
 
 
 def _fit(image: Image.Image, height: int, width: int, view: View) -> np.ndarray:
-    image = ImageOps.exif_transpose(image)
+    """Return a picture upright, in RGB and at the wanted size. It may change `image`."""
+    ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "F":
         raise Unusable("its pixels are floating-point, with no known range")
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return _resize(image, height, width, view)
+    rgb, rows = Image.new("RGB", image.size), max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        rgb.paste(_in_rgb(strip), (0, top))
+    return _resize(rgb, height, width, view)
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
-        return resize(flatten_alpha(np.asarray(image.convert("RGBA"))), height, width, view)
-    return resize(np.asarray(image.convert("RGB")), height, width, view)
+        return Image.fromarray(flatten_alpha(np.asarray(image.convert("RGBA"))))
+    return image.convert("RGB")
 
 
 def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

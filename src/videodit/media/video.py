@@ -138,6 +138,7 @@ def _fit(
         cover(*_displayed_size(frame, pixel_aspect), height, width, view),
         _quarter_turns(frame),
     )
+    check_pixels(box.width, box.height)
     alpha = any(component.is_alpha for component in frame.format.components)
     untagged = Colorspace.ITU709 if min(frame.width, frame.height) > 576 else Colorspace.ITU601
     scaled = reformatter.reformat(

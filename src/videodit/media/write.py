@@ -5,9 +5,11 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import torch
 from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from videodit.core.batch import Sound
@@ -17,12 +19,22 @@ _BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer functi
 
 
 def write_mp4(
-    path: Path, pixels: Tensor, fps: float, crf: int = 12, sound: Sound | None = None
+    path: Path,
+    pixels: Tensor,
+    fps: float,
+    crf: int = 12,
+    sound: Sound | None = None,
+    comment: str | None = None,
 ) -> None:
     """Write H.264, tagged BT.709, and AAC. pixels: [T, H, W, 3], uint8 RGB, with even sides."""
     with atomic(path) as scratch, av.open(scratch, "w", format="mp4") as container:
+        if comment:
+            container.metadata["comment"] = comment
         rate = Fraction(fps).limit_denominator(1001)
-        stream = container.add_stream("libx264", rate=rate, options={"crf": str(crf)})
+        options = {"crf": str(crf)}
+        if torch.backends.cpu.get_cpu_capability() == "AVX512":
+            options["x264-params"] = "asm=avx2"  # with AVX-512, its bytes vary from call to call
+        stream = container.add_stream("libx264", rate=rate, options=options)
         stream.height, stream.width = pixels.shape[1:3]
         stream.pix_fmt = "yuv420p"
         codec = stream.codec_context
@@ -58,8 +70,10 @@ def encode_gif(pixels: Tensor, fps: float) -> bytes:
     return buffer.getvalue()
 
 
-def encode_png(picture: Tensor) -> bytes:
+def encode_png(picture: Tensor, comment: str | None = None) -> bytes:
     """Return a PNG. picture: [H, W, 3], uint8 RGB."""
-    buffer = io.BytesIO()
-    Image.fromarray(picture.cpu().contiguous().numpy()).save(buffer, "PNG")
+    buffer, info = io.BytesIO(), PngInfo()
+    if comment:
+        info.add_text("Comment", comment)
+    Image.fromarray(picture.cpu().contiguous().numpy()).save(buffer, "PNG", pnginfo=info)
     return buffer.getvalue()

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from videodit.core.cache import cached_json
 from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError
-from videodit.core.storage import cache_dir, write_text
+from videodit.core.inventory import check_contents
+from videodit.core.storage import cache_dir
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes, read_weights
 
@@ -118,6 +120,8 @@ class SavedPart(Part):
 
     def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
         key = "dtype" if hasattr(model_class, "config_class") else "torch_dtype"
+        for file in self.files():
+            check_contents(file)
         with _quietly():
             model, report = model_class.from_pretrained(
                 self.files()[0].parent,
@@ -148,6 +152,7 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
     """Copy files. Weights are linked where the disk allows, but not configs, which get edited."""
     folder.mkdir()
     for file in files:
+        check_contents(file)
         if file.suffix == ".safetensors":
             with suppress(OSError):
                 (folder / file.name).hardlink_to(file.resolve())
@@ -157,12 +162,15 @@ def _copy(files: Iterable[Path], folder: Path) -> None:
 
 def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = None) -> str:
     """Digest a file, or one `part` of it, and cache that: a text encoder is many gigabytes."""
-    status = path.stat()
-    memo = cache_dir("digests") / digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
-    if not (memo := memo.with_name(memo.name + part)).exists():
+
+    def of_file() -> str:
+        check_contents(path)
         with path.open("rb") as file:
-            write_text(memo, compute() if compute else digest_of_file(file))
-    return memo.read_text()
+            return digest_of_file(file)
+
+    status = path.stat()
+    key = digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
+    return cached_json(cache_dir("digests") / f"{key}{part}.json", compute or of_file)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from videodit.core.errors import UserError, first_line
+from videodit.core.inventory import IN_EXPORT, check_contents
 from videodit.core.tensor_files import is_whole
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -52,6 +53,10 @@ class Repository:
         path = str(PurePosixPath(folder, pattern))
         # A config is small, and one request for all of them is quicker than one for each.
         root = self._root("*.json" if pattern.endswith(".json") else path)
+        if folder and (root / IN_EXPORT).is_file():  # libraries read the small files unchecked
+            for file in (root / folder).glob("*.*"):
+                if file.suffix in (".json", ".model", ".jinja"):
+                    check_contents(file)
         return sorted(root.glob(path))
 
     def json(self, folder: str, name: str) -> dict[str, Any]:
@@ -59,6 +64,7 @@ class Repository:
         path = PurePosixPath(folder, name)
         if not (found := self.files(folder, name)):
             raise self.error(f"has no {path}: download the whole model")
+        check_contents(found[0])
         try:
             return json.loads(found[0].read_text(encoding="utf-8"))
         except ValueError as error:

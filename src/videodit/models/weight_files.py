@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
+from videodit.core.inventory import check_contents
 from videodit.quant.rotated_int8 import LARGEST_GROUP, rotate_exact
 
 _SCALES = ("scale_weight", "weight_scale")
@@ -32,6 +33,7 @@ def read_weights(
     """Yield the wanted tensors, memory-mapped so that each is read on use. 8 bits are decoded."""
     for file in files:
         tensors = _mapped(file)
+        check_contents(file)
         for name, tensor in tensors.items():
             if _is_bookkeeping(name) or not wanted(name):
                 continue

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor
+
+from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
@@ -51,12 +52,12 @@ def dumps(state: Mapping[str, Any]) -> bytes:
 
     structure = json.dumps(encode(dict(state)))
     tensors["structure"] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
-    return safetensors.torch.save(tensors)
+    return tensors_to_bytes(tensors)
 
 
 def loads(data: bytes, device: torch.device) -> dict[str, Any]:
     """Decode what `dumps` wrote. Tensors that were on a GPU go to `device`."""
-    tensors = safetensors.torch.load(data)
+    tensors = tensors_from_bytes(data, "the checkpoint's callbacks.safetensors")
 
     def decode(value: Any) -> Any:
         match value:

@@ -2,24 +2,27 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 
 from videodit.cluster.world import World
 from videodit.config.sections import CheckpointSpec
+from videodit.core.checksums import checksum_of
 from videodit.core.chunks import Chunk, LazyChunk
 from videodit.core.console import warn
-from videodit.core.errors import EXPECTED, RunError, UserError
+from videodit.core.errors import EXPECTED, Damaged, RunError, UserError
 from videodit.core.tensor_files import check_finite
-from videodit.runs.chunk_files import is_whole, open_chunks, save_chunks
+from videodit.core.tensor_header import Header
+from videodit.runs.chunk_files import check_whole, open_chunks, read_header, save_chunks
 from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
 FILE_BYTES = 5 * 10**9
 _FILES = "parts.txt"
-CALLBACKS = "callbacks"
-"""The part that holds the callbacks' state, if they have any."""
+_CALLBACKS = "callbacks.safetensors"
+"""The file of the callbacks' state, if they have any."""
 _STEP = re.compile(r"step-\d+")
+_OURS = re.compile(r"parts\.txt|(callbacks|\w+/[\w.@-]+)\.safetensors")
 
 Parts = Mapping[str, Iterable[Chunk]]
 """A rank's share of each part, by names such as `student/transformer`."""
@@ -46,13 +49,20 @@ class Checkpoint:
     """The names of its tensor files: a part, and after `@` the rank and the file's number."""
 
     @classmethod
-    def open(cls, folder: Store) -> "Checkpoint | None":
-        """Open a checkpoint, or return None if it is not whole, as after an unfinished copy."""
-        record = Record.load(folder, IN_CHECKPOINT)
-        stems = (folder.read(_FILES) or b"").decode().split() if record else []
-        if record and stems and all(is_whole(folder, f"{stem}.safetensors") for stem in stems):
-            return cls(folder, record, stems)
-        return None
+    def open(cls, folder: Store) -> "Checkpoint":
+        """Open a checkpoint, or raise `Damaged` if a file is missing or its header is not right."""
+        if (record := Record.load(folder, IN_CHECKPOINT)) is None:
+            raise Damaged.file(folder / IN_CHECKPOINT)
+        parts = folder.read(_FILES) or b""
+        stems = parts.decode(errors="replace").split()
+        if not stems or record.files.get(_FILES) not in (None, checksum_of(parts)):
+            raise Damaged.file(folder / _FILES)
+        checkpoint = cls(folder, record, stems)
+        for name in checkpoint._tensor_files():
+            found, listed = read_header(folder, name).checksum, record.files.get(name)
+            if listed and listed != found:
+                raise Damaged.file(folder / name)
+        return checkpoint
 
     @classmethod
     def find(cls, location: str) -> "Checkpoint | None":
@@ -60,9 +70,10 @@ class Checkpoint:
         folder = Store.at(location)
         if not _STEP.fullmatch(folder.name) and folder.size(IN_CHECKPOINT) is None:
             return Checkpoints(folder / "checkpoints").newest() or Checkpoints(folder).newest()
-        if (checkpoint := cls.open(folder)) is None and folder.names():
-            raise UserError(f"{location} is an incomplete checkpoint: choose another")
-        return checkpoint
+        try:
+            return cls.open(folder) if folder.names() else None
+        except Damaged as error:
+            raise incomplete(folder, error) from None
 
     @classmethod
     def required(cls, location: str) -> "Checkpoint":
@@ -79,11 +90,32 @@ class Checkpoint:
                 yield from open_chunks(self.folder, f"{stem}.safetensors")
 
     def callback_state(self) -> bytes | None:
-        return self.folder.read(f"{CALLBACKS}.safetensors") if self.has(CALLBACKS) else None
+        return self.folder.read(_CALLBACKS) if _CALLBACKS in self._tensor_files() else None
+
+    def check(self, world: World) -> None:
+        """Read every byte, each rank a share of the files, and raise `Damaged` on all of them."""
+
+        def check_share() -> None:
+            for name in self._tensor_files()[world.rank :: world.size]:
+                check_whole(self.folder, name)
+
+        world.on_all(check_share)
+
+    def held(self) -> AbstractContextManager[object]:
+        """Keep a live run from pruning it. In an object store that cannot be done."""
+        return self.folder.locking(_FILES, shared=True)
 
     def amend(self, record: Record, callback_state: bytes | None) -> None:
         """Record what happened at this step after it was saved: a validation, or an early stop."""
-        _write_index(self.folder, record, self.stems, callback_state)
+        _write_record(self.folder, record, callback_state)
+
+    def _tensor_files(self) -> list[str]:
+        return sorted({*(f"{s}.safetensors" for s in self.stems), *self.record.files} - {_FILES})
+
+
+def incomplete(folder: Store, error: Damaged) -> UserError:
+    """Return the error for a checkpoint that the user has named."""
+    return UserError(f"{folder} is an incomplete checkpoint: choose another. {error}")
 
 
 class Checkpoints:
@@ -91,20 +123,27 @@ class Checkpoints:
 
     def __init__(self, folder: Store) -> None:
         self.folder = folder
+        self.damaged: set[int] = set()
+        """The steps whose checkpoints have been passed over."""
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.is_same(self.folder / step_name(checkpoint.record.step))
 
+    def pass_over(self, step: int, error: Damaged) -> None:
+        """Warn of a damaged checkpoint, which `newest` then leaves out."""
+        self.damaged.add(step)
+        folder = self.folder / step_name(step)
+        warn(f"{folder} is incomplete or damaged, and is passed over: see {error.location}")
+
     def newest(self, *, or_refuse: bool = True) -> Checkpoint | None:
-        """Return the newest whole checkpoint. If all are damaged, refuse to start again."""
-        damaged = False
-        for folder in reversed(step_folders(self.folder).values()):
-            if checkpoint := Checkpoint.open(folder):
-                return checkpoint
-            if not isinstance(folder, ObjectStore) or folder.size(IN_CHECKPOINT) is not None:
-                warn(f"{folder} is incomplete, and is passed over")
-                damaged = True
-        if damaged and or_refuse:
+        """Return the newest checkpoint that opens. If all are damaged, refuse to start again."""
+        for step, folder in reversed(step_folders(self.folder).items()):
+            if step not in self.damaged and _has_been_saved(folder):
+                try:
+                    return Checkpoint.open(folder)
+                except Damaged as error:
+                    self.pass_over(step, error)
+        if self.damaged and or_refuse:
             raise UserError(
                 f"no checkpoint in {self.folder} is whole: restore one, or delete that folder "
                 "to start again"
@@ -124,28 +163,31 @@ class Checkpoints:
 
         def prepare() -> Store:
             may_write()
-            final.delete(IN_CHECKPOINT)  # one that `newest` found damaged
+            _delete(final)  # one that `newest` found damaged
             return final.staging()
 
         def commit() -> None:
-            if unseen := [s for s in stems if staging.size(f"{s}.safetensors") is None]:
+            if unseen := [name for name in files if staging.size(name) is None]:
                 raise RunError(
                     f"the first rank cannot see {unseen[0]}, which another has written: put "
                     "run.dir where all nodes share it"
                 )
             may_write()
-            _write_index(staging, record, stems, callback_state)
+            parts = "".join(name.removesuffix(".safetensors") + "\n" for name in sorted(files))
+            staging.write(_FILES, parts.encode())
+            listed = files | {_FILES: checksum_of(parts.encode())}
+            _write_record(staging, replace(record, files=listed), callback_state)
             final.publish(staging)
 
         staging = world.on_rank_zero(prepare)
         try:
             written = world.on_all(lambda: _write_share(staging, record.step, parts, world))
-            stems = sorted(stem for share in written for stem in share)
+            files = {name: checksum for share in written for name, checksum in share.items()}
             world.on_rank_zero(commit)
         except EXPECTED:
             if world.is_rank_zero and not isinstance(staging, ObjectStore):
                 with suppress(OSError):
-                    staging.delete()  # give a full disk its space back
+                    staging.delete(staging.files())  # give a full disk its space back
             raise
 
     def best(self, settings: CheckpointSpec) -> Store | None:
@@ -154,42 +196,74 @@ class Checkpoints:
             return None
         scored = []
         for step, folder in step_folders(self.folder).items():
-            record = Record.load(folder, IN_CHECKPOINT)
+            record = _record_of(folder)
             if record and (score := record.scores.get(settings.best)) is not None:
                 scored.append((-score if settings.best_is_least else score, step, folder))
         return max(scored)[2] if scored else None
 
     def prune(self, step: int, settings: CheckpointSpec) -> None:
         """Delete all but the newest and the best. Those after `step` are damaged: none counts."""
-        earlier = [folder for n, folder in step_folders(self.folder).items() if n <= step]
+        folders = step_folders(self.folder).items()
+        earlier = [folder for n, folder in folders if n <= step and _has_been_saved(folder)]
         if old := earlier[: -settings.keep] if settings.keep else []:
             best = self.best(settings)
             for folder in old:
-                if folder != best:
-                    folder.delete(IN_CHECKPOINT)
+                with folder.locking(_FILES, shared=False) as is_unread:
+                    if is_unread and folder != best:
+                        _delete(folder)
+
+    def remove_unfinished(self) -> None:
+        """Clear what a killed save or prune has left."""
+        self.folder.remove_unfinished()
+        for folder in step_folders(self.folder).values():
+            if isinstance(folder, ObjectStore) and not _has_been_saved(folder):
+                folder.delete(list(filter(_OURS.fullmatch, folder.files())))
 
 
-def _write_index(
-    folder: Store, record: Record, stems: list[str], callback_state: bytes | None
-) -> None:
-    """Write the files that rank 0 adds to the shares. The record, which counts them, goes last."""
+def _has_been_saved(folder: Store) -> bool:
+    """Return False for an unfinished upload, or a pruned folder that a user's files have kept."""
+    if isinstance(folder, ObjectStore):
+        return folder.size(IN_CHECKPOINT) is not None
+    return bool({IN_CHECKPOINT, _FILES, "student"}.intersection(folder.names()))
+
+
+def _record_of(folder: Store) -> Record | None:
+    with suppress(Damaged):
+        return Record.load(folder, IN_CHECKPOINT)
+    return None
+
+
+def _delete(folder: Store) -> None:
+    """Delete a checkpoint's own files. Cut short, it leaves their list, and no record."""
+    stems = (folder.read(_FILES) or b"").decode(errors="replace").split()
+    listed = {_CALLBACKS, *(f"{stem}.safetensors" for stem in stems)}
+    listed.update(record.files if (record := _record_of(folder)) else ())
+    present = folder.files()
+    ours = [IN_CHECKPOINT, *sorted(listed.intersection(present) - {_FILES}), _FILES]
+    folder.delete([name for name in ours if name in present])
+
+
+def _write_record(folder: Store, record: Record, callback_state: bytes | None) -> None:
+    """Write the callbacks' state, and last the record, with which the checkpoint counts."""
     if callback_state is not None:
-        folder.write(f"{CALLBACKS}.safetensors", callback_state)
-        stems = sorted({*stems, CALLBACKS})
-    folder.write(_FILES, "".join(f"{stem}\n" for stem in stems).encode())
+        folder.write(_CALLBACKS, callback_state)
+        # An amendment changes this file before the record, so it has only its own checksums.
+        record = replace(record, files=record.files | {_CALLBACKS: ""})
     folder.write(IN_CHECKPOINT, record.dumps())
 
 
-def _write_share(staging: Store, step: int, parts: Parts, world: World) -> list[str]:
-    stems = []
+def _write_share(staging: Store, step: int, parts: Parts, world: World) -> dict[str, str]:
+    """Write this rank's files, and return their checksums by name."""
+    files = {}
     for part, share in parts.items():
         for number, chunks in enumerate(_in_files(share)):
             check_finite(((region.name, values) for region, values in chunks), step)
             stem = f"{part}@{world.rank}" if world.size > 1 or number else part
-            stems.append(f"{stem}-{number}" if number else stem)
-            with staging.creating(f"{stems[-1]}.safetensors") as path:
+            name = f"{stem}-{number}.safetensors" if number else f"{stem}.safetensors"
+            with staging.creating(name) as path:
                 save_chunks(path, chunks)
-    return stems
+                files[name] = Header.of(path).checksum
+    return files
 
 
 def _in_files(share: Iterable[Chunk]) -> Iterator[list[Chunk]]:

@@ -8,14 +8,14 @@ from pathlib import Path
 from videodit.core.console import warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
+from videodit.core.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
 from videodit.core.storage import cache_dir, write_text
 from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
 from videodit.runs.lock import lock
-from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT
+from videodit.runs.record import IN_EXPORT
 from videodit.runs.store import ObjectStore, Store
 
-CONFIG, METRICS = "config.yaml", "metrics.jsonl"
-_HEADER = "# The resolved config of this run, written by videodit.\n"
+CONFIG, METRICS = RUN_CONFIG, "metrics.jsonl"
 
 
 class RunFolder:
@@ -48,7 +48,7 @@ class RunFolder:
             yield
 
     def refuse_foreign_files(self) -> None:
-        if not (self.store.read(CONFIG) or b"").startswith(_HEADER.encode()):
+        if not (self.store.read(CONFIG) or b"").startswith(RUN_HEADER.encode()):
             for name in sorted(
                 {CONFIG, METRICS, "base", "export", "videos"} & set(self.store.names())
             ):
@@ -75,19 +75,24 @@ class RunFolder:
         videos = self.store / "videos"
         if self.is_remote:
             self._download()
-        write_text(self.path / CONFIG, _HEADER + config_yaml)
+        write_text(self.path / CONFIG, RUN_HEADER + config_yaml)
         self.store.remove_unfinished()
-        self.checkpoints.folder.remove_unfinished(IN_CHECKPOINT)
+        self.checkpoints.remove_unfinished()
         videos.remove_unfinished()
         for later, folder in step_folders(videos).items():
+            if later >= step:
+                folder.remove_unfinished()
             if later > step or step == 0:
-                folder.delete()
+                mark = SAMPLE_MARK.encode()
+                shown = (name for name in folder.names() if name.endswith((".mp4", ".png")))
+                folder.delete([name for name in shown if mark in (folder.read(name) or b"")])
 
-    def sync(self) -> None:
+    def sync(self, pattern: str = "*") -> None:
+        """Upload those of a remote run's small files that have changed."""
         if not self.is_remote:
             return
         self.check_lock()
-        for path in sorted(self.path.rglob("*")):
+        for path in sorted(self.path.rglob(pattern)):
             with suppress(FileNotFoundError):  # a logger's own threads write here too
                 if path.is_file() and not path.is_symlink():
                     status = path.stat()

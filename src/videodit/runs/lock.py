@@ -88,7 +88,7 @@ class _Lease:
             heart.join()
             with suppress(*EXPECTED):
                 if self._is_ours():
-                    (self._folder / _LEASE).delete()
+                    self._folder.remove(_LEASE)
 
     def _wait_for_holder(self) -> None:
         if (before := self._folder.read(_LEASE)) is None:

@@ -1,20 +1,23 @@
 """What a checkpoint or an export says about the run that made it."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any
 
-from videodit.core.version import __version__, check_format
+from videodit.core.checksums import seal, unseal
+from videodit.core.errors import Damaged
+from videodit.core.inventory import IN_EXPORT as IN_EXPORT
+from videodit.core.version import __version__
 from videodit.runs.store import Store
 
-FORMAT = 5
+FORMAT = 6
 """The version of checkpoints and exports. Earlier ones lack some fields that have a default."""
+_WITH_CHECKSUMS = range(6, FORMAT + 1)
 
 IN_CHECKPOINT = "checkpoint.json"
-IN_EXPORT = "videodit.json"
 IN_FILE = "videodit"
 """The record's key in the metadata of an export's safetensors."""
+FILE_MARK = f'"{IN_FILE}":'
 
 
 @dataclass(frozen=True)
@@ -65,22 +68,30 @@ class Record:
     calibration: dict[str, Any] = field(default_factory=dict)
     """How a packed export's weights were calibrated. It is empty if they were only rounded."""
 
+    folder: str | None = None
+    """Where the run's folder was, from which a move of its whole project can be told."""
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Digests of the models and adapter files that the run began with. See `runs.inputs`."""
+    files: dict[str, str] = field(default_factory=dict, compare=False)
+    """The checksum of each other file of this checkpoint or export, by its relative path."""
+
     def dumps(self) -> bytes:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}
         header = {"format_version": FORMAT, "versions": {"videodit": __version__} | versions}
-        return json.dumps(header | asdict(self), indent=2).encode()
+        return seal(header | asdict(self), indent=2)
 
     @classmethod
     def load(cls, folder: Store, name: str) -> "Record | None":
-        """Read a record, or return None if its file is missing or cut short."""
-        try:
-            return cls.loads(folder.read(name) or "", folder.location)
-        except (json.JSONDecodeError, UnicodeDecodeError):
-            return None
+        """Read a record, or return None if there is no such file. It may raise `Damaged`."""
+        folder.settle()
+        raw = folder.read(name)
+        return None if raw is None else cls.loads(raw, f"{folder}/{name}")
 
     @classmethod
     def loads(cls, text: str | bytes, location: str) -> "Record":
-        stored = json.loads(text)
-        check_format(stored.pop("format_version"), FORMAT, location)
-        del stored["versions"]
-        return cls(**stored)
+        stored = unseal(text, location, _WITH_CHECKSUMS)
+        try:
+            del stored["format_version"], stored["versions"]
+            return cls(**stored)
+        except (KeyError, TypeError):
+            raise Damaged.file(location) from None

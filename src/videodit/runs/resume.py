@@ -1,17 +1,23 @@
 """Where a launch picks up, and whether its config may continue what is saved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from videodit.cluster import slurm
+from videodit.cluster.world import World
 from videodit.config.identity import teacher_sampler, training_keys
 from videodit.config.specs import Config
-from videodit.core.errors import UserError
+from videodit.core.console import warn
+from videodit.core.errors import Damaged, UserError
 from videodit.runs.calibrated_start import check_calibrated_start, check_layout
-from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.checkpoints import Checkpoint, incomplete
+from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
+from videodit.runs.inputs import has_only_moved, inputs_of, moved
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.role_weights import find_role_weights
+from videodit.runs.store import Store
 from videodit.runs.weights import InitialWeights
 
 _LENGTH = "trainer.max_steps"
@@ -39,6 +45,8 @@ class StartPoint:
     """Whether a callback ended the run at this checkpoint, so that no step is left to take."""
     code: dict[str, str] = field(default_factory=dict)
     """The digests of the user's own classes, as they were when the run last saved."""
+    inputs: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The digests of the models and adapter files that the run began with."""
 
     @property
     def step(self) -> int:
@@ -51,6 +59,24 @@ class StartPoint:
         return source.record.calibration if source else {}
 
 
+def checked_start(
+    find: Callable[[], StartPoint], folder: RunFolder, max_steps: int, world: World
+) -> StartPoint:
+    """Call `find` until it gives a checkpoint whose every byte is right. All ranks must call it."""
+    while True:
+        start = world.on_rank_zero(find)
+        if start.checkpoint is None or start.exported_step == max_steps:
+            return start
+        try:
+            start.checkpoint.check(world)
+            return start
+        except Damaged as error:
+            is_named = start.redo_from is not None or start.step in folder.checkpoints.damaged
+            if is_named:
+                raise incomplete(start.checkpoint.folder, error) from None
+            folder.checkpoints.pass_over(start.step, error)
+
+
 def find_start(
     folder: RunFolder, config: Config, data_fingerprint: list[str], callbacks: list[str]
 ) -> StartPoint:
@@ -60,20 +86,24 @@ def find_start(
     """
     path = None if config.resume in ("auto", "never") else config.resume
     newest = folder.checkpoints.newest(or_refuse=path is None)
-    exported = Record.load(folder.export, IN_EXPORT)
-    records = {str(folder.store): newest.record if newest else None, str(folder.export): exported}
+    exported = _exported(folder, newest, config)
+    records = {folder.store: newest.record if newest else None, folder.export: exported}
     saved = {place: record for place, record in records.items() if record}
     if not saved:
         folder.refuse_foreign_files()
     elif config.resume == "never" and not slurm.was_requeued():
         raise UserError(f"{folder.store} holds a run: use resume=auto, or set a new run.dir")
 
-    origin = next((record.origin for record in saved.values()), None)
+    first = next(iter(saved.values()), None)
+    origin = first.origin if first else None
+    if first and origin and moved(origin, first, folder.store) == path:
+        origin = path
+    is_same_origin = path in (None, origin)
     start = StartPoint(newest, exported_step=exported.step if exported else 0, origin=origin)
     # A path is followed once. Otherwise every restart of the same command would go back to it.
     if path and (path != origin or not (newest or start.exported_step == config.trainer.max_steps)):
         chosen = _chosen(path)
-        saved[path] = chosen.record
+        saved[chosen.folder] = chosen.record
         start = replace(start, origin=path)
         step, own = chosen.record.step, folder.checkpoints.holds(chosen)
         if not (own and step == start.step >= start.exported_step):
@@ -88,16 +118,19 @@ def find_start(
         if config.teacher_samples:
             sampler = teacher_sampler(record.config["validation"])
             record = replace(record, training_keys=record.training_keys | sampler)
-        _check_same_run(place, record, keys, data_fingerprint)
-    if start.step < start.exported_step < config.trainer.max_steps:
+        is_own = place in (folder.store, folder.export)
+        run = folder.store if is_own else place.parent.parent
+        _check_same_run(place, run, record, keys, data_fingerprint)
+    was_damaged = start.exported_step in folder.checkpoints.damaged
+    if start.step < start.exported_step < config.trainer.max_steps and not was_damaged:
         raise UserError(
             f"{folder.export} is from step {start.exported_step}, which has no checkpoint: set "
             f"another run.dir, or move it away to train on from step {start.step}"
         )
     if last := (start.checkpoint.record if start.checkpoint else exported):
-        start = replace(
-            start, code=last.code, stopped=_stays_stopped(last, start, config, callbacks)
-        )
+        stopped = is_same_origin and _stays_stopped(last, start, config, callbacks)
+        start = replace(start, code=last.code, stopped=stopped)
+    start = replace(start, inputs=inputs_of(keys, last))
     if start.checkpoint:
         if start.checkpoint.record.calibration:
             check_layout(config)
@@ -106,13 +139,13 @@ def find_start(
         return replace(start, weights=weights, roles=roles)
     if start.exported_step == config.trainer.max_steps:
         return start
-    first = first_start(config)
-    return replace(start, weights=first.weights, roles=first.roles, calibrated=first.calibrated)
+    new = first_start(config)
+    return replace(start, weights=new.weights, roles=new.roles, calibrated=new.calibrated)
 
 
 def first_start(config: Config) -> StartPoint:
     """Return the start of a new run: step 0, with the weights of `init_from` if it is set."""
-    weights = InitialWeights.find(config.init_from) if config.init_from else None
+    weights = InitialWeights.find(config.init_from, config) if config.init_from else None
     if weights:
         weights.check(config)
     roles = find_role_weights(config, None, weights)
@@ -129,8 +162,20 @@ def _stays_stopped(record: Record, start: StartPoint, config: Config, callbacks:
         and record.step == start.step
         and set(record.stopped_by) <= set(callbacks)
         and record.training_keys[_LENGTH] == config.trainer.max_steps
-        and record.origin == start.origin
     )
+
+
+def _exported(folder: RunFolder, newest: Checkpoint | None, config: Config) -> Record | None:
+    """Return the record of the run's export, unless that is damaged and will be made again."""
+    try:
+        record = Record.load(folder.export, IN_EXPORT)
+        is_last = record and (record.step == config.trainer.max_steps or record.stopped_by)
+        return check_export(folder.export) if is_last else record
+    except Damaged as error:
+        if newest is None:
+            raise
+        warn(f"{error.location} is damaged, so the export is made again")
+        return None
 
 
 def _chosen(path: str) -> Checkpoint:
@@ -159,12 +204,13 @@ def _kept_batch_size(config: Config, record: Record | None) -> int | None:
 
 
 def _check_same_run(
-    place: str, before: Record, now: dict[str, Any], fingerprint: list[str]
+    place: Store, run: Store, before: Record, now: dict[str, Any], fingerprint: list[str]
 ) -> None:
     was = before.training_keys
     changed = {key for key in was.keys() | now.keys() if was.get(key) != now.get(key)}
     if now[_LENGTH] > was[_LENGTH]:
         changed.remove(_LENGTH)
+    changed -= {key for key in changed if has_only_moved(key, now.get(key), before, run)}
     if fingerprint == before.data_fingerprint:
         changed -= {"data.train", "data.root"}  # the same clips, moved
     elif not changed:

@@ -8,7 +8,7 @@ from videodit.config.specs import Config
 from videodit.core.errors import UserError
 from videodit.methods.method import STUDENT
 from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.exports import open_export
 from videodit.runs.store import Store
 from videodit.runs.weights import BASE, InitialWeights
 
@@ -55,7 +55,7 @@ def find_role_weights(
             found[name] = kept
         else:
             try:
-                (weights := InitialWeights.find(own.init_from)).check(own)
+                (weights := InitialWeights.find(own.init_from, own)).check(own)
             except UserError as error:
                 raise UserError(f"the {name}'s {error}") from None
             found[name] = weights
@@ -63,5 +63,5 @@ def find_role_weights(
 
 
 def _kept(run: Store, role: str) -> InitialWeights | None:
-    record = Record.load(folder := run / folder_for(role), IN_EXPORT)
+    record = open_export(folder := run / folder_for(role))
     return InitialWeights(folder, record) if record else None

@@ -1,23 +1,31 @@
 """A folder on a disk, or a prefix on s3:// or gs://, behind one interface."""
 
+import fcntl
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar
 
-from videodit.core import storage
+from videodit.core import inventory, outputs, storage
+from videodit.core.checksums import checksum_of
 from videodit.core.digest import digest_of
 from videodit.data.files import is_remote
 from videodit.data.remote import with_retries
 
 T = TypeVar("T")
 
+Check = Callable[[], None]
+
 _WORTH_RANGES = 16 * 2**20  # bytes; a smaller file arrives sooner whole than in many requests
+
+
+def _accept() -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,18 @@ class Store:
         path = Path(self.location)
         return sorted(child.name for child in path.iterdir()) if path.is_dir() else []
 
+    def files(self) -> list[str]:
+        """Return the relative paths of the files at any depth."""
+        return storage.files_in(Path(self.location))
+
+    def is_empty(self) -> bool:
+        """Return whether nothing is here, or only a folder that could take an output."""
+        return not Path(self.location).exists() or outputs.is_empty(Path(self.location))
+
+    def settle(self) -> None:
+        """Finish the writing of an output here, if a kill cut it short at its very end."""
+        outputs.settle(Path(self.location))
+
     def size(self, name: str) -> int | None:
         """Return a file's size in bytes, or None if there is no such file."""
         path = Path(self.location, name)
@@ -75,11 +95,7 @@ class Store:
             return None
 
     def read_range(self, name: str, start: int, stop: int) -> bytearray:
-        data = bytearray(stop - start)
-        with Path(self.location, name).open("rb") as file:
-            file.seek(start)
-            del data[file.readinto(data) :]
-        return data
+        return storage.read_range(Path(self.location, name), start, stop)
 
     def range_reader(self, name: str) -> Callable[[int, int], bytearray]:
         """Return a function from a start and a stop to those bytes, for many reads of a file."""
@@ -87,44 +103,56 @@ class Store:
 
     def write(self, name: str, data: bytes) -> None:
         """Write a file atomically: a reader sees all of it or none."""
-        with storage.atomic(Path(self.location, name)) as scratch:
-            scratch.write_bytes(data)
+        storage.write_bytes(Path(self.location, name), data)
 
     @contextmanager
     def creating(self, name: str) -> Iterator[Path]:
         """Yield a local path for a large file, which is safely stored by the end."""
         path = Path(self.location, name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        yield path
-        storage.flush(path)
-        storage.flush(path.parent)
+        with storage.naming(path):
+            yield path
+            storage.flush(path)
+            storage.flush(path.parent)
+
+    def replacing(self, marker: str, check: Check = _accept) -> AbstractContextManager[Path]:
+        """Yield an empty local folder, whose files then replace those that videodit wrote here.
+
+        One of them is `marker`, which gets their list. `check` runs first, and may refuse.
+        """
+        return outputs.folder(Path(self.location), marker, check)
+
+    def adding(
+        self, name: str, may_replace: Callable[[Path], bool], check: Check = _accept
+    ) -> AbstractContextManager[Path]:
+        """Yield an empty local folder for the file `name` and any others, which then move here."""
+        return outputs.files(Path(self.location, name), may_replace, check)
 
     @contextmanager
-    def replacing(self, marker: str) -> Iterator[Path]:
-        """Yield a local folder to make, with the file `marker`, which then replaces this one."""
-        with storage.atomic(Path(self.location)) as scratch:
-            yield scratch
-
-    @contextmanager
-    def adding(self) -> Iterator[Path]:
-        """Yield a local folder to make, whose files then move into this one, each of them whole."""
-        scratch = storage.scratch_name(Path(self.location, "files"))
-        scratch.mkdir(parents=True)
-        try:
-            yield scratch
-            for file in scratch.iterdir():
-                storage.flush(file)
-                file.replace(scratch.with_name(file.name))
-        finally:
-            shutil.rmtree(scratch)
+    def locking(self, name: str, shared: bool) -> Iterator[bool]:
+        """Lock a file, and yield False if another's lock is in the way. It may lock nothing."""
+        with ExitStack() as stack:
+            is_free = True
+            try:
+                file = stack.enter_context(
+                    Path(self.location, name).open("rb" if shared else "rb+")
+                )
+                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            except OSError as error:
+                is_free = not isinstance(error, BlockingIOError)
+            yield is_free
 
     def staging(self) -> "Store":
         """Return where several processes can write this folder's files, until `publish`."""
         return Store(str(storage.scratch_name(Path(self.location))))
 
     def publish(self, staging: "Store") -> None:
-        """Make the files in `staging` this folder's."""
-        staging.move(self)
+        """Make the files in `staging` this folder's, beside any that it has."""
+        if self.names():
+            outputs.move_in(Path(staging.location), Path(self.location))
+            staging.delete(())
+        else:
+            staging.move(self)
 
     def move(self, to: "Store") -> None:
         parent = Path(to.location).parent
@@ -132,13 +160,19 @@ class Store:
         Path(self.location).rename(to.location)
         storage.flush(parent)
 
-    def delete(self, marker: str | None = None) -> None:
-        """Delete the folder. If that is cut short, what is left lacks the file `marker`."""
-        if Path(self.location).exists():
-            storage.discard(Path(self.location))
+    def delete(self, names: Collection[str]) -> None:
+        """Delete these files in their order, and the folder unless it holds any other."""
+        path = Path(self.location)
+        if not set(self.files()) <= set(names):
+            storage.remove_files(path, names)
+        elif path.exists():
+            storage.discard(path)
 
-    def remove_unfinished(self, marker: str | None = None) -> None:
-        """Clear what a killed writer left inside. Whole folders have the file `marker`."""
+    def remove(self, name: str) -> None:
+        Path(self.location, name).unlink(missing_ok=True)
+
+    def remove_unfinished(self) -> None:
+        """Clear what a killed writer left inside."""
         storage.remove_unfinished(Path(self.location))
 
 
@@ -157,6 +191,17 @@ class ObjectStore(Store):
             }
             return sorted(inside - {""})
         return []
+
+    def files(self) -> list[str]:
+        prefix = f"{self.location.partition('://')[2]}/"
+        found = self._ask(lambda store: store.find(self.location))
+        return [path.removeprefix(prefix) for path in found if path.startswith(prefix)]
+
+    def is_empty(self) -> bool:
+        return not self.names() and not self.is_file()
+
+    def settle(self) -> None:
+        pass
 
     def size(self, name: str) -> int | None:
         with suppress(FileNotFoundError):
@@ -188,21 +233,33 @@ class ObjectStore(Store):
             self._upload(scratch / "file", name)
 
     @contextmanager
-    def replacing(self, marker: str) -> Iterator[Path]:
-        with _scratch(self.location) as scratch:
-            folder = scratch / "folder"
+    def replacing(self, marker: str, check: Check = _accept) -> Iterator[Path]:
+        def read(name: str) -> bytes:
+            return self.read(name) or b""
+
+        check()
+        with _scratch(self.location) as folder:
             yield folder
-            self.delete(marker)
-            files = [path for path in folder.rglob("*") if path.is_file()]
-            for path in sorted(files, key=lambda path: path == folder / marker):
-                self._upload(path, path.relative_to(folder).as_posix())
+            inventory.add_list(folder, marker)
+            earlier = inventory.own_files(self.files(), read, marker)
+            edited = {
+                name
+                for name, checksum in earlier.items()
+                if name.endswith(".md") and checksum != checksum_of(read(name))
+            }
+            self.delete(sorted(earlier.keys() - edited, key=lambda name: name != marker))
+            for name in sorted({*storage.files_in(folder)} - edited, key=lambda n: n == marker):
+                self._upload(folder / name, name)
 
     @contextmanager
-    def adding(self) -> Iterator[Path]:
-        with _scratch(self.location) as scratch:
-            yield scratch
-            for file in scratch.iterdir():
-                self._upload(file, file.name)
+    def adding(
+        self, name: str, may_replace: Callable[[Path], bool], check: Check = _accept
+    ) -> Iterator[Path]:
+        check()
+        with _scratch(f"{self}/{name}") as folder:
+            yield folder
+            for each in storage.files_in(folder):
+                self._upload(folder / each, each)
 
     def staging(self) -> Store:
         return self
@@ -211,26 +268,20 @@ class ObjectStore(Store):
         pass
 
     def move(self, to: Store) -> None:
-        for name in self._files():
+        for name in (names := self.files()):
             self._ask(methodcaller("cp_file", f"{self}/{name}", f"{to}/{name}"), "copied")
-        self.delete()
+        self.delete(names)
 
-    def delete(self, marker: str | None = None) -> None:
-        for name in sorted(self._files(), key=lambda name: name != marker):
-            with suppress(FileNotFoundError):
-                self._ask(methodcaller("rm_file", f"{self}/{name}".rstrip("/")), "deleted")
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            self.remove(name)
 
-    def remove_unfinished(self, marker: str | None = None) -> None:
-        if marker is None:
-            return
-        for name in self.names():
-            if name.startswith("step-") and self.size(f"{name}/{marker}") is None:
-                (self / name).delete()
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._ask(methodcaller("rm_file", f"{self}/{name}"), "deleted")
 
-    def _files(self) -> list[str]:
-        prefix = self.location.partition("://")[2]
-        found = self._ask(lambda store: store.find(self.location))
-        return [path.removeprefix(prefix).lstrip("/") for path in found]
+    def remove_unfinished(self) -> None:
+        pass
 
     def _upload(self, path: Path, name: str) -> None:
         self._ask(lambda store: store.put_file(str(path), f"{self}/{name}"), "written")

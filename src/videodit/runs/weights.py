@@ -9,18 +9,21 @@ expert that did not train, are read again from where they came.
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
+from pydantic import ValidationError
 from torch import Tensor
 
 from videodit.assembly import meta_model
+from videodit.config.messages import explain_validation
 from videodit.config.specs import Config
 from videodit.config.targets import component
 from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, overlay, read_each
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
+from videodit.core.paths import exists, paths_in
 from videodit.lora import LoRA
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.layer import DOWN, UP, merge
@@ -33,7 +36,9 @@ from videodit.quant.storage import Weight, read_weights, values_of
 from videodit.quant.weight_scales import only_scales, scales_of
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.chunk_files import open_chunks, open_folder
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.exports import open_export
+from videodit.runs.inputs import relocated
+from videodit.runs.record import Record
 from videodit.runs.store import Store
 
 BASE = "base"
@@ -154,11 +159,13 @@ class InitialWeights:
     record: Record
 
     @classmethod
-    def find(cls, location: str) -> "InitialWeights":
+    def find(cls, location: str, config: Config | None = None) -> "InitialWeights":
+        """Open them. If the base of their LoRA has moved, `config` may say where it is now."""
         if checkpoint := Checkpoint.find(location):
-            return cls(checkpoint, checkpoint.record)
+            own = relocated(checkpoint.record, checkpoint.folder.parent.parent)
+            return cls(checkpoint, _with_model_paths(own, config) if config else own)
         for folder in (Store.at(location), Store.at(location) / "export"):
-            if record := Record.load(folder, IN_EXPORT):
+            if record := open_export(folder):
                 return cls(folder, record)
         raise UserError(
             f"init_from={location} is not a run, checkpoint or export of videodit's: check the "
@@ -172,7 +179,7 @@ class InitialWeights:
         inside = self.source.folder if isinstance(self.source, Checkpoint) else self.source
         run = inside.location.rsplit("/", 2 if isinstance(self.source, Checkpoint) else 1)[0]
         for folder in (Store.at(run) / BASE, Store.at(self.record.base)):
-            if record := Record.load(folder, IN_EXPORT):
+            if record := open_export(folder):
                 return InitialWeights(folder, record)
         raise UserError(f"{inside} needs the frozen weights in {self.record.base}: put them back")
 
@@ -234,10 +241,22 @@ class InitialWeights:
     def _recorded_base(self) -> BaseWeights:
         """Return the base of the LoRA run that made these, importing no class but its family."""
         settings = self.record.config
-        family = component(Family)(settings["model"])
+        try:
+            family = component(Family)(settings["model"])
+        except ValidationError as error:
+            reason = explain_validation(error, ())
+            raise UserError(f"init_from needs the base of its LoRA, and {reason}") from None
         assert isinstance(family, Family)
         merged_files = LoRA.model_validate(settings["adapter"]).merge
         return BaseWeights(family, settings["seed"], merged_files, self.base())
+
+
+def _with_model_paths(record: Record, config: Config) -> Record:
+    """Take the config's path for each part of the model that is gone. The base digest checks it."""
+    model, own = record.config["model"], config.model.model_dump(mode="json")
+    gone = [key for key, value in model.items() if paths_in(value) and not exists(str(value))]
+    found = {key: own[key] for key in gone if own.get(key)}
+    return replace(record, config=record.config | {"model": model | found})
 
 
 def _check_digest(

@@ -5,7 +5,6 @@ import gc
 import math
 import os
 import pickle
-import re
 import subprocess
 import sys
 from collections import Counter
@@ -21,7 +20,7 @@ from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import RunError
+from videodit.core.errors import RunError, is_out_of_memory
 from videodit.data.source import Source
 from videodit.models.blocks.wrap import describe_level
 from videodit.parallel import SingleDevice
@@ -31,8 +30,6 @@ from videodit.runs.store import Store
 _CEILING = ".checkpointing-level"
 """A file in the run folder with the highest level that is left after running out of memory."""
 _PLAN = "from videodit.planning.estimate import print_level; print_level()"
-_OUTSIDE_TORCH = re.compile("out of memory|ALLOC_FAILED|Failed to CUDA c?alloc")
-"""How CUDA, cuBLAS, cuDNN and NCCL say that their own allocations have failed."""
 
 
 def choose_level(
@@ -105,7 +102,8 @@ def stepping_down(training_step: Callable[..., Any]) -> Callable[..., Any]:
                 in_torch = isinstance(error, torch.OutOfMemoryError)
                 # During an update the activations are gone, so keeping fewer would not help.
                 can_drop = module.checkpointing_level and not module.is_updating
-                if not (can_drop and (in_torch or _OUTSIDE_TORCH.search(str(error)))):
+                on_host = "DefaultCPUAllocator" in str(error)
+                if on_host or not (can_drop and is_out_of_memory(error)):
                     raise
             _step_down(module, in_torch)  # not in the handler, whose traceback holds activations
 

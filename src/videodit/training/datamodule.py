@@ -1,6 +1,6 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 from torch.profiler import record_function
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.batch import Batch, Clip, EncodedClip
 from videodit.core.console import warn
 from videodit.core.device import Compute
-from videodit.core.errors import EXPECTED, Unusable, UserError
+from videodit.core.errors import Unusable, UserError
 from videodit.data.counts import check_skips
 from videodit.data.encoding.encoder import SampleEncoder
 from videodit.data.open import (
@@ -30,11 +30,12 @@ from videodit.data.open import (
 )
 from videodit.data.shards.index import Skip
 from videodit.data.source import SampleRef
-from videodit.data.stream import StepSamples, Stream
+from videodit.data.stream import StepSamples
 from videodit.evaluation.frechet import validation_frechet
 from videodit.inference.validation_set import ValidationSet
 from videodit.media.frames import View
 from videodit.parallel.mesh import Mesh
+from videodit.training.loader import StepLoader, Steps
 from videodit.training.module import VideoModule
 from videodit.training.teacher_samples import TeacherSamples
 from videodit.training.validation import ValidationBatch
@@ -118,9 +119,9 @@ class VideoDataModule(LightningDataModule):
         slots = self._mesh.slots(config.global_batch_size)
         # Workers only decode: the encoders stay in this process, on its device.
         read = self._encode_once if self.resident else partial(_decode, self._roles)
-        dataset = _Steps(self.stream, slots, read)
+        dataset = Steps(self.stream, slots, read)
         workers = 0 if self.resident else config.data.num_workers
-        return _StepLoader(
+        return StepLoader(
             dataset,
             sampler=_StepsLeft(self, config.trainer.max_steps),
             batch_size=None,
@@ -217,31 +218,6 @@ class _StepsLeft:
     def __iter__(self) -> Iterator[int]:
         taken = self._data.trainer.global_step if self._data.trainer else 0
         return iter(range(taken + 1, self._max_steps + 1))
-
-
-class _StepLoader(DataLoader[Any]):
-    """A loader that tells Lightning that it resumes exactly. The step is all of its state."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-
-class _Steps(Dataset[Any]):
-    """Maps the number of a step to the samples of this rank's slots."""
-
-    def __init__(
-        self, stream: Stream, slots: Sequence[int], read: Callable[[SampleRef, View], Any]
-    ) -> None:
-        self._stream, self._slots, self._read = stream, slots, read
-
-    def __getitem__(self, step: int) -> StepSamples[Any] | Exception:
-        try:
-            return self._stream.read_step(step, self._slots, self._read)
-        except EXPECTED as error:
-            return error  # raised in a worker, it would arrive with a traceback in its message
 
 
 def _decode(roles: Sequence[str], sample: SampleRef, view: View) -> Clip | EncodedClip:

@@ -3,7 +3,7 @@
 import gc
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,25 @@ from typing import Any
 from videodit.cluster.placement import Launcher
 from videodit.cluster.world import World
 from videodit.config.compose import compose
-from videodit.config.identity import run_dir
+from videodit.config.default_folder import Move, default_folder
+from videodit.config.identity import default_name, training_keys
 from videodit.config.overrides import key_of, quoted_text
-from videodit.config.sections import RunSpec
 from videodit.config.specs import Config
 from videodit.config.stages import DMD2, FINETUNE, TEACHER, stage_overrides
-from videodit.core import signals
+from videodit.core import outputs, signals
 from videodit.core.console import console, print_rows, silenced
 from videodit.core.digest import digest_of
-from videodit.core.errors import UserError
-from videodit.core.paths import absolute
+from videodit.core.errors import Damaged, UserError
+from videodit.core.inventory import is_report
+from videodit.core.paths import absolute, paths_in
 from videodit.data.find_shards import lists_only_prompts
 from videodit.data.open import layout_options
 from videodit.evaluation import compare
 from videodit.evaluation.arms import Lineup
 from videodit.evaluation.report import SUMMARY, print_report, write_report
-from videodit.export.formats import Options, check_destination, export
+from videodit.export.formats import Options, export
 from videodit.inference.saved import Saved
+from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
@@ -51,15 +53,18 @@ class Stages:
         if "://" in (root := folders[-1] if folders else "null") or not root:
             raise UserError("distill needs a folder on disk as run.dir: give one, or leave it out")
         if root == "null":
-            # As a run's default folder does, it goes by the keys that affect training.
-            linked = _link("/", stages, overrides).values()
-            unplaced = (c.model_copy(update={"run": _NO_FOLDER}) for c in linked)
-            digest = digest_of([Path(run_dir(config)).name for config in unplaced])
-            root = f"runs/distill-{Path(recipe).stem}-{digest[:8]}"
+            root = str(_default_root(recipe, list(_link("/", stages, overrides).values())))
         return cls(Path(absolute(root)), _link(absolute(root), stages, overrides))
 
 
-_NO_FOLDER = RunSpec(dir=None)
+def _default_root(recipe: str, configs: list[Config]) -> Path:
+    """Return a folder that goes by the keys that affect training, as a run's default does."""
+
+    def name_under(move: Move) -> str:
+        digest = digest_of([default_name(config, move) for config in configs])
+        return f"distill-{Path(recipe).stem}-{digest[:8]}"
+
+    return default_folder(name_under, paths_in([training_keys(config) for config in configs]))
 
 
 def distill(stages: Stages, seeds: int) -> None:
@@ -186,7 +191,9 @@ def _refuse_stale_stages(stages: Stages) -> None:
     for (name, config), later in zip(
         stages.configs.items(), list(stages.configs)[1:], strict=False
     ):
-        exported = Record.load(Store.at(stages.dir / name / "export"), IN_EXPORT)
+        exported = None
+        with suppress(Damaged):  # its stage makes it again
+            exported = Record.load(Store.at(stages.dir / name / "export"), IN_EXPORT)
         has_begun = RunFolder(stages.dir / later).checkpoints.folder.names()
         has_begun += Store.at(stages.dir / later / "export").names()
         if exported and exported.step < config.trainer.max_steps and has_begun:
@@ -207,21 +214,22 @@ def _refuse_rounded_teacher(config: Config) -> None:
 
 def _pack(student: Saved, out: Store) -> Record:
     """Write the packed export, unless `out` already holds that of this student."""
-    made = Record.load(out, IN_EXPORT)
+    made = whole_export(out)
     if made and student.record and _stamp(made) == _stamp(student.record):
         return made
-    check_destination(student, out, "nvfp4", force=True)
-    return export(student, out, "nvfp4", Options(accelerator=student.config.trainer.accelerator))
+    options = Options(accelerator=student.config.trainer.accelerator, force=True)
+    return export(student, out, "nvfp4", options)
 
 
 def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, Any]:
     """Write the report and return its summary, unless `out` already holds this student's."""
     assert student.record is not None
     config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds)
-    if (out / SUMMARY).is_file():
-        if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
-            return summary
-    elif out.exists() and any(out.iterdir()):
+    if is_report(out):
+        with suppress(ValueError):  # it is damaged
+            if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
+                return summary
+    elif out.exists() and not outputs.is_empty(out):
         raise UserError(f"{out} holds files that are not a report: move them away")
     own, finetune = config.role("teacher"), stages.configs[FINETUNE]
     if own.init_from:
@@ -230,7 +238,7 @@ def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, 
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = Saved.pretrained(finetune.model_copy(update=parts))
     options = compare.Options(seeds, config.trainer.accelerator)
-    return write_report(Lineup.of(teacher, [student]), out, options, made_from=stamp)
+    return write_report(Lineup.of(teacher, [student]), out, options, force=True, made_from=stamp)
 
 
 def _stamp(record: Record) -> str:

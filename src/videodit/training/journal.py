@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO
 
 from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch.loggers import Logger
 
 from videodit.core.console import warn
-from videodit.core.storage import write_text
+from videodit.core.storage import naming, write_text
+from videodit.core.waiting import PATIENCE_SECONDS, UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs.metrics import parse_rows
 from videodit.tracking import services
 from videodit.tracking.logger import Dashboard, Video
@@ -37,9 +38,9 @@ class Journal(Logger):
         self.location: str | None = None
         self.run_id: str | None = None
         self._steps: dict[str, int] = {}
-        self._file: TextIO | None = None
+        self._file: BinaryIO | None = None
         self._opened: Logger | None = None
-        self._has_warned = False
+        self._has_warned = self._has_hung = False
         self._folder: str | None = None
 
     @property
@@ -55,7 +56,7 @@ class Journal(Logger):
         write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
         for row in kept:
             self._remember(row)
-        with path.open("a", encoding="utf-8", buffering=1) as self._file:
+        with path.open("ab", buffering=0) as self._file:
             try:
                 yield
             finally:
@@ -125,16 +126,25 @@ class Journal(Logger):
     def _write(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._remember(row := {"step": step, **metrics})
         if self._file is not None:
-            self._file.write(json.dumps(row) + "\n")
+            line = json.dumps(row).encode() + b"\n"
+            with naming(Path(self._file.name)):
+                while line:  # a disk that fills up takes a part, and fails at the rest
+                    line = line[self._file.write(line) :]
 
     def _remember(self, row: dict[str, Any]) -> None:
         self.latest |= row
         self._steps |= dict.fromkeys(row, row["step"])
 
     def _tolerate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call a logger, which can neither fail the run nor hold up its stop."""
+        is_last = call is services.finish or getattr(call, "__name__", "") == "finalize"
+        if self._has_hung:
+            return None
         try:
-            return call(*args, **kwargs)
+            with waiting_for("the logger", UPLOAD_SECONDS if is_last else PATIENCE_SECONDS):
+                return call(*args, **kwargs)
         except Exception as error:
+            self._has_hung = isinstance(error, Abandoned)
             if not self._has_warned:
                 warn(f"the logger failed ({error}); training and metrics.jsonl go on")
             self._has_warned = True

@@ -63,6 +63,7 @@ class VideoModule(LightningModule):
         """The updates of the roles that have stepped in the step under way."""
         self.is_updating = False
         """Whether an optimizer step is under way, which cannot be taken a second time."""
+        self._step_begun = 0
         self._base_digests: dict[str, str] = {}
 
     @property
@@ -137,7 +138,8 @@ class VideoModule(LightningModule):
     @stepping_down
     def training_step(self, batches: list[Batch], batch_idx: int = 0) -> dict[str, Any]:
         """Take one step on this rank's micro-batches. Callbacks get its metrics as `outputs`."""
-        step, self.updates = self.step + 1, {}
+        step = self._step_begun = self.step + 1
+        self.updates = {}
         with self._step_context(step):
             for role in self.config.method.updates(step):
                 trainee, optimizer = self.trainees[role], self._optimizer(role)
@@ -201,12 +203,20 @@ class VideoModule(LightningModule):
             code=launch.code,
             calibration=launch.start.calibration,
             stopped_by=launch.callbacks if self.stopped_early else None,
+            folder=launch.folder.store.location,
+            inputs=launch.start.inputs,
         )
 
     @property
     def stopped_early(self) -> bool:
         """Whether a callback has ended the run before `trainer.max_steps`."""
         return self.last_step < self.config.trainer.max_steps
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its state is still that of `step`, and so could be saved after an error."""
+        is_half_updated = self.is_updating or (self.updates and self._step_begun > self.step)
+        return not (is_half_updated or self.bad_steps)
 
     def checkpoint_parts(self) -> dict[str, Iterable[Chunk]]:
         """Return this rank's share of all that training changes. A frozen role is built anew."""

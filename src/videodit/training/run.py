@@ -4,6 +4,7 @@ import gc
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -16,13 +17,14 @@ from videodit.core import signals
 from videodit.core.console import console, format_duration, warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
+from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.evaluation.notebook import show
 from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.resume import StartPoint, find_start
+from videodit.runs.resume import StartPoint, checked_start, find_start
 from videodit.training.additions import Additions, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.banner import print_banner, print_summary
@@ -59,7 +61,7 @@ def run(config: Config, compute: Compute, world: World, additions: Additions) ->
                 result, exporters = _run(config, compute, world, additions, process_state, flags)
             _complete_exports([each for each in exporters if each.converts], result, config, world)
             return result
-        except signals.Stopped as stop:  # by now all is saved, and the folder is free
+        except (signals.Stopped, Abandoned) as stop:  # by now all is saved, and the folder is free
             raise conclude(stop.cause, config.slurm.requeue, world) from None
 
 
@@ -88,9 +90,8 @@ def _run(
         # 2. Take the folder, and find where the run stands.
         folder, code = RunFolder(location), code_digests(config)
         world.on_rank_zero(lambda: files.enter_context(folder.lock()))
-        start = world.on_rank_zero(
-            lambda: find_start(folder, config, data.fingerprint, callback_names)
-        )
+        find = partial(find_start, folder, config, data.fingerprint, callback_names)
+        start = checked_start(find, folder, config.trainer.max_steps, world)
         for target in edited(start.code, code):
             warn(
                 f"the code of {target} has been edited since this run last saved, and the steps "
@@ -208,7 +209,7 @@ def _begin(
 
     def upload_what_is_left(error_type: type[BaseException] | None, *details: object) -> None:
         if error_type is not None:
-            with suppress(*EXPECTED):
+            with suppress(*EXPECTED), waiting_for("the upload of the logs", UPLOAD_SECONDS):
                 folder.sync()
 
     files.push(upload_what_is_left)

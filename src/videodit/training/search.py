@@ -19,9 +19,9 @@ from videodit.core.console import console, silenced, warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError, first_line
 from videodit.core.paths import absolute
+from videodit.runs.exports import whole_export
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import ObjectStore, Store
 from videodit.training.jobs import (
     Job,
@@ -118,7 +118,7 @@ class Search:
             with TemporaryDirectory() as scratch:
                 yield Path(scratch)
         elif isinstance(self._folder, ObjectStore):
-            with self._folder.adding() as scratch:
+            with self._folder.adding(RESULTS, lambda file: True) as scratch:
                 yield scratch
         else:
             Path(self._folder.location).mkdir(parents=True, exist_ok=True)
@@ -226,7 +226,7 @@ class Search:
 def _finished_earlier(job: Job) -> JobResult | None:
     """Return the job's result if its folder holds the export of its last step."""
     folder, config = RunFolder(job.dir), compose(job.overrides)
-    record = Record.load(folder.export, IN_EXPORT)
+    record = whole_export(folder.export)
     if record is None or record.step != config.trainer.max_steps:
         return None
     if record.training_keys != training_keys(config):

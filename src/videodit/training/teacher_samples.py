@@ -5,21 +5,21 @@ only for the prompts that it reaches, and later passes, launches and runs pay no
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-from safetensors.torch import load
 
 from videodit.config.identity import teacher_sampler
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.batch import EncodedClip, Latents
 from videodit.core.device import to_device
 from videodit.core.digest import digest_of
-from videodit.core.errors import RunError
+from videodit.core.errors import Damaged, RunError
 from videodit.core.seeding import derive_seed
-from videodit.core.storage import atomic, cache_dir
-from videodit.data.shards.tensors import dump_tensors
+from videodit.core.storage import cache_dir, write_bytes
+from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
+from videodit.data.shards.tensors import narrowed
 from videodit.data.source import Source
 from videodit.inference.generation import Generator
 from videodit.methods.method import TEACHER
@@ -51,8 +51,9 @@ class TeacherSamples:
         found: dict[Path, Latents] = {}
 
         def read() -> set[int]:
-            for file in filter(Path.exists, prompts):
-                found[file] = load(file.read_bytes())
+            for file in prompts:
+                with suppress(FileNotFoundError, Damaged):
+                    found[file] = tensors_from_bytes(file.read_bytes(), str(file))
             return {number for number, file in enumerate(prompts) if file not in found}
 
         # Ranks that split a sample's tokens may not see the same cache, and must sample together.
@@ -94,9 +95,7 @@ class TeacherSamples:
 def _store(file: Path, latents: Latents, name: str) -> None:
     if not all(x.isfinite().all() for x in latents.values()):
         raise RunError(f"the teacher's sample of {name} is not finite: lower validation.guidance")
-    if not file.exists():
-        with atomic(file) as scratch:
-            scratch.write_bytes(dump_tensors(latents))
+    write_bytes(file, tensors_to_bytes(narrowed(latents)))
 
 
 def _digest_of_teacher(module: VideoModule) -> str:

@@ -15,6 +15,7 @@ from videodit.core import signals
 from videodit.core.console import counted, silenced
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
+from videodit.core.streams import harmless_output
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.training.additions import Additions
 from videodit.training.run import TrainResult, run
@@ -34,7 +35,7 @@ def train(
     """
     strategy, trainer = config.strategy, config.trainer
     additions = Additions.of(callbacks, logger)
-    with signals.catching(signals.REQUEUEING):
+    with harmless_output(), signals.catching(signals.REQUEUEING):
         if not isinstance(strategy, DistributedStrategy):
             if (launcher := Launcher.detect()) and launcher.tasks > 1:
                 raise UserError(

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from videodit.config.validation import ValidationSpec
 from videodit.core.batch import EncodedClip, Latents
-from videodit.core.storage import atomic
+from videodit.core.inventory import SAMPLE_MARK
+from videodit.core.storage import write_bytes
 from videodit.evaluation.frechet import Frechet
 from videodit.evaluation.loss import covering, fixed_losses, mean_losses
 from videodit.evaluation.scores import Scored, summarise
@@ -123,8 +124,7 @@ def _write_videos(results: list[_Result], launch: Launch, step: int) -> None:
             launch.journal.log_video(step, logged)
             stills.append(video.pixels[len(video.pixels) // 2])
     if launch.config.task.shows_source:
-        with atomic(folder / "grid.png") as scratch:
-            scratch.write_bytes(encode_png(_grid(stills)))
+        write_bytes(folder / "grid.png", encode_png(_grid(stills), SAMPLE_MARK))
 
 
 def _grid(rows: list[Tensor]) -> Tensor:

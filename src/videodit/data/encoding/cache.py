@@ -6,22 +6,27 @@ staging folder, whoever finds a shard's pieces complete writes its tar, and whoe
 complete moves them into place. So any number of ranks can start, stop and resume.
 """
 
+import re
 import shutil
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from filelock import FileLock
-
+from videodit.core import outputs
 from videodit.core.batch import Clip, Conditions, trim_padding
+from videodit.core.checksums import checksum_of
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.digest import digest_of, digest_of_file
-from videodit.core.errors import Unusable, UserError
+from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
-from videodit.core.storage import atomic, write_text
+from videodit.core.storage import atomic, remove_unfinished, write_bytes, write_text
+from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.core.threads import map_in_threads
-from videodit.data.encoding.manifest import MANIFEST, Manifest, join_stored, prompt_name
+from videodit.core.waiting import locked
+from videodit.data.encoding.claim import claim, read_manifest, remove_damaged
+from videodit.data.encoding.manifest import MANIFEST, join_stored, prompt_name
 from videodit.data.files import File, read_if_present, window
 from videodit.data.find_shards import STAGING
 from videodit.data.open import (
@@ -30,16 +35,16 @@ from videodit.data.open import (
     has_kind,
     has_sound,
     layout_options,
+    manifest_of,
     open_sources,
-    source_stamp,
     task_encoding,
 )
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index, shards_on_disk
 from videodit.data.shards.tar import index_tar, read_caption
-from videodit.data.shards.tensors import dump_tensors
-from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
+from videodit.data.shards.tensors import dump_tensors, narrowed
+from videodit.data.shards.writer import OWN_SHARD, ShardWriter, sample_key, shard_name
 from videodit.data.source import ShardSource, Source
 from videodit.models.encoders import Encoders
 
@@ -83,15 +88,18 @@ class EncodedFolder:
             self._encoding["task"], self._for_task = task, [task, ids.get("image")]
         self._truncates = settings.model.caption_overflow()
         self._earlier: dict[str, tuple[File, Member]] = {}
-        options = layout_options(settings, "train")
-        self._manifest = Manifest(source.pattern, options, source_stamp(source.pattern, options))
+        manifest = manifest_of(source.pattern, layout_options(settings, "train"))
+        self._manifest = replace(manifest, shards=len(source.shards))
 
-    def fill(self, rank: int, world: int) -> None:
+    def fill(self, rank: int, world: int, held: ExitStack) -> None:
         """Encode this rank's share of what is missing, and publish the tars once all is there."""
         source = self._source
         with self._lock():
+            if claim(self._path, digest_of(source.stats.fingerprint, self._encoding), held):
+                remove_unfinished(self._path)
+                remove_damaged(self._path)
             self._earlier = self._find_earlier()
-            self._claim()
+            self._refuse_other_data()
         if rank == 0:
             self._write_prompts()
             for skip in source.skips():
@@ -109,9 +117,9 @@ class EncodedFolder:
                 self._write_tar(shard, plan, jobs)
         self._tally.finished &= self._publish(plans)
 
-    def _claim(self) -> None:
+    def _refuse_other_data(self) -> None:
         """Refuse to replace the encoding of an unrelated dataset."""
-        before = Manifest.load(str(self._path / MANIFEST))
+        before = read_manifest(self._path)
         if before is None:
             self._manifest.save(self._path)
         elif self._earlier and before.source != self._source.pattern:
@@ -155,8 +163,15 @@ class EncodedFolder:
     def _write_prompts(self) -> None:
         settings = self._settings
         for prompt in {"", settings.negative_prompt, settings.guidance_prompt or ""}:
-            if not (path := self._path / prompt_name(prompt, self._encoding["text"])).exists():
-                _write(path, _dump_text(self._encoders.text.encode(prompt)))
+            path = self._path / prompt_name(prompt, self._encoding["text"])
+            with suppress(FileNotFoundError, Damaged):
+                tensors_from_bytes(path.read_bytes(), str(path))
+                continue
+            write_bytes(path, tensors_to_bytes(narrowed(self._encode_text(prompt))))
+
+    def _encode_text(self, text: str) -> Conditions:
+        conditions = self._encoders.text.encode(text)
+        return conditions | {"text": trim_padding(conditions["text"])}
 
     def _write_pieces(self, shard: int, plan: str, jobs: list[_Job]) -> None:
         def read(job: _Job) -> tuple[_Job, str, Clip | Unusable | None]:
@@ -182,11 +197,11 @@ class EncodedFolder:
                 continue
             if clip is not None:
                 encoded = self._settings.task.encode(clip, self._encoders, Slot(0, 0, 0))
-                _write(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
+                write_bytes(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
                 self._tally.latents += 1
             if self._lacks(plan, job, "text"):
-                _write(
-                    self._piece(plan, job, "text"), _dump_text(self._encoders.text.encode(caption))
+                write_bytes(
+                    self._piece(plan, job, "text"), dump_tensors(self._encode_text(caption))
                 )
                 self._tally.text += 1
                 self._tally.truncated += self._truncates(caption)
@@ -202,19 +217,21 @@ class EncodedFolder:
                     if (failure := self._piece(plan, job, "failed")).exists():
                         skipped.append(Skip(job.entry.name, failure.read_text()))
                         continue
-                    key = sample_key(job.number)
+                    key, caption = sample_key(job.number), read_caption(file, job.entry.members)
+                    checksums = {"caption": checksum_of(caption.encode())}
                     for role in _ROLES:
-                        writer.add(key, f"{role}.safetensors", self._read_piece(plan, job, role))
+                        piece = self._read_piece(plan, job, role)
+                        writer.add(key, f"{role}.safetensors", piece)
+                        checksums[role] = checksum_of(piece)
                     details = {
                         "shape": astuple(job.shape),
                         "encoding": self._encoding,
                         "keys": job.keys,
                         "sound": self._has_sound(job.entry),
+                        "checksums": checksums,
                     }
                     record = {"fps": job.shape.fps, "encoded": details}
-                    writer.describe(
-                        key, job.entry.name, read_caption(file, job.entry.members), record
-                    )
+                    writer.describe(key, job.entry.name, caption, record)
             index = replace(index_tar(File.at(tar)), skipped=skipped, made_from=plan)
             write_text(index_beside(tar), index.dumps())
             shutil.rmtree(self._staging / plan, ignore_errors=True)
@@ -231,9 +248,10 @@ class EncodedFolder:
                     if (staged := self._staged(plan)).exists():
                         staged.replace(tar)
                     staged_index.replace(index_beside(tar))
-            for surplus in self._path.glob("shard-*.tar*"):
-                if surplus.name.partition(".")[0] >= shard_name(len(plans)).partition(".")[0]:
-                    surplus.unlink()
+            for file in sorted(self._path.iterdir()):
+                name = re.fullmatch(rf"{OWN_SHARD}(\.index\.json)?", file.name)
+                if name and int(name[1]) >= len(plans):
+                    file.unlink()
             self._manifest.save(self._path)
             shutil.rmtree(self._staging, ignore_errors=True)
         return True
@@ -271,18 +289,9 @@ class EncodedFolder:
         with shard.open() as file:
             return member.read(file)
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> AbstractContextManager[None]:
         self._path.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._path / ".lock")
-
-
-def _dump_text(conditions: Conditions) -> bytes:
-    return dump_tensors(conditions | {"text": trim_padding(conditions["text"])})
-
-
-def _write(path: Path, data: bytes) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(data)
+        return locked(self._path / ".lock", f"writing in {self._path}")
 
 
 def encode(
@@ -305,15 +314,16 @@ def encode(
     settings.model.check_files(encoders=("codec", "text", "image", "sound"))
     folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
     for folder in folders:
-        theirs = folder.is_file() or any(not p.name.startswith(".") for p in folder.glob("*"))
-        if theirs and not (folder / MANIFEST).exists():
+        outputs.check_writable(folder, folder)
+        visible = any(path.name != "lost+found" for path in folder.glob("[!.]*"))
+        if (folder.is_file() or visible) and not (folder / MANIFEST).exists():
             raise UserError(
                 f"{folder} holds files that `videodit encode` did not write: name another"
             )
     tally, encoders = Tally(folders), Encoders(settings.model, compute)
     pairs = zip(sources, folders, strict=True)
-    for writer in [
-        EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs
-    ]:
-        writer.fill(rank, world)
+    writers = [EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs]
+    with ExitStack() as held:
+        for writer in writers:
+            writer.fill(rank, world, held)
     return tally

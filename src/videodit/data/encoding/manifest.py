@@ -1,21 +1,22 @@
 """What a folder of `videodit encode` holds beside its tars: a manifest, and a few prompts."""
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from safetensors.torch import load
 from torch import Tensor
 
 from videodit.core.batch import Conditions, Latents
+from videodit.core.checksums import seal, unseal
 from videodit.core.digest import digest_of
-from videodit.core.storage import write_text
-from videodit.core.version import check_format
+from videodit.core.errors import Damaged
+from videodit.core.storage import write_bytes
+from videodit.core.tensor_files import tensors_from_bytes
 from videodit.data.files import File, read_if_present
 from videodit.data.layouts.dataset import LayoutOptions
-from videodit.data.shards.index import SHARD_FORMAT
+from videodit.data.shards.index import SHARD_FORMAT, WITH_CHECKSUMS
 
 MANIFEST = "encoded.json"
+ENCODE_AGAIN = "run the same `videodit encode` again, which repairs it"
 _CONDITION = "condition."
 
 
@@ -27,20 +28,26 @@ class Manifest:
     options: LayoutOptions
     stamp: str
     """A digest of the state of the source's files when they were read."""
+    captions: str | None = None
+    """A digest of the source's caption files."""
+    shards: int = 0
 
     def save(self, folder: Path) -> None:
         stored = {"format_version": SHARD_FORMAT, **asdict(self)}
-        write_text(folder / MANIFEST, json.dumps(stored, default=str))
+        write_bytes(folder / MANIFEST, seal(stored))
 
     @classmethod
     def load(cls, location: str) -> "Manifest | None":
         if (raw := read_if_present(location)) is None:
             return None
-        stored = json.loads(raw)
-        check_format(stored["format_version"], SHARD_FORMAT, location)
-        root = stored["options"].pop("root")
-        options = LayoutOptions(root=Path(root) if root else None, **stored["options"])
-        return cls(stored["source"], options, stored["stamp"])
+        try:
+            stored = unseal(raw, location, WITH_CHECKSUMS)
+            del stored["format_version"]
+            root = stored["options"].pop("root")
+            options = LayoutOptions(root=Path(root) if root else None, **stored.pop("options"))
+            return cls(options=options, **stored)
+        except (Damaged, KeyError, TypeError):
+            raise Damaged.file(location, ENCODE_AGAIN) from None
 
 
 def join_stored(latents: Latents, conditions: Conditions) -> dict[str, Tensor]:
@@ -61,5 +68,8 @@ def prompt_name(prompt: str, text_encoder: str) -> str:
 
 def read_prompt(shard: File, prompt: str, text_encoder: str) -> Conditions | None:
     """Read a prompt's tensors from beside an encoded shard, or return None."""
-    raw = read_if_present(shard.sibling(prompt_name(prompt, text_encoder)))
-    return None if raw is None else load(raw)
+    raw = read_if_present(location := shard.sibling(prompt_name(prompt, text_encoder)))
+    try:
+        return None if raw is None else tensors_from_bytes(raw, location)
+    except Damaged:
+        raise Damaged.file(location, ENCODE_AGAIN) from None

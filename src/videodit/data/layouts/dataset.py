@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from videodit.core.inventory import is_output, is_run
 from videodit.data.files import File
 
 EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
@@ -68,14 +69,24 @@ class Dataset:
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """List a folder's files recursively, without hidden ones such as LTX-2's `.precomputed`."""
+    """List a folder's files recursively, without hidden ones such as LTX-2's `.precomputed`.
+
+    Runs, exports and reports are left out too, and so are the videos of a run in the folder itself.
+    """
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        first_visit = (real := os.path.realpath(parent)) not in seen
+        is_seen = (real := os.path.realpath(parent)) in seen
         seen.add(real)
-        folders[:] = sorted(n for n in folders if first_visit and n[0] != "." and n != "__MACOSX")
-        found += [Path(parent, name) for name in files if first_visit and name[0] != "."]
+        if is_seen or (Path(parent) != folder and _is_ours(Path(parent))):
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
+        found += [Path(parent, name) for name in files if name[0] != "."]
     return sorted(found)
+
+
+def _is_ours(folder: Path) -> bool:
+    return is_output(folder) or (folder.name == "videos" and is_run(folder.parent))
 
 
 def stem_key(path: Path) -> str:

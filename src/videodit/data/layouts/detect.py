@@ -1,11 +1,20 @@
 """Detecting which layout a file or folder is in, and calling that layout's reader."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from videodit.core.errors import UserError
+from videodit.core.inventory import is_output, is_sample
 from videodit.data.layouts import folders, metadata
-from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, extension, printable
+from videodit.data.layouts.dataset import (
+    Dataset,
+    Item,
+    LayoutOptions,
+    extension,
+    printable,
+    visible_files,
+)
 from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
@@ -77,7 +86,7 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
         return _in_split(folder, options)
 
     dataset = folders.sidecars(folder)
-    others = [f for f in files if extension(f) in TABLE_EXTENSIONS]
+    others = [f for f in files if extension(f) in TABLE_EXTENSIONS and not is_output(folder)]
     if len(others) == 1 and not any(item.caption for item in dataset.items):
         return metadata.table(others[0], options)  # a table by another name, and no other captions
     return dataset
@@ -85,9 +94,12 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
 
 def _is_split(folder: Path, files: list[Path]) -> bool:
     """Return whether a folder holds only splits. Beside other clips, `train/` is not a split."""
-    names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
-    only_splits = "train" in names and names <= {*_SPLITS["train"], *_SPLITS["val"]}
-    return only_splits and not any(extension(file) in MEDIA_EXTENSIONS for file in files)
+    if not (folder / "train").is_dir() or is_output(folder / "train"):
+        return False
+    splits = {*_SPLITS["train"], *_SPLITS["val"]}
+    others = (p for p in folder.glob("[!.]*/") if p.name not in splits and not is_output(p))
+    beside = chain(files, *map(visible_files, others))
+    return not any(extension(file) in MEDIA_EXTENSIONS and not is_sample(file) for file in beside)
 
 
 def _in_split(folder: Path, options: LayoutOptions) -> Dataset:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from videodit.core.inventory import is_sample
 from videodit.data.layouts.dataset import (
     Dataset,
     Item,
@@ -30,7 +31,8 @@ def matched_files(paths: Sequence[Path]) -> Dataset:
     parents = {path.parent for path in paths}
     captions, top = _captions(f for p in parents for f in p.iterdir()), os.path.commonpath(parents)
     items = [
-        Item(printable(os.path.relpath(p, top)), p, captions.get(stem_key(p), "")) for p in paths
+        Item(printable(os.path.relpath(p, top)), p, captions.get(stem_key(p), ""))
+        for p in _without_samples(list(paths), captions)
     ]
     return Dataset(_SIDECARS, items)
 
@@ -45,7 +47,7 @@ def sidecars(folder: Path, controls: Path | None = None, caption_extension: str 
     control_files = _controls(controls) if controls else {}
     videos = {stem_key(file) for file in files if extension(file) in VIDEO_EXTENSIONS}
     items = []
-    for file in _media(files):
+    for file in _without_samples(_media(files), captions):
         if extension(file) not in VIDEO_EXTENSIONS and stem_key(file) in videos:
             continue  # a video's thumbnail
         control = control_files.get(stem_key(Path(file.name)))
@@ -92,6 +94,11 @@ def pairs(folder: Path) -> Dataset:
 
 def _media(files: Iterable[Path]) -> list[Path]:
     return [file for file in files if extension(file) in MEDIA_EXTENSIONS]
+
+
+def _without_samples(files: list[Path], captions: dict[str, Path]) -> list[Path]:
+    """Leave out generated samples, unless they have been given captions or are all there is."""
+    return [file for file in files if stem_key(file) in captions or not is_sample(file)] or files
 
 
 def _captions(files: Iterable[Path], suffix: str = "txt") -> dict[str, Path]:

@@ -1,18 +1,18 @@
 """A shard's index: where each sample lies and what it holds, so that any one is read directly."""
 
-import json
 import zlib
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from videodit.core.errors import Unusable
-from videodit.core.version import check_format
+from videodit.core.checksums import seal, unseal
+from videodit.core.errors import Damaged, Unusable
 from videodit.media.frames import MediaInfo
 
-SHARD_FORMAT = 1
+SHARD_FORMAT = 2
 """The format version of the tars that `pack` and `encode` write, and of all indexes."""
+WITH_CHECKSUMS = range(2, SHARD_FORMAT + 1)
 _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
@@ -94,25 +94,26 @@ class ShardIndex:
     skipped: list[Skip]
     made_from: str = ""
     """A digest of all that `encode` put into the shard, so that a rerun can keep it."""
+    shards: int = 0
+    """How many shards `pack` wrote together, if it wrote this one and it is the first."""
 
     def dumps(self) -> str:
-        return json.dumps({"format_version": SHARD_FORMAT, **asdict(self)})
+        return seal({"format_version": SHARD_FORMAT, **asdict(self)}).decode()
 
     @classmethod
     def loads(cls, raw: bytes | None, location: str) -> "ShardIndex | None":
         """Parse an index. Return None if it is missing or damaged, and so must be built again."""
         try:
-            stored = json.loads(raw or b"")
-            version = stored.pop("format_version")
-        except (ValueError, KeyError, AttributeError, TypeError):
+            stored = unseal(raw or b"", location, WITH_CHECKSUMS)
+            del stored["format_version"]
+            for entry in stored["entries"]:
+                entry["members"] = {role: Member(*each) for role, each in entry["members"].items()}
+                entry["info"] = entry["info"] and MediaInfo(**entry["info"])
+            stored["entries"] = [Entry(**entry) for entry in stored["entries"]]
+            stored["skipped"] = [Skip(**skip) for skip in stored["skipped"]]
+            return cls(**stored)
+        except (Damaged, KeyError, TypeError):
             return None
-        check_format(version, SHARD_FORMAT, location)
-        for entry in stored["entries"]:
-            entry["members"] = {role: Member(*member) for role, member in entry["members"].items()}
-            entry["info"] = entry["info"] and MediaInfo(**entry["info"])
-        stored["entries"] = [Entry(**entry) for entry in stored["entries"]]
-        stored["skipped"] = [Skip(**skip) for skip in stored["skipped"]]
-        return cls(**stored)
 
 
 def index_name(shard_name: str) -> str:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from videodit.core.batch import Clip, EncodedClip, to_pixels
-from videodit.core.errors import Unusable
+from videodit.core.checksums import checksum_of
+from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.data.encoding.manifest import split_stored
+from videodit.data.encoding.manifest import ENCODE_AGAIN, split_stored
 from videodit.data.files import File, window
 from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
 from videodit.data.shards.tar import read_caption
@@ -33,7 +34,26 @@ class Reader:
     def read(
         self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
     ) -> Clip | EncodedClip:
-        """Read one sample. `extras` are the kinds of picture to decode beside the target."""
+        """Read one sample. `extras` are the kinds of picture to decode beside the target.
+
+        A sample that has changed or been damaged is an error, since skipping it would change a run.
+        """
+        try:
+            return self._read(shard, entry, shape, view, extras)
+        except Unusable:
+            if shard.has_changed():
+                raise changed_during_run(shard) from None
+            if "checksums" not in entry.details:
+                raise
+        shard.forget()  # the damage may be in the local copy alone
+        try:
+            return self._read(shard, entry, shape, view, extras)
+        except Unusable:
+            raise Damaged.file(shard.location, ENCODE_AGAIN) from None
+
+    def _read(
+        self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str]
+    ) -> Clip | EncodedClip:
         with shard.open() as file:
             caption = read_caption(file, entry.members)
             if entry.kind in LATENT_KINDS:
@@ -58,8 +78,15 @@ class Reader:
 
     def _encoded(self, file: BinaryIO, entry: Entry, caption: str, shape: ClipShape) -> EncodedClip:
         if entry.kind == "encoded":
-            latents, conditions = split_stored(read_tensors(file, entry.members["latents"]))
-            conditions |= read_tensors(file, entry.members["text"])
+            sums = entry.details.get("checksums", {})
+            stored, texts = (
+                read_tensors(file, entry.members[role], sums.get(role))
+                for role in ("latents", "text")
+            )
+            if sums and sums["caption"] != checksum_of(caption.encode()):
+                raise Unusable("its caption differs from its checksum")
+            latents, conditions = split_stored(stored)
+            conditions |= texts
         else:
             video, text = (_foreign(file, entry, role) for role in ("latents", "text"))
             if not (video.isfinite().all() and text.isfinite().all()):
@@ -68,6 +95,13 @@ class Reader:
                 video = self.latents.normalise(video.float())
             latents, conditions = {"video": video[None]}, {"text": text[None]}
         return EncodedClip(entry.name, caption, shape, latents, conditions)
+
+
+def changed_during_run(shard: File) -> UserError:
+    return UserError(
+        f"{shard.location} has changed during the run: put it back and resume, or set a new "
+        "run.dir to train on what it holds now"
+    )
 
 
 def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:

@@ -4,10 +4,10 @@ import glob
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from videodit.core.console import warn
 from videodit.core.digest import digest_of
 from videodit.core.storage import cache_dir, write_text
+from videodit.core.waiting import locked
 from videodit.data.files import File, read_if_present
 from videodit.data.remote import with_retries
 from videodit.data.shards.index import ShardIndex, index_name
@@ -55,12 +55,14 @@ def load_index(shard: File) -> ShardIndex:
     """
     cached = cache_dir("indexes") / f"{digest_of(shard.location, shard.size, shard.stamp)}.json"
     for location in (str(cached), shard.sibling(index_name(shard.name))):
-        index = ShardIndex.loads(read_if_present(location), location)
+        index = ShardIndex.loads(raw := read_if_present(location), location)
         if index and index.shard_size == shard.size:
             return index
-    with FileLock(cached.with_suffix(".lock")):  # the other ranks wait, and read it
+    with locked(cached.with_suffix(".lock"), f"indexing {shard.location}"):
         if index := ShardIndex.loads(read_if_present(str(cached)), str(cached)):
             return index
+        if raw is not None:
+            warn(f"{location} is damaged or out of date, so the shard is indexed again")
         index = (
             index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)
         )

@@ -7,13 +7,22 @@ from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
+from videodit.core.checksums import unseal
 from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.version import check_format
 from videodit.data.files import File, window
 from videodit.data.layouts.dataset import EXTRA_ROLES, printable
-from videodit.data.shards.index import SHARD_FORMAT, Entry, Kind, Member, ShardIndex, Skip
+from videodit.data.shards.index import (
+    SHARD_FORMAT,
+    WITH_CHECKSUMS,
+    Entry,
+    Kind,
+    Member,
+    ShardIndex,
+    Skip,
+)
 from videodit.data.shards.tensors import load_pickled_tensor, read_tensors
 from videodit.data.text import check_caption_size, decode_caption
 from videodit.media.frames import MediaInfo
@@ -124,14 +133,19 @@ class _Sample:
                 check_caption_size(member.size)
         self._record = _json_object(found["json"].read(file)) if "json" in found else {}
         self._ours = "videodit_format" in self._record
-        check_format(self._record.get("videodit_format", 1), SHARD_FORMAT, shard.location)
+        check_format(
+            version := self._record.get("videodit_format", 1), SHARD_FORMAT, shard.location
+        )
+        if version in WITH_CHECKSUMS:
+            unseal(found["json"].read(file), shard.location)
 
     def entry(self, info: MediaInfo | None) -> tuple[str, Entry]:
         """Return the name of the sample's layout and its index entry, or raise `Unusable`."""
         found, record = self._found, self._record
         if "latents.safetensors" in found and self._ours:
             tensors = {role: self._need(f"{role}.safetensors") for role in ("latents", "text")}
-            read_tensors(self._file, tensors["latents"])
+            for role, member in tensors.items():
+                read_tensors(self._file, member, record["encoded"].get("checksums", {}).get(role))
             return "videodit's encoded tars", self._entry(
                 "encoded", tensors, None, record["encoded"]
             )

@@ -12,8 +12,10 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from videodit.core.checksums import checksum_of
 from videodit.core.errors import Unusable
 from videodit.core.limits import MAX_TENSOR_BYTES, MAX_TEXT_BYTES, in_mib
+from videodit.core.tensor_files import bytes_of
 from videodit.data.files import window
 from videodit.data.shards.index import Member
 
@@ -41,26 +43,38 @@ def read_raw(file: BinaryIO, offset: int, dtype: str, shape: Sequence[int]) -> T
     return tensor
 
 
-def read_tensors(file: BinaryIO, member: Member) -> dict[str, Tensor]:
-    """Read a safetensors member directly, since the library would copy its bytes twice."""
+def read_tensors(file: BinaryIO, member: Member, checksum: str | None = None) -> dict[str, Tensor]:
+    """Read a safetensors member directly, since the library would copy its bytes twice.
+
+    Raise `Unusable` if its bytes do not have the `checksum`.
+    """
     member.check(file)
     file.seek(member.offset)
-    length = int.from_bytes(file.read(8), "little")
+    head = file.read(8)
+    head += file.read(min(int.from_bytes(head, "little"), MAX_TEXT_BYTES))
     try:
-        header = json.loads(file.read(min(length, MAX_TEXT_BYTES)))
+        header = json.loads(head[8:])
         header.pop("__metadata__", None)
-        start = member.offset + 8 + length
-        return {
+        start = member.offset + len(head)
+        tensors = {
             name: read_raw(file, start + spec["data_offsets"][0], spec["dtype"], spec["shape"])
-            for name, spec in header.items()
+            for name, spec in header.items()  # in the order of their bytes
         }
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError):
+    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):
         raise Unusable("its safetensors header is damaged") from None
+    if checksum and checksum != checksum_of(head, *map(bytes_of, tensors.values())):
+        raise Unusable("its tensors differ from their checksum")
+    return tensors
 
 
 def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """Serialise tensors as safetensors, a float in bf16 if that changes none of its values."""
-    return save({name: _narrowed(tensor).cpu().contiguous() for name, tensor in tensors.items()})
+    """Serialise a sample's tensors. A run knows its data by these bytes, so they cannot change."""
+    return save(narrowed(tensors))
+
+
+def narrowed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return tensors for storing: on the CPU, and in bf16 if that changes none of the values."""
+    return {name: _narrowed(tensor).cpu().contiguous() for name, tensor in tensors.items()}
 
 
 def _narrowed(tensor: Tensor) -> Tensor:

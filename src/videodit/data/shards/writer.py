@@ -4,14 +4,17 @@ It uses tarfile, since webdataset's writer needs each video whole in memory.
 """
 
 import io
-import json
 import os
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from videodit.core.checksums import seal
 from videodit.data.shards.index import SHARD_FORMAT
+
+OWN_SHARD = r"shard-(\d{6,})\.tar"
+"""Matches what `shard_name` returns."""
 
 
 class ShardWriter:
@@ -41,7 +44,7 @@ class ShardWriter:
         """Add the caption and the JSON record, which every sample of ours has."""
         self.add(key, "txt", caption.encode())
         described = {"videodit_format": SHARD_FORMAT, "name": name, **record}
-        self.add(key, "json", json.dumps(described, default=str).encode())
+        self.add(key, "json", seal(described))
 
 
 def sample_key(number: int) -> str:

@@ -1,12 +1,14 @@
 """Where a calibration keeps its finished parts, so that it goes on after a kill."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from torch import Tensor
 
+from videodit.core.errors import Damaged
 from videodit.core.storage import atomic
-from videodit.core.tensor_files import is_whole, load_tensors, save_tensors
+from videodit.core.tensor_files import load_tensors, save_tensors
 
 
 class Progress:
@@ -19,9 +21,10 @@ class Progress:
         return Progress(self._folder and self._folder / name)
 
     def load(self, name: str) -> dict[str, Tensor] | None:
-        if self._folder is None or not is_whole(file := self._folder / f"{name}.safetensors"):
-            return None
-        return dict(load_tensors(file))
+        if self._folder is not None:
+            with suppress(FileNotFoundError, Damaged):
+                return dict(load_tensors(self._folder / f"{name}.safetensors"))
+        return None
 
     def save(self, name: str, tensors: Mapping[str, Tensor]) -> None:
         if self._folder is not None:

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from videodit.core.cache import cached_file
 from videodit.core.storage import atomic, cache_dir
 
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"]
@@ -34,10 +35,12 @@ def _build(source: Path, flags: list[str]) -> ctypes.CDLL:
     macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
     key = hashlib.sha256(" ".join(command).encode() + macros + source.read_bytes()).hexdigest()
     library = cache_dir("kernels") / f"{source.stem.removesuffix('_cpu')}-{key[:16]}.so"
-    if not library.exists():
-        with atomic(library) as scratch:
+
+    def compile_to(path: Path) -> None:
+        with atomic(path) as scratch:
             _run([*command, str(source), "-o", str(scratch)])
-    return ctypes.CDLL(str(library))
+
+    return ctypes.CDLL(str(cached_file(library, compile_to)))
 
 
 def _run(command: list[str]) -> bytes:

@@ -1,28 +1,35 @@
 """Saving checkpoints, at once or in the background, with the callbacks' state."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import lightning
 from lightning.pytorch import Trainer
 
+from videodit.cluster.world import raised_on_all
 from videodit.config.sections import DEFAULT_BEST
 from videodit.core import signals
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
 from videodit.core.console import console, warn
-from videodit.core.errors import UserError
+from videodit.core.errors import EXPECTED, Damaged, UserError, first_line
+from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs import callback_state
 from videodit.runs.checkpoints import Checkpoint, Parts, step_name
+from videodit.runs.folder import METRICS
 from videodit.runs.record import Record
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
 from videodit.training.preemption import check_progress
 
+_MEETING_SECONDS = 5.0
+"""How long a rank that has failed waits for the others to fail too."""
+
 
 class Checkpointing(RunCallback):
-    """Saves at `checkpoint.every`, on a signal and at an early stop, and restores the callbacks."""
+    """Saves at `checkpoint.every`, a signal, an error or an early stop, and restores callbacks."""
 
     def __init__(self, module: VideoModule) -> None:
         self._launch, self._settings = module.launch, module.config.checkpoint
@@ -31,6 +38,7 @@ class Checkpointing(RunCallback):
         self._world, self._thread = module.launch.world, ThreadPoolExecutor(1, "checkpoint")
         if self._settings.asynchronous:
             self._world = self._world.for_another_thread()
+        self._failing = module.launch.world.for_another_thread()
         self._warned = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
@@ -65,11 +73,28 @@ class Checkpointing(RunCallback):
         self.wait()
 
     def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        if isinstance(exception, signals.Stopped):
-            console.print(f"{exception.cause.name}: saving and stopping at step {pl_module.step}.")
+        """Save the steps taken, after a signal or any error that has left them sound."""
+        if isinstance(exception, signals.Stopped | Abandoned):
             self.save(pl_module)
             self.wait()
+            console.print(f"{exception.cause.name}: saved and stopping at step {pl_module.step}.")
             self._launch.world.on_rank_zero(lambda: check_progress(pl_module, exception.cause))
+        elif not isinstance(exception, KeyboardInterrupt) and self._can_save(pl_module, exception):
+            try:
+                self.save(pl_module)
+                self.wait()
+                console.print(f"Saved step {pl_module.step}, from which the same command resumes.")
+            except Exception as error:  # the first error is the one to report
+                warn(f"step {pl_module.step} could not be saved: {first_line(error)}")
+
+    def _can_save(self, module: VideoModule, error: BaseException) -> bool:
+        """Return whether all ranks have failed, with sound state of one step that is not saved."""
+        if module.step == self._saved_step:
+            return False
+        if not (raised_on_all(error) or self._failing.all_arrive(_MEETING_SECONDS)):
+            return False  # another rank has died, or waits for this one in a collective
+        states = self._launch.world.all_gather((module.step, module.is_sound))
+        return set(states) == {(module.step, True)}
 
     def save(self, module: VideoModule) -> None:
         if module.step == self._saved_step:
@@ -86,6 +111,7 @@ class Checkpointing(RunCallback):
             self._pending = self._thread.submit(self._write, record, copies, state)
         else:
             self._write(record, parts, state)
+        self._launch.world.on_rank_zero(self._upload_logs)
 
     def save_again(self, module: VideoModule) -> None:
         """Save, or add to this step's checkpoint what has happened since: a score, or a stop."""
@@ -96,7 +122,8 @@ class Checkpointing(RunCallback):
         launch, state = self._launch, _callback_state(module)
 
         def amend() -> None:
-            if saved := Checkpoint.open(launch.folder.checkpoints.folder / step_name(module.step)):
+            with suppress(Damaged):  # or there is none
+                saved = Checkpoint.open(launch.folder.checkpoints.folder / step_name(module.step))
                 self._secure_logs()
                 launch.folder.check_lock()
                 now = module.record()
@@ -116,8 +143,10 @@ class Checkpointing(RunCallback):
         self._thread.shutdown()
 
     def _secure_logs(self) -> None:
-        self._launch.journal.flush_to_disk()
-        self._launch.folder.sync()
+        """Store the metrics, whose rows up to a checkpoint are never logged again."""
+        with suppress(*EXPECTED):  # the weights matter more
+            self._launch.journal.flush_to_disk()
+            self._launch.folder.sync(METRICS)
         best = self._settings.best
         if (
             best
@@ -127,6 +156,13 @@ class Checkpointing(RunCallback):
         ):
             warn(f"checkpoint.best={best} has not been logged, so no checkpoint counts as the best")
             self._warned = True
+
+    def _upload_logs(self) -> None:
+        try:
+            with waiting_for("the upload of the run's videos and logs", UPLOAD_SECONDS):
+                self._launch.folder.sync()
+        except EXPECTED as error:
+            warn(f"the run's videos and logs were not all uploaded: {error}")
 
     def _write(self, record: Record, parts: Parts, state: bytes | None) -> None:
         folder = self._launch.folder

@@ -19,10 +19,11 @@ from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.evaluation.quantize import quantize_with_report
 from videodit.export.dense import ExpertTensors, write_dense
-from videodit.export.formats import Format, Options, check_destination, export
+from videodit.export.formats import Format, Options, export
 from videodit.export.quantize import QuantizeOptions, is_unfinished
 from videodit.inference.saved import Saved
 from videodit.methods.method import STUDENT
+from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
@@ -110,7 +111,7 @@ class DiffusersExport(RunCallback):
         for form in self._formats if again is None else again:
             out = folder.store / f"export-{form}"
             try:
-                saved, made = Saved.open(source), Record.load(out, IN_EXPORT)
+                saved, made = Saved.open(source), None if again else whole_export(out)
                 is_current = made and saved.record and made.step == saved.record.step
                 if again or not is_current or is_unfinished(out):
                     _convert(saved, out, form, config.trainer.accelerator)
@@ -125,7 +126,7 @@ def _check_replaceable(module: VideoModule) -> None:
     """Raise UserError if the export would replace anything but an export of the same run."""
     out = module.launch.folder.export
     before = Record.load(out, IN_EXPORT)
-    if out.names() and (not before or changed_keys(before.training_keys, module.config)):
+    if not out.is_empty() and (not before or changed_keys(before.training_keys, module.config)):
         raise UserError(
             f"{out} is not an export of this run: move it away, or give the Trainer another "
             "default_root_dir or logger"
@@ -139,8 +140,7 @@ def _convert(
         options = QuantizeOptions(accelerator=accelerator, force=True)
         quantize_with_report(saved, out, options, seeds=3)
     else:
-        check_destination(saved, out, form, force=True)
-        export(saved, out, form, Options(accelerator=accelerator))
+        export(saved, out, form, Options(accelerator=accelerator, force=True))
 
 
 class _ShardedTensors:

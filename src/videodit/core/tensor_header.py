@@ -1,0 +1,135 @@
+"""The header of a safetensors file, with the checksums that videodit adds to its metadata.
+
+Each tensor has one for every block, an eighth of it or 4 MiB at most, so a rank that reads a few
+rows checks only those. They are stored as one string, in the order of the tensors' names, after a
+checksum of the header itself. Other programs ignore it.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from videodit.core.checksums import checksum_of
+from videodit.core.errors import Damaged
+from videodit.core.storage import read_range
+
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 1024, 4 * 2**20
+_DIGITS, _HEADER_DIGITS = 8, 16
+_KEY = "videodit_checksums"
+_MOST_BYTES = 10**8
+
+Read = Callable[[int, int], bytearray]
+"""Returns a file's bytes from a start to a stop."""
+
+
+class Entry(NamedTuple):
+    """Where a tensor lies among a file's data."""
+
+    dtype: str
+    shape: list[int]
+    offset: int
+    size: int
+    checksums: str = ""
+
+
+def block_checksums(data: memoryview, block: int | None = None) -> str:
+    """Return the checksums of a whole tensor's bytes, or of some of its blocks of this size."""
+    block = block or _block_of(len(data))
+    starts = range(0, len(data), block)
+    return "".join(xxh3_64_hexdigest(data[at : at + block])[:_DIGITS] for at in starts)
+
+
+def header_bytes(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    """Return all that precedes the data. It is as long whether or not the checksums are known."""
+    metadata = {"format": "pt", **metadata}
+    blocks = "".join(e.checksums.ljust(_digits(e.size), "0") for _, e in sorted(entries.items()))
+    header: dict[str, object] = {
+        "__metadata__": metadata | {_KEY: _own_checksum(entries, metadata, blocks) + blocks}
+    }
+    for name, (dtype, shape, offset, size, _) in entries.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a safetensors file holds, and the way to read it checked."""
+
+    location: str
+    entries: dict[str, Entry]
+    metadata: dict[str, str]
+    start: int
+    checksum: str
+    """It stands for the whole file. It is empty for another program's, or an earlier release's."""
+
+    @classmethod
+    def read(cls, read: Read, size: int, location: str) -> "Header":
+        """Read and check the header of a file of `size` bytes, or raise `Damaged`."""
+        start = 8 + int.from_bytes(read(0, 8), "little") if size > 8 else _MOST_BYTES
+        if start > size or start >= _MOST_BYTES:
+            raise Damaged.file(location)
+        text = read(8, start)
+        try:
+            stored = json.loads(text)
+            metadata = stored.pop("__metadata__", None) or {}
+            entries = {name: _entry(**fields) for name, fields in stored.items()}
+            sums = metadata.pop(_KEY, "")
+        except (ValueError, TypeError, AttributeError):
+            raise Damaged.file(location) from None
+        checksum, blocks, at = sums[:_HEADER_DIGITS], sums[_HEADER_DIGITS:], 0
+        is_whole = start + max((e.offset + e.size for e in entries.values()), default=0) == size
+        if not is_whole or (sums and checksum != _own_checksum(entries, metadata, blocks)):
+            raise Damaged.file(location)
+        for name, entry in sorted(entries.items()):
+            entries[name] = entry._replace(checksums=blocks[at : (at := at + _digits(entry.size))])
+        return cls(location, entries, metadata, start, checksum)
+
+    @classmethod
+    def of(cls, path: Path) -> "Header":
+        return cls.read(partial(read_range, path), path.stat().st_size, str(path))
+
+    def data(self, read: Read, name: str, start: int, stop: int) -> memoryview:
+        """Return a stretch of a tensor's bytes, having checked the blocks that it lies in."""
+        entry, first, last = self.entries[name], start, stop
+        block = _block_of(entry.size)
+        if entry.checksums:
+            first, last = start - start % block, min(entry.size, stop + -stop % block)
+        data = memoryview(read(self.start + entry.offset + first, self.start + entry.offset + last))
+        expected = entry.checksums[_DIGITS * (first // block) : _DIGITS * math.ceil(last / block)]
+        if len(data) != last - first or (expected and expected != block_checksums(data, block)):
+            raise Damaged.file(self.location)
+        return data[start - first : stop - first]
+
+    def check(self, read: Read) -> None:
+        """Read all that has a checksum, and raise `Damaged` if any of it differs."""
+        step = 8 * _LARGEST_BLOCK
+        for name, entry in self.entries.items():
+            for start in range(0, entry.size if entry.checksums else 0, step):
+                self.data(read, name, start, min(start + step, entry.size))
+
+
+def _entry(dtype: str, shape: list[int], data_offsets: list[int]) -> Entry:
+    start, stop = map(int, data_offsets)
+    return Entry(dtype, shape, start, stop - start)
+
+
+def _block_of(size: int) -> int:
+    return min(max(_SMALLEST_BLOCK, math.ceil(size / 8)), _LARGEST_BLOCK)
+
+
+def _digits(size: int) -> int:
+    return _DIGITS * math.ceil(size / _block_of(size))
+
+
+def _own_checksum(entries: Mapping[str, Entry], metadata: Mapping[str, str], blocks: str) -> str:
+    """Leave the offsets out. A wrong one shows in its tensor, and a program may reorder them."""
+    tensors = sorted((name, e.dtype, e.shape, e.size) for name, e in entries.items())
+    return checksum_of(json.dumps([tensors, sorted(metadata.items()), blocks]).encode())

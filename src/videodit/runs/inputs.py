@@ -1,0 +1,135 @@
+"""Knowing a run's base model and adapter files by their contents, wherever they have moved.
+
+Its data is known by `data_fingerprint`. A record keeps, for each path among its training keys, a
+digest of each file there.
+"""
+
+import glob
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from videodit.core import paths
+from videodit.core.checksums import checksum_of
+from videodit.core.console import warn
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.core.storage import read_range
+from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.store import Store
+
+Digests = dict[str, str]
+"""A digest for each file at a path, by its name there."""
+
+_WEIGHTS = (".safetensors", ".pth", ".pt")
+# A larger file is sampled evenly, so that a start does not read a 14B model twice.
+_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+
+
+def inputs_of(keys: Mapping[str, Any], before: Record | None) -> dict[str, Digests]:
+    """Return `Record.inputs` for a launch, and warn if a model has changed since the run began."""
+    inputs = dict(before.inputs) if before else {}
+    for key, slot, path in _paths(keys):
+        if slot not in inputs:
+            if not (before and _is_read_once(key)):  # which may have changed since
+                inputs[slot] = _digests(key, path)
+        elif not _is_read_once(key):
+            for name in _differing(inputs[slot], _digests(key, path))[:1]:
+                warn(f"{Path(path, name)}, of {key}, has changed since this run began")
+    return inputs
+
+
+def has_only_moved(key: str, now: Any, before: Record, run: Store) -> bool:
+    """Return whether a training key's new value names what its old one did.
+
+    `run` is where the record's run is now.
+    """
+    was = before.training_keys.get(key)
+    if paths.with_paths(was, lambda _: "/") != paths.with_paths(now, lambda _: "/"):
+        return False
+    pairs = list(zip(_paths({key: was}), paths.paths_in(now), strict=False))
+    return bool(pairs) and all(
+        old == new or _is_same(key, before.inputs.get(slot), old, new, moved(old, before, run))
+        for (_, slot, old), new in pairs
+    )
+
+
+def moved(path: str, record: Record, run: Store) -> str:
+    """Return where a recorded path is now, if it has moved together with the run's folder."""
+    old = record.folder or record.config.get("run", {}).get("dir") or ""
+    is_on_disk = all(place.startswith("/") for place in (path, old, run.location))
+    return paths.rebased(path, old, run.location) if is_on_disk else path
+
+
+def relocated(record: Record, run: Store) -> Record:
+    """Return a record whose config names the new place of each file that moved with its run."""
+
+    def find(path: str) -> str:
+        new = moved(path, record, run)
+        return new if not _is_there(path) and _is_there(new) else path
+
+    return replace(record, config=paths.with_paths(record.config, find))
+
+
+def _is_there(pattern: str) -> bool:
+    has_magic = glob.has_magic(Path(pattern).name) or "{" in Path(pattern).name
+    return paths.exists(pattern) or (has_magic and paths.exists(str(Path(pattern).parent)))
+
+
+def _is_same(key: str, known: Digests | None, old: str, new: str, with_project: str) -> bool:
+    if _is_read_once(key) and new == with_project:
+        return True
+    if not known and not paths.exists(old):  # the record is from before there were digests
+        return True
+    known, found = known or _digests(key, old), _digests(key, new)
+    # A copy may leave parts out, such as the encoders of a run on encoded data.
+    weights = {name for name in known if not name.endswith(".json")} or known.keys()
+    return bool(weights & found.keys()) and not _differing(known, found)
+
+
+def _is_read_once(key: str) -> bool:
+    """Return whether the key names weights that a run no longer needs once it has saved."""
+    return key.endswith("init_from")
+
+
+def _differing(known: Digests, found: Digests) -> list[str]:
+    return [name for name, digest in known.items() if found.get(name, digest) != digest]
+
+
+def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
+    """Yield each path among the training keys, with its key and its name in `Record.inputs`."""
+    for key, value in keys.items():
+        if not key.startswith("data."):
+            for number, path in enumerate(paths.paths_in(value)):
+                yield key, f"{key}[{number}]", path
+
+
+def _digests(key: str, path: str) -> Digests:
+    if _is_read_once(key) and "adapter." not in key:
+        return _of_saved(Store.at(path))
+    if (root := Path(path)).is_file():
+        return {"": _of_file(root)}
+    found = [*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")] if paths.exists(path) else []
+    files = (f for f in found if (f.suffix in _WEIGHTS or f.name == "config.json") and f.is_file())
+    return {file.relative_to(root).as_posix(): _of_file(file) for file in sorted(files)}
+
+
+def _of_saved(folder: Store) -> Digests:
+    """Digest a run, a checkpoint or an export by its record, which has its files' checksums."""
+    with suppress(UserError):
+        checkpoint = Checkpoint.find(folder.location)
+        record = checkpoint.record if checkpoint else Record.load(folder, IN_EXPORT)
+        if record := record or Record.load(folder / "export", IN_EXPORT):
+            files = sorted(item for item in record.files.items() if item[0].endswith(_WEIGHTS))
+            return {"": digest_of(record.step, record.data_fingerprint, files or record.scores)}
+    return {}
+
+
+def _of_file(file: Path) -> str:
+    size = file.stat().st_size
+    starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
+    samples = [checksum_of(read_range(file, at, at + _SAMPLE_BYTES)) for at in starts]
+    return digest_of(size, samples)

@@ -1,0 +1,35 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.damage import overwrite
+from videodit.core.errors import Damaged
+from videodit.core.tensor_files import DTYPES, save_tensors, stream_tensors
+from videodit.runs.chunk_files import open_chunks
+from videodit.runs.store import Store
+
+
+def test_the_library_reads_every_dtype_and_odd_shape_that_is_written():
+    tensors = {name: torch.arange(6).view(2, 3).to(dtype) for name, dtype in DTYPES.items()}
+    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.ones(0, 3)}
+    tensors |= {"turned": torch.randn(3, 4).T, "expanded": torch.ones(1).expand(1)}
+    save_tensors(Path("saved"), tensors.items(), key="value")
+    stream_tensors(Path("streamed"), tensors.items(), {"key": "value"})
+    for file in ("saved", "streamed"):
+        found = load_file(file)
+        assert {n: (t.dtype, t.shape, t.tolist()) for n, t in found.items()} == {
+            n: (t.dtype, t.shape, t.tolist()) for n, t in tensors.items()
+        }
+
+
+def test_a_rank_checks_the_blocks_of_its_own_rows_and_no_others():
+    weight = torch.randn(2500, 1000)  # 10 MB, in eight blocks
+    save_tensors(Path("w.safetensors"), [("w", weight)])
+    overwrite("w.safetensors", at=0.45, data=b"\1")
+    (chunk,) = open_chunks(Store("."), "w.safetensors")
+    for rows in (slice(3, 900), slice(1300, 2500)):
+        assert torch.equal(chunk.read(rows), weight[rows])
+    with pytest.raises(Damaged, match=r"w\.safetensors"):
+        chunk.read(slice(1000, 1100))
