@@ -2,11 +2,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from tests.support.damage import overwrite
 from videodit.core.errors import Damaged
-from videodit.core.tensor_files import DTYPES, save_tensors, stream_tensors
+from videodit.core.tensor_files import DTYPES, load_tensors, save_tensors, stream_tensors
 from videodit.runs.chunk_files import open_chunks
 from videodit.runs.store import Store
 
@@ -33,3 +34,10 @@ def test_a_rank_checks_the_blocks_of_its_own_rows_and_no_others():
         assert torch.equal(chunk.read(rows), weight[rows])
     with pytest.raises(Damaged, match=r"w\.safetensors"):
         chunk.read(slice(1000, 1100))
+
+
+def test_a_file_that_another_program_has_rewritten_with_our_metadata_is_read_as_theirs():
+    save_tensors(Path("lora"), [("w", torch.ones(4, 4))])
+    with safe_open("lora", "pt") as file:
+        save_file({"w": torch.zeros(2, 4)}, "resized", file.metadata() | {"note": "rank 2"})
+    assert torch.equal(dict(load_tensors(Path("resized")))["w"], torch.zeros(2, 4))

@@ -1,6 +1,7 @@
 """`videodit distill`."""
 
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -23,8 +24,12 @@ def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(ca
         main([*command, signal_at(4, "SIGTERM").replace("+", "+dmd2.")])
     assert listing("run") == ["dmd2", "finetune", "teacher"]
     earlier = contents("run/finetune")
+    Path("run").rename("renamed")
+    with pytest.raises(Stopped):
+        main([*command, "run.dir=renamed", signal_at(5, "SIGTERM").replace("+", "+dmd2.")])
+    Path("renamed").rename("run")
     assert main(command) == 0
-    assert "resuming from step 4" in capsys.readouterr().out
+    assert re.findall(r"resuming from step (\d)", capsys.readouterr().out) == ["4", "5"]
     assert contents("run/finetune") == earlier
 
     report = json.loads(Path("run/report/report.json").read_text())

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from signal import Signals
 
-from videodit.core.streams import unblock_output
-
 ENDING = (Signals.SIGTERM, Signals.SIGINT, Signals.SIGHUP, Signals.SIGQUIT, Signals.SIGXCPU)
 REQUEUEING = (Signals.SIGUSR1, Signals.SIGUSR2)  # the second is submitit's
 ALL = (*ENDING, *REQUEUEING)
@@ -140,4 +138,3 @@ def _note(number: int, frame: object) -> None:
     if number == signal.SIGINT and number in _received and _repeats_abort:
         raise KeyboardInterrupt
     _received.add(Signals(number))
-    unblock_output()

@@ -25,12 +25,15 @@ def harmless_output() -> Iterator[None]:
                 stream.flush()  # a failure when Python exits would change the status to 120
 
 
-def unblock_output() -> None:
-    """Give up an output that takes nothing, as under a paused `less`. A write to it then ends."""
+def drop_stalled_output() -> bool:
+    """Give up an output that takes nothing, as under a paused `less`. True if there was one."""
+    stalled = []
     for descriptor in (1, 2):
         with suppress(OSError):
             if not select.select([], [descriptor], [], _STALLED_SECONDS)[1]:
                 _discard(descriptor)
+                stalled.append(descriptor)
+    return bool(stalled)
 
 
 class _Harmless:

@@ -2,7 +2,8 @@
 
 Each tensor has one for every block, an eighth of it or 4 MiB at most, so a rank that reads a few
 rows checks only those. They are stored as one string, in the order of the tensors' names, after a
-checksum of the header itself. Other programs ignore it.
+checksum of the header itself and its length. Other programs ignore it. One that rewrites the file
+may copy it, but then the length seldom stays, and the file counts as theirs.
 """
 
 import json
@@ -20,7 +21,7 @@ from videodit.core.errors import Damaged
 from videodit.core.storage import read_range
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 1024, 4 * 2**20
-_DIGITS, _HEADER_DIGITS = 8, 16
+_DIGITS = 8
 _KEY = "videodit_checksums"
 _MOST_BYTES = 10**8
 
@@ -49,14 +50,19 @@ def header_bytes(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> b
     """Return all that precedes the data. It is as long whether or not the checksums are known."""
     metadata = {"format": "pt", **metadata}
     blocks = "".join(e.checksums.ljust(_digits(e.size), "0") for _, e in sorted(entries.items()))
-    header: dict[str, object] = {
-        "__metadata__": metadata | {_KEY: _own_checksum(entries, metadata, blocks) + blocks}
+    tensors = {
+        name: {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
+        for name, (dtype, shape, offset, size, _) in entries.items()
     }
-    for name, (dtype, shape, offset, size, _) in entries.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + size]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    checksum = _own_checksum(entries, metadata, blocks)
+
+    def with_length(length: int) -> bytes:
+        header = {"__metadata__": metadata | {_KEY: f"{length:08x} {checksum} {blocks}"}} | tensors
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    return with_length(len(with_length(0)))
 
 
 @dataclass(frozen=True)
@@ -81,13 +87,14 @@ class Header:
             stored = json.loads(text)
             metadata = stored.pop("__metadata__", None) or {}
             entries = {name: _entry(**fields) for name, fields in stored.items()}
-            sums = metadata.pop(_KEY, "")
+            length, _, sums = metadata.pop(_KEY, "").partition(" ")
         except (ValueError, TypeError, AttributeError):
             raise Damaged.file(location) from None
-        checksum, blocks, at = sums[:_HEADER_DIGITS], sums[_HEADER_DIGITS:], 0
+        checksum, _, blocks = (sums if length == f"{start:08x}" else "").partition(" ")
         is_whole = start + max((e.offset + e.size for e in entries.values()), default=0) == size
-        if not is_whole or (sums and checksum != _own_checksum(entries, metadata, blocks)):
+        if not is_whole or (checksum and checksum != _own_checksum(entries, metadata, blocks)):
             raise Damaged.file(location)
+        at = 0
         for name, entry in sorted(entries.items()):
             entries[name] = entry._replace(checksums=blocks[at : (at := at + _digits(entry.size))])
         return cls(location, entries, metadata, start, checksum)
@@ -105,7 +112,8 @@ class Header:
         data = memoryview(read(self.start + entry.offset + first, self.start + entry.offset + last))
         expected = entry.checksums[_DIGITS * (first // block) : _DIGITS * math.ceil(last / block)]
         if len(data) != last - first or (expected and expected != block_checksums(data, block)):
-            raise Damaged.file(self.location)
+            fix = f"restore it. If you changed its values, save it without the metadata {_KEY}"
+            raise Damaged.file(self.location, fix)
         return data[start - first : stop - first]
 
     def check(self, read: Read) -> None:
@@ -116,7 +124,7 @@ class Header:
                 self.data(read, name, start, min(start + step, entry.size))
 
 
-def _entry(dtype: str, shape: list[int], data_offsets: list[int]) -> Entry:
+def _entry(dtype: str, shape: list[int], data_offsets: list[int], **others: object) -> Entry:
     start, stop = map(int, data_offsets)
     return Entry(dtype, shape, start, stop - start)
 

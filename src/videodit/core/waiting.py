@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import FrameType
 
@@ -20,6 +20,7 @@ from filelock import FileLock
 
 from videodit.core import signals
 from videodit.core.errors import RunError
+from videodit.core.streams import drop_stalled_output
 
 LONG_SECONDS = 30.0
 PATIENCE_SECONDS = 5.0
@@ -81,15 +82,22 @@ def _start_watching(process: int) -> None:
 def _watch() -> None:
     while True:
         time.sleep(0.5)
+        if signals.received() and drop_stalled_output():
+            _wake()  # a write that is interrupted starts again, and now goes nowhere
         for wait in _waits[::-1]:
             now = time.monotonic()
             if signals.received():
                 wait.deadline = min(wait.deadline, now + wait.patience)
             if now > wait.deadline:
-                signal.pthread_kill(threading.main_thread().ident or 0, _WAKING)
+                _wake()
             elif now - wait.began > LONG_SECONDS and not wait.is_announced:
                 wait.is_announced = True
-                print(f"Still waiting for {wait.what}.", file=sys.stderr)
+                notice = partial(print, f"Still waiting for {wait.what}.", file=sys.stderr)
+                threading.Thread(target=notice, daemon=True).start()  # which may stall too
+
+
+def _wake() -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, _WAKING)
 
 
 def _abandon(number: int, frame: FrameType | None) -> None:

@@ -1,7 +1,6 @@
 """Detecting which layout a file or folder is in, and calling that layout's reader."""
 
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -13,7 +12,6 @@ from videodit.data.layouts.dataset import (
     LayoutOptions,
     extension,
     printable,
-    visible_files,
 )
 from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
@@ -94,12 +92,17 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
 
 def _is_split(folder: Path, files: list[Path]) -> bool:
     """Return whether a folder holds only splits. Beside other clips, `train/` is not a split."""
-    if not (folder / "train").is_dir() or is_output(folder / "train"):
-        return False
-    splits = {*_SPLITS["train"], *_SPLITS["val"]}
-    others = (p for p in folder.glob("[!.]*/") if p.name not in splits and not is_output(p))
-    beside = chain(files, *map(visible_files, others))
-    return not any(extension(file) in MEDIA_EXTENSIONS and not is_sample(file) for file in beside)
+    names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
+    others = names - {*_SPLITS["train"], *_SPLITS["val"]}
+    only_splits = "train" in names and all(_holds_only_outputs(folder / name) for name in others)
+    return only_splits and all(is_sample(f) for f in files if extension(f) in MEDIA_EXTENSIONS)
+
+
+def _holds_only_outputs(folder: Path) -> bool:
+    if is_output(folder):
+        return True
+    inside = list(folder.glob("[!.]*"))
+    return bool(inside) and all(path.is_dir() and _holds_only_outputs(path) for path in inside)
 
 
 def _in_split(folder: Path, options: LayoutOptions) -> Dataset:

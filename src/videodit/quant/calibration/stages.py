@@ -115,7 +115,8 @@ class Calibration:
         }
         errors = self._tune(small)
         weights = {name: layer.packed() for name, layer in layers.items()}
-        return Outcome(weights, small, {"layers": len(layers), "kept": dict(counts)} | errors)
+        facts = {"layers": len(layers), "kept": dict(sorted(counts.items()))}  # alike on a resume
+        return Outcome(weights, small, facts | errors)
 
     def _round_block(self, block: Block, stream: Stream, passes: int, alone: bool) -> Counter[str]:
         """Round a block's layers, or take them from an earlier try, and count what was kept."""
