@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import load
 
 from videodit.bench.timing import race
+from videodit.core.checksums import checksum_of
 from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
@@ -181,7 +182,9 @@ def _write_encoded(
     folder.mkdir()
     latents = dump_tensors({"video": torch.randn(1, *_WAN.latent_shape(shape))})
     text = dump_tensors({"text": torch.randn(1, text_tokens, _WAN.text_width).bfloat16()})
-    record = {"encoded": {"shape": astuple(shape), "encoding": {}}}
+    members = {"latents": latents, "text": text, "caption": b"a caption"}
+    checksums = {role: checksum_of(data) for role, data in members.items()}
+    record = {"encoded": {"shape": astuple(shape), "encoding": {}, "checksums": checksums}}
     for number in range(count // per_tar):
         with ShardWriter(tar := folder / shard_name(number)) as writer:
             for key in map(sample_key, range(per_tar)):
