@@ -1,6 +1,7 @@
 import functools
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from hypothesis import settings
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("quick")
 LEFT_OUT = {}
+signal.signal(
+    signal.SIGHUP, signal.SIG_DFL
+)  # under nohup, runs would rightly ignore the tests' own
 
 
 def pytest_collection_modifyitems(items):

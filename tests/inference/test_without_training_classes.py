@@ -63,8 +63,8 @@ def drop_method_traits(run):
     """Leave its records as the first release wrote them."""
     for file in [*Path(run).rglob("videodit.json"), *Path(run).rglob("checkpoint.json")]:
         record = json.loads(file.read_text())
-        del record["method_traits"]
-        file.write_text(json.dumps(record))
+        del record["method_traits"], record["checksum"]
+        file.write_text(json.dumps(record | {"format_version": 4}))
 
 
 @pytest.mark.parametrize("module", ["gone", pytest.param("__main__", marks=pytest.mark.ci)])

@@ -150,6 +150,8 @@ def test_sensitivity_finds_a_fragile_layer_and_its_config_spares_it(shared, prec
     weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
     weights["blocks.0.attn2.to_out.0.weight"] *= 50
     save_file(weights, file)
+    record = file.parents[1] / "checkpoint.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"files": {}, "checksum": None}))
 
     assert main(["sensitivity", "run", "--keep", "2", "--samples", "2", "--out", "my dir"]) == 0
     found = json.loads(Path("my dir/sensitivity.json").read_text())

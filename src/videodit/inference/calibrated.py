@@ -48,8 +48,10 @@ from videodit.runs.record import Record
 RECOMPUTED = SavedActivations((), (INPUT,))
 """How a large model is tuned: each block runs again in the backward pass, from the host's copy."""
 _HELD_OUT_PASSES, _RANKING_PASSES, _SCALE_PASSES = 16, 8, 32
-_HEADER_BYTES, _RECORD_BYTES = 150, 40_000
-"""Allowances for what a file says of each tensor, and of the run."""
+_HEADER_BYTES, _RECORD_BYTES = 214, 40_000
+"""Allowances for what a file says of each tensor, with eight checksums, and of the run."""
+_CHECKSUM_SHARE = 2e-6
+"""What the further checksums of large tensors take of a file."""
 _HEADROOM = 2
 """A static activation scale covers this many times the largest input that was seen. A power of two
 rounds all else as before, and an input beyond the scale would be clipped."""
@@ -289,6 +291,7 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
             if gemm:  # FP8's scale for each row, and the headers of the scales
                 smallest += 4 * len(parameter) + 3 * _HEADER_BYTES
         smallest += _RECORD_BYTES
+    smallest += _CHECKSUM_SHARE * (settings.size or 0)
     if settings.size is not None and settings.size < smallest:
         raise UserError(f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB")
     return None if settings.size is None else settings.size - smallest
