@@ -14,6 +14,8 @@ from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.inference.saved import Saved
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

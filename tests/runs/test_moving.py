@@ -16,6 +16,7 @@ from videodit.cli.main import main
 from videodit.core.errors import UserError
 from videodit.core.signals import Stopped
 
+pytestmark = pytest.mark.ci
 TINY = [*SHORT, "model.pretrained=base", "data.train=clips", "optim.lr=1e-3"]
 LORA = [*TINY, "adapter=lora"]
 
