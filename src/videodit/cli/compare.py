@@ -15,7 +15,7 @@ EXAMPLES = """\
   videodit compare t2v-1.3b CALIBRATED QAT --prompts prompts.txt --out report/
   videodit compare TEACHER DISTILLED_RUN --out report/
 """
-_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?|\.unfinished-.*|lost\+found")
+_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -52,8 +52,8 @@ def run(options: Namespace) -> None:
 
     from videodit.core import inventory, outputs
 
-    outputs.settle(out := options.out.absolute())
-    if inventory.is_report(out) and all(_OURS.fullmatch(p.name) for p in out.iterdir()):
+    out = options.out.absolute()
+    if all(map(_OURS.fullmatch, outputs.names_in(out))) and inventory.is_report(out):
         if not options.force:
             raise UserError(f"{out} holds a report: choose another --out, or add --force")
         if inside := [m for m in models if Path(m).resolve().is_relative_to(out.resolve())]:

@@ -8,13 +8,13 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from videodit.core.checksums import checksum_of_file, seal, unseal
 from videodit.core.errors import Damaged
 from videodit.core.storage import cache_root, files_in, read_range
-from videodit.core.tensor_header import Header
+from videodit.core.tensor_header import Header, check_tensor_file
 
 IN_EXPORT, IN_REPORT = "videodit.json", "report.json"
 RUN_CONFIG, RUN_HEADER = "config.yaml", "# The resolved config of this run, written by videodit.\n"
@@ -96,7 +96,7 @@ def check_contents(file: Path) -> None:
 @lru_cache(1024)
 def _check_once(file: Path, stamp: tuple[int, ...]) -> None:
     if file.suffix == ".safetensors":
-        Header.of(file).check(partial(read_range, file))
+        check_tensor_file(file)
     for folder in file.parents[:2]:
         if (record := folder / IN_EXPORT).is_file():
             listed = _listed(record, _stamp(record)).get(file.relative_to(folder).as_posix())

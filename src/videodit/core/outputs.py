@@ -41,7 +41,10 @@ def folder(
         with _staged(beside, out):
             pass
     with _staged(out / _INSIDE if out.is_dir() else beside, out) as new:
-        check() if check else check_new(out)
+        if check:
+            check()
+        else:
+            check_new(out)
         yield new
         if marker:
             inventory.add_list(new, marker)
@@ -116,13 +119,16 @@ def check_writable(place: Path, out: Path) -> None:
         raise UserError(f"{out} cannot be written, since {nearest} is not a writable folder")
 
 
-def is_empty(out: Path) -> bool:
-    """Return whether a folder holds nothing but unfinished work, and what a new disk comes with."""
+def names_in(out: Path) -> list[str]:
+    """List what a folder holds, apart from unfinished work and what a new disk comes with."""
     settle(out)
-    names = (path.name for path in out.iterdir())
-    return out.is_dir() and all(
-        n.startswith(storage.UNFINISHED) or n == "lost+found" for n in names
-    )
+    names = [path.name for path in out.iterdir()] if out.is_dir() else []
+    return [n for n in names if not n.startswith(storage.UNFINISHED) and n != "lost+found"]
+
+
+def is_empty(out: Path) -> bool:
+    """Return whether `out` is a folder in which `names_in` finds nothing."""
+    return out.is_dir() and not names_in(out)
 
 
 def settle(out: Path) -> None:
@@ -182,13 +188,9 @@ def _lock(staging: Path, wait: bool = False) -> IO[str] | None:
             if not staging.parent.exists():
                 raise
             continue
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
+        if not storage.take_lock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
             lock.close()
             return None
-        except OSError:  # Lustre, for one, may be mounted without locks
-            return lock
         if os.fstat(lock.fileno()).st_nlink:
             return lock
         lock.close()

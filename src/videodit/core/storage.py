@@ -1,6 +1,7 @@
 """Writing files so that a kill at any moment leaves the old state or the new one, never half."""
 
 import errno
+import fcntl
 import glob
 import os
 import shutil
@@ -8,6 +9,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 UNFINISHED = ".unfinished-"
 _SCRATCH = f"{UNFINISHED}{'[0-9a-f]' * 8}-"
@@ -71,6 +73,18 @@ def read_range(path: Path, start: int, stop: int) -> bytearray:
         file.seek(start)
         del data[file.readinto(data) :]
     return data
+
+
+def take_lock(file: IO[Any], operation: int) -> bool:
+    """Call `flock`, and return False if another's lock is in the way.
+
+    A file system without locks, as Lustre may be mounted, lets everyone through.
+    """
+    try:
+        fcntl.flock(file, operation)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def files_in(folder: Path) -> list[str]:

@@ -10,7 +10,6 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
@@ -21,8 +20,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from videodit.core.errors import Damaged, RunError
-from videodit.core.storage import naming, read_range
-from videodit.core.tensor_header import Entry, Header, block_checksums, header_bytes
+from videodit.core.storage import naming
+from videodit.core.tensor_header import (
+    Entry,
+    Header,
+    block_checksums,
+    check_tensor_file,
+    header_bytes,
+)
 
 DTYPES = {
     "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
@@ -113,7 +118,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 def load_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     """Yield a file's tensors, having checked any checksums that it has."""
-    Header.of(path).check(partial(read_range, path))
+    check_tensor_file(path)
     with safe_open(path, "pt") as file:
         names = file.keys()
         yield from ((name, file.get_tensor(name)) for name in names)

@@ -30,7 +30,7 @@ Read = Callable[[int, int], bytearray]
 
 
 class Entry(NamedTuple):
-    """Where a tensor lies among a file's data."""
+    """One tensor of a safetensors header: its dtype, shape, byte range and block checksums."""
 
     dtype: str
     shape: list[int]
@@ -74,7 +74,7 @@ class Header:
     metadata: dict[str, str]
     start: int
     checksum: str
-    """It stands for the whole file. It is empty for another program's, or an earlier release's."""
+    """A checksum of the header and its block checksums, or empty if the file has none of ours."""
 
     @classmethod
     def read(cls, read: Read, size: int, location: str) -> "Header":
@@ -124,6 +124,11 @@ class Header:
                 self.data(read, name, start, min(start + step, entry.size))
 
 
+def check_tensor_file(path: Path) -> None:
+    """Read a safetensors file on disk, and raise `Damaged` if it differs from its checksums."""
+    Header.of(path).check(partial(read_range, path))
+
+
 def _entry(dtype: str, shape: list[int], data_offsets: list[int], **others: object) -> Entry:
     start, stop = map(int, data_offsets)
     return Entry(dtype, shape, start, stop - start)
@@ -138,6 +143,6 @@ def _digits(size: int) -> int:
 
 
 def _own_checksum(entries: Mapping[str, Entry], metadata: Mapping[str, str], blocks: str) -> str:
-    """Leave the offsets out. A wrong one shows in its tensor, and a program may reorder them."""
+    """Return a header's checksum, without the offsets: a wrong one shows in its tensor's data."""
     tensors = sorted((name, e.dtype, e.shape, e.size) for name, e in entries.items())
     return checksum_of(json.dumps([tensors, sorted(metadata.items()), blocks]).encode())

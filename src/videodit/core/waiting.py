@@ -26,7 +26,7 @@ LONG_SECONDS = 30.0
 PATIENCE_SECONDS = 5.0
 """How long a wait may go on after a signal."""
 UPLOAD_SECONDS = 20.0
-"""The same for a last upload of logs, which follows the save and precedes the requeue."""
+"""How long the last upload of logs may go on after a signal, between the save and the requeue."""
 _WAKING = signal.SIGURG  # which is ignored by default, and so is free to use
 
 

@@ -77,9 +77,10 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
             raise UserError(f"`videodit encode` has not finished {path}: run it again")
     shards = [shards_on_disk(path) for path in paths]
     for path, some in zip(paths, shards, strict=True):
-        if some and path.is_dir():
-            _check_none_is_missing(some)
-        if some and path.is_dir() and (loose := loose_data(path)):
+        if not (some and path.is_dir()):
+            continue
+        _check_none_is_missing(some)
+        if loose := loose_data(path):
             raise UserError(
                 f"{path} holds both {some[0].name} and {loose.name}: name the shards with a "
                 "pattern such as '*.tar', or move them away to use the other files"

@@ -130,7 +130,7 @@ def _copy_experts(
     if experts and not (isinstance(initial.source, Store) and initial.source.is_same(out)):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
-        record = replace(record, layout="diffusers", packed_layers=0, files={})
+        record = replace(record, layout="diffusers", packed_layers=0)
         with out.replacing(IN_EXPORT) as scratch:
             for expert in experts:
                 tensors = ExpertTensors(lazily(initial.read(expert)))

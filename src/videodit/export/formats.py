@@ -141,8 +141,8 @@ def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
     if out.name != "export" or form != "diffusers" or not isinstance(saved, SavedCheckpoint):
         return True
     steps = list(step_folders(out.parent / "checkpoints"))
-    with suppress(Damaged):
-        steps += [record.step] if (record := Record.load(out, IN_EXPORT)) else []
+    if record := Record.load_if_whole(out, IN_EXPORT):
+        steps.append(record.step)
     return not out.parent.holds(saved.checkpoint.folder) or saved.record.step < max(steps)
 
 

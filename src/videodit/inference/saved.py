@@ -7,7 +7,7 @@ sampling, or to `export.formats`.
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -315,9 +315,11 @@ def _find(location: str) -> tuple[Checkpoint | Store, Record] | None:
         return _in_one_file(folder)
     if record := open_export(folder):
         return folder, record
-    checkpoint = Checkpoint.find(location)
-    if _has_later_export(folder, checkpoint) and (record := open_export(folder / "export")):
-        return folder / "export", record
+    checkpoint, export = Checkpoint.find(location), folder / "export"
+    exported = Record.load_if_whole(export, IN_EXPORT)
+    is_newest = checkpoint is None or (exported and exported.step > checkpoint.record.step)
+    if is_newest and (record := open_export(export)):
+        return export, record
     if checkpoint is None and ("://" in location or folder.size(METRICS) is not None):
         raise UserError(f"{location} is not a checkpoint, or a run that has one: check the path")
     return None if checkpoint is None else (checkpoint, checkpoint.record)
@@ -331,13 +333,6 @@ def _in_one_file(file: Store) -> tuple[Store, Record] | None:
             raise
         return None  # it may be another program's weights, in another format
     return None if text is None else (file, Record.loads(text, file.location))
-
-
-def _has_later_export(run: Store, checkpoint: Checkpoint | None) -> bool:
-    with suppress(Damaged):
-        if checkpoint and (exported := Record.load(run / "export", IN_EXPORT)):
-            return exported.step > checkpoint.record.step
-    return checkpoint is None
 
 
 def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:

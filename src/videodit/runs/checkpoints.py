@@ -196,7 +196,7 @@ class Checkpoints:
             return None
         scored = []
         for step, folder in step_folders(self.folder).items():
-            record = _record_of(folder)
+            record = Record.load_if_whole(folder, IN_CHECKPOINT)
             if record and (score := record.scores.get(settings.best)) is not None:
                 scored.append((-score if settings.best_is_least else score, step, folder))
         return max(scored)[2] if scored else None
@@ -227,17 +227,12 @@ def _has_been_saved(folder: Store) -> bool:
     return bool({IN_CHECKPOINT, _FILES, "student"}.intersection(folder.names()))
 
 
-def _record_of(folder: Store) -> Record | None:
-    with suppress(Damaged):
-        return Record.load(folder, IN_CHECKPOINT)
-    return None
-
-
 def _delete(folder: Store) -> None:
     """Delete a checkpoint's own files. Cut short, it leaves their list, and no record."""
     stems = (folder.read(_FILES) or b"").decode(errors="replace").split()
     listed = {_CALLBACKS, *(f"{stem}.safetensors" for stem in stems)}
-    listed.update(record.files if (record := _record_of(folder)) else ())
+    if record := Record.load_if_whole(folder, IN_CHECKPOINT):
+        listed.update(record.files)
     present = folder.files()
     ours = [IN_CHECKPOINT, *sorted(listed.intersection(present) - {_FILES}), _FILES]
     folder.delete([name for name in ours if name in present])

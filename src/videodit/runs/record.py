@@ -69,7 +69,7 @@ class Record:
     """How a packed export's weights were calibrated. It is empty if they were only rounded."""
 
     folder: str | None = None
-    """Where the run's folder was, from which a move of its whole project can be told."""
+    """The path of the run's folder when this record was written, for finding files after a move."""
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     """Digests of the models and adapter files that the run began with. See `runs.inputs`."""
     files: dict[str, str] = field(default_factory=dict, compare=False)
@@ -86,6 +86,14 @@ class Record:
         folder.settle()
         raw = folder.read(name)
         return None if raw is None else cls.loads(raw, f"{folder}/{name}")
+
+    @classmethod
+    def load_if_whole(cls, folder: Store, name: str) -> "Record | None":
+        """Read a record, or return None if its file is missing or damaged."""
+        try:
+            return cls.load(folder, name)
+        except Damaged:
+            return None
 
     @classmethod
     def loads(cls, text: str | bytes, location: str) -> "Record":

@@ -131,15 +131,12 @@ class Store:
     @contextmanager
     def locking(self, name: str, shared: bool) -> Iterator[bool]:
         """Lock a file, and yield False if another's lock is in the way. It may lock nothing."""
+        mode, kind = ("rb", fcntl.LOCK_SH) if shared else ("rb+", fcntl.LOCK_EX)
         with ExitStack() as stack:
             is_free = True
-            try:
-                file = stack.enter_context(
-                    Path(self.location, name).open("rb" if shared else "rb+")
-                )
-                fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-            except OSError as error:
-                is_free = not isinstance(error, BlockingIOError)
+            with suppress(OSError):  # there is no such file on a disk
+                file = stack.enter_context(Path(self.location, name).open(mode))
+                is_free = storage.take_lock(file, kind | fcntl.LOCK_NB)
             yield is_free
 
     def staging(self) -> "Store":

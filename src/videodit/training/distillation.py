@@ -19,7 +19,7 @@ from videodit.config.stages import DMD2, FINETUNE, TEACHER, stage_overrides
 from videodit.core import outputs, signals
 from videodit.core.console import console, print_rows, silenced
 from videodit.core.digest import digest_of
-from videodit.core.errors import Damaged, UserError
+from videodit.core.errors import UserError
 from videodit.core.inventory import is_report
 from videodit.core.paths import absolute, paths_in
 from videodit.data.find_shards import lists_only_prompts
@@ -191,9 +191,7 @@ def _refuse_stale_stages(stages: Stages) -> None:
     for (name, config), later in zip(
         stages.configs.items(), list(stages.configs)[1:], strict=False
     ):
-        exported = None
-        with suppress(Damaged):  # its stage makes it again
-            exported = Record.load(Store.at(stages.dir / name / "export"), IN_EXPORT)
+        exported = Record.load_if_whole(Store.at(stages.dir / name / "export"), IN_EXPORT)
         has_begun = RunFolder(stages.dir / later).checkpoints.folder.names()
         has_begun += Store.at(stages.dir / later / "export").names()
         if exported and exported.step < config.trainer.max_steps and has_begun:

@@ -315,7 +315,7 @@ def encode(
     folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
     for folder in folders:
         outputs.check_writable(folder, folder)
-        visible = any(path.name != "lost+found" for path in folder.glob("[!.]*"))
+        visible = any(not name.startswith(".") for name in outputs.names_in(folder))
         if (folder.is_file() or visible) and not (folder / MANIFEST).exists():
             raise UserError(
                 f"{folder} holds files that `videodit encode` did not write: name another"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
+from videodit.core.storage import take_lock
 from videodit.data.encoding.manifest import MANIFEST, Manifest
 from videodit.data.files import File, read_if_present
 from videodit.data.find_shards import STAGING
@@ -26,11 +27,7 @@ def claim(folder: Path, job: str, held: ExitStack) -> bool:
     """
     file = held.enter_context((folder / _CLAIM).open("a+"))
     file.seek(0)
-    is_first = True
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # which a file system without locks raises too
-        is_first = not isinstance(error, BlockingIOError)
+    is_first = take_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     if is_first:
         file.truncate(0)
         print(job, end="", file=file, flush=True)
@@ -39,8 +36,7 @@ def claim(folder: Path, job: str, held: ExitStack) -> bool:
             f"another process is encoding into {folder}, with other settings: wait for it, or "
             "name another folder"
         )
-    with suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_SH)
+    take_lock(file, fcntl.LOCK_SH)
     return is_first
 
 
