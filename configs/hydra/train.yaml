@@ -75,7 +75,7 @@ validation:
   guidance_2: ???  # of the low-noise expert, where there are two; null is the same
   audio_guidance: ???  # of the sound; null is the same as the video's
   guidance_rescale: 0.0  # from 0 to 1: bring the guided velocity back to the unguided one's spread
-  negative_prompt: ""  # what guidance steers away from
+  negative_prompt: ???  # what guidance steers away from
   cache: none  # or cfg or sen: skip some passes through the model
   tiled_decoding: false  # saves the VAE's memory
   dense_first_steps: 0  # on how many of the first steps NVFP4 layers do not round their inputs

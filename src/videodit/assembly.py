@@ -29,9 +29,8 @@ def meta_model(
 ) -> tuple[nn.Module, Prepared]:
     """Build an expert on the meta device and swap its layers. Without `trainable` it is frozen."""
     model = family.build(expert)
-    anatomy = Anatomy(
-        family.layer_sets, family.trunk(model), family.self_attention, family.idle_part()
-    )
+    parts = (family.trunk(model), family.self_attention, family.idle_part(), family.fused_layers)
+    anatomy = Anatomy(family.layer_sets, *parts)
     prepared = recipe.prepare(model, anatomy)
     if trainable is None:
         model.requires_grad_(False)

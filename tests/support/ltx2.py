@@ -6,6 +6,7 @@ import string
 
 import diffusers
 import torch
+import transformers
 from diffusers.pipelines.ltx2 import LTX2Vocoder, LTX2VocoderWithBWE
 from safetensors.torch import save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, GemmaTokenizer
@@ -69,16 +70,22 @@ SHORT = [
 
 def save_tiny_ltx2(folder, version="2.0"):
     torch.manual_seed(0)
-    sizes = {name: own | (LATER[name] if version == "2.3" else {}) for name, own in _TINY.items()}
+    sizes = {name: own | (LATER[name] if version != "2.0" else {}) for name, own in _TINY.items()}
     chunks = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *string.ascii_letters]
-    gemma = Gemma3Config(
-        text_config=_SIZES
-        | {"vocab_size": 64, "num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16},
+    text = _SIZES | {"vocab_size": 64, "num_hidden_layers": 2, "num_key_value_heads": 1}
+    text["head_dim"] = 16
+    gemma_class, gemma = Gemma3ForConditionalGeneration, Gemma3Config(
+        text_config=text,
         vision_config=_SIZES | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
         mm_tokens_per_image=4,
-    )
+    )  # fmt: skip
+    if version == "2.5":
+        sizes["transformer"] |= {"ff_bias": False, "use_keyframes_abs_pos_embedding": True}
+        gemma_class = transformers.Gemma4UnifiedForConditionalGeneration
+        gemma = transformers.Gemma4UnifiedConfig(text_config=text | {"global_head_dim": 16})
+        gemma.gemma_version = "gemma4-12b-ltx-v1"
     vocoder = LTX2Vocoder(hidden_channels=32)
-    if version == "2.3":
+    if version != "2.0":
         vocoder = LTX2VocoderWithBWE(hidden_channels=64, bwe_hidden_channels=32)
     parts = {
         "transformer": diffusers.LTX2VideoTransformer3DModel(**sizes["transformer"]),
@@ -90,7 +97,7 @@ def save_tiny_ltx2(folder, version="2.0"):
     }
     for model in parts.values():  # ones or zeros would hide one that is skipped
         for name, tensor in model.state_dict().items():
-            if "norm" in name or name.startswith("latents_"):
+            if "norm" in name or name.startswith(("latents_", "keyframes_")):
                 tensor.add_(0.2 * torch.rand_like(tensor))
     diffusers.LTX2Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
@@ -100,7 +107,7 @@ def save_tiny_ltx2(folder, version="2.0"):
         tokenizer=GemmaTokenizer(
             vocab={chunk: n for n, chunk in enumerate(chunks)}, merges=[], add_bos_token=True
         ),
-        text_encoder=Gemma3ForConditionalGeneration(gemma),
+        text_encoder=gemma_class(gemma),
         vocoder=vocoder,
         **parts,
     ).save_pretrained(folder)  # fmt: skip
@@ -146,6 +153,44 @@ def save_single_file(file, pipeline):
         lightricks_tensors(pipeline) | extra, file, {"config": json.dumps({"transformer": stated})}
     )
     return file
+
+
+def save_split_files(folder, pipeline):
+    """Save 2.5 as its makers do. Their tokenizer adds no BOS, and their VAE has no prefix."""
+    tensors = lightricks_tensors(pipeline)
+    language = pipeline.text_encoder.model.language_model.state_dict().items()
+    vocabulary = json.loads(pipeline.tokenizer.backend_tokenizer.to_str()) | {
+        "post_processor": None
+    }
+    tokens = {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "pad")}
+    settings = tokens | {"tokenizer_class": "GemmaTokenizer"}
+    assets = {"tokenizer_json": vocabulary, "hf_asset__tokenizer_config.json": settings}
+    assets["hf_asset__processor_config.json"] = {}
+    heads = {f"{owner}num_attention_heads": 2 for owner in ("", "audio_", "connector_")}
+
+    def under(*prefixes):
+        return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
+
+    files = {
+        "diffusion_models/ltx-2.5-22b-dev-transformer-bf16": (
+            under("model."), {"config": json.dumps({"transformer": heads})}
+        ),
+        "text_encoders/gemma4-12b-with-proj-ltx-2.5-bf16": (
+            under("text_embedding_projection.")
+            | {f"model.{name}": tensor.clone() for name, tensor in language}
+            | {"vision_model.patch_dense.weight": torch.ones(4, 4)}
+            | {n: torch.tensor(list(json.dumps(a).encode())).byte() for n, a in assets.items()},
+            {"gemma_config": pipeline.text_encoder.config.to_json_string(use_diff=False)},
+        ),
+        "vae/ltx-2.5-video-vae-conv-bf16": (
+            {name.removeprefix("vae."): tensor for name, tensor in under("vae.").items()}, None
+        ),
+        "vae/ltx-2.5-audio-vae-bf16": (under("audio_vae.", "vocoder."), None),
+    }  # fmt: skip
+    for name, (own, metadata) in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        save_file(own, folder / f"{name}.safetensors", metadata)
+    return folder
 
 
 def _flat_number(found):

@@ -6,7 +6,7 @@ student_every: ???  # the critic updates at every step, and the student at every
 
 guidance: ???  # the teacher's, which the student takes on; 1 is off
 audio_guidance: null  # of the sound; null is the same
-negative_prompt: ""  # what the teacher's guidance steers away from
+negative_prompt: ???  # what the teacher's guidance steers away from
 
 shift: ???  # of the uniform sigma at which teacher and critic see a sample; a number, or tokens
 clamp: ???  # the bounds of that sigma

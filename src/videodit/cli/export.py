@@ -8,6 +8,7 @@ from videodit.core.errors import UserError
 EXAMPLES = """\
   videodit export runs/my-run exported/
   videodit export runs/my-run packed/ --format nvfp4 --dtype bf16
+  videodit export runs/my-run served/ --format modelopt --dtype bf16
   videodit export runs/my-run my-model.safetensors --format comfyui
   videodit export runs/dense packed/ --format nvfp4 precision=nvfp4_qat precision.layers=ffn
   videodit export s3://bucket/my-run/checkpoints/step-000500 adapter/ --format lora
@@ -16,16 +17,18 @@ EXAMPLES = """\
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_source(parser, then=("out", "OUT", "a new folder; for comfyui, also NAME.safetensors"))
-    formats = ["diffusers", "nvfp4", "comfyui", "lora"]
+    formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "lora"]
     parser.add_argument("--format", choices=formats, default=formats[0], help="default: diffusers")
     parser.add_argument(
-        "--dtype", choices=["fp32", "bf16"], help="of matrices that are not packed; default: fp32"
+        "--dtype",
+        choices=["fp32", "bf16"],
+        help="of matrices that are not packed; default: fp32, and bf16 for LTX-2's comfyui",
     )
     parser.add_argument(
-        "--transformer-only", action="store_true", help="for diffusers: leave the encoders out"
+        "--transformer-only", action="store_true", help="leave the encoders out of a pipeline"
     )
     parser.add_argument(
-        "--calibration-passes", type=positive, metavar="N", help="for NVFP4's scales; default: 16"
+        "--calibration-passes", type=positive, metavar="N", help="for input scales; default: 16"
     )
     parser.add_argument("--force", action="store_true", help="replace an export that is there")
 
@@ -34,7 +37,7 @@ def run(options: Namespace) -> None:
     form = options.format
     unused = {
         "--dtype": options.dtype and form == "lora",
-        "--transformer-only": options.transformer_only and form != "diffusers",
+        "--transformer-only": options.transformer_only and form not in ("diffusers", "modelopt"),
         "--calibration-passes": options.calibration_passes and form in ("diffusers", "lora"),
     }
     for flag, is_unused in unused.items():
@@ -51,7 +54,7 @@ def run(options: Namespace) -> None:
 
     out = Store.at(checked_location(options.out))
     saved = Saved.open(options.source, options.overrides, not options.no_ema)
-    dtype = torch.bfloat16 if options.dtype == "bf16" else torch.float32
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(options.dtype)
     passes = options.calibration_passes or PASSES
     whole = not options.transformer_only
     record = export(

@@ -22,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="one on each line; default: a varied list")
     add("--to", choices=["nvfp4", "fp8", "int8"], default="nvfp4", help="default: nvfp4")
-    formats = ["nvfp4", "comfyui"]
+    formats = ["nvfp4", "modelopt", "comfyui"]
     add("--format", choices=formats, help="as in export; default: nvfp4, or for int8 comfyui")
     add("--effort", choices=["quick", "thorough"], default="thorough", help="default: thorough")
     add("--samples", type=positive, metavar="N", help="videos to calibrate on; default: 8 or 24")

@@ -100,6 +100,12 @@ def check_execution(config: "Config") -> None:
             "adapter.base keeps the adapter apart from a rounded base, and this precision "
             "quantizes their sum: remove one of the two"
         )
+    is_partitioned = getattr(config.strategy, "stage", None) == 3
+    if is_partitioned and getattr(config.precision, "fused_scales", False):
+        raise ValueError(
+            "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
+            "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
+        )
     if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
         raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
     has_frozen_weights = (

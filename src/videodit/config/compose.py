@@ -26,7 +26,7 @@ from videodit.config.overrides import (
     quote_text,
     without_interpolation,
 )
-from videodit.config.variants import Variants
+from videodit.config.variants import WAS, Variants, library_constant, overlaid
 from videodit.core.errors import UserError
 from videodit.core.imports import make_importable
 from videodit.core.nesting import flatten, merged, nest
@@ -37,6 +37,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
+OmegaConf.register_new_resolver("videodit.constant", library_constant, replace=True)
+
+_FOR_ANY_VARIANT = {
+    "validation.negative_prompt": "",
+    "method.negative_prompt": "",
+    "model.cross_timestep": True,
+}
+"""The defaults of keys that a user's own variant need not set."""
 
 
 def compose(
@@ -92,13 +100,13 @@ def _with_defaults(
         for_hydra = [without_interpolation(text) for text in quoted if not is_inside_a_role(text)]
         composed = _hydra_compose(for_hydra)
         make_importable(folders := config_dirs(quoted))
-        defaults = _fill_defaults(composed, folders, inherit)
+        defaults, earlier = _fill_defaults(composed, folders, inherit)
         settings = _plain(composed, resolve=True)
         _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
-    return settings, defaults
+    return settings | ({"earlier_defaults": earlier} if earlier else {}), defaults
 
 
 def checked(settings: dict[str, Any]) -> "Config":
@@ -122,10 +130,12 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
         return hydra.compose("train", overrides)
 
 
-def _fill_defaults(config: DictConfig, folders: list[Path], inherit: bool) -> dict[str, Any]:
+def _fill_defaults(
+    config: DictConfig, folders: list[Path], inherit: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Fill each key that is still `???` from the method's `implies`, or else from the variant.
 
-    Return all of those defaults, by dotted key.
+    Return all of those defaults, and what those that were used have been before, by dotted key.
     """
     model = config.model
     variants = Variants(str(model.family), folders)
@@ -133,11 +143,13 @@ def _fill_defaults(config: DictConfig, folders: list[Path], inherit: bool) -> di
     with open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    defaults = variants.defaults(str(model.variant), current, inherit) | implied
+    own = variants.defaults(str(model.variant), current, inherit)
+    defaults = overlaid(_FOR_ANY_VARIANT | own, implied)
     for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
-    return defaults
+    filled = (key for key, value in current.items() if value == "???")
+    return defaults, {key: defaults[WAS + key] for key in filled if WAS + key in defaults}
 
 
 def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict[str, Any]) -> None:

@@ -72,7 +72,8 @@ def run_dir(config: Config) -> Path | str:
 
 def default_name(config: Config, move: Callable[[str], str]) -> str:
     """Return the name of a config's default folder, had each of its paths been moved so."""
-    keys = with_paths(training_keys(config), move)
+    # A command keeps its folder when one of its defaults changes.
+    keys = with_paths(training_keys(config.with_earlier_defaults(config.earlier_defaults)), move)
     if config.data.global_batch_size is None and isinstance(config.strategy, DistributedStrategy):
         # Or a restart on another number of devices would begin a new run, and say nothing.
         keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"

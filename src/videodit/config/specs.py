@@ -1,5 +1,6 @@
 """The whole config. The YAML files in `configs/hydra` explain each key and its default."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Self
 
@@ -29,10 +30,11 @@ from videodit.config.sections import (
 from videodit.config.targets import component, target_class
 from videodit.config.trainer import TrainerSpec
 from videodit.config.validation import ValidationSpec
+from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.core.paths import location
 from videodit.core.spec import Spec
-from videodit.data.open import has_kind, has_sound, sampled_sources
+from videodit.data.open import has_kind, has_sound, sampled_sources, was_encoded_without
 from videodit.data.settings import DataSettings
 from videodit.data.source import Source
 from videodit.data.spec import DataSpec
@@ -66,6 +68,8 @@ def _logger(section: object) -> object:
 class Config(Spec):
     """All the settings of a run, checked and frozen. `videodit.compose` makes one."""
 
+    earlier_defaults: dict[str, Any] = Field(default={}, exclude=True, repr=False)
+    """For each key that was left to a default which has changed, its value in the first release."""
     seed: int
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""
@@ -178,8 +182,27 @@ class Config(Spec):
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
 
+    def with_earlier_defaults(self, keys: Iterable[str]) -> Self:
+        """Return the config in which these of the `earlier_defaults` hold again."""
+        config = self
+        for key in keys:
+            name, _, leaf = key.partition(".")
+            section = getattr(config, name).model_copy(update={leaf: self.earlier_defaults[key]})
+            config = config.model_copy(update={name: section})
+        return config
+
     def with_data(self, sources: list[Source]) -> Self:
         """Return the config with what the training sources decide: sound, and teacher's samples."""
+        prompts = {"method": self.method.guidance_prompt}
+        prompts["validation"] = self.validation.negative_prompt if self.validation.every else None
+        for section, prompt in prompts.items():
+            key = f"{section}.negative_prompt"
+            if prompt and key in self.earlier_defaults and was_encoded_without(sources, prompt):
+                warn(
+                    f"data.train was encoded without the model's {key}, so that stays empty: run "
+                    "`videodit encode` again to add it"
+                )
+                return self.with_earlier_defaults([key]).with_data(sources)
         if sampled_sources(self.data_settings, sources):
             if self.role(TEACHER).trainable.untrained_base:
                 raise UserError(
@@ -224,6 +247,17 @@ class Config(Spec):
     @classmethod
     def _location(cls, path: str | None) -> str | None:
         return path and location(path)
+
+    @field_validator("method", "validation")
+    @classmethod
+    def _default_prompt_only_if_used(cls, section: Any, info: ValidationInfo) -> object:
+        """Drop the variant's negative prompt where nothing is guided by text."""
+        if f"{info.field_name}.negative_prompt" not in info.data.get("earlier_defaults", {}):
+            return section
+        is_method = isinstance(section, Method)
+        is_guided = section.guidance_prompt is not None if is_method else section.is_guided
+        is_used = is_guided and getattr(info.data.get("task"), "guides_by_text", False)
+        return section if is_used else section.model_copy(update={"negative_prompt": ""})
 
     @field_validator("roles")
     @classmethod

@@ -2,11 +2,14 @@
 
 Beside its values, a file may name another to start from in `like`, and may have values that hold
 only under some setting, as `when: {KEY=VALUE: values}`. An optional `grid` repeats the model's own
-`Geometry`, so that a size that does not fit is refused before torch is imported.
+`Geometry`, so that a size that does not fit is refused before torch is imported. `was`
+holds the first release's value of each default that has changed since, which its runs keep.
 """
 
+import ast
 from collections.abc import Mapping, Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -18,6 +21,8 @@ from videodit.config.isolation import CONFIG_DIR
 from videodit.config.targets import target_class
 from videodit.core.errors import UserError, first_line
 from videodit.core.nesting import flatten
+
+WAS = "was."
 
 
 class Variants:
@@ -55,11 +60,11 @@ class Variants:
             raise UserError(f"model.variant={variant} does not exist for {self._family}: {fix}")
         preset = dict(self._read(variant))
         like, cases = preset.pop("like", None), preset.pop("when", {})
-        defaults = (self.defaults(like, settings, inherit) if like else {}) | flatten(preset)
+        defaults = overlaid(self.defaults(like, settings, inherit) if like else {}, flatten(preset))
         for condition, values in cases.items():
             key, _, value = condition.partition("=")
             if str(settings.get(key)) == value or (inherit and _derives(settings, key, value)):
-                defaults |= flatten(values)
+                defaults = overlaid(defaults, flatten(values))
         return defaults
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -68,6 +73,11 @@ class Variants:
         except yaml.YAMLError as error:
             reason = first_line(error)
             raise UserError(f"{self.files[name]} is not a YAML file: {reason}") from None
+
+
+def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    """Return defaults with others laid over them. A default that is replaced loses its `was`."""
+    return {key: v for key, v in under.items() if key.removeprefix(WAS) not in over} | dict(over)
 
 
 def _derives(settings: Mapping[str, Any], key: str, base: str) -> bool:
@@ -88,6 +98,19 @@ def _derives(settings: Mapping[str, Any], key: str, base: str) -> bool:
 @cache
 def _parsed(text: str) -> Any:
     return OmegaConf.to_container(OmegaConf.create(text))
+
+
+@cache
+def library_constant(name: str) -> Any:
+    """Return a literal such as `package.module.NAME` from its source, which spares the import."""
+    package, *modules, constant = name.split(".")
+    spec = find_spec(package)
+    assert spec and spec.origin
+    file = Path(spec.origin).parent.joinpath(*modules).with_suffix(".py")
+    assignments = (n for n in ast.parse(file.read_bytes()).body if isinstance(n, ast.Assign))
+    return next(
+        ast.literal_eval(n.value) for n in assignments if ast.unparse(n.targets[0]) == constant
+    )
 
 
 def _model_of(hub_id: str) -> str:

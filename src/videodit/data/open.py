@@ -9,12 +9,13 @@ from dataclasses import astuple, replace
 from functools import partial
 from typing import Literal
 
+from videodit.core.batch import Conditions
 from videodit.core.console import counted, warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.data.counts import Rules, check_skips
 from videodit.data.demo import demo_pairs, demo_video
-from videodit.data.encoding.manifest import MANIFEST, Manifest
+from videodit.data.encoding.manifest import MANIFEST, Manifest, read_prompt
 from videodit.data.files import is_remote
 from videodit.data.find_shards import find_files, find_shards
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
@@ -82,6 +83,21 @@ def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, 
 
 def has_sound(sources: list[Source]) -> bool:
     return any(source.stats.sounding for source in sources)
+
+
+def was_encoded_without(sources: list[Source], prompt: str) -> bool:
+    """Return whether all sources are from `videodit encode`, and none has this prompt's text."""
+    return all(source.stats.encodings for source in sources) and not stored_prompt(sources, prompt)
+
+
+def stored_prompt(sources: list[Source], prompt: str) -> Conditions | None:
+    """Return a prompt's text tensors, if `videodit encode` stored them with one of the sources."""
+    for source in sources:
+        for made in source.stats.encodings:
+            assert isinstance(source, ShardSource)
+            if stored := read_prompt(source.shards[0], prompt, made["text"]):
+                return stored
+    return None
 
 
 def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
@@ -206,7 +222,7 @@ def _check_latents(settings: DataSettings, source: ShardSource, split: Split) ->
 def _check_encoding(settings: DataSettings, source: ShardSource) -> None:
     """Raise UserError if `videodit encode` made a source with other settings or encoders."""
     again = "run `videodit encode` again with these settings"
-    ours = settings.model.encoder_ids()
+    ours = settings.model.encoder_ids_at_hand(["codec", "sound"] if settings.validates else [])
     for made in source.stats.encodings:
         if made["framing"] != framing(settings):
             raise UserError(

@@ -53,11 +53,22 @@ def write_dense(
     family = config.model
     for expert in record.models:
         _write_expert(folder, family, expert, record, read_expert(expert))
-    if whole_pipeline:
-        _write_untrained_parts(folder, family, record, read_expert)
-    absent = write_index(folder, family, config.task.label, config.validation)
-    write_card(folder, config, record, absent)
+    absent = complete_pipeline(folder, config, record, read_expert, whole_pipeline)
+    write_card(folder, config, record, "diffusers", absent)
     (folder / IN_EXPORT).write_bytes(record.dumps())
+
+
+def complete_pipeline(
+    folder: Path,
+    config: Config,
+    record: Record,
+    read_expert: Callable[[str], ExpertTensors] | None,
+    whole: bool,
+) -> list[str]:
+    """Make a pipeline of the experts in a folder, and return the parts that it still lacks."""
+    if whole:
+        _write_untrained_parts(folder, config.model, record, read_expert)
+    return write_index(folder, config.model, config.task.label, config.validation)
 
 
 def _write_expert(
@@ -82,7 +93,7 @@ def _write_expert(
 
 
 def _write_untrained_parts(
-    folder: Path, family: Family, record: Record, read_expert: Callable[[str], ExpertTensors]
+    folder: Path, family: Family, record: Record, read_expert: Callable[[str], ExpertTensors] | None
 ) -> None:
     """Add all of the encoders and untrained experts, or else warn and add none.
 
@@ -91,7 +102,7 @@ def _write_untrained_parts(
     (scratch := folder / ".rest").mkdir()
     try:
         for expert in family.experts():
-            if expert not in record.models:
+            if read_expert and expert not in record.models:
                 family.check_files(experts=[expert])
                 _write_expert(scratch, family, expert, record, read_expert(expert))
         family.save_encoders(scratch)

@@ -14,16 +14,17 @@ from torch import Tensor
 
 from videodit.assembly import meta_model
 from videodit.config.serving import method_traits
-from videodit.core.console import warn
+from videodit.core.console import console, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
 from videodit.core.inventory import has_mark
-from videodit.export.dense import ExpertTensors, write_dense
+from videodit.export.dense import ExpertTensors, complete_pipeline, write_dense
 from videodit.export.diffusers import config_of
-from videodit.export.model_card import write_card
-from videodit.export.packed import cast_for_export, packable_layers, write_packed
+from videodit.export.model_card import single_file_usage, write_card
+from videodit.export.modelopt import for_engines
+from videodit.export.packed import PackedFormat, Packing, cast_for_export, write_packed
 from videodit.export.verify import Checksums
-from videodit.inference.calibration import PASSES, activation_scales
+from videodit.inference.calibration import PASSES, export_scales
 from videodit.inference.packed_files import DEFAULT_STEM
 from videodit.inference.saved import Saved, SavedCheckpoint
 from videodit.lora.files import read_adapter, write_adapter
@@ -39,16 +40,15 @@ from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import ObjectStore, Store
 from videodit.runs.weights import BASE
 
-Format = Literal["diffusers", "nvfp4", "comfyui", "lora"]
-_LAYOUTS = {"diffusers": "diffusers", "nvfp4": "modelopt", "comfyui": "comfyui", "lora": "lora"}
+Format = Literal["diffusers", "lora"] | PackedFormat
 
 
 @dataclass(frozen=True)
 class Options:
     """The flags of `videodit export`."""
 
-    dtype: torch.dtype = torch.float32
-    """The dtype of the matrices that are not quantized."""
+    dtype: torch.dtype | None = None
+    """The dtype of the matrices that are not quantized. None is fp32, unless a reader minds."""
     whole_pipeline: bool = True
     passes: int = PASSES
     """How many forward passes of each expert calibrate its activation scales."""
@@ -61,9 +61,11 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     """Write `saved` in the place of `out`, which for `comfyui` may be the name of a file."""
     check = partial(check_destination, saved, out, form, options.force)
     check()
-    if form == "nvfp4" and not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
-        saved = saved.with_precision(with_nvfp4_linears(recipe))  # rounding to nearest
-    record = _export_record(saved, form)
+    saved = _in_a_packable_precision(saved, form)
+    dtype = options.dtype or (form == "comfyui" and saved.config.model.single_file.dtype)
+    dtype = dtype or torch.float32
+    packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
+    record = _export_record(saved, form, packing)
     if record.packed_layers and any(record.rounded_layers.values()):
         raise UserError(
             f"{saved.location} trained an adapter beside a base in "
@@ -79,26 +81,48 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     is_file = out.name.endswith(".safetensors")
     if is_file and form != "comfyui":
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
+    caveats = list(packing.caveats()) if packing else []
+    for caveat in caveats:
+        warn(caveat)
     if is_file:
         writing = out.parent.adding(out.name, partial(has_mark, mark=FILE_MARK), check)
     else:
         writing = out.replacing(IN_EXPORT, check)
     with saved.held(), writing as folder:
         if form == "diffusers":
-            read_expert = partial(_dense_tensors, saved, options.dtype)
+            read_expert = partial(_dense_tensors, saved, dtype)
             write_dense(folder, saved.config, record, read_expert, options.whole_pipeline)
             return record
-        if form == "lora":
+        usage, absent = None, list[str]()
+        if packing is None:
             _write_adapters(folder, saved)
         else:
             compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
-            input_amax = activation_scales(saved, compute, options.passes)
+            input_amax = export_scales(saved, compute, options.passes, packing.static_inputs)
             stem = out.name.removesuffix(".safetensors") if is_file else DEFAULT_STEM
-            write_packed(folder, saved, record, input_amax, options.dtype, stem)
+            write_packed(folder, packing, record, input_amax, stem)
+            if form == "comfyui":
+                usage = single_file_usage(saved.config.model, stem, packing.comfyui_formats())
+        if form == "modelopt":
+            absent = complete_pipeline(folder, saved.config, record, None, options.whole_pipeline)
         if not is_file:
-            write_card(folder, saved.config, record)
+            write_card(folder, saved.config, record, form, absent, usage, caveats)
             (folder / IN_EXPORT).write_bytes(record.dumps())
+    if is_file:  # which has no card
+        console.print(usage)
     return record
+
+
+def _in_a_packable_precision(saved: Saved, form: Format) -> Saved:
+    """Return the model as the format will hold it, which may round a dense one to nearest."""
+    if form not in ("nvfp4", "modelopt"):
+        return saved
+    if not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
+        saved = saved.with_precision(recipe := with_nvfp4_linears(recipe))
+    is_rounded_here = not (saved.is_packed or (saved.record and saved.in_trained_precision))
+    if form == "modelopt" and is_rounded_here and not saved.has_own_codes:
+        return saved.with_precision(for_engines(recipe, saved.config.model))
+    return saved
 
 
 def check_destination(saved: Saved, out: Store, form: Format, force: bool) -> None:
@@ -146,7 +170,7 @@ def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
     return not out.parent.holds(saved.checkpoint.folder) or saved.record.step < max(steps)
 
 
-def _export_record(saved: Saved, form: Format) -> Record:
+def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Record:
     """Return the export's `videodit.json`: the run's record, with what this export changes."""
     config, family = saved.config, saved.config.model
     record = saved.record or Record(0, 0, {}, {}, [])
@@ -156,16 +180,14 @@ def _export_record(saved: Saved, form: Format) -> Record:
     meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}
     layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
     as_trained = saved.record is not None and saved.in_trained_precision
-    packed = 0
-    if form in ("nvfp4", "comfyui"):
-        packed = sum(len(packable_layers(saved, expert)) for expert in experts)
+    packed = sum(len(packing.layers(expert)) for expert in experts) if packing else 0
     return replace(
         record,
         config=saved.settings(),
         method_traits=method_traits(config.method),
         models={expert: config_of(model) for expert, (model, _) in meta_models.items()},
         quantized_layers=layers,
-        layout=_LAYOUTS[form],
+        layout=packing.layout if packing else form,
         packed_layers=packed,
         post_training=record.post_training or (not as_trained and any(layers.values())),
         scores=record.scores if as_trained else {},

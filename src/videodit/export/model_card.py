@@ -1,12 +1,13 @@
 """An export's model card: what it is, and how to load it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import yaml
 
 from videodit.config.specs import Config
 from videodit.core.console import counted
+from videodit.models.family import Family, file_for
 from videodit.runs.record import Record
 
 _LOADING = {
@@ -17,6 +18,16 @@ from diffusers import DiffusionPipeline
 pipeline = DiffusionPipeline.from_pretrained("THIS_FOLDER"{absent})
 ```""",
     "modelopt": """\
+Each engine takes this folder as the whole model. NVFP4 needs a Blackwell GPU, and FP8 Ada or later.
+
+```sh
+vllm serve THIS_FOLDER --omni  # vLLM-Omni
+sglang generate --model-path THIS_FOLDER --prompt "..." --save-output
+trtllm-serve THIS_FOLDER --visual_gen_args SETTINGS.yml  # TensorRT-LLM
+```
+
+`SETTINGS.yml` is the model's file in TensorRT-LLM's `examples/visual_gen/serve/configs`.""",
+    "nvfp4": """\
 ```python
 from diffusers import BFLQuantizationConfig, {model}
 
@@ -25,9 +36,15 @@ model = {model}.from_single_file(
     config="THIS_FOLDER/transformer",
     quantization_config=BFLQuantizationConfig(),
 )
-```""",
-    "comfyui": "Put the safetensors in ComfyUI's `models/diffusion_models`.",
-    "lora": "`adapter*` is for diffusers' `load_lora_weights`, and `comfyui*` for ComfyUI.",
+```
+
+Give that to the base model's pipeline as its `transformer`, and likewise any `transformer_2`.""",
+    "lora": """\
+**diffusers.** `pipeline.load_lora_weights("THIS_FOLDER", weight_name="{adapter}")`, on the base
+model's pipeline.{second}
+
+**ComfyUI.** Put the `comfyui*.safetensors` in `models/loras`, and choose one in a
+*LoraLoaderModelOnly* node behind the base model's loader. Each program reads only its own file.""",
 }
 
 _OWN_STEPS = """
@@ -44,8 +61,24 @@ pipeline.scheduler.set_timesteps = lambda *_, sigmas=None, **options: schedule(
 Then call it with `num_inference_steps={n}`, and with the guidance above as `guidance_scale`."""
 
 
-def write_card(folder: Path, config: Config, record: Record, absent: Sequence[str] = ()) -> None:
-    """Write the export's `README.md`. `absent` are the pipeline's parts that the folder lacks."""
+def single_file_usage(family: Family, stem: str, formats: Collection[str]) -> str:
+    """Return how to run the files of a `comfyui` export."""
+    return family.single_file_usage([file_for(stem, family, e) for e in family.experts()], formats)
+
+
+def write_card(
+    folder: Path,
+    config: Config,
+    record: Record,
+    form: str,
+    absent: Sequence[str] = (),
+    usage: str | None = None,
+    caveats: Sequence[str] = (),
+) -> None:
+    """Write the export's `README.md`.
+
+    `absent` are the pipeline's parts that the folder lacks. `usage` replaces the format's own.
+    """
     family, sampler = config.model, config.validation
     base = None if Path(family.pretrained or "/").is_absolute() else family.pretrained
     header: dict[str, object] = {
@@ -67,14 +100,20 @@ def write_card(folder: Path, config: Config, record: Record, absent: Sequence[st
         "sampling": sampler.model_dump(mode="json", include=_SAMPLING, exclude_none=True),
         "validation": {key: v for key, v in record.scores.items() if key in _SCORES},
     }
-    loading = _LOADING[record.layout].format(
+    first, *others = [file_for("adapter", family, expert) for expert in family.experts()]
+    loading = usage or _LOADING[form].format(
+        adapter=first,
+        second="".join(f" Add `{f}` with `load_into_transformer_2=True`." for f in others),
         absent="".join(f", {name}=None" for name in absent),
         model=next(iter(record.models.values()))["_class_name"],
     )
     if sampler.sigmas and record.layout == "diffusers":
         loading += _OWN_STEPS.format(sigmas=list(sampler.sigmas[: sampler.steps]), n=sampler.steps)
-    if absent:
+    if absent and form == "diffusers":
         loading += "\n\nIt lacks the parts that are given as `None`: pass your own in their place."
+    elif absent:
+        loading += f"\n\nIt lacks {', '.join(absent)}: export it again with the model's encoders."
+    loading += "".join(f"\n\nNote: {caveat}." for caveat in caveats)
     terms = ""
     if not family.starts_random():
         terms = "\nThe licence of the model that it was trained from applies.\n"
@@ -86,5 +125,8 @@ def write_card(folder: Path, config: Config, record: Record, absent: Sequence[st
     (folder / "README.md").write_text(text, encoding="utf-8")
 
 
-_SAMPLING = {"solver", "steps", "sigmas", "shift", "guidance", "guidance_2", "audio_guidance"}
+_SAMPLING = {
+    "solver", "steps", "sigmas", "shift", "guidance", "guidance_2", "audio_guidance",
+    "negative_prompt",
+}  # fmt: skip
 _SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")

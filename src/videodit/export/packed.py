@@ -1,4 +1,4 @@
-"""Writing a packed export: one file for each expert, in ModelOpt's layout or in ComfyUI's.
+"""Writing the transformers of a packed export, in ModelOpt's layout or in ComfyUI's.
 
 The weights come from `Saved.packed_weights`, and the activation scales from
 `inference.calibration`. Each weight is quantized, encoded by `quant.storage` and written before the
@@ -6,25 +6,27 @@ next is read. The file is then read back, as `inference.saved` would read it, an
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from videodit.assembly import meta_model
-from videodit.core.console import warn
 from videodit.core.tensor_files import check_finite, stream_tensors
-from videodit.export.diffusers import write_config
+from videodit.export import modelopt
+from videodit.export.diffusers import write_config, write_model
 from videodit.export.verify import Checksums
 from videodit.inference.loading import InputAmax
 from videodit.inference.packed_files import open_packed, packed_file
 from videodit.inference.saved import Saved
-from videodit.models.family import Family
-from videodit.quant import NVFP4Tensor, quantize_nvfp4, storage
+from videodit.models.family import Family, Weights
+from videodit.quant import NVFP4QAT, NVFP4Tensor, quantize_nvfp4, storage
 from videodit.quant.fp8_gemm import FP8Gemm
+from videodit.quant.fused import with_fused_scales
 from videodit.quant.int8 import Int8Gemm
 from videodit.quant.linear import Gemm
 from videodit.quant.nvfp4_qat import NVFP4Gemm
@@ -33,63 +35,172 @@ from videodit.quant.storage import Layout, values_of
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.store import Store
 
+PackedFormat = Literal["nvfp4", "modelopt", "comfyui"]
 _COMFYUI_FORMATS = {NVFP4Gemm: "nvfp4", FP8Gemm: "float8_e4m3fn", Int8Gemm: "int8_tensorwise"}
 
 
+@dataclass(frozen=True)
+class Packing:
+    """How one format stores a saved model, given what its readers can take."""
+
+    saved: Saved
+    form: PackedFormat
+    dtype: torch.dtype
+    """The dtype of the matrices that are not quantized."""
+
+    @property
+    def layout(self) -> Layout:
+        return "comfyui" if self.form == "comfyui" else "modelopt"
+
+    @property
+    def static_inputs(self) -> tuple[type[Gemm], ...]:
+        """The kinds of layers that get an `input_scale`. The others have dynamic scales."""
+        config, kinds = self.saved.config, list[type[Gemm]]()
+        is_dynamic = getattr(config.precision, "activation_scale", None) == "dynamic"
+        needs_nvfp4 = {
+            "nvfp4": True,
+            "modelopt": not getattr(config.precision, "weight_only", False),
+            "comfyui": not is_dynamic or config.model.single_file.needs_input_scale,
+        }
+        if needs_nvfp4[self.form]:
+            kinds.append(NVFP4Gemm)
+        by_row = getattr(config.precision, "scaling", None) == "row"
+        if self.form != "nvfp4" and not by_row and not self._is_mixed_in_vain:
+            kinds.append(FP8Gemm)
+        return tuple(kinds)
+
+    def layers(self, expert: str) -> dict[str, Gemm]:
+        """Return the GEMM of each layer that is stored packed."""
+        gemms = packable_layers(self.saved, expert)
+        if self._is_mixed_in_vain:
+            return {name: gemm for name, gemm in gemms.items() if isinstance(gemm, NVFP4Gemm)}
+        return gemms
+
+    def fused(self, expert: str) -> Sequence[Sequence[str]]:
+        """Return the groups of layers that are stored under one global scale."""
+        config = self.saved.config
+        if self.form == "modelopt":
+            return modelopt.fused_nvfp4(config.model, expert, self.layers(expert))
+        return meta_model(config.model, config.precision, expert)[1].fused
+
+    def comfyui_formats(self) -> set[str]:
+        experts = self.saved.config.model.experts()
+        return {_COMFYUI_FORMATS[type(g)] for e in experts for g in self.layers(e).values()}
+
+    def cast(self, name: str, tensor: Tensor) -> Tensor:
+        """Return a tensor that is not packed in the dtype in which it is stored."""
+        has_one_dtype = self.form == "comfyui" and self.saved.config.model.single_file.dtype
+        if has_one_dtype and "table" not in name:
+            return tensor.to(self.dtype)
+        return cast_for_export(name, tensor, self.dtype)
+
+    def caveats(self) -> Iterator[str]:
+        """Yield a sentence on each way in which a reader will not get what was trained."""
+        config, recipe = self.saved.config, self.saved.config.precision
+        experts, wanted = config.model.experts(), config.model.single_file.dtype
+        if self.form == "nvfp4" and getattr(recipe, "weight_only", False):
+            yield (
+                "this layout cannot say weight_only: on Blackwell, diffusers quantizes the inputs "
+                "too"
+            )
+        if not getattr(recipe, "fused_scales", False) and any(map(self.fused, experts)):
+            yield (
+                "q, k and v each had a global scale of their own, and engines need one for all, so "
+                "this export rounds those weights again: to avoid that, train with "
+                "precision.fused_scales=true, or use `videodit quantize --format modelopt`"
+            )
+        if any(len(self.layers(e)) < len(packable_layers(self.saved, e)) for e in experts):
+            yield "the makers' code runs one format in a file, so the FP8 layers are stored decoded"
+        if self.form == "comfyui" and wanted not in (None, self.dtype):
+            yield "the makers' pipelines run only a file in bf16: leave out --dtype for them"
+
+    @property
+    def _is_mixed_in_vain(self) -> bool:
+        """Whether the precision is NVFP4, and a reader would refuse any FP8 layers beside that."""
+        config = self.saved.config
+        is_nvfp4 = isinstance(config.precision, NVFP4QAT)
+        return self.form == "comfyui" and is_nvfp4 and not config.model.single_file.mixes_formats
+
+
 def write_packed(
-    folder: Path, saved: Saved, record: Record, input_amax: InputAmax, dtype: torch.dtype, stem: str
+    folder: Path, packing: Packing, record: Record, input_amax: InputAmax, stem: str
 ) -> None:
-    """Write and check each expert's file. `dtype` is for the matrices that are not quantized."""
-    family, layout = saved.config.model, cast(Layout, record.layout)
-    if layout == "modelopt" and getattr(saved.config.precision, "weight_only", False):
-        warn("this layout cannot say weight_only: on Blackwell, diffusers quantizes the inputs too")
+    """Write and check each expert's file or folder."""
+    family, layout = packing.saved.config.model, packing.layout
     for expert, model_config in record.models.items():
-        checksums = Checksums(family.build(expert))
-        tensors = _pack_weights(saved, expert, record, input_amax.get(expert, {}), dtype, checksums)
+        checksums = Checksums(model := family.build(expert))
+        tensors = _pack_weights(packing, expert, record, input_amax.get(expert, {}), checksums)
+        file = folder / packed_file(layout, family, expert, stem)
         metadata = {IN_FILE: record.dumps().decode(), "layout": layout}
-        if layout == "modelopt":
+        if packing.form == "modelopt":
+            stated = modelopt.quantization_config(model, packing.layers(expert))
+            write_model(folder / expert, model_config | {"quantization_config": stated}, tensors)
+        elif packing.form == "nvfp4":
             write_config(folder / expert, model_config)
+            stream_tensors(file, tensors, metadata)
         else:
-            other_tensors, other_metadata = family.rest_of_single_file()
-            renamed = ((family.original_name(name), tensor) for name, tensor in tensors)
-            tensors = chain(renamed, other_tensors)
-            metadata = other_metadata | metadata | _comfyui_metadata(saved, expert)
-        stream_tensors(folder / packed_file(layout, family, expert, stem), tensors, metadata)
+            _write_single_file(file, packing, expert, tensors, metadata)
         checksums.check(_read_back(folder, layout, family, expert, stem))
 
 
+def _write_single_file(
+    file: Path, packing: Packing, expert: str, tensors: Weights, metadata: dict[str, str]
+) -> None:
+    """Write an expert under its makers' names, with all else that their file has."""
+    family, layers = packing.saved.config.model, _comfyui_layers(packing, expert)
+    others, their_metadata = family.rest_of_single_file()
+    if packing.dtype != torch.float32:
+        others = ((n, packing.cast(n, t) if t.dtype == torch.float32 else t) for n, t in others)
+    # ComfyUI reads either list of the quantized layers, and SGLang only the tensors.
+    labels = (
+        (
+            f"{layer}.comfy_quant",
+            torch.tensor(list(json.dumps(details).encode()), dtype=torch.uint8),
+        )
+        for layer, details in layers.items()
+    )
+    if layers:
+        metadata["_quantization_metadata"] = json.dumps({"format_version": "1.0", "layers": layers})
+    renamed = ((family.original_name(name), tensor) for name, tensor in tensors)
+    stream_tensors(file, chain(renamed, labels, others), their_metadata | metadata)
+
+
 def _pack_weights(
-    saved: Saved,
+    packing: Packing,
     expert: str,
     record: Record,
     input_amax: Mapping[str, Tensor],
-    dtype: torch.dtype,
     checksums: Checksums,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors to store, and tell `checksums` what training's kernels make of each."""
-    gemms, layout = packable_layers(saved, expert), cast(Layout, record.layout)
-    for name, read in saved.packed_weights(expert).items():
+    gemms, layout = packable_layers(packing.saved, expert), packing.layout
+    packed = packing.layers(expert)
+    weights = with_fused_scales(packing.saved.packed_weights(expert), packing.fused(expert))
+    for name, read in weights.items():
         weight, layer = read(), name.removesuffix(".weight")
-        values, gemm = values_of(weight), gemms.get(layer)
+        values, gemm, amax = values_of(weight), gemms.get(layer), input_amax.get(layer)
         check_finite([(name, values)], record.step)
+        if amax is not None:
+            checksums.expect(f"{layer}.input_amax", amax.reshape(()))
         if isinstance(gemm, NVFP4Gemm):
-            if isinstance(weight, NVFP4Tensor):  # calibrated, or from another packed export
+            if isinstance(weight, NVFP4Tensor):  # calibrated, fused, or from another packed export
                 checksums.expect(name, values)
             else:
                 checksums.expect(name, gemm.weight_as_used(values))
                 weight = quantize_nvfp4(values)
-            checksums.expect(f"{layer}.input_amax", input_amax[layer].reshape(()))
-            yield from storage.nvfp4_tensors(layer, weight, input_amax[layer], layout)
+            yield from storage.nvfp4_tensors(layer, weight, amax, layout)
         elif isinstance(gemm, Int8Gemm):
             rotated = weight if isinstance(weight, Int8Tensor) else quantize_int8(values)
             checksums.expect(name, rotated.dequantize())
             yield from storage.int8_tensors(layer, rotated)
-        elif isinstance(gemm, FP8Gemm):
+        elif isinstance(gemm, FP8Gemm) and layer in packed:
             scaled = gemm.pack(values)
             checksums.expect(name, scaled.dequantize())
-            yield from storage.fp8_tensors(layer, scaled, layout)
+            yield from storage.fp8_tensors(layer, scaled, amax, layout)
         else:
-            values = cast_for_export(name, values, dtype)
+            if isinstance(gemm, FP8Gemm):
+                values = gemm.pack(values).dequantize()
+            values = packing.cast(name, values)
             checksums.expect(name, values)
             yield name, values
 
@@ -105,21 +216,19 @@ def _read_back(
         yield f"{layer}.input_amax", amax
 
 
-def _comfyui_metadata(saved: Saved, expert: str) -> dict[str, str]:
-    """Return the list of quantized layers that ComfyUI looks for in the file's metadata."""
-    layers, model = {}, saved.config.model.build(expert)
-    for layer, gemm in packable_layers(saved, expert).items():
+def _comfyui_layers(packing: Packing, expert: str) -> dict[str, dict[str, Any]]:
+    """Return what ComfyUI is told of each packed layer, by the makers' name for it."""
+    family = packing.saved.config.model
+    layers, model = {}, family.build(expert)
+    for layer, gemm in packing.layers(expert).items():
         details: dict[str, str | int] = {"format": _COMFYUI_FORMATS[type(gemm)]}
         if isinstance(gemm, NVFP4Gemm) and gemm.weight_only:
             details["full_precision_matrix_mult"] = True
         if isinstance(gemm, Int8Gemm):
             group = group_for(model.get_parameter(f"{layer}.weight").shape[1])
             details |= {"convrot": True, "convrot_groupsize": group} if group > 1 else {}
-        original_name = saved.config.model.original_name(f"{layer}.weight")
-        layers[original_name.removesuffix(".weight")] = details
-    if not layers:
-        return {}
-    return {"_quantization_metadata": json.dumps({"format_version": "1.0", "layers": layers})}
+        layers[family.original_name(f"{layer}.weight").removesuffix(".weight")] = details
+    return layers
 
 
 def packable_layers(saved: Saved, expert: str) -> dict[str, Gemm]:

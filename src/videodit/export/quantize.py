@@ -24,6 +24,8 @@ from videodit.core.inventory import IN_REPORT, add_list, is_report
 from videodit.core.storage import UNFINISHED, cache_dir, remove_unfinished
 from videodit.core.tensor_files import checksum
 from videodit.export.formats import Options, check_destination, export
+from videodit.export.modelopt import for_engines
+from videodit.export.packed import PackedFormat
 from videodit.inference.calibrated import (
     Settings,
     calibrate_saved,
@@ -60,7 +62,7 @@ class QuantizeOptions:
 
     prompts: Sequence[str] = ()
     to: Literal["nvfp4", "fp8", "int8"] = "nvfp4"
-    form: Literal["nvfp4", "comfyui"] = "nvfp4"
+    form: PackedFormat = "nvfp4"
     effort: str = "thorough"
     samples: int | None = None
     size: int | None = None
@@ -88,7 +90,11 @@ def check_quantizing(saved: Saved, out: Store, options: QuantizeOptions) -> Sett
     prompts, _ = _split_prompts(saved, options)
     others = (options.adapters, options.size, options.dtype, options.offload)
     effort = EFFORTS[options.effort]
-    settings = Settings(_recipe(saved, options), effort, prompts[:count], count, *others)
+    recipe, family = _recipe(saved, options), saved.config.model
+    if options.form == "modelopt":
+        recipe = for_engines(recipe, family)
+    mixes = options.form != "comfyui" or family.single_file.mixes_formats
+    settings = Settings(recipe, effort, prompts[:count], count, *others, mixes)
     unspent_bytes(saved.config.model, settings)
     return settings
 

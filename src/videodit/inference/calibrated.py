@@ -72,6 +72,8 @@ class Settings:
     """The dtype in which the matrices that are not quantized will be stored."""
     offload: bool = False
     """Whether to hold one block at a time on the device, even if the whole model would fit."""
+    mixes_formats: bool = True
+    """Whether the file will hold FP8 layers beside NVFP4 ones as FP8, and not dense."""
 
 
 @dataclass(frozen=True)
@@ -157,9 +159,9 @@ def calibrate_saved(
     for expert, (fit, held_out) in examples.items():
         model, (_, prepared) = denoiser.get_submodule(expert), meta_model(family, recipe, expert)
         load = partial(read_weight, compute.device) if offload else None
-        work = (settings.effort, compute.device, progress / expert, load)
+        work = (settings.effort, compute.device, progress / expert, load, prepared.fused)
         found = Calibration(model, prepared.gemms, fit, held_out, *work).run()
-        layers = {name: model.get_submodule(name) for name in prepared.nvfp4_layers}
+        layers = {name: model.get_submodule(name) for name in prepared.gemms}
         amax[expert] = _input_amax(layers, [*held_out, *fit][:_SCALE_PASSES])
         changed[expert] = {name: p.detach().cpu().clone for name, p in found.small.items()}
         for name, weight in found.weights.items():
@@ -286,10 +288,12 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
                     "leave it out with precision.exclude"
                 )
             is_matrix = parameter.ndim > 1 and name.endswith(".weight")
+            if isinstance(gemm, FP8Gemm) and prepared.nvfp4_layers and not settings.mixes_formats:
+                gemm = None
             each = gemm.bytes_per_weight if gemm else settings.dtype.itemsize if is_matrix else 4
             smallest += parameter.numel() * each + _HEADER_BYTES
             if gemm:  # FP8's scale for each row, and the headers of the scales
-                smallest += 4 * len(parameter) + 3 * _HEADER_BYTES
+                smallest += 4 * len(parameter) + 4 * _HEADER_BYTES
         smallest += _RECORD_BYTES
     smallest += _CHECKSUM_SHARE * (settings.size or 0)
     if settings.size is not None and settings.size < smallest:
@@ -305,22 +309,28 @@ def _within_budget(
 ) -> LinearRecipe:
     """Return the recipe that spares the costliest layers. A layer has one format in all experts."""
     recipe, costs, sizes = settings.recipe, Costs(), Counter[str]()
-    formats = {recipe.label: recipe.gemm()}
-    if recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight:
+    formats, leaders = {recipe.label: recipe.gemm()}, dict[str, str]()
+    if settings.mixes_formats and recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight:
         formats["fp8"] = FP8Gemm()
     for expert, (fit, _) in examples.items():
         _, prepared = meta_model(denoiser.family, recipe, expert)
         own = [name for name, gemm in prepared.gemms.items() if gemm.kin]  # and so no edge layer
         layers: dict[str, Any] = {n: denoiser.get_submodule(f"{expert}.{n}") for n in own}
-        sizes.update({name: each.in_features * each.out_features for name, each in layers.items()})
-        costs.update(sensitivities(layers, formats, fit[:_RANKING_PASSES]))
+        # Layers that an engine fuses have one format, and count as the first of them.
+        leaders |= {n: n for n in own} | {n: group[0] for group in prepared.fused for n in group}
+        for name, layer in layers.items():
+            sizes[leaders[name]] += layer.in_features * layer.out_features
+        for (name, label), cost in sensitivities(layers, formats, fit[:_RANKING_PASSES]).items():
+            costs[leaders[name], label] += cost
     prices = {label: gemm.bytes_per_weight for label, gemm in formats.items()}
     chosen = spend(costs, sizes, prices | {DENSE: settings.dtype.itemsize}, spare_bytes)
     if set(chosen.values()) == {DENSE}:
         raise UserError("--size leaves room for every layer to stay dense: lower it")
 
     def adding(pattern: str | None, label: str) -> str | None:
-        names = "|".join(re.escape(name) for name, own in chosen.items() if own == label)
+        names = "|".join(
+            re.escape(name) for name, first in leaders.items() if chosen[first] == label
+        )
         return "|".join(filter(None, [pattern, names and f"^({names})$"])) or None
 
     changes = {"exclude": adding(recipe.exclude, DENSE)}

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from videodit.assembly import meta_model
 from videodit.core.batch import Batch, Clip
-from videodit.core.console import with_progress
+from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
@@ -20,24 +21,67 @@ from videodit.inference.loading import InputAmax, load_denoiser
 from videodit.inference.saved import Saved
 from videodit.inference.validation_set import ValidationSet
 from videodit.models.denoiser import Denoiser
-from videodit.quant import NVFP4QAT
 from videodit.quant.diagnostics import statistics, watching
-from videodit.quant.nvfp4 import UNIT_AMAX, reference_amax
+from videodit.quant.linear import Gemm
+from videodit.quant.nvfp4 import E4M3_MAX, UNIT_AMAX, reference_amax
+from videodit.quant.nvfp4_qat import NVFP4Gemm
 
 PASSES = 16
 _CLIPS = 8
+_FP8_HEADROOM = 2
+"""FP8's range has room to spare, so its static scale covers this many times the largest input."""
+
+
+class _NoData(UserError):
+    """There are no clips or prompts to measure a layer's inputs on."""
 
 
 def activation_scales(saved: Saved, compute: Compute, passes: int = PASSES) -> InputAmax:
     """Return each NVFP4 layer's input amax: the one that it trained with, or a measured one."""
-    recipe = saved.config.precision
-    if not isinstance(recipe, NVFP4QAT):
-        return {}
-    trained = {expert: saved.input_amax(expert) for expert in saved.config.model.experts()}
-    if all(trained.values()):
-        return trained
-    measured = _measure_amax(saved, compute, 0 if recipe.activation_scale == "unit" else passes)
-    return {expert: measured[expert] | scales for expert, scales in trained.items()}
+    return _with_measured(saved, compute, passes, (NVFP4Gemm,))
+
+
+def export_scales(
+    saved: Saved, compute: Compute, passes: int, kinds: tuple[type[Gemm], ...]
+) -> InputAmax:
+    """Return the input amax of each layer of these kinds, of which NVFP4 and FP8 have one.
+
+    Where only FP8 needs data and there is none, its scales are 1, which clips inputs at 448.
+    """
+    try:
+        return _with_measured(saved, compute, passes, kinds)
+    except _NoData as error:
+        for_nvfp4 = activation_scales(saved, compute, passes) if NVFP4Gemm in kinds else {}
+        warn(f"FP8's inputs get a scale of 1, and are clipped at {E4M3_MAX:g}: {error}")
+        unit = _with_measured(saved, compute, 0, kinds)
+        return {expert: {**own, **for_nvfp4.get(expert, {})} for expert, own in unit.items()}
+
+
+def _with_measured(
+    saved: Saved, compute: Compute, passes: int, kinds: tuple[type[Gemm], ...]
+) -> InputAmax:
+    family, recipe = saved.config.model, saved.config.precision
+    is_unit = getattr(recipe, "activation_scale", None) == "unit"
+    found: dict[str, dict[str, Tensor]] = {}
+    missing: dict[str, dict[str, Gemm]] = {}
+    for expert in family.experts():
+        gemms, known = meta_model(family, recipe, expert)[1].gemms, saved.input_amax(expert)
+        wanted = {name: gemm for name, gemm in gemms.items() if isinstance(gemm, kinds)}
+        if is_unit:
+            units = (name for name, gemm in wanted.items() if isinstance(gemm, NVFP4Gemm))
+            known = dict.fromkeys(units, torch.tensor(UNIT_AMAX)) | known
+        found[expert] = {name: known[name] for name in wanted if name in known}
+        missing[expert] = {name: gemm for name, gemm in wanted.items() if name not in known}
+    measured = _measure_amax(saved, compute, passes) if passes and any(missing.values()) else {}
+    for expert, gemms in missing.items():
+        for name, gemm in gemms.items():
+            # A layer that met only zeros needs some scale all the same.
+            amax = measured.get(f"{expert}.{name}") or None
+            if isinstance(gemm, NVFP4Gemm):
+                found[expert][name] = amax or torch.tensor(UNIT_AMAX)
+            else:
+                found[expert][name] = _FP8_HEADROOM * amax if amax else torch.tensor(E4M3_MAX)
+    return found
 
 
 def layer_errors(saved: Saved, compute: Compute, passes: int) -> dict[str, float]:
@@ -49,24 +93,20 @@ def layer_errors(saved: Saved, compute: Compute, passes: int) -> dict[str, float
     return statistics(sums)
 
 
-def _measure_amax(saved: Saved, compute: Compute, passes: int) -> dict[str, dict[str, Tensor]]:
-    """Return the largest input that each NVFP4 layer meets, by expert and layer."""
+def _measure_amax(saved: Saved, compute: Compute, passes: int) -> dict[str, Tensor]:
+    """Return the largest input that each quantized layer meets, by `EXPERT.LAYER`."""
     denoiser = load_denoiser(saved, compute, {}, offload="disk")
-    largest: dict[nn.Module, Tensor] = {}
+    largest: dict[str, Tensor] = {}
 
-    def observe(layer: nn.Module, arguments: Any) -> None:
+    def observe(name: str, layer: nn.Module, arguments: Any) -> None:
         amax = reference_amax(arguments[0]).amax().cpu()
-        largest[layer] = amax.maximum(largest.get(layer, amax))
+        largest[name] = amax.maximum(largest.get(name, amax))
 
-    layers = {expert: prepared.nvfp4_layers for expert, prepared in denoiser.prepared.items()}
-    for by_name in layers.values():
-        for layer in by_name.values():
-            layer.register_forward_pre_hook(observe)
-    if passes:
-        _run(_passes(saved, compute, denoiser, passes), "Calibrating")
-    # A layer that met only zeros needs some scale all the same.
-    unit = torch.tensor(UNIT_AMAX)
-    return {e: {n: largest.get(m) or unit for n, m in own.items()} for e, own in layers.items()}
+    for expert, prepared in denoiser.prepared.items():
+        for name in (f"{expert}.{layer}" for layer in prepared.gemms):
+            denoiser.get_submodule(name).register_forward_pre_hook(partial(observe, name))
+    _run(_passes(saved, compute, denoiser, passes), "Calibrating")
+    return largest
 
 
 @torch.no_grad()
@@ -82,13 +122,13 @@ def _passes(
     """Return `count` forward passes of each expert, spread over the sampler's sigmas."""
     config = saved.config
     if saved.record is None and config.data.train is None and config.model.pretrained:
-        raise UserError(f"{saved.location} has no data to calibrate on: add data.train=CLIPS")
+        raise _NoData(f"{saved.location} has no data to calibrate on: add data.train=CLIPS")
     config = config.model_copy(update={"data": config.data.model_copy(update={"val": None})})
     try:
         validation_set = ValidationSet.open(config, compute)
         found, generator = list(validation_set.clips(min(count, _CLIPS))), validation_set.generator
     except UserError as error:
-        raise UserError(
+        raise _NoData(
             f"{error}\nActivation scales are calibrated on data: add data.train=CLIPS"
         ) from None
     validation_set.encoder.encoders.release("text")

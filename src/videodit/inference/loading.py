@@ -22,6 +22,7 @@ from videodit.models.denoiser import Denoiser
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
 from videodit.quant import NVFP4QAT, Recipe
+from videodit.quant.fused import with_fused_scales
 from videodit.quant.packed import LazyPacked, runs_packed
 from videodit.quant.storage import Weight, values_of
 
@@ -40,6 +41,7 @@ def load_denoiser(
 ) -> Denoiser:
     """Build the saved model on one device, with `input_amax` as any static activation scales."""
     family = saved.config.model
+    packs = saved.has_own_codes or offload != "disk"  # or else it pays only for weights that stay
     denoiser = assemble(
         family,
         served_recipe(saved),
@@ -47,10 +49,9 @@ def load_denoiser(
         compute,
         Mesh(),
         experts=dict.fromkeys(family.experts()),
-        weights=partial(_weights, saved, adapters),
+        weights=partial(_weights, saved, adapters, packs),
         block_wrapper=BlockWrapper(saved_activations, offload=offload),
-        # Otherwise packing pays only for weights that are kept.
-        packs=saved.has_own_codes or offload != "disk",
+        packs=packs,
     )
     for expert, prepared in denoiser.prepared.items():
         static = {name for name, gemm in prepared.gemms.items() if gemm.static is not None}
@@ -60,9 +61,9 @@ def load_denoiser(
 
 
 def served_recipe(saved: Saved) -> Recipe:
-    """Return the precision that it runs in: a packed export takes its scales from the file."""
+    """Return the precision that it runs in: a packed export takes any input scales that it has."""
     recipe = saved.config.precision
-    if saved.is_packed and isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
+    if saved.has_input_scales and isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
         return recipe.model_copy(update={"activation_scale": "static"})
     return recipe
 
@@ -74,7 +75,7 @@ def merged_weights(saved: Saved, adapters: Sequence[AdapterFile], expert: str) -
 
 
 def _weights(
-    saved: Saved, adapters: Sequence[AdapterFile], expert: str
+    saved: Saved, adapters: Sequence[AdapterFile], packs: bool, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
     """Yield an expert's weights unread. A packed one stays packed, unless an adapter changes it."""
     weights = saved.packed_weights(expert)
@@ -82,12 +83,20 @@ def _weights(
     has_codes = [
         n for n, gemm in prepared.gemms.items() if saved.has_own_codes and runs_packed(gemm)
     ]
-    for chunk, merged in zip(*_chunks(saved, weights, adapters, expert), strict=True):
-        name = chunk.region.name
-        if name.removesuffix(".weight") in has_codes and merged is chunk:
-            yield LazyPacked(name, weights[name])
-        else:
-            yield merged
+    both = zip(*_chunks(saved, weights, adapters, expert), strict=True)
+    pairs = {chunk.region.name: (chunk, merged) for chunk, merged in both}
+    packed = {
+        name: weights[name]
+        for name, (chunk, merged) in pairs.items()
+        if name.removesuffix(".weight") in has_codes and merged is chunk
+    }
+    if packs and prepared.fused:  # a layer that packs its own weight cannot see the others'
+        fused = with_fused_scales(
+            {**lazily(m for _, m in pairs.values()), **packed}, prepared.fused
+        )
+        packed |= {f"{n}.weight": fused[f"{n}.weight"] for group in prepared.fused for n in group}
+    for name, (_, merged) in pairs.items():
+        yield LazyPacked(name, packed[name]) if name in packed else merged
 
 
 def _chunks(

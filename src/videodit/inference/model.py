@@ -94,7 +94,7 @@ class Model:
             offload = "blocks" if self.compute.device.type == "cuda" else "disk"
         recipe.describe(self.compute.device)  # which refuses a kernel that cannot run
         is_static = isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static"
-        needs_scales = is_static or self.saved.is_packed
+        needs_scales = is_static or self.saved.has_input_scales
         scales = activation_scales(self.saved, self.compute) if needs_scales else {}
         return load_denoiser(
             self.saved, self.compute, scales, adapters=self._adapters, offload=offload

@@ -8,7 +8,7 @@ from torch import Tensor
 from videodit.core.chunks import Lazy, lazily
 from videodit.models.family import Family, file_for
 from videodit.quant.storage import Layout
-from videodit.runs.chunk_files import open_chunks
+from videodit.runs.chunk_files import open_chunks, open_folder
 from videodit.runs.store import Store
 
 DEFAULT_STEM = "model"
@@ -25,10 +25,9 @@ def open_packed(
     folder: Store, layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM
 ) -> Lazy[Tensor]:
     """Return an expert's stored tensors, still encoded, under diffusers' names."""
-    file = folder / packed_file(layout, family, expert, stem)
-    stored = lazily(open_chunks(file.parent, file.name))
-    if layout == "modelopt":
-        return stored
+    if layout == "modelopt":  # one file, or the shards of a pipeline
+        return lazily(open_folder(folder / expert))
+    stored = lazily(open_chunks(folder, packed_file(layout, family, expert, stem)))
     # A ComfyUI file has the makers' own names, and may hold other models too.
     modules = {name for name, _ in family.build(expert).named_modules()}
     renamed = {family.adapted_name(key): read for key, read in stored.items()}

@@ -125,6 +125,11 @@ class Saved(ABC):
         return self.is_packed or (self._is_calibrated and self.in_trained_precision)
 
     @property
+    def has_input_scales(self) -> bool:
+        """Whether it is a packed export whose files hold NVFP4's static activation scales."""
+        return self.is_packed and any(map(self.input_amax, self.config.model.experts()))
+
+    @property
     def _is_calibrated(self) -> bool:
         return bool(self.record and self.record.calibration)
 

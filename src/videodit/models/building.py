@@ -34,4 +34,5 @@ def _from_config(config: dict[str, Any]) -> Any:
         import diffusers
 
         model_class = getattr(diffusers, config["_class_name"])
-    return model_class.from_config(config)
+    # The weights of a quantized folder are decoded as they are read.
+    return model_class.from_config({k: v for k, v in config.items() if k != "quantization_config"})

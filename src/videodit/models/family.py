@@ -1,7 +1,7 @@
 """The Family base class: everything that differs between one video model and another."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, Self
@@ -15,6 +15,7 @@ from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.core.spec import Component
 from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.quant.layers import FUSED_LAYERS
 
 Weights = Iterable[tuple[str, Tensor]]
 """Named tensors, one at a time, so that no whole second copy of a model is ever held."""
@@ -81,6 +82,18 @@ class Inputs:
         return self.frames != "channels" and self.control_branch is None
 
 
+@dataclass(frozen=True)
+class SingleFileRules:
+    """What the programs that read a family's `comfyui` export ask of it."""
+
+    dtype: torch.dtype | None = None
+    """The one dtype of all tensors but tables and scales, if a reader runs them as they are."""
+    needs_input_scale: bool = False
+    """Whether a reader has no dynamic activation scales for NVFP4."""
+    mixes_formats: bool = True
+    """Whether every reader takes FP8 layers beside NVFP4 ones."""
+
+
 class Family(Component):
     """A kind of flow-matching video model, such as Wan: its settings, and how to build and call it.
 
@@ -99,6 +112,10 @@ class Family(Component):
     """A regular expression for the blocks' linears that LoRA adapts by default."""
     expert_labels: ClassVar[dict[str, str]] = {}
     """The word by which files and metrics name each expert, if there can be several."""
+    fused_layers: ClassVar[tuple[str, ...]] = FUSED_LAYERS
+    """The linears that serving engines join into one product, as in `Anatomy.fused`."""
+    single_file: ClassVar[SingleFileRules] = SingleFileRules()
+    """What the readers of its `comfyui` export ask for."""
 
     family: str
     variant: str
@@ -180,6 +197,14 @@ class Family(Component):
 
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         """Raise UserError, before anything loads, if one of these parts could not be loaded."""
+
+    def is_downloaded(self, encoder: str) -> bool:
+        """Return whether one of the encoders of `encoder_ids` would load with no download."""
+        return True
+
+    def encoder_ids_at_hand(self, needed: Collection[str] = ()) -> dict[str, str | None]:
+        """Return `encoder_ids`, with None for any that would be downloaded and is not `needed`."""
+        return self.encoder_ids()
 
     def caption_overflow(self) -> Callable[[str], bool]:
         """Return a test of whether the text encoder cuts a caption short. It loads no weights."""
@@ -264,6 +289,10 @@ class Family(Component):
     def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
         """Return the tensors and metadata that a ComfyUI file needs beside an expert's weights."""
         return (), {}
+
+    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
+        """Return Markdown on running a `comfyui` export, whose layers have ComfyUI's `formats`."""
+        return "Put the safetensors in ComfyUI's `models/diffusion_models`."
 
     def pipeline_index(self, task: str) -> dict[str, Any]:
         """Return an export's `model_index.json`, with a (library, class) tuple for each part."""

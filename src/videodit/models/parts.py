@@ -17,8 +17,11 @@ from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError
 from videodit.core.inventory import check_contents
 from videodit.core.storage import cache_dir
+from videodit.models.quantized_files import is_scale
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes, read_weights
+
+_CPU = torch.device("cpu")
 
 
 class Part(ABC):
@@ -65,8 +68,11 @@ class Part(ABC):
         files = [*map(self._digest_of, self.files()), *map(digest_once, more)]
         return digest_of(json.dumps(settings, sort_keys=True), files)
 
-    def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
-        """Load it as a frozen `model_class` on the CPU. A `dtype` of None keeps the stored one."""
+    def load(self, model_class: Any, dtype: torch.dtype | None, device: torch.device = _CPU) -> Any:
+        """Load it as a frozen `model_class`. A `dtype` of None keeps the stored one.
+
+        Each tensor goes straight to `device`, so the host never holds the whole of a GPU's model.
+        """
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
@@ -74,9 +80,13 @@ class Part(ABC):
                 model = model_class(model_class.config_class(**self.config()))
             else:
                 model = model_class.from_config(self.config())
-        weights = {name: tensor.to(dtype=dtype) for name, tensor in self.weights()}
+        weights, stored, moved = {}, None, torch.empty(0)
+        for name, tensor in self.weights():
+            if tensor is not stored:  # a tied weight comes twice in a row, and is held once
+                stored, moved = tensor, tensor.to(device, dtype)
+            weights[name] = moved
         missing, _ = model.load_state_dict(weights, strict=False, assign=True)
-        return self._frozen(model, missing)
+        return self._frozen(model, missing).to(device)  # for buffers that no file holds
 
     def save(self, folder: Path, model_class: Any) -> None:
         """Write it to a folder in the layout of `save_pretrained`."""
@@ -118,7 +128,7 @@ class SavedPart(Part):
         _copy([*weights, *own], folder)
         (folder / "config.json").write_text(json.dumps(self.config(), indent=2), encoding="utf-8")
 
-    def load(self, model_class: Any, dtype: torch.dtype | None) -> Any:
+    def load(self, model_class: Any, dtype: torch.dtype | None, device: torch.device = _CPU) -> Any:
         key = "dtype" if hasattr(model_class, "config_class") else "torch_dtype"
         for file in self.files():
             check_contents(file)
@@ -127,7 +137,13 @@ class SavedPart(Part):
                 self.files()[0].parent,
                 use_safetensors=True,
                 output_loading_info=True,
+                device_map=None if device == _CPU else {"": device},
                 **{key: dtype} | {name: self.config()[name] for name in self._defaults},
+            )
+        if dropped := sorted(filter(is_scale, report["unexpected_keys"])):
+            raise self.repository.error(
+                f"has scales such as {dropped[0]}, which its library would leave out: use an "
+                "encoder in bf16, fp16 or fp32, or give it as a single file"
             )
         return self._frozen(model, sorted(report["missing_keys"]))
 

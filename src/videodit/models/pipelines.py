@@ -4,14 +4,15 @@ A pretrained model's pipeline finds files. A `nano` variant's has formulas in th
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 import torch
 
+from videodit.core.errors import UserError
 from videodit.models.family import Family
 from videodit.models.parts import Part
-from videodit.models.repository import Repository
+from videodit.models.repository import Repository, without_downloads
 
 
 class BasePipeline(ABC):
@@ -38,6 +39,15 @@ class BasePipeline(ABC):
         """Raise UserError if a local part's files are missing or incomplete."""
         self.part(name).check_files()
 
+    def is_downloaded(self, name: str) -> bool:
+        """Return whether a part is local, or its weights can be had from its Hub repository."""
+        part = None
+        try:
+            part = self.part(name)
+            return part.repository.is_local or bool(part.files())
+        except UserError:  # a local one that is absent gets its own error elsewhere
+            return part is None and self._swaps.get(name, self._repository).is_local
+
 
 class BaseNanoPipeline:
     """The pipeline of a `nano` variant, whose encoders are formulas and have no files."""
@@ -53,6 +63,9 @@ class BaseNanoPipeline:
 
     def check_part(self, name: str) -> None:
         """Accept every part, since none has a file that could be missing."""
+
+    def is_downloaded(self, name: str) -> bool:
+        return True
 
 
 class PipelineFamily(Family):
@@ -88,6 +101,17 @@ class PipelineFamily(Family):
     def encoder_ids(self) -> dict[str, str | None]:
         pipeline = self._parts()
         return {name: pipeline.digest(parts) for name, parts in self._encoders().items()}
+
+    def encoder_ids_at_hand(self, needed: Collection[str] = ()) -> dict[str, str | None]:
+        pipeline = self._parts()
+        return {
+            name: pipeline.digest(parts) if name in needed or self.is_downloaded(name) else None
+            for name, parts in self._encoders().items()
+        }
+
+    def is_downloaded(self, encoder: str) -> bool:
+        with without_downloads():
+            return all(map(self._parts().is_downloaded, self._encoders().get(encoder, ())))
 
     @abstractmethod
     def _pipeline(self) -> BasePipeline | None:

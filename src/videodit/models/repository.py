@@ -3,6 +3,9 @@
 import functools
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,7 +13,9 @@ from videodit.core.errors import UserError, first_line
 from videodit.core.inventory import IN_EXPORT, check_contents
 from videodit.core.tensor_files import is_whole
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)()")
+_HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*[^/]+)")
+_MAY_DOWNLOAD = ContextVar("may_download", default=True)
 
 INDEX = "model_index.json"
 
@@ -23,17 +28,16 @@ class Repository:
         self.key, self.location, self._revision = key, location, revision
         self.is_local = Path(location).exists()
         is_file_name = location.endswith((".safetensors", ".pth", ".gguf"))
-        self._hub_id, _, self._hub_file = location.rpartition("/")
-        if not is_file_name:
-            self._hub_id, self._hub_file = location, ""
-        if not self.is_local and not _HUB_ID.fullmatch(self._hub_id):
+        on_the_hub = (_HUB_FILE if is_file_name else _HUB_ID).fullmatch(location)
+        self._hub_id, self._hub_file = on_the_hub.groups() if on_the_hub else (location, "")
+        if not self.is_local and not on_the_hub:
             raise self.error("does not exist: give a path, or a Hub id like owner/name")
         if self.is_local and revision is not None:
             raise self.error("is on disk, where there are no revisions: remove model.revision")
 
     @property
     def is_file(self) -> bool:
-        """Whether the location is one file. On the Hub, that is named as OWNER/NAME/FILE."""
+        """Whether the location is one file. On the Hub, that is named as OWNER/NAME/PATH."""
         return Path(self.location).is_file() if self.is_local else bool(self._hub_file)
 
     def file(self) -> Path:
@@ -43,6 +47,10 @@ class Repository:
         if not (found := self.files("", self._hub_file)):
             raise self.error("is not on disk, and that repository has no such file: check the name")
         return found[0]
+
+    def beside(self, key: str, path: str) -> "Repository":
+        """Return another file of the same Hub repository and revision, for the setting `key`."""
+        return Repository(key, f"{self._hub_id}/{path}", self._revision)
 
     def error(self, problem: str) -> UserError:
         """Return an error whose message begins with the setting and the location."""
@@ -86,7 +94,8 @@ class Repository:
         if self.is_local:
             return Path(self.location)
         try:
-            return _download(self._hub_id, self._revision, pattern)
+            fetch = _download if _MAY_DOWNLOAD.get() else _downloaded
+            return fetch(self._hub_id, self._revision, pattern)
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
             reason = first_line(error)
             revision = "model.revision, " if self._revision else ""
@@ -94,6 +103,23 @@ class Repository:
                 f"is not on disk, and the Hub did not serve it ({reason}): "
                 f"check the name, {revision}the network and `hf auth login`"
             ) from None
+
+
+@contextmanager
+def without_downloads() -> Iterator[None]:
+    """Let a repository on the Hub have only the files that are in its cache, inside the context."""
+    token = _MAY_DOWNLOAD.set(False)
+    try:
+        yield
+    finally:
+        _MAY_DOWNLOAD.reset(token)
+
+
+def _downloaded(repository: str, revision: str | None, pattern: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    options: dict[str, Any] = {"allow_patterns": [pattern], "local_files_only": True}
+    return Path(snapshot_download(repository, revision=revision, **options))
 
 
 @functools.cache

@@ -1,9 +1,10 @@
-"""Reading other people's weights: safetensors, ComfyUI's FP8 and INT8, and torch's own format."""
+"""Reading other people's weights, from safetensors or from torch's own format."""
 
-import json
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,83 +12,71 @@ from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
 from videodit.core.inventory import check_contents
-from videodit.quant.rotated_int8 import LARGEST_GROUP, rotate_exact
+from videodit.models.quantized_files import check_readable, decoded, is_bookkeeping, listed_layers
 
-_SCALES = ("scale_weight", "weight_scale")
-_BOOKKEEPING = (*_SCALES, "scale_input", "input_scale", "scaled_fp8", "comfy_quant")
+_TORCH_SUFFIXES = (".pth", ".pt")
 
 
 def read_shapes(
     files: Sequence[Path], wanted: Callable[[str], bool] = bool
 ) -> dict[str, tuple[int, ...]]:
     """Return the shape of each wanted tensor, without reading its values."""
-    shapes = {n: tuple(t.shape) for file in files for n, t in _mapped(file).items() if wanted(n)}
-    if any(name.endswith(".weight_scale_2") for name in shapes):
-        raise UserError(f"{files[0]} holds packed FP4 weights: use the bf16, fp16 or FP8 file")
-    return {name: shape for name, shape in shapes.items() if not _is_bookkeeping(name)}
+    tensors = {n: t for file in files for n, t in _mapped(file).items() if wanted(n)}
+    check_readable(files[0], tensors)
+    return {name: tuple(t.shape) for name, t in tensors.items() if not is_bookkeeping(name)}
 
 
 def read_weights(
     files: Sequence[Path], wanted: Callable[[str], bool] = bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the wanted tensors, memory-mapped so that each is read on use. 8 bits are decoded."""
-    for file in files:
-        tensors = _mapped(file)
+    by_file = {file: _mapped(file) for file in files}
+    # A weight's scale may be in the next shard.
+    tensors = {n: t for own in by_file.values() for n, t in own.items() if wanted(n)}
+    check_readable(files[0], tensors)
+    for file, own in by_file.items():
         check_contents(file)
-        for name, tensor in tensors.items():
-            if _is_bookkeeping(name) or not wanted(name):
-                continue
-            if tensor.is_floating_point() and tensor.itemsize == 1:
-                layer = name.removesuffix("weight")
-                scales = [tensors[layer + scale] for scale in _SCALES if layer + scale in tensors]
-                tensor = tensor.float() * scales[0].view(-1, 1) if scales else tensor.float()
-            elif tensor.dtype == torch.int8:
-                tensor = _decode_int8(file, tensors, name.removesuffix(".weight"))
-            yield name, tensor
+        listed = listed_layers(file, read_metadata(file))
+        for name in own:
+            if name in tensors and not is_bookkeeping(name):
+                yield name, decoded(file, name, tensors, listed)
 
 
-def _decode_int8(file: Path, tensors: dict[str, Tensor], layer: str) -> Tensor:
-    """Decode a layer of a ComfyUI file. A tensor or the header says how it is rotated."""
-    try:
-        if (own := tensors.get(f"{layer}.comfy_quant")) is not None:
-            details = json.loads(own.numpy().tobytes())
-        else:
-            with safe_open(file, "pt") as opened:
-                listed = json.loads(opened.metadata()["_quantization_metadata"])["layers"]
-            details = listed.get(layer) or listed[layer.removeprefix("model.diffusion_model.")]
-        details = details.get("params", {}) | details
-        group = details.get("convrot_groupsize", LARGEST_GROUP) if details.get("convrot") else 1
-        codes, scale = tensors[f"{layer}.weight"], tensors[f"{layer}.weight_scale"]
-        if details["format"] == "int8_tensorwise" and codes.shape[1] % group == 0:
-            return rotate_exact(codes, group) * scale.float().view(-1, 1)
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, SafetensorError):
-        pass
-    raise UserError(
-        f"{file} holds {layer} in an integer format other than ComfyUI's int8_tensorwise: use the "
-        "bf16, fp16 or FP8 file"
-    )
-
-
-def _is_bookkeeping(name: str) -> bool:
-    return name.rpartition(".")[2] in _BOOKKEEPING
+def read_metadata(file: Path) -> dict[str, str]:
+    """Return the texts in a file's header. torch's own format has none."""
+    if file.suffix in _TORCH_SUFFIXES:
+        return {}
+    with _opened(file) as opened:
+        return dict(opened.metadata() or {})
 
 
 def _mapped(file: Path) -> dict[str, Tensor]:
-    if file.suffix == ".gguf":
-        raise UserError(f"{file} is GGUF, which is not read: use the bf16, fp16 or FP8 file")
+    if file.suffix not in _TORCH_SUFFIXES:
+        with _opened(file) as opened:
+            names = opened.keys()
+            return {name: opened.get_tensor(name) for name in names}
     try:
-        if file.suffix not in (".pth", ".pt"):
-            with safe_open(file, "pt") as opened:
-                names = opened.keys()
-                return {name: opened.get_tensor(name) for name in names}
         tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError:
         tensors = None
-    except (SafetensorError, RuntimeError) as error:
-        reason = first_line(error)
-        raise UserError(
-            f"{file} is not a whole file of weights ({reason}): download it again"
-        ) from None
+    except RuntimeError as error:
+        raise _not_whole(file, error) from None
     if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
         raise UserError(f"{file} holds more than tensors, so it is not loaded: use safetensors")
     return tensors
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    if file.suffix == ".gguf":
+        raise UserError(f"{file} is GGUF, which is not read: use the bf16, fp16 or FP8 file")
+    try:
+        with safe_open(file, "pt") as opened:
+            yield opened
+    except (SafetensorError, RuntimeError) as error:
+        raise _not_whole(file, error) from None
+
+
+def _not_whole(file: Path, error: Exception) -> UserError:
+    reason = first_line(error)
+    return UserError(f"{file} is not a whole file of weights ({reason}): download it again")

@@ -29,6 +29,8 @@ _MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
 """Allowances on a CPU: malloc's gaps, and the libraries and threads that a real step starts."""
 _AUTO_SHARE = 0.9
 """How much of a device `auto` fills, since an estimate can be a tenth too low."""
+_STAGED_SHARE = 0.2
+"""How much of a text encoder a rank has on the host while it loads: UMT5's largest tensor."""
 _BATCHES_AHEAD = 2
 """How many steps each data worker prefetches, which is the DataLoader's default."""
 
@@ -160,7 +162,8 @@ def _phases(
     if workload.encodes:
         alone = Bytes(sum(encoders.values()))
         others = played.at_rest + beside if workload.keeps_encoders else alone
-        phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False))
+        staged = round(_STAGED_SHARE * encoders.get("text", 0))
+        phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False), staged)
     phases["training"] = training + beside
     if settings.every:
         decoding = played.at_rest + Bytes(codec_peak(family, shape, True, settings.tiled_decoding))

@@ -6,7 +6,7 @@ growing pull makes each choose a side while the rest of the model can still adap
 decay it acts on the weights and not on their gradients, so it needs no scaling to the loss.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,11 +27,13 @@ def damp(
     rate: float,
     all_gather: Callable[[Any], list[Any]] | None,
     fixed: Mapping[str, WeightScales] | None = None,
+    fused: Iterable[Sequence[str]] = (),
 ) -> None:
     """Move this rank's chunks of the weights `rate` of the way to their NVFP4 values.
 
     `all_gather` returns what every rank passes it. It is None if all chunks are whole weights.
-    `fixed` has the calibrated scales of any weights that have those.
+    `fixed` has the calibrated scales of any weights that have those. `fused` lists the groups of
+    weights that share a global scale.
     """
     fixed = fixed or {}
     for region, values in chunks:
@@ -40,15 +42,21 @@ def damp(
             values.lerp_(rounded.to(values.dtype), rate)
     chunks = [chunk for chunk in chunks if chunk.region.size and chunk.region.name not in fixed]
     matrices = [_whole_blocks(chunk) for chunk in chunks]
+    leaders = {name: group[0] for group in fused for name in group}
     if all_gather is None:  # so nothing has to wait for the device
-        for (_, values), matrix in zip(chunks, matrices, strict=True):
-            _pull(values, 0, matrix, None, rate)
+        shared: dict[str | None, Tensor] = {}
+        for (region, _), matrix in zip(chunks, matrices, strict=True):
+            if leader := leaders.get(region.name):
+                amax = select_kernel(matrix.device, "emulated").amax(matrix[None])
+                shared[leader] = amax.maximum(shared.get(leader, amax))
+        for (region, values), matrix in zip(chunks, matrices, strict=True):
+            _pull(values, 0, matrix, shared.get(leaders.get(region.name)), rate)
         return
     # Scales need the maxima of whole weights, and of the blocks that are cut between two ranks.
     keys: list[Key] = []
     maxima = []
     for (region, _), matrix in zip(chunks, matrices, strict=True):
-        keys.append(region.name)
+        keys.append(leaders.get(region.name, region.name))
         maxima.append(select_kernel(matrix.device, "emulated").amax(matrix[None])[0])
         for key, edge in _cut_blocks(region):
             keys.append(key)
@@ -62,7 +70,7 @@ def damp(
     for (region, values), matrix in zip(chunks, matrices, strict=True):
         for key, edge in _cut_blocks(region):
             matrix[0, edge] = largest[key]
-        amax = matrix.new_full([1], largest[region.name])
+        amax = matrix.new_full([1], largest[leaders.get(region.name, region.name)])
         _pull(values, region.columns.start % BLOCK, matrix, amax, rate)
 
 

@@ -1,13 +1,17 @@
 """Choosing which of a model's layers a precision changes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
 from videodit.core.errors import UserError
 from videodit.quant.linear import GemmLinear
+
+FUSED_LAYERS = (r"(.*attn1)\.to_[qkv]$", r"(.*)\.to_[kv]$", r"(.*)\.add_[kv]_proj$")
+"""Under diffusers' names, the projections of one attention that take the same input."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Anatomy:
     """A pattern for the modules whose attention may be quantized. Each is given a `core`."""
     idle: str | None = None
     """A pattern for layers whose results are never used, which stay dense even if chosen."""
+    fused: Sequence[str] = FUSED_LAYERS
+    """Patterns for the linears that serving engines join. See `fused_groups`."""
 
     @classmethod
     def guess(cls, model: nn.Module) -> "Anatomy":
@@ -46,6 +52,15 @@ class Anatomy:
             )
         edges = [*self.blocks[:first], *self.blocks[len(self.blocks) - last :]]
         return {module for block in edges for module in block.modules()}
+
+
+def fused_groups(names: Iterable[str], patterns: Sequence[str]) -> list[list[str]]:
+    """Group the layers whose first matching pattern is the same, and captures the same text."""
+    groups = defaultdict(list)
+    for name in names:
+        if found := next(filter(None, (re.match(pattern, name) for pattern in patterns)), None):
+            groups[found.re, found[1]].append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[str, nn.Module]:

@@ -57,14 +57,17 @@ class Operand(NamedTuple):
     """The fp32 decode scales [samples], to be applied after the GEMM."""
 
 
-def quantize_nvfp4(x: Tensor) -> NVFP4Tensor:
-    """Round `x` to bf16, then quantize it along its last axis under one global scale."""
+def quantize_nvfp4(x: Tensor, amax: Tensor | None = None) -> NVFP4Tensor:
+    """Round `x` to bf16, then quantize it along its last axis under one global scale.
+
+    That scale comes from `amax`, if `x` shares it with other tensors, or else from `x` itself.
+    """
     if not x.is_floating_point() or x.numel() == 0 or x.ndim == 0 or x.shape[-1] % BLOCK:
         raise UserError(
             f"NVFP4 needs a non-empty floating-point tensor whose last axis is a multiple of "
             f"{BLOCK}, not {x.dtype} of shape {tuple(x.shape)}"
         )
-    codes, scales, global_scale = reference_pack(x.detach().reshape(1, -1, x.shape[-1]), None)
+    codes, scales, global_scale = reference_pack(x.detach().reshape(1, -1, x.shape[-1]), amax)
     scales = scales.view(torch.float8_e4m3fn).reshape(*x.shape[:-1], -1)
     return NVFP4Tensor(codes.reshape(*x.shape[:-1], -1), scales, global_scale[0])
 

@@ -1,6 +1,6 @@
 """NVFP4 quantization-aware training: the FP4 GEMM forward, straight-through backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
@@ -9,11 +9,12 @@ from pydantic import NonNegativeFloat, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from videodit.core.errors import UserError
 from videodit.core.spec import Moment, steps_until
 from videodit.quant import nvfp4
 from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
 from videodit.quant.kernels.reference import MOST_LAYERS, Kernel
-from videodit.quant.layers import Anatomy
+from videodit.quant.layers import Anatomy, fused_groups
 from videodit.quant.linear import Gemm, GemmLinear, Rounding
 from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, quantize_nvfp4, reference_amax
 from videodit.quant.prepared import Prepared
@@ -45,6 +46,7 @@ class NVFP4QAT(LinearRecipe):
     activation_scale: Literal["dynamic", "static", "unit"] = "dynamic"
     static_start: Moment = 0.9
     calibration_steps: PositiveInt = 64
+    fused_scales: bool = False
 
     @model_validator(mode="after")
     def _every_option_has_an_effect(self) -> Self:
@@ -72,7 +74,14 @@ class NVFP4QAT(LinearRecipe):
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         prepared = super().prepare(model, anatomy)
         own = [name for name, gemm in prepared.gemms.items() if isinstance(gemm, NVFP4Gemm)]
-        return replace(prepared, nvfp4_layers={name: model.get_submodule(name) for name in own})
+        layers: dict[str, Any] = {name: model.get_submodule(name) for name in own}
+        groups = fused_groups(own, anatomy.fused) if self.fused_scales else []
+        if self.fused_scales and not groups:
+            raise UserError("fused_scales has no effect, since no engine fuses the chosen layers")
+        for group in groups:
+            for name in group:
+                layers[name].gemm.fused_with = [layers[other] for other in group if other != name]
+        return replace(prepared, nvfp4_layers=layers, fused=groups)
 
     def gemm(self) -> "NVFP4Gemm":
         return NVFP4Gemm(self)
@@ -104,6 +113,8 @@ class NVFP4Gemm(Gemm):
         self.static = StaticAmax() if recipe.activation_scale == "static" else None
         self.weight_scales: WeightScales | None = None
         """The scales that calibration chose. Without them they follow the weight's maxima."""
+        self.fused_with: Sequence[GemmLinear] = ()
+        """The other layers whose weights have the same global scale as this one's."""
         self.kernel = "emulated" if self.weight_only and recipe.kernel == "auto" else recipe.kernel
 
     def quantize_input(self, x: Tensor, spread: Spread) -> _Input | None:
@@ -174,7 +185,7 @@ class NVFP4Gemm(Gemm):
 
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
         matrix, samples = _samples(weight[None]), _samples(x)
-        found = {"weight": (matrix, spread.max(reference_amax(matrix), "inputs", "outputs"))}
+        found = {"weight": (matrix, self._weight_amax(reference_amax, matrix, spread))}
         if not self.weight_only:
             if (amax := self._fixed_amax(samples)) is None:
                 amax = spread.max(reference_amax(samples), "tokens", "inputs")
@@ -206,9 +217,19 @@ class NVFP4Gemm(Gemm):
         if self.weight_scales is not None:
             return kernel.packed_operand(self.weight_scales.pack(weight), dtype)
         matrix, amax = _samples(weight[None]), None
-        if spread.splits("inputs", "outputs"):
-            amax = spread.max(kernel.amax(matrix), "inputs", "outputs")
+        if self.fused_with or spread.splits("inputs", "outputs"):
+            amax = self._weight_amax(kernel.amax, matrix, spread)
         return kernel.weight_operand(matrix, dtype, amax)
+
+    def _weight_amax(
+        self, amax_of: Callable[[Tensor], Tensor], matrix: Tensor, spread: Spread
+    ) -> Tensor:
+        """Return the amax of the whole weight, and of those that it is fused with."""
+        amax = amax_of(matrix)
+        with torch.no_grad():
+            for other in self.fused_with:
+                amax = amax.maximum(amax_of(_samples(other.effective_weight()[None])))
+        return spread.max(amax, "inputs", "outputs")
 
     def _kernel_for(self, x: Tensor) -> Kernel:
         """Choose a kernel. Each row of a 2-D input is a sample, too small for flashinfer."""
@@ -230,7 +251,9 @@ def _kind_in_a_group(layer: Any, width: int) -> tuple[Any, ...] | None:
     """
     gemm, weight, bias = layer.gemm, layer._parameters.get("weight"), layer.bias
     has_own_scales = gemm.unit or gemm.static is not None or gemm.weight_scales is not None
-    if has_own_scales or gemm.weight_only or gemm.dequantized_backward or weight is None:
+    if has_own_scales or gemm.fused_with or gemm.weight_only or gemm.dequantized_backward:
+        return None
+    if weight is None:
         return None
     if layer.spread.splits("tokens", "inputs", "outputs") or weight.dtype not in _KERNEL_DTYPES:
         return None

@@ -1,6 +1,6 @@
 """What a precision has changed in a model, and the switches for it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +29,8 @@ class Prepared:
     nvfp4_layers: Mapping[str, nn.Module] = field(default_factory=dict)
     idle: tuple[str, ...] = ()
     """The linears that were chosen and yet left dense, since nothing uses their results."""
+    fused: Sequence[Sequence[str]] = ()
+    """The groups of NVFP4 layers whose weights share a global scale."""
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -125,7 +127,7 @@ class Prepared:
         chunks = [
             Chunk.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
         ]
-        damp(chunks, rate, None, self.weight_scales)
+        damp(chunks, rate, None, self.weight_scales, self.fused)
 
     @property
     def weight_scales(self) -> dict[str, WeightScales]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from videodit.core.chunks import Lazy
 from videodit.core.errors import UserError
-from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, encode_scale
+from videodit.quant.nvfp4 import BLOCK, E4M3_MAX, UNIT_AMAX, NVFP4Tensor, encode_scale
 from videodit.quant.products import Scaled
 from videodit.quant.rotated_int8 import Int8Tensor
 from videodit.quant.swizzle import swizzle, unswizzle
@@ -22,13 +22,13 @@ Layout = Literal["modelopt", "comfyui"]
 PackedWeight = NVFP4Tensor | Int8Tensor
 Weight = Tensor | PackedWeight
 _E4M3 = torch.float8_e4m3fn
-_SCALES = ("weight_scale", "weight_scale_2", "input_scale")
+_SCALES = ("weight_scale", "weight_scale_2", "input_scale", "comfy_quant")
 
 
 def nvfp4_tensors(
-    layer: str, weight: NVFP4Tensor, input_amax: Tensor, layout: Layout
+    layer: str, weight: NVFP4Tensor, input_amax: Tensor | None, layout: Layout
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the four tensors that store an NVFP4 layer's weight and input scale."""
+    """Yield the tensors that store an NVFP4 layer's weight, and any static input scale."""
     codes, scales = weight.codes, weight.scales
     if layout == "comfyui":
         if len(codes) % BLOCK:
@@ -39,19 +39,25 @@ def nvfp4_tensors(
     yield f"{layer}.weight", codes
     yield f"{layer}.weight_scale", scales
     yield f"{layer}.weight_scale_2", weight.global_scale
-    yield f"{layer}.input_scale", encode_scale(input_amax.float().reshape(())).reciprocal()
+    if input_amax is not None:
+        yield f"{layer}.input_scale", encode_scale(input_amax.float().reshape(())).reciprocal()
 
 
-def fp8_tensors(layer: str, weight: Scaled, layout: Layout) -> Iterator[tuple[str, Tensor]]:
-    """Yield the two tensors that store an FP8 layer's weight."""
+def fp8_tensors(
+    layer: str, weight: Scaled, input_amax: Tensor | None, layout: Layout
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors that store an FP8 layer.
+
+    With a static input scale its weight has one scale too, and otherwise one for each row.
+    """
     if layout == "comfyui" and len(weight.scale) > 1:
         raise UserError("ComfyUI has one FP8 scale for a weight: add precision.scaling=tensor")
     yield f"{layer}.weight", weight.values
-    scale = weight.scale[:, 0]
-    yield (
-        f"{layer}.weight_scale",
-        scale[0] if layout == "comfyui" else scale.expand(len(weight.values)),
-    )
+    if input_amax is None:
+        yield f"{layer}.weight_scale", weight.scale[:, 0].expand(len(weight.values))
+    else:
+        yield f"{layer}.weight_scale", weight.scale.reshape(())
+        yield f"{layer}.input_scale", input_amax.float().reshape(()) / E4M3_MAX
 
 
 def int8_tensors(layer: str, weight: Int8Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -86,8 +92,11 @@ def read_weights(stored: Lazy[Tensor], layout: Layout) -> Lazy[Weight]:
 
 def read_input_amax(stored: Lazy[Tensor]) -> dict[str, Tensor]:
     """Return each layer's input amax. It is a bf16 value, so rounding recovers it exactly."""
-    scales = (name for name in stored if name.endswith(".input_scale"))
-    return {n.rpartition(".")[0]: (stored[n]() * UNIT_AMAX).bfloat16().float() for n in scales}
+    amax = {}
+    for layer in (n.removesuffix(".input_scale") for n in stored if n.endswith(".input_scale")):
+        largest = UNIT_AMAX if f"{layer}.weight_scale_2" in stored else E4M3_MAX
+        amax[layer] = (stored[f"{layer}.input_scale"]() * largest).bfloat16().float()
+    return amax
 
 
 def values_of(weight: Weight) -> Tensor:

@@ -38,6 +38,9 @@ def check_calibrated_start(config: Config, record: Record) -> None:
             keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
             fix = " ".join(_override(key, saved.get(key)) for key in keys)
             raise UserError(f"{start} is calibrated for other layers: use {fix}")
+    if recipe.fused_scales != (fused := saved.get("fused_scales", False)):
+        fix = _override("fused_scales", fused)
+        raise UserError(f"{start} is calibrated for other global scales: use {fix}")
     if family.trained_experts() != list(family.experts()):
         raise UserError(
             f"{start} is calibrated: train all of its experts, which keeps their scales"

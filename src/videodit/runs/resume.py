@@ -10,12 +10,13 @@ from videodit.config.identity import teacher_sampler, training_keys
 from videodit.config.specs import Config
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
+from videodit.core.nesting import flatten
 from videodit.runs.calibrated_start import check_calibrated_start, check_layout
-from videodit.runs.checkpoints import Checkpoint, incomplete
+from videodit.runs.checkpoints import Checkpoint, incomplete, step_folders
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import has_only_moved, inputs_of, moved
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT, Record
 from videodit.runs.role_weights import find_role_weights
 from videodit.runs.store import Store
 from videodit.runs.weights import InitialWeights
@@ -57,6 +58,19 @@ class StartPoint:
         """How the model that the run began with was calibrated, if it was."""
         source = self.checkpoint or self.calibrated
         return source.record.calibration if source else {}
+
+
+def defaults_to_keep(folder: RunFolder, config: Config) -> list[str]:
+    """Return the keys of `Config.earlier_defaults` under which the saved run has been training."""
+    if not config.earlier_defaults:
+        return []
+    steps = reversed(step_folders(folder.checkpoints.folder).values())
+    places = [*((step, IN_CHECKPOINT) for step in steps), (folder.export, IN_EXPORT)]
+    record = next(filter(None, (Record.load_if_whole(*place) for place in places)), None)
+    if record is None and config.resume not in ("auto", "never"):
+        record = _chosen(config.resume).record
+    was = flatten(record.config) if record else {}
+    return [key for key, value in config.earlier_defaults.items() if was.get(key) == value]
 
 
 def checked_start(

@@ -24,7 +24,7 @@ from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.resume import StartPoint, checked_start, find_start
+from videodit.runs.resume import StartPoint, checked_start, defaults_to_keep, find_start
 from videodit.training.additions import Additions, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.banner import print_banner, print_summary
@@ -76,6 +76,8 @@ def _run(
     started, location = time.monotonic(), run_dir(config)
 
     # 1. Find every mistake before any weights load, and before the run folder changes.
+    kept = world.on_rank_zero(lambda: defaults_to_keep(RunFolder(location), config))
+    config = config.with_earlier_defaults(kept)
     experts = preflight(config, compute)
     callbacks, callback_names = user_callbacks(config, additions.callbacks)
     mesh = Mesh(config.mesh_shape, world)

@@ -152,4 +152,5 @@ class Trainee:
         chunks = [chunk for chunk in chunks_of(moved) if chunk.region.name in names]
         splits = self._config.strategy.splits_weights(self._launch.mesh.shape)
         fixed = {f"{e}.{n}.weight": s for e, own in experts for n, s in own.weight_scales.items()}
-        damp(chunks, rate, self._launch.world.all_gather if splits else None, fixed)
+        fused = [[f"{e}.{n}.weight" for n in group] for e, own in experts for group in own.fused]
+        damp(chunks, rate, self._launch.world.all_gather if splits else None, fixed, fused)

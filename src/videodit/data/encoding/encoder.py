@@ -6,10 +6,9 @@ from functools import cached_property
 from videodit.core.batch import Clip, Conditions, EncodedClip
 from videodit.core.device import Compute
 from videodit.core.seeding import Slot, derive_seed
-from videodit.data.encoding.manifest import read_prompt
-from videodit.data.open import PLAIN, RAW_KINDS, has_kind, task_encoding
+from videodit.data.open import PLAIN, RAW_KINDS, has_kind, stored_prompt, task_encoding
 from videodit.data.settings import DataSettings
-from videodit.data.source import ShardSource, Source
+from videodit.data.source import Source
 from videodit.data.synthetic import SyntheticClip, with_noise_conditions
 from videodit.models.encoders import Encoders
 
@@ -35,7 +34,7 @@ class SampleEncoder:
         decodes = not sources or has_kind(sources, *RAW_KINDS)
         self._guides_by = settings.guidance_prompt if settings.task.guides_by_text else None
         prompts = ["" if settings.data.caption_dropout else None, self._guides_by]
-        embeds = any(prompt is not None and not self._stored_prompt(prompt) for prompt in prompts)
+        embeds = any(text is not None and not stored_prompt(sources, text) for text in prompts)
         needed = {
             "codec": decodes or settings.validates,
             "sound": decodes or settings.validates,
@@ -68,7 +67,7 @@ class SampleEncoder:
 
     def embed(self, prompt: str) -> Conditions:
         """Return a prompt's text tensors. A copy stored with encoded data spares the encoder."""
-        stored = self._stored_prompt(prompt)
+        stored = stored_prompt(self._sources, prompt)
         return self.encoders.ready_conditions(stored or self.encoders.text.encode(prompt))
 
     def negative_text(self) -> Conditions:
@@ -95,11 +94,3 @@ class SampleEncoder:
     @cached_property
     def _no_caption(self) -> Conditions:
         return self.embed("")
-
-    def _stored_prompt(self, prompt: str) -> Conditions | None:
-        for source in self._sources:
-            for made in source.stats.encodings:
-                assert isinstance(source, ShardSource)
-                if stored := read_prompt(source.shards[0], prompt, made["text"]):
-                    return stored
-        return None

@@ -13,6 +13,10 @@ from videodit.models.ltx2.mel import Mel
 from videodit.models.parts import Part, tiling
 
 TEXT_TOKENS = 1024
+GEMMA_CLASSES = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+}
 
 
 class VideoVAE:
@@ -70,8 +74,17 @@ class Tokenizer:
         with quiet_import():
             from transformers import AutoTokenizer
 
-        self._tokenizer = AutoTokenizer.from_pretrained(vocabulary.parent, padding_side="left")
-        self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(
+            vocabulary.parent, padding_side="left", trust_remote_code=False
+        )
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        # The model was trained with a leading BOS, which Gemma 4's tokenizer does not add.
+        self.adds_bos = tokenizer("").input_ids[:1] != [tokenizer.bos_token_id]
+        if self.adds_bos:
+            tokenizer.add_bos_token = True
+
+    def save(self, folder: Path) -> None:
+        self._tokenizer.save_pretrained(folder)
 
     def __call__(self, caption: str) -> Any:
         options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
@@ -81,21 +94,29 @@ class Tokenizer:
         return len(self._tokenizer(caption.strip(), verbose=False).input_ids) > TEXT_TOKENS
 
 
+def gemma_class(gemma: Part) -> Any:
+    """Return transformers' class for this text encoder, or raise UserError if it is no Gemma."""
+    with quiet_import():
+        import transformers
+
+        if (kind := gemma.config().get("model_type")) not in GEMMA_CLASSES:
+            raise gemma.repository.error(
+                f"has {kind} as its text encoder: use Gemma 3, or for LTX-2.5 its own Gemma 4"
+            )
+        return getattr(transformers, GEMMA_CLASSES[kind])
+
+
 class TextEncoder:
-    """Gemma 3 followed by the connectors, whose results are a 25th of the size of Gemma's."""
+    """Gemma followed by the connectors, whose results are a 25th of the size of Gemma's."""
 
     def __init__(self, gemma: Part, connectors: Part, vocabulary: Path, compute: Compute) -> None:
         with quiet_import():
             from diffusers import LTX2TextConnectors
-            from transformers import Gemma3ForConditionalGeneration
 
         self._tokenize = Tokenizer(vocabulary)
-        if (kind := gemma.config().get("model_type")) != "gemma3":
-            raise gemma.repository.error(f"has {kind} as its text encoder: use Gemma 3")
-        whole = gemma.load(Gemma3ForConditionalGeneration, compute.dtype)
-        self._gemma = whole.model.language_model.to(compute.device)
-        self._connectors = connectors.load(LTX2TextConnectors, compute.dtype)
-        self._connectors.to(compute.device)
+        whole = gemma.load(gemma_class(gemma), compute.dtype, compute.device)
+        self._gemma = whole.model.language_model
+        self._connectors = connectors.load(LTX2TextConnectors, compute.dtype, compute.device)
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:

@@ -1,9 +1,10 @@
 """LTX-2 as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import torch
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
@@ -13,12 +14,13 @@ from videodit.core.errors import UserError
 from videodit.core.paths import absolute_if_present
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
 from videodit.models.building import build_on_meta
-from videodit.models.family import Codec, Inputs, SoundCodec, TextEncoder, Weights
-from videodit.models.ltx2 import export, forward, state_dict_adapter
+from videodit.models.family import Codec, Inputs, SingleFileRules, SoundCodec, TextEncoder, Weights
+from videodit.models.ltx2 import export, forward, released, state_dict_adapter
 from videodit.models.ltx2.attention import set_processors
 from videodit.models.ltx2.nano import REVISION, NanoPipeline
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
+from videodit.models.ltx2.usage import usage
 from videodit.models.pipelines import PipelineFamily
 from videodit.models.renaming import renamed
 from videodit.parallel.mesh import Mesh, MeshShape
@@ -31,12 +33,12 @@ _DEPLOYED = (
     r"|video_to_audio_attn\.to_[kv]$|ff\."
 )
 _SIZES = ("layers", "heads", "head_dim", "audio_head_dim")
-_SWAPS = (TRANSFORMER, GEMMA)
+_SWAPS = (TRANSFORMER, GEMMA, "vae", "audio_vae")
 _ENCODERS = {"codec": ["vae"], "text": [GEMMA, "connectors"], "sound": ["audio_vae", "vocoder"]}
 
 
 class LTX2(PipelineFamily):
-    """LTX-2 and 2.3, with sound. `configs/hydra/model/ltx2.yaml` describes the settings."""
+    """LTX-2, 2.3 and 2.5, with sound. `configs/hydra/model/ltx2.yaml` describes the settings."""
 
     layer_sets: ClassVar[dict[str, str]] = {
         "deployment": _BLOCK + f"({_DEPLOYED})",  # those whose input is the video's tokens
@@ -49,11 +51,17 @@ class LTX2(PipelineFamily):
     adapted_layers: ClassVar[str] = _ALL
     swappable: ClassVar[tuple[str, ...]] = _SWAPS
     nano_revision: ClassVar[str] = REVISION
+    # Lightricks' pipelines run a file in its own dtypes, and under one format with static scales.
+    single_file: ClassVar[SingleFileRules] = SingleFileRules(
+        torch.bfloat16, needs_input_scale=True, mixes_formats=False
+    )
 
     transformer: str | None = None
     text_encoder: str | None = None
+    vae: str | None = None
+    audio_vae: str | None = None
     audio: bool | Literal["auto"]
-    cross_timestep: bool = True
+    cross_timestep: forward.CrossTimestep = True
 
     layers: PositiveInt | None
     heads: PositiveInt | None
@@ -139,6 +147,11 @@ class LTX2(PipelineFamily):
     def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
         return self._parts().rest_of_single_file()
 
+    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
+        if self.pretrained is None:
+            return "It has only a transformer, since no other program has `nano`'s encoders."
+        return usage(released.version_of(self._config()), files[0], formats, self.variant)
+
     def pipeline_index(self, task: str) -> dict[str, Any]:
         return export.index(self._config(), task)
 
@@ -192,7 +205,7 @@ class LTX2(PipelineFamily):
     def _pipeline(self) -> Pipeline | None:
         if self.pretrained is None:
             return None
-        return Pipeline(self.pretrained, self.revision, self._swaps())
+        return Pipeline(self.pretrained, self.revision, self._swaps(), self.variant)
 
     def _parts(self) -> Pipeline | NanoPipeline:
         sizes = (getattr(self, key) for key in _SIZES)

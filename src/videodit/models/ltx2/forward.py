@@ -1,8 +1,9 @@
 """Calling an LTX-2 transformer with a task's conditions, and what that costs."""
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,16 @@ from videodit.core.batch import Conditions, Latents
 from videodit.core.device import to_device
 from videodit.models.clean_frames import with_clean_frames
 
+CrossTimestep = bool | Literal["gate"]
+"""What the other branch's sigma modulates in audio-video attention: all, nothing or the gate."""
+
 
 def velocity(
-    model: Any, latents: Latents, sigma: Tensor, conditions: Conditions, cross_timestep: bool
+    model: Any,
+    latents: Latents,
+    sigma: Tensor,
+    conditions: Conditions,
+    cross_timestep: CrossTimestep,
 ) -> Latents:
     """Call the model, and return its velocity for the video and for any audio.
 
@@ -28,27 +36,50 @@ def velocity(
     coords[:, 0] /= conditions["fps"].view(-1, 1, 1)  # its clock counts seconds
     if has_sound := "audio" in latents:
         audio, audio_text = latents["audio"], conditions["audio_text"]
+        sounding = conditions["sounding"].view(-1, 1, 1)
     else:
+        sounding = None
         audio = video.new_zeros(batch, 1, model.config.audio_in_channels)
         audio_text = video.new_zeros(batch, 1, text_widths(model.config)[1])
-    # Timesteps stay fp32: bf16 would turn 999 into 1000.
-    found, found_audio = model(
-        hidden_states=video.flatten(2).transpose(1, 2),
-        audio_hidden_states=audio,
-        encoder_hidden_states=conditions["text"],
-        audio_encoder_hidden_states=audio_text,
-        timestep=1000 * by_token,
-        audio_timestep=1000 * sigma,
-        sigma=1000 * sigma,
-        use_cross_timestep=cross_timestep,
-        video_coords=coords,
-        audio_num_frames=audio.shape[1],
-        isolate_modalities=not has_sound,
-        audio_encoder_attention_mask=conditions["sounding"].view(-1, 1, 1) if has_sound else None,
-        return_dict=False,
-    )
+    keyframes = None
+    if model.config.use_keyframes_abs_pos_embedding:  # 2.5 marks the video's own first frame
+        keyframes = video.new_zeros(batch, video.shape[2], height * width)
+        keyframes[:, sum(lengths[:-1])].fill_(1)
+        keyframes = keyframes.view(batch, -1, 1)
+    # Without clean frames all tokens have one sigma, and the three rules agree.
+    only_gates = cross_timestep == "gate" and has_sound and by_token.ndim > 1
+    with _gated_by(model, 1000 * sigma) if only_gates else nullcontext():
+        # Timesteps stay fp32: bf16 would turn 999 into 1000.
+        found, found_audio = model(
+            hidden_states=video.flatten(2).transpose(1, 2),
+            audio_hidden_states=audio,
+            encoder_hidden_states=conditions["text"],
+            audio_encoder_hidden_states=audio_text,
+            timestep=1000 * by_token,
+            audio_timestep=1000 * sigma,
+            sigma=1000 * sigma,
+            use_cross_timestep=bool(cross_timestep) and not only_gates,
+            video_coords=coords,
+            video_keyframes_mask=keyframes,
+            audio_num_frames=audio.shape[1],
+            isolate_modalities=not has_sound,
+            audio_encoder_attention_mask=sounding,
+            return_dict=False,
+        )
     found = found.transpose(1, 2).unflatten(2, video.shape[2:])[:, :, -frames:]
     return {"video": found, "audio": found_audio} if has_sound else {"video": found}
+
+
+def _gated_by(model: Any, audio_timestep: Tensor) -> AbstractContextManager[object]:
+    """Have the gate of the video's attention to sound go by the sound's timestep, in the context.
+
+    diffusers gives the gate whichever timestep the scale and shift have. Lightricks' code gives
+    those each token's own, and the gate the other branch's.
+    """
+    config = model.config
+    factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
+    gate = model.av_cross_attn_video_a2v_gate
+    return gate.register_forward_pre_hook(lambda *_: (audio_timestep * factor,))
 
 
 def isolate_silent_samples(block: nn.Module) -> None:

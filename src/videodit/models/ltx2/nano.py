@@ -96,7 +96,7 @@ class NanoPipeline(BaseNanoPipeline):
         """Save nothing, since formulas have no files."""
 
     def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
-        return export.rest_of_new_file(self._config, connectors=None)
+        return export.rest_of_new_file(self._config, part=None)
 
 
 class MelCodec:

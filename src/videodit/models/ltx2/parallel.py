@@ -58,7 +58,8 @@ def _split_tokens(model: nn.Module, mesh: Mesh) -> None:
 
     def take_own(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         split = TokenSplit(mesh, kwargs["video_coords"].shape[2])
-        by_token = (key for key in ("hidden_states", "timestep") if kwargs[key].ndim > 1)
+        keys = ("hidden_states", "timestep", "video_keyframes_mask")
+        by_token = (key for key in keys if kwargs[key] is not None and kwargs[key].ndim > 1)
         return args, kwargs | {key: split.own(kwargs[key]) for key in by_token}
 
     def join(model: nn.Module, args: Any, kwargs: dict[str, Any], outputs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -27,10 +27,16 @@ class Pipeline(BasePipeline):
     text_tokens = encoders.TEXT_TOKENS
     min_tokens_per_side = 2  # the VAE pads by reflection
 
-    def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
-        super().__init__(location, revision, swaps)
+    def __init__(
+        self, location: str, revision: str | None, swaps: Mapping[str, str], variant: str = ""
+    ) -> None:
+        """Open the model. Where 2.5's two transformers are both there, `variant` chooses."""
+        super().__init__(location := _split_transformer(location, variant), revision, swaps)
         as_released = not (self._repository.is_local or revision or TRANSFORMER in swaps)
         self._release = released.transformer_of(location) if as_released else None
+        self._is_full = variant == "2.5"
+        if "audio_vae" in swaps:
+            self._swaps["vocoder"] = self._swaps["audio_vae"]
 
     def part(self, name: str) -> Part:
         repository = self._swaps.get(name, self._repository)
@@ -38,11 +44,15 @@ class Pipeline(BasePipeline):
         if name == "connectors" and (swap := self._swaps.get(TRANSFORMER)) and swap.is_file:
             own = single_file.Connectors(swap, "")
             repository = swap if read_shapes(own.files(), own.owns) else repository
-        if repository.is_file and name == GEMMA:
-            repository = self._gemma_for(repository)
+        if repository.is_file and name not in (TRANSFORMER, *self._swaps):
+            if name == "connectors":
+                return self._connectors_in(repository)
+            repository = self._home_of(name, repository)
         if repository.is_file:
             return single_file.PARTS[name](repository, "")
-        folders = (name, f"export/{name}", "") if name in self._swaps else (name,)
+        folders = [name, f"export/{name}", ""] if name in self._swaps else [name]
+        if name == TRANSFORMER and self._is_full:  # beside the distilled one, in `transformer`
+            folders.insert(0, "transformer_full")
         for folder in folders:
             if repository.files(folder, "config.json"):
                 return SavedPart(repository, folder, released.NOT_THE_DEFAULTS.get(name))
@@ -122,6 +132,10 @@ class Pipeline(BasePipeline):
 
     def load_text_encoder(self, compute: Compute) -> encoders.TextEncoder:
         gemma, connectors = self.part(GEMMA), self.part("connectors")
+        encoders.gemma_class(gemma)
+        if self._is_split() != (gemma.config()["model_type"] != "gemma3"):
+            wanted = "its own Gemma 4" if self._is_split() else "Gemma 3"
+            raise gemma.repository.error(f"is for another version: this LTX-2 needs {wanted}")
         return encoders.TextEncoder(gemma, connectors, self._vocabulary(), compute)
 
     def caption_overflow(self) -> Callable[[str], bool]:
@@ -131,14 +145,21 @@ class Pipeline(BasePipeline):
         export.save_encoders(self.part, self._vocabulary(), self.config(), folder)
 
     def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
-        """Return all else that the model's single file had, or its connectors if it had none."""
-        if isinstance(transformer := self.part(TRANSFORMER), single_file.Transformer):
+        """Return all else that the model's single file had, or would have had if it had none."""
+        transformer = self.part(TRANSFORMER)
+        if isinstance(transformer, single_file.Transformer) and not self._lends_to(transformer):
             return export.rest_of_file(transformer)
-        return export.rest_of_new_file(self.config(), self.part("connectors"))
+        return export.rest_of_new_file(self.config(), self.part)
+
+    def _lends_to(self, transformer: Part) -> bool:
+        """Return whether a whole file of this transformer would need parts from elsewhere."""
+        names = ["connectors"] if self._is_split() else export.IN_ONE_FILE
+        return any(self.part(name).repository is not transformer.repository for name in names)
 
     def _vocabulary(self) -> Path:
         """Find the tokenizer's vocabulary. Without it a tokenizer loads, and knows no words."""
-        gemma = self.part(GEMMA)
+        if isinstance(gemma := self.part(GEMMA), single_file.Gemma):
+            return gemma.vocabulary()
         places = [(gemma.repository, "tokenizer"), (gemma.repository, gemma.folder)]
         if not self._repository.is_file:
             places.append((self._repository, "tokenizer"))
@@ -148,10 +169,53 @@ class Pipeline(BasePipeline):
                     return found[0]
         raise gemma.repository.error("has no tokenizer/tokenizer.json: download it again")
 
-    def _gemma_for(self, file: Repository) -> Repository:
-        """Find Gemma beside a single file, as in Lightricks' repository, or else on the Hub."""
-        if GEMMA in self._swaps:
-            raise file.error("is one file: give the folder of Gemma, or a pipeline that has it")
-        beside = Path(file.location).parent
+    def _is_split(self) -> bool:
+        return released.version_of(self.config()) == "2.5"
+
+    def _home_of(self, name: str, file: Repository) -> Repository:
+        """Return where a part is, given the file that has the transformer."""
+        key = "audio_vae" if name == "vocoder" else name
+        if self._is_split():
+            return _split_part(key, file)
+        if name != GEMMA:
+            return file
+        beside = Path(file.location).parent  # as in Lightricks' repository
         is_there = file.is_local and (beside / GEMMA).is_dir()
         return Repository(f"model.{GEMMA}", str(beside) if is_there else released.WITH_GEMMA)
+
+    def _connectors_in(self, file: Repository) -> Part:
+        """Return a file's connectors. 2.5 keeps their first projection in the text encoder's."""
+        own = single_file.Connectors(file, "")
+        if not self._is_split() or read_shapes(own.files(), single_file.is_projection):
+            return own
+        if not isinstance(gemma := self.part(GEMMA), single_file.Gemma):
+            raise file.error(
+                f"lacks the text's projection: give Lightricks' {released.SPLIT_PARTS[GEMMA]} as "
+                "model.text_encoder"
+            )
+        return single_file.Connectors(file, "", gemma)
+
+
+def _split_transformer(location: str, variant: str) -> str:
+    """Return the transformer's file if `location` is 2.5's repository, or a copy of it."""
+    kind = "distilled" if variant.endswith("distilled") else "dev"
+    if location.lower() == released.SPLIT.lower() and not Path(location).exists():
+        return f"{location}/{released.SPLIT_TRANSFORMER.format(kind)}"
+    files = sorted(Path(location).glob("diffusion_models/*.safetensors"))
+    chosen = files if len(files) == 1 else [f for f in files if f"-{kind}-" in f.name]
+    if files and len(chosen) != 1:
+        raise UserError(
+            f"model.pretrained={location} has several transformers: name one, such as {files[0]}"
+        )
+    return str(chosen[0]) if files else location
+
+
+def _split_part(name: str, transformer: Repository) -> Repository:
+    """Find one of 2.5's files: in its own folder beside the transformer's, or else on the Hub."""
+    key, path = f"model.{name}", PurePosixPath(released.SPLIT_PARTS[name])
+    if transformer.location.lower().startswith(f"{released.SPLIT.lower()}/"):
+        return transformer.beside(key, str(path))
+    here, in_any_dtype = Path(transformer.location).parent, path.name.replace("bf16", "*")
+    folders = [here.parent / path.parent, here] if transformer.is_local else []
+    found = [file for folder in folders for file in sorted(folder.glob(in_any_dtype))]
+    return Repository(key, str(found[0]) if found else f"{released.SPLIT}/{path}")

@@ -30,6 +30,9 @@ TRANSFORMER_23: Config = TRANSFORMER | {
     "gated_attn": True, "audio_gated_attn": True, "cross_attn_mod": True,
     "audio_cross_attn_mod": True, "perturbed_attn": True, "use_prompt_embeddings": False,
 }
+TRANSFORMER_25: Config = TRANSFORMER_23 | {
+    "ff_bias": False, "use_keyframes_abs_pos_embedding": True,
+}
 
 VAE: Config = NOT_THE_DEFAULTS["vae"] | {
     "spatial_compression_ratio": 32, "temporal_compression_ratio": 8, "upsample_factor": [2, 2, 2],
@@ -47,7 +50,18 @@ PARAMETERS = {
 # fmt: on
 
 WITH_GEMMA = "Lightricks/LTX-2"
-"""The Hub id of a pipeline that has Gemma, which every version uses."""
+"""The Hub id of a pipeline that has Gemma, which 2.0 and 2.3 use."""
+
+SPLIT = "Lightricks/LTX-2.5"
+"""The Hub id under which Lightricks keeps 2.5, with a file for each part."""
+SPLIT_TRANSFORMER = "diffusion_models/ltx-2.5-22b-{}-transformer-bf16.safetensors"
+SPLIT_PARTS = {
+    "text_encoder": "text_encoders/gemma4-12b-with-proj-ltx-2.5-bf16.safetensors",
+    "vae": "vae/ltx-2.5-video-vae-conv-bf16.safetensors",
+    "audio_vae": "vae/ltx-2.5-audio-vae-bf16.safetensors",
+}
+GEMMA_VERSION = "gemma4-12b-ltx-v1"
+"""The `gemma_version` of 2.5's text encoder."""
 
 _ON_THE_HUB = {
     WITH_GEMMA: TRANSFORMER,
@@ -55,7 +69,19 @@ _ON_THE_HUB = {
     "Lightricks/LTX-2/ltx-2-19b-distilled.safetensors": TRANSFORMER,
     "diffusers/LTX-2.3-Diffusers": TRANSFORMER_23,
     "diffusers/LTX-2.3-Distilled-Diffusers": TRANSFORMER_23,
+    "Lightricks/LTX-2.5-Diffusers": TRANSFORMER_25,
+    f"{SPLIT}/{SPLIT_TRANSFORMER.format('dev')}": TRANSFORMER_25,
+    f"{SPLIT}/{SPLIT_TRANSFORMER.format('distilled')}": TRANSFORMER_25,
 }
+
+
+def version_of(transformer: Config) -> str:
+    """Return the version that a transformer's config is of: 2.0, 2.3 or 2.5."""
+    if transformer["use_prompt_embeddings"]:
+        return "2.0"
+    as_before = ("ff_bias", "audio_ff_bias", "use_prompt_adaln_single")
+    is_older = all(transformer.get(key, True) for key in as_before)
+    return "2.3" if is_older and not transformer.get("use_keyframes_abs_pos_embedding") else "2.5"
 
 
 def transformer_of(hub_id: str) -> Config | None:

@@ -1,18 +1,28 @@
-"""The models in Lightricks' single file, which holds all of a pipeline but Gemma."""
+"""The models in Lightricks' files: one for all but Gemma, or from 2.5 on one for each part."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
-from safetensors import safe_open
+from torch import Tensor
 
+from videodit.core.checksums import checksum_of
 from videodit.core.digest import digest_of
+from videodit.core.storage import cache_dir, write_bytes
 from videodit.core.tensor_files import checksum
 from videodit.models.ltx2 import released, state_dict_adapter
 from videodit.models.parts import digest_once
-from videodit.models.renaming import RenamedPart, Shapes, count_of
+from videodit.models.renaming import RenamedPart, Shapes, count_of, renamed
+from videodit.models.repository import Repository
+from videodit.models.weight_files import read_metadata, read_weights
 
 _GEMMA_WIDTH = 3840
+
+
+def is_projection(name: str) -> bool:
+    """Return whether a stored tensor is of the layer between Gemma and the connectors."""
+    return name.startswith("text_embedding_projection.")
 
 
 class _InFile(RenamedPart):
@@ -28,24 +38,24 @@ class _InFile(RenamedPart):
         """Digest only this part's tensors, which fine-tuning the transformer leaves alone."""
 
         def own() -> str:
-            return digest_of(sorted((name, checksum(tensor)) for name, tensor in self.weights()))
+            tensors = read_weights([file], self.owns)
+            return digest_of(sorted((renamed(n, self.rules), checksum(t)) for n, t in tensors))
 
         return digest_once(file, self.name, own)
 
     def _stated(self) -> dict[str, Any]:
         """Return the settings in the file's metadata, for what shapes omit, such as heads."""
-        if self.repository.file().suffix != ".safetensors":
-            return {}
-        with safe_open(self.repository.file(), "pt") as opened:
-            text = (opened.metadata() or {}).get("config", "{}")
+        return dict(self._from_metadata("config").get("transformer", {}))
+
+    def _from_metadata(self, key: str) -> dict[str, Any]:
         try:
-            return dict(json.loads(text).get("transformer", {}))
+            return dict(json.loads(read_metadata(self.repository.file()).get(key, "{}")))
         except (ValueError, AttributeError, TypeError):
             raise self.repository.error("has damaged settings: download it again") from None
 
 
 class Transformer(_InFile):
-    """The transformer in a single file, of 2.0 or 2.3."""
+    """The transformer in a single file, of any version."""
 
     name, label, rules = "transformer", "LTX-2 transformer", state_dict_adapter.TRANSFORMER
 
@@ -67,7 +77,16 @@ class Transformer(_InFile):
                 f"{branch}in_channels": channels,
                 f"{branch}out_channels": shapes[f"{branch}proj_out.weight"][0],
             }
-        if not is_later:
+        if is_later:  # what 2.5 may leave out or add, stated only if it does
+            has = {
+                "ff_bias": "transformer_blocks.0.ff.net.2.bias" in shapes,
+                "audio_ff_bias": "transformer_blocks.0.audio_ff.net.2.bias" in shapes,
+                "use_prompt_adaln_single": "prompt_adaln.linear.weight" in shapes,
+            }
+            config |= {key: False for key, is_there in has.items() if not is_there}
+            if "keyframes_abs_pos_embedding" in shapes:
+                config["use_keyframes_abs_pos_embedding"] = True
+        else:
             config["caption_channels"] = shapes["caption_projection.linear_1.weight"][1]
         return config
 
@@ -77,10 +96,20 @@ class Connectors(_InFile):
 
     name, label, rules = "connectors", "LTX-2 text connectors", state_dict_adapter.CONNECTORS
 
+    def __init__(self, repository: Repository, folder: str, gemma: "Gemma | None" = None) -> None:
+        """Open the file. From 2.5 on the first projection is not there, but in that of `gemma`."""
+        super().__init__(repository, folder)
+        self._gemma = gemma
+
+    def files(self) -> list[Path]:
+        return super().files() + (self._gemma.files() if self._gemma else [])
+
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         stated, is_later = self._stated(), "video_text_proj_in.weight" in shapes
         width, stacked = shapes["video_text_proj_in.weight" if is_later else "text_proj_in.weight"]
         gemma = stated.get("caption_channels", _GEMMA_WIDTH) if is_later else width
+        if self._gemma:
+            gemma = self._gemma.config()["text_config"]["hidden_size"]
         config = released.NOT_THE_DEFAULTS["connectors"] | {
             "caption_channels": gemma,
             "text_proj_in_factor": stacked // gemma,
@@ -106,7 +135,7 @@ class Connectors(_InFile):
 class VAE(_InFile):
     """The video VAE in a single file."""
 
-    name, label, rules = "vae", "LTX-2 VAE", state_dict_adapter.VAE
+    name, label, rules = "vae", "convolutional LTX-2 VAE", state_dict_adapter.VAE
 
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         def stacks(half: str, blocks: str) -> list[str]:
@@ -162,6 +191,44 @@ class Vocoder(_InFile):
         }
 
 
+class Gemma(_InFile):
+    """The language model in 2.5's text encoder file, without its parts for pictures and sound."""
+
+    name, label, rules = "text_encoder", "Gemma 4", state_dict_adapter.GEMMA
+
+    def owns(self, name: str) -> bool:
+        return renamed(name, self.rules).startswith("model.language_model.")
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in super().weights():
+            yield name, tensor
+            if name == "model.language_model.embed_tokens.weight":
+                yield "lm_head.weight", tensor
+
+    def vocabulary(self) -> Path:
+        """Unpack the tokenizer, which the file holds as bytes, into the cache."""
+        file = self.repository.file()
+        texts = {name: text.encode() for name, text in read_metadata(file).items()}
+        for name, tensor in read_weights([file], lambda name: "tokenizer" in name):
+            texts[name.removeprefix("hf_asset__")] = tensor.numpy().tobytes()
+        if not texts.keys() >= {"tokenizer_json", "tokenizer_config.json"}:
+            raise self.repository.error("holds no tokenizer: use Lightricks' own file")
+        vocabulary, settings = texts["tokenizer_json"], texts["tokenizer_config.json"]
+        folder = cache_dir("tokenizers") / digest_of(checksum_of(vocabulary), settings)
+        for name, data in [("tokenizer_config.json", settings), ("tokenizer.json", vocabulary)]:
+            if not (folder / name).exists():
+                write_bytes(folder / name, data)
+        return folder / "tokenizer.json"
+
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        if not (config := self._from_metadata("gemma_config")):
+            raise self.repository.error(
+                "is not LTX-2.5's text encoder, the only one that comes as a file: give the folder "
+                "of Gemma, or a pipeline that has it"
+            )
+        return config | {"vision_config": None, "audio_config": None}
+
+
 PARTS: dict[str, type[_InFile]] = {
-    part.name: part for part in (Transformer, Connectors, VAE, AudioVAE, Vocoder)
+    part.name: part for part in (Transformer, Connectors, VAE, AudioVAE, Vocoder, Gemma)
 }

@@ -7,6 +7,7 @@ from videodit.models.renaming import Rules, renamed
 _MODEL = r"^(model\.)?diffusion_model\."
 _NORMS: Rules = [(r"\.([qk])_norm\.", r".norm_\1.")]
 _STATISTICS: Rules = [(r"^per_channel_statistics\.(mean|std)-of-means$", r"latents_\1")]
+_STATISTICS_TO_ORIGINAL: Rules = [(r"^latents_(mean|std)$", r"per_channel_statistics.\1-of-means")]
 
 TRANSFORMER: Rules = [
     (_MODEL, ""),
@@ -58,7 +59,24 @@ VAE: Rules = [
     (r"\.last_(time_embedder|scale_shift_table)", r".\1"),
     *_STATISTICS,
 ]
+VAE_TO_ORIGINAL: Rules = [
+    (
+        r"^encoder\.down_blocks\.(\d)\.(downsamplers\.0\.)?",
+        lambda m: f"encoder.down_blocks.{2 * int(m[1]) + bool(m[2])}.",
+    ),
+    (
+        r"^decoder\.up_blocks\.(\d)\.(upsamplers\.0\.)?",
+        lambda m: f"decoder.up_blocks.{2 * int(m[1]) + 2 - bool(m[2])}.",
+    ),
+    (r"^encoder\.mid_block\.", "encoder.down_blocks.8."),
+    (r"^decoder\.mid_block\.", "decoder.up_blocks.0."),
+    (r"\.resnets\.", ".res_blocks."),
+    (r"^decoder\.(time_embedder|scale_shift_table)", r"decoder.last_\1"),
+    *_STATISTICS_TO_ORIGINAL,
+    (r"^", "vae."),
+]
 AUDIO_VAE: Rules = [(r"^audio_vae\.", ""), *_STATISTICS]
+AUDIO_VAE_TO_ORIGINAL: Rules = [*_STATISTICS_TO_ORIGINAL, (r"^", "audio_vae.")]
 VOCODER: Rules = [
     (r"^vocoder\.", ""),
     (r"\bups\.", "upsamplers."),
@@ -67,6 +85,15 @@ VOCODER: Rules = [
     (r"\b(conv|act)_post\.", r"\1_out."),
     (r"\.downsample\.lowpass\.", ".downsample."),
 ]
+VOCODER_TO_ORIGINAL: Rules = [
+    (r"\bupsamplers\.", "ups."),
+    (r"\bresnets\.", "resblocks."),
+    (r"\bconv_in\.", "conv_pre."),
+    (r"\b(conv|act)_out\.", r"\1_post."),
+    (r"\.downsample\.", ".downsample.lowpass."),
+    (r"^", "vocoder."),
+]
+GEMMA: Rules = [(r"^model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1.")]
 
 
 def _if_odd(number: str, text: str) -> str:
@@ -78,6 +105,8 @@ def part_of(name: str) -> str:
     if "_embeddings_connector." in name or name.startswith("text_embedding_projection."):
         return "connectors"
     first = name.partition(".")[0]
+    if first in ("encoder", "decoder", "per_channel_statistics"):  # of a VAE in a file of its own
+        return "vae"
     return first if first in ("vae", "audio_vae", "vocoder") else "transformer"
 
 

@@ -59,8 +59,7 @@ class WanTextEncoder:
             from transformers import UMT5EncoderModel
 
         self._tokenize = WanTokenizer(vocabulary)
-        self._model = part.load(UMT5EncoderModel, compute.dtype)
-        self._model.to(compute.device)
+        self._model = part.load(UMT5EncoderModel, compute.dtype, compute.device)
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:

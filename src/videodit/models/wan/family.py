@@ -1,6 +1,6 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -152,6 +152,24 @@ class Wan(PipelineFamily):
     def original_name(self, name: str) -> str:
         return renamed(name, state_dict_adapter.TO_ORIGINAL)
 
+    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
+        named = " and ".join(f"`{file}`" for file in files)
+        text = (
+            f"**ComfyUI.** Put {named} in `models/diffusion_models`, and choose "
+            f"{'each in a' if files[1:] else 'it in'} *Load Diffusion Model* node."
+        )
+        if self.pretrained is None:
+            return f"{text} No other program has `nano`'s encoders."
+        is_new = self.geometry().latents.channels == released.VAE_22["z_dim"]
+        others = [
+            "`text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors` for *Load CLIP*, of type `wan`",
+            f"`vae/{'wan2.2' if is_new else 'wan_2.1'}_vae.safetensors` for *Load VAE*",
+        ]
+        if self.inputs().images:
+            others.append("`clip_vision/clip_vision_h.safetensors` for *Load CLIP Vision*")
+        listed = "".join(f"\n- {other}" for other in others)
+        return f"{text} Comfy-Org's files for Wan go under `models/` too:\n{listed}"
+
     def pipeline_index(self, task: str) -> dict[str, Any]:
         inputs, experts = self.inputs(), self.experts()
         kind = "WanImageToVideoPipeline" if task in ("i2v", "flf2v") else "WanPipeline"
@@ -160,7 +178,7 @@ class Wan(PipelineFamily):
             "boundary_ratio": experts[HIGH][0] if LOW in experts else None,
             "vae": ("diffusers", "AutoencoderKLWan"),
             "text_encoder": ("transformers", "UMT5EncoderModel"),
-            "tokenizer": ("transformers", "T5Tokenizer"),
+            "tokenizer": ("transformers", "T5TokenizerFast"),
         }
         if inputs.frames == "prefix":
             index["expand_timesteps"] = True

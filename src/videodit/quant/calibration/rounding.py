@@ -47,11 +47,13 @@ def round_layers(
     biases: Sequence[Tensor | None],
     gemm: Gemm,
     sketches: Sequence[Tensor | None] = (),
+    maxima: Sequence[Tensor | None] = (),
 ) -> list[Rounded]:
     """Round layers that all take `x` [rows, K]. Its last eighth is held out, to judge the refit.
 
     `x` may be on the host: it goes to the weights' device a few rows at a time. `sketches` are
-    the layers' own from `gradients.sketches`, if there are any.
+    the layers' own from `gradients.sketches`, if there are any. One of `maxima` fixes that layer's
+    NVFP4 global scale, in place of its own largest value.
     """
     if isinstance(gemm, Int8Gemm) and gemm.rotates:
         return _round_rotated(x, weights, biases)
@@ -83,13 +85,13 @@ def round_layers(
 
     results = []
     exact, seen = next(with_rounded(x[-held:]))
-    for weight, bias, pull, sketch in zip_longest(dense, biases, pulls, sketches):
+    for weight, bias, pull, sketch, amax in zip_longest(dense, biases, pulls, sketches, maxima):
         change = torch.empty_like(weight)
         change[:, order] = _solve(factor, pull[order]).T
         error = (exact - centre - seen + centre_seen) @ weight.T
         share = _supported_share((seen - centre_seen) @ change.T, error)
         wanted = change.mul_(share).add_(weight)
-        grid = _grid_for(gemm, wanted)
+        grid = _grid_for(gemm, wanted, amax)
         packed: Packed
         if sketch is not None and isinstance(grid, _NVFP4Grid):
             packed = grid.packed(*_round_by_rows(wanted, factor, order, grid, sketch.to(wanted)))
@@ -209,10 +211,10 @@ def _round_block(
 
 
 class _NVFP4Grid:
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, amax: Tensor) -> None:
         # The largest block's scale is 2/3 of the largest there is, so the search has room above.
-        self._unit = (weight.abs().max() / (4 * E4M3_MAX)).clamp(min=1e-30)
-        self._steps = torch.tensor(_SEARCHED, device=weight.device)[:, None]
+        self._unit = (amax / (4 * E4M3_MAX)).clamp(min=1e-30)
+        self._steps = torch.tensor(_SEARCHED, device=amax.device)[:, None]
 
     def candidates(self, block: Tensor) -> Tensor:
         nearest = (block.abs().amax(dim=0) / (E2M1_MAX * self._unit)).clamp(max=E4M3_MAX)
@@ -249,9 +251,9 @@ class _ByteGrid:
 _Grid = _NVFP4Grid | _ByteGrid
 
 
-def _grid_for(gemm: Gemm, weight: Tensor) -> _Grid:
+def _grid_for(gemm: Gemm, weight: Tensor, amax: Tensor | None) -> _Grid:
     if isinstance(gemm, FP8Gemm):
         return _ByteGrid(gemm.pack(weight))
     if isinstance(gemm, Int8Gemm):
         return _ByteGrid(gemm.quantize_input(weight, Spread()))
-    return _NVFP4Grid(weight)
+    return _NVFP4Grid(weight.abs().max() if amax is None else amax)

@@ -84,6 +84,8 @@ class Calibration:
     progress: Progress
     load: Callable[[nn.Linear], None] | None = None
     """Gives a layer its dense weight, if the model is too large to hold all of them."""
+    fused: Sequence[Sequence[str]] = ()
+    """The groups of NVFP4 layers whose weights are to share a global scale."""
 
     @torch.no_grad()
     def run(self) -> Outcome:
@@ -139,7 +141,12 @@ class Calibration:
             counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
             if block.name or alone:
                 counts.update(self._fold(block, call, rows, gemms, small, costs))
-            saved = _round_all(layers, rows, gemms, costs, counts)
+            maxima: dict[str, Tensor] = {}
+            for group in (group for group in self.fused if group[0] in block.layers):
+                own = [name.removeprefix(prefix) for name in group]
+                amax = torch.stack([layers[name].weight.abs().max() for name in own]).max()
+                maxima |= dict.fromkeys(own, amax)
+            saved = _round_all(layers, rows, gemms, costs, maxima, counts)
             saved |= {f"small/{name}": parameter for name, parameter in small.items()}
             saved |= {f"count/{kind}": torch.tensor(n) for kind, n in counts.items()}
             self.progress.save(key, saved)
@@ -261,6 +268,7 @@ def _round_all(
     rows: Mapping[str, Tensor],
     gemms: Mapping[str, Gemm],
     costs: Mapping[str, Tensor],
+    maxima: Mapping[str, Tensor],
     counts: Counter[str],
 ) -> dict[str, Tensor]:
     """Round each group of layers that share an input and a format, and correct their biases."""
@@ -270,8 +278,8 @@ def _round_all(
     tensors: dict[str, Tensor] = {}
     for names in groups.values():
         weights, biases = zip(*((layers[n].weight, layers[n].bias) for n in names), strict=True)
-        own_costs = [costs.get(name) for name in names]
-        found = round_layers(rows[names[0]], weights, biases, gemms[names[0]], own_costs)
+        own = ([table.get(name) for name in names] for table in (costs, maxima))
+        found = round_layers(rows[names[0]], weights, biases, gemms[names[0]], *own)
         for name, rounded in zip(names, found, strict=True):
             tensors |= {f"weight/{name}/{k}": t.cpu() for k, t in parts_of(rounded.weight).items()}
             counts["refits"] += rounded.refit > 0

@@ -14,7 +14,7 @@ from torch import Tensor
 from videodit.config.identity import changed_keys
 from videodit.config.specs import Config
 from videodit.core.chunks import Chunk, Lazy, join
-from videodit.core.console import console
+from videodit.core.console import console, warn
 from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.evaluation.quantize import quantize_with_report
@@ -32,7 +32,7 @@ from videodit.training.callbacks.base import RunCallback
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 
-_FORMATS = ("nvfp4", "comfyui", "lora", "calibrated")
+_FORMATS = ("nvfp4", "modelopt", "comfyui", "lora", "calibrated")
 
 
 class DiffusersExport(RunCallback):
@@ -83,10 +83,16 @@ class DiffusersExport(RunCallback):
             )
 
         def write() -> None:
+            whole = self._whole_pipeline and module.config.model.is_downloaded("text")
+            if self._whole_pipeline and not whole:
+                warn(
+                    "the export has only what trained, since the text encoder was never "
+                    "downloaded: `videodit export RUN OUT` fetches it for a whole pipeline"
+                )
             try:
                 launch.folder.check_lock()
                 with launch.folder.export.replacing(IN_EXPORT) as folder:
-                    write_dense(folder, module.config, record, read_expert, self._whole_pipeline)
+                    write_dense(folder, module.config, record, read_expert, whole)
             except EXPECTED:
                 sharded.finish()  # or the other ranks would wait for the next request
                 raise

@@ -1,0 +1,2 @@
+like: distilled
+model: {pretrained: Lightricks/LTX-2.5-Diffusers}
