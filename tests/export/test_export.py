@@ -165,7 +165,7 @@ def test_a_model_from_a_single_file_goes_back_into_a_whole_one_and_into_a_pipeli
 
 
 def test_a_runs_export_is_a_pipeline_that_samples_what_the_trainer_does(run):
-    trained = run("t2v", precision=("precision=bf16",))
+    trained = run("t2v", "validation.solver=euler", precision=("precision=bf16",))
     pipeline = diffusers.DiffusionPipeline.from_pretrained(trained / "export")
     assert isinstance(pipeline, diffusers.WanPipeline) and pipeline.scheduler.config.shift == 5
     _, report = type(pipeline.transformer).from_pretrained(
@@ -176,9 +176,10 @@ def test_a_runs_export_is_a_pipeline_that_samples_what_the_trainer_does(run):
     noise = torch.randn(
         1, 16, 2, 4, 4, generator=videodit.core.seeding.generator(0, "validation", 0)
     )
+    negative = videodit.load(trained).config.validation.negative_prompt
     size = {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 2}
     expected = (
-        pipeline("a cat", "", latents=noise, output_type="pt", **size).frames[0].movedim(1, -1)
+        pipeline("a cat", negative, latents=noise, output_type="pt", **size).frames[0].movedim(1, -1)
     )
     found = videodit.load(trained).sample(
         "a cat", sigmas=pipeline.scheduler.sigmas[:-1].tolist(), shift=1
@@ -202,6 +203,20 @@ def test_the_original_layout_becomes_a_pipeline_that_needs_nothing_else(tiny, ki
         if isinstance(part, torch.nn.Module):
             torch.testing.assert_close(getattr(found, name).state_dict(), part.state_dict())
     assert videodit.load(out).config.model.pretrained == str(out.absolute())
+
+
+def test_comfyui_gets_dynamic_scales_where_it_has_them(run):
+    def scaled(*words):
+        out = export(run(), "out", "--format=comfyui", "--force", *words)
+        names = (name for name in load_file(out / "model.safetensors") if "input_scale" in name)
+        return {name.split(".")[1] for name in names}
+
+    assert scaled("data.train=gone") == set()
+    served, trained = (videodit.load(source).sample("a cat").pixels for source in ("out", run()))
+    assert served.equal(trained)
+    assert "`vae/wan_2.1_vae.safetensors` for *Load VAE*" in Path("out/README.md").read_text()
+    assert scaled("precision.activation_scale=unit") == {"0", "1"}
+    assert scaled("precision.first_blocks=1", "precision.edge_precision=fp8") == {"0"}
 
 
 def test_input_scales_are_the_trained_ones_or_else_calibrated(run):

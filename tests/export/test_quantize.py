@@ -131,7 +131,7 @@ def test_its_codes_survive_every_later_export(packed):
     assert main(["export", "dense", "again", "--format=nvfp4"]) == 0
     assert main(["export", str(packed), "comfy", "--format=comfyui"]) == 0
     assert_same_weights("again", packed)
-    assert pixels("comfy").equal(pixels(packed))
+    assert pixels("comfy").equal(pixels("dense"))  # both with the dynamic scales of calibration
     served = [
         videodit.load(each).denoiser.transformer.blocks[0].ffn.net[2] for each in (packed, "dense")
     ]

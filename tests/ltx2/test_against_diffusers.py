@@ -100,6 +100,7 @@ def test_sampled_video_and_sound(tiny_ltx2, settings, version, task, variant):
     overrides = [*settings(version), f"task={task}", f"model.variant={variant}"]
     overrides.append(f"validation.steps={8 if variant == 'distilled' else 3}")
     overrides.append(f"model.cross_timestep={version == '2.3'}")
+    overrides += ["validation.shift=tokens"] * (variant == "pretrained")  # diffusers' rule
     config, ((clip, encoded),) = videodit.compose(overrides), first_clips(1, *overrides)
     encoders, chosen = Encoders(config.model, FP32), config.validation
     noise = {modality: torch.randn_like(x) for modality, x in encoded.latents.items()}

@@ -79,3 +79,12 @@ def test_a_quantized_step_equals_one_process_and_differs_from_dense(base, alone,
         runs = "run", alone(*once, *PRECISIONS[precision]), alone(*once)
         found, expected, dense = (series(run, key)[1] for run in runs)
         assert abs(found - expected) < 0.1 * abs(dense - expected)
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param("ulysses", marks=CI), pytest.param("tensor", marks=LONG)]
+)
+def test_25_with_clean_frames_equals_one_process(base, alone, tiny_ltx2, layout):
+    settings = (f"model.pretrained={tiny_ltx2('2.5')}", "task=i2v", "validation.every=0")
+    train("run", *settings, *LAYOUTS[layout], base=base)
+    assert_same_training("run", alone(*settings))

@@ -97,6 +97,12 @@ class Config(Spec):
 
     _teacher_samples: bool = False
 
+    def __eq__(self, other: object) -> bool:
+        """Compare the settings, whether they were given or left to their defaults."""
+        if not isinstance(other, Config):
+            return NotImplemented
+        return Spec.__eq__(*(c.model_copy(update={"earlier_defaults": {}}) for c in (self, other)))
+
     @property
     def teacher_samples(self) -> bool:
         """Whether the teacher samples videos for prompts of `data.train`. `with_data` finds out."""
