@@ -44,6 +44,7 @@ roles:
 
 trainer:
   max_steps: ???  # optimizer steps in the whole run
+  epochs: null  # in place of max_steps: how many passes over data.train
   accelerator: auto  # cuda if there is one, or cpu
   devices: auto  # ranks on each node: what torchrun or srun started, or else one for each GPU
   num_nodes: auto  # what torchrun or srun started, or else 1
@@ -65,7 +66,8 @@ trainer:
 validation:
   every: ???  # steps between validations; there is one at step 0 and at the end too
   clips: ???  # how many of data.val, or else of data.train, from the first on
-  videos: 16  # how many of the clips are written as videos
+  every_prompt: ???  # also sample all further prompts of data.val; true unless `clips` is set
+  videos: 16  # how many of the clips are written as videos, beside those prompts
   solver: ???  # euler, unipc, or renoise, which is for a few-step model
   steps: ???  # of the sampler
   sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from videodit import extend, quant
     from videodit.config.compose import compose
     from videodit.config.specs import Config
-    from videodit.evaluation.notebook import history, show
+    from videodit.evaluation.notebook import history, samples, show
     from videodit.inference.generation import Video
     from videodit.inference.model import Model, load
     from videodit.methods.method import Method
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Config", "Family", "JobResult", "Method", "Model", "RunCallback", "RunError", "Task",
     "TrainResult", "UserError", "Video", "VideoDataModule", "VideoModule", "__version__", "compose",
-    "extend", "history", "load", "quant", "show", "sweep", "train",
+    "extend", "history", "load", "quant", "samples", "show", "sweep", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `videodit --help` does not wait for torch.
@@ -45,6 +45,7 @@ _HOMES = {
     "compose": "config.compose",
     "history": "evaluation.notebook",
     "load": "inference.model",
+    "samples": "evaluation.notebook",
     "show": "evaluation.notebook",
     "sweep": "training.sweep",
     "train": "training.train",

@@ -127,7 +127,7 @@ def test_every_layout_is_named_and_pairs_each_clip_with_its_caption(
         ({"file_names": ["0.mp4", "b.png"], "text": "p"}, {"reference.0": 200}),
         (
             {"video": "0.mp4", "caption": "p", "ref_media_path": "1.mp4", "video_mask": "a.png"},
-            {"source.0": 100, "mask.0": 150},
+            {"source.0": 100, "mask.0": 100},  # there white is what has no loss
         ),
         (
             {
@@ -163,7 +163,7 @@ def test_against_webdatasets_reader_with_audio_and_other_columns():
     ]
     assert samples[0]["audio.0.wav"] == b"sound"
     assert json.loads(samples[0]["json"]) == {
-        "videodit_format": 2,
+        "videodit_format": 3,
         "checksum": ANY,
         "name": "0.mp4",
         "columns": {"score": "high"},

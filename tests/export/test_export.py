@@ -179,7 +179,9 @@ def test_a_runs_export_is_a_pipeline_that_samples_what_the_trainer_does(run):
     negative = videodit.load(trained).config.validation.negative_prompt
     size = {"num_frames": 5, "height": 32, "width": 32, "num_inference_steps": 2}
     expected = (
-        pipeline("a cat", negative, latents=noise, output_type="pt", **size).frames[0].movedim(1, -1)
+        pipeline("a cat", negative, latents=noise, output_type="pt", **size)
+        .frames[0]
+        .movedim(1, -1)
     )
     found = videodit.load(trained).sample(
         "a cat", sigmas=pipeline.scheduler.sigmas[:-1].tolist(), shift=1

@@ -126,14 +126,6 @@ def test_what_is_not_a_video_is_refused_with_the_reason(tmp_path, data, reason):
         probe(data)
 
 
-def test_hdr_is_refused_rather_than_washed_out(tmp_path):
-    path = write_video(
-        tmp_path / "a.mp4", [flat(99)], color_trc=18, colorspace=9, color_primaries=9
-    )
-    with pytest.raises(Unusable, match="HDR"):
-        probe(path.read_bytes())
-
-
 def test_the_demo_moves_has_texture_and_survives_being_written(tmp_path):
     shape = ClipShape(5, 96, 128, 16)
     clip = draw_demo(shape)

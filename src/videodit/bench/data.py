@@ -23,8 +23,8 @@ from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
-from videodit.data.counts import Rules
 from videodit.data.files import File
+from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
 from videodit.data.shards.reader import Reader
 from videodit.data.shards.store import shards_on_disk

@@ -48,6 +48,8 @@ def run(options: Namespace) -> None:
     )
     for skip in packed.skipped:
         warn(f"skipping {skip}")
+    for line in [*dataset.notes, *(f"not used: {file}" for file in dataset.unused)]:
+        console.print(line)
     console.print(
         f"Packed {counted(packed.samples, 'sample')} into {counted(packed.shards, 'tar')} in "
         f"{options.out}, and skipped {len(packed.skipped):,}."

@@ -34,6 +34,8 @@ def check_model(config: "Config") -> None:
         raise ValueError(f"task={config.task.label} makes videos: use more than one of data.frames")
     if config.validation.every and config.validation.is_guided and not config.task.can_be_guided:
         raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
+    if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
+        raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
     if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
         raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
 
@@ -48,12 +50,6 @@ def check_sections(config: "Config") -> None:
             f"data.global_batch_size={config.global_batch_size} is not a whole number of "
             f"batches: use a multiple of {config.batch_across_ranks}"
         )
-    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
-        raise ValueError(
-            f"precision.start={config.precision.start} leaves none of the "
-            f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
-        )
-    config.precision.calibration(config.trainer.max_steps)
     if config.precision.changes_attention and config.mesh_shape.ring > 1:
         raise ValueError(
             "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
@@ -73,6 +69,8 @@ def check_sections(config: "Config") -> None:
             f"validation.{key} has no effect, since this precision has no linear with NVFP4 "
             "inputs: remove it"
         )
+    if config.data.offload_text_encoder and config.model.pretrained is None:
+        raise ValueError("data.offload_text_encoder is for a pretrained model's: remove it")
     if config.validation.cache == "sen" and config.mesh_shape.data > 1:
         raise ValueError(
             "validation.cache=sen skips other passes for each clip, and ranks must run the "
@@ -82,11 +80,21 @@ def check_sections(config: "Config") -> None:
         raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
 
 
+def check_length(config: "Config") -> None:
+    """Raise ValueError if the run is too short for something that starts at a later step."""
+    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
+        raise ValueError(
+            f"precision.start={config.precision.start} leaves none of the "
+            f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
+        )
+    config.precision.calibration(config.trainer.max_steps)
+    if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
+        raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
+
+
 def check_execution(config: "Config") -> None:
     """Raise ValueError if profiling, offloading or a packed base does not suit the run."""
     trainer, roles = config.trainer, config.method.roles()
-    if config.profile.steps and config.profile.skip >= trainer.max_steps:
-        raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
     if config.profile.changed("skip") and not config.profile.steps:
         raise ValueError("profile.skip has no effect without profile.steps")
     if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):

@@ -62,6 +62,10 @@ def compose(
         is_for_sweeps = key_of(override)[len("hydra.") :].startswith(("launcher", "sweeper"))
         fix = "add -m" if is_for_sweeps else "use run.dir for the folder"
         raise UserError(f"{key_of(override)} has no effect on a single run: {fix}")
+    if {"trainer.epochs", "trainer.max_steps"} <= {
+        key_of(t) for t in overrides if "=null" not in t
+    }:
+        raise UserError("trainer.epochs and trainer.max_steps both give the length: remove one")
     own = [] if config_dir is None else [config_dir_override(config_dir)]
     return _exact_or_inherited(_checked_config, [*own, *overrides])
 
@@ -144,6 +148,7 @@ def _fill_defaults(
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
     own = variants.defaults(str(model.variant), current, inherit)
+    own["validation.every_prompt"] = current["validation.clips"] == "???"
     defaults = overlaid(_FOR_ANY_VARIANT | own, implied)
     for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):

@@ -18,7 +18,9 @@ from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling.sampler import Sampler
 
 # These change how fast the same batches arrive, or what validation looks at.
-_NOT_TRAINING_DATA = {"val", "batch_size", "num_workers", "keep_encoded", "max_skip_share"}
+_NOT_TRAINING_DATA = {
+    "val", "batch_size", "num_workers", "keep_encoded", "max_skip_share", "offload_text_encoder",
+}  # fmt: skip
 
 
 def training_keys(config: Config) -> dict[str, Any]:
@@ -77,5 +79,7 @@ def default_name(config: Config, move: Callable[[str], str]) -> str:
     if config.data.global_batch_size is None and isinstance(config.strategy, DistributedStrategy):
         # Or a restart on another number of devices would begin a new run, and say nothing.
         keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"
+    if config.trainer.epochs:  # the steps are not known until the data has been counted
+        keys["trainer.max_steps"] = f"{config.trainer.epochs:g} epochs"
     digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
     return f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"

@@ -24,13 +24,15 @@ _LIGHTNING_ARGUMENTS = {
     "trainer.gradient_clip_val": "optim.max_grad_norm",
     "trainer.limit_val_batches": "validation.clips",
     "trainer.log_every_n_steps": "log.every",
-    "trainer.max_epochs": "trainer.max_steps",
+    "trainer.max_epochs": "trainer.epochs",
     "trainer.max_time": "Lightning's Timer among the callbacks",
     "trainer.plugins": "videodit.VideoModule in a Trainer of your own",
     "trainer.precision": "precision=bf16, or precision.compute_dtype",
     "trainer.profiler": "profile.steps",
     "trainer.strategy": "strategy=ddp, fsdp, hsdp or deepspeed",
     "trainer.val_check_interval": "validation.every",
+    "validation.prompts": "data.val=FILE, with a prompt on each line",
+    "data.trigger_word": "data.trigger",
 }
 
 

@@ -1,5 +1,6 @@
 """The whole config. The YAML files in `configs/hydra` explain each key and its default."""
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, Self
@@ -16,7 +17,7 @@ from pydantic import (
 )
 
 from videodit.cluster.placement import fill_counts
-from videodit.config.agreement import check_execution, check_model, check_sections
+from videodit.config.agreement import check_execution, check_length, check_model, check_sections
 from videodit.config.optim import OptimSpec
 from videodit.config.roles import RoleSpec, role_config
 from videodit.config.sections import (
@@ -141,6 +142,7 @@ class Config(Spec):
             trains_on_prompts=not self.method.needs_videos,
             takes_teacher_samples=self.method.needs_videos and self.method.takes_teacher_samples,
             guidance_prompt=self.method.guidance_prompt,
+            other_prompts=self.method.other_prompts,
             validates=bool(self.validation.every),
             negative_prompt=self.validation.negative_prompt,
             samples_with_guidance=self.validation.is_guided,
@@ -188,6 +190,19 @@ class Config(Spec):
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
 
+    def with_epochs_of(self, samples: int, batch: int) -> Self:
+        """Return the config whose steps are `trainer.epochs` passes over so many samples."""
+        if not (epochs := self.trainer.epochs):
+            return self
+        steps = math.ceil(round(epochs * samples / batch, 6))
+        trainer = self.trainer.model_copy(update={"max_steps": max(1, steps)})
+        config = self.model_copy(update={"trainer": trainer})
+        try:
+            check_length(config)
+        except ValueError as error:
+            raise UserError(f"trainer.epochs={epochs:g} is {steps:,} steps, and {error}") from None
+        return config
+
     def with_earlier_defaults(self, keys: Iterable[str]) -> Self:
         """Return the config in which these of the `earlier_defaults` hold again."""
         config = self
@@ -198,7 +213,10 @@ class Config(Spec):
         return config
 
     def with_data(self, sources: list[Source]) -> Self:
-        """Return the config with what the training sources decide: sound, and teacher's samples."""
+        """Return the config with what the sources decide: sound, teacher's samples and length."""
+        timed = self.with_epochs_of(sum(map(len, sources)), self.global_batch_size)
+        if timed.trainer != self.trainer:
+            return timed.with_data(sources)
         prompts = {"method": self.method.guidance_prompt}
         prompts["validation"] = self.validation.negative_prompt if self.validation.every else None
         for section, prompt in prompts.items():
@@ -292,4 +310,6 @@ class Config(Spec):
         check_model(self)
         check_sections(self)
         check_execution(self)
+        if not self.trainer.epochs:
+            check_length(self)
         return self

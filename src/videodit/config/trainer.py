@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from videodit.core.spec import Pattern, Spec
 
@@ -17,6 +17,8 @@ _PRESETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 class TrainerSpec(Spec):
     max_steps: PositiveInt
+    epochs: PositiveFloat | None = None
+    """If set, `Config.with_data` works out `max_steps` from it."""
     accelerator: Literal["auto", "cpu", "cuda"]
     devices: PositiveInt
     num_nodes: PositiveInt

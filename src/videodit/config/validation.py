@@ -22,6 +22,7 @@ class ValidationSpec(Sampler):
 
     every: NonNegativeInt
     clips: PositiveInt
+    every_prompt: bool = False
     videos: PositiveInt = 16
     seed: int
     loss_clips: NonNegativeInt = 0

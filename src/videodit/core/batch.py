@@ -1,6 +1,6 @@
 """What a sample looks like on its way from a tar to the loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -53,6 +53,15 @@ class Sound(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Preview:
+    """What a sample of `data.val` asks of its own video. None leaves it to the run."""
+
+    seed: int | None = None
+    strength: float | None = None
+    """The factor on the LoRA that is training."""
+
+
+@dataclass(frozen=True)
 class Clip:
     """A decoded sample. `name` is that of the original file."""
 
@@ -65,6 +74,7 @@ class Clip:
     """More pictures, such as `mask.0`, cut as `pixels` is. A still has one frame."""
     sound: Sound | None = None
     """The sound, or None if the clip is silent or the model makes no sound."""
+    preview: Preview = Preview()
 
     def pin_memory(self) -> "Clip":
         pixels = None if self.pixels is None else self.pixels.pin_memory()
@@ -86,6 +96,14 @@ class EncodedClip:
     shape: ClipShape
     latents: Latents
     conditions: Conditions
+    preview: Preview = Preview()
+
+    def to(self, device: torch.device) -> "EncodedClip":
+        latents, conditions = (
+            {name: to_device(x, device) for name, x in tensors.items()}
+            for tensors in (self.latents, self.conditions)
+        )
+        return replace(self, latents=latents, conditions=conditions)
 
     def pin_memory(self) -> "EncodedClip":
         return replace(self, latents=_pinned(self.latents), conditions=_pinned(self.conditions))
@@ -106,10 +124,16 @@ class Batch:
     conditions: Conditions
     negative: Conditions = field(default_factory=dict)
     """The text that guidance steers away from, for a method that asks for it."""
+    prompts: Mapping[str, Conditions] = field(default_factory=dict)
+    """The text of each of the method's `other_prompts`, with a batch size of 1."""
 
     @classmethod
     def collate(
-        cls, slots: Sequence[Slot], clips: Sequence[EncodedClip], negative: Conditions | None = None
+        cls,
+        slots: Sequence[Slot],
+        clips: Sequence[EncodedClip],
+        negative: Conditions | None = None,
+        prompts: Mapping[str, Conditions] | None = None,
     ) -> "Batch":
         """Concatenate samples of one shape, and repeat the `negative` text for each."""
         return cls(
@@ -119,7 +143,12 @@ class Batch:
             _concatenate([clip.latents for clip in clips]),
             _concatenate([clip.conditions for clip in clips]),
             {name: x.expand(len(clips), *x.shape[1:]) for name, x in (negative or {}).items()},
+            prompts or {},
         )
+
+    def text_of(self, prompts: Sequence[str]) -> Conditions:
+        """Return the text of one of `Batch.prompts` for each sample."""
+        return _concatenate([self.prompts[prompt] for prompt in prompts])
 
     def noise(self, purpose: str = "noise") -> Latents:
         """Draw noise shaped like the latents, from each sample's slot. Each `purpose` differs."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -26,6 +26,8 @@ class Compute:
 
     device: torch.device
     dtype: torch.dtype
+    streams: bool = field(default=False, repr=False)
+    """Whether a text encoder stays on the host, and each layer goes to the device as it runs."""
 
     @classmethod
     def resolve(
@@ -66,9 +68,9 @@ class Compute:
         return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
 
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """Copy a tensor to a device, through pinned memory so as not to wait for the GPU's queue."""
-    if device.type == "cuda" and tensor.device.type == "cpu":
+    if torch.device(device).type == "cuda" and tensor.device.type == "cpu":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

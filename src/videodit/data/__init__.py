@@ -4,6 +4,7 @@ Once, at the start, `open.py` opens each entry of `data.train`:
 
     find_shards.py    finds its tars, after layouts/ and pack.py have made any that it lacks
     shards/store.py   loads or builds each tar's index
+    rules.py          makes samples of each index's entries, each in its bucket
     counts.py         counts the usable samples of each shard and bucket
 
 Then for each step, a DataLoader worker of `training/datamodule.py` goes through:

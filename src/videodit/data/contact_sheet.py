@@ -44,6 +44,8 @@ class Section:
     facts: Sequence[str]
     cards: Sequence[Card]
     skipped: Sequence[str]
+    unused: Sequence[str] = ()
+    """The files that are not samples at all."""
 
 
 def render(sections: Sequence[Section]) -> str:
@@ -57,6 +59,7 @@ def render(sections: Sequence[Section]) -> str:
 def _section(section: Section) -> str:
     cards = "".join(map(_card, section.cards))
     skipped = f"<h3>Skipped</h3>{_list(section.skipped)}" if section.skipped else ""
+    skipped += f"<h3>Not used</h3>{_list(section.unused)}" if section.unused else ""
     heading = f"<h2>{escape(section.title)}</h2>{_list(section.facts)}"
     return f'{heading}<div class="cards">{cards}</div>{skipped}'
 

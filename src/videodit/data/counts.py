@@ -7,81 +7,27 @@ thousand shards reads one small file rather than every index.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
-from videodit.core.batch import Needs
 from videodit.core.cache import cached_json
 from videodit.core.console import with_progress
 from videodit.core.digest import digest_of
-from videodit.core.errors import Unusable, UserError
-from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.core.errors import UserError
+from videodit.core.shapes import ClipShape
 from videodit.core.storage import cache_dir
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
-from videodit.data.buckets import Buckets
+from videodit.data.cuts import Cut
 from videodit.data.files import File, window
-from videodit.data.shards.index import SOUND_FILE, Entry, ShardIndex, Skip
+from videodit.data.rules import Rules, Sample
+from videodit.data.shards.index import DECODING, SOUND_FILE, Entry, Skip
 from videodit.data.shards.store import load_index
 from videodit.media.read import probe
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The settings that decide whether a sample is used, and in which bucket."""
-
-    buckets: Buckets
-    latents: LatentFormat
-    allow_empty_captions: bool = False
-    allow_prompts: bool = False
-    """Whether to accept samples without a video, which only validation and some methods can use."""
-    needs: Needs = field(default_factory=Needs)
-
-    @property
-    def roles(self) -> tuple[str, ...]:
-        """The roles of the extra files that training reads."""
-        return (*self.needs.roles, "audio") if self.latents.sound else self.needs.roles
-
-    def bucket(self, entry: Entry) -> ClipShape:
-        """Return a sample's bucket, or raise `Unusable` with the reason to skip it."""
-        if entry.kind == "encoded":
-            return ClipShape(*entry.details["shape"])
-        if "shapes" in entry.details:
-            shapes = entry.details["shapes"]
-            return self.latents.clip_shape(shapes["latents"], shapes["text"], self.buckets.fps)
-        if not (
-            entry.caption_digest
-            or entry.details.get("caption_optional")
-            or self.allow_empty_captions
-        ):
-            raise Unusable(NO_CAPTION)
-        if self.needs.source and "source.0" not in entry.members:
-            raise Unusable(
-                "it has no source picture, which this task needs: name one in a table's "
-                "source_image column"
-            )
-        if self.needs.motion and entry.info is not None and entry.info.frames == 1:
-            raise Unusable("it is a still, and this task needs a video")
-        if entry.info is not None:
-            return self.buckets.assign(entry.info)
-        if not self.allow_prompts:
-            raise Unusable(
-                "it has no video, so it can serve only in data.val, for method.rollout=simulate "
-                "or, in a file of prompts alone, for method.teacher_weight=1"
-            )
-        return self.buckets.main
-
-    def sort(self, index: ShardIndex) -> tuple[list[tuple[ClipShape, Entry]], list[Skip]]:
-        """Split a shard's samples into the usable, each with its bucket, and the skipped."""
-        usable, skipped = [], list(index.skipped)
-        for entry in index.entries:
-            try:
-                usable.append((self.bucket(entry), entry))
-            except Unusable as reason:
-                skipped.append(Skip(entry.name, str(reason)))
-        return usable, skipped
+_HEAVY_CROP = 0.2
+"""A sample that loses more than this share of its picture is reported."""
 
 
 @dataclass
@@ -98,6 +44,16 @@ class SourceStats:
     """The distinct settings and encoders with which `videodit encode` made its samples."""
     roles: list[str] = field(default_factory=list)
     """The roles of the extra files that the task reads and that some sample has."""
+    files: int = 0
+    """The number of entries that give samples. A long or a repeated one gives several."""
+    unused: int = 0
+    """The number of tar members that belong to no sample."""
+    cropped: int = 0
+    seconds: float = 0.0
+    unseen_seconds: float = 0.0
+    """How much of the `seconds` of video lies outside every sample."""
+    has_strengths: bool = False
+    """Whether a preview asks for a strength of the LoRA."""
     uncaptioned: int = 0
     upscaled: int = 0
     sounding: int = 0
@@ -114,7 +70,7 @@ def count_samples(shards: Sequence[File], rules: Rules) -> SourceStats:
         pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
         return vars(stats) | {"counts": pairs}
 
-    key = digest_of(__version__, rules, [astuple(shard) for shard in shards])
+    key = digest_of(__version__, DECODING, rules, [astuple(shard) for shard in shards])
     stored = cached_json(cache_dir("census") / f"{key}.json", count)
     counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
     return SourceStats(counts, **stored)
@@ -127,6 +83,9 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
     for number, index in enumerate(indexes):
         usable, skipped = rules.sort(index)
         stats.skips.append(len(skipped))
+        stats.unused += len(index.unused)
+        for _, of_one_file in groupby(usable, lambda sample: id(sample[1].members)):
+            _count_file(stats, list(of_one_file), rules)
         for shape, entry in usable:
             counts[shape][number] += 1
             _note(stats.layouts, index.layout)
@@ -135,22 +94,40 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
                 _note(stats.encodings, entry.details["encoding"])
             for role in entry.extras(rules.needs.roles):
                 _note(stats.roles, role.partition(".")[0])
-            stats.uncaptioned += not entry.caption_digest
+            stats.uncaptioned += not (entry.caption_digest or rules.captions)
+            stats.has_strengths |= "strength" in entry.own
             if rules.latents.sound:
                 stats.sounding += _sounds(shards[number], entry)
             if entry.info:
                 stats.upscaled += entry.info.height < shape.height or entry.info.width < shape.width
+                ratio = entry.info.height * shape.width / (entry.info.width * shape.height)
+                stats.cropped += 1 - min(ratio, 1 / ratio) > _HEAVY_CROP
         contents = [
             (
                 entry.digest,
                 entry.caption_digest,
                 *((m.size, m.head_checksum) for m in entry.extras(rules.roles).values()),
+                *([entry.own] if entry.own else []),
             )
             for _, entry in usable
         ]
         stats.fingerprint = digest_of(stats.fingerprint, contents)
     stats.counts = dict(sorted(counts.items()))
     return stats
+
+
+def _count_file(stats: SourceStats, samples: list[Sample], rules: Rules) -> None:
+    """Count one file, and how much of its footage its samples leave out."""
+    stats.files += 1
+    shape, entry = samples[0]
+    if entry.info is None or entry.info.frames == 1:
+        return
+    cuts = [each.details.get("cut") or Cut(shape) for _, each in samples]
+    seen = {tick for c in cuts for tick in range(c.first or 0, (c.first or 0) + c.shape.frames)}
+    frames = entry.info.frames / step if (step := cuts[0].step) else entry.info.frames_at(shape.fps)
+    stats.seconds += (seconds := entry.info.seconds or frames / shape.fps)
+    if rules.window != "random" or cuts[0].first is not None:
+        stats.unseen_seconds += seconds * max(0, 1 - len(seen) / frames)
 
 
 def _sounds(shard: File, entry: Entry) -> bool:
@@ -167,8 +144,13 @@ def _note(seen: list[T], value: T) -> None:
         seen.append(value)
 
 
-NO_CAPTION = "it has no caption (data.allow_empty_captions=true accepts that)"
 _EXAMPLES = 5
+
+
+class NothingUsable(UserError):
+    """A source of which every sample is skipped."""
+
+    skips: Sequence[Skip] = ()
 
 
 def check_skips(source: str, total: int, skipped: int, skips: Iterable[Skip], limit: float) -> None:
@@ -181,6 +163,7 @@ def check_skips(source: str, total: int, skipped: int, skips: Iterable[Skip], li
     if skipped < total and skipped <= limit * total:
         return
     if skipped >= total:
+        skips = list(skips)
         heading = f"{source} has no usable sample:"
     else:
         heading = (
@@ -189,5 +172,9 @@ def check_skips(source: str, total: int, skipped: int, skips: Iterable[Skip], li
         )
     lines = [str(skip) for skip in islice(skips, _EXAMPLES)]
     if skipped > len(lines):
-        lines.append(f"and {skipped - len(lines):,} more")
-    raise UserError("\n  ".join([heading, *lines]))
+        lines.append(f"and {skipped - len(lines):,} more, which `videodit inspect` lists")
+    if skipped < total:
+        raise UserError("\n  ".join([heading, *lines]))
+    error = NothingUsable("\n  ".join([heading, *lines]))
+    error.skips = list(skips)
+    raise error

@@ -31,14 +31,14 @@ STAGING = ".encoding"
 
 def find_shards(
     pattern: str, options: LayoutOptions, max_skip_share: float, keep_comments: bool = False
-) -> list[File]:
-    """Return the shards that a pattern names, after packing loose files into the cache.
+) -> tuple[list[File], Dataset | None]:
+    """Return the shards that a pattern names, and any loose files that it packed into the cache.
 
     With `keep_comments`, the comments of a prompt file count as prompts, and get a warning.
     """
     found = find_files(pattern, options)
     if not isinstance(found, Dataset):
-        return found
+        return found, None
     if found.layout == PROMPT_LINES:
         prompts = [item for item in found.items if not is_comment(str(item.caption))]
         if not keep_comments:
@@ -47,7 +47,7 @@ def find_shards(
             warn(f"this method takes the # lines of {pattern} as prompts: remove them")
         if not found.items:
             raise UserError(f"{pattern} has no prompts: write one on each line")
-    return shards_on_disk(pack_into_cache(found, pattern, options, max_skip_share))
+    return shards_on_disk(pack_into_cache(found, pattern, options, max_skip_share)), found
 
 
 def lists_only_prompts(pattern: str, options: LayoutOptions) -> bool:
@@ -93,7 +93,9 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
         return matched_files(paths)
     datasets = [find_dataset(path, options) for path in paths]
     items = [item for dataset in datasets for item in dataset.items]
-    return replace(datasets[0], items=items)
+    unused = [file for dataset in datasets for file in dataset.unused]
+    notes = [note for dataset in datasets for note in dataset.notes]
+    return replace(datasets[0], items=items, unused=unused, notes=notes)
 
 
 def _remote(url: str, pattern: str) -> list[File]:

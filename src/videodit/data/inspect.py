@@ -4,37 +4,57 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from videodit.core import outputs
-from videodit.core.batch import Clip, EncodedClip, to_pixels
-from videodit.core.console import console, counted, with_progress
+from videodit.core.console import console, counted, warn, with_progress
 from videodit.core.device import Compute
-from videodit.core.errors import Unusable
-from videodit.core.seeding import Slot, derive_seed
+from videodit.core.errors import Unusable, UserError
 from videodit.data.contact_sheet import Card, Section, render
-from videodit.data.open import Split, describe_source, open_sources, open_stream
+from videodit.data.counts import NothingUsable
+from videodit.data.open import Split, describe_source, open_source, open_stream, patterns_of
 from videodit.data.order import Unshuffled
+from videodit.data.samples import Viewer
 from videodit.data.settings import DataSettings
-from videodit.data.shards.reader import VISUAL_ROLES
-from videodit.data.shards.tar import read_caption
 from videodit.data.source import SampleRef, ShardSource, Source
-from videodit.media.frames import View
-from videodit.models.encoders import Encoders
+from videodit.models.repository import without_downloads
 
 _MARK = "<title>videodit inspect</title>"
+_SPLITS: tuple[Split, ...] = ("train", "val")
 
 
+@without_downloads()
 def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: int) -> None:
-    """Print what each source holds, and write its contact sheet. Only latents load a VAE."""
+    """Print what each source holds, and write its contact sheet, even for one that is refused.
+
+    Any such refusal is raised afterwards. Only latents load a VAE, and nothing is downloaded.
+    """
     outputs.check_file(page, _MARK)
-    train, val = (open_sources(settings, split) for split in ("train", "val"))
-    shares = open_stream(settings, train).shares if len(train) > 1 else [None]
-    encoders = Encoders(settings.model, compute)
-    sections = [
-        _section(settings, "train", *pair, encoders, per_bucket)
-        for pair in zip(train, shares, strict=True)
-    ]
-    sections += [_section(settings, "val", source, None, encoders, per_bucket) for source in val]
+    sections, errors = list[Section](), list[UserError]()
+    for split in _SPLITS:
+        opened, shares = list[Source](), list[float]()
+        for number, pattern in enumerate(patterns := patterns_of(settings, split)):
+            try:
+                opened.append(open_source(settings, split, number, max_skip_share=1))
+            except UserError as error:
+                errors.append(error)
+                sections.append(_refused(f"data.{split}: {pattern}", error))
+        if split == "train" and len(opened) == len(patterns):
+            try:
+                shares = open_stream(settings, opened).shares
+            except UserError as error:
+                errors.append(error)
+        viewer = Viewer(settings, split, compute)
+        for number, source in enumerate(opened):
+            share = shares[number] if len(shares) > 1 else None
+            sections.append(_section(settings, split, source, share, viewer, per_bucket))
     outputs.write_text(page, render(sections), _MARK)
     console.print(f"Open {page}")
+    if errors:
+        raise errors[0]
+
+
+def _refused(title: str, error: UserError) -> Section:
+    if isinstance(error, NothingUsable):
+        return Section(title, ["it has no usable sample"], [], list(map(str, error.skips)))
+    return Section(title, [str(error)], [], [])
 
 
 def _section(
@@ -42,65 +62,50 @@ def _section(
     split: Split,
     source: Source,
     share: float | None,
-    encoders: Encoders,
+    viewer: Viewer,
     per_bucket: int,
 ) -> Section:
     title, *facts = describe_source(source, share)
-    if truncated := _count_truncated(settings, source):
-        facts.append(f"{counted(truncated, 'caption')} past the token limit, and cut there")
+    facts += _about_long_captions(settings, source)
     cards, skipped = [], [str(skip) for skip in source.skips()]
     for number, sample in enumerate(_spread(source, per_bucket)):
-        views = settings.data.views
-        view = (
-            views.draw(Slot(derive_seed(settings.seed, "inspect"), number, 0))
-            if split == "train"
-            else views.fixed
-        )
         try:
-            clip, problem = _read(sample, view)
+            clip, remark = viewer.read(sample, number)
         except Unusable as reason:
             skipped.append(f"{sample.name}: {reason}")
             continue
-        if isinstance(clip, Clip):
-            pictures = {} if clip.pixels is None else {"target": clip.pixels}
-            pictures, note, sound = pictures | clip.extras, f"{clip.shape}{problem}", clip.sound
-        else:
-            ready = encoders.ready(clip)
-            video = encoders.codec.decode(settings.task.video(ready.latents, ready.conditions))
-            pictures, note = {"target": to_pixels(video).cpu()}, f"{clip.shape}, from latents"
-            sound = encoders.heard(ready.latents, ready.conditions)
-        cards.append(Card(clip.name, clip.caption, note, clip.shape.fps, pictures, sound))
+        pictures = {} if clip.pixels is None else {"target": clip.pixels}
+        note = ", ".join(filter(None, [str(clip.shape), remark]))
+        shown = (clip.shape.fps, pictures | clip.extras, clip.sound)
+        cards.append(Card(clip.name, clip.caption, note, *shown))
 
     console.print(f"data.{split}: {title}", style="bold")
-    for line in [*facts, *(f"skipped {skip}" for skip in skipped)]:
+    unused = list(map(str, source.unused()))
+    for line in [*facts, *(f"skipped {s}" for s in skipped), *(f"not used: {u}" for u in unused)]:
         console.print(f"  {line}")
-    return Section(f"data.{split}: {title}", facts, cards, skipped)
-
-
-def _read(sample: SampleRef, view: View) -> tuple[Clip | EncodedClip, str]:
-    """Read a sample with its extras, or without them and with a note if one is unusable.
-
-    A task that does not use that extra still trains on the sample.
-    """
-    try:
-        return sample.read(view, VISUAL_ROLES), ""
-    except Unusable as reason:
-        return sample.read(view), f"; {reason}"
+    if len(skipped) > (limit := settings.data.max_skip_share) * (source.stats.files + len(skipped)):
+        warn(f"training would stop, since more is skipped than data.max_skip_share={limit:g}")
+    return Section(f"data.{split}: {title}", facts, cards, skipped, unused)
 
 
 def _spread(source: Source, per_bucket: int) -> Iterator[SampleRef]:
-    """Yield up to `per_bucket` samples, evenly spaced through each bucket."""
+    """Yield up to `per_bucket` different samples, evenly spaced through each bucket."""
     for bucket, counts in source.stats.counts.items():
         order, shown = Unshuffled(counts, 1, 0), min(per_bucket, sum(counts))
-        for number in range(shown):
-            yield source.sample(bucket, *order.locate(number * sum(counts) // shown))
+        places = (order.locate(number * sum(counts) // shown) for number in range(shown))
+        yield from dict.fromkeys(source.sample(bucket, *place) for place in places)
 
 
-def _count_truncated(settings: DataSettings, source: Source) -> int:
+def _about_long_captions(settings: DataSettings, source: Source) -> list[str]:
     if not isinstance(source, ShardSource) or settings.model.pretrained is None:
-        return 0
-    overflows, count = settings.model.caption_overflow(), 0
+        return []
+    try:
+        overflows, count = settings.model.caption_overflow(), 0
+    except UserError:
+        return ["the captions' lengths are not checked, since the tokenizer is not at hand"]
     for shard in with_progress(range(len(source.shards)), len(source.shards), "Reading captions"):
         with source.shards[shard].open() as file:
-            count += sum(overflows(read_caption(file, e.members)) for _, e in source.entries(shard))
-    return count
+            count += sum(
+                overflows(source.reader.caption(file, e)) for _, e in source.entries(shard)
+            )
+    return [f"{counted(count, 'caption')} past the token limit, and cut there"] if count else []

@@ -4,7 +4,7 @@
 then `open_stream`, whose `Stream` gives it each step's samples.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, replace
 from functools import partial
 from typing import Literal
@@ -13,13 +13,16 @@ from videodit.core.batch import Conditions
 from videodit.core.console import counted, warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
-from videodit.data.counts import Rules, check_skips
+from videodit.data.buckets import Grid
+from videodit.data.captions import Captions
+from videodit.data.counts import check_skips
 from videodit.data.demo import demo_pairs, demo_video
 from videodit.data.encoding.manifest import MANIFEST, Manifest, read_prompt
 from videodit.data.files import is_remote
 from videodit.data.find_shards import find_files, find_shards
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
 from videodit.data.pack_cache import captions_of, stamp_of
+from videodit.data.rules import Rules
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.reader import Reader
@@ -34,44 +37,65 @@ PLAIN = "task=t2v"
 RAW_KINDS = ("media", "prompt", "primus_frames")
 """The kinds of samples that have yet to pass through the encoders."""
 TABLE_KEYS = ("video_column", "caption_column", "root")
+_KEPT_ON_DEVICE = 16
+_MUCH = 0.2
+"""Footage that no sample holds is reported from this share on."""
 
 
 def open_sources(settings: DataSettings, split: Split) -> list[Source]:
-    """Find, pack, index and check each entry of `data.train` or `data.val`.
+    """Find, pack, index and check each entry of `data.train` or `data.val`."""
+    numbers = range(len(patterns_of(settings, split)))
+    return [open_source(settings, split, n, settings.data.max_skip_share) for n in numbers]
 
-    Without `data.train`, the training source is the demo's.
-    """
-    data, latents = settings.data, settings.model.geometry().latents
-    if split == "train" and data.synthetic:
-        return [SyntheticSource(data.synthetic, data.shape, latents)]
-    needs = settings.task.needs
-    if needs.source and data.demo_clips > 1:
+
+def patterns_of(settings: DataSettings, split: Split) -> Sequence[str]:
+    """Return the entries of a split. Without `data.train`, the training source is the demo's."""
+    data = settings.data
+    if split == "val":
+        return data.val or ()
+    if data.synthetic:
+        return ["synthetic"]
+    if settings.task.needs.source and data.demo_clips > 1:
         raise UserError(f"task={settings.task.label} has a demo of its own: remove data.demo_clips")
-    clips = partial(demo_video, with_sound=bool(latents.sound), count=data.demo_clips)
-    demo = demo_pairs if needs.source else clips
-    patterns = (data.val or []) if split == "val" else (data.train or [str(demo(data.shape))])
-    prompts = split == "val" or settings.trains_on_prompts
-    rules = Rules(data.all_buckets, latents, data.allow_empty_captions, prompts, needs)
-    reader = Reader(latents, data.latents_normalized)
+    with_sound = bool(settings.model.geometry().latents.sound)
+    clips = partial(demo_video, with_sound=with_sound, count=data.demo_clips)
+    return data.train or [str((demo_pairs if settings.task.needs.source else clips)(data.shape))]
+
+
+def open_source(settings: DataSettings, split: Split, number: int, max_skip_share: float) -> Source:
+    """Open one entry of a split, and refuse it if it skips more than this share of its files."""
+    data, geometry, is_val = settings.data, settings.model.geometry(), split == "val"
+    if data.synthetic and not is_val:
+        return SyntheticSource(data.synthetic, data.shape, geometry.latents)
+    pattern = patterns_of(settings, split)[number]
+    rules = Rules(
+        buckets=data.buckets_of(None if is_val else number, geometry),
+        latents=geometry.latents,
+        allow_empty_captions=data.allow_empty_captions,
+        allow_prompts=is_val or settings.trains_on_prompts,
+        needs=settings.task.needs,
+        grid=Grid.of(geometry),
+        window=data.window,
+        captions=data.captions,
+        previews=is_val,
+    )
+    reader = Reader(geometry.latents, data.latents_normalized, data.captions, is_val)
     # Runs of the first release trained on a prompt file's comments, and must keep their data.
-    keep_comments = split == "train" and settings.trains_on_prompts
-    options = layout_options(settings, split)
-    sources: list[Source] = []
+    keep_comments = not is_val and settings.trains_on_prompts
     try:
-        for pattern in patterns:
-            shards = find_shards(pattern, options, data.max_skip_share, keep_comments)
-            source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer)
-            if split == "train" and settings.takes_teacher_samples and not len(source):
-                source = _for_the_teacher(settings, source)
-            skipped = sum(source.stats.skips)
-            check_skips(
-                pattern, len(source) + skipped, skipped, source.skips(), data.max_skip_share
-            )
-            _check_latents(settings, source, split)
-            sources.append(source)
+        options = layout_options(settings, split)
+        shards, loose = find_shards(pattern, options, max_skip_share, keep_comments)
+        remarks = (loose.unused, loose.notes) if loose else ((), ())
+        source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer, *remarks)
+        if not is_val and settings.takes_teacher_samples and not len(source):
+            source = _for_the_teacher(settings, source)
+        skipped = sum(source.stats.skips)
+        check_skips(pattern, source.stats.files + skipped, skipped, source.skips(), max_skip_share)
+        _check_latents(settings, source, split)
     except UserError as error:
-        raise UserError(f"data.{split}: {error}") from None
-    return sources
+        error.args = (f"data.{split}: {error}",)
+        raise
+    return source
 
 
 def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, Source]:
@@ -124,10 +148,15 @@ def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
 
 
 def is_resident(settings: DataSettings, sources: list[Source]) -> bool:
-    """Return whether the training samples are encoded once, and kept on the device."""
+    """Return whether the training samples are encoded once, and kept."""
     few = sum(map(len, sources)) <= settings.data.keep_encoded
     varies = settings.data.views.is_random or settings.task.draws_inputs
     return settings.data.repeat_batch or (few and not varies)
+
+
+def keeps_on_host(settings: DataSettings, samples: int) -> bool:
+    """Return whether so many resident samples wait on the host, and not on the device."""
+    return samples > _KEPT_ON_DEVICE and not settings.data.repeat_batch
 
 
 def has_kind(sources: list[Source], *kinds: str) -> bool:
@@ -136,8 +165,9 @@ def has_kind(sources: list[Source], *kinds: str) -> bool:
 
 def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
     data = settings.data
+    takes_uncaptioned = data.allow_empty_captions or bool(data.captions)
     return LayoutOptions(
-        data.video_column, data.caption_column, data.root, data.allow_empty_captions, split
+        data.video_column, data.caption_column, data.root, takes_uncaptioned, split
     )
 
 
@@ -148,9 +178,10 @@ def manifest_of(pattern: str, options: LayoutOptions) -> Manifest:
     return Manifest(pattern, options, digest_of(list(map(astuple, found))))
 
 
-def framing(settings: DataSettings) -> str:
+def framing(rules: Rules) -> str:
     """Describe the settings that decide which pixels are encoded. Encoded tars record this text."""
-    return f"{settings.data.all_buckets}, from the {settings.data.window}"
+    window = "in all windows" if rules.window == "all" else f"from the {rules.window}"
+    return f"{rules.buckets}, {window}"
 
 
 def task_encoding(settings: DataSettings) -> str:
@@ -205,6 +236,11 @@ def _check_latents(settings: DataSettings, source: ShardSource, split: Split) ->
             f"{source.pattern} holds latents, which cannot be cropped, flipped or cut: remove "
             "data.crop, data.flip and data.window"
         )
+    if settings.data.captions and not source.stats.encodings:
+        raise UserError(
+            f"{source.pattern} holds text embeddings, to which nothing can be added: remove "
+            "data.trigger and data.default_caption"
+        )
     for shape in source.stats.counts:
         settings.model.geometry().check(shape, f"in {source.pattern}, ")
     unnormalised = any(
@@ -224,15 +260,27 @@ def _check_encoding(settings: DataSettings, source: ShardSource) -> None:
     again = "run `videodit encode` again with these settings"
     ours = settings.model.encoder_ids_at_hand(["codec", "sound"] if settings.validates else [])
     for made in source.stats.encodings:
-        if made["framing"] != framing(settings):
+        if made["framing"] != framing(source.rules):
             raise UserError(
                 f"{source.pattern} was encoded as {made['framing']}, and the config asks for "
-                f"{framing(settings)}: change the config, or {again}"
+                f"{framing(source.rules)}: change the config, or {again}"
             )
         if (task := made.get("task", PLAIN)) != task_encoding(settings):
             raise UserError(
                 f"{source.pattern} was encoded for {task}, and the config asks for "
                 f"{task_encoding(settings)}: change the config, or {again}"
+            )
+        captions = made.get("captions", str(Captions()))
+        if settings.data.captions and captions != str(settings.data.captions):
+            raise UserError(
+                f"{source.pattern} was encoded with {captions}, and the config asks for "
+                f"{settings.data.captions}: change the config, or {again}"
+            )
+        if "decoding" not in made:
+            warn(
+                f"{source.pattern} was encoded before mirrors, crops, interlacing, colour profiles "
+                "and the timing of controls were read as they are now. If its clips have those, "
+                f"{again}, which encodes only them"
             )
         for part in ours:
             if part not in made:
@@ -269,7 +317,24 @@ def describe_source(source: Source, share: float | None = None) -> Iterator[str]
     }
     if any(notes.values()):
         yield ", ".join(f"{count:,} {note}" for note, count in notes.items() if count)
+    if isinstance(source, ShardSource):
+        yield from _what_is_left_out(source)
+    yield from source.notes
     for kind in stats.kinds:
         if kind in LATENT_KINDS and kind != "encoded" and isinstance(source, ShardSource):
             state = "already" if source.reader.is_normalized(kind) else "not yet"
             yield f"its latents are taken as {state} normalised (data.latents_normalized)"
+
+
+def _what_is_left_out(source: ShardSource) -> Iterator[str]:
+    """Yield a line on each way in which much of a source goes unseen, with the setting to use."""
+    stats, rules = source.stats, source.rules
+    if stats.cropped:
+        fix = "" if rules.buckets.is_auto else ": data.buckets.auto=true keeps their shapes"
+        yield f"{stats.cropped:,} cropped by more than a fifth{fix}"
+    if stats.unseen_seconds > _MUCH * stats.seconds:
+        fix = "data.buckets.auto=true" if rules.window == "all" else "data.window=all"
+        fix = "" if rules.window == "all" and rules.buckets.is_auto else f": {fix} uses more"
+        yield f"{stats.unseen_seconds:,.1f} of the {stats.seconds:,.1f} seconds are never seen{fix}"
+    if others := stats.unused + len(source.unused_files):
+        yield f"{counted(others, 'other file')} not used, which `videodit inspect` lists"

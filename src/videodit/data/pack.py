@@ -20,7 +20,7 @@ from videodit.core.console import with_progress
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
 from videodit.core.threads import map_in_threads
-from videodit.data.counts import NO_CAPTION, check_skips
+from videodit.data.counts import check_skips
 from videodit.data.files import File, window
 from videodit.data.layouts.dataset import (
     Content,
@@ -31,7 +31,8 @@ from videodit.data.layouts.dataset import (
     extension,
     in_natural_order,
 )
-from videodit.data.shards.index import ShardIndex, Skip, index_beside
+from videodit.data.rules import NO_CAPTION
+from videodit.data.shards.index import PACKED, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index
 from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
@@ -84,7 +85,7 @@ def pack(
         for first in samples:
             tar = folder / shard_name(shards)
             probed = _write_shard(tar, chain([first], samples), shard_bytes)
-            index = replace(index_tar(File.at(tar), probed), layout=f"packed from {dataset.layout}")
+            index = replace(index_tar(File.at(tar), probed), layout=PACKED + dataset.layout)
             index_beside(tar).write_text(index.dumps())
             shards += 1
         check_skips(source, len(dataset.items), len(skipped), skipped, max_skip_share)
@@ -140,9 +141,8 @@ def _write_shard(tar: Path, samples: Iterator[_Checked], limit: int) -> dict[str
                 with _open(content) as file:
                     writer.add(key, name, file)
             flags = {"prompt_only": item.target is None, "caption_optional": not sample.caption}
-            record = {
-                name: value for name, value in {**flags, "columns": item.columns}.items() if value
-            }
+            facts = {**flags, "columns": item.columns, "own": item.own}
+            record = {name: value for name, value in facts.items() if value}
             writer.describe(key, item.name, sample.caption, record)
             if writer.size >= limit:
                 break
@@ -195,10 +195,11 @@ def _frames_in(folder: Path) -> Sequence[Path]:
 
 def from_shards(shards: Sequence[File]) -> Dataset:
     """List the samples of existing tars as a dataset, to be packed again."""
-    items, layout, has_captions = [], "", False
+    items, unused, layout, has_captions = [], [], "", False
     for shard in shards:
         index = load_index(shard)
         layout = layout or index.layout
+        unused += index.unused
         items += [Item(skip.name, None, problem=skip.reason) for skip in index.skipped]
         with shard.open() as file:
             for entry in index.entries:
@@ -213,6 +214,7 @@ def from_shards(shards: Sequence[File]) -> Dataset:
                     parts[role.split(".")[0]].append(part)
                 parts.pop("caption", None)
                 target = next(iter(parts.pop("target", [])), None)
-                items.append(Item(entry.name, target, read_caption(file, entry.members), parts))
+                caption = read_caption(file, entry.members)
+                items.append(Item(entry.name, target, caption, parts, own=entry.own))
                 has_captions |= not entry.details.get("caption_optional")
-    return Dataset(layout, items, has_captions)
+    return Dataset(layout, items, has_captions, unused=unused)

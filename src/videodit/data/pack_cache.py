@@ -62,7 +62,8 @@ def stamp_of(dataset: Dataset) -> str:
     stamps = []
     for item in dataset.items:
         files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
-        stamps.append(digest_of(item, [stamp(file) for file in files]))
+        own = [item.own] if item.own else []
+        stamps.append(digest_of(item, [stamp(file) for file in files], *own))
     return digest_of(dataset.layout, dataset.has_captions, stamps)
 
 

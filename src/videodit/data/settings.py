@@ -27,3 +27,5 @@ class DataSettings:
     negative_prompt: str
     """The text that validation steers away from, if it `samples_with_guidance`."""
     samples_with_guidance: bool
+    other_prompts: tuple[str, ...] = ()
+    """The texts, beside each sample's own, that the method runs the model on."""

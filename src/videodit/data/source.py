@@ -6,15 +6,16 @@ looks each up in its shard's index, and returns a `SampleRef` whose `read` is `s
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 from videodit.core.batch import Clip, EncodedClip
 from videodit.core.shapes import ClipShape
-from videodit.data.counts import Rules, SourceStats, count_samples
+from videodit.data.counts import SourceStats, count_samples
 from videodit.data.files import File
+from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Skip
 from videodit.data.shards.reader import Reader, changed_during_run
 from videodit.data.shards.store import load_index
@@ -32,11 +33,13 @@ class Read(Protocol):
 class SampleRef:
     """A sample that has not been read yet. Two for one sample are equal, so it can key a cache."""
 
-    place: tuple[str, int]
-    """The shard's location, and the sample's offset in it."""
+    place: tuple[Hashable, ...]
+    """The shard's location, the sample's offset in it, and what else tells it from another."""
     name: str
     shape: ClipShape
     read: Read = field(compare=False)
+    is_prompt: bool = False
+    """Whether it has no video."""
 
 
 class Source(ABC):
@@ -44,6 +47,8 @@ class Source(ABC):
 
     pattern: str
     stats: SourceStats
+    notes: Sequence[str] = ()
+    """What its layout has to say, such as which settings it ignores."""
 
     def __len__(self) -> int:
         return sum(map(sum, self.stats.counts.values()))
@@ -60,6 +65,10 @@ class Source(ABC):
         """Yield every sample that is known to be unusable, with its reason."""
         return iter(())
 
+    def unused(self) -> Iterator[Skip]:
+        """Yield every file that is not a sample at all, with the reason."""
+        return iter(())
+
 
 class ShardSource(Source):
     """A source in tars or TFRecord files.
@@ -68,9 +77,20 @@ class ShardSource(Source):
     """
 
     def __init__(
-        self, pattern: str, shards: Sequence[File], rules: Rules, reader: Reader, window: int
+        self,
+        pattern: str,
+        shards: Sequence[File],
+        rules: Rules,
+        reader: Reader,
+        window: int,
+        unused_files: Sequence[Skip] = (),
+        notes: Sequence[str] = (),
     ) -> None:
-        """`window` is the shuffle buffer's size, which decides how many indexes stay loaded."""
+        """`window` is the shuffle buffer's size, which decides how many indexes stay loaded.
+
+        `unused_files` and `notes` are those of the `Dataset` that the shards were packed from.
+        """
+        self.unused_files, self.notes = unused_files, notes
         self.pattern, self.shards, self.rules, self.reader = pattern, shards, rules, reader
         self.stats = count_samples(shards, rules)
         self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
@@ -92,6 +112,11 @@ class ShardSource(Source):
                 _, skipped = self.rules.sort(load_index(shard))
                 yield from skipped
 
+    def unused(self) -> Iterator[Skip]:
+        yield from self.unused_files
+        for shard in self.shards if self.stats.unused else ():
+            yield from load_index(shard).unused
+
     def entries(self, shard: int) -> list[tuple[ClipShape, Entry]]:
         """Return a shard's usable index entries in stored order, each with its bucket."""
         if (file := self.shards[shard]).has_changed():  # or it would be read by its new index
@@ -104,7 +129,8 @@ class ShardSource(Source):
     def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:
         file, offset = self.shards[shard], min(m.offset for m in entry.members.values())
         read = partial(self.reader.read, file, entry, shape)
-        return SampleRef((file.location, offset), entry.name, shape, read)
+        place = (file.location, offset, entry.caption_digest, entry.details.get("cut"))
+        return SampleRef(place, entry.name, shape, read, entry.kind == "prompt")
 
     def _by_bucket(self, shard: int) -> dict[ClipShape, list[Entry]]:
         if (buckets := self._loaded.pop(shard, None)) is None:

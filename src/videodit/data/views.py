@@ -7,7 +7,7 @@ from videodit.core.seeding import Slot
 from videodit.media.frames import View
 
 Crop = Literal["center", "random"]
-Window = Literal["start", "center", "random"]
+Window = Literal["start", "center", "random", "all"]
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,14 @@ def line_chart(title: str, lines: Mapping[str, Points], logarithmic: bool = Fals
     parts = [f'<text x="{_LEFT}" y="14" class="title">{escape(title)}</text>']
     for share in (0, 0.25, 0.5, 0.75, 1):
         level = low + share * (high - low)
-        (x, y), label = place(share * last, level), 10**level if logarithmic else level
+        (x, y), label = (
+            place(step := round(share * last), level),
+            10**level if logarithmic else level,
+        )
         parts += [
             f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH - _EDGE}"/>',
             f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label:.3g}</text>',
-            f'<text x="{x:.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{share * last:,.0f}</text>',
+            f'<text x="{x:.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{step:,}</text>',
         ]
     for name, own in lines.items():
         points = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in own)

@@ -1,4 +1,4 @@
-"""Runs in a notebook: their metrics as rows, and their videos and curves as HTML."""
+"""Runs in a notebook: their data, their metrics as rows, and their videos and curves as HTML."""
 
 from dataclasses import dataclass
 from html import escape
@@ -8,10 +8,14 @@ from typing import Any, Protocol
 
 from videodit.config.identity import run_dir
 from videodit.config.specs import Config
+from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.paths import location
+from videodit.data.open import Split, open_source, patterns_of
+from videodit.data.samples import Samples, Viewer
 from videodit.evaluation.charts import line_chart, smoothed
 from videodit.media.embed import LOOPING, video_tag
+from videodit.models.repository import without_downloads
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import parse_rows
 
@@ -48,6 +52,22 @@ class Shown:
 
     def __repr__(self) -> str:
         return "<videos and curves: a notebook shows them, and `.html` is the page>"
+
+
+def samples(config: Config, split: Split = "train") -> Samples:
+    """Return the samples of `data.train` or, for `split="val"`, of `data.val`.
+
+    Each has its file's `name`, its `caption`, its `pixels` as uint8 [frames, height, width, 3], and
+    its `extras`, such as `mask.0`, as the model sees them. `skips()` names what is left out.
+    """
+    if not isinstance(config, Config) or split not in ("train", "val"):
+        raise UserError('samples takes a config from videodit.compose, and "train" or "val"')
+    settings = config.data_settings
+    compute = Compute.resolve(config.trainer.accelerator, config.precision.compute_dtype)
+    with without_downloads():
+        numbers = range(len(patterns_of(settings, split)))
+        sources = [open_source(settings, split, number, max_skip_share=1) for number in numbers]
+    return Samples(sources, Viewer(settings, split, compute))
 
 
 def history(run: Run) -> list[dict[str, Any]]:

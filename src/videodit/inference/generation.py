@@ -87,7 +87,12 @@ class Generator:
         number: int,
         before_step: Callable[[], None] = lambda: None,
     ) -> Latents:
-        """Sample a clip's latents. The noise depends only on the seed and the clip's number."""
+        """Sample a clip's latents. The noise depends only on the seed and the clip's number.
+
+        A clip with a seed of its own gets the noise that `videodit sample` has for that seed.
+        """
+        if clip.preview.seed is not None:
+            seed, number = clip.preview.seed, 0
         source, sampler = generator(seed, "validation", number), self.sampler
 
         def noise() -> Latents:
@@ -130,9 +135,13 @@ class Generator:
         if self.task.shows_source:
             shown = self.task.source(encoded.latents, encoded.conditions, self.encoders.codec)
             source = to_pixels(shown).cpu()
-        return Target(
-            label_of(number, PurePosixPath(clip.name).stem), encoded, video, ceiling, source
-        )
+        return Target(label_for(number, clip), encoded, video, ceiling, source)
+
+
+def label_for(number: int, clip: Clip | EncodedClip) -> str:
+    """Return the stem of a validation video: from its clip's file, or else from its prompt."""
+    is_prompt = isinstance(clip, Clip) and clip.pixels is None
+    return label_of(number, clip.caption if is_prompt else PurePosixPath(clip.name).stem)
 
 
 def label_of(number: int, text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice, zip_longest
+from itertools import chain, islice, zip_longest
 
 from videodit.config.specs import Config
 from videodit.core.batch import Clip, EncodedClip
@@ -10,7 +10,7 @@ from videodit.core.console import silenced, warn
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.data.encoding.encoder import SampleEncoder
-from videodit.data.open import open_sources
+from videodit.data.open import has_kind, open_sources
 from videodit.data.source import SampleRef, Source
 from videodit.inference.generation import Generator
 from videodit.media.frames import View
@@ -46,6 +46,11 @@ class ValidationSet:
         yield first
         yield from found
 
+    def previews(self) -> Iterator[ReadAndEncoded]:
+        """Yield what validation samples: its first clips, and with `every_prompt` all prompts."""
+        yield from self.clips(count := self._config.validation.clips)
+        yield from self._later_prompts(count)
+
     def encode_ahead(self, count: int) -> None:
         """Encode the first `count` readable clips and the negative prompt, for later calls.
 
@@ -53,7 +58,8 @@ class ValidationSet:
         """
         with silenced(True):
             _ = self.generator  # which encodes the negative prompt
-            for _clip in self._readable(count):
+            clips = self._config.validation.clips
+            for _clip in chain(self._readable(count), self._later_prompts(clips)):
                 pass
 
     def share(self, count: int, rank: int, ranks: int) -> Iterator[tuple[int, ReadAndEncoded]]:
@@ -75,6 +81,17 @@ class ValidationSet:
     def _readable(self, count: int) -> Iterator[ReadAndEncoded]:
         return islice(filter(None, map(self._read, self._in_turn())), count)
 
+    def _later_prompts(self, count: int) -> Iterator[ReadAndEncoded]:
+        """Yield the prompts of `data.val` that come after the first `count` readable samples."""
+        is_wanted = self._config.validation.every_prompt and self._config.data.val
+        if not (is_wanted and has_kind(self._sources, "prompt")):
+            return
+        samples = self._in_turn()
+        with silenced(True):
+            for _clip in islice(filter(None, map(self._read, samples)), count):
+                pass
+        yield from filter(None, (self._read(sample) for sample in samples if sample.is_prompt))
+
     def _in_turn(self) -> Iterator[SampleRef]:
         rows = zip_longest(*(source.samples() for source in self._sources))
         return (sample for row in rows for sample in row if sample is not None)
@@ -87,4 +104,4 @@ class ValidationSet:
         except Unusable as reason:
             warn(f"not validating on {sample.name}: {reason}")
             return None
-        return clip, self.kept[key]
+        return clip, self.kept[key].to(self.encoder.encoders.compute.device)

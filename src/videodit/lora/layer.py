@@ -1,6 +1,7 @@
 """A linear layer with a low-rank update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,6 +59,19 @@ class _NoGemm(Gemm):
 
     def __call__(self, *arguments: Any, **options: Any) -> Tensor:
         raise NotImplementedError
+
+
+@contextmanager
+def at_strength(model: nn.Module, strength: float) -> Iterator[None]:
+    """Multiply every LoRA update in the model by `strength`, inside the context."""
+    scales = {each: each.scale for each in model.modules() if isinstance(each, Factors)}
+    for factors, scale in scales.items():
+        factors.scale = scale * strength
+    try:
+        yield
+    finally:
+        for factors, scale in scales.items():
+            factors.scale = scale
 
 
 def adapt(layer: nn.Linear, rank: int, scale: float) -> None:

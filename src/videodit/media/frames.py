@@ -26,6 +26,8 @@ class MediaInfo:
     """The duration. Frames without timestamps have None, and are taken one by one at any fps."""
     sound: bool | None = None
     """Whether anything is heard in it. None comes from an older index, which did not say."""
+    special: bool = False
+    """Whether it needs a step that the first release lacked, which makes its old latents wrong."""
 
     @property
     def may_sound(self) -> bool:

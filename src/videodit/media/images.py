@@ -1,4 +1,4 @@
-"""Decoding stills, animated GIF, PNG and WebP, and zipped folders of frames, with Pillow."""
+"""Decoding stills, animations and zipped folders of frames, with Pillow and pillow-heif."""
 
 import io
 import warnings
@@ -6,17 +6,22 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import IO, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+import pillow_heif
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.ImageCms import ImageCmsTransform
 
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_PIXELS, MAX_TENSOR_BYTES
+from videodit.media.colour import mapped_to_srgb, needs_mapping, profile_transform
 from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
 
 # Named, because some of Pillow's other formats run outside programs.
-_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]
+_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIF"]
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")  # a sequence is FFmpeg's to read
 _ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")  # the further pictures of a JPEG or TIFF are not frames
 _MOST_CROPPED = 16  # frames' worth of a scaled picture
 _STRIP_PIXELS = 2**20
@@ -24,11 +29,13 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, zipfile.BadZipFile)
 
 # Pillow warns from 89 million pixels on; `check_pixels` is the limit here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+pillow_heif.register_heif_opener()
 
 
 def is_image(head: bytes) -> bool:
     starts = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
-    return head.startswith(starts) or head[8:12] == b"WEBP" or head[4:11] == b"ftypavi"
+    is_heif = head[4:8] == b"ftyp" and head[8:12].startswith((b"avi", *_HEIF_BRANDS))
+    return head.startswith(starts) or head[8:12] == b"WEBP" or is_heif
 
 
 def is_frame_folder(head: bytes) -> bool:
@@ -40,8 +47,11 @@ def probe_image(file: IO[bytes]) -> MediaInfo:
         image.load()  # a PNG's orientation may follow its pixels
         is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         width, height = image.size[::-1] if is_turned else image.size
+        _check_mode(image)
+        special = image.format == "HEIF" or _first_frame(image) or _profile_of(image)
         delays = [delay for _, delay in _sequence(image)]
-    return MediaInfo(width, height, len(delays), sum(delays) if len(delays) > 1 else None, False)
+    seconds = sum(delays) if len(delays) > 1 else None
+    return MediaInfo(width, height, len(delays), seconds, False, bool(special))
 
 
 def image_frames(file: IO[bytes], height: int, width: int, view: View) -> Iterator[Frame]:
@@ -61,16 +71,22 @@ def probe_frame_folder(file: BinaryIO) -> MediaInfo:
     with _damage_as_unusable(), zipfile.ZipFile(file) as archive:
         frames = archive.infolist()
         first = probe_image(_unzip(archive, frames[0]))
-    return MediaInfo(first.width, first.height, len(frames), None)
+    return MediaInfo(first.width, first.height, len(frames), None, special=first.special)
 
 
 def folder_frames(
-    file: BinaryIO, height: int, width: int, view: View, first: int
-) -> Iterator[np.ndarray]:
-    with _damage_as_unusable(), zipfile.ZipFile(file) as archive:
-        for member in archive.infolist()[first:]:
-            with _open(_unzip(archive, member)) as image:
-                yield _fit(image, height, width, view)
+    file: BinaryIO, height: int, width: int, view: View, fps: float
+) -> Iterator[Frame]:
+    """Yield a folder's pictures, which have no times of their own, one for each tick of `fps`."""
+
+    def render(member: zipfile.ZipInfo) -> np.ndarray:
+        with _damage_as_unusable(), _open(_unzip(archive, member)) as image:
+            return _fit(image, height, width, view)
+
+    with _damage_as_unusable():
+        archive = zipfile.ZipFile(file)  # left open: the last frame is rendered after this ends
+    for number, member in enumerate(archive.infolist()):
+        yield Frame(number / fps, (number + 1) / fps, partial(render, member))
 
 
 def resize(picture: np.ndarray, height: int, width: int, view: View) -> np.ndarray:
@@ -95,32 +111,64 @@ def _resize(image: Image.Image, height: int, width: int, view: View) -> np.ndarr
 
 def _sequence(image: Image.Image) -> Iterator[tuple[Image.Image, float]]:
     """Yield each frame of an image with its duration in seconds."""
-    for picture in ImageSequence.Iterator(image) if image.format in _ANIMATED else [image]:
-        picture.load()  # WebP's delay is known only now
-        delay = picture.info.get("duration") or 0
-        yield picture, (delay if delay > 10 else 100) / 1000  # as browsers treat the shortest
+    is_animated = image.format in _ANIMATED and getattr(image, "is_animated", False)
+    for number in count(_first_frame(image)) if is_animated else [image.tell()]:
+        try:
+            image.seek(number)
+        except EOFError:
+            return
+        image.load()  # WebP's delay is known only now
+        delay = image.info.get("duration") or 0
+        yield image, (delay if delay > 10 else 100) / 1000  # as browsers treat the shortest
+
+
+def _first_frame(image: Image.Image) -> int:
+    """Return 1 for an APNG that begins with a picture for viewers which cannot animate."""
+    return int(bool(getattr(image, "default_image", False)))
 
 
 def _fit(image: Image.Image, height: int, width: int, view: View) -> np.ndarray:
-    """Return a picture upright, in RGB and at the wanted size. It may change `image`."""
+    """Return a picture upright, in sRGB and at the wanted size. It may change `image`."""
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "F":
-        raise Unusable("its pixels are floating-point, with no known range")
-    if image.mode == "RGB" and not image.has_transparency_data:
+    _check_mode(image)
+    profile, tags = _profile_of(image), image.info.get("nclx_profile") or {}
+    colours = tags.get("color_primaries", 0), tags.get("transfer_characteristics", 0)
+    is_plain = image.mode == "RGB" and not image.has_transparency_data
+    if is_plain and not profile and not needs_mapping(*colours):
         return _resize(image, height, width, view)
     rgb, rows = Image.new("RGB", image.size), max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        rgb.paste(_in_rgb(strip), (0, top))
+        rgb.paste(_in_srgb(strip, profile, colours), (0, top))
     return _resize(rgb, height, width, view)
 
 
-def _in_rgb(image: Image.Image) -> Image.Image:
+def _in_srgb(
+    image: Image.Image, profile: ImageCmsTransform | None, colours: tuple[int, int]
+) -> Image.Image:
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
         image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    alpha = None
     if image.has_transparency_data:
-        return Image.fromarray(flatten_alpha(np.asarray(image.convert("RGBA"))))
-    return image.convert("RGB")
+        image = image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if profile:
+        rgb = profile.apply(image.convert(profile.input_mode))
+    else:
+        rgb = mapped_to_srgb(image.convert("RGB"), *colours)
+    if alpha is None:
+        return rgb
+    return Image.fromarray(flatten_alpha(np.dstack([np.asarray(rgb), np.asarray(alpha)])))
+
+
+def _profile_of(image: Image.Image) -> ImageCmsTransform | None:
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode[0] in "1LI" else "RGB"
+    return profile_transform(image.info.get("icc_profile"), mode)
+
+
+def _check_mode(image: Image.Image) -> None:
+    if image.mode == "F":
+        raise Unusable("its pixels are floating-point, with no known range")
 
 
 def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

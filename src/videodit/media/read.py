@@ -5,21 +5,22 @@ to `video.py` (FFmpeg) or `images.py` (Pillow), and `frames.resample` picks the 
 go back to the reader, which returns them in a `Clip`.
 """
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from videodit.core.batch import Sound
-from videodit.core.errors import Unusable
+from videodit.core.errors import RunError, Unusable, UserError, first_line, is_out_of_memory
 from videodit.core.shapes import ClipShape
 from videodit.media import images
-from videodit.media.frames import MediaInfo, View, resample
+from videodit.media.frames import Frame, MediaInfo, View, resample
 from videodit.media.sound import has_sound, read_sound
 from videodit.media.video import probe_video, video_frames
 
@@ -27,11 +28,41 @@ VIDEO_EXTENSIONS = (
     *("mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "wmv", "ogv"),
     *("mpg", "mpeg", "ts", "mts", "m2ts"),
 )
-IMAGE_EXTENSIONS = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif")
+IMAGE_EXTENSIONS = (
+    "png",
+    "jpg",
+    "jpeg",
+    "webp",
+    "gif",
+    "bmp",
+    "tif",
+    "tiff",
+    "avif",
+    "heic",
+    "heif",
+    "hif",
+)
 MEDIA_EXTENSIONS = VIDEO_EXTENSIONS + IMAGE_EXTENSIONS
 FRAME_FOLDER_EXTENSION = "zip"
 
 
+@contextmanager
+def _failures_as_unusable() -> Iterator[None]:
+    """Turn whatever a decoder makes of an odd file into a skip. The machine's own faults pass."""
+    try:
+        yield
+    except Exception as error:
+        is_storage = isinstance(error, OSError) and error.errno
+        if (
+            isinstance(error, Unusable | UserError | RunError)
+            or is_storage
+            or is_out_of_memory(error)
+        ):
+            raise
+        raise Unusable(f"it cannot be decoded ({first_line(error)})") from None
+
+
+@_failures_as_unusable()
 def probe(file: BinaryIO) -> MediaInfo:
     """Return a file's size and length, and whether it has sound, or raise `Unusable`."""
     head = _head(file)
@@ -49,20 +80,45 @@ def first_frame(info: MediaInfo, shape: ClipShape, view: View) -> int:
     return min(spare, int(view.start * (spare + 1)))
 
 
+@_failures_as_unusable()
 def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int = 0) -> Tensor:  # noqa: B008
     """Decode [T, H, W, 3] uint8 RGB, from frame `first` on. Only that window is decoded."""
+    with _frames(file, shape, view, first / shape.fps) as frames:
+        return stack(resample(frames, first, shape.fps), shape, view)
+
+
+@_failures_as_unusable()
+def read_frames(file: BinaryIO, shape: ClipShape, view: View, numbers: Sequence[int]) -> Tensor:
+    """Decode the file's frames of these numbers, which never fall, whatever their times."""
+
+    def pictures(frames: Iterable[Frame]) -> Iterator[np.ndarray]:
+        for number, frame in enumerate(frames):
+            if times := numbers.count(number):
+                yield from [frame.render()] * times
+
+    with _frames(file, shape, view, 0) as frames:
+        return stack(pictures(frames), shape, view)
+
+
+@_failures_as_unusable()
+def frame_numbers(file: BinaryIO, shape: ClipShape, first: int) -> list[int]:
+    """Return the numbers of the file's frames that `read_clip` takes."""
+    with _frames(file, shape, View(), 0) as frames:
+        numbered = (f._replace(render=partial(np.array, n)) for n, f in enumerate(frames))
+        return list(map(int, islice(resample(numbered, first, shape.fps), shape.frames)))
+
+
+def _frames(
+    file: BinaryIO, shape: ClipShape, view: View, from_second: float
+) -> "closing[Generator[Frame]]":
     head, size = _head(file), (shape.height, shape.width)
-    frames: Iterator[Any]
     if images.is_frame_folder(head):
-        pictures = frames = images.folder_frames(file, *size, view, first)
+        frames = images.folder_frames(file, *size, view, shape.fps)
+    elif images.is_image(head):
+        frames = images.image_frames(file, *size, view)
     else:
-        if images.is_image(head):
-            frames = images.image_frames(file, *size, view)
-        else:
-            frames = video_frames(file, *size, view, first / shape.fps)
-        pictures = resample(frames, first, shape.fps)
-    with closing(cast(Any, frames)):
-        return stack(pictures, shape, view)
+        frames = video_frames(file, *size, view, from_second)
+    return closing(cast("Generator[Frame]", frames))
 
 
 def read_clip_sound(

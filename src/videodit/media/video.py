@@ -1,8 +1,7 @@
-"""Decoding video files with FFmpeg, so that they look as they do in a player."""
+"""Decoding video files with FFmpeg, in the order and at the times at which a player shows them."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from typing import BinaryIO
@@ -10,47 +9,42 @@ from typing import BinaryIO
 import av
 import numpy as np
 from av.container import InputContainer
-from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 
 from videodit.core.errors import Unusable
 from videodit.core.limits import MAX_PIXELS
-from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
+from videodit.media.display import THREADS, Display, Timed
+from videodit.media.frames import Frame, MediaInfo, View, check_pixels
 
 # FFmpeg goes by content, and some of its formats are playlists that open other files and URLs.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,mp3,wav,flac,aac"
-_HDR_TRANSFERS = (16, 18)  # PQ and HLG, as H.273 numbers them
-_UNTAGGED = 2
-_SCALING = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+_WITHOUT_PTS = ("avi", "asf")
+"""The containers that store only the times of decoding. FFmpeg makes the others up, and wrongly."""
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""The decoders that read the transparency which WebM stores beside the picture."""
 _WORTH_SEEKING = 1.0  # seconds
-_THREADS = min(4, os.cpu_count() or 1)  # few, since several data workers decode at once
 
 
 def probe_video(file: BinaryIO) -> MediaInfo:
-    """Measure a video. It decodes one frame, and counts packets because headers are often wrong."""
+    """Measure a video, and convert its first frame, so that it fails here if it cannot be shown."""
     with _open(file) as (container, stream):
-        first, count, earliest, latest = None, 0, np.inf, -np.inf
-        for packet in container.demux(stream):
-            if packet.is_corrupt:
-                raise Unusable(f"it is truncated or damaged after {count} frames")
-            if packet.size and not packet.is_discard:
-                start, end = _span(packet, count, stream)
-                count, earliest, latest = count + 1, min(earliest, start), max(latest, end)
-            if first is None:
-                first = next(iter(stream.decode(packet)), None)
-        if first is None:
+        decoded = _decode(container, stream)
+        if (first := next(decoded, None)) is None:
             raise Unusable("it has no frames")
-        if first.color_trc in _HDR_TRANSFERS:
-            raise Unusable("it is HDR, which would look washed out: tone-map it to SDR first")
-        height, width = _displayed_size(first, _pixel_aspect(stream))
+        display = Display(stream, first[2])
+        _, _, shown = next(display.filtered([first]))
+        height, width = display.size(shown)
+        display.fit(shown, max(1, round(min(height, 16))), max(1, round(min(width, 16))), View())
+        is_special = display.is_special or _is_untimed(container, stream) or _has_alpha(stream)
         has_sound = bool(container.streams.audio)
-    return MediaInfo(round(width), round(height), count, latest - earliest, has_sound)
+    frames, seconds = (length := _length_by_packets(file, first[0])) or _length_by_decoding(file)
+    special = is_special or length is None
+    return MediaInfo(round(width), round(height), frames, seconds, has_sound, special)
 
 
 def first_moment(file: BinaryIO) -> float:
     """Return when the first frame appears, in seconds by the file's own clock."""
     with _open(file) as (container, stream):
-        first = next(container.decode(stream), None)
-        return 0.0 if first is None else _span(first, 0, stream)[0]
+        return next((start for start, _, _ in _decode(container, stream)), 0.0)
 
 
 def video_frames(
@@ -58,17 +52,17 @@ def video_frames(
 ) -> Iterator[Frame]:
     """Yield the frames, timed from the first. Those well before `from_second` are not decoded."""
     with _open(file) as (container, stream):
-        stream.thread_type, stream.thread_count = "AUTO", _THREADS
-        decoded: Iterator[av.VideoFrame] = container.decode(stream)
+        stream.thread_type, stream.thread_count = "AUTO", THREADS
+        decoded = _decode(container, stream)
         if (first := next(decoded, None)) is None:
             return
-        origin, decoded = _span(first, 0, stream)[0], chain([first], decoded)
-        if from_second > _WORTH_SEEKING and first.pts is not None:
+        origin, display, decoded = first[0], Display(stream, first[2]), chain([first], decoded)
+        if from_second > _WORTH_SEEKING and first[2].pts is not None:
             decoded = _seek(container, stream, origin, origin + from_second)
-        fit = partial(_fit, VideoReformatter(), _pixel_aspect(stream), height, width, view)
-        for position, frame in enumerate(decoded):
-            start, end = _span(frame, position, stream)
-            yield Frame(start - origin, end - origin, partial(fit, frame))
+        for start, end, frame in display.filtered(decoded):
+            yield Frame(
+                start - origin, end - origin, partial(display.fit, frame, height, width, view)
+            )
 
 
 @contextmanager
@@ -91,80 +85,110 @@ def open_media(file: BinaryIO, kind: str) -> Iterator[InputContainer]:
 @contextmanager
 def _open(file: BinaryIO) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with open_media(file, "a video or image") as container:
-        cover_art = av.stream.Disposition.attached_pic
-        streams = [s for s in container.streams.video if not s.disposition & cover_art]
+        kinds = av.stream.Disposition
+        pictures = kinds.attached_pic | kinds.timed_thumbnails
+        streams = [s for s in container.streams.video if not s.disposition & pictures]
         if not streams:
             raise Unusable("it has no video stream")
-        if streams[0].codec_context is None:
+        stream = next((s for s in streams if s.frames != 1), streams[0])  # and not its cover
+        if stream.codec_context is None:
             raise Unusable("its video codec is not one that FFmpeg knows")
-        check_pixels(streams[0].width, streams[0].height)
-        yield container, streams[0]
+        if stream.disposition & kinds.dependent:
+            raise Unusable("it is made of tiles, in a container that is not HEIC or AVIF")
+        check_pixels(stream.width, stream.height)
+        yield container, stream
+
+
+def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[Timed]:
+    """Yield the frames from where the container stands, with times that never run backwards."""
+    decoder = stream.codec_context
+    if _has_alpha(stream):
+        decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
+    is_untimed = _is_untimed(container, stream)
+    has_key_frame, shift, start, end = False, 0.0, -np.inf, 0.0
+    for packet in container.demux(stream):
+        has_key_frame |= packet.is_keyframe
+        try:
+            frames = decoder.decode(packet if packet.size or packet.dts is not None else None)
+        except av.InvalidDataError:
+            if has_key_frame:
+                raise
+            continue  # it was cut out of a longer stream
+        for frame in frames:
+            # A decoder gives out frames in the order of showing, one for each packet.
+            ticks = frame.dts if is_untimed else frame.pts
+            moment, duration = _span(ticks, frame.duration, stream)
+            if moment is not None and moment + shift < start:  # as where two recordings are joined
+                shift = end - moment
+            start = end if moment is None else moment + shift
+            end = start + duration
+            yield start, end, frame
+
+
+def _length_by_packets(file: BinaryIO, origin: float) -> tuple[int, float] | None:
+    """Return the number of frames and the seconds, or None if some packets may not decode.
+
+    Headers are often wrong, and decoding all of every video would take too long.
+    """
+    with _open(file) as (container, stream):
+        is_untimed, last, count, latest = _is_untimed(container, stream), None, 0, -np.inf
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                raise Unusable(f"it is truncated or damaged after {count} frames")
+            if not packet.size:
+                continue
+            start, duration = _span(
+                packet.dts if is_untimed else packet.pts, packet.duration, stream
+            )
+            runs_back = last is not None and (packet.dts or 0) < (last.dts or 0)
+            if (last is None and not packet.is_keyframe) or runs_back:
+                return None
+            if last is None and is_untimed:  # its frames' times are late by the decoder's delay
+                origin = start or 0.0
+            last = packet
+            if not packet.is_discard:
+                if start is None or start < origin:
+                    return None
+                count, latest = count + 1, max(latest, start + duration)
+        is_blank = last is None or not any(bytes(last)[:64])  # an unfinished download's end
+    return None if is_blank else (count, latest - origin)
+
+
+def _length_by_decoding(file: BinaryIO) -> tuple[int, float]:
+    """Return the number of frames and the seconds up to the end, or up to the first error."""
+    spans: list[tuple[float, float]] = []
+    with _open(file) as (container, stream), suppress(av.InvalidDataError):
+        spans.extend((start, end) for start, end, _ in _decode(container, stream))
+    return len(spans), spans[-1][1] - spans[0][0]
 
 
 def _seek(
     container: InputContainer, stream: av.VideoStream, origin: float, second: float
-) -> Iterator[av.VideoFrame]:
+) -> Iterator[Timed]:
     """Decode from a key frame at or before `second`. Some containers land late, so back off."""
     back = 0.0
     while True:
         container.seek(int((second - back) / float(stream.time_base or 1)), stream=stream)
-        decoded = container.decode(stream)
+        decoded = _decode(container, stream)
         first = next(decoded, None)
-        if (first and _span(first, 0, stream)[0] <= second) or second - back < origin:
+        if (first and first[0] <= second) or second - back < origin:
             return chain([first] if first else [], decoded)
         back = 4 * back + 1
 
 
 def _span(
-    item: "av.Packet[av.VideoStream] | av.VideoFrame", position: int, stream: av.VideoStream
-) -> tuple[float, float]:
-    """Return when a frame appears and when it ends, in seconds."""
-    period = 1 / float(stream.guessed_rate or 25)
-    tick = float(stream.time_base or 0)
-    start = position * period if item.pts is None else item.pts * tick
-    return start, start + ((item.duration or 0) * tick or period)
+    ticks: int | None, duration: int | None, stream: av.VideoStream
+) -> tuple[float | None, float]:
+    """Return when a frame appears, if that is stored, and for how long, in seconds."""
+    tick, period = float(stream.time_base or 0), 1 / float(stream.guessed_rate or 25)
+    return None if ticks is None else ticks * tick, (duration or 0) * tick or period
 
 
-def _fit(
-    reformatter: VideoReformatter,
-    pixel_aspect: float,
-    height: int,
-    width: int,
-    view: View,
-    frame: av.VideoFrame,
-) -> np.ndarray:
-    """Scale without stretching, turn upright, and crop."""
-    box, turns = (
-        cover(*_displayed_size(frame, pixel_aspect), height, width, view),
-        _quarter_turns(frame),
-    )
-    check_pixels(box.width, box.height)
-    alpha = any(component.is_alpha for component in frame.format.components)
-    untagged = Colorspace.ITU709 if min(frame.width, frame.height) > 576 else Colorspace.ITU601
-    scaled = reformatter.reformat(
-        frame,
-        width=box.height if turns % 2 else box.width,
-        height=box.width if turns % 2 else box.height,
-        format="rgba" if alpha else "rgb24",
-        interpolation=_SCALING,
-        src_colorspace=untagged if frame.colorspace == _UNTAGGED else None,
-        src_color_range=frame.color_range,
-        threads=_THREADS,
-    )
-    picture = np.rot90(scaled.to_ndarray(), turns)[box.rows, box.columns]
-    return flatten_alpha(picture) if alpha else picture
+def _is_untimed(container: InputContainer, stream: av.VideoStream) -> bool:
+    """Return whether the frames are stored out of order, and without the times of showing."""
+    return container.format.name in _WITHOUT_PTS and bool(stream.codec_context.has_b_frames)
 
 
-def _pixel_aspect(stream: av.VideoStream) -> float:
-    return float(stream.sample_aspect_ratio or 1)
-
-
-def _displayed_size(frame: av.VideoFrame, pixel_aspect: float) -> tuple[float, float]:
-    """Return a frame's height and width, upright and in square pixels."""
-    width = frame.width * pixel_aspect
-    return (width, frame.height) if _quarter_turns(frame) % 2 else (frame.height, width)
-
-
-def _quarter_turns(frame: av.VideoFrame) -> int:
-    """Return how many anticlockwise quarter turns set a frame upright."""
-    return round(frame.rotation / 90) % 4
+def _has_alpha(stream: av.VideoStream) -> bool:
+    tags = {key.lower(): value for key, value in stream.metadata.items()}
+    return tags.get("alpha_mode") == "1" and stream.codec_context.name in _ALPHA_DECODERS

@@ -8,15 +8,16 @@ from statistics import fmean
 from typing import Literal, Self
 
 import torch
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Batch
+from videodit.lora.layer import at_strength
 from videodit.methods.method import STUDENT, TEACHER, Method, Role
 from videodit.methods.timesteps import Timesteps
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import SigmaWindow
-from videodit.tasks.task import Task
+from videodit.tasks.task import Problem, Task
 
 
 class FlowMatching(Method, Timesteps):
@@ -25,11 +26,33 @@ class FlowMatching(Method, Timesteps):
     weighting: Literal["none", "midpoint", "min_snr"] = "none"
     snr_gamma: PositiveFloat = 5.0
     teacher_weight: float = Field(default=0.0, ge=0, le=1)
+    preservation_weight: NonNegativeFloat = 0.0
+    preservation_prompts: tuple[str, ...] = Field(
+        default=("", "a person", "an animal", "a landscape", "a street"), min_length=1
+    )
+    guidance: float = Field(default=1.0, ge=1)
+    guidance_schedule: Literal["constant", "sigma"] = "constant"
 
     @model_validator(mode="after")
-    def _gamma_has_an_effect(self) -> Self:
+    def _every_option_has_an_effect(self) -> Self:
         self.only_under("weighting", ["min_snr"], "snr_gamma")
+        if self.changed("preservation_prompts") and not self.preservation_weight:
+            raise ValueError("preservation_prompts has no effect without preservation_weight")
+        if self.changed("guidance_schedule") and self.guidance == 1:
+            raise ValueError("guidance_schedule has no effect without a guidance above 1")
         return self
+
+    @property
+    def guidance_prompt(self) -> str | None:
+        return "" if self.guidance > 1 else None
+
+    @property
+    def other_prompts(self) -> tuple[str, ...]:
+        return self.preservation_prompts if self.preservation_weight else ()
+
+    def check_task(self, task: Task, with_sound: bool) -> None:
+        if self.guidance > 1 and not task.guides_by_text:
+            raise ValueError(f"task={task.label} is not guided by text: remove method.guidance")
 
     def roles(self) -> dict[str, Role]:
         teacher = Role(trains=False, quantized=False, starts_as=STUDENT, every_expert=False)
@@ -60,11 +83,45 @@ class FlowMatching(Method, Timesteps):
                 taught = problem.predict(denoisers[TEACHER], expert)
             mixed = {m: v.lerp(taught[m], self.teacher_weight) for m, v in problem.target.items()}
             problem = replace(problem, target=mixed)
+        if self.guidance > 1:
+            problem = self._with_guided_target(problem, denoiser, expert, batch)
         errors = problem.squared_error(problem.predict(denoiser, expert))
+        if self.preservation_weight:
+            errors = errors + self.preservation_weight * self._drift(
+                problem, denoiser, expert, batch
+            )
         if self.weighting != "none":
             shifted = self.for_tokens(denoiser.geometry.tokens(batch.shape))
             errors = errors * tensor([shifted.weight(s, denoiser.windows[expert]) for s in sigmas])
         return errors.mean()
+
+    def _with_guided_target(
+        self, problem: Problem, denoiser: Denoiser, expert: str, batch: Batch
+    ) -> Problem:
+        """Move the target away from the model's own velocity for no text, as guidance would.
+
+        A model with guidance distilled into it predicts that, and the plain target would undo it.
+        """
+        with torch.no_grad():
+            unguided = replace(problem, conditions=problem.conditions | batch.negative)
+            free = unguided.predict(denoiser, expert)
+        scale = torch.full_like(problem.sigma, self.guidance)
+        if self.guidance_schedule == "sigma":
+            scale = 1 + (scale - 1) * problem.sigma
+        target = {
+            m: free[m].lerp(v, scale.view(-1, *[1] * (v.ndim - 1)))
+            for m, v in problem.target.items()
+        }
+        return replace(problem, target=target)
+
+    def _drift(self, problem: Problem, denoiser: Denoiser, expert: str, batch: Batch) -> Tensor:
+        """Return [B]: how far the LoRA moves the velocity under one of the other prompts."""
+        prompts = self.preservation_prompts
+        drawn = [prompts[int(s.uniform("preservation") * len(prompts))] for s in batch.slots]
+        other = replace(problem, conditions=problem.conditions | batch.text_of(drawn))
+        with torch.no_grad(), at_strength(denoiser, 0.0):
+            other = replace(other, target=other.predict(denoiser, expert))
+        return other.squared_error(other.predict(denoiser, expert))
 
     def weight(self, sigma: float, window: SigmaWindow) -> float:
         """Return a sample's weight. It depends on its sigma alone, and so on no batch size."""

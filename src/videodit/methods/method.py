@@ -83,6 +83,11 @@ class Method(Component):
         return None
 
     @property
+    def other_prompts(self) -> tuple[str, ...]:
+        """More texts that it runs a model on. Their embeddings arrive as `Batch.prompts`."""
+        return ()
+
+    @property
     def shortens_sampling(self) -> bool:
         """Whether the student is meant to sample in fewer steps than its teacher."""
         return False

@@ -21,7 +21,8 @@ class Encoders:
     Each loads on first use, so a run on stored latents loads none.
     """
 
-    def __init__(self, family: Family, compute: Compute) -> None:
+    def __init__(self, family: Family, compute: Compute, offloads_text: bool = False) -> None:
+        self._offloads_text = offloads_text
         self._family, self.compute, self.format = family, compute, family.geometry().latents
         self.inputs = family.inputs()
 
@@ -35,7 +36,7 @@ class Encoders:
 
     @cached_property
     def text(self) -> TextEncoder:
-        return self._family.load_text_encoder(self.compute)
+        return self._family.load_text_encoder(replace(self.compute, streams=self._offloads_text))
 
     @cached_property
     def image(self) -> ImageEncoder:

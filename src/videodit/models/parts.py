@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from videodit.core.cache import cached_json
+from videodit.core.device import Compute
 from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError
 from videodit.core.inventory import check_contents
@@ -87,6 +88,14 @@ class Part(ABC):
             weights[name] = moved
         missing, _ = model.load_state_dict(weights, strict=False, assign=True)
         return self._frozen(model, missing).to(device)  # for buffers that no file holds
+
+    def load_for(self, model_class: Any, compute: Compute) -> Any:
+        """Load it to run on the device, where it also stays unless `compute` streams it."""
+        if not compute.streams or compute.device == _CPU:
+            return self.load(model_class, compute.dtype, compute.device)
+        from accelerate import cpu_offload
+
+        return cpu_offload(self.load(model_class, compute.dtype), compute.device)
 
     def save(self, folder: Path, model_class: Any) -> None:
         """Write it to a folder in the layout of `save_pretrained`."""

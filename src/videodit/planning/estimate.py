@@ -14,6 +14,7 @@ from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core.device import Compute, peak_memory
 from videodit.core.shapes import ClipShape
+from videodit.data.open import keeps_on_host
 from videodit.export.diffusers import SHARD_BYTES
 from videodit.methods.method import STUDENT
 from videodit.models.blocks.wrap import describe_level
@@ -30,7 +31,7 @@ _MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
 _AUTO_SHARE = 0.9
 """How much of a device `auto` fills, since an estimate can be a tenth too low."""
 _STAGED_SHARE = 0.2
-"""How much of a text encoder a rank has on the host while it loads: UMT5's largest tensor."""
+"""How much of a text encoder a rank moves at once, as it loads or streams: UMT5's embedding."""
 _BATCHES_AHEAD = 2
 """How many steps each data worker prefetches, which is the DataLoader's default."""
 
@@ -100,7 +101,7 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
     played = rehearse(config, compute, workload.shape, room)
     training = played.training_peaks[0]
     if room:
-        encoders = config.model.encoder_bytes(compute.dtype)
+        encoders = _encoder_bytes(config, compute)
         beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
         level, training = _highest_level(played.training_peaks, room - beside.device)
     checkpoint = _checkpoint_bytes(config, roles, played)
@@ -157,12 +158,12 @@ def _phases(
     saving: int,
 ) -> dict[str, Bytes]:
     family, shape, settings = config.model, workload.shape, config.validation
-    encoders, phases = family.encoder_bytes(compute.dtype), {}
+    encoders, phases = _encoder_bytes(config, compute), {}
     beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
     if workload.encodes:
-        alone = Bytes(sum(encoders.values()))
+        alone = sum(encoders.values(), Bytes())
         others = played.at_rest + beside if workload.keeps_encoders else alone
-        staged = round(_STAGED_SHARE * encoders.get("text", 0))
+        staged = round(_STAGED_SHARE * encoders.get("text", Bytes()).device)
         phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False), staged)
     phases["training"] = training + beside
     if settings.every:
@@ -175,20 +176,31 @@ def _phases(
     return phases
 
 
+def _encoder_bytes(config: Config, compute: Compute) -> dict[str, Bytes]:
+    """Return what each loaded encoder takes of the device and of the host."""
+    sizes = {name: Bytes(n) for name, n in config.model.encoder_bytes(compute.dtype).items()}
+    if config.data.offload_text_encoder and config.trainer.accelerator != "cpu":
+        whole = sizes.get("text", Bytes()).device
+        sizes["text"] = Bytes(round(_STAGED_SHARE * whole), whole)
+    return sizes
+
+
 def _beside_the_model(
-    config: Config, workload: Workload, encoders: dict[str, int], clip_bytes: int
+    config: Config, workload: Workload, encoders: dict[str, Bytes], clip_bytes: int
 ) -> Bytes:
     """Return the bytes of the encoders that stay loaded, and of the cached and prefetched clips."""
     settings, pixels = config.validation, _pixels(workload.shape)
     staying = ("codec", "sound") if settings.every else ()
-    found = Bytes(
-        sum(n for name, n in encoders.items() if workload.keeps_encoders or name in staying)
-    )
+    loaded = (n for name, n in encoders.items() if workload.keeps_encoders or name in staying)
+    found = sum(loaded, Bytes())
     val_clips = max(settings.clips, settings.loss_clips) if settings.every else 0
     if workload.kept:
         val_clips, encoded = min(val_clips, workload.kept), workload.kept
         if config.data.val:  # otherwise validation's clips are among those that are kept
             encoded += val_clips
+        if keeps_on_host(config.data_settings, workload.kept):
+            in_use = (val_clips + config.global_batch_size // config.mesh_shape.data) * clip_bytes
+            return found + Bytes(in_use, encoded * clip_bytes + val_clips * pixels)
         return found + Bytes(encoded * clip_bytes, val_clips * pixels)
     own = config.global_batch_size // config.mesh_shape.data
     ahead = own * (1 + _BATCHES_AHEAD * config.data.num_workers)

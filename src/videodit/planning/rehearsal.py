@@ -128,8 +128,9 @@ class _Stage:
         slots = [Slot(0, steps.index(busiest) + 1, n) for n in range(config.data.batch_size)]
         text = config.model.geometry().latents.text_tensors
         negative = {tensor.name: clip.conditions[tensor.name] for tensor in text}
+        texts = (negative, dict.fromkeys(config.method.other_prompts, negative))
         batches = [
-            Batch.collate(slots, [clip] * len(slots), negative) for _ in range(config.micro_batches)
+            Batch.collate(slots, [clip] * len(slots), *texts) for _ in range(config.micro_batches)
         ]
         shares = Counter(role for roles in steps for role in roles)
         counts = [self._update(role, batches, shares[role] / len(steps)) for role in busiest]

@@ -60,17 +60,25 @@ class StartPoint:
         return source.record.calibration if source else {}
 
 
-def defaults_to_keep(folder: RunFolder, config: Config) -> list[str]:
-    """Return the keys of `Config.earlier_defaults` under which the saved run has been training."""
-    if not config.earlier_defaults:
-        return []
+def saved_record(folder: RunFolder, config: Config) -> Record | None:
+    """Return the record of what a launch would continue, ahead of the lock and of any check.
+
+    It is looked for only if the config leaves something to it.
+    """
+    if not (config.earlier_defaults or config.trainer.epochs):
+        return None
     steps = reversed(step_folders(folder.checkpoints.folder).values())
     places = [*((step, IN_CHECKPOINT) for step in steps), (folder.export, IN_EXPORT)]
     record = next(filter(None, (Record.load_if_whole(*place) for place in places)), None)
     if record is None and config.resume not in ("auto", "never"):
-        record = _chosen(config.resume).record
-    was = flatten(record.config) if record else {}
-    return [key for key, value in config.earlier_defaults.items() if was.get(key) == value]
+        return _chosen(config.resume).record
+    return record
+
+
+def with_its_defaults(config: Config, saved: Record | None) -> Config:
+    """Return the config with those `earlier_defaults` under which the saved run has trained."""
+    was, earlier = flatten(saved.config) if saved else {}, config.earlier_defaults.items()
+    return config.with_earlier_defaults(key for key, value in earlier if was.get(key) == value)
 
 
 def checked_start(
@@ -124,7 +132,7 @@ def find_start(
             start = StartPoint(chosen, origin=path, redo_from=step + 1 if own else step)
 
     keys = training_keys(config)
-    if size := _kept_batch_size(config, next(iter(saved.values()), None)):
+    if size := kept_batch_size(config, next(iter(saved.values()), None)):
         start, keys["data.global_batch_size"] = replace(start, global_batch_size=size), size
     if config.teacher_samples:
         keys |= teacher_sampler(config.validation.model_dump(mode="json"))
@@ -201,7 +209,7 @@ def _chosen(path: str) -> Checkpoint:
     )
 
 
-def _kept_batch_size(config: Config, record: Record | None) -> int | None:
+def kept_batch_size(config: Config, record: Record | None) -> int | None:
     """Return the batch size to keep, if the run took its own from the number of devices."""
     if config.data.global_batch_size or not record or not record.batch_was_default:
         return None

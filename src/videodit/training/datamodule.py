@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.batch import Batch, Clip, EncodedClip
-from videodit.core.console import warn
+from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.data.counts import check_skips
@@ -24,6 +24,7 @@ from videodit.data.open import (
     RAW_KINDS,
     has_kind,
     is_resident,
+    keeps_on_host,
     open_sources,
     open_stream,
     sampled_sources,
@@ -63,6 +64,14 @@ class VideoDataModule(LightningDataModule):
         self._roles = config.task.needs.roles
         self.stream = open_stream(config.data_settings, self.sources)
         self.resident = is_resident(config.data_settings, self.sources)
+        self._on_host = keeps_on_host(config.data_settings, sum(map(len, self.sources)))
+        if (
+            any(source.stats.has_strengths for source in self.val_sources)
+            and not config.trainable.lora
+        ):
+            raise UserError("data.val asks for a LoRA's strength: add adapter=lora, or remove that")
+        self.captions: dict[str, str] = {}
+        """The caption of each video that validation writes, by its file's stem."""
         self.truncated: set[str] = set()
         self._failed: dict[int, set[Skip]] = {}
         if compute is not None:  # a user's own Trainer says later where to encode
@@ -105,7 +114,12 @@ class VideoDataModule(LightningDataModule):
         if config.data.repeat_batch:
             self.stream.read_step(1, self._mesh.slots(config.global_batch_size), self._encode_once)
         elif self.resident:
-            for sample in (sample for source in self.sources for sample in source.samples()):
+            samples: Iterable[SampleRef] = (
+                sample for source in self.sources for sample in source.samples()
+            )
+            if self._on_host:  # so many take a while
+                samples = with_progress(samples, sum(map(len, self.sources)), "Encoding")
+            for sample in samples:
                 with suppress(Unusable):  # it is counted when its turn comes
                     self._encode_once(sample, self.stream.views.fixed)
         if settings.every:
@@ -138,6 +152,7 @@ class VideoDataModule(LightningDataModule):
         own: Any = []
         arguments = (self.validation_set, self.config.validation, self._frechet, self._mesh)
         self._mesh.world.on_all(lambda: own.append(ValidationBatch(*arguments)))
+        self.captions = own[0].captions
         return DataLoader(own, batch_size=None, collate_fn=_unchanged)
 
     def transfer_batch_to_device(
@@ -156,8 +171,8 @@ class VideoDataModule(LightningDataModule):
             step, size = sampled or self._encoded(batch), self.config.data.batch_size
             clips = list(map(self.encoder.with_caption_dropout, step.samples, step.slots))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
-                negative = self.encoder.method_negative
-                batches.append(Batch.collate(step.slots[span], clips[span], negative))
+                texts = (self.encoder.method_negative, self.encoder.method_prompts)
+                batches.append(Batch.collate(step.slots[span], clips[span], *texts))
             return step.skipped
 
         # All ranks hear of every failure, so they count alike and stop together.
@@ -169,7 +184,8 @@ class VideoDataModule(LightningDataModule):
         if isinstance(step, Exception):
             raise step
         if self.resident:
-            return step
+            device = self.encoder.encoders.compute.device
+            return replace(step, samples=[clip.to(device) for clip in step.samples])
         clips = []
         for sample, slot in zip(step.samples, step.slots, strict=True):
             try:
@@ -193,7 +209,8 @@ class VideoDataModule(LightningDataModule):
 
     def _encode_once(self, sample: SampleRef, view: View) -> EncodedClip:
         if (sample, view) not in self._kept:
-            self._kept[sample, view] = self.encoder.encode(sample.read(view, self._roles))
+            clip = self.encoder.encode(sample.read(view, self._roles))
+            self._kept[sample, view] = clip.to(torch.device("cpu")) if self._on_host else clip
         return self._kept[sample, view]
 
     def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:

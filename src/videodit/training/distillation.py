@@ -194,7 +194,7 @@ def _refuse_stale_stages(stages: Stages) -> None:
         exported = Record.load_if_whole(Store.at(stages.dir / name / "export"), IN_EXPORT)
         has_begun = RunFolder(stages.dir / later).checkpoints.folder.names()
         has_begun += Store.at(stages.dir / later / "export").names()
-        if exported and exported.step < config.trainer.max_steps and has_begun:
+        if exported and has_begun and _trains_on(config, exported):
             raise UserError(
                 f"{later} has started from step {exported.step} of {name}, which would now train "
                 f"on: set a new run.dir, or move {stages.dir / later} and the later stages away"
@@ -255,3 +255,10 @@ def _requeueing(requeue: bool) -> Iterator[None]:
                 yield
         except signals.Stopped as stopped:
             raise conclude(stopped.cause, requeue, World()) from None
+
+
+def _trains_on(config: Config, exported: Record) -> bool:
+    """Return whether a stage would take more steps than its export has."""
+    if config.trainer.epochs:
+        return config.trainer.epochs > (exported.config["trainer"].get("epochs") or 0)
+    return exported.step < config.trainer.max_steps

@@ -101,6 +101,9 @@ class VideoModule(LightningModule):
         """Take the device, the ranks and the starting point that this launch trains with."""
         self.launch, self.config = launch, launch.config
         self.checkpointing_level = launch.checkpointing_level
+        if self.config.trainer.epochs:  # whose steps only the data could tell
+            self.last_step = self.config.trainer.max_steps
+            self.dense_steps = self.config.precision.dense_steps(self.last_step)
         if checkpoint := launch.start.checkpoint:
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)

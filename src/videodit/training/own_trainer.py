@@ -34,6 +34,8 @@ from videodit.training.trainer import without_irrelevant_warnings
 
 def adopt(trainer: Trainer, config: Config) -> list[Callback]:
     """Check a user's Trainer, fill in what it leaves open, and return the callbacks to add."""
+    if isinstance(data := vars(trainer).get("datamodule"), VideoDataModule):
+        config = config.with_epochs_of(sum(map(len, data.sources)), config.global_batch_size)
     _check(trainer, config)
     if trainer.max_steps == -1:
         trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps

@@ -24,7 +24,14 @@ from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.resume import StartPoint, checked_start, defaults_to_keep, find_start
+from videodit.runs.resume import (
+    StartPoint,
+    checked_start,
+    find_start,
+    kept_batch_size,
+    saved_record,
+    with_its_defaults,
+)
 from videodit.training.additions import Additions, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.banner import print_banner, print_summary
@@ -76,12 +83,14 @@ def _run(
     started, location = time.monotonic(), run_dir(config)
 
     # 1. Find every mistake before any weights load, and before the run folder changes.
-    kept = world.on_rank_zero(lambda: defaults_to_keep(RunFolder(location), config))
-    config = config.with_earlier_defaults(kept)
+    saved = world.on_rank_zero(lambda: saved_record(RunFolder(location), config))
+    config = with_its_defaults(config, saved)
     experts = preflight(config, compute)
     callbacks, callback_names = user_callbacks(config, additions.callbacks)
     mesh = Mesh(config.mesh_shape, world)
     data = world.rank_zero_first(lambda: VideoDataModule(config, compute, mesh))
+    if config.trainer.epochs and (batch := kept_batch_size(config, saved)):  # on other ranks
+        data.use_batch_of(data.config.with_epochs_of(sum(map(len, data.sources)), batch))
     if data.config is not config:  # the data has decided which parts of the model are in use
         config, experts = data.config, preflight(data.config, compute)
     _check_data(config, data, mesh)

@@ -14,8 +14,9 @@ from videodit.core.storage import write_bytes
 from videodit.evaluation.frechet import Frechet
 from videodit.evaluation.loss import covering, fixed_losses, mean_losses
 from videodit.evaluation.scores import Scored, summarise
-from videodit.inference.generation import Generator, Target, Video
+from videodit.inference.generation import Generator, Target, Video, label_for
 from videodit.inference.validation_set import ValidationSet
+from videodit.lora.layer import at_strength
 from videodit.media.write import encode_png
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.mesh import Mesh
@@ -33,10 +34,12 @@ class ValidationBatch:
         self.generator: Generator = clips.generator
         self.frechet = frechet
         self.clips: list[EncodedClip] = []
+        self.captions: dict[str, str] = {}
         self.targets: dict[int, Target] = {}
         """The targets of the clips that this rank scores, by their number."""
-        for number, (clip, encoded) in enumerate(clips.clips(settings.clips)):
+        for number, (clip, encoded) in enumerate(clips.previews()):
             self.clips.append(encoded)
+            self.captions[label_for(number, clip)] = clip.caption
             if number % mesh.shape.data == mesh.data_rank and mesh.sample.rank == 0:
                 self.targets[number] = self.generator.target(number, clip, encoded)
         self.loss_clips = clips.with_videos(settings.loss_clips, mesh.data_rank, mesh.shape.data)
@@ -65,15 +68,15 @@ def validate(
     for first in range(0, count, mesh.shape.data):
         number = min(first + mesh.data_rank, count - 1)
         # It may take longer than a signalled job has left. Its next launch makes up for it.
-        samples[number] = batch.generator.latents(
-            student, batch.clips[number], settings.seed, number, launch.stop_if_asked
-        )
+        strength = (clip := batch.clips[number]).preview.strength
+        with at_strength(student, 1.0 if strength is None else strength):
+            samples[number] = batch.generator.latents(
+                student, clip, settings.seed, number, launch.stop_if_asked
+            )
     losses = _losses(student, batch, launch)
 
     own: list[_Result] = []
-    world.on_all(
-        lambda: own.extend(_score(batch, n, samples[n], settings.videos) for n in batch.targets)
-    )
+    world.on_all(lambda: own.extend(_score(batch, n, samples[n], settings) for n in batch.targets))
     results = [result for share in world.gather(own) for result in share]
     results.sort(key=lambda result: result.scored.number)
     world.on_rank_zero(lambda: _write_videos(results, launch, step))
@@ -101,10 +104,12 @@ def _losses(student: Denoiser, batch: ValidationBatch, launch: Launch) -> dict[s
     return mean_losses(student, timesteps, list(table.values()), student.trained)
 
 
-def _score(batch: ValidationBatch, number: int, latents: Latents, videos: int) -> _Result:
+def _score(
+    batch: ValidationBatch, number: int, latents: Latents, settings: ValidationSpec
+) -> _Result:
     target, shown = batch.targets[number], None
     video = batch.generator.decode(latents, target.encoded)
-    if number < videos:
+    if number < settings.videos or (settings.every_prompt and target.video is None):
         wanted = [target.video.pixels] if target.video else []
         panels = [*wanted, video.pixels]
         if target.source is not None:

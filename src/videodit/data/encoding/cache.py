@@ -40,12 +40,20 @@ from videodit.data.open import (
     task_encoding,
 )
 from videodit.data.settings import DataSettings
-from videodit.data.shards.index import LATENT_KINDS, Entry, Member, ShardIndex, Skip, index_beside
+from videodit.data.shards.index import (
+    DECODING,
+    LATENT_KINDS,
+    Entry,
+    Member,
+    ShardIndex,
+    Skip,
+    index_beside,
+)
 from videodit.data.shards.store import load_index, shards_on_disk
-from videodit.data.shards.tar import index_tar, read_caption
+from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tensors import dump_tensors, narrowed
 from videodit.data.shards.writer import OWN_SHARD, ShardWriter, sample_key, shard_name
-from videodit.data.source import ShardSource, Source
+from videodit.data.source import SampleRef, ShardSource, Source
 from videodit.models.encoders import Encoders
 
 _ROLES = ("latents", "text")
@@ -70,6 +78,8 @@ class _Job:
     shape: ClipShape
     entry: Entry
     keys: dict[str, str]
+    first: int
+    """The number of the job whose pieces it takes: its own, unless it is a repeat."""
 
 
 class EncodedFolder:
@@ -82,7 +92,9 @@ class EncodedFolder:
         self._settings, self._source, self._path = settings, source, path
         self._encoders, self._tally, self._staging = encoders, tally, path / STAGING
         ids = {part: str(value) for part, value in settings.model.encoder_ids().items()}
-        self._encoding = ids | {"framing": framing(settings)}
+        self._encoding = ids | {"framing": framing(source.rules), "decoding": str(DECODING)}
+        if settings.data.captions:
+            self._encoding["captions"] = str(settings.data.captions)
         self._roles, self._for_task = settings.task.needs.roles, []
         if (task := task_encoding(settings)) != PLAIN:
             self._encoding["task"], self._for_task = task, [task, ids.get("image")]
@@ -131,16 +143,23 @@ class EncodedFolder:
                 )
 
     def _jobs(self, shard: int) -> list[_Job]:
-        view, jobs = self._settings.data.views.fixed, []
+        view, jobs = self._settings.data.views.fixed, list[_Job]()
+        captions = [self._encoding["captions"]] if "captions" in self._encoding else []
+        firsts: dict[SampleRef, int] = {}
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
-            more = [*self._for_task, *self._extra_digests(shard, entry)]
+            more: list[object] = [*self._for_task, *self._extra_digests(shard, entry)]
             if self._has_sound(entry):
                 more.append(self._encoding["sound"])
+            if cut := entry.details.get("cut"):
+                more.append(tuple(cut[1:]))
+            if entry.info and (entry.info.special or entry.extras(self._roles)):
+                more += [DECODING, entry.own.get("inverts_mask")]  # older latents may be wrong
             keys = {
                 "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
-                "text": digest_of(entry.caption_digest, self._encoding["text"]),
+                "text": digest_of(entry.caption_digest, self._encoding["text"], *captions),
             }
-            jobs.append(_Job(number, shape, entry, keys))
+            first = firsts.setdefault(self._source.reference(shard, shape, entry), number)
+            jobs.append(_Job(number, shape, entry, keys, first))
         return jobs
 
     def _has_sound(self, entry: Entry) -> bool:
@@ -162,7 +181,8 @@ class EncodedFolder:
 
     def _write_prompts(self) -> None:
         settings = self._settings
-        for prompt in {"", settings.negative_prompt, settings.guidance_prompt or ""}:
+        prompts = {"", settings.negative_prompt, settings.guidance_prompt or ""}
+        for prompt in {*prompts, *settings.other_prompts}:
             path = self._path / prompt_name(prompt, self._encoding["text"])
             with suppress(FileNotFoundError, Damaged):
                 tensors_from_bytes(path.read_bytes(), str(path))
@@ -176,7 +196,7 @@ class EncodedFolder:
     def _write_pieces(self, shard: int, plan: str, jobs: list[_Job]) -> None:
         def read(job: _Job) -> tuple[_Job, str, Clip | Unusable | None]:
             with self._source.shards[shard].open() as file:
-                caption = read_caption(file, job.entry.members)
+                caption = self._source.reader.caption(file, job.entry)
             if not self._lacks(plan, job, "latents"):
                 return job, caption, None
             try:
@@ -188,7 +208,7 @@ class EncodedFolder:
             assert isinstance(clip, Clip)
             return job, caption, clip
 
-        todo = [job for job in jobs if not self._is_ready(plan, job)]
+        todo = [job for job in jobs if job.first == job.number and not self._is_ready(plan, job)]
         doing = f"Encoding shard {shard + 1:,} of {len(self._source.shards):,}"
         for job, caption, clip in with_progress(map_in_threads(read, todo), len(todo), doing):
             if isinstance(clip, Unusable):
@@ -211,13 +231,13 @@ class EncodedFolder:
             if self._is_done(shard, plan) or not all(self._is_ready(plan, job) for job in jobs):
                 return
             tar, skipped = self._staged(plan), []
-            source = self._source.shards[shard]
+            source, reader = self._source.shards[shard], self._source.reader
             with atomic(tar) as scratch, ShardWriter(scratch) as writer, source.open() as file:
                 for job in jobs:
                     if (failure := self._piece(plan, job, "failed")).exists():
                         skipped.append(Skip(job.entry.name, failure.read_text()))
                         continue
-                    key, caption = sample_key(job.number), read_caption(file, job.entry.members)
+                    key, caption = sample_key(job.number), reader.caption(file, job.entry)
                     checksums = {"caption": checksum_of(caption.encode())}
                     for role in _ROLES:
                         piece = self._read_piece(plan, job, role)
@@ -280,7 +300,7 @@ class EncodedFolder:
         return self._staging / f"{plan}.tar"
 
     def _piece(self, plan: str, job: _Job, role: str) -> Path:
-        return self._staging / plan / f"{job.number}.{role}"
+        return self._staging / plan / f"{job.first}.{role}"
 
     def _read_piece(self, plan: str, job: _Job, role: str) -> bytes:
         if job.keys[role] not in self._earlier:
@@ -301,7 +321,7 @@ def encode(
     if settings.data.views.is_random:
         raise UserError(
             "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
-            "data.window"
+            "data.window, and use data.window=all for more of a long video"
         )
     if settings.task.draws_inputs:
         raise UserError("encoding fixes one mask for each clip: add task.masks=[]")
@@ -320,7 +340,10 @@ def encode(
             raise UserError(
                 f"{folder} holds files that `videodit encode` did not write: name another"
             )
-    tally, encoders = Tally(folders), Encoders(settings.model, compute)
+    tally, encoders = (
+        Tally(folders),
+        Encoders(settings.model, compute, settings.data.offload_text_encoder),
+    )
     pairs = zip(sources, folders, strict=True)
     writers = [EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs]
     with ExitStack() as held:

@@ -27,13 +27,16 @@ class SampleEncoder:
         encoders: Encoders | None = None,
     ) -> None:
         """Prepare for these sources, or for prompts if there are none, reusing any `encoders`."""
-        self.encoders = encoders or Encoders(settings.model, compute)
+        offloads = settings.data.offload_text_encoder
+        self.encoders = encoders or Encoders(settings.model, compute, offloads)
         self.truncated: set[str] = set()
+        self._last_text: tuple[str | None, Conditions] = None, {}
         self._settings, self._sources = settings, sources
         self._is_plain = task_encoding(settings) == PLAIN
         decodes = not sources or has_kind(sources, *RAW_KINDS)
         self._guides_by = settings.guidance_prompt if settings.task.guides_by_text else None
         prompts = ["" if settings.data.caption_dropout else None, self._guides_by]
+        prompts += settings.other_prompts
         embeds = any(text is not None and not stored_prompt(sources, text) for text in prompts)
         needed = {
             "codec": decodes or settings.validates,
@@ -54,9 +57,11 @@ class SampleEncoder:
         if self._overflows and self._overflows(clip.caption):
             self.truncated.add(clip.name)
         latents, conditions = self._settings.task.encode(clip, self.encoders, slot)
-        conditions |= self.encoders.text.encode(clip.caption)
+        if self._last_text[0] != clip.caption:  # the windows of one video come in a row
+            self._last_text = clip.caption, self.encoders.text.encode(clip.caption)
+        conditions |= self._last_text[1]
         return self.encoders.ready(
-            EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions)
+            EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions, clip.preview)
         )
 
     def with_caption_dropout(self, clip: EncodedClip, slot: Slot) -> EncodedClip:
@@ -80,9 +85,15 @@ class SampleEncoder:
         """The text that the method's own guidance steers away from, or nothing."""
         return {} if self._guides_by is None else self.embed(self._guides_by)
 
+    @cached_property
+    def method_prompts(self) -> dict[str, Conditions]:
+        """The text of each of the method's `other_prompts`."""
+        return {prompt: self.embed(prompt) for prompt in self._settings.other_prompts}
+
     def release(self, keep_codecs: bool) -> None:
         """Free the encoders once every sample is encoded, having cached the few other prompts."""
-        _ = self.method_negative
+        _ = self.method_negative, self.method_prompts
+        self._last_text = None, {}
         if self._settings.data.caption_dropout:
             _ = self._no_caption
         self.encoders.release("text")

@@ -26,7 +26,9 @@ _EXTRAS = {
     "reference": r"vace_reference_image|reference_image|\w+_file_names?",
 }
 # FastVideo's facts about a clip, and the like. They are never the caption.
-_NUMBERS = re.compile("|id|index|fps|duration|size|resolution|width|height|num_.*|unnamed.*")
+_NUMBERS = re.compile(
+    "|id|index|seed|frames|(lora_)?strength|lora_scale|fps|duration|size|resolution|width|height|num_.*|unnamed.*"
+)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from typing import Any, Literal
 
 from videodit.core.inventory import is_output, is_run
 from videodit.data.files import File
+from videodit.data.shards.index import Skip
 
 EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
 """The roles of the extra files that a sample may have beside its target. Each can hold several."""
+INVERTED_MASK = "video_mask"
+"""The LTX-2 trainer's column, whose white is what the model is given, and so has no loss."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Item:
     """The row's other values, kept as they are."""
     problem: str | None = None
     """The reason to skip it, if the listing already shows one."""
+    own: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """Settings for it alone: a preview's seed, a TOML's way to cut it, or `inverts_mask`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,10 @@ class Dataset:
     """False for a layout without captions, in which an empty one is not a mistake."""
     listed: bool = False
     """Whether a metadata file names the samples, so that the column and root options apply."""
+    unused: Sequence[Skip] = ()
+    """The files beside them that are not samples, each with the reason."""
+    notes: Sequence[str] = ()
+    """What the user should know of how it was read."""
 
 
 def visible_files(folder: Path) -> list[Path]:

@@ -15,8 +15,9 @@ from videodit.data.layouts.dataset import (
 )
 from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
+from videodit.data.layouts.previews import with_flags
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
-from videodit.data.text import read_metadata
+from videodit.data.text import is_comment, read_metadata
 from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
 PROMPT_LINES = "a prompt on each line"
@@ -35,6 +36,8 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
     name, kind = source.name.lower(), extension(source)
     if kind in MEDIA_EXTENSIONS:
         return folders.lone_file(source)
+    if kind == "json" and (captioned := folders.listed_captions(source)):
+        return captioned
     if kind in TABLE_EXTENSIONS:
         return metadata.table(source, options)
     if kind == "toml":
@@ -48,11 +51,25 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
         items = [
             Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()
         ]
-        return Dataset(PROMPT_LINES, items)
+        return (
+            _previews(source, items, options)
+            if options.split == "val"
+            else Dataset(PROMPT_LINES, items)
+        )
     raise UserError(
         f"{source} is not a video, an image, a shard or a metadata file "
         f"({', '.join(TABLE_EXTENSIONS)}, toml, merge.txt, videos.txt with prompt.txt)"
     )
+
+
+def _previews(file: Path, lines: list[Item], options: LayoutOptions) -> Dataset:
+    """List the prompts of `data.val`, each with what its flags ask for."""
+    found = [
+        with_flags(line, file, options.root) for line in lines if not is_comment(str(line.caption))
+    ]
+    unknown = ", ".join(sorted({flag for _, flags in found for flag in flags}))
+    notes = [f"{file.name} has flags that are ignored: {unknown}"] if unknown else []
+    return Dataset(PROMPT_LINES, [item for item, _ in found], notes=notes)
 
 
 def loose_data(folder: Path) -> Path | None:
@@ -83,10 +100,12 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     if _is_split(folder, files):
         return _in_split(folder, options)
 
+    if (named := folder / "captions.json").is_file() and (found := folders.listed_captions(named)):
+        return found
     dataset = folders.sidecars(folder)
     others = [f for f in files if extension(f) in TABLE_EXTENSIONS and not is_output(folder)]
     if len(others) == 1 and not any(item.caption for item in dataset.items):
-        return metadata.table(others[0], options)  # a table by another name, and no other captions
+        return find_dataset(others[0], options)  # a table by another name, and no other captions
     return dataset
 
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from videodit.core.console import counted
 from videodit.core.errors import UserError
 from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
-from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, printable
+from videodit.data.layouts.dataset import INVERTED_MASK, Dataset, Item, LayoutOptions, printable
 from videodit.data.layouts.media_paths import Base, as_posix, choose_base
+from videodit.data.layouts.previews import options_in
 from videodit.data.layouts.tables import Row, read_table, tidy
 from videodit.data.text import read_metadata
 
@@ -48,9 +50,32 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
     columns = replace(columns, extras=extras)
     prompts = writer == "FastVideo validation" or not columns.targets
     items = [_item(row, number, columns, base, prompts) for number, row in enumerate(rows, start=1)]
+    notes: list[str] = []
+    if options.split == "val":
+        items, notes = _as_previews(path, rows, items, columns, base)
     used = ", ".join([*columns.targets, *filter(None, [columns.caption]), *columns.extras])
     is_pairs = columns.caption is None and "source" in columns.extras.values()
-    return Dataset(f"{writer} ({path.name}: {used})", items, has_captions=not is_pairs, listed=True)
+    layout = f"{writer} ({path.name}: {used})"
+    return Dataset(layout, items, has_captions=not is_pairs, listed=True, notes=notes)
+
+
+def _as_previews(
+    path: Path, rows: list[Row], items: list[Item], columns: Columns, base: Base
+) -> tuple[list[Item], list[str]]:
+    """Give each row its options, and keep the prompt of one whose video is missing."""
+    previews, unscored = [], []
+    for number, (row, item) in enumerate(zip(rows, items, strict=True), start=1):
+        if item.problem:
+            rest = {c: v for c, v in row.items() if c not in columns.targets or columns.is_image(c)}
+            prompt = _item(rest, number, columns, base, prompts=True)
+            if prompt.caption and not prompt.problem:
+                unscored.append(item.name)
+                item = prompt
+        asked = options_in(row, f"{path}, row {number}") if not item.problem else {}
+        previews.append(replace(item, own={**item.own, **asked}))
+    some = ", ".join(unscored[:3]) + (" and others" if unscored[3:] else "")
+    note = f"{counted(len(unscored), 'prompt')} will be sampled and not scored, for want of {some}"
+    return previews, [note] if unscored else []
 
 
 def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
@@ -115,7 +140,12 @@ def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) ->
         printable(next(iter(_texts(row.get(columns.caption or ""))), "")),
         extras={role: [paths[text] for text in texts] for role, texts in named.items() if texts},
         columns={column: value for column, value in row.items() if column not in used},
+        own={"inverts_mask": True} if _is_inverted(row, columns) else {},
     )
+
+
+def _is_inverted(row: Row, columns: Columns) -> bool:
+    return INVERTED_MASK in columns.extras and bool(_texts(row.get(INVERTED_MASK)))
 
 
 def _texts(cell: Any) -> list[str]:

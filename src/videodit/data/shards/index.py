@@ -10,9 +10,13 @@ from videodit.core.checksums import seal, unseal
 from videodit.core.errors import Damaged, Unusable
 from videodit.media.frames import MediaInfo
 
-SHARD_FORMAT = 2
+SHARD_FORMAT = 3
 """The format version of the tars that `pack` and `encode` write, and of all indexes."""
 WITH_CHECKSUMS = range(2, SHARD_FORMAT + 1)
+DECODING = 2
+"""Which rules of reading media an index or an encoding was made under. The first release had 1."""
+PACKED = "packed from "
+"""What the layout in the index of a tar of `pack` begins with."""
 _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
@@ -74,6 +78,11 @@ class Entry:
     """Whatever else its kind needs, such as its tensors' shapes."""
 
     @property
+    def own(self) -> dict[str, Any]:
+        """The settings that its layout gave it, as in `Item.own`."""
+        return self.details.get("own", {})
+
+    @property
     def may_sound(self) -> bool:
         if self.info is None:
             return bool(self.details.get("sound"))
@@ -96,6 +105,15 @@ class ShardIndex:
     """A digest of all that `encode` put into the shard, so that a rerun can keep it."""
     shards: int = 0
     """How many shards `pack` wrote together, if it wrote this one and it is the first."""
+    unused: list[Skip] = field(default_factory=list)
+    """The members that belong to no sample."""
+    decoding: int = DECODING
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it has measured videos or pictures, or skipped some, under earlier rules."""
+        has_latents = any(entry.kind in LATENT_KINDS for entry in self.entries)
+        return self.decoding < DECODING and not has_latents
 
     def dumps(self) -> str:
         return seal({"format_version": SHARD_FORMAT, **asdict(self)}).decode()
@@ -110,7 +128,9 @@ class ShardIndex:
                 entry["members"] = {role: Member(*each) for role, each in entry["members"].items()}
                 entry["info"] = entry["info"] and MediaInfo(**entry["info"])
             stored["entries"] = [Entry(**entry) for entry in stored["entries"]]
-            stored["skipped"] = [Skip(**skip) for skip in stored["skipped"]]
+            for key in ("skipped", "unused"):
+                stored[key] = [Skip(**skip) for skip in stored.get(key, ())]
+            stored.setdefault("decoding", 1)
             return cls(**stored)
         except (Damaged, KeyError, TypeError):
             return None

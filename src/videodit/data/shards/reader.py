@@ -1,16 +1,18 @@
 """Reading one sample from its shard."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
-from videodit.core.batch import Clip, EncodedClip, to_pixels
+from videodit.core.batch import Clip, EncodedClip, Preview, to_pixels
 from videodit.core.checksums import checksum_of
 from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.captions import Captions
+from videodit.data.cuts import Cut
 from videodit.data.encoding.manifest import ENCODE_AGAIN, split_stored
 from videodit.data.files import File, window
 from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
@@ -18,7 +20,15 @@ from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
 from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
-from videodit.media.read import first_frame, probe, read_clip, read_clip_sound, stack
+from videodit.media.read import (
+    first_frame,
+    frame_numbers,
+    probe,
+    read_clip,
+    read_clip_sound,
+    read_frames,
+    stack,
+)
 
 VISUAL_ROLES = ("source", "control", "mask", "reference")
 
@@ -30,6 +40,9 @@ class Reader:
     latents: LatentFormat
     latents_normalized: bool | None = None
     """Whether others' latents are normalised. None means MaxDiffusion's are and Primus's not."""
+    captions: Captions = field(default_factory=Captions)
+    previews: bool = False
+    """Whether the samples are only validated on."""
 
     def read(
         self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
@@ -55,21 +68,27 @@ class Reader:
         self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str]
     ) -> Clip | EncodedClip:
         with shard.open() as file:
-            caption = read_caption(file, entry.members)
+            caption = self.caption(file, entry)
             if entry.kind in LATENT_KINDS:
                 return self._encoded(file, entry, caption, shape)
             first = first_frame(entry.info, shape, view) if entry.info else 0
-            others = {
-                role: _extra(file, role, member, shape, view, first)
-                for role, member in entry.extras(extras).items()
-            }
-            pixels, sound = _target(file, entry, shape, view, first), None
+            cut = entry.details.get("cut") or Cut(shape, first)
+            first = cut.first or 0
+            others = {role: _extra(file, entry, role, cut, view) for role in entry.extras(extras)}
+            pixels, sound = _target(file, entry, cut, view), None
             if self.latents.sound and entry.may_sound:
                 apart, rate = SOUND_FILE in entry.members, self.latents.sound.rate
-                (member := entry.members[SOUND_FILE if apart else "target"]).check(file)
-                content = window(file, member.offset, member.size)
+                content = _content(file, entry.members[SOUND_FILE if apart else "target"])
                 sound = read_clip_sound(content, shape, view, first, rate, apart)
-            return Clip(entry.name, caption, shape, pixels, others, sound)
+            preview = Preview(entry.own.get("seed"), entry.own.get("strength"))
+            return Clip(entry.name, caption, shape, pixels, others, sound, preview)
+
+    def caption(self, file: BinaryIO, entry: Entry) -> str:
+        """Return a sample's caption as the model gets it. That of latents is final already."""
+        stored = read_caption(file, entry.members)
+        if entry.kind in LATENT_KINDS:
+            return stored
+        return self.captions.of(stored, is_preview=self.previews and entry.kind == "prompt")
 
     def is_normalized(self, kind: str) -> bool:
         if kind == "encoded" or self.latents_normalized is None:
@@ -112,31 +131,52 @@ def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:
     return read_raw(file, member.offset, member.extension, entry.details["shapes"][role])
 
 
-def _target(
-    file: BinaryIO, entry: Entry, shape: ClipShape, view: View, first: int
-) -> Tensor | None:
+def _target(file: BinaryIO, entry: Entry, cut: Cut, view: View) -> Tensor | None:
     if entry.kind == "prompt":
         return None
-    member = entry.members["target"]
+    member, shape, first = entry.members["target"], cut.shape, cut.first or 0
     if entry.kind == "primus_frames":
         video = load_pickled_tensor(file, member)[:, first : first + shape.frames]
         if not (video.abs() <= 1.5).all():
             raise Unusable("its frames are not in the range -1 to 1")
         pictures = to_pixels(video[None]).numpy()
         return stack((resize(p, shape.height, shape.width, view) for p in pictures), shape, view)
-    member.check(file)
-    return read_clip(window(file, member.offset, member.size), shape, view, first)
+    if numbers := cut.numbers():
+        return read_frames(_content(file, member), shape, view, numbers)
+    return read_clip(_content(file, member), shape, view, first)
 
 
-def _extra(
-    file: BinaryIO, role: str, member: Member, shape: ClipShape, view: View, first: int
-) -> torch.Tensor:
-    member.check(file)
-    role = role.partition(".")[0]
+def _extra(file: BinaryIO, entry: Entry, name: str, cut: Cut, view: View) -> Tensor:
+    role, first = name.partition(".")[0], cut.first or 0
+    content = _content(file, entry.members[name])
     try:
-        return read_extra(window(file, member.offset, member.size), role, shape, view, first)
+        if (
+            role != "reference"
+            and entry.info
+            and _goes_frame_by_frame(entry.info, probe(content), cut)
+        ):
+            target = _content(file, entry.members["target"])
+            numbers = cut.numbers() or frame_numbers(target, cut.shape, first)
+            pixels = read_frames(content, cut.shape, view, numbers)
+        else:
+            pixels = read_extra(content, role, cut.shape, view, first)
     except Unusable as reason:
         raise Unusable(f"its {role} is unusable: {reason}") from None
+    return 255 - pixels if role == "mask" and entry.own.get("inverts_mask") else pixels
+
+
+def _goes_frame_by_frame(target: MediaInfo, extra: MediaInfo, cut: Cut) -> bool:
+    """Return whether each frame of an extra belongs to the target's frame of the same number.
+
+    Only one with a clock of its own, and another number of frames, goes by its times.
+    """
+    has_no_clock = None in (target.seconds, extra.seconds) or cut.step is not None
+    return min(target.frames, extra.frames) > 1 and (has_no_clock or extra.frames == target.frames)
+
+
+def _content(file: BinaryIO, member: Member) -> BinaryIO:
+    member.check(file)
+    return window(file, member.offset, member.size)
 
 
 def read_extra(content: BinaryIO, role: str, shape: ClipShape, view: View, first: int) -> Tensor:

@@ -1,6 +1,9 @@
 """Listing the shards in a folder or a bucket, and loading or building each one's index."""
 
 import glob
+import re
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +12,9 @@ from videodit.core.digest import digest_of
 from videodit.core.storage import cache_dir, write_text
 from videodit.core.waiting import locked
 from videodit.data.files import File, read_if_present
+from videodit.data.layouts.dataset import INVERTED_MASK
 from videodit.data.remote import with_retries
-from videodit.data.shards.index import ShardIndex, index_name
+from videodit.data.shards.index import PACKED, ShardIndex, index_name
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tfrecord import index_tfrecord
 
@@ -54,17 +58,41 @@ def load_index(shard: File) -> ShardIndex:
     Nothing is written to the shard's folder, which may be read-only.
     """
     cached = cache_dir("indexes") / f"{digest_of(shard.location, shard.size, shard.stamp)}.json"
+    earlier = None
     for location in (str(cached), shard.sibling(index_name(shard.name))):
         index = ShardIndex.loads(raw := read_if_present(location), location)
         if index and index.shard_size == shard.size:
-            return index
+            if not index.is_outdated:
+                return index
+            earlier = earlier or index
     with locked(cached.with_suffix(".lock"), f"indexing {shard.location}"):
-        if index := ShardIndex.loads(read_if_present(str(cached)), str(cached)):
+        index = ShardIndex.loads(read_if_present(str(cached)), str(cached))
+        if index and not index.is_outdated:
             return index
-        if raw is not None:
+        if earlier:
+            _say_that_indexes_are_outdated()
+        elif raw is not None:
             warn(f"{location} is damaged or out of date, so the shard is indexed again")
         index = (
             index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)
         )
+        if earlier and earlier.layout.startswith(PACKED):
+            index = _with_what_packing_knew(index, earlier, shard)
         write_text(cached, index.dumps())
         return index
+
+
+@cache
+def _say_that_indexes_are_outdated() -> None:
+    warn("these indexes are from before videos were read as a player shows them: making new ones")
+
+
+def _with_what_packing_knew(index: ShardIndex, earlier: ShardIndex, shard: File) -> ShardIndex:
+    """Keep from an outdated index what its tar does not say: the layout, and the files left out."""
+    left_out = [skip for skip in earlier.skipped if not skip.name.startswith(f"{shard.name}/")]
+    entries = index.entries
+    if re.search(rf"\b{INVERTED_MASK}\b", earlier.layout):
+        own = {"own": {"inverts_mask": True}}
+        entries = [replace(entry, details=entry.details | own) for entry in entries]
+    skipped = index.skipped + left_out
+    return replace(index, layout=earlier.layout, entries=entries, skipped=skipped)

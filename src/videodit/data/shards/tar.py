@@ -1,9 +1,11 @@
 """Indexing a WebDataset tar: ours, video2dataset's, FlowInOne's or Primus's."""
 
 import json
+import posixpath
 import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
@@ -29,13 +31,14 @@ from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, MEDIA_EXTENSIONS, probe
 
 _TARGETS = (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
+_MOST_LINKS = 16
 
 
 def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> ShardIndex:
     """Scan a tar into its index. `probed` has the targets that the caller has probed, by key."""
     entries, layouts = [], Counter[str]()
     with shard.open() as file:
-        samples, skipped = _group_members(shard, file)
+        samples, skipped, unused = _group_members(shard, file)
         for key, members in samples.items():
             try:
                 layout, entry = _Sample(shard, file, key, members).entry((probed or {}).get(key))
@@ -43,9 +46,15 @@ def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> Sha
                 skipped.append(Skip(f"{shard.name}/{key}", str(reason)))
             else:
                 entries.append(entry)
+                read = entry.members.values()
+                others = (
+                    n for n, m in members.items() if m.extension in _TARGETS and m not in read
+                )
+                why = "its sample has another video or picture"
+                unused += [Skip(f"{shard.name}/{key}.{name}", why) for name in others]
                 layouts[layout] += 1
     layout = layouts.most_common(1)[0][0] if layouts else "WebDataset tars"
-    return ShardIndex(shard.size, layout, entries, skipped)
+    return ShardIndex(shard.size, layout, entries, skipped, unused=unused)
 
 
 def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
@@ -58,27 +67,38 @@ def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
     return decode_caption(raw)
 
 
-def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Member]], list[Skip]]:
-    """Group a tar's members into samples, wherever they lie, by their name up to its first dot."""
+def _group_members(
+    shard: File, file: BinaryIO
+) -> tuple[dict[str, dict[str, Member]], list[Skip], list[Skip]]:
+    """Group a tar's members into samples, wherever they lie, by their name up to its first dot.
+
+    It also returns the members that cannot be read, and those that belong to no sample.
+    """
     from webdataset.tariterators import base_plus_ext
 
     samples: dict[str, dict[str, Member]] = defaultdict(dict)
-    skipped = []
+    skipped, unused = [], []
     try:
         with tarfile.open(fileobj=file, mode="r:", tarinfo=_BoundedHeader) as archive:
-            for info in archive:
+            by_name = {posixpath.normpath(info.name): info for info in archive}
+            for info in (each for each in archive if not each.isdir()):
                 path = PurePosixPath(printable(info.name))
                 key, extension = base_plus_ext(str(path))
+                name, stored = f"{shard.name}/{path}", _stored(info, by_name)
                 if ".." in path.parts or path.is_absolute():
-                    skipped.append(Skip(f"{shard.name}/{path}", "its name leads out of the tar"))
-                elif info.isreg() and key and not path.name.startswith("."):
-                    if extension.lower() in samples[key]:
-                        raise UserError(
-                            f"{shard.location} has two members named {path}, so its samples "
-                            "cannot be told apart: extract them, and run `videodit pack` on them"
-                        )
-                    member = Member.at(file, info.offset_data, info.size, path.suffix[1:].lower())
-                    samples[key][extension.lower()] = member
+                    skipped.append(Skip(name, "its name leads out of the tar"))
+                elif not key or path.name.startswith("."):
+                    unused.append(Skip(name, "it is hidden, or its name has no extension"))
+                elif stored is None:
+                    skipped.append(Skip(name, "it is no plain file, or links to none in the tar"))
+                elif extension.lower() in samples[key]:
+                    raise UserError(
+                        f"{shard.location} has two members named {path}, so its samples "
+                        "cannot be told apart: extract them, and run `videodit pack` on them"
+                    )
+                else:
+                    place = (stored.offset_data, stored.size, path.suffix[1:].lower())
+                    samples[key][extension.lower()] = Member.at(file, *place)
             # tarfile takes a file that stops, or is damaged, between two members for a whole one.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -88,7 +108,21 @@ def _group_members(shard: File, file: BinaryIO) -> tuple[dict[str, dict[str, Mem
             f"{shard.location} is not a whole, uncompressed tar ({error}): copy it again, or "
             "decompress it"
         ) from None
-    return dict(pair for item in samples.items() for pair in _split_dotted(*item)), skipped
+    return dict(pair for item in samples.items() for pair in _split_dotted(*item)), skipped, unused
+
+
+def _stored(
+    info: tarfile.TarInfo, by_name: Mapping[str, tarfile.TarInfo]
+) -> tarfile.TarInfo | None:
+    """Return the member that holds this one's bytes in one piece, after any links in the tar."""
+    for _ in range(_MOST_LINKS):
+        if not (info.islnk() or info.issym()):
+            return info if info.isreg() and not info.issparse() else None
+        start = posixpath.dirname(info.name) if info.issym() else ""
+        if (name := posixpath.normpath(posixpath.join(start, info.linkname))) not in by_name:
+            break
+        info = by_name[name]
+    return None
 
 
 def _split_dotted(key: str, members: dict[str, Member]) -> list[tuple[str, dict[str, Member]]]:
@@ -154,7 +188,7 @@ class _Sample:
         if "frames" in found:
             return "Primus raw shards", self._primus_frames()
         if self._ours and record.get("prompt_only"):
-            return "videodit's tars", self._entry("prompt", self._extras(), None, {})
+            return "videodit's tars", self._prompt()
         if record.get("status", "success") != "success":
             raise Unusable(
                 f"its download failed ({record.get('error_message') or record['status']})"
@@ -174,6 +208,13 @@ class _Sample:
         layout = "FlowInOne pair tars" if source else "videodit's tars" if self._ours else layout
         details = {"caption_optional": True} if optional else {}
         return layout, self._entry("media", members, info, details)
+
+    def _prompt(self) -> Entry:
+        extras, details = self._extras(), {}
+        with suppress(KeyError, Unusable):  # a picture that cannot be read is named when it is read
+            picture = probe(window(self._file, *extras["source.0"][:2]))
+            details["picture"] = [picture.height, picture.width]
+        return self._entry("prompt", extras, None, details)
 
     def _primus_latents(self) -> Entry:
         members = {
@@ -207,6 +248,8 @@ class _Sample:
             members["caption"] = self._found["json"]
         caption = read_caption(self._file, members)
         name = self._record.get("name", self._key) if self._ours else self._key
+        if self._ours and "own" in self._record:
+            details = details | {"own": self._record["own"]}
         return Entry(
             name, kind, members, digest_of(digests), caption and digest_of(caption), info, details
         )

@@ -114,14 +114,14 @@ class TextEncoder:
             from diffusers import LTX2TextConnectors
 
         self._tokenize = Tokenizer(vocabulary)
-        whole = gemma.load(gemma_class(gemma), compute.dtype, compute.device)
-        self._gemma = whole.model.language_model
+        whole = gemma.load_for(gemma_class(gemma), compute)
+        self._gemma, self._device = whole.model.language_model, compute.device
         self._connectors = connectors.load(LTX2TextConnectors, compute.dtype, compute.device)
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:
         """Return each branch's text. Learned registers replace the padding, so it needs no mask."""
-        tokens = self._tokenize(caption).to(self._gemma.device)
+        tokens = self._tokenize(caption).to(self._device)
         layers = self._gemma(
             tokens.input_ids, tokens.attention_mask, output_hidden_states=True, use_cache=False
         ).hidden_states

@@ -59,12 +59,12 @@ class WanTextEncoder:
             from transformers import UMT5EncoderModel
 
         self._tokenize = WanTokenizer(vocabulary)
-        self._model = part.load(UMT5EncoderModel, compute.dtype, compute.device)
+        self._model, self._device = part.load_for(UMT5EncoderModel, compute), compute.device
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:
         """Return 512 rows whose padding is zeros, since the transformer attends to them all."""
-        tokens = self._tokenize(caption).to(self._model.device)
+        tokens = self._tokenize(caption).to(self._device)
         hidden = self._model(tokens.input_ids, tokens.attention_mask).last_hidden_state
         return {"text": hidden.float().masked_fill(tokens.attention_mask[..., None] == 0, 0.0)}
 

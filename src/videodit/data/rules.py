@@ -1,0 +1,120 @@
+"""The rules that turn a shard's entries into samples, each in its bucket, or into skips."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from videodit.core.batch import Needs
+from videodit.core.errors import Unusable
+from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.data.buckets import Buckets, Grid, nearest_size
+from videodit.data.captions import Captions
+from videodit.data.cuts import Cut, musubi_cuts, musubi_size, windows
+from videodit.data.shards.index import Entry, ShardIndex, Skip
+from videodit.data.views import Window
+from videodit.media.frames import MediaInfo
+
+NO_CAPTION = (
+    "it has no caption (data.trigger or data.default_caption gives it one, and "
+    "data.allow_empty_captions=true accepts that)"
+)
+Sample = tuple[ClipShape, Entry]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings that decide whether a file is used, for which samples, and in which buckets."""
+
+    buckets: Buckets
+    latents: LatentFormat
+    allow_empty_captions: bool = False
+    allow_prompts: bool = False
+    """Whether to accept samples without a video, which only validation and some methods can use."""
+    needs: Needs = field(default_factory=Needs)
+    grid: Grid = field(default_factory=Grid)
+    window: Window = "start"
+    captions: Captions = field(default_factory=Captions)
+    previews: bool = False
+    """Whether the samples are only validated on."""
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The roles of the extra files that training reads."""
+        return (*self.needs.roles, "audio") if self.latents.sound else self.needs.roles
+
+    def sort(self, index: ShardIndex) -> tuple[list[Sample], list[Skip]]:
+        """Split a shard's entries into the usable samples, each with its bucket, and the skips."""
+        usable, skipped = [], list(index.skipped)
+        for entry in index.entries:
+            try:
+                usable += self.samples(entry)
+            except Unusable as reason:
+                skipped.append(Skip(entry.name, str(reason)))
+        return usable, skipped
+
+    def samples(self, entry: Entry) -> list[Sample]:
+        """Return an entry's samples, or raise `Unusable` with the reason to skip it."""
+        if entry.kind == "encoded":
+            return [(ClipShape(*entry.details["shape"]), entry)]
+        if shapes := entry.details.get("shapes"):
+            shape = self.latents.clip_shape(shapes["latents"], shapes["text"], self.buckets.fps)
+            return [(shape, entry)]
+        has_caption = entry.caption_digest or entry.details.get("caption_optional") or self.captions
+        if not (has_caption or self.allow_empty_captions):
+            raise Unusable(NO_CAPTION)
+        if self.needs.source and "source.0" not in entry.members:
+            raise Unusable(
+                "it has no source picture, which this task needs: name one in a table's "
+                "source_image column"
+            )
+        if self.needs.motion and entry.info is not None and entry.info.frames == 1:
+            if not (self.previews and "source" in self.needs.roles):
+                raise Unusable("it is a still, and this task needs a video")
+            entry = _as_a_first_frame(entry, entry.info)
+        if entry.info is not None:
+            samples = [(c.shape, _cut_to(entry, c)) for c in self._cuts(entry.own, entry.info)]
+            return samples * (1 if self.previews else entry.own.get("num_repeats", 1))
+        if not self.allow_prompts:
+            raise Unusable(
+                "it has no video, so it can serve only in data.val, for method.rollout=simulate "
+                "or, in a file of prompts alone, for method.teacher_weight=1"
+            )
+        return [(self._preview_shape(entry) if self.previews else self.buckets.main, entry)]
+
+    def _cuts(self, own: dict[str, Any], info: MediaInfo) -> list[Cut]:
+        buckets = self.buckets
+        if "resolution" in own:
+            buckets = replace(buckets, sizes=(musubi_size(own, info, self.grid),))
+        if info.frames > 1 and own.keys() & {"target_frames", "frame_extraction"}:
+            size = nearest_size(buckets.sizes, info.height, info.width)
+            main = ClipShape(buckets.lengths[0], *size, buckets.fps)
+            cuts = musubi_cuts(own, main, info, self.grid, by_time=bool(self.latents.sound))
+        else:
+            shape = buckets.assign(info)
+            cuts = windows(buckets, shape, info) if self.window == "all" else [Cut(shape)]
+        if self.needs.motion and not (cuts := [cut for cut in cuts if cut.shape.frames > 1]):
+            raise Unusable("it is too short for more than one frame, and this task needs a video")
+        return cuts
+
+    def _preview_shape(self, entry: Entry) -> ClipShape:
+        """Return the size that a prompt asks for, on the model's grid, or its picture's."""
+        main, own = self.buckets.main, entry.own
+        height, width = main.height, main.width
+        with suppress(KeyError):
+            height, width = nearest_size(self.buckets.sizes, *entry.details["picture"])
+        size = self.grid.size(own.get("height", height), own.get("width", width))
+        frames = self.grid.length(own.get("frames", main.frames))
+        if self.needs.motion and frames == 1:
+            raise Unusable("it asks for one frame, and this task makes videos")
+        return ClipShape(frames, *size, main.fps)
+
+
+def _cut_to(entry: Entry, cut: Cut) -> Entry:
+    return entry if cut.first is None else replace(entry, details=entry.details | {"cut": cut})
+
+
+def _as_a_first_frame(entry: Entry, info: MediaInfo) -> Entry:
+    """Return a captioned still as a prompt whose video is to start from that picture."""
+    members = {"source.0" if role == "target" else role: m for role, m in entry.members.items()}
+    details = entry.details | {"picture": [info.height, info.width]}
+    return replace(entry, kind="prompt", members=members, info=None, details=details)
