@@ -75,7 +75,7 @@ def test_validation_prompts_without_videos_are_sampled_and_not_scored():
         json.dumps({"data": [{"caption": "a bike", "video_path": None}]})
     )
     train("run", "data.val=validation.json", "validation.every=6")
-    assert decode("run/videos/step-000006/00-row_1.mp4").shape == (5, 32, 32, 3)
+    assert decode("run/videos/step-000006/00-a_bike.mp4").shape == (5, 32, 32, 3)
     assert not any("val/ms_ssim" in row for row in rows("run"))
 
 

@@ -16,7 +16,9 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_source(parser, then=("out", "OUT", "a new folder; for comfyui, also NAME.safetensors"))
+    add_source(
+        parser, then=("out", "OUT", "a new folder; for comfyui and lora, also NAME.safetensors")
+    )
     formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "lora"]
     parser.add_argument("--format", choices=formats, default=formats[0], help="default: diffusers")
     parser.add_argument(

@@ -26,7 +26,7 @@ from videodit.data.shards.store import load_index
 from videodit.media.read import probe
 
 T = TypeVar("T")
-_HEAVY_CROP = 0.2
+HEAVY_CROP = 0.2
 """A sample that loses more than this share of its picture is reported."""
 
 
@@ -101,7 +101,7 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
             if entry.info:
                 stats.upscaled += entry.info.height < shape.height or entry.info.width < shape.width
                 ratio = entry.info.height * shape.width / (entry.info.width * shape.height)
-                stats.cropped += 1 - min(ratio, 1 / ratio) > _HEAVY_CROP
+                stats.cropped += 1 - min(ratio, 1 / ratio) > HEAVY_CROP
         contents = [
             (
                 entry.digest,

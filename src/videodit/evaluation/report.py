@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from html import escape
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from videodit.core.storage import write_text
 from videodit.evaluation.arms import Lineup
 from videodit.evaluation.charts import line_chart, smoothed
 from videodit.evaluation.compare import Comparison, Options, compare
+from videodit.evaluation.page import PLAYER, document
 from videodit.evaluation.significance import share_text
 from videodit.inference.generation import Video
 from videodit.inference.saved import Saved
@@ -109,25 +109,18 @@ _NEAREST = (
     "Nearest MS-SSIM scores each sample against the real clip that it is most like, and clips "
     "reached counts the different ones. The speed-up is on the device that made this report."
 )
-_PLAYER = '<button>Pause</button><input type="range" max="1" step="any" aria-label="Time">'
 
 
 def render(comparison: Comparison) -> str:
     """Return the report as one HTML page that loads nothing."""
     summary = comparison.summary
-    style, script = (
-        files(__package__).joinpath(f"report.{kind}").read_text() for kind in ("css", "js")
-    )
     warnings = "".join(f'<p class="warning">{escape(text)}</p>' for text in summary["warnings"])
-    title = _title(summary)
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{title}</title><style>{style}</style><h1>{title}</h1>"
+    body = (
         f'<p class="verdict">{escape(summary["verdict"])}</p>{warnings}'
         f"<h2>Scores</h2>{_table(summary)}<h2>Samples</h2>{_samples(comparison)}"
-        f"{_curves(comparison)}{_layers(summary)}<script>{script}</script></html>\n"
+        f"{_curves(comparison)}{_layers(summary)}"
     )
+    return document(_title(summary), body)
 
 
 def scope(summary: dict[str, Any]) -> str:
@@ -258,7 +251,7 @@ def _samples(comparison: Comparison) -> str:
                 for arm in comparison.videos
             ]
         options = "".join(f"<option>{seed}</option>" for seed in seeds)
-        player = _PLAYER if clip.shape.frames > 1 else ""
+        player = PLAYER if clip.shape.frames > 1 else ""
         controls = f"{player}<label>Seed <select>{options}</select></label>"
         sections.append(
             f'<section class="clip"><p><b>{escape(clip.name)}</b> {escape(clip.caption)}</p>'

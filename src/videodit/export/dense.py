@@ -20,8 +20,8 @@ from videodit.core.tensor_files import check_finite, save_tensors
 from videodit.export.diffusers import config_of, write_index, write_model
 from videodit.export.model_card import write_card
 from videodit.export.verify import Checksums
-from videodit.lora.files import write_adapter
 from videodit.models.family import Family, file_for
+from videodit.runs.adapters import write_lora
 from videodit.runs.chunk_files import open_folder
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
@@ -87,7 +87,8 @@ def _write_expert(
     write_model(folder / expert, settings, checked_weights())
     checksums.check(join(open_folder(Store.at(folder / expert))))
     if tensors.factors:
-        write_adapter(folder / file_for("adapter", family, expert), tensors.factors)
+        file = folder / file_for("adapter", family, expert)
+        write_lora(file, "adapter", family, tensors.factors, record)
     if tensors.recipe_state:
         save_tensors(folder / f"{expert}.recipe.safetensors", tensors.recipe_state.items())
 

@@ -27,13 +27,14 @@ from videodit.export.verify import Checksums
 from videodit.inference.calibration import PASSES, export_scales
 from videodit.inference.packed_files import DEFAULT_STEM
 from videodit.inference.saved import Saved, SavedCheckpoint
-from videodit.lora.files import read_adapter, write_adapter
+from videodit.lora.files import read_adapter
 from videodit.lora.layer import DOWN, UP
 from videodit.models.family import file_for
 from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
-from videodit.runs.checkpoints import step_folders
+from videodit.runs.adapters import SETTINGS, key_styles, write_lora
+from videodit.runs.checkpoints import ADAPTERS, step_folders
 from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
 from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
@@ -58,7 +59,7 @@ class Options:
 
 
 def export(saved: Saved, out: Store, form: Format, options: Options = Options()) -> Record:
-    """Write `saved` in the place of `out`, which for `comfyui` may be the name of a file."""
+    """Write `saved` in the place of `out`, which for `comfyui` and `lora` may name a file."""
     check = partial(check_destination, saved, out, form, options.force)
     check()
     saved = _in_a_packable_precision(saved, form)
@@ -79,13 +80,13 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
             "second time: export it in that precision, or quantize the dense model anew"
         )
     is_file = out.name.endswith(".safetensors")
-    if is_file and form != "comfyui":
+    if is_file and form not in ("comfyui", "lora"):
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
     caveats = list(packing.caveats()) if packing else []
     for caveat in caveats:
         warn(caveat)
     if is_file:
-        writing = out.parent.adding(out.name, partial(has_mark, mark=FILE_MARK), check)
+        writing = out.parent.adding(out.name, lambda file: _is_export(Store.at(file)), check)
     else:
         writing = out.replacing(IN_EXPORT, check)
     with saved.held(), writing as folder:
@@ -94,12 +95,13 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
             write_dense(folder, saved.config, record, read_expert, options.whole_pipeline)
             return record
         usage, absent = None, list[str]()
+        stem = out.name.removesuffix(".safetensors") if is_file else None
         if packing is None:
-            _write_adapters(folder, saved)
+            _write_adapters(folder, saved, record, stem)
         else:
             compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
             input_amax = export_scales(saved, compute, options.passes, packing.static_inputs)
-            stem = out.name.removesuffix(".safetensors") if is_file else DEFAULT_STEM
+            stem = stem or DEFAULT_STEM
             write_packed(folder, packing, record, input_amax, stem)
             if form == "comfyui":
                 usage = single_file_usage(saved.config.model, stem, packing.comfyui_formats())
@@ -108,7 +110,7 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
         if not is_file:
             write_card(folder, saved.config, record, form, absent, usage, caveats)
             (folder / IN_EXPORT).write_bytes(record.dumps())
-    if is_file:  # which has no card
+    if is_file and usage:  # which has no card
         console.print(usage)
     return record
 
@@ -148,7 +150,9 @@ def _is_export(place: Store) -> bool:
     if not place.is_file():
         return place.size(IN_EXPORT) is not None
     with suppress(Damaged):
-        return IN_FILE in read_header(place.parent, place.name).metadata
+        metadata = read_header(place.parent, place.name).metadata
+        is_lone_lora = SETTINGS in metadata and place.parent.size(IN_EXPORT) is None
+        return IN_FILE in metadata or is_lone_lora
     return has_mark(Path(place.location), FILE_MARK)
 
 
@@ -156,7 +160,7 @@ def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
     """Return whether a run keeps weights there. Only its own newest may replace its export."""
     if not isinstance(out, ObjectStore):
         out = Store(str(Path(out.location).resolve()))
-    if out.parent.name == "checkpoints":
+    if out.parent.name in ("checkpoints", ADAPTERS):
         return out.parent.parent.size(METRICS) is not None
     if out.name.partition("-")[0] != BASE and out.name != "export":
         return False
@@ -206,8 +210,11 @@ def _dense_tensors(saved: Saved, dtype: torch.dtype, expert: str) -> ExpertTenso
     return ExpertTensors(dense, saved.factors(expert), state)
 
 
-def _write_adapters(folder: Path, saved: Saved) -> None:
-    """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back."""
+def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None) -> None:
+    """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back.
+
+    A lone file, named `stem`, has ComfyUI's.
+    """
     family, trainable = saved.config.model, saved.config.trainable
     if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
         raise UserError(
@@ -219,12 +226,11 @@ def _write_adapters(folder: Path, saved: Saved) -> None:
         warn("other weights trained beside the adapter, and only --format diffusers has those")
     for expert, factors in by_expert.items():
         shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
-        for stem in ("adapter", "comfyui"):
-            file, checksums = folder / file_for(stem, family, expert), Checksums()
-            rename = family.original_name if stem == "comfyui" else None
+        for style in key_styles(family)[-1 if stem else 0 :]:
+            file, checksums = folder / file_for(stem or style, family, expert), Checksums()
             for name, factor in factors.items():
                 checksums.expect(name, factor)
-            write_adapter(file, factors, rename)
+            write_lora(file, style, family, factors, record)
             changes = read_adapter(file, family.adapted_name, shapes).by_tensor.items()
             checksums.check(
                 (name.removesuffix(".weight") + suffix, factor)

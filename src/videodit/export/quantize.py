@@ -171,7 +171,7 @@ def _split_prompts(saved: Saved, options: QuantizeOptions) -> tuple[list[str], l
     if not prompts and needs_pictures(saved.config):
         return [], []  # the pictures' own captions serve
     if not prompts:
-        prompts = shipped_prompts()
+        prompts = shipped_prompts(saved.config.data.trigger)
     if held := min(_REPORTED_PROMPTS, len(prompts) // 4):
         return prompts[:-held], prompts[-held:]
     return prompts, prompts

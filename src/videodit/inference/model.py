@@ -3,6 +3,7 @@
 The weights come from `inference.saved`, through `inference.loading`.
 """
 
+import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike, fspath
@@ -27,6 +28,9 @@ from videodit.models.adapters import warn_of_unattached
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
 from videodit.quant import NVFP4QAT
+from videodit.runs.adapters import adapter_for
+from videodit.runs.checkpoints import refuse_if_pruned
+from videodit.runs.store import Store
 from videodit.sampling.sampler import Sampler
 
 _SIZES = ("frames", "height", "width", "fps")
@@ -59,9 +63,20 @@ def adapter_files(lora: Sequence[File | Mapping[str, Any]]) -> list[AdapterFile]
     given = [lora] if isinstance(lora, str | PathLike | Mapping) else lora
     try:
         files = [each if isinstance(each, Mapping) else fspath(each) for each in given]
-        return TypeAdapter(list[AdapterFile]).validate_python(files)
+        checked = TypeAdapter(list[AdapterFile]).validate_python(files)
     except ValidationError as error:
         raise UserError(f"lora takes paths, or dicts of path, scale and expert: {error}") from None
+    return [each for file in checked for each in _inside(file)]
+
+
+def _inside(file: AdapterFile) -> list[AdapterFile]:
+    """Return the adapter of each expert in a run, a checkpoint or an export, or else the file."""
+    folder = adapter_for(given := Store.at(file.path)) or given
+    refuse_if_pruned(folder)
+    names = fnmatch.filter(folder.names(), "adapter*.safetensors")
+    if not names or (file.expert and len(names) > 1):
+        return [file]
+    return [file.model_copy(update={"path": str(folder / name)}) for name in names]
 
 
 class Model:

@@ -38,8 +38,12 @@ class Pass(NamedTuple):
     velocity: Latents
 
 
-def shipped_prompts() -> list[str]:
-    return files(__package__).joinpath("prompts.txt").read_text(encoding="utf-8").splitlines()
+def shipped_prompts(trigger: str | None = None) -> list[str]:
+    """Return a varied list. Every other one has a LoRA's `trigger`, so that both uses are seen."""
+    prompts = files(__package__).joinpath("prompts.txt").read_text(encoding="utf-8").splitlines()
+    if trigger:
+        prompts[::2] = [f"{trigger}, {prompt}" for prompt in prompts[::2]]
+    return prompts
 
 
 def needs_pictures(config: Config) -> bool:

@@ -6,10 +6,13 @@ from os import PathLike
 from pathlib import Path
 
 from videodit.core.batch import Clip
+from videodit.core.console import warn
 from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape
+from videodit.data.counts import HEAVY_CROP
 from videodit.data.shards.reader import read_extra
-from videodit.media.frames import View
+from videodit.media.frames import MediaInfo, View
+from videodit.media.read import probe
 from videodit.models.family import Inputs
 from videodit.tasks import ImageToVideo, Task
 
@@ -66,7 +69,17 @@ class Request:
             for number, path in enumerate(files):
                 try:
                     with path.open("rb") as file:
+                        _warn_if_cropped(path, role, probe(file), shape)
                         extras[f"{role}.{number}"] = read_extra(file, role, shape, View(), 0)
                 except (OSError, Unusable) as reason:
                     raise UserError(f"{path} cannot be used: {reason}") from None
         return Clip(prompt, prompt, shape, None, extras)
+
+
+def _warn_if_cropped(path: Path, role: str, info: MediaInfo, shape: ClipShape) -> None:
+    ratio = info.height * shape.width / (info.width * shape.height)
+    if role == "source" and (lost := 1 - min(ratio, 1 / ratio)) > HEAVY_CROP:
+        warn(
+            f"{path} is {info.height}x{info.width}, so {lost:.0%} of it is cropped to make "
+            f"{shape.height}x{shape.width}: --height and --width set another size"
+        )

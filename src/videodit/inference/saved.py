@@ -24,7 +24,7 @@ from videodit.config.serving import (
 )
 from videodit.config.specs import Config
 from videodit.core import paths
-from videodit.core.chunks import Lazy, join, lazily
+from videodit.core.chunks import Lazy, as_chunks, join, lazily
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
 from videodit.core.inventory import check_contents, has_mark
@@ -37,12 +37,13 @@ from videodit.models.repository import INDEX
 from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
 from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
-from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.adapters import adapter_for, rest_file
+from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of
 from videodit.runs.chunk_files import open_chunks, open_folder, read_header
 from videodit.runs.exports import open_export
 from videodit.runs.folder import METRICS
 from videodit.runs.inputs import relocated
-from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
+from videodit.runs.record import FILE_MARK, IN_CHECKPOINT, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import (
     BaseWeights,
@@ -71,8 +72,7 @@ class Saved(ABC):
         if (found := _find(location)) is None:
             return Pretrained(location, compose_for_pretrained(location, overrides), None)
         place, record = found
-        run = place.folder.parent.parent if isinstance(place, Checkpoint) else place.parent
-        record = relocated(record, run)
+        record = relocated(record, run_of(place.folder if isinstance(place, Checkpoint) else place))
         changes = _portable_kernels(record) | _own_pipeline(place, record)
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
@@ -80,6 +80,8 @@ class Saved(ABC):
         saved: Saved
         if isinstance(place, Checkpoint):
             saved = SavedCheckpoint(location, config, record, place, ema)
+        elif record.layout == "lora" and is_step(place):
+            saved = KeptAdapter(location, config, record, place)
         else:
             saved = SavedExport(location, config, record, place)
         keys = [key for key in map(key_of, overrides) if key.startswith("precision")]
@@ -284,7 +286,7 @@ class SavedExport(Saved):
         return [*super().depends_on(), self.place.location]
 
     def metrics(self) -> bytes | None:
-        return self.place.parent.read(METRICS)
+        return run_of(self.place).read(METRICS)
 
     def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
         if self.is_packed:
@@ -306,16 +308,30 @@ class SavedExport(Saved):
         return open_packed(self.place.parent, layout, family, expert, stem)
 
 
+class KeptAdapter(SavedExport):
+    """A step in `RUN/adapters`, which is a whole model together with its run's base."""
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        trained = self.factors(expert) | self._read_file(rest_file(expert))
+        base = BaseWeights.of(self.config, InitialWeights(self.place, self.record).base())
+        lora = self.record.config["adapter"] | {"alpha": None}  # the factors hold the scale
+        record = replace(self.record, config=self.record.config | {"adapter": lora})
+        return served_weights(base, lazily(as_chunks(trained.items())), record, expert)
+
+
 def _packed(scales: WeightScales, read: Callable[[], Weight]) -> NVFP4Tensor:
     return scales.pack(values_of(read()))
 
 
 def _find(location: str) -> tuple[Checkpoint | Store, Record] | None:
     """Return the checkpoint or export at `location`, or a run's newest. None may be pretrained."""
-    if "://" not in location and not paths.exists(location):
+    folder = Store.at(paths.location(location))
+    if is_step(folder) and folder.size(IN_CHECKPOINT) is None:
+        folder = adapter_for(folder) or folder
+        refuse_if_pruned(folder)
+    if "://" not in location and not paths.exists(folder.location):
         return None
-    location = paths.location(location)
-    folder = Store.at(location)
+    location = folder.location
     if folder.is_file():
         return _in_one_file(folder)
     if record := open_export(folder):

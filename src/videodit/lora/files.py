@@ -61,6 +61,13 @@ def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Ch
     """
     inside = list(path.glob("adapter*.safetensors"))  # of peft's folder, or an export
     file = inside[0] if len(inside) == 1 else path
+    if len(inside) > 1:
+        raise UserError(f"{path} has an adapter for each expert: name its files, one by one")
+    if file.is_dir():
+        raise UserError(
+            f"{path} holds no adapter file: for a run or a checkpoint, `videodit export {path} OUT "
+            "--format lora` writes one"
+        )
     if not is_whole(file):
         raise UserError(f"{file} is missing, or is not a whole safetensors file: check the path")
     found, settings = Changes(), _peft_settings(file)
@@ -79,7 +86,10 @@ def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Ch
 
 
 def write_adapter(
-    file: Path, factors: Mapping[str, Tensor], original: Callable[[str], str] | None = None
+    file: Path,
+    factors: Mapping[str, Tensor],
+    original: Callable[[str], str] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write factors in diffusers' keys or, given the way to `original` names, in ComfyUI's."""
     tensors = {}
@@ -90,7 +100,7 @@ def write_adapter(
             key = f"diffusion_model.{key.removeprefix('model.diffusion_model.')}"
         tensors[f"{key}.lora_A.weight"] = factors[layer + DOWN]
         tensors[f"{key}.lora_B.weight"] = factors[layer + UP]
-    save_tensors(file, tensors.items())
+    save_tensors(file, tensors.items(), **metadata or {})
 
 
 def exported_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -18,6 +18,8 @@ from videodit.runs.record import IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
 FILE_BYTES = 5 * 10**9
+ADAPTERS = "adapters"
+"""The folder beside `checkpoints` in which a LoRA run keeps each save's adapter."""
 _FILES = "parts.txt"
 _CALLBACKS = "callbacks.safetensors"
 """The file of the callbacks' state, if they have any."""
@@ -37,6 +39,29 @@ def step_folders(parent: Store) -> dict[int, Store]:
     """Return the `step-N` folders inside one, by step and oldest first."""
     names = [name for name in parent.names() if _STEP.fullmatch(name)]
     return {int(name[5:]): parent / name for name in sorted(names, key=lambda n: int(n[5:]))}
+
+
+def is_step(folder: Store) -> bool:
+    return bool(_STEP.fullmatch(folder.name))
+
+
+def run_of(place: Store) -> Store:
+    """Return the folder of the run that holds a checkpoint, a kept adapter or an export."""
+    is_deeper = is_step(place) and place.parent.name in ("checkpoints", ADAPTERS)
+    return place.parent.parent if is_deeper else place.parent
+
+
+def refuse_if_pruned(place: Store) -> None:
+    """Raise UserError, with the steps that remain, if a run has no checkpoint of this name."""
+    if not (is_step(place) and place.parent.name == "checkpoints") or _has_been_saved(place):
+        return
+    if left := [f"{n}" for n, each in step_folders(place.parent).items() if _has_been_saved(each)]:
+        kept = run_of(place) / ADAPTERS / place.name
+        fix = f"its LoRA is in {kept}" if kept.names() else "checkpoint.keep=0 keeps all"
+        raise UserError(
+            f"{place} was pruned, or never saved. The steps that remain are {', '.join(left)}; "
+            f"{fix}"
+        )
 
 
 @dataclass(frozen=True)
@@ -68,7 +93,8 @@ class Checkpoint:
     def find(cls, location: str) -> "Checkpoint | None":
         """Return the checkpoint that a path names, or the newest of a run, or else None."""
         folder = Store.at(location)
-        if not _STEP.fullmatch(folder.name) and folder.size(IN_CHECKPOINT) is None:
+        refuse_if_pruned(folder)
+        if not is_step(folder) and folder.size(IN_CHECKPOINT) is None:
             return Checkpoints(folder / "checkpoints").newest() or Checkpoints(folder).newest()
         try:
             return cls.open(folder) if folder.names() else None

@@ -10,12 +10,12 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
 from videodit.core.storage import cache_dir, write_text
-from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
+from videodit.runs.checkpoints import ADAPTERS, Checkpoints, step_folders, step_name
 from videodit.runs.lock import lock
 from videodit.runs.record import IN_EXPORT
 from videodit.runs.store import ObjectStore, Store
 
-CONFIG, METRICS = RUN_CONFIG, "metrics.jsonl"
+CONFIG, METRICS, PAGE = RUN_CONFIG, "metrics.jsonl", "index.html"
 
 
 class RunFolder:
@@ -23,10 +23,8 @@ class RunFolder:
 
     def __init__(self, location: Path | str) -> None:
         self.store = Store.at(location)
-        self.export, self.checkpoints = (
-            self.store / "export",
-            Checkpoints(self.store / "checkpoints"),
-        )
+        self.export, self.adapters = self.store / "export", self.store / ADAPTERS
+        self.checkpoints = Checkpoints(self.store / "checkpoints")
         self.is_remote = isinstance(self.store, ObjectStore)
         self.path = Path(location)
         """Where small files are written. For a remote run it is a copy, which `sync` uploads."""
@@ -60,14 +58,16 @@ class RunFolder:
         """Make room for training these steps again, and lose nothing."""
         later = [f for n, f in step_folders(self.checkpoints.folder).items() if n >= from_step]
         exports = [self.store / n for n in self.store.names() if n.partition("-")[0] == "export"]
-        if folders := [*later, *(each for each in exports if each.size(IN_EXPORT) is not None)]:
+        adapters = [f for n, f in step_folders(self.adapters).items() if n >= from_step]
+        written = [each for each in [*exports, *adapters] if each.size(IN_EXPORT) is not None]
+        if folders := [*later, *written]:
             replaced = self.store / "replaced"
             aside = replaced / str(
                 1 + max(map(int, filter(str.isdecimal, replaced.names())), default=0)
             )
             aside.write(METRICS, self.store.read(METRICS) or b"")
             for folder in folders:
-                folder.move(aside / folder.name)
+                folder.move((aside / ADAPTERS if folder in adapters else aside) / folder.name)
             warn(f"what the run had saved from step {from_step} on is now in {aside}")
 
     def begin(self, config_yaml: str, step: int) -> None:
@@ -78,6 +78,7 @@ class RunFolder:
         write_text(self.path / CONFIG, RUN_HEADER + config_yaml)
         self.store.remove_unfinished()
         self.checkpoints.remove_unfinished()
+        self.adapters.remove_unfinished()
         videos.remove_unfinished()
         for later, folder in step_folders(videos).items():
             if later >= step:

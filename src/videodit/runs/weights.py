@@ -34,7 +34,7 @@ from videodit.models.family import Family
 from videodit.quant import Dense
 from videodit.quant.storage import Weight, read_weights, values_of
 from videodit.quant.weight_scales import only_scales, scales_of
-from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.checkpoints import Checkpoint, run_of
 from videodit.runs.chunk_files import open_chunks, open_folder
 from videodit.runs.exports import open_export
 from videodit.runs.inputs import relocated
@@ -177,8 +177,7 @@ class InitialWeights:
         if self.record.base is None:
             return None
         inside = self.source.folder if isinstance(self.source, Checkpoint) else self.source
-        run = inside.location.rsplit("/", 2 if isinstance(self.source, Checkpoint) else 1)[0]
-        for folder in (Store.at(run) / BASE, Store.at(self.record.base)):
+        for folder in (run_of(inside) / BASE, Store.at(self.record.base)):
             if record := open_export(folder):
                 return InitialWeights(folder, record)
         raise UserError(f"{inside} needs the frozen weights in {self.record.base}: put them back")
@@ -218,9 +217,14 @@ class InitialWeights:
         readable = ("diffusers", "modelopt") if self.record.calibration else ("diffusers",)
         if self.record.layout not in readable:
             fix = "quantize without --format" if self.record.calibration else "use its run"
+            if self.record.layout == "lora":
+                fix = "use its run, or give it as adapter.init_from"
             raise UserError(f"init_from={config.init_from} has no weights to train: {fix}")
         if not any(map(self.has, config.model.experts())):
             raise UserError(f"init_from={config.init_from} has none of this model's experts")
+        for expert, saved in self.record.models.items():
+            if expert in config.model.experts():
+                self._check_channels(saved.get("in_channels"), expert, config)
         before, lora = self.record.config.get("adapter", {}), config.trainable.lora
         merged = {file["path"] for key in ("merge", "init_from") for file in before.get(key, ())}
         for file in config.adapter.merge + (lora.init_from if lora else ()):
@@ -228,6 +232,17 @@ class InitialWeights:
                 raise UserError(
                     f"the weights of init_from hold {file.path} already: remove it from `adapter`"
                 )
+
+    def _check_channels(self, saved: int | None, expert: str, config: Config) -> None:
+        """Name the usual cause of weights that do not fit: they were made for another task."""
+        wanted = getattr(config.model.build(expert), "config", {}).get("in_channels")
+        if saved and wanted and saved != wanted:
+            task = self.record.config["task"]["_target_"].rpartition(".")[2]
+            raise UserError(
+                f"init_from={config.init_from} was trained for {task} and takes {saved} input "
+                f"channels, but this model, for task={config.task.label}, takes {wanted}: start "
+                "from weights made for this task, or use a ti2v variant, which does both"
+            )
 
     def _packed(self, expert: str) -> Lazy[Weight]:
         assert isinstance(self.source, Store)

@@ -17,7 +17,7 @@ from videodit.models.blocks.wrap import describe_level
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
-from videodit.runs.folder import METRICS, RunFolder
+from videodit.runs.folder import METRICS, PAGE, RunFolder
 from videodit.training import teacher_samples
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.module import VideoModule
@@ -85,6 +85,10 @@ def print_summary(
         rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
     if best := folder.checkpoints.best(config.checkpoint):
         rows.append(("best", f"{best} (of the saved steps, by {config.checkpoint.best})"))
+    if adapters := step_folders(folder.adapters):
+        rows.append(("adapters", f"{folder.adapters}, of {counted(len(adapters), 'step')}"))
+    if folder.store.size(PAGE) is not None:
+        rows.append(("page", str(folder.store / PAGE)))
     rows.append(("metrics", str(folder.store / METRICS)))
     if dashboard:
         rows.append(("dashboard", dashboard))

@@ -209,8 +209,8 @@ def _begin(
     files: ExitStack,
 ) -> None:
     """Prepare the folder on rank 0, and open `metrics.jsonl` and the loggers until `files` ends."""
-    if start.redo_from is not None:
-        folder.set_aside(start.redo_from)
+    if start.redo_from is not None or (not start.step and folder.adapters.names()):
+        folder.set_aside(start.redo_from or 0)
     folder.begin(config.to_yaml(), start.step)
     run_id = None  # a fork into another folder must not write into the original's curves
     if start.checkpoint and folder.checkpoints.holds(start.checkpoint):

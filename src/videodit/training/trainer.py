@@ -22,6 +22,7 @@ from videodit.core.errors import UserError
 from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.diagnostics import Diagnostics, IdleExperts
 from videodit.training.callbacks.metrics import Metrics
+from videodit.training.callbacks.page import RunPage
 from videodit.training.callbacks.profiler import Profiler
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.launch import Launch
@@ -45,7 +46,7 @@ def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -
     """Train to the end of the run, with the built-in callbacks before the given ones."""
     launch, config, device = module.launch, module.config, module.launch.compute.device
     metrics, checkpointing = Metrics(data.stream), Checkpointing(module)
-    built_in = [metrics, checkpointing, Profiler(), Diagnostics(), IdleExperts()]
+    built_in = [metrics, checkpointing, Profiler(), Diagnostics(), IdleExperts(), RunPage(data)]
     # Lightning answers Ctrl-C by ignoring any further one and exiting with status 1.
     on_interrupt = signal.getsignal(signal.SIGINT)
     rank_zero_only.rank = launch.world.rank  # type: ignore[attr-defined]

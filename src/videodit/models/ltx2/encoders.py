@@ -13,6 +13,7 @@ from videodit.models.ltx2.mel import Mel
 from videodit.models.parts import Part, tiling
 
 TEXT_TOKENS = 1024
+_TILE_STRIDE = 448  # pixels, of tiles of 512
 GEMMA_CLASSES = {
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
@@ -34,6 +35,11 @@ class VideoVAE:
     @torch.no_grad()
     def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         clean = latents.new_zeros(len(latents)) if self._vae.config.timestep_conditioning else None
+        scale = self._vae.spatial_compression_ratio
+        for side, size in zip(("height", "width"), latents.shape[-2:], strict=True):
+            # The decoder pads by reflection, which a last tile of one latent would not survive.
+            stride = next(n for n in range(_TILE_STRIDE // scale, 0, -1) if size % n != 1)
+            setattr(self._vae, f"tile_sample_stride_{side}", stride * scale)
         with tiling(self._vae, tiled):
             return self._vae.decode(latents * self._std + self._mean, clean).sample
 

@@ -17,6 +17,7 @@ from videodit.core.console import console, warn
 from videodit.core.errors import EXPECTED, Damaged, UserError, first_line
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs import callback_state
+from videodit.runs.adapters import keep_adapters
 from videodit.runs.checkpoints import Checkpoint, Parts, step_name
 from videodit.runs.folder import METRICS
 from videodit.runs.record import Record
@@ -45,6 +46,7 @@ class Checkpointing(RunCallback):
         """Give the callbacks their saved state. Every rank gets that of rank 0."""
         checkpoint, world = self._launch.start.checkpoint, self._launch.world
         if checkpoint:
+            world.on_rank_zero(self._keep_adapters)  # a kill may have come between the two
             stored, saved = world.on_rank_zero(checkpoint.callback_state), _header(pl_module)
             if stored:
                 saved |= callback_state.loads(stored, self._launch.compute.device)
@@ -167,7 +169,22 @@ class Checkpointing(RunCallback):
     def _write(self, record: Record, parts: Parts, state: bytes | None) -> None:
         folder = self._launch.folder
         folder.checkpoints.save(record, parts, self._world, folder.check_lock, state)
-        self._world.on_rank_zero(lambda: folder.checkpoints.prune(record.step, self._settings))
+        self._world.on_rank_zero(lambda: self._prune(record.step))
+
+    def _prune(self, step: int) -> None:
+        if self._keep_adapters(step):
+            self._launch.folder.checkpoints.prune(step, self._settings)
+
+    def _keep_adapters(self, step: int | None = None) -> bool:
+        """Copy each checkpoint's LoRA to `RUN/adapters`, and return whether all are there."""
+        config = self._launch.config
+        try:
+            if config.trainable.lora:
+                keep_adapters(self._launch.folder, config.model, step)
+        except EXPECTED as error:
+            warn(f"an adapter was not written, and so no checkpoint is pruned for now: {error}")
+            return False
+        return True
 
 
 def _header(module: VideoModule) -> dict[str, Any]:

@@ -1,0 +1,101 @@
+"""A LoRA's files, and `RUN/adapters/step-N`, which keeps them for each save.
+
+That folder is an export of the format `lora`. It also has whatever else trained, so that together
+with its base it is the whole model of that step, long after the checkpoint has been pruned.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from videodit.core.chunks import join
+from videodit.core.errors import Damaged
+from videodit.core.tensor_files import save_tensors
+from videodit.lora.files import write_adapter
+from videodit.methods.method import STUDENT
+from videodit.models.family import Family, file_for
+from videodit.runs.checkpoints import ADAPTERS, Checkpoint, step_folders
+from videodit.runs.folder import RunFolder
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.store import Store
+from videodit.runs.weights import lora_factors, trained_tensors
+
+SETTINGS = "videodit_lora"
+"""The key in a LoRA file's metadata under which its settings stand, as JSON."""
+
+
+def lora_metadata(record: Record) -> dict[str, str]:
+    """Return what a LoRA's files say of themselves. They get shared, so it has no local path."""
+    config = record.config
+    model, data, lora = config["model"], config["data"], config["adapter"]
+    base = model["pretrained"]
+    settings = {
+        "trigger": data.get("trigger"),
+        "step": record.step,
+        "base_model": Path(base).name if base and Path(base).is_absolute() else base,
+        "variant": model.get("variant"),
+        "task": config["task"]["_target_"].rpartition(".")[2],
+        "precision": config["precision"]["_target_"].rpartition(".")[2],
+        "rank": lora["rank"],
+        "trained_alpha": lora["alpha"] or lora["rank"],  # the file has it multiplied in
+        "lr": config["optim"].get("lr"),
+        "seed": config["seed"],
+    } | {key: data[key] for key in ("frames", "height", "width", "fps")}
+    trigger = {"modelspec.trigger_phrase": data["trigger"]} if data.get("trigger") else {}
+    return {SETTINGS: json.dumps(settings)} | trigger
+
+
+def key_styles(family: Family) -> list[str]:
+    """Return the stems of a LoRA's files: `adapter` has diffusers' keys, and `comfyui` its own."""
+    has_comfyui = type(family).original_name is not Family.original_name
+    return ["adapter", "comfyui"] if has_comfyui else ["adapter"]
+
+
+def write_lora(
+    file: Path, style: str, family: Family, factors: Mapping[str, Tensor], record: Record
+) -> None:
+    """Write one expert's factors in one of `key_styles`, with the run's trigger and settings."""
+    rename = family.original_name if style == "comfyui" else None
+    write_adapter(file, factors, rename, lora_metadata(record))
+
+
+def rest_file(expert: str) -> str:
+    """Name the file of the weights that trained whole beside an expert's LoRA."""
+    return f"{expert}.rest.safetensors"
+
+
+def keep_adapters(run: RunFolder, family: Family, anew: int | None = None) -> None:
+    """Write the adapter of the step `anew`, and of any other checkpoint that has none yet."""
+    for step, folder in step_folders(run.checkpoints.folder).items():
+        out = run.adapters / folder.name
+        if step == anew or out.size(IN_EXPORT) is None:
+            with suppress(Damaged):  # a resume has named it, and passed over it
+                _keep(Checkpoint.open(folder), family, out)
+
+
+def adapter_for(place: Store) -> Store | None:
+    """Return the kept adapter of a checkpoint, pruned or not, or the newest one of a run."""
+    if place.parent.name == "checkpoints":
+        found = [place.parent.parent / ADAPTERS / place.name]
+    else:
+        found = list(step_folders(place / ADAPTERS).values())
+    return next((each for each in reversed(found) if each.size(IN_EXPORT) is not None), None)
+
+
+def _keep(checkpoint: Checkpoint, family: Family, out: Store) -> None:
+    record = replace(checkpoint.record, layout="lora", files={})
+    with out.replacing(IN_EXPORT) as folder:
+        for expert in record.models:
+            trained = trained_tensors(checkpoint, expert, ema=True)
+            factors = lora_factors(trained, record)
+            for style in key_styles(family):
+                write_lora(folder / file_for(style, family, expert), style, family, factors, record)
+            if rest := [(name, read()) for name, read in trained.items() if name not in factors]:
+                save_tensors(folder / rest_file(expert), rest)
+            if state := list(join(checkpoint.read(f"{STUDENT}/{expert}.recipe"))):
+                save_tensors(folder / f"{expert}.recipe.safetensors", state)
+        (folder / IN_EXPORT).write_bytes(record.dumps())

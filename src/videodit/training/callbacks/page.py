@@ -1,0 +1,65 @@
+"""Keeping `RUN/index.html` current."""
+
+import time
+from typing import Any
+
+from videodit.core.batch import Batch
+from videodit.core.console import warn
+from videodit.core.errors import EXPECTED
+from videodit.core.inventory import has_mark
+from videodit.core.storage import write_bytes
+from videodit.core.waiting import UPLOAD_SECONDS, waiting_for
+from videodit.evaluation import run_page
+from videodit.runs.folder import METRICS, PAGE
+from videodit.runs.metrics import parse_rows
+from videodit.training.callbacks.base import RunCallback
+from videodit.training.datamodule import VideoDataModule
+from videodit.training.module import VideoModule
+
+_LEAST_SECONDS = 15.0
+_TIME_SHARE = 0.005
+"""The most of a run's time that goes to the curves, whose file grows with every step."""
+
+
+class RunPage(RunCallback):
+    """Writes the page after each validation and save, and now and then for the curves."""
+
+    def __init__(self, data: VideoDataModule) -> None:
+        self._data, self._contents = data, run_page.Contents()
+        self._next_time, self._has_warned = 0.0, False
+
+    def before_training(self, module: VideoModule) -> None:
+        module.launch.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        config, world = module.config, module.launch.world
+        if module.due(config.validation.every) or module.due(config.checkpoint.every):
+            self.before_training(module)
+        elif world.is_rank_zero and time.monotonic() > self._next_time:
+            self._write(module, has_new_files=not module.launch.folder.is_remote)
+
+    def after_training(self, module: VideoModule) -> None:
+        self.before_training(module)
+
+    def _write(self, module: VideoModule, has_new_files: bool) -> None:
+        """Write the page. Nothing that goes wrong with it stops the run."""
+        run, started = module.launch.folder, time.monotonic()
+        file, captions = run.path / PAGE, self._data.captions
+        try:
+            if file.exists() and not has_mark(file, run_page.MARK, within=256):
+                raise FileExistsError(f"{file} is not videodit's: move it away")
+            if has_new_files:
+                with waiting_for("the list of the run's files", UPLOAD_SECONDS):
+                    self._contents.update(run)
+            rows = parse_rows((run.path / METRICS).read_bytes())
+            progress = (module.step, module.last_step)
+            page = run_page.render(run, module.config, self._contents, rows, captions, progress)
+            write_bytes(file, page.encode(errors="replace"))
+        except EXPECTED as error:
+            if not self._has_warned:
+                warn(f"the run's page was not written: {error}")
+            self._has_warned = True
+        now = time.monotonic()
+        self._next_time = now + max(_LEAST_SECONDS, (now - started) / _TIME_SHARE)
