@@ -1,13 +1,15 @@
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from diffusers import DiffusionPipeline
 from lightning.pytorch import Trainer
 
-from tests.support.runs import QAT, ROOT, SHORT, series, train
-from tests.support.videos import write_clips
+import videodit
+from tests.support.runs import QAT, ROOT, SHORT, listing, train
+from tests.support.videos import write_phone_folder
 from tools import config_reference
 from videodit.cli.main import main, parse
 
@@ -44,20 +46,36 @@ def test_the_docs_python_runs(tiny_wan):
 
 
 @pytest.mark.ci
-def test_the_fine_tuning_page_runs_from_top_to_bottom(tiny_wan, no_dinov2):
-    write_clips(Path("clips"), 3)
-    small = [*SHORT, f"model.pretrained={tiny_wan}", "data.global_batch_size=2", "adapter.rank=2"]
-    for words in commands((ROOT / "docs/finetuning.md").read_text()):
+def test_the_fine_tuning_page_runs_from_top_to_bottom_and_uses_every_file(tiny_wan, no_dinov2):
+    phone = write_phone_folder(Path("phone"), seconds=(2, 3, 60))
+    page = (ROOT / "docs/finetuning.md").read_text().replace("step-000250", "step-000002")
+    Path("prompts.txt").write_text(
+        re.findall(r"```text\n(.*?)```", page, re.DOTALL)[0]
+        .replace("832", "48")
+        .replace("480", "32")
+    )
+    small = [text for text in SHORT if not text.startswith(("validation.every", "trainer.acc"))]
+    small += [f"model.pretrained={tiny_wan}", "data.frames=81", "data.width=48", "adapter.rank=2"]
+    for words in commands(page):
         if words[0] in TAKE_A_CONFIG:
-            left_out = {"plan": "trainer.accelerator", "train": "?"}.get(words[0], "adapter")
-            words += [text for text in small if not text.startswith(left_out)]
-            words += ["trainer.max_steps=8"] * ("trainer.devices=2" in words)
+            words += small
+        if words[0] == "train":
+            found = videodit.samples(videodit.compose(words[1:]))
+            words += ["trainer.accelerator=cpu", "validation.loss_clips=1"]
         if words[0] == "quantize":
             words += ["--effort=quick", "--samples=2", "--seeds=1", "validation.steps=8"]
+            words += ["data.frames=5"]
         assert main(words) == 0, words
-    assert list(series("runs/lora")) == list(range(1, 9))
-    assert DiffusionPipeline.from_pretrained("runs/lora/export").transformer is not None
-    assert Path("fox.mp4").is_file()
+    shapes = Counter((clip.name, *clip.pixels.shape[:3]) for clip in found)
+    assert shapes == {
+        ("IMG_0001.MOV", 29, 48, 32): 1, ("IMG_0002.MOV", 45, 32, 48): 1,
+        ("VID_0003.mp4", 81, 32, 48): 11, ("VID_0003.mp4", 69, 32, 48): 1,
+        ("IMG_0004.HEIC", 1, 48, 32): 1, ("IMG_0005.JPG", 1, 48, 32): 1,
+    }  # fmt: skip
+    assert {name for name, *_ in shapes} == set(listing(phone)) and not found.skips()
+    assert len(listing("runs/ohwx/videos/step-000006")) == 3
+    assert DiffusionPipeline.from_pretrained("runs/ohwx/export").transformer is not None
+    assert {"ohwx.safetensors", "fp4.safetensors", "ride.mp4"} <= set(listing("."))
 
 
 @pytest.mark.ci

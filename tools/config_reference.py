@@ -1,6 +1,8 @@
 """Writes `docs/configuration.md`: types from the specs, and defaults and meanings from the YAML."""
 
+import json
 import re
+import textwrap
 import types
 import typing
 from collections.abc import Iterator
@@ -94,8 +96,15 @@ def _table(entries: list[Entry], overrides: list[str]) -> str:
 
 def _by_variant(key: str, settings: dict[str, Any]) -> list[str]:
     variants, flat = Variants(settings["model"]["family"]), flatten(settings)
-    values = (variants.defaults(name, flat)[key] for name in ("nano", "pretrained"))
-    return list(dict.fromkeys("null" if value is None else str(value) for value in values))
+    found = (variants.defaults(name, flat) for name in ("nano", "pretrained"))
+    values = (own.get(key, flat[key]) for own in found)
+    return list(dict.fromkeys(map(_as_yaml, values)))
+
+
+def _as_yaml(value: Any) -> str:
+    if value is None or value == "" or isinstance(value, bool):
+        return json.dumps(value)
+    return textwrap.shorten(str(value), 48, placeholder=" ...")
 
 
 def _takes(key: str, settings: dict[str, Any]) -> str:

@@ -52,6 +52,15 @@ def test_a_pretrained_wan_trains_on_clips_and_samples(cuda, tiny, task, pictures
     assert Path("a.mp4").stat().st_size
 
 
+def test_a_one_card_recipe_streams_its_text_encoder_and_keeps_its_samples_on_the_host(
+    cuda, tiny_ltx2
+):
+    write_clips(Path("clips"), 1, frames=17 * 6)
+    model = [f"model.pretrained={tiny_ltx2('2.0')}", "data.train=clips", "data.trigger=ohwx"]
+    cuda("train experiment=lora_ltx2", ltx2.SHORT, ON_GPU, model, "validation.loss_clips=1")
+    assert listing("run/adapters") == ["step-000002"]
+
+
 def test_a_pretrained_ltx2_trains_and_samples(cuda, tiny_ltx2):
     model = ["model=ltx2", f"model.pretrained={tiny_ltx2('2.3')}", "validation.steps=1"]
     cuda("train", ltx2.SHORT, ON_GPU, model, "task.first_frame=0.5")

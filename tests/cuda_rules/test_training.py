@@ -36,6 +36,8 @@ SETTINGS = {
     "lora": f"{FP4} adapter=lora optim=adamw8bit callbacks.export.formats=[nvfp4,comfyui,lora]",
     "nvfp4-base": "adapter=lora adapter.base=nvfp4 trainer.offload_weights=blocks "
     "trainer.activation_checkpointing=offload",
+    "preserved": "adapter=lora method.preservation_weight=1 method.guidance=3 "
+    "method.guidance_schedule=sigma trainer.activation_checkpointing=full",
     "fp8-base": "adapter=lora adapter.base=fp8 trainer.activation_checkpointing=matmul",
     "experts": "task=i2v model.variant=nano-a14b method.shift=9 adapter=lora "
     "trainer.offload_weights=idle_expert",

@@ -138,7 +138,7 @@ def test_each_setting_changes_the_video(run):
 
 
 @CI
-@pytest.mark.parametrize(("kind", "width"), [("t2v", 320), ("2.0", 640)])
+@pytest.mark.parametrize(("kind", "width"), [("t2v", 320), ("2.0", 640), ("2.0", 928)])
 def test_tiled_decoding_gives_nearly_the_same_picture(run, kind, width):
     whole, tiled = (
         pixels(run(kind), frames=1, width=width, tiled_decoding=t).float() for t in (False, True)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from videodit.core.batch import Batch
 from videodit.core.device import Compute
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape, Geometry
+from videodit.lora.layer import adapt
 from videodit.methods import FlowMatching
 from videodit.models.denoiser import Denoiser
 from videodit.tasks import TextToVideo
@@ -72,3 +75,41 @@ def test_a_loss_mask_averages_over_what_it_keeps():
     problem = Problem({}, torch.ones(2), {}, {"video": torch.zeros(2, 3, 2)}, {"video": mask})
     velocity = {"video": torch.tensor([2.0, 9.0]).expand(2, 3, 2)}
     assert problem.squared_error(velocity).tolist() == [4, 0]
+
+
+class Linear:
+    """A family whose velocity is what its one linear makes of the text."""
+
+    geometry = Oracle.geometry
+
+    def experts(self):
+        return {"only": (0.0, 1.0)}
+
+    def velocity(self, model, latents, sigma, conditions):
+        return {"video": model(conditions["text"]).view(-1, 1, 1, 1, 1).expand_as(CLEAN)}
+
+
+def loss_with_a_lora(**settings):
+    """The base gives 2 for each unit of text, and its LoRA 1 more. The noise is the data."""
+    denoiser = Denoiser(Linear(), Compute(torch.device("cpu"), torch.float32))
+    adapt(layer := torch.nn.Linear(1, 1, bias=False), rank=1, scale=1.0)
+    for parameter, value in zip(layer.parameters(), (2.0, 1.0, 1.0), strict=True):
+        parameter.data = torch.full((1, 1), value)
+    denoiser.add_expert("only", layer, None)
+    denoiser.trained["only"] = frozenset()
+    slots, shape = [Slot(0, 1, 0)], ClipShape(13, 64, 64, 16)
+    batch = Batch(slots, ["a"], shape, {"video": CLEAN}, {"text": torch.tensor([[1.0]])})
+    batch = replace(batch, latents=batch.noise(), negative={"text": torch.tensor([[0.5]])})
+    batch = replace(batch, prompts={"b": {"text": torch.tensor([[4.0]])}})
+    method = FlowMatching(shift=1, **settings)
+    return method.loss("s", {"s": denoiser}, TextToVideo(), batch).item()
+
+
+def test_preservation_adds_what_the_lora_changes_under_another_prompt():
+    assert loss_with_a_lora() == 3**2
+    assert loss_with_a_lora(preservation_weight=0.5, preservation_prompts=["b"]) == 3**2 + 4**2 / 2
+
+
+def test_the_guidance_loss_moves_the_target_away_from_the_velocity_for_no_text():
+    assert loss_with_a_lora(guidance=3) == (3 - (1.5 + 3 * (0 - 1.5))) ** 2
+    assert 3**2 < loss_with_a_lora(guidance=3, guidance_schedule="sigma") < 6**2

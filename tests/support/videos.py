@@ -98,3 +98,45 @@ def write_grey(path, level, frames=6):
 def grey(pixels):
     """The level that `write_grey` was given, to the nearest ten."""
     return round(pixels.float().mean().item(), -1)
+
+
+def numbered(number, height=32, width=32):
+    """A picture whose eight stripes are the bits of a number."""
+    stripes = np.unpackbits(np.uint8([number])).repeat(width // 8) * 255
+    return np.tile(stripes[None, :, None], (height, 1, 3))
+
+
+def numbers(pixels):
+    """What each frame that `numbered` drew says, at whatever size."""
+    middles = np.asarray(pixels)[:, 0, pixels.shape[2] // 16 :: pixels.shape[2] // 8, 0]
+    return np.packbits(middles > 127, axis=1)[:, 0].tolist()
+
+
+def write_heic(path, picture, **options):
+    import pillow_heif
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pillow_heif.from_pillow(Image.fromarray(picture)).save(path, **options)
+    return path
+
+
+def write_phone_folder(folder, seconds=(2, 3, 12), fps=30):
+    """Real footage as a phone stores it: upright by a flag, in HDR, in HEIC, and uncaptioned."""
+    face, street = decode(footage("carphone_pristine.mp4")), decode(footage("bikes.mp4"))
+    street = street[:, ::2, 80:560:2]
+
+    def lasting(frames, length):
+        return [np.ascontiguousarray(frames[n % len(frames)]) for n in range(length * fps)]
+
+    upright = face[:, :, 48:128]
+    on_its_side = lasting(np.rot90(upright, axes=(1, 2)), seconds[0])
+    write_video(folder / "IMG_0001.MOV", on_its_side, fps, rotation=-90)
+    hlg = {"color_trc": 18, "color_primaries": 9, "colorspace": 6, "pix_fmt": "yuv420p10le"}
+    write_video(
+        folder / "IMG_0002.MOV", lasting((face * 0.75).astype(np.uint8), seconds[1]), fps, **hlg
+    )
+    write_video(folder / "VID_0003.mp4", lasting(street, seconds[2]), fps)
+    write_heic(folder / "IMG_0004.HEIC", np.ascontiguousarray(upright[0]))
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(np.rot90(upright[60])).save(folder / "IMG_0005.JPG", exif=exif)
+    return folder

@@ -151,6 +151,7 @@ class NothingUsable(UserError):
     """A source of which every sample is skipped."""
 
     skips: Sequence[Skip] = ()
+    unused: Sequence[Skip] = ()
 
 
 def check_skips(source: str, total: int, skipped: int, skips: Iterable[Skip], limit: float) -> None:

@@ -53,7 +53,8 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
 
 def _refused(title: str, error: UserError) -> Section:
     if isinstance(error, NothingUsable):
-        return Section(title, ["it has no usable sample"], [], list(map(str, error.skips)))
+        skipped, unused = (list(map(str, each)) for each in (error.skips, error.unused))
+        return Section(title, ["it has no usable sample"], [], skipped, unused)
     return Section(title, [str(error)], [], [])
 
 

@@ -15,7 +15,7 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.data.buckets import Grid
 from videodit.data.captions import Captions
-from videodit.data.counts import check_skips
+from videodit.data.counts import NothingUsable, check_skips
 from videodit.data.demo import demo_pairs, demo_video
 from videodit.data.encoding.manifest import MANIFEST, Manifest, read_prompt
 from videodit.data.files import is_remote
@@ -90,7 +90,12 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
         if not is_val and settings.takes_teacher_samples and not len(source):
             source = _for_the_teacher(settings, source)
         skipped = sum(source.stats.skips)
-        check_skips(pattern, source.stats.files + skipped, skipped, source.skips(), max_skip_share)
+        try:
+            total = source.stats.files + skipped
+            check_skips(pattern, total, skipped, source.skips(), max_skip_share)
+        except NothingUsable as error:
+            error.unused = list(source.unused())
+            raise
         _check_latents(settings, source, split)
     except UserError as error:
         error.args = (f"data.{split}: {error}",)
