@@ -100,3 +100,13 @@ def test_a_version_6_run_resumes_on_version_2_shards_and_its_packed_export_sampl
     assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-3)
     pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
     assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
+
+
+def test_version_3_shards_keep_their_cuts_and_a_kept_adapter_samples():
+    fixtures = FIXTURES.with_name("shards-3")
+    expected = json.loads((fixtures / "expected.json").read_text())
+    for folder in ("shards", "encoded"):
+        train(folder, f"data.train={fixtures / folder}", base=expected["overrides"])
+        assert list(series(folder).values()) == pytest.approx(expected["losses"], rel=1e-3)
+    pixels = videodit.load(fixtures / "run/adapters/step-000004").sample("ohwx").pixels
+    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
