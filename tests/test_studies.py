@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import Dinov2Config, Dinov2Model
 
 import videodit
-from studies import pretrained_calibration, qat_recovery, video_calibration
+from studies import lora_losses, pretrained_calibration, qat_recovery, video_calibration
 from tests.support.runs import SMALL, exported_weights, series, train
 
 pytestmark = pytest.mark.ci
@@ -27,6 +27,14 @@ def test_the_recovery_study_scores_what_plain_runs_would(tmp_path, monkeypatch):
     assert scores["dense"] == dense.metrics["val/ms_ssim"] != scores["ptq"]
     (fork,) = (run for run in (tmp_path / "study").iterdir() if 1 not in series(run))
     assert torch.equal(exported_weights(fork / "export"), exported_weights("qat/export"))
+
+
+def test_the_lora_study_finds_that_an_untrained_lora_keeps_every_caption(tmp_path):
+    base = qat_recovery.train(tmp_path, SMALL)
+    idle = ["adapter=lora", f"init_from={base}", "optim.lr=1e-12", "data.trigger=ohwx"]
+    new, *kept = lora_losses.measure(base, tuned := qat_recovery.train(tmp_path, [*SMALL, *idle]))
+    assert new < 0.5 and kept == pytest.approx([1, 1], abs=1e-3)
+    assert abs(lora_losses.built_in_guidance(tuned)) < 0.1
 
 
 def test_the_pretrained_study_leaves_the_dense_model_as_the_yardstick():

@@ -15,6 +15,8 @@ from tests.support.pipelines import stock_pipeline
 from tests.support.runs import QAT, SHORT, SMALL, exported_weights, listing, train
 from videodit.cli.main import main
 
+pytestmark = pytest.mark.ci
+
 LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=2", "optim.lr=0.02", "data.trigger=ohwx"]
 STEPS = ["step-000002", "step-000004", "step-000006"]
 
@@ -58,6 +60,20 @@ def test_a_run_a_checkpoint_and_a_lone_file_all_serve_as_a_lora(pruned, tiny_wan
     assert torch.equal(sample(second), sample("ohwx.safetensors"))
     assert torch.equal(sample(pruned), sample(pruned / "export"))
     assert not torch.equal(sample(pruned), sample(second))
+
+
+def test_a_step_serves_as_the_lora_of_both_experts(tiny):
+    model = tiny("t2v-a14b")
+    train("run", *LORA, f"model.pretrained={model}", "method.shift=8", base=SHORT)
+    step, sampler = f"run/adapters/{STEPS[2]}", {"steps": 3, "shift": 8, "guidance": 1}
+    merged = videodit.load(step).sample("a cat", **sampler).pixels.float()
+    errors = [
+        (videodit.load(model, SHORT[:3], lora=lora).sample("a cat", **sampler).pixels - merged)
+        .abs()
+        .mean()
+        for lora in (step, *sorted(Path(step).glob("comfyui*")))
+    ]
+    assert len(errors) == 3 and errors[0] < 0.01 < 0.5 < min(errors[1:])
 
 
 def test_no_export_replaces_a_kept_adapter(pruned):

@@ -64,6 +64,13 @@ def test_a_picture_and_a_prompt_in_any_table_start_a_video(name, text):
     assert clip.extras["source.0"][0, 0, 0].tolist() == [200, 0, 0]
 
 
+def test_an_empty_prompt_beside_a_trigger_previews_the_trigger():
+    Path("val.csv").write_text("prompt,seed\n,3\n,4")
+    train("run", "data.val=val.csv", "data.trigger=ohwx", "validation.every=6")
+    first, second = (decode(f"run/videos/step-000006/0{n}-ohwx.mp4") for n in (0, 1))
+    assert not np.array_equal(first, second)
+
+
 def test_a_prompt_whose_video_is_missing_is_still_sampled():
     rows = [{"caption": text, "video_path": f"{text}.mp4"} for text in ("cat", "dog")]
     Path("validation.json").write_text(json.dumps({"data": rows}))

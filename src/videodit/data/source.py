@@ -127,7 +127,10 @@ class ShardSource(Source):
         return usable
 
     def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:
-        file, offset = self.shards[shard], min(m.offset for m in entry.members.values())
+        file, offset = (
+            self.shards[shard],
+            min((m.offset for m in entry.members.values()), default=0),
+        )
         read = partial(self.reader.read, file, entry, shape)
         place = (file.location, offset, entry.caption_digest, entry.details.get("cut"))
         return SampleRef(place, entry.name, shape, read, entry.kind == "prompt")
