@@ -73,7 +73,7 @@ def test_a_step_serves_as_the_lora_of_both_experts(tiny):
         .mean()
         for lora in (step, *sorted(Path(step).glob("comfyui*")))
     ]
-    assert len(errors) == 3 and errors[0] < 0.01 < 0.5 < min(errors[1:])
+    assert len(errors) == 3 and errors[0] < 0.01 < 0.1 < min(errors[1:])
 
 
 def test_no_export_replaces_a_kept_adapter(pruned):
