@@ -135,18 +135,21 @@ def test_comfy_kitchen_decodes_the_comfyui_file(run, kind, monkeypatch):
         )
         found = dequantize_nvfp4(codes, decode, scales, torch.float32)
         torch.testing.assert_close(found, expected, rtol=2e-7, atol=0)
-        assert details == {"format": "nvfp4"} and stored[f"{layer}.input_scale"].shape == ()
+        assert details == {"format": "nvfp4"}
+        assert (f"{layer}.input_scale" in stored) == (kind != "t2v")  # for Lightricks' code
 
 
 @pytest.mark.parametrize("kind", ["flf2v", "vace", pytest.param("2.3", marks=CI)])
 def test_a_dense_comfyui_file_has_the_original_names(tiny, tiny_ltx2, kind):
     if kind == "2.3":
         source = tiny_ltx2(kind)
-        expected = lightricks_tensors(stock_ltx2(source), ["transformer", "connectors"])
+        expected = lightricks_tensors(stock_ltx2(source))
     else:
         source = tiny(kind)
         expected = original_transformer(stock_pipeline(source, kind).transformer)
-    found = load_file(export(source, "out", "--format=comfyui") / "model.safetensors")
+    found = load_file(
+        export(source, "out", "--format=comfyui", "--dtype=fp32") / "model.safetensors"
+    )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -154,9 +157,10 @@ def test_a_dense_comfyui_file_has_the_original_names(tiny, tiny_ltx2, kind):
 def test_a_model_from_a_single_file_goes_back_into_a_whole_one_and_into_a_pipeline(tiny_ltx2):
     stock = stock_ltx2(folder := tiny_ltx2("2.3"))
     file, gemma = save_single_file("ltx.safetensors", stock), f"model.text_encoder={folder}"
-    found = export(file, "again.safetensors", "--format=comfyui", gemma)
+    found = export(file, "again.safetensors", "--format=comfyui", "--dtype=fp32", gemma)
     torch.testing.assert_close(load_file(found), load_file(file), rtol=0, atol=0)
-    again = diffusers.DiffusionPipeline.from_pretrained(export(file, "pipeline", gemma))
+    pipeline = export(file, "pipeline", gemma, "validation.shift=tokens")
+    again = diffusers.DiffusionPipeline.from_pretrained(pipeline)
     torch.testing.assert_close(lightricks_tensors(again), lightricks_tensors(stock), rtol=0, atol=0)
     assert (
         again.scheduler.config.items()

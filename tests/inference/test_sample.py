@@ -42,11 +42,15 @@ def test_every_format_scores_exactly_what_validation_logged(run, kind):
     trained = run(kind, *["model.train_experts=low_noise"] if "a14b" in kind else STATIC)
     logged = {key: series(trained, f"val/{key}")[2] for key in ("ms_ssim", "ssim", "psnr", "loss")}
     assert main(["export", str(trained), "packed", "--format=nvfp4"]) == 0
-    assert main(["export", str(trained), "comfy.safetensors", "--format=comfyui"]) == 0
+    assert (
+        main(["export", str(trained), "comfy.safetensors", "--format=comfyui", "--dtype=fp32"]) == 0
+    )
     sources = [trained, trained / "export", "packed", next(Path().glob("comfy*"))]
-    for source in sources[: 2 if "a14b" in kind else 4]:
+    if "a14b" in kind:  # its scales are dynamic, and that layout has only static ones
+        sources.remove("packed")
+    for source in sources:
         assert evaluated(source).items() >= logged.items(), source
-    assert evaluated(sources[3]) == evaluated("packed") == evaluated("packed", "--offload")
+    assert evaluated("packed") == evaluated("packed", "--offload")
     assert evaluated(trained, "precision=bf16")["loss"] != logged["loss"]
 
 
@@ -125,7 +129,7 @@ def test_each_setting_changes_the_video(run):
     changes = {
         "seed": 1,
         "steps": 11,
-        "solver": "unipc",
+        "solver": "euler",
         "guidance": 2,
         "guidance_rescale": 1,
         "negative_prompt": "dull",

@@ -138,7 +138,9 @@ class SavedPart(Part):
         (folder / "config.json").write_text(json.dumps(self.config(), indent=2), encoding="utf-8")
 
     def load(self, model_class: Any, dtype: torch.dtype | None, device: torch.device = _CPU) -> Any:
-        key = "dtype" if hasattr(model_class, "config_class") else "torch_dtype"
+        options: dict[str, Any] = {"torch_dtype": dtype}
+        if hasattr(model_class, "config_class"):  # transformers would fetch kernels from the Hub
+            options = {"dtype": dtype, "use_kernels": False}
         for file in self.files():
             check_contents(file)
         with _quietly():
@@ -147,7 +149,7 @@ class SavedPart(Part):
                 use_safetensors=True,
                 output_loading_info=True,
                 device_map=None if device == _CPU else {"": device},
-                **{key: dtype} | {name: self.config()[name] for name in self._defaults},
+                **options | {name: self.config()[name] for name in self._defaults},
             )
         if dropped := sorted(filter(is_scale, report["unexpected_keys"])):
             raise self.repository.error(
