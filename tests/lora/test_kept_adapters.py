@@ -98,7 +98,7 @@ def test_a_kept_adapter_is_the_model_of_its_step_after_the_run_has_moved(more):
     assert torch.equal(videodit.load(f"moved/adapters/{STEPS[1]}").sample("a cat").pixels, expected)
 
 
-@pytest.mark.parametrize("layout", layouts(ci="fsdp", long="ddp tensor ulysses zero2 zero3"))
+@pytest.mark.parametrize("layout", layouts(ci="fsdp", long="ddp tensor ulysses zero2"))
 def test_ranks_keep_the_adapter_of_one_process_under_both_extra_losses(layout, shared):
     settings = [*shared, *LORA, "method.preservation_weight=1", "method.guidance=2"]
     settings += ["optim.lr=1e-3", "trainer.max_steps=3", "checkpoint.asynchronous=true"]
@@ -109,6 +109,14 @@ def test_ranks_keep_the_adapter_of_one_process_under_both_extra_losses(layout, s
         load_file(f"{n}/adapters/{STEPS[0]}/adapter.safetensors") for n in ("many", "one")
     )
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [([], "add adapter=lora"), ([*LORA, "strategy=deepspeed"], "stage=2")]
+)
+def test_preservation_is_refused_where_it_cannot_run(settings, message):
+    with pytest.raises(videodit.UserError, match=message):
+        videodit.compose([*SMALL, "method.preservation_weight=1", *settings])
 
 
 def test_a_resume_writes_a_missing_adapter_and_going_back_sets_the_later_ones_aside():

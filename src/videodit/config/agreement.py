@@ -114,6 +114,11 @@ def check_execution(config: "Config") -> None:
             "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
             "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
         )
+    if is_partitioned and getattr(config.method, "preservation_weight", 0):
+        raise ValueError(
+            "method.preservation_weight takes gradients through the model twice, which ZeRO stage "
+            "3 cannot: use strategy.stage=2 or strategy=fsdp"
+        )
     if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
         raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
     has_frozen_weights = (
