@@ -70,7 +70,7 @@ class Config(Spec):
     """All the settings of a run, checked and frozen. `videodit.compose` makes one."""
 
     earlier_defaults: dict[str, Any] = Field(default={}, exclude=True, repr=False)
-    """For each key that was left to a default which has changed, its value in the first release."""
+    """The first release's defaults, by dotted key, of unset settings whose default has changed."""
     seed: int
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""

@@ -18,7 +18,7 @@ _PRESETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 class TrainerSpec(Spec):
     max_steps: PositiveInt
     epochs: PositiveFloat | None = None
-    """If set, `Config.with_data` works out `max_steps` from it."""
+    """The run's length in passes over the training data, in place of `max_steps`."""
     accelerator: Literal["auto", "cpu", "cuda"]
     devices: PositiveInt
     num_nodes: PositiveInt

@@ -100,8 +100,7 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
                 stats.sounding += _sounds(shards[number], entry)
             if entry.info:
                 stats.upscaled += entry.info.height < shape.height or entry.info.width < shape.width
-                ratio = entry.info.height * shape.width / (entry.info.width * shape.height)
-                stats.cropped += 1 - min(ratio, 1 / ratio) > HEAVY_CROP
+                stats.cropped += entry.info.cropped_share(shape.height, shape.width) > HEAVY_CROP
         contents = [
             (
                 entry.digest,

@@ -16,12 +16,12 @@ class Cut(NamedTuple):
 
     shape: ClipShape
     first: int | None = None
-    """Its first frame, counted at the clip's fps. None leaves that to `data.window`."""
+    """The frame at which the sample starts, at the clip's fps. With None, `data.window` chooses."""
     step: float | None = None
-    """How many of the file's frames lie between two of its own. None goes by their times."""
+    """The sample's stride through the file's frames. With None, frames are picked by time."""
 
     def numbers(self) -> list[int] | None:
-        """Return the numbers of its frames in the file, unless it goes by their times."""
+        """Return the numbers of the sample's frames in the file, or None if they go by time."""
         if self.step is None:
             return None
         ticks = range(first := self.first or 0, first + self.shape.frames)

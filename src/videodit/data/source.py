@@ -39,7 +39,7 @@ class SampleRef:
     shape: ClipShape
     read: Read = field(compare=False)
     is_prompt: bool = False
-    """Whether it has no video."""
+    """Whether the sample is a prompt, with no video."""
 
 
 class Source(ABC):
@@ -127,10 +127,8 @@ class ShardSource(Source):
         return usable
 
     def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:
-        file, offset = (
-            self.shards[shard],
-            min((m.offset for m in entry.members.values()), default=0),
-        )
+        file = self.shards[shard]
+        offset = min((member.offset for member in entry.members.values()), default=0)
         read = partial(self.reader.read, file, entry, shape)
         place = (file.location, offset, entry.caption_digest, entry.details.get("cut"))
         return SampleRef(place, entry.name, shape, read, entry.kind == "prompt")

@@ -8,6 +8,7 @@ next is read. The file is then read back, as `inference.saved` would read it, an
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -69,9 +70,15 @@ class Packing:
             kinds.append(FP8Gemm)
         return tuple(kinds)
 
+    @cached_property
+    def packable(self) -> dict[str, dict[str, Gemm]]:
+        """Each expert's `packable_layers`, which take building its model to find."""
+        experts = self.saved.config.model.experts()
+        return {expert: packable_layers(self.saved, expert) for expert in experts}
+
     def layers(self, expert: str) -> dict[str, Gemm]:
         """Return the GEMM of each layer that is stored packed."""
-        gemms = packable_layers(self.saved, expert)
+        gemms = self.packable[expert]
         if self._is_mixed_in_vain:
             return {name: gemm for name, gemm in gemms.items() if isinstance(gemm, NVFP4Gemm)}
         return gemms
@@ -109,7 +116,7 @@ class Packing:
                 "this export rounds those weights again: to avoid that, train with "
                 "precision.fused_scales=true, or use `videodit quantize --format modelopt`"
             )
-        if any(len(self.layers(e)) < len(packable_layers(self.saved, e)) for e in experts):
+        if any(len(self.layers(e)) < len(self.packable[e]) for e in experts):
             yield "the makers' code runs one format in a file, so the FP8 layers are stored decoded"
         if self.form == "comfyui" and wanted not in (None, self.dtype):
             yield "the makers' pipelines run only a file in bf16: leave out --dtype for them"
@@ -173,7 +180,7 @@ def _pack_weights(
     checksums: Checksums,
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors to store, and tell `checksums` what training's kernels make of each."""
-    gemms, layout = packable_layers(packing.saved, expert), packing.layout
+    gemms, layout = packing.packable[expert], packing.layout
     packed = packing.layers(expert)
     weights = with_fused_scales(packing.saved.packed_weights(expert), packing.fused(expert))
     for name, read in weights.items():

@@ -69,16 +69,16 @@ class Request:
             for number, path in enumerate(files):
                 try:
                     with path.open("rb") as file:
-                        _warn_if_cropped(path, role, probe(file), shape)
-                        extras[f"{role}.{number}"] = read_extra(file, role, shape, View(), 0)
+                        info = probe(file)
+                        _warn_if_cropped(path, role, info, shape)
+                        extras[f"{role}.{number}"] = read_extra(file, info, role, shape, View(), 0)
                 except (OSError, Unusable) as reason:
                     raise UserError(f"{path} cannot be used: {reason}") from None
         return Clip(prompt, prompt, shape, None, extras)
 
 
 def _warn_if_cropped(path: Path, role: str, info: MediaInfo, shape: ClipShape) -> None:
-    ratio = info.height * shape.width / (info.width * shape.height)
-    if role == "source" and (lost := 1 - min(ratio, 1 / ratio)) > HEAVY_CROP:
+    if role == "source" and (lost := info.cropped_share(shape.height, shape.width)) > HEAVY_CROP:
         warn(
             f"{path} is {info.height}x{info.width}, so {lost:.0%} of it is cropped to make "
             f"{shape.height}x{shape.width}: --height and --width set another size"

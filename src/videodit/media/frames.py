@@ -27,12 +27,17 @@ class MediaInfo:
     sound: bool | None = None
     """Whether anything is heard in it. None comes from an older index, which did not say."""
     special: bool = False
-    """Whether it needs a step that the first release lacked, which makes its old latents wrong."""
+    """Whether the first release misread this file, so that latents made then are wrong."""
 
     @property
     def may_sound(self) -> bool:
         unknown = self.sound is None and self.frames > 1 and self.seconds is not None
         return bool(self.sound) or unknown
+
+    def cropped_share(self, height: int, width: int) -> float:
+        """Return the share of the picture that is lost when it is cropped to cover this size."""
+        ratio = self.height * width / (self.width * height)
+        return 1 - min(ratio, 1 / ratio)
 
     def frames_at(self, fps: float) -> int:
         """Return how many frames the file gives when it is resampled to `fps`."""

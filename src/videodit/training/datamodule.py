@@ -183,6 +183,8 @@ class VideoDataModule(LightningDataModule):
     def _encoded(self, step: StepSamples[Any] | Exception) -> StepSamples[EncodedClip]:
         if isinstance(step, Exception):
             raise step
+        if self.resident and not self._on_host:
+            return step
         if self.resident:
             device = self.encoder.encoders.compute.device
             return replace(step, samples=[clip.to(device) for clip in step.samples])

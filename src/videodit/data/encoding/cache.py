@@ -79,7 +79,7 @@ class _Job:
     entry: Entry
     keys: dict[str, str]
     first: int
-    """The number of the job whose pieces it takes: its own, unless it is a repeat."""
+    """The number of the first job for the same sample, whose encoded pieces its repeats share."""
 
 
 class EncodedFolder:
@@ -340,10 +340,8 @@ def encode(
             raise UserError(
                 f"{folder} holds files that `videodit encode` did not write: name another"
             )
-    tally, encoders = (
-        Tally(folders),
-        Encoders(settings.model, compute, settings.data.offload_text_encoder),
-    )
+    tally = Tally(folders)
+    encoders = Encoders(settings.model, compute, settings.data.offload_text_encoder)
     pairs = zip(sources, folders, strict=True)
     writers = [EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs]
     with ExitStack() as held:

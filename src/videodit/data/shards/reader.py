@@ -150,16 +150,13 @@ def _extra(file: BinaryIO, entry: Entry, name: str, cut: Cut, view: View) -> Ten
     role, first = name.partition(".")[0], cut.first or 0
     content = _content(file, entry.members[name])
     try:
-        if (
-            role != "reference"
-            and entry.info
-            and _goes_frame_by_frame(entry.info, probe(content), cut)
-        ):
+        info = probe(content)
+        if role != "reference" and entry.info and _goes_frame_by_frame(entry.info, info, cut):
             target = _content(file, entry.members["target"])
             numbers = cut.numbers() or frame_numbers(target, cut.shape, first)
             pixels = read_frames(content, cut.shape, view, numbers)
         else:
-            pixels = read_extra(content, role, cut.shape, view, first)
+            pixels = read_extra(content, info, role, cut.shape, view, first)
     except Unusable as reason:
         raise Unusable(f"its {role} is unusable: {reason}") from None
     return 255 - pixels if role == "mask" and entry.own.get("inverts_mask") else pixels
@@ -179,12 +176,13 @@ def _content(file: BinaryIO, member: Member) -> BinaryIO:
     return window(file, member.offset, member.size)
 
 
-def read_extra(content: BinaryIO, role: str, shape: ClipShape, view: View, first: int) -> Tensor:
+def read_extra(
+    content: BinaryIO, info: MediaInfo, role: str, shape: ClipShape, view: View, first: int
+) -> Tensor:
     """Decode an extra picture or video, cut in space and time as the target is.
 
     A reference is letterboxed instead, and a still stays one frame.
     """
-    info = probe(content)
     if role == "reference":
         return _letterboxed(content, info, shape)
     if info.frames == 1:

@@ -29,19 +29,23 @@ class RunPage(RunCallback):
         self._next_time, self._has_warned = 0.0, False
 
     def before_training(self, module: VideoModule) -> None:
-        module.launch.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
+        self._refresh(module)
 
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         config, world = module.config, module.launch.world
         if module.due(config.validation.every) or module.due(config.checkpoint.every):
-            self.before_training(module)
+            self._refresh(module)
         elif world.is_rank_zero and time.monotonic() > self._next_time:
             self._write(module, has_new_files=not module.launch.folder.is_remote)
 
     def after_training(self, module: VideoModule) -> None:
-        self.before_training(module)
+        self._refresh(module)
+
+    def _refresh(self, module: VideoModule) -> None:
+        """List the run's files anew, and write the page. Every rank must call this."""
+        module.launch.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
 
     def _write(self, module: VideoModule, has_new_files: bool) -> None:
         """Write the page. Nothing that goes wrong with it stops the run."""
