@@ -1,10 +1,20 @@
-"""Paths from the config, made independent of the working directory."""
+"""Paths from the config, made independent of the working directory, and URLs without secrets."""
 
 import os.path
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from videodit.core.errors import UserError
+
+T = TypeVar("T")
+
+# A query ends with its word, at the `::` of a chained URL, at a brace that it did not open, or at
+# a comma before another source. A sentence's punctuation after it is not part of it.
+_QUERY = r"""(?:\{[^{}\s]*\}|,(?=[^\s/?]*[=&])|(?!::)[^\s,"'<>{}\\])+(?<![.:;)\]])"""
+_HTTP_QUERY = re.compile(rf"""(https?://(?:(?!://)[^\s"?])*)\?{_QUERY}""", re.IGNORECASE)
+_NAMED_QUERY = re.compile(rf"\?(?=[\w%.-]+=){_QUERY}")  # a bare `?` is a glob in an object store
+_USER = re.compile(r"""(?<!\bhf)://[^\s/"]*@""")  # on the Hub, `@` comes before a revision
 
 
 def absolute(path: str) -> str:
@@ -39,13 +49,18 @@ def rebased(path: str, old: str, new: str) -> str:
     return os.path.normpath(f"{new}/{os.path.relpath(path, old)}")
 
 
+def with_texts(settings: Any, change: Callable[[str], str]) -> Any:
+    """Return nested settings with `change` applied to each string value in them."""
+    if isinstance(settings, dict):
+        return {key: with_texts(value, change) for key, value in settings.items()}
+    if type(settings) in (list, tuple):
+        return type(settings)(with_texts(value, change) for value in settings)
+    return change(settings) if isinstance(settings, str) else settings
+
+
 def with_paths(settings: Any, change: Callable[[str], str]) -> Any:
     """Return nested settings with `change` applied to each absolute path in them."""
-    if isinstance(settings, dict):
-        return {key: with_paths(value, change) for key, value in settings.items()}
-    if isinstance(settings, list):
-        return [with_paths(value, change) for value in settings]
-    return change(settings) if isinstance(settings, str) and settings[:1] == "/" else settings
+    return with_texts(settings, lambda text: change(text) if text[:1] == "/" else text)
 
 
 def paths_in(settings: Any) -> list[str]:
@@ -58,3 +73,17 @@ def paths_in(settings: Any) -> list[str]:
 
     with_paths(settings, note)
     return found
+
+
+def redact_urls(value: T) -> T:
+    """Return a text, or nested settings, without the query and the user information of any URL.
+
+    That is where signatures and passwords are. A text that has no URL stays as it is.
+    """
+
+    def redact(text: str) -> str:
+        if "://" not in text:
+            return text
+        return _USER.sub("://", _NAMED_QUERY.sub("", _HTTP_QUERY.sub(r"\1", text)))
+
+    return cast("T", with_texts(value, redact))
