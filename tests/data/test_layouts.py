@@ -263,7 +263,7 @@ def test_awkward_names_keep_their_own_captions():
     assert captions("clips/x/[b] {c}.mp4") == {"[b] {c}.mp4": "of x/[b] {c}.mp4"}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_captions_read_alike_however_they_were_saved(encoding):
     write_clips(Path(), 1)
     Path("clip0.txt").write_bytes('été, "NA"\r\n007\r\n'.encode(encoding))
@@ -273,7 +273,7 @@ def test_captions_read_alike_however_they_were_saved(encoding):
 def test_unusable_files_are_named_with_their_reasons_and_too_many_stop_the_run():
     folder = write_clips(Path("clips"), 10)
     (folder / "clip0.txt").unlink()
-    (folder / "clip1.txt").write_bytes("été".encode("latin-1"))
+    (folder / "clip1.txt").write_bytes("кошка".encode("cp1251"))
     (folder / "clip2.txt").write_text(" \n")
     os.truncate(folder / "clip3.txt", 2**21)
     os.truncate(folder / "clip4.mp4", 500)

@@ -62,7 +62,7 @@ def test_captions_that_look_like_other_values_stay_as_written():
         ("video,prompt\nv/a.mp4,one, two\n", "a.csv", "line 2, has 3 values for 2 columns"),
         ('video,prompt\nv/a.mp4,"open\nv/b.mp4,x\n', "a.csv", "line 2, has a stray double quote"),
         ("video,prompt,Prompt\n", "a.csv", "two columns named prompt"),
-        ("video,prompt\nv/a.mp4,été\n", "a.csv", "not UTF-8"),
+        ("video,prompt\nv/a.mp4,êîøêà\n", "a.csv", "not UTF-8"),
         ("video,prompt,caption\nv/a.mp4,x,y\n", "a.csv", "more than one column"),
         ('{"video": "v/a.mp4"}\n{"video": }', "a.jsonl", "line 2, is not valid JSON"),
         ('["v/a.mp4"]', "a.json", "a list of objects"),

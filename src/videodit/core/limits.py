@@ -10,6 +10,16 @@ MAX_TEXT_BYTES = 2**20
 """The largest caption, or JSON of one sample."""
 MAX_METADATA_BYTES = 2**31
 """The largest CSV, JSON, Parquet or list file."""
+MAX_SETTINGS_BYTES = 2**24
+"""The largest TOML or YAML file."""
+MAX_SWEEP_RUNS = 10_000
+"""The most runs in one sweep."""
+MAX_CALIBRATION_SAMPLES = 10_000
+"""The most videos that `videodit quantize` samples to calibrate on."""
+MAX_REPEATS = 10_000
+"""The most samples that a dataset's `num_repeats` or `frame_sample` makes of one file."""
+MAX_SIDE = 16_384
+"""The largest height, width or number of frames that a prompt or a dataset's TOML asks for."""
 
 
 def in_mib(size: int) -> str:

@@ -88,7 +88,7 @@ class Header:
             metadata = stored.pop("__metadata__", None) or {}
             entries = {name: _entry(**fields) for name, fields in stored.items()}
             length, _, sums = metadata.pop(_KEY, "").partition(" ")
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             raise Damaged.file(location) from None
         checksum, _, blocks = (sums if length == f"{start:08x}" else "").partition(" ")
         is_whole = start + max((e.offset + e.size for e in entries.values()), default=0) == size

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from videodit.core.errors import UserError
 from videodit.core.inventory import is_output, is_sample
+from videodit.core.text import read_text
 from videodit.data.layouts import folders, metadata
 from videodit.data.layouts.dataset import (
     Dataset,
@@ -17,7 +18,7 @@ from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.previews import with_flags
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
-from videodit.data.text import is_comment, read_metadata
+from videodit.data.text import is_comment
 from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
 PROMPT_LINES = "a prompt on each line"
@@ -47,7 +48,7 @@ def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
     if name in _VIDEO_LISTS + _PROMPT_LISTS and (lists := _two_lists(source.parent)):
         return metadata.two_lists(*lists, options)
     if kind == "txt":
-        lines = enumerate(read_metadata(source).split("\n"), start=1)
+        lines = enumerate(read_text(source).split("\n"), start=1)
         items = [
             Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()
         ]
@@ -160,7 +161,7 @@ def _merge_file(path: Path, options: LayoutOptions) -> Dataset:
         return found
 
     items = []
-    for line in filter(str.strip, read_metadata(path).split("\n")):
+    for line in filter(str.strip, read_text(path).split("\n")):
         folder, comma, listing = line.partition(",")
         if not comma:
             raise UserError(f"{path} should have a folder, a comma and a JSON file on each line")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from videodit.core.errors import UserError
 from videodit.core.inventory import is_sample
+from videodit.core.text import read_text
 from videodit.data.layouts.dataset import (
     Dataset,
     Item,
@@ -22,7 +23,6 @@ from videodit.data.layouts.dataset import (
 )
 from videodit.data.layouts.media_paths import as_posix
 from videodit.data.shards.index import Skip
-from videodit.data.text import read_metadata
 from videodit.media.read import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
 
 _SIDECARS = "files with .txt captions"
@@ -80,7 +80,7 @@ def sidecars(folder: Path, listed: Mapping[str, Sequence[str]] | None = None) ->
 def listed_captions(file: Path) -> Dataset | None:
     """List diffusion-pipe's layout, if this JSON file has captions under the names of files."""
     try:
-        stored = json.loads(read_metadata(file))
+        stored = json.loads(read_text(file))
     except (ValueError, RecursionError):
         return None  # as a table, it gets its error
     if not (isinstance(stored, dict) and _media(map(Path, stored))):

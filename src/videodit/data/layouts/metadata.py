@@ -7,12 +7,12 @@ from typing import Any
 
 from videodit.core.console import counted
 from videodit.core.errors import UserError
+from videodit.core.text import read_text
 from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
 from videodit.data.layouts.dataset import INVERTED_MASK, Dataset, Item, LayoutOptions, printable
 from videodit.data.layouts.media_paths import Base, as_posix, choose_base
 from videodit.data.layouts.previews import options_in
 from videodit.data.layouts.tables import Row, read_table, tidy
-from videodit.data.text import read_metadata
 
 # The trainer that writes a table with these columns.
 _WRITERS = [
@@ -81,7 +81,7 @@ def _as_previews(
 def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
     """List the samples of a file of video paths and a file of captions, paired line by line."""
     names, captions = (
-        [line.strip() for line in read_metadata(path).rstrip().split("\n")]
+        [line.strip() for line in read_text(path).rstrip().split("\n")]
         for path in (videos, prompts)
     )
     counts = f"{videos} has {len(names)} lines and {prompts} has {len(captions)}"

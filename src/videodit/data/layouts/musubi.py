@@ -19,12 +19,12 @@ from pydantic import (
 )
 
 from videodit.core.errors import UserError
+from videodit.core.text import read_text
 from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, extension, printable
 from videodit.data.layouts.folders import control_files, with_control
 from videodit.data.layouts.media_paths import choose_base
 from videodit.data.layouts.metadata import table
 from videodit.data.shards.index import Skip
-from videodit.data.text import read_metadata
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _LISTS = ("video_jsonl_file", "image_jsonl_file")
@@ -60,7 +60,7 @@ def is_dataset_toml(path: Path) -> bool:
 def musubi(path: Path, options: LayoutOptions) -> Dataset:
     """List the files that a TOML names, as musubi-tuner finds them, and its unread keys."""
     try:
-        settings = tomllib.loads(read_metadata(path))
+        settings = tomllib.loads(read_text(path))
         sections = [settings.get("general", {}) | section for section in settings["datasets"]]
     except (tomllib.TOMLDecodeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not a TOML with [[datasets]] sections ({error})") from None

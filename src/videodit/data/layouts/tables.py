@@ -10,8 +10,8 @@ from typing import Any
 from videodit.core.errors import UserError
 from videodit.core.imports import require
 from videodit.core.limits import MAX_METADATA_BYTES
+from videodit.core.text import check_size, read_text
 from videodit.data.layouts.dataset import extension
-from videodit.data.text import check_metadata_size, read_metadata
 
 TABLE_EXTENSIONS = ("csv", "tsv", "jsonl", "json", "parquet")
 _DELIMITERS = ",;\t|"
@@ -31,9 +31,9 @@ def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
     if kind == "parquet":
         rows = _parquet(path)
     elif kind in ("json", "jsonl"):
-        rows = _json(read_metadata(path), path)
+        rows = _json(read_text(path), path)
     else:
-        rows = list(_csv(read_metadata(path), path, known_columns))
+        rows = list(_csv(read_text(path), path, known_columns))
     if not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path} should hold a list of objects, one for each sample")
     return [{tidy(column): value for column, value in row.items()} for row in rows if row]
@@ -144,7 +144,7 @@ def _parquet(path: Path) -> list[Any]:
     try:
         file = parquet.ParquetFile(path)
         groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_metadata_size(path, sum(group.total_byte_size for group in groups))
+        check_size(path, sum(group.total_byte_size for group in groups), MAX_METADATA_BYTES)
         return file.read().to_pylist()
     except (ArrowException, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file ({error})") from None
