@@ -8,12 +8,14 @@ from charset_normalizer import from_bytes
 from videodit.core.errors import UserError
 from videodit.core.limits import MAX_METADATA_BYTES, in_mib
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+
 
 def decode_text(raw: bytes) -> str | None:
     """Return UTF-8, UTF-16 or Windows-1252 text with LF line ends, or None for anything else."""
     # With no chunk to score, the first encoding that fits wins. Scores prefer `20Â°C` to `20°C`.
     match = from_bytes(
-        raw, chunk_size=0, cp_isolation=["utf_8", "utf_16", "cp1252"], preemptive_behaviour=False
+        raw, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None or "\0" in (text := str(match)):
         return None
