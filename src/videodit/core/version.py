@@ -4,7 +4,7 @@ from pathlib import Path
 
 from videodit.core.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def check_format(found: int, supported: int, path: Path | str) -> None:

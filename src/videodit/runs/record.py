@@ -7,11 +7,12 @@ from typing import Any
 from videodit.core.checksums import seal, unseal
 from videodit.core.errors import Damaged
 from videodit.core.inventory import IN_EXPORT as IN_EXPORT
+from videodit.core.paths import redact_urls
 from videodit.core.version import __version__
 from videodit.runs.store import Store
 
-FORMAT = 6
-"""The version of checkpoints and exports. Earlier ones lack some fields that have a default."""
+FORMAT = 7
+"""The version of checkpoints and exports. `runs.migrate` brings earlier ones up to it."""
 _WITH_CHECKSUMS = range(6, FORMAT + 1)
 
 IN_CHECKPOINT = "checkpoint.json"
@@ -31,6 +32,11 @@ class Record:
     config: dict[str, Any]
     training_keys: dict[str, Any]
     data_fingerprint: list[str]
+
+    run_digest: str = ""
+    """Names the run by the settings and data of its first launch, and reveals neither."""
+    given: list[str] = field(default_factory=list)
+    """The keys that the user set, as against those that took their defaults."""
 
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The diffusers config of each expert that trains."""
@@ -55,6 +61,10 @@ class Record:
     """The run's copy of the frozen weights that it took from `init_from`, if there are any."""
     base_digests: dict[str, str] = field(default_factory=dict)
     """A digest of the frozen weights that checkpoints leave out, by expert."""
+    base_ids: dict[str, list[str]] = field(default_factory=dict)
+    """The runs and adapters whose training each expert held at the start. See `runs.lineage`."""
+    trained_ids: dict[str, list[str]] = field(default_factory=dict)
+    """What each expert has gained since: this run, and any adapters that it went on training."""
 
     rounded_layers: dict[str, list[str]] = field(default_factory=dict)
     """The layers whose frozen weights are on the grid of `adapter.base`, by expert."""
@@ -78,7 +88,7 @@ class Record:
     def dumps(self) -> bytes:
         versions = {name: version(name) for name in ("torch", "diffusers", "lightning")}
         header = {"format_version": FORMAT, "versions": {"videodit": __version__} | versions}
-        return seal(header | asdict(self), indent=2)
+        return seal(header | redact_urls(asdict(self)), indent=2)
 
     @classmethod
     def load(cls, folder: Store, name: str) -> "Record | None":
