@@ -96,7 +96,7 @@ def _table(entries: list[Entry], overrides: list[str]) -> str:
 
 def _by_variant(key: str, settings: dict[str, Any]) -> list[str]:
     variants, flat = Variants(settings["model"]["family"]), flatten(settings)
-    found = (variants.defaults(name, flat) for name in ("nano", "pretrained"))
+    found = (variants.defaults(name, flat)[0] for name in ("nano", "pretrained"))
     values = (own.get(key, flat[key]) for own in found)
     return list(dict.fromkeys(map(_as_yaml, values)))
 

@@ -130,7 +130,7 @@ def test_the_default_folder_hashes_only_what_affects_training(override, same):
 def test_each_variants_grid_is_its_models_own(family):
     variants = Variants(family)
     for variant in variants.files:
-        defaults = variants.defaults(variant, {})
+        defaults = variants.defaults(variant, {})[0]
         if variant.startswith("nano") or "model.pretrained" in defaults:
             settings = composed_settings([f"model={family}", f"model.variant={variant}"])
             geometry = component(Family)(settings["model"]).geometry()

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import hydra
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
@@ -39,13 +41,6 @@ T = TypeVar("T")
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 OmegaConf.register_new_resolver("videodit.constant", library_constant, replace=True)
 
-_FOR_ANY_VARIANT = {
-    "validation.negative_prompt": "",
-    "method.negative_prompt": "",
-    "model.cross_timestep": True,
-}
-"""The defaults of keys that a user's own variant need not set."""
-
 
 def compose(
     overrides: Sequence[str] = (), *, config_dir: str | PathLike[str] | None = None
@@ -72,7 +67,8 @@ def compose(
 
 def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
     """Return the composed settings as plain, nested values that nothing has checked yet."""
-    return _exact_or_inherited(_with_defaults, overrides)[0]
+    settings = _exact_or_inherited(_with_defaults, overrides)[0]
+    return {key: value for key, value in settings.items() if key not in ("given", "choices")}
 
 
 def _exact_or_inherited(make: Callable[[Sequence[str], bool], T], overrides: Sequence[str]) -> T:
@@ -104,12 +100,15 @@ def _with_defaults(
         for_hydra = [without_interpolation(text) for text in quoted if not is_inside_a_role(text)]
         composed = _hydra_compose(for_hydra)
         make_importable(folders := config_dirs(quoted))
-        defaults, earlier = _fill_defaults(composed, folders, inherit)
+        given, choices = _given_and_choices(for_hydra, folders)
+        given |= {key_of(text) for text in quoted if is_inside_a_role(text)}
+        defaults, earlier, own = _fill_defaults(composed, folders, inherit)
         settings = _plain(composed, resolve=True)
         _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
+    settings |= {"given": given | own, "choices": choices}
     return settings | ({"earlier_defaults": earlier} if earlier else {}), defaults
 
 
@@ -136,7 +135,7 @@ def _hydra_compose(overrides: list[str]) -> DictConfig:
 
 def _fill_defaults(
     config: DictConfig, folders: list[Path], inherit: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
     """Fill each key that is still `???` from the method's `implies`, or else from the variant.
 
     Return all of those defaults, and what those that were used have been before, by dotted key.
@@ -147,14 +146,39 @@ def _fill_defaults(
     with open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
     current = flatten(_plain(config))
-    own = variants.defaults(str(model.variant), current, inherit)
-    own["validation.every_prompt"] = current["validation.clips"] == "???"
-    defaults = overlaid(_FOR_ANY_VARIANT | own, implied)
+    defaults, own = variants.defaults(str(model.variant), current, inherit)
+    defaults = overlaid(defaults, implied)
+    filled = set()
     for key, value in defaults.items():
         if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
             OmegaConf.update(config, key, value)
-    filled = (key for key, value in current.items() if value == "???")
-    return defaults, {key: defaults[WAS + key] for key in filled if WAS + key in defaults}
+            filled.add(key)
+    earlier = {key: defaults[WAS + key] for key in filled if WAS + key in defaults}
+    return defaults, earlier, (own - implied.keys()) & filled
+
+
+def _given_and_choices(
+    overrides: list[str], folders: list[Path]
+) -> tuple[set[str], dict[str, str]]:
+    """Return the keys and groups that the user's overrides and files set, and every choice."""
+    with own_hydra():
+        loader = GlobalHydra.instance().config_loader()
+        listed = loader.compute_defaults_list("train", overrides, RunMode.RUN)
+    given: set[str] = set()
+    for each in listed.defaults if folders else ():
+        files = (folder / f"{each.config_path}.yaml" for folder in (CONFIG_DIR, *folders))
+        if file := next(filter(Path.is_file, files), None):
+            content = _plain(OmegaConf.load(file))
+            chosen = [g for e in content.pop("defaults", ()) if isinstance(e, dict) for g in e]
+            flat = flatten(content, f"{each.package}." if each.package else "")
+            keys = {key for key, value in flat.items() if value != "???"}
+            if file.is_relative_to(CONFIG_DIR):
+                given -= keys
+            else:
+                given |= keys | {group.split()[-1].lstrip("/") for group in chosen}
+    given |= flatten(parse_values(overrides)).keys() - {SEARCH_PATH}
+    choices = listed.overrides.known_choices.items()
+    return given, {group: name for group, name in choices if name and "/" not in group}
 
 
 def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict[str, Any]) -> None:

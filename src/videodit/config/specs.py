@@ -71,6 +71,10 @@ class Config(Spec):
 
     earlier_defaults: dict[str, Any] = Field(default={}, exclude=True, repr=False)
     """The first release's defaults, by dotted key, of unset settings whose default has changed."""
+    given: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
+    """The dotted keys and the groups that the user set, in overrides or in their own YAML files."""
+    choices: dict[str, str] = Field(default={}, exclude=True, repr=False)
+    """The choice that each group has, such as `{"precision": "bf16"}`, whoever made it."""
     seed: int
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""
@@ -102,7 +106,8 @@ class Config(Spec):
         """Compare the settings, whether they were given or left to their defaults."""
         if not isinstance(other, Config):
             return NotImplemented
-        return Spec.__eq__(*(c.model_copy(update={"earlier_defaults": {}}) for c in (self, other)))
+        origins = {"earlier_defaults": {}, "given": frozenset(), "choices": {}}
+        return Spec.__eq__(*(config.model_copy(update=origins) for config in (self, other)))
 
     @property
     def teacher_samples(self) -> bool:

@@ -40,39 +40,64 @@ class Variants:
         """Return the variant whose Hub id matches `pretrained`, which may be a folder's name."""
         if pretrained is None:
             return "nano"
-        for name in self.files:
-            hub_id = self._read(name).get("model", {}).get("pretrained")
+        for name, file in self.files.items():
+            hub_id = _pretrained(file)
             if hub_id and _model_of(hub_id) == _model_of(str(pretrained)):
                 return name
         return "pretrained"
 
     def defaults(
         self, variant: str, settings: Mapping[str, Any], inherit: bool = False
-    ) -> dict[str, Any]:
-        """Return the variant's defaults under `settings`. Both are by dotted key.
+    ) -> tuple[dict[str, Any], set[str]]:
+        """Return the variant's defaults under `settings`, and which come from the user's files.
 
-        With `inherit`, a condition on a `_target_` holds for that class's subclasses too.
+        All keys are dotted. With `inherit`, a condition on a `_target_` holds for subclasses too.
         """
-        if variant not in self.files:
-            fix = f"use one of {', '.join(self.files)}"
-            if not self.files:
-                fix = f"add model/{self._family}/{variant}.yaml to --config-dir"
-            raise UserError(f"model.variant={variant} does not exist for {self._family}: {fix}")
-        preset = dict(self._read(variant))
-        like, cases = preset.pop("like", None), preset.pop("when", {})
-        defaults = overlaid(self.defaults(like, settings, inherit) if like else {}, flatten(preset))
-        for condition, values in cases.items():
-            key, _, value = condition.partition("=")
-            if str(settings.get(key)) == value or (inherit and _derives(settings, key, value)):
-                defaults = overlaid(defaults, flatten(values))
-        return defaults
+        files, name = [], variant
+        while name:
+            if name not in self.files:
+                fix = f"use one of {', '.join(self.files)}"
+                if not self.files:
+                    fix = f"add model/{self._family}/{name}.yaml to --config-dir"
+                raise UserError(f"model.variant={name} does not exist for {self._family}: {fix}")
+            if self.files[name] in files:
+                raise UserError(f"{files[-1]} is like {name}, which is like it: remove one `like`")
+            files.append(self.files[name])
+            name = _read(files[-1]).get("like")
+        weights = [settings.get("model.pretrained"), *map(_pretrained, files)]
+        settings = {**settings, "model.pretrained": next(filter(None, weights), None)}
+        defaults: dict[str, Any] = {}
+        own: set[str] = set()
+        for file in [CONFIG_DIR / "any_variant.yaml", *reversed(files)]:
+            values = {key: v for key, v in _read(file).items() if key not in ("like", "when")}
+            values = flatten(values) | holding(_read(file).get("when", {}), settings, inherit)
+            defaults = overlaid(defaults, values)
+            own = own - values.keys() if file.is_relative_to(CONFIG_DIR) else own | values.keys()
+        return defaults, own
 
-    def _read(self, name: str) -> dict[str, Any]:
-        try:
-            return _parsed(self.files[name].read_text(encoding="utf-8"))
-        except yaml.YAMLError as error:
-            reason = first_line(error)
-            raise UserError(f"{self.files[name]} is not a YAML file: {reason}") from None
+
+def holding(cases: Mapping[str, Any], settings: Mapping[str, Any], inherit: bool) -> dict[str, Any]:
+    """Return the values, by dotted key, of the cases of a `when` whose conditions hold."""
+
+    def holds(condition: str) -> bool:
+        key, _, value = condition.partition("=")
+        is_negated, key = key.endswith("!"), key.removesuffix("!")
+        is_met = str(settings.get(key)) == value or (inherit and _derives(settings, key, value))
+        return is_met != is_negated
+
+    met = [values for text, values in cases.items() if all(map(holds, text.split(" and ")))]
+    return {key: value for values in met for key, value in flatten(values).items()}
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return _parsed(file.read_text(encoding="utf-8"))
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not a YAML file: {first_line(error)}") from None
+
+
+def _pretrained(file: Path) -> str | None:
+    return _read(file).get("model", {}).get("pretrained")
 
 
 def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
