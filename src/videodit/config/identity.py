@@ -2,52 +2,51 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from videodit.config.default_folder import default_folder
-from videodit.config.roles import SECTIONS
 from videodit.config.specs import Config
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.nesting import flatten
-from videodit.core.paths import paths_in, with_paths
-from videodit.lora import NoAdapter
+from videodit.core.paths import paths_in, redact_urls, with_paths
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling.sampler import Sampler
 
-# These change how fast the same batches arrive, or what validation looks at.
-_NOT_TRAINING_DATA = {
-    "val", "batch_size", "num_workers", "keep_encoded", "max_skip_share", "offload_text_encoder",
-}  # fmt: skip
+LENGTH = "trainer.max_steps"
+_TRAINING = re.compile(
+    r"seed|init_from|trainer\.max_steps"
+    r"|(model|task|method|precision|adapter|data|optim|ema|roles)\..*"
+)
+# These change how fast the same steps are taken, or what validation looks at.
+_NOT_TRAINING = re.compile(
+    r"data\.(val|batch_size|num_workers|keep_encoded|max_skip_share|offload_text_encoder)"
+    r"|data\.allow_stale|(roles\.\w+\.)?precision\.\w*kernel"
+)
 
 
 def training_keys(config: Config) -> dict[str, Any]:
-    """Return the settings that affect training, by dotted key."""
-    data = config.data.model_dump(mode="json", exclude=_NOT_TRAINING_DATA, exclude_defaults=True)
-    return flatten(
-        {
-            "seed": config.seed,
-            "model": config.model.identity(),
-            "task": config.task.identity(),
-            "method": config.method.identity(),
-            "precision": config.precision.identity(),
-            "data": data | {"global_batch_size": config.global_batch_size},
-            "optim": config.optim.identity(),
-            "trainer": {"max_steps": config.trainer.max_steps},
-            "ema": config.ema.model_dump(exclude_defaults=True),
-        }
-        | ({} if config.adapter == NoAdapter() else {"adapter": config.adapter.identity()})
-        | ({"init_from": config.init_from} if config.init_from else {})
-        | {"roles": {name: _role_keys(config, name) for name in config.roles}}
-    )
+    """Return every setting that affects training, by dotted key."""
+    return keys_of(config.model_dump(mode="json"), config.global_batch_size)
+
+
+def keys_of(settings: Mapping[str, Any], global_batch_size: int | str) -> dict[str, Any]:
+    """Return the `training_keys` of stored settings, without importing a class that they name."""
+    keys = {
+        key: value
+        for key, value in flatten(settings).items()
+        if _TRAINING.fullmatch(key) and not _NOT_TRAINING.fullmatch(key)
+    }
+    return redact_urls(keys) | {"data.global_batch_size": global_batch_size}
 
 
 def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
     """Return the training keys in which a config differs from earlier ones, but for its length."""
     now = training_keys(config)
-    keys = (before.keys() | now.keys()) - {"trainer.max_steps"}
+    keys = (before.keys() | now.keys()) - {LENGTH}
     return sorted(key for key in keys if before.get(key) != now.get(key))
 
 
@@ -56,13 +55,6 @@ def teacher_sampler(validation: Mapping[str, Any]) -> dict[str, Any]:
     fields = Sampler.model_fields
     keys = [key for key in fields if key not in (*NO_DENSE_STEPS, "tiled_decoding")]
     return {f"validation.{key}": validation.get(key, fields[key].default) for key in keys}
-
-
-def _role_keys(config: Config, name: str) -> dict[str, Any]:
-    """Return the sections of a role that the user has changed."""
-    own, given = config.role(name), config.roles[name]
-    sections = {key: getattr(own, key).identity() for key in given.changed(*SECTIONS)}
-    return sections | given.model_dump(include={"init_from"}, exclude_none=True)
 
 
 def run_dir(config: Config) -> Path | str:

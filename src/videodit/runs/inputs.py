@@ -35,9 +35,9 @@ def inputs_of(keys: Mapping[str, Any], before: Record | None) -> dict[str, Diges
     for key, slot, path in _paths(keys):
         if slot not in inputs:
             if not (before and _is_read_once(key)):  # which may have changed since
-                inputs[slot] = _digests(key, path)
+                inputs[slot] = digests_at(key, path)
         elif not _is_read_once(key):
-            for name in _differing(inputs[slot], _digests(key, path))[:1]:
+            for name in _differing(inputs[slot], digests_at(key, path))[:1]:
                 warn(f"{Path(path, name)}, of {key}, has changed since this run began")
     return inputs
 
@@ -84,7 +84,7 @@ def _is_same(key: str, known: Digests | None, old: str, new: str, with_project: 
         return True
     if not known and not paths.exists(old):  # the record is from before there were digests
         return True
-    known, found = known or _digests(key, old), _digests(key, new)
+    known, found = known or digests_at(key, old), digests_at(key, new)
     # A copy may leave parts out, such as the encoders of a run on encoded data.
     weights = {name for name in known if not name.endswith(".json")} or known.keys()
     return bool(weights & found.keys()) and not _differing(known, found)
@@ -107,7 +107,8 @@ def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
                 yield key, f"{key}[{number}]", path
 
 
-def _digests(key: str, path: str) -> Digests:
+def digests_at(key: str, path: str) -> Digests:
+    """Digest the weights and configs at the path that a setting names."""
     if _is_read_once(key) and "adapter." not in key:
         return _of_saved(Store.at(path))
     if (root := Path(path)).is_file():

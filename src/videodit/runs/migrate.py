@@ -1,0 +1,136 @@
+"""Bringing the records of earlier releases up to today's format. No other code knows of them.
+
+A record may come from a download, so nothing that it names is imported.
+"""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+from videodit.config.identity import LENGTH, keys_of
+from videodit.core import paths
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.core.nesting import flatten, merged
+
+_RELEASED = (4, 6)
+
+# Each row is a section, a key or class that tells which of its kinds is meant, and the values that
+# give the behaviour of the releases that lacked those settings.
+_ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
+    ("", None, {"optimized_metric": None}),
+    ("model", "cross_timestep", {"vae": None, "audio_vae": None}),
+    ("method", "teacher_weight", {"guidance": 1.0, "guidance_schedule": "constant"}),
+    ("method", "teacher_weight", {"preservation_weight": 0.0}),
+    (
+        "method",
+        "teacher_weight",
+        {"preservation_prompts": ["", "a person", "an animal", "a landscape", "a street"]},
+    ),
+    ("precision", "edge_precision", {"fp8_layers": None}),
+    ("precision", "activation_scale", {"fused_scales": False}),
+    ("precision", "videodit.quant.Int8QAT", {"rotate": False, "kernel": "auto"}),
+    ("trainer", None, {"epochs": None}),
+    ("data", None, {"sizes": None, "trigger": None, "default_caption": None}),
+    ("data", None, {"buckets": {"auto": False}, "offload_text_encoder": False}),
+    ("validation", None, {"dense_first_steps": 0, "dense_last_steps": 0, "every_prompt": False}),
+]
+
+# These releases did not record what the user had set. Any value counts as set, but for the earlier
+# defaults of the settings whose default has changed since.
+_EARLIER_DEFAULTS: dict[str, tuple[Any, ...]] = {
+    "model.audio": (True, False),  # as `auto` was recorded
+    "model.cross_timestep": (True,),
+    "method.negative_prompt": ("",),
+    "method.preservation_weight": (0.0,),
+    "method.guidance": (1.0,),
+    "precision.rotate": (False,),
+    "adapter.also_train": (None,),
+    "data.buckets.auto": (False,),
+    "data.window": ("start",),
+    "validation.solver": ("euler",),
+    "validation.shift": ("tokens",),
+    "validation.negative_prompt": ("",),
+}
+
+
+def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
+    """Return a record of format 4 or 6, stored at `location`, as a whole one of format 7."""
+    if (version := stored["format_version"]) not in _RELEASED:
+        raise UserError(
+            f"{location} has format version {version}, which no release of videodit wrote: open "
+            "it with the commit that made it, and give its diffusers export as model.transformer"
+        )
+    record = paths.redact_urls(stored)
+    config = record["config"]
+    given = [k for k, v in flatten(config).items() if v not in _EARLIER_DEFAULTS.get(k, ())]
+    config = _completed(config)
+    for role in config["roles"].values():  # a section with a `_target_` is a whole one
+        whole = {k: v for k, v in role.items() if isinstance(v, dict) and "_target_" in v}
+        role |= {name: section for name, section in _completed(whole).items() if name in whole}
+
+    if version == 4:
+        record |= {"code": {}, "stopped_by": None, "calibration": {}, "inputs": {}, "files": {}}
+        record["folder"] = config["run"]["dir"] or _default_folder(config, Path(location))
+    record["method_traits"] = record.get("method_traits") or _method_traits(config)
+
+    keys, digest = {}, ""
+    if record["training_keys"]:  # an export of a pretrained model has none
+        keys = keys_of(config, record["training_keys"]["data.global_batch_size"])
+        lasting = {key: value for key, value in keys.items() if key != LENGTH}
+        digest = digest_of(json.dumps(lasting, sort_keys=True), record["data_fingerprint"])
+    return record | {
+        "format_version": 7,
+        "config": config,
+        "training_keys": keys,
+        "run_digest": digest,
+        "given": sorted(given),
+        "base_ids": {},
+        "trained_ids": {expert: [digest] for expert in record["models"] if digest},
+        "calibration": {
+            key: value
+            for key, value in record["calibration"].items()
+            if key not in ("source", "lora")
+        },
+    }
+
+
+def _completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with each one that has been added since they were stored."""
+    for name, sign, added in copy.deepcopy(_ADDED):
+        section = settings.get(name, {}) if name else settings
+        if section and (sign is None or sign in section or sign == section.get("_target_")):
+            section = section | merged(added, section)
+            settings = settings | {name: section} if name else section
+    return settings
+
+
+def _method_traits(config: dict[str, Any]) -> dict[str, bool]:
+    """Return the traits of a shipped method. A user's own is taken for the one that it is like."""
+    method = config["method"]
+    traits = {
+        "needs_videos": method.get("rollout", "data") == "data",
+        "shortens_sampling": "rollout" in method or config["validation"]["solver"] == "renoise",
+    }
+    return traits | ({"takes_teacher_samples": True} if method.get("teacher_weight") == 1 else {})
+
+
+def _default_folder(config: dict[str, Any], file: Path) -> str | None:
+    """Return where a default folder was made, which format 4 does not say.
+
+    If the project has moved, the end of a recorded path is found again in its new place.
+    """
+    run = next((each for each in file.parents if each.parent.name == "runs"), None)
+    if run is None or not run.is_absolute():
+        return None
+    project = run.parent.parent
+    for path in map(Path, paths.paths_in(config)):
+        for old in reversed(path.parents):
+            then = old / run.relative_to(project)
+            # Otherwise the run was made here, on other files of that name which are still there.
+            is_elsewhere = not paths.exists(str(path)) or paths.exists(str(then))
+            first = path.relative_to(old).parts[0]
+            if is_elsewhere and first != "runs" and paths.exists(str(project / first)):
+                return str(then)
+    return str(run)
