@@ -28,7 +28,7 @@ SETTINGS = {
     "static": f"{FP4} precision.activation_scale=static precision.static_start=2 {DIAGNOSED}",
     "fp8": f"precision=fp8 {DIAGNOSED}",
     "mxfp4": f"precision=mxfp4 precision.stochastic_rounding=true {DIAGNOSED}",
-    "int8": f"precision=int8_qat precision.start=0 {DIAGNOSED}",
+    "int8": f"precision=int8 precision.rotate=false {DIAGNOSED}",
     "rotated": f"precision=int8 {DIAGNOSED} callbacks.export.formats=[comfyui]",
     "int8-base": "adapter=lora adapter.base=int8 trainer.activation_checkpointing=full",
     "attention": "precision=nvfp4_attn_qat precision.start=0 "

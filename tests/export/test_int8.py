@@ -42,7 +42,7 @@ def served_weight(source, *overrides):
 
 
 def test_a_run_in_int8_is_exported_as_it_trained():
-    run = train("run", "precision=int8", "callbacks.export.formats=[comfyui]", base=BASE).dir
+    run = train("run", "precision=int8_qat", "callbacks.export.formats=[comfyui]", base=BASE).dir
     with safe_open(run / "export-comfyui/model.safetensors", "pt") as file:
         layers = json.loads(file.metadata()["_quantization_metadata"])["layers"]
         stored = [file.get_tensor(f"{LAYER}.{name}") for name in ("weight", "weight_scale")]
@@ -115,5 +115,5 @@ def test_tensor_parallelism_rotates_as_one_process_does(capsys):
     wide += ["trainer.max_steps=3", "optim.lr=1e-3"]
     split = train("split", *LAYOUTS["tensor"], base=wide).dir
     assert series(split) == pytest.approx(series(train("one", base=wide).dir), rel=1e-3)
-    with pytest.raises(UserError, match="blocks of 256"):
+    with pytest.raises(UserError, match=r"blocks of 256.*precision\.rotate=false"):
         train("narrow", "precision=int8", *LAYOUTS["tensor"], base=BASE)

@@ -17,7 +17,7 @@ RECIPES = {
     "qk": quant.AttentionQAT(attention="qk"),
     "fp8": quant.FP8(include="ffn"),
     "mxfp4": quant.MXFP4(include="ffn"),
-    "int8": quant.Int8QAT(include="ffn", rotate=True),
+    "int8": quant.Int8QAT(include="ffn"),
 }
 CASES = [
     pytest.param(name, backend, marks=marks)

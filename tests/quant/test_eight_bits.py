@@ -59,10 +59,10 @@ def test_int8_against_torchs_own_fake_quantizer():
         scales, zeros = x.abs().amax(dim=1) / 127, torch.zeros(len(x), dtype=torch.int32)
         return torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -127, 127)
 
-    layer, _ = linear("int8_qat")
+    layer, _ = linear("int8_qat", rotate=False)
     x, grad, weight = bf16_randn(40, 64), bf16_randn(40, 96), layer.weight.detach()
     y, x_grad, weight_grad = products(layer, x, grad)
     # torch multiplies by the scale's reciprocal, which moves some exact ties.
     assert relative_error(y, int8(x) @ int8(weight).T) < 0.2 * relative_error(y, x @ weight.T)
     torch.testing.assert_close([x_grad, weight_grad], [grad @ weight, grad.T @ x])
-    assert Int8QAT().pack(weight).values.abs().amax(dim=1).eq(127).all()
+    assert Int8QAT(rotate=False).pack(weight).values.abs().amax(dim=1).eq(127).all()

@@ -85,7 +85,7 @@ def test_calibration_to_int8_removes_the_weights_half_of_the_squared_error():
     dense, rounded, calibrated = (nn.Sequential(nn.Linear(64, 48)) for _ in range(3))
     for model in (rounded, calibrated):
         model.load_state_dict(dense.state_dict())
-    quant.prepare(rounded, "int8_qat", rotate=True)
+    quant.prepare(rounded, "int8_qat")
     quant.calibrate(calibrated, batches, to="int8", effort="quick")
     assert relative_error(calibrated(x), dense(x)) < 0.76 * relative_error(rounded(x), dense(x))
 
@@ -105,5 +105,5 @@ def test_comfy_kitchen_computes_the_same_layer(monkeypatch):
     model, x = nn.Sequential(nn.Linear(512, 64)), with_outliers(40, 512).bfloat16().float()
     dense, packed = model(x), quantize_int8(model[0].weight)
     theirs = int8_linear(x, packed.codes, packed.scale, model[0].bias, torch.float32, convrot=True)
-    quant.prepare(model, "int8_qat", rotate=True)
+    quant.prepare(model, "int8_qat")
     assert relative_error(model(x), theirs) < 0.05 * relative_error(dense, theirs)

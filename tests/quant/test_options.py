@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,8 @@ from videodit.assembly import meta_model
 from videodit.quant import prepare, quantize_nvfp4
 from videodit.quant.diagnostics import statistics, watching
 from videodit.quant.fp8_gemm import FP8Gemm
+
+PRECISIONS = Path(__file__).parents[2] / "configs/hydra/precision"
 
 
 def fp4(x):
@@ -130,3 +134,11 @@ def test_diagnostics_count_flushed_and_clipped_values():
         layer(x[None, None])
     found = statistics(sums)
     assert (found["/input_flushed"], found["/input_clipped"]) == (20 / 64, 16 / 64)
+
+
+@pytest.mark.parametrize("file", sorted(PRECISIONS.glob("*.yaml")), ids=lambda file: file.stem)
+def test_a_precision_has_the_same_defaults_in_python_as_on_the_command_line(file):
+    recipe = videodit.compose(["model=wan", f"precision={file.stem}"]).precision
+    chosen_by_the_model = {"start", "damping", "backward"} if "qat" in file.stem else set()
+    others = type(recipe).model_fields.keys() - chosen_by_the_model - {"target"}
+    assert recipe.changed(*others) == (["compute_dtype"] if file.stem == "fp32" else [])

@@ -23,7 +23,7 @@ ARMS = {
     "fp8": "precision=fp8",
     "fp8-row": "precision=fp8 precision.scaling=row",
     "mxfp4": "precision=mxfp4",
-    "int8_qat": "precision=int8_qat",
+    "int8_qat": "precision=int8_qat precision.rotate=false",  # too narrow to split its groups
     "weight_only": "precision=nvfp4_qat precision.weight_only=true precision.backward=dequantized",
     "edges": "precision=nvfp4_qat precision.first_blocks=1 precision.edge_precision=fp8",
 }

@@ -4,5 +4,5 @@ defaults:
 
 _target_: videodit.quant.Int8QAT
 start: ???  # steps to train dense first, or a fraction of the run such as 0.5
-rotate: false  # rotate inputs and weights in groups of 256, which spreads outliers; ComfyUI runs that form
+rotate: true  # rotate inputs and weights in groups of 256, which spreads outliers; only this form can be packed
 kernel: auto  # the fastest that runs; or insist on fused or reference

@@ -44,7 +44,7 @@ ARMS: dict[str, quant.Recipe] = {
     "fp8": quant.FP8(),
     "mxfp4": quant.MXFP4(),
     "int8_qat": quant.Int8QAT(),
-    "int8": quant.Int8QAT(rotate=True),
+    "int8_qat, not rotated": quant.Int8QAT(rotate=False),
 }
 
 

@@ -29,7 +29,7 @@ from videodit.quant.packed import packed_for, swap_for_packed
 INT8, NVFP4, TORCHAO = "int8", "packed nvfp4", "torchao's int8"
 NANO = BlockSize("nano", heads=4, head_dim=48, ffn_dim=768, text_tokens=16)
 NANO_TOKENS = 363
-_RECIPES = {INT8: quant.Int8QAT(rotate=True), NVFP4: quant.NVFP4QAT()}
+_RECIPES = {INT8: quant.Int8QAT(), NVFP4: quant.NVFP4QAT()}
 _LORA_RANK = 32
 
 

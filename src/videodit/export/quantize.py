@@ -150,9 +150,7 @@ def _recipe(saved: Saved, options: QuantizeOptions) -> LinearRecipe:
     own = saved.config.precision
     layers = own.model_dump(include=_LAYER_CHOICE)
     if options.to == "int8":
-        return Int8QAT.model_validate(
-            {"_target_": "videodit.quant.Int8QAT", "rotate": True} | layers
-        )
+        return Int8QAT.model_validate({"_target_": "videodit.quant.Int8QAT"} | layers)
     if isinstance(own, NVFP4QAT if options.to == "nvfp4" else FP8):
         if getattr(own, "activation_scale", None) == "unit":
             return own.model_copy(update={"activation_scale": "dynamic"})

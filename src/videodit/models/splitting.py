@@ -11,6 +11,7 @@ from videodit.parallel.collectives import Group, exchange
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.tensor import share_scales, split_inputs, split_norm, split_outputs
 from videodit.quant.products import ThreeGemms
+from videodit.quant.rotated_int8 import LARGEST_GROUP
 
 
 def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size: int) -> None:
@@ -25,9 +26,10 @@ def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size:
     for width in widths:
         if shape.tensor > 1 and width % (shape.tensor * block_size):
             unit = f"blocks of {block_size}" if block_size > 1 else "features"
+            other = ", or precision.rotate=false" if block_size == LARGEST_GROUP else ""
             raise UserError(
                 f"strategy.tensor={shape.tensor} cannot split a width of {width} into equal "
-                f"numbers of whole {unit}: use another size"
+                f"numbers of whole {unit}: use another size{other}"
             )
 
 

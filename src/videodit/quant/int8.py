@@ -31,7 +31,7 @@ class Int8Gemm(RowwiseGemm):
 
     bytes_per_weight = 1
 
-    def __init__(self, rotates: bool = False, kernel: Int8Choice = "auto") -> None:
+    def __init__(self, rotates: bool, kernel: Int8Choice = "auto") -> None:
         self.rotates, self.kernel = rotates, kernel
 
     def round(self, x: Tensor, amax: Tensor) -> Scaled:
@@ -80,7 +80,7 @@ class Int8QAT(LinearRecipe):
 
     label: ClassVar[str] = "int8_qat"
 
-    rotate: bool = False
+    rotate: bool = True
     kernel: Int8Choice = "auto"
 
     @property

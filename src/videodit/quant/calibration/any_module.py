@@ -31,7 +31,7 @@ from videodit.quant.nvfp4_qat import NVFP4QAT, NVFP4Gemm
 from videodit.quant.prepared import Prepared
 from videodit.quant.weight_scales import WeightScales
 
-_RECIPES = {"nvfp4": NVFP4QAT(), "fp8": FP8(), "int8": Int8QAT(rotate=True)}
+_RECIPES = {"nvfp4": NVFP4QAT(), "fp8": FP8(), "int8": Int8QAT()}
 
 
 def calibrate(

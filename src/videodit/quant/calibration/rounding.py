@@ -109,7 +109,7 @@ def _round_rotated(
     """Round to rotated INT8, which is plain INT8 of the rotated input and weights."""
     width, results = x.shape[1], []
     rows, *rotated = (rotate(t.float(), group_for(width)) for t in (x, *weights))
-    for found in round_layers(rows, rotated, biases, Int8Gemm()):
+    for found in round_layers(rows, rotated, biases, Int8Gemm(rotates=False)):
         assert isinstance(found.weight, Scaled)
         codes = found.weight.values[:, :width].contiguous()
         results.append(found._replace(weight=Int8Tensor(codes, found.weight.scale)))
