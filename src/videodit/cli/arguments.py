@@ -66,13 +66,19 @@ def add_accelerator(parser: ArgumentParser) -> None:
 
 def add_lora(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--lora", action="append", default=[], metavar="FILE[:SCALE[:EXPERT]]", type=_adapter
+        "--lora",
+        action="append",
+        default=[],
+        metavar="FILE[:SCALE[:EXPERT]][:any_base]",
+        type=_adapter,
     )
 
 
 def _adapter(text: str) -> dict[str, Any]:
     if Path(text).exists() or ":" not in text:
         return {"path": text}
+    if text.endswith(":any_base"):
+        return _adapter(text.removesuffix(":any_base")) | {"any_base": True}
     for colons in (1, 2):
         path, scale, *expert = text.rsplit(":", colons)
         with suppress(ValueError):

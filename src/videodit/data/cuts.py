@@ -28,12 +28,19 @@ class Cut(NamedTuple):
         return [math.ceil(tick * self.step - 1e-9) for tick in ticks]
 
 
-def windows(buckets: Buckets, shape: ClipShape, info: MediaInfo) -> list[Cut]:
-    """Return a video's consecutive windows. What is left is one more if it is half as long."""
+def windows(
+    buckets: Buckets, shape: ClipShape, info: MediaInfo, overlap_from: int | None
+) -> list[Cut]:
+    """Return a video's consecutive windows. What is left is one more if it is half as long.
+
+    A shorter rest of at least `overlap_from` frames gets a window that ends with the video.
+    """
     whole, left = divmod(info.frames_at(shape.fps), shape.frames)
     cuts = [Cut(shape, number * shape.frames) for number in range(whole)]
     if (length := buckets.longest(left)) > 1 and 2 * length >= shape.frames:
         cuts.append(Cut(replace(shape, frames=length), whole * shape.frames))
+    elif overlap_from and left >= overlap_from:
+        cuts.append(Cut(shape, (whole - 1) * shape.frames + left))
     return cuts
 
 

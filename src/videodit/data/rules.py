@@ -36,6 +36,8 @@ class Rules:
     captions: Captions = field(default_factory=Captions)
     previews: bool = False
     """Whether the samples are only validated on."""
+    overlap: bool = False
+    """Whether a video's last window may overlap the one before it, so that its end is seen."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -91,7 +93,12 @@ class Rules:
             cuts = musubi_cuts(own, main, info, self.grid, by_time=bool(self.latents.sound))
         else:
             shape = buckets.assign(info)
-            cuts = windows(buckets, shape, info) if self.window == "all" else [Cut(shape)]
+            overlap_from = self.grid.frames if self.overlap else None
+            cuts = (
+                windows(buckets, shape, info, overlap_from)
+                if self.window == "all"
+                else [Cut(shape)]
+            )
         if self.needs.motion and not (cuts := [cut for cut in cuts if cut.shape.frames > 1]):
             raise Unusable("it is too short for more than one frame, and this task needs a video")
         return cuts
