@@ -135,7 +135,3 @@ class World:
         self.on_rank_zero(lambda: own.append(work()))
         self.on_all(lambda: None if own else own.append(work()))
         return own[0]
-
-    # The first release's names, which users' callbacks reach through `module.launch.world`.
-    is_first, share, collect = is_rank_zero, all_gather, gather
-    on_first, first_then_rest = on_rank_zero, rank_zero_first

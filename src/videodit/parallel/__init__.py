@@ -3,11 +3,7 @@
 from videodit.parallel.ddp import DataParallel
 from videodit.parallel.deepspeed import DeepSpeed
 from videodit.parallel.fsdp import FullySharded, HybridSharded
-from videodit.parallel.plan import Plan
 from videodit.parallel.single import SingleDevice
 from videodit.parallel.strategy import Strategy
 
-__all__ = [
-    "DataParallel", "DeepSpeed", "FullySharded", "HybridSharded", "Plan", "SingleDevice",
-    "Strategy",
-]  # fmt: skip
+__all__ = ["DataParallel", "DeepSpeed", "FullySharded", "HybridSharded", "SingleDevice", "Strategy"]

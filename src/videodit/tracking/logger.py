@@ -29,31 +29,13 @@ class Video:
     mp4: Path
 
 
-class Dashboard:
-    """The first release's base class of an open logger. New code returns a Lightning logger."""
-
-    location: str | None = None
-    """What to open or run to see it."""
-    run_id: str | None = None
-    """The service's name for this run, which checkpoints keep."""
-
-    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        pass
-
-    def log_video(self, step: int, video: Video) -> None:
-        pass
-
-    def close(self, succeeded: bool) -> None:
-        pass
-
-
 class Logger(Component):
     """The settings of a logger, from which each launch opens one on rank 0."""
 
     @abstractmethod
     def open(
         self, run_dir: Path, config: Mapping[str, Any], resumed_at: int, run_id: str | None
-    ) -> "LightningLogger | Dashboard | None":
+    ) -> "LightningLogger | None":
         """Return the logger, before weights load. Steps after `resumed_at` may be logged again.
 
         `run_id` is the service's name for the run, as the checkpoint of that step has it.

@@ -1,7 +1,6 @@
 """What Lightning's logger interface leaves to each service: videos, links, ids and finishing."""
 
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from signal import Signals
 from typing import Any
@@ -10,26 +9,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from videodit.core import signals
 from videodit.media.write import encode_gif
-from videodit.tracking.logger import Dashboard, Video
-
-
-class DashboardLogger(Logger):
-    """A `Dashboard` of the first release, as a Lightning logger."""
-
-    name, version = "dashboard", ""
-
-    def __init__(self, dashboard: Dashboard) -> None:
-        super().__init__()
-        self.dashboard = dashboard
-
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """Do nothing: the dashboard was given the config when it was opened."""
-
-    def log_metrics(self, metrics: Mapping[str, float], step: Any = None) -> None:
-        self.dashboard.log_metrics(step, metrics)
-
-    def finalize(self, status: str) -> None:
-        self.dashboard.close(status == "success")
+from videodit.tracking.logger import Video
 
 
 def log_video(logger: Logger, step: int, video: Video) -> None:
@@ -50,8 +30,6 @@ def log_video(logger: Logger, step: int, video: Video) -> None:
         summary = Summary(value=[Summary.Value(tag=video.name, image=image)])
         writer: Any = logger.experiment
         writer._get_file_writer().add_summary(summary, step)
-    elif isinstance(logger, DashboardLogger):
-        logger.dashboard.log_video(step, video)
 
 
 def location(logger: Logger) -> str | None:
@@ -61,14 +39,12 @@ def location(logger: Logger) -> str | None:
         return f"wandb sync {shlex.quote(str(Path(run.dir).parent))}" if run.offline else run.url
     if isinstance(logger, TensorBoardLogger):
         return f"tensorboard --logdir {shlex.quote(logger.log_dir)}"
-    return logger.dashboard.location if isinstance(logger, DashboardLogger) else logger.log_dir
+    return logger.log_dir
 
 
 def run_id(logger: Logger) -> str | None:
     """Return the service's name for the run, which checkpoints keep."""
-    if isinstance(logger, WandbLogger):
-        return logger.version
-    return logger.dashboard.run_id if isinstance(logger, DashboardLogger) else None
+    return logger.version if isinstance(logger, WandbLogger) else None
 
 
 def finish(logger: Logger, succeeded: bool) -> None:

@@ -16,7 +16,7 @@ from videodit.core.storage import naming, write_text
 from videodit.core.waiting import PATIENCE_SECONDS, UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs.metrics import parse_rows
 from videodit.tracking import services
-from videodit.tracking.logger import Dashboard, Video
+from videodit.tracking.logger import Video
 
 _CALLED_BY_LIGHTNING = ("log_metrics", "log_hyperparams", "save", "finalize")
 
@@ -64,10 +64,10 @@ class Journal(Logger):
 
     @contextmanager
     def sending_to(
-        self, opened: Logger | Dashboard | None, given: Sequence[Logger], config: dict[str, Any]
+        self, opened: Logger | None, given: Sequence[Logger], config: dict[str, Any]
     ) -> Iterator[None]:
         """Log to the config's logger and to those given as objects. None can fail the run."""
-        self._opened = services.DashboardLogger(opened) if isinstance(opened, Dashboard) else opened
+        self._opened = opened
         self.loggers = [*given, *([self._opened] if self._opened else [])]
         with ExitStack() as stack:
             for logger in self.loggers:

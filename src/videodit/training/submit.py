@@ -75,7 +75,7 @@ def submit_and_wait(
 
 
 def run_job(overrides: list[str], folder: Path) -> "TrainResult":
-    """Train inside a submitit job. Queued jobs name this function by its path, so keep that.
+    """Train inside a submitit job.
 
     It replaces submitit's signal handlers, which would requeue without saving and ignore SIGTERM.
     """
