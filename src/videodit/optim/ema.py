@@ -19,12 +19,16 @@ class EMA:
             shard: local(shard.tensor).clone() for own in local_shards.values() for shard in own
         }
 
-    def update(self, experts: Iterable[str]) -> None:
-        """Move these experts' averages towards their current weights."""
+    def update(self, experts: Iterable[str], step: int) -> None:
+        """Move these experts' averages towards their weights after a step, counted from 1.
+
+        The decay warms up, or a short run would export mostly its initial weights.
+        """
+        decay = min(self._decay, (1 + step) / (10 + step))
         for expert in experts:
             averages = [self._values[shard] for shard in self._shards[expert]]
             weights = [local(shard.tensor) for shard in self._shards[expert]]
-            torch._foreach_lerp_(averages, weights, 1 - self._decay)
+            torch._foreach_lerp_(averages, weights, 1 - decay)
 
     def chunks(self, expert: str, *, only_owned: bool) -> list[Chunk]:
         """Return views of an expert's average, to save or to load into."""

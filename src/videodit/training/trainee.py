@@ -65,7 +65,7 @@ class Trainee:
 
         update = self.learner.step(step_and_damp)
         if self._ema is not None and update.is_finite:
-            self._ema.update(self._denoiser.used)
+            self._ema.update(self._denoiser.used, step)
         return update
 
     @contextmanager
