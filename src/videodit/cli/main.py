@@ -4,7 +4,9 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from videodit.cli import (
@@ -25,7 +27,7 @@ from videodit.cli import (
     train,
 )
 from videodit.cli.memory import explain_out_of_memory
-from videodit.core.errors import RunError, UserError, is_out_of_memory
+from videodit.core.errors import EXPECTED, UserError, is_out_of_memory
 from videodit.core.imports import make_importable
 from videodit.core.streams import harmless_output
 from videodit.core.version import __version__
@@ -60,34 +62,29 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a user's mistake, 1 for a failed run."""
-    options = parse(arguments)
     # By default torch's idle threads spin for milliseconds, and on a busy machine keep the working
     # ones from a core. This takes effect since torch has not been imported yet.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
     with harmless_output():
-        return _run(options)
+        return _run(parse(arguments))
 
 
 def _run(options: argparse.Namespace) -> int:
     try:
         options.run(options)
-    except UserError as error:
-        return _fail(f"error: {error}", 2)
     except KeyboardInterrupt:
-        return _fail("Interrupted. The same command resumes a run.", 128 + signal.SIGINT)
+        print("Interrupted. The same command resumes a run.", file=sys.stderr)
+        return 128 + signal.SIGINT
     except Exception as error:
+        lines: Iterable[str] = [f"error: {error}"]
         if is_out_of_memory(error):
-            for line in explain_out_of_memory(error, options):
-                print(line, file=sys.stderr, flush=True)
-            return 1
-        if not isinstance(error, RunError | OSError):
+            lines = explain_out_of_memory(error, options)
+        elif not isinstance(error, EXPECTED):
+            sys.excepthook = harmless_output()(traceback.print_exception)  # which redacts URLs
             raise
-        return _fail(f"error: {error}", 1)
+        for line in chain(lines, getattr(error, "__notes__", ())):
+            print(line, file=sys.stderr, flush=True)
+        return 2 if isinstance(error, UserError) else 1
     return 0
-
-
-def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
-    return status

@@ -5,20 +5,31 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
 from rich.text import Text
+
+from videodit.core.streams import HarmlessStream
 
 T = TypeVar("T")
 
 SECONDS_BETWEEN_LINES = 30.0
 """How often progress is printed when the output is a log file."""
 
+
+class _Console(Console):
+    """Writes through a `HarmlessStream` in a Python session too, where no command has set one."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return HarmlessStream(super().file)
+
+
 # No markup and no wrapping, so that names and captions stay as they are and paths can be copied.
 # A notebook gets plain lines: its kernel claims to be a terminal, and cannot redraw a bar.
-console = Console(
+console = _Console(
     markup=False,
     highlight=False,
     emoji=False,

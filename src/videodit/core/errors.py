@@ -9,11 +9,20 @@ _NO_MEMORY = re.compile(
 """How Python, torch, CUDA, cuBLAS, cuDNN and NCCL say that an allocation has failed."""
 
 
-class UserError(ValueError):
+class _Redacted(Exception):
+    """An error whose message holds no URL's signature, wherever it is shown."""
+
+    def __init__(self, *args: object) -> None:
+        from videodit.core.paths import redact_urls  # which imports this module
+
+        super().__init__(*redact_urls(args))
+
+
+class UserError(_Redacted, ValueError):
     """A mistake that the user can fix. The message names the key or file, and the fix."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A well-configured run that cannot go on, such as one whose loss is not finite."""
 
 

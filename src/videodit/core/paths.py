@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 # A query ends with its word, at the `::` of a chained URL, at a brace that it did not open, or at
 # a comma before another source. A sentence's punctuation after it is not part of it.
-_QUERY = r"""(?:\{[^{}\s]*\}|,(?=[^\s/?]*[=&])|(?!::)[^\s,"'<>{}\\])+(?<![.:;)\]])"""
+_QUERY = r"""(?:\{[^{}\s]*\}|,(?=[^\s/?]*[=&])|(?!::)[^\s,"'<>{}\\\x1b])+(?<![.:;)\]])"""
 _HTTP_QUERY = re.compile(rf"""(https?://(?:(?!://)[^\s"?])*)\?{_QUERY}""", re.IGNORECASE)
 _NAMED_QUERY = re.compile(rf"\?(?=[\w%.-]+=){_QUERY}")  # a bare `?` is a glob in an object store
 _USER = re.compile(r"""(?<!\bhf)://[^\s/"]*@""")  # on the Hub, `@` comes before a revision

@@ -1,4 +1,4 @@
-"""Standard output that can neither fail nor hold up a command, when its reader has gone or stalled.
+"""Standard output that shows no URL's signature, and can neither fail nor hold up a command.
 
 Ctrl-C on `train | tee log` ends `tee` first, and a closed terminal fails every write.
 """
@@ -8,15 +8,17 @@ import select
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import Any, TextIO
+from typing import IO, Any
+
+from videodit.core.paths import redact_urls
 
 _STALLED_SECONDS = 1.0
 
 
 @contextmanager
 def harmless_output() -> Iterator[None]:
-    """Drop whatever cannot be printed, whichever library or callback prints it."""
-    streams: list[Any] = [_Harmless(sys.stdout), _Harmless(sys.stderr)]
+    """Pass all output through a `HarmlessStream`, whichever library or callback prints it."""
+    streams: list[Any] = [HarmlessStream(sys.stdout), HarmlessStream(sys.stderr)]
     with redirect_stdout(streams[0]), redirect_stderr(streams[1]):
         try:
             yield
@@ -36,8 +38,10 @@ def drop_stalled_output() -> bool:
     return bool(stalled)
 
 
-class _Harmless:
-    def __init__(self, stream: TextIO) -> None:
+class HarmlessStream:
+    """A text stream that redacts URLs, and drops whatever cannot be printed."""
+
+    def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
@@ -45,9 +49,9 @@ class _Harmless:
 
     def write(self, text: str) -> int:
         if isinstance(text, str) and not text.isascii():  # such as a file's name that is not UTF-8
-            encoding = self._stream.encoding or "utf-8"
+            encoding = getattr(self._stream, "encoding", None) or "utf-8"
             text = text.encode(encoding, "replace").decode(encoding)
-        self._try(lambda: self._stream.write(text))
+        self._try(lambda: self._stream.write(redact_urls(text)))
         return len(text)
 
     def flush(self) -> None:

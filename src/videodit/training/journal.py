@@ -12,6 +12,7 @@ from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch.loggers import Logger
 
 from videodit.core.console import warn
+from videodit.core.paths import redact_urls
 from videodit.core.storage import naming, write_text
 from videodit.core.waiting import PATIENCE_SECONDS, UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs.metrics import parse_rows
@@ -126,7 +127,7 @@ class Journal(Logger):
     def _write(self, step: int, metrics: Mapping[str, Any]) -> None:
         self._remember(row := {"step": step, **metrics})
         if self._file is not None:
-            line = json.dumps(row).encode() + b"\n"
+            line = json.dumps(redact_urls(row)).encode() + b"\n"
             with naming(Path(self._file.name)):
                 while line:  # a disk that fills up takes a part, and fails at the rest
                     line = line[self._file.write(line) :]

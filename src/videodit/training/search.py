@@ -18,7 +18,8 @@ from videodit.config.sweeper import Outcome, SweeperPlugin
 from videodit.core.console import console, silenced, warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError, first_line
-from videodit.core.paths import absolute
+from videodit.core.paths import absolute, redact_urls
+from videodit.core.storage import write_text
 from videodit.runs.exports import whole_export
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
@@ -58,7 +59,9 @@ class Search:
         self._metrics = self.example.optimized_metrics
         space = swept_overrides(sweep.overrides)
         self._check(space)
-        name = digest_of(Path(run_dir(self.example)).name, sorted(space), self._metrics)[:8]
+        name = digest_of(
+            Path(run_dir(self.example)).name, redact_urls(sorted(space)), self._metrics
+        )[:8]
         self._folder = Store.at(self.example.run.dir or absolute(f"runs/sweep-{name}"))
         self._results: dict[Path | str, JobResult] = {}
         """The results by folder, so that a trial which is proposed twice runs once."""
@@ -70,7 +73,9 @@ class Search:
         try:
             with self._plugin_folder() as folder:
                 self._sweeper.run(self._run_trials, folder, self.example.seed)
-                found = (folder / RESULTS).read_text() if (folder / RESULTS).exists() else None
+                found = None
+                if (file := folder / RESULTS).exists():
+                    write_text(file, found := redact_urls(file.read_text()))
         except Exception as error:
             if self._failures:  # so the sweeper raised it, on being told of them
                 raise self._gave_up(error) from None
@@ -159,7 +164,7 @@ class Search:
             with silenced(not is_first_task()):
                 warn(f"a trial cannot run, and counts as failed: {error}")
             return error
-        folder = self._folder / f"trial-{digest_of(sorted(varied))[:8]}"
+        folder = self._folder / f"trial-{digest_of(redact_urls(sorted(varied)))[:8]}"
         return job_in(folder.location, combination, self._launcher)
 
     def _record(self, result: JobResult) -> None:
@@ -172,7 +177,9 @@ class Search:
                 result = replace(result, error=f"its last {metric} is {value}")
         self._results[result.dir] = result
         if is_first_task():
-            lines = [json.dumps(self._row(each)) + "\n" for each in self._results.values()]
+            lines = [
+                json.dumps(redact_urls(self._row(each))) + "\n" for each in self._results.values()
+            ]
             self._folder.write(TRIALS, "".join(lines).encode())
 
     def _row(self, result: JobResult) -> dict[str, object]:

@@ -69,7 +69,9 @@ def submit_and_wait(
                 time.sleep(_POLL_SECONDS)  # a shared file system may show it late
             if not first.paths.result_pickle.exists():
                 raise UncompletedJobError
-            yield first.result()
+            result = first.result()
+            first.paths.submitted_pickle.unlink(missing_ok=True)  # its overrides may be signed
+            yield result
         except (FailedJobError, UncompletedJobError):
             yield f"job {job.job_id} did not finish: see {first.paths.stderr}"
 

@@ -13,6 +13,7 @@ from videodit.config.sweep import Submitit, Sweep, combinations, read_sweep
 from videodit.core import signals
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
+from videodit.core.paths import redact_urls
 from videodit.runs.folder import CONFIG
 from videodit.runs.store import Store
 from videodit.training.jobs import (
@@ -66,7 +67,7 @@ def plan_jobs(overrides: Sequence[str], launcher: Submitit | None = None) -> lis
     folders = [str(run_dir(config)) for config in configs]
     # Default folders collide when the jobs differ in keys that do not affect training.
     sharing = Counter(folders)
-    labels = _labels([combination.varied for combination in chosen])
+    labels = _labels([redact_urls(combination.varied) for combination in chosen])
     jobs = []
     for combination, config, folder, label in zip(chosen, configs, folders, labels, strict=True):
         if sharing[folder] > 1:
