@@ -66,7 +66,9 @@ class Search:
         self._results: dict[Path | str, JobResult] = {}
         """The results by folder, so that a trial which is proposed twice runs once."""
         self._failures: list[Exception] = []
-        """The results of the last batch of trials. It is empty while a batch runs."""
+        """The failures in the last batch of trials. It is empty while a batch runs."""
+        self._rows = {Path(row["dir"]).name: row for row in parse_rows(self._folder.read(TRIALS))}
+        """The rows of `trials.jsonl` by the trial's name, with those of earlier commands."""
 
     def run(self) -> list[JobResult]:
         """Run the search to its end, print what it found, and return every trial that ran."""
@@ -168,25 +170,27 @@ class Search:
         return job_in(folder.location, combination, self._launcher)
 
     def _record(self, result: JobResult) -> None:
-        """Keep a trial's result. Raise UserError if it finished without logging the metric."""
+        """Keep a trial's result. Raise UserError if it lacks the metric, or would lose its score."""
         values = {metric: metric_of(result, metric) for metric in self._metrics}
         for metric, value in values.items():
             if value is None and result.error is None:
                 raise UserError(not_logged(metric, result.metrics))
             if value is not None and not math.isfinite(value):
                 result = replace(result, error=f"its last {metric} is {value}")
-        self._results[result.dir] = result
+        name, row = Path(result.dir).name, {"dir": str(result.dir), "varied": result.varied}
+        if result.error is None:
+            row |= {metric: result.metrics[metric] for metric in self._metrics}
+        elif name in self._rows and "error" not in self._rows[name]:
+            raise UserError(
+                f"{result.dir} has a score from an earlier search, and fails in this one: "
+                f"{result.error}\nA search with other settings needs a run.dir of its own."
+            )
+        else:
+            row["error"] = result.error
+        self._results[result.dir], self._rows[name] = result, redact_urls(row)
         if is_first_task():
-            lines = [
-                json.dumps(redact_urls(self._row(each))) + "\n" for each in self._results.values()
-            ]
+            lines = [json.dumps(each) + "\n" for each in self._rows.values()]
             self._folder.write(TRIALS, "".join(lines).encode())
-
-    def _row(self, result: JobResult) -> dict[str, object]:
-        row: dict[str, object] = {"dir": str(result.dir), "varied": result.varied}
-        if result.error is not None:
-            return row | {"error": result.error}
-        return row | {metric: result.metrics[metric] for metric in self._metrics}
 
     def _outcome(self, trial: Job | UserError) -> Outcome:
         if isinstance(trial, UserError):

@@ -13,7 +13,7 @@ from videodit.config.sections import DEFAULT_BEST
 from videodit.core import signals
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
-from videodit.core.console import console, warn
+from videodit.core.console import console, counted, warn
 from videodit.core.errors import EXPECTED, Damaged, UserError, first_line
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.runs import callback_state
@@ -81,13 +81,22 @@ class Checkpointing(RunCallback):
             self.wait()
             console.print(f"{exception.cause.name}: saved and stopping at step {pl_module.step}.")
             self._launch.world.on_rank_zero(lambda: check_progress(pl_module, exception.cause))
-        elif not isinstance(exception, KeyboardInterrupt) and self._can_save(pl_module, exception):
-            try:
-                self.save(pl_module)
-                self.wait()
-                console.print(f"Saved step {pl_module.step}, from which the same command resumes.")
-            except Exception as error:  # the first error is the one to report
-                warn(f"step {pl_module.step} could not be saved: {first_line(error)}")
+        elif not isinstance(exception, KeyboardInterrupt):
+            if self._can_save(pl_module, exception):
+                try:
+                    self.save(pl_module)
+                    self.wait()
+                    console.print(
+                        f"Saved step {pl_module.step}, from which the same command resumes."
+                    )
+                except Exception as error:  # the first error is the one to report
+                    warn(f"step {pl_module.step} could not be saved: {first_line(error)}")
+            elif lost := pl_module.step - self._saved_step:
+                # On the error itself, since only rank 0 prints and any rank may have failed.
+                exception.add_note(
+                    f"The last {counted(lost, 'step')}, up to step {pl_module.step}, could not be "
+                    f"saved: the same command goes on from step {self._saved_step}."
+                )
 
     def _can_save(self, module: VideoModule, error: BaseException) -> bool:
         """Return whether all ranks have failed, with sound state of one step that is not saved."""
