@@ -105,6 +105,8 @@ slurm:
 log:
   every: 10  # steps between rows; the first and the last step have one too
   sample_keys: false  # add the names of each logged step's samples to metrics.jsonl
+  # Also send loggers your own clips and pictures beside the samples, with their captions and names.
+  footage: false
   quantization_every: 0  # steps between logs of each layer's rounding error and lost values
   peak_tflops: null  # of one device, for perf/mfu; null knows the usual GPUs
 

@@ -99,14 +99,14 @@ def test_export_refuses_what_is_no_run(source, capsys):
 
 
 def test_the_average_follows_its_formula_and_is_validated_and_exported(shared):
-    settings = ["ema.decay=0.75", "checkpoint.every=1", "checkpoint.keep=0", "trainer.max_steps=3"]
+    settings = ["ema.decay=0.28", "checkpoint.every=1", "checkpoint.keep=0", "trainer.max_steps=3"]
     averaged = train("run", *settings, base=shared)
     plain = train("plain", *settings, "ema.decay=0", base=shared)
     main(["export", shared[-1].partition("=")[2], "0", "--no-ema"])
     expected = exported_weights("0")
-    for step in "123":
+    for step, decay in {"1": 2 / 11, "2": 3 / 12, "3": 0.28}.items():  # it warms up
         main(["export", f"run/checkpoints/step-00000{step}", step, "--no-ema"])
-        expected = 0.75 * expected + 0.25 * exported_weights(step)
+        expected = decay * expected + (1 - decay) * exported_weights(step)
     torch.testing.assert_close(exported_weights("run/export"), expected, rtol=0, atol=1e-6)
     assert torch.equal(exported_weights("3"), exported_weights("plain/export"))
     assert series("run") == series("plain")

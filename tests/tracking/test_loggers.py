@@ -49,8 +49,8 @@ def test_wandb_gets_the_metrics_and_videos_under_one_id_across_a_resume():
     for key in ("train/loss", "val/ms_ssim"):
         logged = {row["trainer/global_step"]: row[key] for row in history if key in row}
         assert logged == series("run", key)
-    sent = {path.read_bytes() for path in Path("run/wandb").glob("offline-*/files/media/**/*.mp4")}
-    assert sent == {path.read_bytes() for path in Path("run/videos").rglob("*.mp4")}
+    assert sum("val/video/00/path" in row for row in history) == 3
+    assert list(Path("run/wandb").glob("offline-*/files/media/**/*.mp4"))
 
 
 def test_wandb_is_told_that_a_signalled_run_was_preempted():
@@ -89,7 +89,7 @@ def test_tensorboard_gets_the_metrics_and_an_animation():
     train("run", "logger=tensorboard", VALIDATE)
     events = EventAccumulator("run/tensorboard").Reload()
     assert {e.step: e.value for e in events.Scalars("train/loss")} == pytest.approx(series("run"))
-    videos = events.Images("val/video/00-balloon")
+    videos = events.Images("val/video/00")
     assert [video.step for video in videos] == [0, 3, 6]
     assert Image.open(io.BytesIO(videos[0].encoded_image_string)).n_frames == 5
 

@@ -55,6 +55,7 @@ class SlurmSpec(Spec):
 class LogSpec(Spec):
     every: NonNegativeInt
     sample_keys: bool
+    footage: bool = False
     quantization_every: NonNegativeInt = 0
     peak_tflops: PositiveFloat | None = None
 

@@ -11,22 +11,39 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ConfigDict
 from torch import Tensor
 
+from videodit.core.batch import Sound
 from videodit.core.errors import UserError, first_line
+from videodit.core.paths import exists, with_texts
 from videodit.core.spec import Component
 
 if TYPE_CHECKING:  # reading a config, as `videodit plan` does, should not wait for Lightning
     from lightning.pytorch.loggers import Logger as LightningLogger
 
+_PRIVATE = ("run", "logger", "callbacks")  # the last two may hold an account, or its key
+_PRIVATE_DATA = ("train", "val", "default_caption")
+
 
 @dataclass(frozen=True)
 class Video:
-    """A validation video to log. pixels: [T, H, W, 3], uint8 RGB; mp4: already written."""
+    """A validation video to log. pixels: [T, H, W, 3], uint8 RGB."""
 
     name: str
-    caption: str
+    caption: str | None
     pixels: Tensor
     fps: float
-    mp4: Path
+    sound: Sound | None
+
+
+def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config's settings as loggers get them: with no path, URL, account or caption."""
+
+    def hidden(text: str) -> str:
+        is_location = text.startswith(("/", "~")) or "://" in text or ("/" in text and exists(text))
+        return "(hidden)" if is_location else text
+
+    public = {key: value for key, value in settings.items() if key not in _PRIVATE}
+    public["data"] = {k: v for k, v in settings["data"].items() if k not in _PRIVATE_DATA}
+    return with_texts(public, hidden)
 
 
 class Logger(Component):

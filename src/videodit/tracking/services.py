@@ -3,13 +3,32 @@
 import shlex
 from pathlib import Path
 from signal import Signals
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from videodit.core import signals
-from videodit.media.write import encode_gif
+from videodit.media.write import encode_gif, write_mp4
 from videodit.tracking.logger import Video
+
+_WANDB_PRIVATE = {
+    "console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True,
+    "host": "hidden",
+}  # fmt: skip
+"""Without these W&B records the command line, the output, paths, and the user's and host's name."""
+
+
+def keep_private(logger: Logger) -> None:
+    """Keep a logger that has not started from collecting more than it is given."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        # Lightning keeps the arguments of `wandb.init` here. What the user has set there wins.
+        given = logger._wandb_init.get("settings") or {}
+        if isinstance(given, wandb.Settings):
+            given = {key: getattr(given, key) for key in given.model_fields_set}
+        logger._wandb_init["settings"] = wandb.Settings(**_WANDB_PRIVATE | given)
 
 
 def log_video(logger: Logger, step: int, video: Video) -> None:
@@ -17,9 +36,11 @@ def log_video(logger: Logger, step: int, video: Video) -> None:
     if isinstance(logger, WandbLogger):
         import wandb
 
-        # Not its `log_video`, which would make a gallery of one.
-        media = wandb.Video(str(video.mp4), caption=video.caption, format="mp4")
-        logger.log_metrics({video.name: media}, step)
+        with TemporaryDirectory() as scratch:  # W&B copies the file when it is logged
+            write_mp4(mp4 := Path(scratch, "video.mp4"), video.pixels, video.fps, sound=video.sound)
+            # Not its `log_video`, which would make a gallery of one.
+            media = wandb.Video(str(mp4), caption=video.caption, format="mp4")
+            logger.log_metrics({video.name: media}, step)
     elif isinstance(logger, TensorBoardLogger):
         from tensorboard.compat.proto.summary_pb2 import Summary
 

@@ -36,6 +36,8 @@ class Wandb(Logger):
         import wandb
         from lightning.pytorch.loggers import WandbLogger
 
+        from videodit.tracking.services import keep_private
+
         id_file = run_dir / "wandb-id"
         if not id_file.exists():
             write_text(id_file, run_id or uuid.uuid4().hex[:12])
@@ -51,8 +53,9 @@ class Wandb(Logger):
                 resume="allow" if mode == "online" else None,
                 mode=mode,
                 save_dir=run_dir,
-                settings=wandb.Settings(silent=True, console="off", finish_timeout=patience),
+                settings=wandb.Settings(silent=True, finish_timeout=patience),
             )
+            keep_private(logger)
             _ = logger.experiment  # which starts the run
             return logger
 

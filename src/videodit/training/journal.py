@@ -76,6 +76,7 @@ class Journal(Logger):
                 for name in _CALLED_BY_LIGHTNING:
                     setattr(logger, name, partial(self._tolerate, getattr(logger, name)))
                     stack.callback(delattr, logger, name)
+                self._tolerate(services.keep_private, logger)
                 logger.log_hyperparams(config)
                 self.location = self._tolerate(services.location, logger) or self.location
             if self._opened:

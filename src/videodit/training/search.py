@@ -170,7 +170,7 @@ class Search:
         return job_in(folder.location, combination, self._launcher)
 
     def _record(self, result: JobResult) -> None:
-        """Keep a trial's result. Raise UserError if it lacks the metric, or would lose its score."""
+        """Keep a trial's result. Raise UserError if it lacks the metric, or loses its score."""
         values = {metric: metric_of(result, metric) for metric in self._metrics}
         for metric, value in values.items():
             if value is None and result.error is None:

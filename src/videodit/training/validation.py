@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
-from videodit.core.batch import EncodedClip, Latents
+from videodit.core.batch import Clip, EncodedClip, Latents
 from videodit.core.inventory import SAMPLE_MARK
 from videodit.core.storage import write_bytes
 from videodit.evaluation.frechet import Frechet
@@ -24,6 +25,9 @@ from videodit.runs.checkpoints import step_name
 from videodit.tracking import logger
 from videodit.training.launch import Launch
 
+_NO_PICTURES = {"fps", "sounding", "loss_mask"}
+"""The conditions, besides text, that put none of a clip's pixels into its sample."""
+
 
 class ValidationBatch:
     """All the clips of a validation. They are one batch, since the ranks share them out."""
@@ -37,7 +41,13 @@ class ValidationBatch:
         self.captions: dict[str, str] = {}
         self.targets: dict[int, Target] = {}
         """The targets of the clips that this rank scores, by their number."""
+        self.public: dict[int, str | None] = {}
+        """The samples that show none of the user's pictures, with any prompt that came alone."""
+        text = {tensor.name for tensor in self.generator.encoders.format.text_tensors}
         for number, (clip, encoded) in enumerate(clips.previews()):
+            is_prompt = isinstance(clip, Clip) and clip.pixels is None and not clip.extras
+            if is_prompt or encoded.conditions.keys() <= text | _NO_PICTURES:
+                self.public[number] = clip.caption if is_prompt else None
             self.clips.append(encoded)
             self.captions[label_for(number, clip)] = clip.caption
             if number % mesh.shape.data == mesh.data_rank and mesh.sample.rank == 0:
@@ -52,10 +62,11 @@ class ValidationBatch:
 @dataclass(frozen=True)
 class _Result:
     label: str
-    caption: str
     scored: Scored
     shown: Video | None
     """The sample beside its target, if it is one of those that are written."""
+    logged: logger.Video | None
+    """What the loggers get of it."""
 
 
 def validate(
@@ -76,7 +87,9 @@ def validate(
     losses = _losses(student, batch, launch)
 
     own: list[_Result] = []
-    world.on_all(lambda: own.extend(_score(batch, n, samples[n], settings) for n in batch.targets))
+    world.on_all(
+        lambda: own.extend(_score(batch, n, samples[n], launch.config) for n in batch.targets)
+    )
     results = [result for share in world.gather(own) for result in share]
     results.sort(key=lambda result: result.scored.number)
     world.on_rank_zero(lambda: _write_videos(results, launch, step))
@@ -104,10 +117,8 @@ def _losses(student: Denoiser, batch: ValidationBatch, launch: Launch) -> dict[s
     return mean_losses(student, timesteps, list(table.values()), student.trained)
 
 
-def _score(
-    batch: ValidationBatch, number: int, latents: Latents, settings: ValidationSpec
-) -> _Result:
-    target, shown = batch.targets[number], None
+def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config) -> _Result:
+    target, settings, shown, logged = batch.targets[number], config.validation, None, None
     video = batch.generator.decode(latents, target.encoded)
     if number < settings.videos or (settings.every_prompt and target.video is None):
         wanted = [target.video.pixels] if target.video else []
@@ -115,19 +126,26 @@ def _score(
         if target.source is not None:
             panels = [target.source.expand_as(video.pixels), video.pixels, *wanted]
         shown = replace(video, pixels=torch.cat(panels, dim=2))
+        if config.log.footage:
+            name, caption = f"val/video/{target.label}", target.encoded.caption
+            logged = logger.Video(name, caption, shown.pixels, video.fps, video.sound)
+        elif number in batch.public:
+            # The prompts of data.train are training captions, and those of data.val are previews.
+            prompt = batch.public[number] if config.data.val else None
+            name = f"val/video/{number:02d}"
+            logged = logger.Video(name, prompt, video.pixels, video.fps, video.sound)
     scored = Scored.of(number, video, target, batch.frechet)
-    return _Result(target.label, target.encoded.caption, scored, shown)
+    return _Result(target.label, scored, shown, logged)
 
 
 def _write_videos(results: list[_Result], launch: Launch, step: int) -> None:
     folder, stills = launch.folder.videos(step), []
     for result in results:
         if video := result.shown:
-            video.save(mp4 := folder / f"{result.label}.mp4")
-            key = f"val/video/{result.label}"
-            logged = logger.Video(key, result.caption, video.pixels, video.fps, mp4)
-            launch.journal.log_video(step, logged)
+            video.save(folder / f"{result.label}.mp4")
             stills.append(video.pixels[len(video.pixels) // 2])
+        if result.logged:
+            launch.journal.log_video(step, result.logged)
     if launch.config.task.shows_source:
         write_bytes(folder / "grid.png", encode_png(_grid(stills), SAMPLE_MARK))
 
