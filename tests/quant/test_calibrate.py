@@ -198,7 +198,7 @@ def test_the_folds_that_are_found_are_those_that_algebra_allows():
     block, (x,) = Block(), inputs(1)
     layers = {"q", "v", "out", "up", "down"}
     before = copy.deepcopy(block.state_dict())
-    found = find_folds(block, lambda: block(x), small_parameters(block, layers), layers)
+    found = find_folds(block, [lambda: [block(x)]], small_parameters(block, layers), layers)
     assert {(fold.kind, fold.source, fold.row, fold.layers) for fold in found} == {
         ("mean", "norm.bias", 0, ("q", "v")),
         ("scale", "norm", 0, ("q", "v")),
@@ -222,7 +222,8 @@ def test_a_norm_whose_output_is_also_used_elsewhere_gets_no_fold():
             return self.layer(y := self.norm(x)) + y
 
     block, (x,) = Shared(), inputs(1)
-    assert find_folds(block, lambda: block(x), small_parameters(block, {"layer"}), {"layer"}) == []
+    free = small_parameters(block, {"layer"})
+    assert find_folds(block, [lambda: [block(x)]], free, {"layer"}) == []
 
 
 @pytest.mark.parametrize(("skip", "calls"), [(False, 1), (True, 3)])

@@ -1,7 +1,7 @@
 """`videodit.quant.calibrate`: calibration of any `nn.Module`, in place."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from videodit.quant.calibration.stages import (
     Effort,
     too_few_rows,
 )
-from videodit.quant.calibration.tuning import Example, RoundedLinear
+from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error
 from videodit.quant.fp8 import FP8
 from videodit.quant.int8 import Int8QAT
 from videodit.quant.layers import choose_linears
@@ -47,7 +47,8 @@ def calibrate(
     A batch is a tensor, a tuple of arguments or a dict of them. `include` is a regular expression,
     searched for in each layer's name; without it every `nn.Linear` is taken. `to` is `nvfp4`,
     `fp8` or the rotated `int8`, and `effort` is `quick` or `thorough`. The last eighth of the
-    batches is held out, to judge each step by.
+    batches is held out, to judge each step by. If plain rounding does better on those, the
+    layers are only rounded, with a warning.
 
     The layers' weights become their rounded values, and the biases, norms and tables of their
     blocks change to match. The result's `state_dict()` has the chosen NVFP4 scales: keep it with
@@ -79,13 +80,26 @@ def calibrate(
             warn("with one batch nothing is left to check a tuning on, so there is none: split it")
         fit, held_out = examples[: len(examples) - held], examples[len(examples) - held :]
         chosen = EFFORTS[effort] if isinstance(effort, str) else effort
-        with _restored_on_failure(model, layers):
+        restore = _remember(model, layers)
+        try:
+            for name, layer in layers.items():
+                swap_linear(layer, gemms[name])
+            rounding_error = mean_error(held_out or fit)
+            restore()
             found = Calibration(model, gemms, fit, held_out, chosen, device, Progress()).run()
+            if not (helps := mean_error(held_out or fit) <= rounding_error):
+                warn("calibration did worse than plain rounding, so the layers are only rounded")
+                restore()
+        except BaseException:
+            restore()
+            raise
         for name, layer in layers.items():
             packed, gemm = found.weights[name], gemms[name]
-            weights[name].data = packed.dequantize()[:, : layer.in_features].to(device).contiguous()
             RoundedLinear.give_back(layer, nn.Linear, weights[name])
             swap_linear(layer, gemm)
+            if not helps:
+                continue
+            weights[name].data = packed.dequantize()[:, : layer.in_features].to(device).contiguous()
             if isinstance(packed, NVFP4Tensor) and isinstance(gemm, NVFP4Gemm):
                 gemm.weight_scales = WeightScales.of(packed)
     return Prepared(gemms, nvfp4_layers=layers if to == "nvfp4" else {})
@@ -142,20 +156,19 @@ def _call(model: nn.Module, call: tuple[Any, dict[str, Any]], device: torch.devi
     return model(*arguments, **options)
 
 
-@contextmanager
-def _restored_on_failure(model: nn.Module, layers: Mapping[str, Any]) -> Iterator[None]:
-    """Keep a copy of the parameters on the host, and put them back after an error or a Ctrl-C."""
+def _remember(model: nn.Module, layers: Mapping[str, Any]) -> Callable[[], None]:
+    """Keep a copy of the parameters on the host, and return a function that puts all back."""
     copies = {parameter: parameter.to("cpu", copy=True) for parameter in model.parameters()}
     before = [(layer, type(layer), layer.weight) for layer in layers.values()]
-    try:
-        yield
-    except BaseException:
+
+    def restore() -> None:
         for layer, kind, weight in before:
             RoundedLinear.give_back(layer, kind, weight)
         for parameter, values in copies.items():
             parameter.copy_(values)
             parameter.grad = None
-        raise
+
+    return restore
 
 
 @contextmanager

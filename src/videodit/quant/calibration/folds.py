@@ -3,10 +3,11 @@
 A constant mean can come out of an input, each of its channels can be scaled, or the channels can be
 reordered, wherever some parameter before it can do that and the layers after it can undo it. Which
 parameters can is found by trial, so this knows no architecture: one is changed at random, and it
-counts only if the block's output stays the same once the layers have been changed to match.
+counts only if, once the layers have been changed to match, the block's output stays the same on
+every one of its probes.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,12 +15,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from videodit.quant.calibration.blocks import floats_in
 from videodit.quant.calibration.formats import nearest, rounded_input
+from videodit.quant.calibration.probes import Probe
 from videodit.quant.linear import Gemm
 
 _MOST_TABLE_ROWS = 16
 _COMPARED_ROWS, _JUDGED_ROWS = 32, 512
+_FP32_NOISE = 1e-4
+"""The most that an exact rewrite may move an output by, as a share of its size."""
 _WEIGHT_ERROR_LEFT = 0.4
 """About how much of the weights' squared error remains after rounding with feedback."""
 
@@ -67,9 +70,10 @@ class Fold:
 
 
 def find_folds(
-    block: nn.Module, call: Callable[[], Any], free: Mapping[str, nn.Parameter], layers: set[str]
+    block: nn.Module, probes: Sequence[Probe], free: Mapping[str, nn.Parameter], layers: set[str]
 ) -> list[Fold]:
     """Return the block's exact folds that change only `free` parameters and the `layers`."""
+    call, is_unchanged = probes[0], watch_outputs(probes)
     inputs, output = _observe(block, call)
     generator, folds = torch.Generator().manual_seed(0), list[Fold]()
     for fold in _candidates(block, free, layers):
@@ -94,9 +98,19 @@ def find_folds(
         fold = Fold(fold.kind, fold.source, fold.row, takers)
         with _undone(block, fold):
             fold.apply(block, amount)
-            if _is_moved_to(unmatched, output, _observe(block, call)[1]):
+            if _is_moved_to(unmatched, output, _observe(block, call)[1]) and is_unchanged():
                 folds.append(fold)
     return folds
+
+
+def watch_outputs(probes: Sequence[Probe]) -> Callable[[], bool]:
+    """Return a function that says whether every probe still has the outputs that it has now."""
+    before = [[y.cpu() for y in probe()] for probe in probes]
+    return lambda: all(
+        (y.cpu() - then).norm() <= _FP32_NOISE * then.norm()
+        for probe, outputs in zip(probes, before, strict=True)
+        for y, then in zip(probe(), outputs, strict=True)
+    )
 
 
 def apply_folds(
@@ -160,7 +174,7 @@ def _error(gemm: Gemm, x: Tensor, weight: Tensor) -> float:
     return float(from_input.square().sum() + _WEIGHT_ERROR_LEFT * from_weight.square().sum())
 
 
-def _observe(block: nn.Module, call: Callable[[], Any]) -> tuple[dict[str, Tensor], Tensor]:
+def _observe(block: nn.Module, call: Probe) -> tuple[dict[str, Tensor], Tensor]:
     """Run the block, and return some rows of each linear's input, and all of its output."""
     inputs: dict[str, Tensor] = {}
     names = {layer: name for name, layer in block.named_modules() if isinstance(layer, nn.Linear)}
@@ -172,11 +186,7 @@ def _observe(block: nn.Module, call: Callable[[], Any]) -> tuple[dict[str, Tenso
     with ExitStack() as stack:
         for layer in names:
             stack.enter_context(layer.register_forward_pre_hook(note))
-        return inputs, flat_output(call())
-
-
-def flat_output(output: Any) -> Tensor:
-    return torch.cat([x.flatten().float() for x in floats_in(output)])
+        return inputs, torch.cat([y.flatten() for y in call()])
 
 
 def _is_moved_to(start: Tensor, goal: Tensor, found: Tensor) -> bool:

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from videodit.core.console import counted, warn, with_progress
 from videodit.core.errors import UserError
@@ -18,11 +17,12 @@ from videodit.quant.calibration.folds import (
     Fold,
     apply_folds,
     find_folds,
-    flat_output,
     small_parameters,
+    watch_outputs,
 )
 from videodit.quant.calibration.formats import Packed, from_parts, parts_of
 from videodit.quant.calibration.gradients import sketches
+from videodit.quant.calibration.probes import Probe, Probes
 from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.rounding import round_layers
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error, tune
@@ -137,10 +137,12 @@ class Calibration:
         if (saved := self.progress.load(key)) is not None:
             stream.through(block)
         else:
-            rows, call = _collect(block, layers, stream, self.effort.rows // passes)
+            probes = Probes(passes)
+            with block.module.register_forward_pre_hook(probes.note, with_kwargs=True):
+                rows = _collect(block, layers, stream, self.effort.rows // passes)
             counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
             if block.name or alone:
-                counts.update(self._fold(block, call, rows, gemms, small, costs))
+                counts.update(self._fold(block, probes.made(), rows, gemms, small, costs))
             maxima: dict[str, Tensor] = {}
             for group in (group for group in self.fused if group[0] in block.layers):
                 own = [name.removeprefix(prefix) for name in group]
@@ -169,22 +171,25 @@ class Calibration:
     def _fold(
         self,
         block: Block,
-        call: Callable[[], Any],
+        probes: Sequence[Probe],
         rows: dict[str, Tensor],
         gemms: Mapping[str, Gemm],
         small: Mapping[str, nn.Parameter],
         costs: dict[str, Tensor],
     ) -> list[str]:
-        """Apply the folds that help. Those of a block like it are tried before any new search."""
-        module, before = block.module, flat_output(call())
-        kind = (type(module), *gemms, *((name, p.shape) for name, p in small.items()))
+        """Apply the folds that help. Blocks of a kind share one search, but each is checked."""
+        module, is_unchanged = block.module, watch_outputs(probes)
+        # Another user of a tied parameter would not be changed to match.
+        uses = Counter(p for _, p in self.model.named_parameters(remove_duplicate=False))
+        free = {name: p for name, p in small.items() if uses[p] == 1}
+        own = [n for n in gemms if all(uses[p] == 1 for p in module.get_submodule(n).parameters())]
+        kind = (type(module), *own, *((name, p.shape) for name, p in free.items()))
         if kind not in self._folds:
-            self._folds[kind] = find_folds(module, call, small, set(gemms))
+            self._folds[kind] = find_folds(module, probes, free, set(own))
         changed = [*small.values(), *(module.get_parameter(f"{name}.weight") for name in gemms)]
         originals, folded = [tensor.to("cpu", copy=True) for tensor in changed], dict(rows)
         applied = apply_folds(module, self._folds[kind], folded, gemms)
-        is_finite = before.abs() < 1e30  # a mask among the outputs is not
-        if (flat_output(call()) - before)[is_finite].norm() > 1e-3 * before[is_finite].norm():
+        if not is_unchanged():
             warn(f"folds would change what {block.name or 'the model'} computes, and are left out")
             for tensor, original in zip(changed, originals, strict=True):
                 tensor.copy_(original)
@@ -207,14 +212,10 @@ class Calibration:
 
 def _collect(
     block: Block, layers: Mapping[str, nn.Module], stream: Stream, rows_a_pass: int
-) -> tuple[dict[str, Tensor], Callable[[], Any]]:
-    """Return rows of each layer's input, and a function that runs the block in fp32 on one pass.
-
-    Layers that are given the same tensor get the same rows, as one object.
-    """
+) -> dict[str, Tensor]:
+    """Return rows of each layer's input. Layers that are given one tensor share one object."""
     kept: dict[str, list[Tensor]] = defaultdict(list)
     latest: list[tuple[Tensor, Tensor]] = []
-    first_call: list[Any] = []
 
     def note(name: str, x: Tensor) -> None:
         if not (latest and latest[0][0] is x):
@@ -223,13 +224,8 @@ def _collect(
             latest[:] = [(x, flat[chosen[:rows_a_pass].sort().values.to(x.device)].cpu())]
         kept[name].append(latest[0][1])
 
-    def note_call(module: nn.Module, arguments: Any, options: Any) -> None:
-        latest.clear()
-        if not first_call:
-            first_call.append(tree_map_only(Tensor, _float_copy, (arguments, options)))
-
     with ExitStack() as stack:
-        stack.enter_context(block.module.register_forward_pre_hook(note_call, with_kwargs=True))
+        stack.enter_context(block.module.register_forward_pre_hook(lambda *_: latest.clear()))
         for name, layer in layers.items():
             hook = lambda _, arguments, name=name: note(name, arguments[0])  # noqa: E731
             stack.enter_context(layer.register_forward_pre_hook(hook))
@@ -246,12 +242,7 @@ def _collect(
         rows[name] = joined[key]
         if not rows[name].isfinite().all():
             raise UserError(f"the input of {full} is not finite: check the weights and the data")
-
-    def call() -> Any:
-        arguments, options = tree_map_only(Tensor, Tensor.clone, first_call[0])
-        return block.module(*arguments, **options)
-
-    return rows, call
+    return rows
 
 
 def too_few_rows(layer: str, count: int) -> str:
@@ -290,7 +281,3 @@ def _round_all(
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
-
-
-def _float_copy(x: Tensor) -> Tensor:
-    return x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
