@@ -9,6 +9,7 @@ from videodit.core.errors import Damaged
 from videodit.core.inventory import IN_EXPORT as IN_EXPORT
 from videodit.core.paths import redact_urls
 from videodit.core.version import __version__
+from videodit.runs.migrate import migrate
 from videodit.runs.store import Store
 
 FORMAT = 7
@@ -109,7 +110,9 @@ class Record:
     def loads(cls, text: str | bytes, location: str) -> "Record":
         stored = unseal(text, location, _WITH_CHECKSUMS)
         try:
+            if stored["format_version"] != FORMAT:
+                stored = migrate(stored, location)
             del stored["format_version"], stored["versions"]
             return cls(**stored)
-        except (KeyError, TypeError):
+        except (KeyError, TypeError, AttributeError):
             raise Damaged.file(location) from None
