@@ -131,7 +131,8 @@ def test_inspect_writes_its_page_with_every_reason_when_nothing_is_usable():
     for number in range(8):
         write_grey(Path(f"clips/{number}.mp4"), 90).with_suffix(".txt").write_text("a wall")
     Path("clips/<b>notes.doc").write_text("mine")
-    main(["inspect", "model.variant=t2v-1.3b", "data.train=clips", "--out=page.html"])
+    settings = ["model.variant=t2v-1.3b", "data.buckets.auto=false", "data.train=clips"]
+    main(["inspect", *settings, "--out=page.html"])
     page = Path("page.html").read_text()
     assert page.count("the shortest bucket needs 81") == 8
     assert "&lt;b&gt;notes.doc" in page

@@ -62,9 +62,9 @@ def test_video2datasets_tars(video):
     write_tar(Path("set/00000.tar"), members), write_tar(Path("set/00001.tar"), {})
     Path("set/00000.parquet").touch(), Path("set/00000_stats.json").touch()
     assert open_source("set").stats.layouts == ["video2dataset tars"]
-    assert captions("set") == {"0": "txt", "1": "only json"}
-    assert sorted(reasons(open_source("set"))) == ["00000.tar/3", "2"]
-    assert captions("set", "data.allow_empty_captions=true")["2"] == ""
+    assert captions("set") == {"0": "txt", "1": "only json", "2": ""}
+    skipping = open_source("set", "data.allow_empty_captions=false")
+    assert sorted(reasons(skipping)) == ["00000.tar/3", "2"]
     assert main(["pack", "set", "packed"]) == 0
     assert captions("packed") == captions("set")
 

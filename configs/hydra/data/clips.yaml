@@ -1,17 +1,19 @@
 # Videos, pictures or latents, from files or URLs.
-train: null  # comma-separated videos, folders, metadata files or shard patterns; null is the demo's clip
-demo_clips: 1  # up to 6 clips of the demo, in other colours and with the same caption
-val: null  # as `train`; null validates on the first samples of that
+train: null  # comma-separated videos, folders, metadata files or shard patterns
+demo_clips: null  # without `train`, use up to 6 clips of the demo; null is 1 for nano, and 0 for pretrained weights
+val: null  # as `train`; null validates on the held-out files, or else on the first training samples
+hold_out: auto  # how many files of `train` only validate; auto is 4 from 50 files up, unless `val` has videos
 weights: null  # one for each source in `train`; null makes every sample equally likely
 sizes: null  # a height and width for each source, such as [[1024,1024],null]; null is those below
 
 video_column: null  # of a metadata file; null goes by the usual names
 caption_column: null  # of a metadata file; null goes by the usual names
 root: null  # where a metadata file's relative paths start; null looks beside the file
-allow_empty_captions: false  # use a sample that has no caption, in place of skipping it
+allow_empty_captions: null  # samples with no caption: true uses them, false skips them, null uses them unless most have none
 trigger: null  # a word to put before each caption that lacks it, or where one has [trigger]
 default_caption: null  # for a sample that has none
 max_skip_share: 0.5  # stop when more of a source than this is unusable
+allow_stale: false  # train on encoded tars that may be out of date
 latents_normalized: null  # of other trainers' latents; null: MaxDiffusion's are, Primus's are not
 
 batch_size: 1  # samples in one forward pass
@@ -24,15 +26,16 @@ fps: ???  # the rate at which frames are picked
 buckets:
   sizes: []  # more heights and widths, such as [[832,480],[640,640]]
   frames: []  # more lengths, such as [17,49]
-  auto: false  # in place of those: each file's own shape at this area, and its length up to these frames
+  auto: ???  # in place of those: each file's own shape at this area, and its length up to these frames
 crop: center  # where the picture is cut: center or random
 flip: false  # mirror half of the samples
-window: start  # which stretch of a longer video: start, center or random; or all, each a sample
+window: ???  # which stretch of a longer video: start, center or random; or all, each a sample
+overlap: true  # under window=all, cover a short rest of a video with a window that overlaps the one before
 caption_dropout: 0.0  # the share of samples that get the empty caption
 
 order: one_pass  # every sample once in each pass; or resampled, or unshuffled
 shuffle_buffer: 1000  # shards are shuffled, then samples inside a window of this many
 repeat_batch: false  # the first step's samples at every step
 num_workers: 2  # processes that read a dataset too large to keep
-keep_encoded: 16  # a dataset of up to this many samples is read and encoded once, and kept
+keep_encoded: auto  # a dataset of up to this many samples is encoded once, and kept; auto is what fits in memory
 offload_text_encoder: false  # keep it on the host, and bring each layer to the GPU as it runs

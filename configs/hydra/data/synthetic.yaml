@@ -4,3 +4,5 @@ defaults:
   - _self_
 
 synthetic: 16  # how many different samples
+buckets: {auto: false}
+window: start

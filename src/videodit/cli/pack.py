@@ -1,6 +1,7 @@
 """Pack a dataset in any known layout into indexed WebDataset tars."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -18,7 +19,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--video-column", metavar="NAME")
     parser.add_argument("--caption-column", metavar="NAME")
     parser.add_argument("--root", type=Path, help="where a metadata file's relative paths start")
-    parser.add_argument("--allow-empty-captions", action="store_true")
+    parser.add_argument(
+        "--allow-empty-captions", action="store_true", help="mark the captions as optional"
+    )
     parser.add_argument(
         "--max-skip-share", type=float, default=0.5, metavar="SHARE", help="default: 0.5"
     )
@@ -43,8 +46,10 @@ def run(options: Namespace) -> None:
     dataset = found if isinstance(found, Dataset) else from_shards(found)
     console.print(f"Layout: {dataset.layout}")
     shard_bytes = int(options.shard_mib * 2**20)
+    if options.allow_empty_captions:
+        dataset = replace(dataset, has_captions=False)
     packed = pack(
-        dataset, options.source, options.out.absolute(), layout, options.max_skip_share, shard_bytes
+        dataset, options.source, options.out.absolute(), options.max_skip_share, shard_bytes
     )
     for skip in packed.skipped:
         warn(f"skipping {skip}")

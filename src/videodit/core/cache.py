@@ -21,11 +21,9 @@ def cached_json(path: Path, compute: Callable[[], Any]) -> Any:
 def cached_file(path: Path, write: Callable[[Path], object]) -> Path:
     """Return `path`, having called `write` on it unless it is there with its checksum."""
     note = path.with_name(f".{path.name}.checksum")
-    is_there = path.is_file() and path.stat().st_size > 0
-    if is_there and note.exists() and note.read_bytes() == checksum_of_file(path).encode():
-        return path
-    # An earlier release kept no checksums, and a run may need the very bytes that it wrote.
-    if note.exists() or not is_there:
+    if not (
+        path.is_file() and note.is_file() and note.read_bytes() == checksum_of_file(path).encode()
+    ):
         write(path)
-    write_text(note, checksum_of_file(path))
+        write_text(note, checksum_of_file(path))
     return path

@@ -4,6 +4,7 @@ The counts are all that planning a step needs. They are cached, so that starting
 thousand shards reads one small file rather than every index.
 """
 
+import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, field
@@ -19,15 +20,16 @@ from videodit.core.storage import cache_dir
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
 from videodit.data.cuts import Cut
-from videodit.data.files import File, window
+from videodit.data.files import File
 from videodit.data.rules import Rules, Sample
-from videodit.data.shards.index import DECODING, SOUND_FILE, Entry, Skip
+from videodit.data.shards.index import LATENT_KINDS, Skip
 from videodit.data.shards.store import load_index
-from videodit.media.read import probe
+from videodit.data.spec import MOST_HELD_OUT
 
 T = TypeVar("T")
 HEAVY_CROP = 0.2
 """A sample that loses more than this share of its picture is reported."""
+_EXAMPLES = 5
 
 
 @dataclass
@@ -55,6 +57,10 @@ class SourceStats:
     has_strengths: bool = False
     """Whether a preview asks for a strength of the LoRA."""
     uncaptioned: int = 0
+    """The number of entries that are used without the caption that their layout expects."""
+    first_uncaptioned: list[str] = field(default_factory=list)
+    first_by_hash: list[str] = field(default_factory=list)
+    """The names of the files that could be held out, in the order of their hashes."""
     upscaled: int = 0
     sounding: int = 0
     """The number of samples with sound, counted only for a model that makes sound."""
@@ -70,7 +76,7 @@ def count_samples(shards: Sequence[File], rules: Rules) -> SourceStats:
         pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
         return vars(stats) | {"counts": pairs}
 
-    key = digest_of(__version__, DECODING, rules, [astuple(shard) for shard in shards])
+    key = digest_of(__version__, rules, [shard.key for shard in shards])
     stored = cached_json(cache_dir("census") / f"{key}.json", count)
     counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
     return SourceStats(counts, **stored)
@@ -94,13 +100,15 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
                 _note(stats.encodings, entry.details["encoding"])
             for role in entry.extras(rules.needs.roles):
                 _note(stats.roles, role.partition(".")[0])
-            stats.uncaptioned += not (entry.caption_digest or rules.captions)
             stats.has_strengths |= "strength" in entry.own
             if rules.latents.sound:
-                stats.sounding += _sounds(shards[number], entry)
+                stats.sounding += entry.may_sound
             if entry.info:
                 stats.upscaled += entry.info.height < shape.height or entry.info.width < shape.width
                 stats.cropped += entry.info.cropped_share(shape.height, shape.width) > HEAVY_CROP
+        names = {entry.name for _, entry in usable if entry.kind != "prompt"}
+        names.update(stats.first_by_hash)
+        stats.first_by_hash = heapq.nsmallest(2 * MOST_HELD_OUT, names, key=digest_of)
         contents = [
             (
                 entry.digest,
@@ -119,6 +127,10 @@ def _count_file(stats: SourceStats, samples: list[Sample], rules: Rules) -> None
     """Count one file, and how much of its footage its samples leave out."""
     stats.files += 1
     shape, entry = samples[0]
+    has_caption = entry.caption_digest or rules.captions or entry.details.get("caption_optional")
+    if entry.kind not in LATENT_KINDS and not has_caption:
+        stats.uncaptioned += 1
+        stats.first_uncaptioned = [*stats.first_uncaptioned, entry.name][:_EXAMPLES]
     if entry.info is None or entry.info.frames == 1:
         return
     cuts = [each.details.get("cut") or Cut(shape) for _, each in samples]
@@ -129,21 +141,9 @@ def _count_file(stats: SourceStats, samples: list[Sample], rules: Rules) -> None
         stats.unseen_seconds += seconds * max(0, 1 - len(seen) / frames)
 
 
-def _sounds(shard: File, entry: Entry) -> bool:
-    """Return whether a sample has sound. Its file is probed only if an older index does not say."""
-    is_known = entry.info is None or entry.info.sound is not None or SOUND_FILE in entry.members
-    if is_known or not entry.may_sound:
-        return entry.may_sound
-    with shard.open() as file:
-        return bool(probe(window(file, *entry.members["target"][:2])).sound)
-
-
 def _note(seen: list[T], value: T) -> None:
     if value not in seen:
         seen.append(value)
-
-
-_EXAMPLES = 5
 
 
 class NothingUsable(UserError):

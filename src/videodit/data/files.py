@@ -2,11 +2,12 @@
 
 import io
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from videodit.core.errors import UserError
-from videodit.data.remote import RemoteFile, with_retries
+from videodit.data.remote import RemoteFile, key_of, with_retries
 from videodit.data.seekable import SeekableReader
 
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
@@ -42,6 +43,11 @@ class File:
         return cls(
             url, info["size"], next((str(info[k]) for k in _VERSION_FIELDS if k in info), "")
         )
+
+    @cached_property
+    def key(self) -> str:
+        """A digest of this version of the file, which stays the same if its URL is signed anew."""
+        return key_of(self.location, self.size, self.stamp)
 
     @property
     def name(self) -> str:

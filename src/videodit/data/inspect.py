@@ -7,17 +7,19 @@ from videodit.core import outputs
 from videodit.core.console import console, counted, warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
+from videodit.core.paths import redact_urls
 from videodit.data.contact_sheet import Card, Section, render
 from videodit.data.counts import NothingUsable
+from videodit.data.encoding.checks import check_fresh
+from videodit.data.hold_out import hold_out
 from videodit.data.open import Split, describe_source, open_source, open_stream, patterns_of
 from videodit.data.order import Unshuffled
 from videodit.data.samples import Viewer
 from videodit.data.settings import DataSettings
-from videodit.data.source import SampleRef, ShardSource, Source
+from videodit.data.source import Failure, SampleRef, ShardSource, Source
 from videodit.models.repository import without_downloads
 
 _MARK = "<title>videodit inspect</title>"
-_SPLITS: tuple[Split, ...] = ("train", "val")
 
 
 @without_downloads()
@@ -27,23 +29,28 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
     Any such refusal is raised afterwards. Only latents load a VAE, and nothing is downloaded.
     """
     outputs.check_file(page, _MARK)
-    sections, errors = list[Section](), list[UserError]()
-    for split in _SPLITS:
-        opened, shares = list[Source](), list[float]()
-        for number, pattern in enumerate(patterns := patterns_of(settings, split)):
+    opened: dict[Split, list[Source]] = {"train": [], "val": []}
+    sections, errors, shares = list[Section](), list[UserError](), list[float]()
+    for split, sources in opened.items():
+        if split == "train" and settings.data.val and not settings.has_training_data:
+            continue
+        for number, pattern in enumerate(patterns_of(settings, split)):
             try:
-                opened.append(open_source(settings, split, number, max_skip_share=1))
+                sources.append(open_source(settings, split, number, max_skip_share=1))
             except UserError as error:
                 errors.append(error)
-                sections.append(_refused(f"data.{split}: {pattern}", error))
-        if split == "train" and len(opened) == len(patterns):
-            try:
-                shares = open_stream(settings, opened).shares
-            except UserError as error:
-                errors.append(error)
+                sections.append(_refused(f"data.{split}: {redact_urls(pattern)}", error))
+    try:
+        if opened["train"] and not errors:
+            opened["train"], _ = hold_out(settings, opened["train"], opened["val"])
+            shares = open_stream(settings, opened["train"]).shares
+        check_fresh(settings, opened["train"] + opened["val"])
+    except UserError as error:
+        errors.append(error)
+    for split, sources in opened.items():
         viewer = Viewer(settings, split, compute)
-        for number, source in enumerate(opened):
-            share = shares[number] if len(shares) > 1 else None
+        for number, source in enumerate(sources):
+            share = shares[number] if split == "train" and len(shares) > 1 else None
             sections.append(_section(settings, split, source, share, viewer, per_bucket))
     outputs.write_text(page, render(sections), _MARK)
     console.print(f"Open {page}")
@@ -55,7 +62,7 @@ def _refused(title: str, error: UserError) -> Section:
     if isinstance(error, NothingUsable):
         skipped, unused = (list(map(str, each)) for each in (error.skips, error.unused))
         return Section(title, ["it has no usable sample"], [], skipped, unused)
-    return Section(title, [str(error)], [], [])
+    return Section(title, [redact_urls(str(error))], [], [])
 
 
 def _section(
@@ -66,26 +73,39 @@ def _section(
     viewer: Viewer,
     per_bucket: int,
 ) -> Section:
-    title, *facts = describe_source(source, share)
+    title, *facts = redact_urls(list(describe_source(source, share)))
     facts += _about_long_captions(settings, source)
-    cards, skipped = [], [str(skip) for skip in source.skips()]
+    cards, failed = [], dict[SampleRef, Failure]()
     for number, sample in enumerate(_spread(source, per_bucket)):
         try:
             clip, remark = viewer.read(sample, number)
         except Unusable as reason:
-            skipped.append(f"{sample.name}: {reason}")
+            failed[sample] = Failure.of(sample, reason)
             continue
         pictures = {} if clip.pixels is None else {"target": clip.pixels}
         note = ", ".join(filter(None, [str(clip.shape), remark]))
         shown = (clip.shape.fps, pictures | clip.extras, clip.sound)
-        cards.append(Card(clip.name, clip.caption, note, *shown))
+        cards.append(Card(str(sample), clip.caption, note, *shown))
+    if damaged := {sample.name for sample in failed if sample.start is not None}:
+        for sample in source.samples():  # the other windows of those files may be unusable too
+            try:
+                if sample.name in damaged and sample not in failed:
+                    viewer.read(sample, 0)
+            except Unusable as reason:
+                failed[sample] = Failure.of(sample, reason)
 
+    skipped = [str(skip) for skip in [*source.skips(), *failed.values()]]
     console.print(f"data.{split}: {title}", style="bold")
     unused = list(map(str, source.unused()))
     for line in [*facts, *(f"skipped {s}" for s in skipped), *(f"not used: {u}" for u in unused)]:
         console.print(f"  {line}")
-    if len(skipped) > (limit := settings.data.max_skip_share) * (source.stats.files + len(skipped)):
-        warn(f"training would stop, since more is skipped than data.max_skip_share={limit:g}")
+    known, limit = sum(source.stats.skips), settings.data.max_skip_share
+    count, total = known + sum(each.repeats for each in failed.values()), known + len(source)
+    if count > limit * total:
+        warn(
+            f"training would stop, since {count:,} of the {total:,} samples are unusable, which is "
+            f"over data.max_skip_share={limit:g}"
+        )
     return Section(f"data.{split}: {title}", facts, cards, skipped, unused)
 
 

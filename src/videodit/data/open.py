@@ -4,40 +4,45 @@
 then `open_stream`, whose `Stream` gives it each step's samples.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from videodit.core.batch import Conditions
-from videodit.core.console import counted, warn
-from videodit.core.digest import digest_of
+from videodit.core.console import counted
 from videodit.core.errors import UserError
 from videodit.data.buckets import Grid
-from videodit.data.captions import Captions
 from videodit.data.counts import NothingUsable, check_skips
 from videodit.data.demo import demo_pairs, demo_video
-from videodit.data.encoding.manifest import MANIFEST, Manifest, read_prompt
-from videodit.data.files import is_remote
-from videodit.data.find_shards import find_files, find_shards
+from videodit.data.encoding.checks import check_latents, framed_as
+from videodit.data.encoding.manifest import read_prompt
+from videodit.data.find_shards import find_files
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.pack_cache import captions_of, stamp_of
+from videodit.data.pack_cache import pack_into_cache
 from videodit.data.rules import Rules
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.reader import Reader
 from videodit.data.source import ShardSource, Source
+from videodit.data.spec import DataSpec
 from videodit.data.stream import Stream
 from videodit.data.synthetic import SyntheticSource
-from videodit.data.views import Views
 
 Split = Literal["train", "val"]
-PLAIN = "task=t2v"
-"""The `Task.encoding` of latents that have no condition but text."""
 RAW_KINDS = ("media", "prompt", "primus_frames")
 """The kinds of samples that have yet to pass through the encoders."""
 TABLE_KEYS = ("video_column", "caption_column", "root")
 _KEPT_ON_DEVICE = 16
+_MOST_KEPT = 2000
+"""`data.keep_encoded=auto` stops here, since every launch waits for all of them to be encoded."""
+_KEPT_SHARE = 0.25
+"""The share of the host's memory that `data.keep_encoded=auto` may fill."""
 _MUCH = 0.2
 """Footage that no sample holds is reported from this share on."""
 
@@ -49,21 +54,26 @@ def open_sources(settings: DataSettings, split: Split) -> list[Source]:
 
 
 def patterns_of(settings: DataSettings, split: Split) -> Sequence[str]:
-    """Return the entries of a split. Without `data.train`, the training source is the demo's."""
+    """Return the entries of a split, or raise UserError if there is nothing to train on."""
     data = settings.data
     if split == "val":
         return data.val or ()
     if data.synthetic:
         return ["synthetic"]
-    if settings.task.needs.source and data.demo_clips > 1:
+    if not settings.has_training_data:
+        raise UserError(
+            "there is no data for this model: add data.train=CLIPS, or data.demo_clips=1 to try it "
+            "on the demo's clip"
+        )
+    if settings.task.needs.source and settings.demo_clips > 1:
         raise UserError(f"task={settings.task.label} has a demo of its own: remove data.demo_clips")
     with_sound = bool(settings.model.geometry().latents.sound)
-    clips = partial(demo_video, with_sound=with_sound, count=data.demo_clips)
+    clips = partial(demo_video, with_sound=with_sound, count=settings.demo_clips)
     return data.train or [str((demo_pairs if settings.task.needs.source else clips)(data.shape))]
 
 
 def open_source(settings: DataSettings, split: Split, number: int, max_skip_share: float) -> Source:
-    """Open one entry of a split, and refuse it if it skips more than this share of its files."""
+    """Open one entry of a split, and refuse it if it skips more than this share of samples."""
     data, geometry, is_val = settings.data, settings.model.geometry(), split == "val"
     if data.synthetic and not is_val:
         return SyntheticSource(data.synthetic, data.shape, geometry.latents)
@@ -71,36 +81,60 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
     rules = Rules(
         buckets=data.buckets_of(None if is_val else number, geometry),
         latents=geometry.latents,
-        allow_empty_captions=data.allow_empty_captions,
+        allow_empty_captions=data.allow_empty_captions is not False,
         allow_prompts=is_val or settings.trains_on_prompts,
         needs=settings.task.needs,
         grid=Grid.of(geometry),
         window=data.window,
+        overlap=data.overlap,
         captions=data.captions,
         previews=is_val,
     )
-    reader = Reader(geometry.latents, data.latents_normalized, data.captions, is_val)
-    # Runs of the first release trained on a prompt file's comments, and must keep their data.
-    keep_comments = not is_val and settings.trains_on_prompts
+    gives_frames = rules.needs.motion and not rules.needs.source
+    reader = Reader(geometry.latents, data.latents_normalized, data.captions, is_val, gives_frames)
     try:
-        options = layout_options(settings, split)
-        shards, loose = find_shards(pattern, options, max_skip_share, keep_comments)
-        remarks = (loose.unused, loose.notes) if loose else ((), ())
+        found = find_files(pattern, options := layout_options(settings, split))
+        shards = pack_into_cache(found, pattern, options) if isinstance(found, Dataset) else found
+        remarks = (found.unused, found.notes) if isinstance(found, Dataset) else ((), ())
         source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer, *remarks)
         if not is_val and settings.takes_teacher_samples and not len(source):
             source = _for_the_teacher(settings, source)
         skipped = sum(source.stats.skips)
         try:
-            total = source.stats.files + skipped
-            check_skips(pattern, total, skipped, source.skips(), max_skip_share)
+            check_skips(pattern, len(source) + skipped, skipped, source.skips(), max_skip_share)
         except NothingUsable as error:
             error.unused = list(source.unused())
             raise
-        _check_latents(settings, source, split)
+        if data.allow_empty_captions is None and 2 * source.stats.uncaptioned > source.stats.files:
+            raise UserError(
+                f"most files of {pattern} have no caption, such as "
+                f"{source.stats.first_uncaptioned[0]}: write each one's into NAME.txt beside it, "
+                "or add data.trigger=WORD or data.default_caption=TEXT. To train without captions, "
+                "add data.allow_empty_captions=true"
+            )
+        check_latents(settings, source, None if is_val else number)
     except UserError as error:
         error.args = (f"data.{split}: {error}",)
         raise
     return source
+
+
+def as_opened(settings: DataSettings, sources: list[Source]) -> DataSpec:
+    """Return the `data` section with what the training sources decide, for the run to record.
+
+    That is how many files are held out, and the framing of sources that are all encoded alike.
+    """
+    data = settings.data
+    if all(source.stats.encodings for source in sources):
+        framings = {
+            framed_as(settings, made["framing"], number)
+            for number, source in enumerate(sources)
+            for made in source.stats.encodings
+        }
+        data = (framings.pop() if len(framings) == 1 else None) or data
+    if (names := sources[0].held_out) is None:
+        return data
+    return data.model_copy(update={"hold_out": len(names)})
 
 
 def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, Source]:
@@ -154,9 +188,29 @@ def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
 
 def is_resident(settings: DataSettings, sources: list[Source]) -> bool:
     """Return whether the training samples are encoded once, and kept."""
-    few = sum(map(len, sources)) <= settings.data.keep_encoded
+    count, most = sum(map(len, sources)), settings.data.keep_encoded
+    if most == "auto":
+        shapes = (shape for source in sources for shape in source.stats.counts)
+        latents = settings.model.geometry().latents
+        video = max(math.prod(latents.latent_shape(shape)) for shape in shapes)
+        # A task's conditions take up to six times the room of the latents, as VACE's do.
+        numbers = video * (7 if settings.task.needs.roles else 1)
+        numbers += sum(math.prod(tensor.shape) for tensor in latents.text_tensors)
+        room = _KEPT_SHARE * _host_memory() / settings.ranks_on_host
+        most = max(_KEPT_ON_DEVICE, min(_MOST_KEPT, int(room / (4 * numbers))))
     varies = settings.data.views.is_random or settings.task.draws_inputs
-    return settings.data.repeat_batch or (few and not varies)
+    return settings.data.repeat_batch or (count <= most and not varies)
+
+
+def _host_memory() -> int:
+    """Return the bytes that this job may use, which a container or Slurm may limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/"))
+        files = (Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents))
+        texts = (file.read_text().strip() for file in files if file.exists())
+        limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def keeps_on_host(settings: DataSettings, samples: int) -> bool:
@@ -170,27 +224,10 @@ def has_kind(sources: list[Source], *kinds: str) -> bool:
 
 def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
     data = settings.data
-    takes_uncaptioned = data.allow_empty_captions or bool(data.captions)
+    takes_uncaptioned = data.allow_empty_captions is not False or bool(data.captions)
     return LayoutOptions(
         data.video_column, data.caption_column, data.root, takes_uncaptioned, split
     )
-
-
-def manifest_of(pattern: str, options: LayoutOptions) -> Manifest:
-    """Return a source's manifest as it is now, whose digests change when any of its files does."""
-    if isinstance(found := find_files(pattern, options), Dataset):
-        return Manifest(pattern, options, stamp_of(found), captions_of(found))
-    return Manifest(pattern, options, digest_of(list(map(astuple, found))))
-
-
-def framing(rules: Rules) -> str:
-    """Describe the settings that decide which pixels are encoded. Encoded tars record this text."""
-    window = "in all windows" if rules.window == "all" else f"from the {rules.window}"
-    return f"{rules.buckets}, {window}"
-
-
-def task_encoding(settings: DataSettings) -> str:
-    return settings.task.encoding(settings.model.inputs())
 
 
 def _for_the_teacher(settings: DataSettings, source: ShardSource) -> ShardSource:
@@ -226,86 +263,6 @@ def _check_table_keys(settings: DataSettings) -> None:
             )
 
 
-def _check_latents(settings: DataSettings, source: ShardSource, split: Split) -> None:
-    """Raise UserError if a source holds latents that do not fit the model, task or augmentation."""
-    if not has_kind([source], *LATENT_KINDS):
-        return
-    if has_kind([source], "primus_latents", "tfrecord") and task_encoding(settings) != PLAIN:
-        raise UserError(
-            f"{source.pattern} holds latents and text alone, and {task_encoding(settings)} needs "
-            "the pixels: train on the videos, or on what `videodit encode` makes of them"
-        )
-    views = settings.data.views
-    if split == "train" and (views.is_random or (views != Views() and not source.stats.encodings)):
-        raise UserError(
-            f"{source.pattern} holds latents, which cannot be cropped, flipped or cut: remove "
-            "data.crop, data.flip and data.window"
-        )
-    if settings.data.captions and not source.stats.encodings:
-        raise UserError(
-            f"{source.pattern} holds text embeddings, to which nothing can be added: remove "
-            "data.trigger and data.default_caption"
-        )
-    for shape in source.stats.counts:
-        settings.model.geometry().check(shape, f"in {source.pattern}, ")
-    unnormalised = any(
-        not source.reader.is_normalized(kind) for kind in source.stats.kinds if kind in LATENT_KINDS
-    )
-    if unnormalised and source.rules.latents.mean is None:
-        raise UserError(
-            f"{source.pattern} is taken to hold raw VAE latents, and this model has no such VAE: "
-            "set model.pretrained, or data.latents_normalized=true"
-        )
-    if source.stats.encodings:
-        _check_encoding(settings, source)
-
-
-def _check_encoding(settings: DataSettings, source: ShardSource) -> None:
-    """Raise UserError if `videodit encode` made a source with other settings or encoders."""
-    again = "run `videodit encode` again with these settings"
-    ours = settings.model.encoder_ids_at_hand(["codec", "sound"] if settings.validates else [])
-    for made in source.stats.encodings:
-        if made["framing"] != framing(source.rules):
-            raise UserError(
-                f"{source.pattern} was encoded as {made['framing']}, and the config asks for "
-                f"{framing(source.rules)}: change the config, or {again}"
-            )
-        if (task := made.get("task", PLAIN)) != task_encoding(settings):
-            raise UserError(
-                f"{source.pattern} was encoded for {task}, and the config asks for "
-                f"{task_encoding(settings)}: change the config, or {again}"
-            )
-        captions = made.get("captions", str(Captions()))
-        if settings.data.captions and captions != str(settings.data.captions):
-            raise UserError(
-                f"{source.pattern} was encoded with {captions}, and the config asks for "
-                f"{settings.data.captions}: change the config, or {again}"
-            )
-        if "decoding" not in made:
-            warn(
-                f"{source.pattern} was encoded before mirrors, crops, interlacing, colour profiles "
-                "and the timing of controls were read as they are now. If its clips have those, "
-                f"{again}, which encodes only them"
-            )
-        for part in ours:
-            if part not in made:
-                continue
-            label = {"codec": "VAE", "sound": "audio VAE"}.get(part, f"{part} encoder")
-            if ours[part] is None:
-                warn(f"the {label}'s weights are absent, so {source.pattern} is taken on trust")
-            elif ours[part] != made[part]:
-                raise UserError(f"{source.pattern} was encoded with another {label}: {again}")
-
-    manifest = Manifest.load(source.shards[0].sibling(MANIFEST))
-    if manifest and not is_remote(manifest.source):
-        try:
-            now = manifest_of(manifest.source, manifest.options)
-        except UserError:
-            return  # the originals need not be on this machine
-        if now.stamp != manifest.stamp or manifest.captions not in (None, now.captions):
-            warn(f"{manifest.source} has changed since it was encoded: {again} to take that in")
-
-
 def describe_source(source: Source, share: float | None = None) -> Iterator[str]:
     """Yield the lines about a source that the banner and `videodit inspect` print."""
     stats = source.stats
@@ -318,13 +275,16 @@ def describe_source(source: Source, share: float | None = None) -> Iterator[str]
         "skipped": sum(stats.skips),
         "with sound": stats.sounding,
         "upscaled": stats.upscaled,
-        "with no caption": stats.uncaptioned,
     }
     if any(notes.values()):
         yield ", ".join(f"{count:,} {note}" for note, count in notes.items() if count)
+    if names := stats.first_uncaptioned:
+        more = " and others" if stats.uncaptioned > len(names) else ""
+        yield f"{stats.uncaptioned:,} with no caption, used as they are: {', '.join(names)}{more}"
     if isinstance(source, ShardSource):
         yield from _what_is_left_out(source)
     yield from source.notes
+    yield from dict.fromkeys(f"encoded as {made['framing']}" for made in stats.encodings)
     for kind in stats.kinds:
         if kind in LATENT_KINDS and kind != "encoded" and isinstance(source, ShardSource):
             state = "already" if source.reader.is_normalized(kind) else "not yet"

@@ -1,7 +1,7 @@
 """Packing a dataset in any known layout into indexed WebDataset tars.
 
 `layouts/detect.py` lists the samples, and `shards/writer.py` writes them. Files are copied as they
-are, not re-encoded. `videodit pack` calls this, and so does training, through `pack_cache.py`.
+are, not re-encoded. `videodit pack` calls `pack`, and `pack_cache.py` calls `pack_shard`.
 """
 
 import tempfile
@@ -26,7 +26,6 @@ from videodit.data.layouts.dataset import (
     Content,
     Dataset,
     Item,
-    LayoutOptions,
     Slice,
     extension,
     in_natural_order,
@@ -54,53 +53,58 @@ class Packed:
 
 @dataclass(frozen=True)
 class _Checked:
-    key: str
     item: Item
     caption: str
     info: MediaInfo | None
 
 
 def pack(
-    dataset: Dataset,
-    source: str,
-    out: Path,
-    options: LayoutOptions,
-    max_skip_share: float,
-    shard_bytes: int = SHARD_BYTES,
+    dataset: Dataset, source: str, out: Path, max_skip_share: float, shard_bytes: int = SHARD_BYTES
 ) -> Packed:
     """Write `out/shard-000000.tar` and so on. The folder appears only when it is complete."""
-    needs_captions = dataset.has_captions and not options.allow_empty_captions
-    results = map_in_threads(partial(_check, needs_captions), enumerate(dataset.items))
-    skipped: list[Skip] = []
-
-    def usable() -> Iterator[_Checked]:
-        for result in with_progress(results, len(dataset.items), "Packing"):
-            if isinstance(result, Skip):
-                skipped.append(result)
-            else:
-                yield result
-
-    samples, shards = usable(), 0
+    indexes, done, total = list[ShardIndex](), 0, len(dataset.items)
     with outputs.folder(out) as folder:
-        for first in samples:
-            tar = folder / shard_name(shards)
-            probed = _write_shard(tar, chain([first], samples), shard_bytes)
-            index = replace(index_tar(File.at(tar), probed), layout=PACKED + dataset.layout)
-            index_beside(tar).write_text(index.dumps())
-            shards += 1
-        check_skips(source, len(dataset.items), len(skipped), skipped, max_skip_share)
-        # The skips travel with the last shard, so that every run on these tars reports them.
-        index_beside(tar).write_text(replace(index, skipped=index.skipped + skipped).dumps())
-        first_index = index_beside(folder / shard_name(0))
-        head = ShardIndex.loads(first_index.read_bytes(), str(first_index))
-        assert head is not None
-        first_index.write_text(replace(head, shards=shards).dumps())
-    return Packed(shards, len(dataset.items) - len(skipped), skipped)
+        while done < total:
+            index, count = pack_shard(dataset, done, folder / shard_name(len(indexes)), shard_bytes)
+            indexes.append(index)
+            done += count
+        skipped = [skip for index in indexes for skip in index.skipped]
+        check_skips(source, total, len(skipped), skipped, max_skip_share)
+        first = replace(indexes[0], shards=len(indexes))
+        index_beside(folder / shard_name(0)).write_text(first.dumps())
+    return Packed(len(indexes), total - len(skipped), skipped)
 
 
-def _check(needs_caption: bool, numbered: tuple[int, Item]) -> _Checked | Skip:
+def pack_shard(
+    dataset: Dataset, first: int, tar: Path, limit: int, skips_uncaptioned: bool = False
+) -> tuple[ShardIndex, int]:
+    """Write a tar and its index, of the items from `first` on, until it holds `limit` bytes.
+
+    Return the index, which lists the skipped items, and how many items were taken or skipped.
+    """
+    check = partial(_check, skips_uncaptioned and dataset.has_captions)
+    items, probed, skipped, count = dataset.items[first:], {}, [], 0
+    with ShardWriter(tar) as writer:
+        for sample in with_progress(map_in_threads(check, items), len(items), "Packing"):
+            if isinstance(sample, Skip):
+                skipped.append(sample)
+            elif writer.size and writer.size >= limit:
+                break
+            else:
+                _write_sample(
+                    writer, key := sample_key(first + count), sample, dataset.has_captions
+                )
+                if sample.info:
+                    probed[key] = sample.info
+            count += 1
+    index = index_tar(File.at(tar), probed)
+    index = replace(index, layout=PACKED + dataset.layout, skipped=index.skipped + skipped)
+    index_beside(tar).write_text(index.dumps())
+    return index, count
+
+
+def _check(needs_caption: bool, item: Item) -> _Checked | Skip:
     """Read a sample's caption and probe its target, or return the reason to skip it."""
-    number, item = numbered
     try:
         if item.problem:
             raise Unusable(item.problem)
@@ -118,35 +122,31 @@ def _check(needs_caption: bool, numbered: tuple[int, Item]) -> _Checked | Skip:
                 info = probe(file)
     except (Unusable, OSError) as reason:
         return Skip(item.name, str(reason))
-    return _Checked(sample_key(number), item, caption, info)
+    return _Checked(item, caption, info)
 
 
-def _write_shard(tar: Path, samples: Iterator[_Checked], limit: int) -> dict[str, MediaInfo]:
-    """Take samples until the tar holds `limit` bytes, and return what is known of their targets."""
-    probed = {}
-    with ShardWriter(tar) as writer:
-        for sample in samples:
-            item, key = sample.item, sample.key
-            members = {
-                f"{role}.{number}.{_extension(content)}": content
-                for role, contents in item.extras.items()
-                for number, content in enumerate(contents)
-            }
-            if item.target is not None and sample.info is not None:
-                probed[key], kind = sample.info, _extension(item.target)
-                # Decoding goes by content, so any known extension will do for an unknown one.
-                known = kind in (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
-                members = {kind if known else "mp4": item.target, **members}
-            for name, content in members.items():
-                with _open(content) as file:
-                    writer.add(key, name, file)
-            flags = {"prompt_only": item.target is None, "caption_optional": not sample.caption}
-            facts = {**flags, "columns": item.columns, "own": item.own}
-            record = {name: value for name, value in facts.items() if value}
-            writer.describe(key, item.name, sample.caption, record)
-            if writer.size >= limit:
-                break
-    return probed
+def _write_sample(writer: ShardWriter, key: str, sample: _Checked, has_captions: bool) -> None:
+    item = sample.item
+    members = {
+        f"{role}.{number}.{_extension(content)}": content
+        for role, contents in item.extras.items()
+        for number, content in enumerate(contents)
+    }
+    if item.target is not None:
+        kind = _extension(item.target)
+        # Decoding goes by content, so any known extension will do for an unknown one.
+        known = kind in (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
+        members = {kind if known else "mp4": item.target, **members}
+    for name, content in members.items():
+        with _open(content) as file:
+            writer.add(key, name, file)
+    facts = {
+        "prompt_only": item.target is None,
+        "caption_optional": not (sample.caption or has_captions),
+        "columns": item.columns,
+        "own": item.own,
+    }
+    writer.describe(key, item.name, sample.caption, {k: v for k, v in facts.items() if v})
 
 
 def _extension(content: Content) -> str:

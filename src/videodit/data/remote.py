@@ -2,15 +2,18 @@
 
 import math
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
 from videodit.core.imports import install_hint
+from videodit.core.paths import redact_urls
 from videodit.core.storage import cache_dir, naming
 from videodit.core.waiting import Abandoned, waiting_for
 from videodit.data.seekable import SeekableReader
@@ -18,11 +21,27 @@ from videodit.data.seekable import SeekableReader
 BLOCK_BYTES = 8 * 2**20
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16, 32)  # seconds
 
+_SIGNING = re.compile(
+    r"x-amz-.*|x-goog-.*|.*(signature|token|accesskeyid|accessid)|expires|policy|key-pair-id|keyname"
+    r"|sig|s[eiprstv]|sip|spr|srt|sk(oid|tid|[tesv])",
+    re.IGNORECASE,
+)
+"""The parameters with which S3, Google Cloud, CloudFront and Azure sign a URL."""
 _RESERVED_SHARE = 0.005
 """How much more of the cache a process frees than it needs, since listing thousands is slow."""
 _reserved: dict[tuple[Path, float], float] = {}
 
 T = TypeVar("T")
+
+
+def key_of(location: str, size: int, stamp: str) -> str:
+    """Return a digest of one version of a file, without what signs its URL.
+
+    The rest of a query counts, since it may be all that tells two files apart.
+    """
+    query = parse_qsl(location.partition("?")[2]) if location.startswith("http") else []
+    naming = [pair for pair in query if not _SIGNING.fullmatch(pair[0])]
+    return digest_of(redact_urls(location), size, stamp, *naming)
 
 
 def filesystem(url: str) -> Any:
@@ -61,7 +80,7 @@ def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T
             cause = error.__cause__ if url.startswith("http") and error.__cause__ else error
             status = getattr(cause, "status", None)
             if isinstance(cause, FileNotFoundError) or status == 404:
-                raise FileNotFoundError(url) from None
+                raise FileNotFoundError(redact_urls(url)) from None
             refused = isinstance(cause, PermissionError) or "Credentials" in type(cause).__name__
             if refused or status in (400, 401, 403):
                 raise UserError(
@@ -71,7 +90,7 @@ def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T
                 raise RunError(
                     f"{url} could not be {done} in {len(RETRY_DELAYS) + 1} tries ({cause!r}): "
                     "run the same command again once it is reachable"
-                ) from error
+                ) from None
             time.sleep(delay)
 
 
@@ -80,7 +99,7 @@ class RemoteFile(SeekableReader):
 
     def __init__(self, url: str, size: int, stamp: str) -> None:
         super().__init__(size)
-        self._url, self._key = url, digest_of(url, size, stamp, BLOCK_BYTES)
+        self._url, self._key = url, digest_of(key_of(url, size, stamp), BLOCK_BYTES)
         self._folder = cache_dir("remote")
 
     def readinto(self, buffer: Any) -> int:
@@ -135,13 +154,18 @@ class RemoteFile(SeekableReader):
         return self._folder / f"{self._key}-{number}"
 
 
-def _make_room(folder: Path, wanted: int) -> bool:
-    """Evict the least recently used blocks, and return whether `wanted` bytes fit the cap."""
+def cache_cap() -> float:
+    """Return the bytes that remote blocks may take of the cache, and packed tars as many again."""
     setting = os.environ.get("VIDEODIT_CACHE_GB", "50")
     try:
-        cap = float(setting) * 1e9
+        return float(setting) * 1e9
     except ValueError:
         raise UserError(f"VIDEODIT_CACHE_GB={setting} should be a number, such as 50") from None
+
+
+def _make_room(folder: Path, wanted: int) -> bool:
+    """Evict the least recently used blocks, and return whether `wanted` bytes fit the cap."""
+    cap = cache_cap()
     if (left := _reserved.get((folder, cap), 0) - wanted) >= 0:
         _reserved[folder, cap] = left
         return True

@@ -12,7 +12,7 @@ from videodit.data.open import Split
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import Skip
 from videodit.data.shards.reader import VISUAL_ROLES
-from videodit.data.source import SampleRef, Source
+from videodit.data.source import Failure, SampleRef, Source
 from videodit.models.encoders import Encoders
 
 
@@ -47,7 +47,7 @@ class Samples:
     """The samples of a split in stored order, each decoded when it is asked for."""
 
     def __init__(self, sources: list[Source], viewer: Viewer) -> None:
-        self._sources, self._viewer, self._failed = sources, viewer, dict[Skip, None]()
+        self._sources, self._viewer, self._failed = sources, viewer, dict[Failure, None]()
 
     def __len__(self) -> int:
         return sum(map(len, self._sources))
@@ -57,7 +57,7 @@ class Samples:
             try:
                 yield self._viewer.read(sample, number)[0]
             except Unusable as reason:
-                self._failed[skip := Skip(sample.name, str(reason))] = None
+                self._failed[skip := Failure.of(sample, reason)] = None
                 warn(f"skipping {skip}")
 
     def __getitem__(self, number: int) -> Clip:
@@ -65,7 +65,7 @@ class Samples:
         return self._viewer.read(next(islice(self._references(), number, None)), number)[0]
 
     def skips(self) -> list[Skip]:
-        """Return the `name` and `reason` of each file that gives no sample, as far as is known."""
+        """Return the `name` and `reason` of each unusable file or sample, as far as is known."""
         known = (skip for source in self._sources for skip in [*source.skips(), *source.unused()])
         return [*known, *self._failed]
 

@@ -29,3 +29,16 @@ class DataSettings:
     samples_with_guidance: bool
     other_prompts: tuple[str, ...] = ()
     """The texts, beside each sample's own, that the method runs the model on."""
+    given: frozenset[str] = frozenset()
+    """The dotted keys that the user has set. Other keys give way to what the data needs."""
+    ranks_on_host: int = 1
+
+    @property
+    def demo_clips(self) -> int:
+        """How many of the demo's clips are the training data. Pretrained weights must ask."""
+        asked = self.data.demo_clips
+        return int(self.model.pretrained is None) if asked is None else asked
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self.data.train or self.data.synthetic or self.demo_clips)

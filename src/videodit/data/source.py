@@ -12,6 +12,7 @@ from functools import partial
 from typing import Protocol
 
 from videodit.core.batch import Clip, EncodedClip
+from videodit.core.digest import digest_of
 from videodit.core.shapes import ClipShape
 from videodit.data.counts import SourceStats, count_samples
 from videodit.data.files import File
@@ -40,6 +41,25 @@ class SampleRef:
     read: Read = field(compare=False)
     is_prompt: bool = False
     """Whether the sample is a prompt, with no video."""
+    start: float | None = None
+    """The second of its file at which it starts, if the file is cut into several samples."""
+    repeats: int = 1
+    """How often its source lists it."""
+
+    def __str__(self) -> str:
+        return self.name if self.start is None else f"{self.name} from {self.start:g} s"
+
+
+@dataclass(frozen=True)
+class Failure(Skip):
+    """A sample that turned out to be unusable when it was read."""
+
+    place: tuple[Hashable, ...]
+    repeats: int
+
+    @classmethod
+    def of(cls, sample: SampleRef, reason: Exception) -> "Failure":
+        return cls(str(sample), str(reason), sample.place, sample.repeats)
 
 
 class Source(ABC):
@@ -49,6 +69,8 @@ class Source(ABC):
     stats: SourceStats
     notes: Sequence[str] = ()
     """What its layout has to say, such as which settings it ignores."""
+    held_out: Sequence[str] | None = None
+    """The names of the files that `hold_out` took from all the training sources, if it chose."""
 
     def __len__(self) -> int:
         return sum(map(sum, self.stats.counts.values()))
@@ -60,6 +82,10 @@ class Source(ABC):
     @abstractmethod
     def samples(self) -> Iterator[SampleRef]:
         """Yield every usable sample, in stored order."""
+
+    def files(self) -> dict[str, tuple[str, str]]:
+        """Return the digests of each usable file's media and of its caption, by its name."""
+        return {}
 
     def skips(self) -> Iterator[Skip]:
         """Yield every sample that is known to be unusable, with its reason."""
@@ -90,7 +116,7 @@ class ShardSource(Source):
 
         `unused_files` and `notes` are those of the `Dataset` that the shards were packed from.
         """
-        self.unused_files, self.notes = unused_files, notes
+        self.window, self.unused_files, self.notes = window, unused_files, notes
         self.pattern, self.shards, self.rules, self.reader = pattern, shards, rules, reader
         self.stats = count_samples(shards, rules)
         self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
@@ -104,7 +130,20 @@ class ShardSource(Source):
 
     def samples(self) -> Iterator[SampleRef]:
         for shard in range(len(self.shards)):
-            yield from (self.reference(shard, *sample) for sample in self.entries(shard))
+            if any(counts[shard] for counts in self.stats.counts.values()):
+                yield from (self.reference(shard, *sample) for sample in self.entries(shard))
+
+    def files(self) -> dict[str, tuple[str, str]]:
+        found: dict[str, tuple[str, str]] = {}
+        for shard in range(len(self.shards)):
+            for entry in {id(e.members): e for _, e in self.entries(shard)}.values():
+                extras = [
+                    (m.size, m.head_checksum) for m in entry.extras(self.rules.roles).values()
+                ]
+                media, caption = found.get(entry.name, ("", ""))  # a name may be listed twice
+                media = digest_of(media, entry.digest, extras, entry.own)
+                found[entry.name] = media, digest_of(caption, entry.caption_digest)
+        return found
 
     def skips(self) -> Iterator[Skip]:
         for shard, count in zip(self.shards, self.stats.skips, strict=True):
@@ -130,8 +169,10 @@ class ShardSource(Source):
         file = self.shards[shard]
         offset = min((member.offset for member in entry.members.values()), default=0)
         read = partial(self.reader.read, file, entry, shape)
-        place = (file.location, offset, entry.caption_digest, entry.details.get("cut"))
-        return SampleRef(place, entry.name, shape, read, entry.kind == "prompt")
+        place = (file.key, offset, entry.caption_digest, cut := entry.details.get("cut"))
+        start = cut.first / shape.fps if cut and entry.info and entry.info.frames > 1 else None
+        repeats = entry.own.get("num_repeats", 1)
+        return SampleRef(place, entry.name, shape, read, entry.kind == "prompt", start, repeats)
 
     def _by_bucket(self, shard: int) -> dict[ClipShape, list[Entry]]:
         if (buckets := self._loaded.pop(shard, None)) is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     StringConstraints,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -24,6 +25,8 @@ from videodit.data.order import OrderName
 from videodit.data.patterns import split_sources
 from videodit.data.views import Crop, Views, Window
 
+MOST_HELD_OUT = 500
+
 _Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
@@ -32,7 +35,7 @@ class BucketsSpec(Spec):
 
     sizes: tuple[tuple[PositiveInt, PositiveInt], ...]
     frames: tuple[PositiveInt, ...]
-    auto: bool = False
+    auto: bool
 
 
 class DataSpec(Spec):
@@ -40,18 +43,21 @@ class DataSpec(Spec):
 
     train: tuple[str, ...] | None
     val: tuple[str, ...] | None
+    hold_out: Annotated[int, Field(ge=0, le=MOST_HELD_OUT)] | Literal["auto"]
     weights: tuple[NonNegativeFloat, ...] | None
-    sizes: tuple[tuple[PositiveInt, PositiveInt] | None, ...] | None = None
+    sizes: tuple[tuple[PositiveInt, PositiveInt] | None, ...] | None
     synthetic: NonNegativeInt = 0
-    demo_clips: int = Field(default=1, ge=1, le=6)
+    demo_clips: Annotated[int, Field(ge=0, le=6)] | None
+    """Always 0 beside other data, so that a copy without `train` never means the demo."""
 
     video_column: str | None
     caption_column: str | None
     root: Path | None
-    allow_empty_captions: bool
-    trigger: _Text | None = None
-    default_caption: _Text | None = None
+    allow_empty_captions: bool | None
+    trigger: _Text | None
+    default_caption: _Text | None
     max_skip_share: float = Field(ge=0, le=1)
+    allow_stale: bool
     latents_normalized: bool | None
 
     batch_size: PositiveInt
@@ -65,14 +71,15 @@ class DataSpec(Spec):
     crop: Crop
     flip: bool
     window: Window
-    caption_dropout: float = Field(default=0.0, ge=0, le=1)
+    overlap: bool
+    caption_dropout: float = Field(ge=0, le=1)
 
     order: OrderName
     shuffle_buffer: PositiveInt
     repeat_batch: bool
     num_workers: NonNegativeInt
-    keep_encoded: NonNegativeInt
-    offload_text_encoder: bool = False
+    keep_encoded: NonNegativeInt | Literal["auto"]
+    offload_text_encoder: bool
 
     @property
     def shape(self) -> ClipShape:
@@ -119,6 +126,22 @@ class DataSpec(Spec):
             raise ValueError("is empty: give a video, a folder, a metadata file or shard patterns")
         return [source if is_remote(source) else absolute(source) for source in map(str, sources)]
 
+    @field_validator("demo_clips")
+    @classmethod
+    def _only_without_other_data(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if info.data.get("train") is None and not info.data.get("synthetic"):
+            return count
+        if count and count > 1:
+            raise ValueError("is for the demo's data: remove it")
+        return 0
+
+    @field_validator("hold_out", "keep_encoded", mode="before")
+    @classmethod
+    def _count_or_auto(cls, value: object) -> object:
+        if value != "auto" and not (type(value) is int and value >= 0):
+            raise ValueError("should be auto, or a whole number from 0 up")
+        return value
+
     @field_validator("root", mode="before")
     @classmethod
     def _absolute(cls, root: object) -> str | None:
@@ -144,8 +167,6 @@ class DataSpec(Spec):
             raise ValueError(f"data=synthetic has no use for data.{keys[0]}: remove it")
         if self.weights is not None and not any(self.weights):
             raise ValueError("data.weights are all 0: make at least one positive")
-        if self.demo_clips > 1 and (self.train or self.synthetic):
-            raise ValueError("data.demo_clips is for the demo's data: remove it")
         for_files = self.train or self.buckets.sizes or self.buckets.frames or self.views != Views()
         if self.synthetic and (for_files or self.buckets.auto):
             raise ValueError(

@@ -15,8 +15,7 @@ from videodit.core.errors import Unusable, UserError
 from videodit.core.seeding import Slot, derive_seed
 from videodit.data.mixing import Mixer
 from videodit.data.order import ORDERS, OrderName
-from videodit.data.shards.index import Skip
-from videodit.data.source import SampleRef, Source
+from videodit.data.source import Failure, SampleRef, Source
 from videodit.data.views import Views
 from videodit.media.frames import View
 
@@ -33,7 +32,7 @@ class StepSamples(Generic[T]):
     samples: list[T]
     sources: list[int]
     """The number of each sample's source."""
-    skipped: list[tuple[int, Skip]]
+    skipped: list[tuple[int, Failure]]
     """Samples that failed to decode and were replaced, each with the number of its source."""
 
     def pin_memory(self) -> "StepSamples[Any]":
@@ -96,7 +95,7 @@ class Stream:
 
         A sample for which it raises `Unusable` is replaced by a seeded draw, and reported.
         """
-        skipped: list[tuple[int, Skip]] = []
+        skipped: list[tuple[int, Failure]] = []
         drawn_at = 1 if self._repeat_batch else step
         found = [self._read(Slot(self.seed, drawn_at, index), read, skipped) for index in indices]
         slots = [Slot(self.seed, step, index) for index in indices]
@@ -116,7 +115,7 @@ class Stream:
         return sum(self.samples_read(steps)) / self._samples
 
     def _read(
-        self, slot: Slot, read: Callable[[SampleRef, View], T], skipped: list[tuple[int, Skip]]
+        self, slot: Slot, read: Callable[[SampleRef, View], T], skipped: list[tuple[int, Failure]]
     ) -> tuple[T, int]:
         """Return a slot's sample, and the number of its source."""
         b, earlier_steps = self._bucket_mixer.locate(slot.step - 1)
@@ -129,7 +128,7 @@ class Stream:
             try:
                 return read(sample, self.views.draw(slot)), s
             except Unusable as reason:
-                skipped.append((s, Skip(sample.name, str(reason))))
+                skipped.append((s, Failure.of(sample, reason)))
             # Draw again from the same source and bucket, to keep the mix. No other slot moves.
             position = derive_seed(slot.seed, "redraw", slot.step, slot.index, draw)
         raise UserError(

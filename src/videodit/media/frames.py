@@ -24,15 +24,10 @@ class MediaInfo:
     frames: int
     seconds: float | None
     """The duration. Frames without timestamps have None, and are taken one by one at any fps."""
-    sound: bool | None = None
-    """Whether anything is heard in it. None comes from an older index, which did not say."""
+    sound: bool = False
+    """Whether anything is heard in it."""
     special: bool = False
-    """Whether the first release misread this file, so that latents made then are wrong."""
-
-    @property
-    def may_sound(self) -> bool:
-        unknown = self.sound is None and self.frames > 1 and self.seconds is not None
-        return bool(self.sound) or unknown
+    """Whether showing it takes more than decoding, as a mirror, a crop or interlacing does."""
 
     def cropped_share(self, height: int, width: int) -> float:
         """Return the share of the picture that is lost when it is cropped to cover this size."""

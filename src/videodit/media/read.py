@@ -5,11 +5,12 @@ to `video.py` (FFmpeg) or `images.py` (Pillow), and `frames.resample` picks the 
 go back to the reader, which returns them in a `Clip`.
 """
 
+from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -22,7 +23,7 @@ from videodit.core.shapes import ClipShape
 from videodit.media import images
 from videodit.media.frames import Frame, MediaInfo, View, resample
 from videodit.media.sound import has_sound, read_sound
-from videodit.media.video import probe_video, video_frames
+from videodit.media.video import frame_times, probe_video, video_frames
 
 VIDEO_EXTENSIONS = (
     *("mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "wmv", "ogv"),
@@ -44,6 +45,8 @@ IMAGE_EXTENSIONS = (
 )
 MEDIA_EXTENSIONS = VIDEO_EXTENSIONS + IMAGE_EXTENSIONS
 FRAME_FOLDER_EXTENSION = "zip"
+_MARK_STRIDE = 8
+_SAME_MOMENT = 1e-4  # seconds
 
 
 @contextmanager
@@ -88,24 +91,58 @@ def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int 
 
 
 @_failures_as_unusable()
-def read_frames(file: BinaryIO, shape: ClipShape, view: View, numbers: Sequence[int]) -> Tensor:
-    """Decode the file's frames of these numbers, which never fall, whatever their times."""
+def frame_marks(file: BinaryIO) -> list[float]:
+    """Return when every `_MARK_STRIDE`th frame of a video appears, for seeking by frame number."""
+    head = _head(file)
+    is_video = not (images.is_frame_folder(head) or images.is_image(head))
+    return frame_times(file)[::_MARK_STRIDE] if is_video else []
 
-    def pictures(frames: Iterable[Frame]) -> Iterator[np.ndarray]:
-        for number, frame in enumerate(frames):
+
+@_failures_as_unusable()
+def read_frames(
+    file: BinaryIO,
+    shape: ClipShape,
+    view: View,
+    numbers: Sequence[int],
+    marks: Sequence[float] = (),
+) -> Tensor:
+    """Decode the file's frames of these numbers, which never fall, whatever their times.
+
+    Without the file's `frame_marks`, all the frames before them are decoded too.
+    """
+
+    def pictures(frames: Iterable[tuple[int, Frame]]) -> Iterator[np.ndarray]:
+        for number, frame in frames:
             if times := numbers.count(number):
                 yield from [frame.render()] * times
 
-    with _frames(file, shape, view, 0) as frames:
+    mark = min(numbers[0] // _MARK_STRIDE, len(marks) - 1)
+    with closing(_numbered(file, shape, view, marks, mark)) as frames:
         return stack(pictures(frames), shape, view)
 
 
 @_failures_as_unusable()
-def frame_numbers(file: BinaryIO, shape: ClipShape, first: int) -> list[int]:
+def frame_numbers(
+    file: BinaryIO, shape: ClipShape, first: int, marks: Sequence[float] = ()
+) -> list[int]:
     """Return the numbers of the file's frames that `read_clip` takes."""
-    with _frames(file, shape, View(), 0) as frames:
-        numbered = (f._replace(render=partial(np.array, n)) for n, f in enumerate(frames))
-        return list(map(int, islice(resample(numbered, first, shape.fps), shape.frames)))
+    mark = bisect_right(marks, first / shape.fps) - 1
+    with closing(_numbered(file, shape, View(), marks, mark)) as frames:
+        numbered = (frame._replace(render=partial(np.array, n)) for n, frame in frames)
+        numbers = list(map(int, islice(resample(numbered, first, shape.fps), shape.frames)))
+    if len(numbers) < shape.frames:
+        raise Unusable(f"only {len(numbers)} of {shape.frames} frames could be decoded")
+    return numbers
+
+
+def _numbered(
+    file: BinaryIO, shape: ClipShape, view: View, marks: Sequence[float], mark: int
+) -> Generator[tuple[int, Frame]]:
+    """Yield the frames with their numbers, from the one of `marks[mark]` on, or else the first."""
+    second = marks[mark] if mark > 0 else 0.0
+    with _frames(file, shape, view, second) as frames:
+        later = dropwhile(lambda frame: frame.start < second - _SAME_MOMENT, frames)
+        yield from enumerate(later, max(0, mark) * _MARK_STRIDE)
 
 
 def _frames(

@@ -31,7 +31,7 @@ class Workload:
             sizes = product(data.all_buckets.lengths, data.all_buckets.sizes)
             shapes = [ClipShape(frames, *size, data.fps) for frames, size in sizes]
             shapes += [ClipShape(data.frames, *size, data.fps) for size in data.sizes or () if size]
-            return config.with_sound(True), cls(max(shapes, key=tokens), True, data.demo_clips)
+            return config.with_sound(True), cls(max(shapes, key=tokens), True, data.demo_clips or 1)
         sources = open_sources(config.data_settings, "train")
         return config.with_data(sources), cls.of_sources(config, sources)
 

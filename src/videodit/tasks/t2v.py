@@ -18,7 +18,7 @@ class TextToVideo(Task):
 
     label: ClassVar[str] = "t2v"
 
-    first_frame: float = Field(default=0.0, ge=0, lt=1)
+    first_frame: float = Field(ge=0, lt=1)
 
     @classmethod
     def suits(cls, inputs: Inputs) -> bool:

@@ -7,7 +7,7 @@ into latents and conditions. Once those are in a `Batch`, the method (`methods/f
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -21,15 +21,6 @@ from videodit.core.spec import Component
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
 from videodit.models.family import Codec, Inputs
-
-
-def _override_both(cls: type, *names: str) -> None:
-    """Make an override under one name of a method take effect under its other name too."""
-    nearest = next(vars(base) for base in cls.__mro__ if vars(base).keys() & names)
-    method = next(nearest[name] for name in names if name in nearest)
-    for name in names:
-        if name not in nearest:
-            setattr(cls, name, method)
 
 
 @dataclass(frozen=True)
@@ -46,15 +37,9 @@ class Problem:
     loss_masks: dict[str, Tensor] = field(default_factory=dict)
     """Loss weights from 0 to 1, broadcastable to each modality's latents. The default is 1."""
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _override_both(cls, "predict", "ask")
-
     def predict(self, denoiser: Denoiser, expert: str) -> Latents:
         """Run one expert of the denoiser on the noisy latents, and return its velocity."""
         return denoiser(expert, self.latents, self.sigma, self.conditions)
-
-    ask = predict  # its name in the first release
 
     def estimate(self, velocity: Latents) -> Latents:
         """Return the clean latents that a predicted velocity points to."""
@@ -90,10 +75,6 @@ class Task(Component):
     """Whether validation shows the picture from `source` beside each sample."""
 
     loss_mask: bool = False
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        _override_both(cls, "add_noise", "pose")
 
     @classmethod
     @abstractmethod
@@ -170,9 +151,6 @@ class Task(Component):
             target={m: target_velocity(clean, start[m]) for m, clean in batch.latents.items()},
             loss_masks=masks,
         )
-
-    # Its name in the first release.
-    pose = add_noise  # type: ignore[pydantic-field]
 
     def varied(self, problem: Problem, batch: Batch) -> Problem:
         """Apply training's per-sample randomness to a problem, such as dropping a condition."""

@@ -1,10 +1,10 @@
 """The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from signal import Signals
 from typing import Any
 
 import torch
@@ -19,7 +19,9 @@ from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.data.counts import check_skips
+from videodit.data.encoding.checks import check_fresh
 from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.hold_out import held_out_of, hold_out
 from videodit.data.open import (
     RAW_KINDS,
     has_kind,
@@ -29,8 +31,7 @@ from videodit.data.open import (
     open_stream,
     sampled_sources,
 )
-from videodit.data.shards.index import Skip
-from videodit.data.source import SampleRef
+from videodit.data.source import Failure, SampleRef
 from videodit.data.stream import StepSamples
 from videodit.evaluation.frechet import validation_frechet
 from videodit.inference.validation_set import ValidationSet
@@ -58,9 +59,12 @@ class VideoDataModule(LightningDataModule):
         if not isinstance(config, Config):
             raise UserError("VideoDataModule takes a config: make one with videodit.compose([...])")
         self._mesh = mesh or Mesh()
-        self.sources = open_sources(config.data_settings, "train")
+        whole = open_sources(config.data_settings, "train")
+        self.val_sources = open_sources(config.with_data(whole).data_settings, "val")
+        check_fresh(config.data_settings, whole + self.val_sources)
+        self.sources, held = hold_out(config.data_settings, whole, self.val_sources)
         self.config = config = config.with_data(self.sources)
-        self.val_sources = open_sources(config.data_settings, "val")
+        self._held_out = held_out_of(config.data_settings, self.val_sources, held)
         self._roles = config.task.needs.roles
         self.stream = open_stream(config.data_settings, self.sources)
         self.resident = is_resident(config.data_settings, self.sources)
@@ -73,7 +77,7 @@ class VideoDataModule(LightningDataModule):
         self.captions: dict[str, str] = {}
         """The caption of each video that validation writes, by its file's stem."""
         self.truncated: set[str] = set()
-        self._failed: dict[int, set[Skip]] = {}
+        self._failed: dict[int, dict[Hashable, Failure]] = {}
         if compute is not None:  # a user's own Trainer says later where to encode
             self.encode_on(compute)
         for source in self.sources + self.val_sources:
@@ -89,13 +93,19 @@ class VideoDataModule(LightningDataModule):
     @property
     def skipped(self) -> int:
         known = sum(sum(source.stats.skips) for source in self.sources + self.val_sources)
-        return known + sum(map(len, self._failed.values()))
+        return known + sum(f.repeats for failed in self._failed.values() for f in failed.values())
+
+    @property
+    def loss_is_held_out(self) -> bool:
+        """Whether validation's loss is that of clips which never train."""
+        return bool(self._held_out)
 
     def encode_on(self, compute: Compute) -> None:
         """Set up the encoders for a device. They load when they are first needed."""
         config = self.config
         self.encoder = SampleEncoder(config.data_settings, compute, self.sources + self.val_sources)
-        self.validation_set = ValidationSet(config, self.val_sources or self.sources, self.encoder)
+        sampled = self.val_sources or self._held_out or self.sources
+        self.validation_set = ValidationSet(config, sampled, self.encoder, self._held_out)
         self._teacher: TeacherSamples | None = None
         self._kept = self.validation_set.kept
         self._frechet = validation_frechet(config.validation, compute.device)
@@ -107,21 +117,25 @@ class VideoDataModule(LightningDataModule):
         self.truncated = set().union(*self._mesh.world.all_gather(self.encoder.truncated))
 
     def encode_ahead(self) -> None:
-        """Encode a small dataset before the model loads, so that the encoders make room for it."""
+        """Encode a small dataset before the model loads, so that the encoders make room for it.
+
+        All ranks must call it. It raises `Stopped` on all of them once a signal reaches any.
+        """
         config, settings = self.config, self.config.validation
         if not self.resident and has_kind(self.sources, *RAW_KINDS):
             return
         if config.data.repeat_batch:
             self.stream.read_step(1, self._mesh.slots(config.global_batch_size), self._encode_once)
         elif self.resident:
-            samples: Iterable[SampleRef] = (
-                sample for source in self.sources for sample in source.samples()
+            samples: Iterable[tuple[int, SampleRef]] = (
+                (n, sample) for n, source in enumerate(self.sources) for sample in source.samples()
             )
             if self._on_host:  # so many take a while
                 samples = with_progress(samples, sum(map(len, self.sources)), "Encoding")
-            for sample in samples:
-                with suppress(Unusable):  # it is counted when its turn comes
-                    self._encode_once(sample, self.stream.views.fixed)
+            for number, sample in samples:
+                received = self._mesh.world.on_all(partial(self._encode_early, number, sample))
+                if cause := signals.strongest(chain.from_iterable(received)):
+                    raise signals.Stopped(cause)
         if settings.every:
             self.validation_set.encode_ahead(max(settings.clips, settings.loss_clips))
         if config.teacher_samples:
@@ -167,7 +181,7 @@ class VideoDataModule(LightningDataModule):
         batches: list[Batch] = []
         sampled = self._with_teacher_samples(batch) if self.config.teacher_samples else None
 
-        def collate() -> list[tuple[int, Skip]]:
+        def collate() -> list[tuple[int, Failure]]:
             step, size = sampled or self._encoded(batch), self.config.data.batch_size
             clips = list(map(self.encoder.with_caption_dropout, step.samples, step.slots))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
@@ -215,14 +229,23 @@ class VideoDataModule(LightningDataModule):
             self._kept[sample, view] = clip.to(torch.device("cpu")) if self._on_host else clip
         return self._kept[sample, view]
 
-    def _count_failures(self, failures: Iterable[tuple[int, Skip]]) -> None:
-        for number, skip in failures:
-            source, failed = self.sources[number], self._failed.setdefault(number, set())
-            if skip not in failed:
-                failed.add(skip)
-                warn(f"skipping {skip}")
+    def _encode_early(self, number: int, sample: SampleRef) -> set[Signals]:
+        """Encode a sample of the source with this number, and return any signals received."""
+        try:
+            self._encode_once(sample, self.stream.views.fixed)
+        except Unusable as reason:
+            self._count_failures([(number, Failure.of(sample, reason))])
+        return signals.received()
+
+    def _count_failures(self, failures: Iterable[tuple[int, Failure]]) -> None:
+        for number, failure in failures:
+            source, failed = self.sources[number], self._failed.setdefault(number, {})
+            if failure.place not in failed:
+                failed[failure.place] = failure
+                warn(f"skipping {failure}")
                 known, limit = sum(source.stats.skips), self.config.data.max_skip_share
-                check_skips(source.pattern, len(source) + known, known + len(failed), failed, limit)
+                skipped = known + sum(each.repeats for each in failed.values())
+                check_skips(source.pattern, len(source) + known, skipped, failed.values(), limit)
 
 
 class _StepsLeft:

@@ -19,29 +19,27 @@ from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import Damaged, Unusable, UserError
+from videodit.core.paths import redact_urls
 from videodit.core.seeding import Slot
-from videodit.core.shapes import ClipShape
 from videodit.core.storage import atomic, remove_unfinished, write_bytes, write_text
 from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.core.threads import map_in_threads
 from videodit.core.waiting import locked
+from videodit.data.encoding.checks import (
+    DECODING,
+    PLAIN,
+    encoders_origin,
+    framing,
+    manifest_of,
+    task_encoding,
+)
 from videodit.data.encoding.claim import claim, read_manifest, remove_damaged
 from videodit.data.encoding.manifest import MANIFEST, join_stored, prompt_name
 from videodit.data.files import File, read_if_present, window
 from videodit.data.find_shards import STAGING
-from videodit.data.open import (
-    PLAIN,
-    framing,
-    has_kind,
-    has_sound,
-    layout_options,
-    manifest_of,
-    open_sources,
-    task_encoding,
-)
+from videodit.data.open import has_kind, has_sound, layout_options, open_sources
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import (
-    DECODING,
     LATENT_KINDS,
     Entry,
     Member,
@@ -75,8 +73,8 @@ class _Job:
     """One sample to encode. Its `keys` digest all that its latents, and its text, depend on."""
 
     number: int
-    shape: ClipShape
     entry: Entry
+    sample: SampleRef
     keys: dict[str, str]
     first: int
     """The number of the first job for the same sample, whose encoded pieces its repeats share."""
@@ -86,13 +84,23 @@ class EncodedFolder:
     """The folder of one source's encoded tars, which any number of ranks fill together."""
 
     def __init__(
-        self, settings: DataSettings, source: Source, path: Path, encoders: Encoders, tally: Tally
+        self,
+        settings: DataSettings,
+        source: Source,
+        number: int,
+        path: Path,
+        encoders: Encoders,
+        tally: Tally,
     ) -> None:
         assert isinstance(source, ShardSource)
         self._settings, self._source, self._path = settings, source, path
         self._encoders, self._tally, self._staging = encoders, tally, path / STAGING
         ids = {part: str(value) for part, value in settings.model.encoder_ids().items()}
-        self._encoding = ids | {"framing": framing(source.rules), "decoding": str(DECODING)}
+        self._encoding = ids | {
+            "framing": framing(settings, settings.data, number),
+            "decoding": str(DECODING),
+            "origin": encoders_origin(settings),
+        }
         if settings.data.captions:
             self._encoding["captions"] = str(settings.data.captions)
         self._roles, self._for_task = settings.task.needs.roles, []
@@ -101,6 +109,7 @@ class EncodedFolder:
         self._truncates = settings.model.caption_overflow()
         self._earlier: dict[str, tuple[File, Member]] = {}
         manifest = manifest_of(source.pattern, layout_options(settings, "train"))
+        assert manifest is not None
         self._manifest = replace(manifest, shards=len(source.shards))
 
     def fill(self, rank: int, world: int, held: ExitStack) -> None:
@@ -134,7 +143,7 @@ class EncodedFolder:
         before = read_manifest(self._path)
         if before is None:
             self._manifest.save(self._path)
-        elif self._earlier and before.source != self._source.pattern:
+        elif self._earlier and redact_urls(before.source) != self._manifest.source:
             jobs = (job for shard in range(len(self._source.shards)) for job in self._jobs(shard))
             if not any(job.keys["latents"] in self._earlier for job in jobs):
                 raise UserError(
@@ -153,13 +162,15 @@ class EncodedFolder:
             if cut := entry.details.get("cut"):
                 more.append(tuple(cut[1:]))
             if entry.info and (entry.info.special or entry.extras(self._roles)):
-                more += [DECODING, entry.own.get("inverts_mask")]  # older latents may be wrong
+                more += [2, entry.own.get("inverts_mask")]  # `DECODING` 1 misread these
+            if misplaced := self._source.reader.misplaced_stills(entry, shape, view):
+                more.append(misplaced)
             keys = {
                 "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
                 "text": digest_of(entry.caption_digest, self._encoding["text"], *captions),
             }
-            first = firsts.setdefault(self._source.reference(shard, shape, entry), number)
-            jobs.append(_Job(number, shape, entry, keys, first))
+            sample = self._source.reference(shard, shape, entry)
+            jobs.append(_Job(number, entry, sample, keys, firsts.setdefault(sample, number)))
         return jobs
 
     def _has_sound(self, entry: Entry) -> bool:
@@ -200,9 +211,7 @@ class EncodedFolder:
             if not self._lacks(plan, job, "latents"):
                 return job, caption, None
             try:
-                clip = self._source.reference(shard, job.shape, job.entry).read(
-                    self._settings.data.views.fixed, self._roles
-                )
+                clip = job.sample.read(self._settings.data.views.fixed, self._roles)
             except Unusable as reason:
                 return job, caption, reason
             assert isinstance(clip, Clip)
@@ -212,7 +221,7 @@ class EncodedFolder:
         doing = f"Encoding shard {shard + 1:,} of {len(self._source.shards):,}"
         for job, caption, clip in with_progress(map_in_threads(read, todo), len(todo), doing):
             if isinstance(clip, Unusable):
-                warn(f"skipping {job.entry.name}: {clip}")
+                warn(f"skipping {job.sample}: {clip}")
                 write_text(self._piece(plan, job, "failed"), str(clip))
                 continue
             if clip is not None:
@@ -235,7 +244,7 @@ class EncodedFolder:
             with atomic(tar) as scratch, ShardWriter(scratch) as writer, source.open() as file:
                 for job in jobs:
                     if (failure := self._piece(plan, job, "failed")).exists():
-                        skipped.append(Skip(job.entry.name, failure.read_text()))
+                        skipped.append(Skip(str(job.sample), failure.read_text()))
                         continue
                     key, caption = sample_key(job.number), reader.caption(file, job.entry)
                     checksums = {"caption": checksum_of(caption.encode())}
@@ -244,13 +253,13 @@ class EncodedFolder:
                         writer.add(key, f"{role}.safetensors", piece)
                         checksums[role] = checksum_of(piece)
                     details = {
-                        "shape": astuple(job.shape),
+                        "shape": astuple(job.sample.shape),
                         "encoding": self._encoding,
                         "keys": job.keys,
                         "sound": self._has_sound(job.entry),
                         "checksums": checksums,
                     }
-                    record = {"fps": job.shape.fps, "encoded": details}
+                    record = {"fps": job.sample.shape.fps, "encoded": details}
                     writer.describe(key, job.entry.name, caption, record)
             index = replace(index_tar(File.at(tar)), skipped=skipped, made_from=plan)
             write_text(index_beside(tar), index.dumps())
@@ -342,8 +351,10 @@ def encode(
             )
     tally = Tally(folders)
     encoders = Encoders(settings.model, compute, settings.data.offload_text_encoder)
-    pairs = zip(sources, folders, strict=True)
-    writers = [EncodedFolder(settings, source, folder, encoders, tally) for source, folder in pairs]
+    writers = [
+        EncodedFolder(settings, source, number, folders[number], encoders, tally)
+        for number, source in enumerate(sources)
+    ]
     with ExitStack() as held:
         for writer in writers:
             writer.fill(rank, world, held)

@@ -6,7 +6,8 @@ from functools import cached_property
 from videodit.core.batch import Clip, Conditions, EncodedClip
 from videodit.core.device import Compute
 from videodit.core.seeding import Slot, derive_seed
-from videodit.data.open import PLAIN, RAW_KINDS, has_kind, stored_prompt, task_encoding
+from videodit.data.encoding.checks import PLAIN, task_encoding
+from videodit.data.open import RAW_KINDS, has_kind, stored_prompt
 from videodit.data.settings import DataSettings
 from videodit.data.source import Source
 from videodit.data.synthetic import SyntheticClip, with_noise_conditions

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -12,9 +12,7 @@ from videodit.media.frames import MediaInfo
 
 SHARD_FORMAT = 3
 """The format version of the tars that `pack` and `encode` write, and of all indexes."""
-WITH_CHECKSUMS = range(2, SHARD_FORMAT + 1)
-DECODING = 2
-"""Which rules of reading media an index or an encoding was made under. The first release had 1."""
+WITH_CHECKSUMS = range(3, SHARD_FORMAT + 1)
 PACKED = "packed from "
 """What the layout in the index of a tar of `pack` begins with."""
 _HEAD_BYTES = 4096
@@ -86,7 +84,7 @@ class Entry:
     def may_sound(self) -> bool:
         if self.info is None:
             return bool(self.details.get("sound"))
-        return self.info.may_sound or SOUND_FILE in self.members
+        return bool(self.info.sound) or SOUND_FILE in self.members
 
     def extras(self, roles: Collection[str]) -> dict[str, Member]:
         """Return its extra files of these roles, by names such as `mask.0`."""
@@ -107,31 +105,23 @@ class ShardIndex:
     """How many shards `pack` wrote together, if it wrote this one and it is the first."""
     unused: list[Skip] = field(default_factory=list)
     """The members that belong to no sample."""
-    decoding: int = DECODING
-
-    @property
-    def is_outdated(self) -> bool:
-        """Whether it has measured videos or pictures, or skipped some, under earlier rules."""
-        has_latents = any(entry.kind in LATENT_KINDS for entry in self.entries)
-        return self.decoding < DECODING and not has_latents
+    format_version: int = SHARD_FORMAT
 
     def dumps(self) -> str:
-        return seal({"format_version": SHARD_FORMAT, **asdict(self)}).decode()
+        return seal(asdict(self)).decode()
 
     @classmethod
     def loads(cls, raw: bytes | None, location: str) -> "ShardIndex | None":
         """Parse an index. Return None if it is missing or damaged, and so must be built again."""
         try:
             stored = unseal(raw or b"", location, WITH_CHECKSUMS)
-            del stored["format_version"]
             for entry in stored["entries"]:
                 entry["members"] = {role: Member(*each) for role, each in entry["members"].items()}
                 entry["info"] = entry["info"] and MediaInfo(**entry["info"])
             stored["entries"] = [Entry(**entry) for entry in stored["entries"]]
             for key in ("skipped", "unused"):
                 stored[key] = [Skip(**skip) for skip in stored.get(key, ())]
-            stored.setdefault("decoding", 1)
-            return cls(**stored)
+            return cls(**{f.name: stored[f.name] for f in fields(cls) if f.name in stored})
         except (Damaged, KeyError, TypeError):
             return None
 

@@ -1,16 +1,20 @@
 """Reading one sample from its shard."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import lru_cache
 from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from videodit.core.batch import Clip, EncodedClip, Preview, to_pixels
+from videodit.core.cache import cached_json
 from videodit.core.checksums import checksum_of
+from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.core.storage import cache_dir
 from videodit.data.captions import Captions
 from videodit.data.cuts import Cut
 from videodit.data.encoding.manifest import ENCODE_AGAIN, split_stored
@@ -22,6 +26,7 @@ from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
 from videodit.media.read import (
     first_frame,
+    frame_marks,
     frame_numbers,
     probe,
     read_clip,
@@ -31,6 +36,8 @@ from videodit.media.read import (
 )
 
 VISUAL_ROLES = ("source", "control", "mask", "reference")
+_SHORT_FRAMES = 256
+"""A video of no more frames is counted from its start, which spares the cache a file."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,8 @@ class Reader:
     captions: Captions = field(default_factory=Captions)
     previews: bool = False
     """Whether the samples are only validated on."""
+    gives_frames: bool = False
+    """Whether a sample's source pictures stand for its file's first and last frames."""
 
     def read(
         self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
@@ -71,17 +80,35 @@ class Reader:
             caption = self.caption(file, entry)
             if entry.kind in LATENT_KINDS:
                 return self._encoded(file, entry, caption, shape)
-            first = first_frame(entry.info, shape, view) if entry.info else 0
-            cut = entry.details.get("cut") or Cut(shape, first)
+            cut = _cut_of(entry, shape, view)
             first = cut.first or 0
-            others = {role: _extra(file, entry, role, cut, view) for role in entry.extras(extras)}
-            pixels, sound = _target(file, entry, cut, view), None
+            others = {
+                role: _extra(shard, file, entry, role, cut, view) for role in entry.extras(extras)
+            }
+            pixels, sound = _target(shard, file, entry, cut, view), None
+            for name, frame in self.misplaced_stills(entry, shape, view).items():
+                if pixels is not None and name in others and len(others[name]) == 1:
+                    others[name] = pixels[[frame]]
             if self.latents.sound and entry.may_sound:
                 apart, rate = SOUND_FILE in entry.members, self.latents.sound.rate
                 content = _content(file, entry.members[SOUND_FILE if apart else "target"])
                 sound = read_clip_sound(content, shape, view, first, rate, apart)
             preview = Preview(entry.own.get("seed"), entry.own.get("strength"))
             return Clip(entry.name, caption, shape, pixels, others, sound, preview)
+
+    def misplaced_stills(self, entry: Entry, shape: ClipShape, view: View) -> dict[str, int]:
+        """Return the sources that show an end of the file which this sample does not reach.
+
+        Each comes with the sample's own frame that takes its place.
+        """
+        if not (self.gives_frames and entry.info and "source.0" in entry.members):
+            return {}
+        cut = _cut_of(entry, shape, view)
+        first, numbers = cut.first or 0, cut.numbers()
+        after = entry.info.frames_at(shape.fps) - first - shape.frames
+        after = entry.info.frames - 1 - numbers[-1] if numbers else after
+        ends = {"source.0": (first, 0), "source.1": (after, -1)}
+        return {name: own for name, (gap, own) in ends.items() if gap > 0 and name in entry.members}
 
     def caption(self, file: BinaryIO, entry: Entry) -> str:
         """Return a sample's caption as the model gets it. That of latents is final already."""
@@ -131,7 +158,12 @@ def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:
     return read_raw(file, member.offset, member.extension, entry.details["shapes"][role])
 
 
-def _target(file: BinaryIO, entry: Entry, cut: Cut, view: View) -> Tensor | None:
+def _cut_of(entry: Entry, shape: ClipShape, view: View) -> Cut:
+    first = first_frame(entry.info, shape, view) if entry.info else 0
+    return entry.details.get("cut") or Cut(shape, first)
+
+
+def _target(shard: File, file: BinaryIO, entry: Entry, cut: Cut, view: View) -> Tensor | None:
     if entry.kind == "prompt":
         return None
     member, shape, first = entry.members["target"], cut.shape, cut.first or 0
@@ -142,24 +174,49 @@ def _target(file: BinaryIO, entry: Entry, cut: Cut, view: View) -> Tensor | None
         pictures = to_pixels(video[None]).numpy()
         return stack((resize(p, shape.height, shape.width, view) for p in pictures), shape, view)
     if numbers := cut.numbers():
-        return read_frames(_content(file, member), shape, view, numbers)
+        return read_frames(
+            _content(file, member), shape, view, numbers, _marks(shard, entry, member)
+        )
     return read_clip(_content(file, member), shape, view, first)
 
 
-def _extra(file: BinaryIO, entry: Entry, name: str, cut: Cut, view: View) -> Tensor:
+def _extra(shard: File, file: BinaryIO, entry: Entry, name: str, cut: Cut, view: View) -> Tensor:
     role, first = name.partition(".")[0], cut.first or 0
-    content = _content(file, entry.members[name])
+    content = _content(file, member := entry.members[name])
     try:
-        info = probe(content)
+        info = _surveyed(shard, member)[0] if _is_long(entry) else probe(content)
         if role != "reference" and entry.info and _goes_frame_by_frame(entry.info, info, cut):
-            target = _content(file, entry.members["target"])
-            numbers = cut.numbers() or frame_numbers(target, cut.shape, first)
-            pixels = read_frames(content, cut.shape, view, numbers)
+            target = entry.members["target"]
+            numbers = cut.numbers() or frame_numbers(
+                _content(file, target), cut.shape, first, _marks(shard, entry, target)
+            )
+            pixels = read_frames(content, cut.shape, view, numbers, _marks(shard, entry, member))
         else:
             pixels = read_extra(content, info, role, cut.shape, view, first)
     except Unusable as reason:
         raise Unusable(f"its {role} is unusable: {reason}") from None
     return 255 - pixels if role == "mask" and entry.own.get("inverts_mask") else pixels
+
+
+def _is_long(entry: Entry) -> bool:
+    return entry.info is not None and entry.info.frames > _SHORT_FRAMES
+
+
+def _marks(shard: File, entry: Entry, member: Member) -> Sequence[float]:
+    return _surveyed(shard, member)[1] if _is_long(entry) else ()
+
+
+@lru_cache(maxsize=256)
+def _surveyed(shard: File, member: Member) -> tuple[MediaInfo, Sequence[float]]:
+    """Return a member's probe and its `frame_marks`. Both read all of it, so they are cached."""
+
+    def survey() -> list[object]:
+        with shard.open() as file:
+            content = _content(file, member)
+            return [asdict(probe(content)), frame_marks(content)]
+
+    info, marks = cached_json(cache_dir("marks") / f"{digest_of(shard.key, member)}.json", survey)
+    return MediaInfo(**info), marks
 
 
 def _goes_frame_by_frame(target: MediaInfo, extra: MediaInfo, cut: Cut) -> bool:

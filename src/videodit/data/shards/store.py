@@ -3,18 +3,17 @@
 import glob
 import re
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from videodit.core.console import warn
-from videodit.core.digest import digest_of
+from videodit.core.paths import redact_urls
 from videodit.core.storage import cache_dir, write_text
 from videodit.core.waiting import locked
 from videodit.data.files import File, read_if_present
 from videodit.data.layouts.dataset import INVERTED_MASK
 from videodit.data.remote import with_retries
-from videodit.data.shards.index import PACKED, ShardIndex, index_name
+from videodit.data.shards.index import LATENT_KINDS, PACKED, SHARD_FORMAT, ShardIndex, index_name
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tfrecord import index_tfrecord
 
@@ -57,42 +56,42 @@ def load_index(shard: File) -> ShardIndex:
 
     Nothing is written to the shard's folder, which may be read-only.
     """
-    cached = cache_dir("indexes") / f"{digest_of(shard.location, shard.size, shard.stamp)}.json"
-    earlier = None
+    cached, earlier = cache_dir("indexes") / f"{shard.key}.json", None
     for location in (str(cached), shard.sibling(index_name(shard.name))):
         index = ShardIndex.loads(raw := read_if_present(location), location)
         if index and index.shard_size == shard.size:
-            if not index.is_outdated:
+            if index.format_version == SHARD_FORMAT:
                 return index
-            earlier = earlier or index
-    with locked(cached.with_suffix(".lock"), f"indexing {shard.location}"):
+            earlier = index
+    with locked(cached.with_suffix(".lock"), f"indexing {redact_urls(shard.location)}"):
         index = ShardIndex.loads(read_if_present(str(cached)), str(cached))
-        if index and not index.is_outdated:
+        if index and index.format_version == SHARD_FORMAT:
             return index
-        if earlier:
-            _say_that_indexes_are_outdated()
-        elif raw is not None:
+        if raw is not None and not earlier:
             warn(f"{location} is damaged or out of date, so the shard is indexed again")
-        index = (
-            index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)
-        )
-        if earlier and earlier.layout.startswith(PACKED):
-            index = _with_what_packing_knew(index, earlier, shard)
+        index = upgrade_index(earlier, shard) if earlier else _scan(shard)
         write_text(cached, index.dumps())
         return index
 
 
-@cache
-def _say_that_indexes_are_outdated() -> None:
-    warn("these indexes are from before videos were read as a player shows them: making new ones")
+def upgrade_index(earlier: ShardIndex, shard: File) -> ShardIndex:
+    """Return the current index of a shard whose index has format 1.
 
-
-def _with_what_packing_knew(index: ShardIndex, earlier: ShardIndex, shard: File) -> ShardIndex:
-    """Keep from an outdated index what its tar does not say: the layout, and the files left out."""
+    That format measured videos as they are stored, and not as a player shows them, so they are
+    measured again. What only `pack` knew is kept: the layout, and the files that it left out.
+    """
+    if any(entry.kind in LATENT_KINDS for entry in earlier.entries):
+        return replace(earlier, format_version=SHARD_FORMAT)
+    index = _scan(shard)
+    if not earlier.layout.startswith(PACKED):
+        return index
     left_out = [skip for skip in earlier.skipped if not skip.name.startswith(f"{shard.name}/")]
     entries = index.entries
     if re.search(rf"\b{INVERTED_MASK}\b", earlier.layout):
         own = {"own": {"inverts_mask": True}}
         entries = [replace(entry, details=entry.details | own) for entry in entries]
-    skipped = index.skipped + left_out
-    return replace(index, layout=earlier.layout, entries=entries, skipped=skipped)
+    return replace(index, layout=earlier.layout, entries=entries, skipped=index.skipped + left_out)
+
+
+def _scan(shard: File) -> ShardIndex:
+    return index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)

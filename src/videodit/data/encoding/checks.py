@@ -1,0 +1,175 @@
+"""Whether stored latents suit a run: its model, task and framing, and the files they came from."""
+
+from dataclasses import astuple
+from itertools import product
+
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.core.paths import redact_urls
+from videodit.data.captions import Captions
+from videodit.data.encoding.manifest import MANIFEST, Manifest
+from videodit.data.files import is_remote
+from videodit.data.find_shards import find_files
+from videodit.data.layouts.dataset import Dataset, LayoutOptions
+from videodit.data.pack_cache import captions_of, stamp_of
+from videodit.data.settings import DataSettings
+from videodit.data.shards.index import LATENT_KINDS
+from videodit.data.source import ShardSource, Source
+from videodit.data.spec import DataSpec
+
+PLAIN = "task=t2v"
+"""The `Task.encoding` of latents that have no condition but text."""
+DECODING = 3
+"""Numbers the rules of reading samples. Encoded tars record it, and those that do not had 1."""
+_AGAIN = "run `videodit encode` again with these settings"
+
+
+def framing(settings: DataSettings, data: DataSpec, number: int | None) -> str:
+    """Describe what decides which pixels of a source are encoded. Encoded tars record this text."""
+    window = f"from the {data.window}"
+    if data.window == "all":
+        window = "in all windows, to the last frame" if data.overlap else "in all windows"
+    return f"{data.buckets_of(number, settings.model.geometry())}, {window}"
+
+
+def task_encoding(settings: DataSettings) -> str:
+    return settings.task.encoding(settings.model.inputs())
+
+
+def encoders_origin(settings: DataSettings) -> str:
+    """Return a digest of the settings that say where the encoders come from."""
+    model = settings.model
+    parts = (part for part in getattr(model, "swappable", ()) if "transformer" not in part)
+    places = [getattr(model, key, None) for key in ("revision", *parts)]
+    return digest_of(redact_urls([model.origin(), *places]))
+
+
+def manifest_of(pattern: str, options: LayoutOptions) -> Manifest | None:
+    """Return a source's manifest as it is now, or None if the source holds nothing."""
+    found, name = find_files(pattern, options), redact_urls(pattern)
+    if not isinstance(found, Dataset):
+        return Manifest(name, options, digest_of(redact_urls(list(map(astuple, found)))))
+    return Manifest(name, options, stamp_of(found), captions_of(found)) if found.items else None
+
+
+def framed_as(settings: DataSettings, encoded: str, number: int | None) -> DataSpec | None:
+    """Return the `data` section that gives an encoding's framing, or None if none does.
+
+    It differs from the config's only in defaults that choose shapes and windows.
+    """
+    data, buckets = settings.data, settings.data.buckets
+    choices: dict[str, list[object]] = {
+        "window": [data.window, "all", "start", "center"],
+        "overlap": [data.overlap, not data.overlap],
+        "buckets.auto": [buckets.auto, not (buckets.auto or buckets.sizes or buckets.frames)],
+    }
+    free = (each[:1] if f"data.{key}" in settings.given else each for key, each in choices.items())
+    for window, overlap, auto in product(*free):
+        changes = {"window": window, "overlap": overlap}
+        other = data.model_copy(
+            update=changes | {"buckets": buckets.model_copy(update={"auto": auto})}
+        )
+        if framing(settings, other, number) == encoded:
+            return other
+    return None
+
+
+def check_latents(settings: DataSettings, source: ShardSource, number: int | None) -> None:
+    """Raise UserError if a source holds latents that do not fit the model, task or augmentation.
+
+    `number` is the source's place in `data.train`, or None for one of `data.val`.
+    """
+    if not (kinds := [kind for kind in source.stats.kinds if kind in LATENT_KINDS]):
+        return
+    data, is_foreign = settings.data, kinds != ["encoded"]
+    if is_foreign and task_encoding(settings) != PLAIN:
+        raise UserError(
+            f"{source.pattern} holds latents and text alone, and {task_encoding(settings)} needs "
+            "the pixels: train on the videos, or on what `videodit encode` makes of them"
+        )
+    if number is not None and (data.views.is_random or (is_foreign and data.window == "center")):
+        raise UserError(
+            f"{source.pattern} holds latents, which cannot be cropped, flipped or cut: remove "
+            "data.crop, data.flip and data.window"
+        )
+    if data.captions and is_foreign:
+        raise UserError(
+            f"{source.pattern} holds text embeddings, to which nothing can be added: remove "
+            "data.trigger and data.default_caption"
+        )
+    for shape in source.stats.counts:
+        settings.model.geometry().check(shape, f"in {source.pattern}, ")
+    if source.rules.latents.mean is None and not all(map(source.reader.is_normalized, kinds)):
+        raise UserError(
+            f"{source.pattern} is taken to hold raw VAE latents, and this model has no such VAE: "
+            "set model.pretrained, or data.latents_normalized=true"
+        )
+    for made in source.stats.encodings:
+        differences = [(made.get("task", PLAIN), task_encoding(settings), "for")]
+        if not framed_as(settings, made["framing"], number):
+            differences.append((made["framing"], framing(settings, data, number), "as"))
+        if data.captions:
+            differences.append((made.get("captions", str(Captions())), str(data.captions), "with"))
+        for theirs, asked, word in differences:
+            if theirs != asked:
+                raise UserError(
+                    f"{source.pattern} was encoded {word} {theirs}, and the config asks for "
+                    f"{asked}: change the config, or {_AGAIN}"
+                )
+        for part, ours in _encoder_ids(settings).items():
+            if ours is not None and made.get(part, ours) != ours:
+                raise UserError(
+                    f"{source.pattern} was encoded with another {_label(part)}: {_AGAIN}"
+                )
+
+
+def check_fresh(settings: DataSettings, sources: list[Source]) -> None:
+    """Raise UserError if `videodit encode` might now make other latents than a source holds."""
+    for source in () if settings.data.allow_stale else sources:
+        if isinstance(source, ShardSource) and (reason := _why_stale(settings, source)):
+            raise UserError(
+                f"{source.pattern} {reason}: {_AGAIN}, which encodes only what that affects. To "
+                "train on it as it is, add data.allow_stale=true"
+            )
+
+
+def _why_stale(settings: DataSettings, source: ShardSource) -> str | None:
+    if not source.stats.encodings:
+        return None
+    for made in source.stats.encodings:
+        if "decoding" not in made:
+            return (
+                "was encoded by a version that misread mirrored, cropped and interlaced videos, "
+                "colour profiles, and the timing of controls"
+            )
+        is_whole = made["framing"].endswith("from the start") and "task=flf2v" not in made.get(
+            "task", ""
+        )
+        if int(made["decoding"]) < DECODING and settings.task.needs.motion and not is_whole:
+            return (
+                "was encoded by a version that gave every window its file's first and last picture"
+            )
+        for part, ours in _encoder_ids(settings).items():
+            if ours is None and part in made and made.get("origin") != encoders_origin(settings):
+                return (
+                    f"may have been encoded with another {_label(part)}, whose weights are not "
+                    "here to compare"
+                )
+    manifest = Manifest.load(source.shards[0].sibling(MANIFEST))
+    if manifest is None or is_remote(manifest.source):
+        return None
+    try:
+        now = manifest_of(manifest.source, manifest.options)
+    except UserError:
+        return None  # the originals need not be on this machine
+    if now and (now.stamp != manifest.stamp or manifest.captions not in (None, now.captions)):
+        return f"was encoded from {manifest.source}, which has changed since"
+    return None
+
+
+def _encoder_ids(settings: DataSettings) -> dict[str, str | None]:
+    return settings.model.encoder_ids_at_hand(["codec", "sound"] if settings.validates else [])
+
+
+def _label(part: str) -> str:
+    return {"codec": "VAE", "sound": "audio VAE"}.get(part, f"{part} encoder")

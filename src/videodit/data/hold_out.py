@@ -1,0 +1,120 @@
+"""Holding whole files out of `data.train`, so that validation has clips that never train.
+
+Files are chosen by a hash of their names. So every rank chooses alike, a folder and its encoded
+tars lose the same files, and adding files seldom changes the choice.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from videodit.core.digest import digest_of
+from videodit.core.errors import UserError
+from videodit.data.find_shards import find_files
+from videodit.data.open import layout_options
+from videodit.data.rules import Rules, Sample
+from videodit.data.settings import DataSettings
+from videodit.data.shards.index import ShardIndex, Skip
+from videodit.data.source import SampleRef, ShardSource, Source
+
+AUTO_FROM = 50
+"""`data.hold_out=auto` holds out `AUTO_FILES` of a dataset with at least this many files."""
+AUTO_FILES = 4
+
+
+def hold_out(
+    settings: DataSettings, sources: list[Source], val: list[Source]
+) -> tuple[list[Source], list[Source]]:
+    """Return the training sources without the files of `data.hold_out`, and sources of those."""
+    count, share = settings.data.hold_out, 2
+    if count == "auto":
+        if sum(len(source.stats.first_by_hash) for source in sources) < AUTO_FROM:
+            return sources, []
+        count = AUTO_FILES if settings.validates and not has_videos(val) else 0
+        share = 10  # a small source beside a large one keeps all of its files
+    offers = (source.stats.first_by_hash for source in sources)
+    offered = {name for names in offers for name in names[: len(names) // share]}
+    if settings.data.hold_out != "auto" and count > len(offered):
+        raise UserError(
+            f"data.hold_out={count} is more than half of the files of data.train: use at most "
+            f"{len(offered)}"
+        )
+    names = tuple(sorted(offered, key=digest_of)[:count])
+    kept, held = list[Source](), list[Source]()
+    for source in sources:
+        if isinstance(source, ShardSource) and set(names) & set(source.stats.first_by_hash):
+            held.append(_HeldOut(source, names))
+            source = _Kept(source, names)
+        source.held_out = names
+        kept.append(source)
+    return kept, held
+
+
+def held_out_of(settings: DataSettings, val: list[Source], held: list[Source]) -> list[Source]:
+    """Return the sources whose loss is held out: those of `data.val`, or else of `hold_out`."""
+    if not (videos := [source for source in val if has_videos([source])]):
+        return held
+    for pattern in {source.pattern for source in videos} & set(settings.data.train or ()):
+        for_training, for_validation = (
+            find_files(pattern, layout_options(settings, split)) for split in ("train", "val")
+        )
+        if for_training == for_validation:  # they differ in a folder that has both splits
+            return []
+    return videos
+
+
+def has_videos(sources: list[Source]) -> bool:
+    """Return whether any sample has a video or its latents, and so a loss."""
+    return any(kind != "prompt" for source in sources for kind in source.stats.kinds)
+
+
+@dataclass(frozen=True)
+class _Part(Rules):
+    """The rules of a source, for the files of these names alone, or for all the others."""
+
+    names: tuple[str, ...] = ()
+    are_held_out: bool = False
+
+    @classmethod
+    def of(cls, rules: Rules, names: tuple[str, ...], are_held_out: bool) -> "_Part":
+        own = {field.name: getattr(rules, field.name) for field in fields(rules)}
+        return cls(**own, names=names, are_held_out=are_held_out)
+
+    def sort(self, index: ShardIndex) -> tuple[list[Sample], list[Skip]]:
+        usable, skipped = super().sort(index)
+        usable = [
+            sample for sample in usable if (sample[1].name in self.names) == self.are_held_out
+        ]
+        return usable, [] if self.are_held_out else skipped
+
+
+class _Kept(ShardSource):
+    """What is left of a source for training. A run still knows its data by all of the files."""
+
+    def __init__(self, whole: ShardSource, names: tuple[str, ...]) -> None:
+        rules, remarks = _Part.of(whole.rules, names, False), (whole.unused_files, whole.notes)
+        super().__init__(whole.pattern, whole.shards, rules, whole.reader, whole.window, *remarks)
+        if not len(self):
+            raise UserError(f"{self.pattern} has only files that are held out: set data.hold_out=0")
+        self.stats.fingerprint, self._whole = whole.stats.fingerprint, whole
+        own = ", ".join(sorted(set(names) & set(whole.stats.first_by_hash)))
+        self.notes = [f"held out for validation (data.hold_out): {own}", *self.notes]
+
+    def files(self) -> dict[str, tuple[str, str]]:
+        return self._whole.files()
+
+
+class _HeldOut(ShardSource):
+    """The held-out files of a source."""
+
+    def __init__(self, whole: ShardSource, names: tuple[str, ...]) -> None:
+        rules = _Part.of(whole.rules, names, True)
+        super().__init__(whole.pattern, whole.shards, rules, whole.reader, whole.window)
+
+    def samples(self) -> Iterator[SampleRef]:
+        """Yield a sample of each file in turn, so that the first few are of different files."""
+        seen, turns = Counter[str](), dict[SampleRef, int]()
+        for sample in dict.fromkeys(super().samples()):
+            turns[sample] = seen[sample.name]
+            seen[sample.name] += 1
+        return iter(sorted(turns, key=turns.__getitem__))
