@@ -238,8 +238,7 @@ def test_a_table_with_some_videos_still_skips_its_prompts(shared):
     assert (len(data.sources[0]), data.skipped, data.config.teacher_samples) == (1, 1, False)
 
 
-def test_comments_stay_prompts_only_where_a_released_run_trained_on_them(capsys):
+def test_comments_are_no_prompts_for_distillation_either():
     files = ["data.train=prompts.txt", "data.val=prompts.txt"]
     data = videodit.VideoDataModule(videodit.compose(["method=dmd2", *files]))
-    assert (len(data.sources[0]), len(data.val_sources[0])) == (4, 3)
-    assert "takes the # lines" in capsys.readouterr().out
+    assert (len(data.sources[0]), len(data.val_sources[0])) == (3, 3)

@@ -10,7 +10,7 @@ MAX_TEXT_BYTES = 2**20
 """The largest caption, or JSON of one sample."""
 MAX_METADATA_BYTES = 2**31
 """The largest CSV, JSON, Parquet or list file."""
-MAX_SETTINGS_BYTES = 2**24
+MAX_SETTINGS_BYTES = 2**22
 """The largest TOML or YAML file."""
 MAX_SWEEP_RUNS = 10_000
 """The most runs in one sweep."""

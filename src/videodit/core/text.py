@@ -34,6 +34,6 @@ def read_text(path: Path, limit: int = MAX_METADATA_BYTES) -> str:
     return text
 
 
-def check_size(path: Path, size: int, limit: int) -> None:
+def check_size(name: Path | str, size: int, limit: int) -> None:
     if size > limit:
-        raise UserError(f"{path} holds {in_mib(size)}, over the limit of {in_mib(limit)}: split it")
+        raise UserError(f"{name} holds {in_mib(size)}, over the limit of {in_mib(limit)}: split it")

@@ -3,7 +3,19 @@
 import re
 from dataclasses import dataclass
 
-PLACEHOLDER = "[trigger]"
+from videodit.core.errors import UserError
+
+PLACEHOLDER = re.compile(r"\[trigger\]|\{trigger\}", re.IGNORECASE)
+
+
+def with_trigger(text: str, trigger: str | None) -> str:
+    """Return a text with the trigger in place of `[trigger]`, which no model should be given."""
+    if not trigger and (found := PLACEHOLDER.search(text)):
+        raise UserError(
+            f"{text[:60]!r} has {found[0]}, and no trigger is set: add data.trigger=WORD, or "
+            "write the word in its place"
+        )
+    return PLACEHOLDER.sub(lambda _: trigger or "", text)
 
 
 @dataclass(frozen=True)
@@ -23,10 +35,9 @@ class Captions:
         A preview's prompt gets the trigger only where it has the placeholder, so that some prompts
         can show what the model does without it.
         """
-        caption = caption or self.default or ""
+        caption = with_trigger(caption or self.default or "", self.trigger)
         if not self.trigger:
             return caption
-        caption = caption.replace(PLACEHOLDER, self.trigger)
         has_it = re.search(rf"(?<!\w){re.escape(self.trigger)}(?!\w)", caption)
         if caption and (is_preview or has_it):
             return caption

@@ -9,20 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from videodit.core import outputs
-from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.core.threads import map_in_threads
 from videodit.data.encoding.manifest import MANIFEST, Manifest
 from videodit.data.files import File, is_remote, read_if_present
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
-from videodit.data.layouts.detect import PROMPT_LINES, find_dataset, loose_data
+from videodit.data.layouts.detect import find_dataset, loose_data
 from videodit.data.layouts.folders import matched_files
 from videodit.data.pack_cache import pack_into_cache
 from videodit.data.patterns import expand, missing
 from videodit.data.shards.index import ShardIndex, index_name
 from videodit.data.shards.store import remote_shards, shards_on_disk
 from videodit.data.shards.writer import OWN_SHARD, shard_name
-from videodit.data.text import is_comment
 from videodit.media.read import MEDIA_EXTENSIONS
 
 STAGING = ".encoding"
@@ -32,21 +30,10 @@ STAGING = ".encoding"
 def find_shards(
     pattern: str, options: LayoutOptions, max_skip_share: float, keep_comments: bool = False
 ) -> tuple[list[File], Dataset | None]:
-    """Return the shards that a pattern names, and any loose files that it packed into the cache.
-
-    With `keep_comments`, the comments of a prompt file count as prompts, and get a warning.
-    """
+    """Return the shards that a pattern names, and any loose files that it packed into the cache."""
     found = find_files(pattern, options)
     if not isinstance(found, Dataset):
         return found, None
-    if found.layout == PROMPT_LINES:
-        prompts = [item for item in found.items if not is_comment(str(item.caption))]
-        if not keep_comments:
-            found = replace(found, items=prompts)
-        elif len(prompts) < len(found.items):
-            warn(f"this method takes the # lines of {pattern} as prompts: remove them")
-        if not found.items:
-            raise UserError(f"{pattern} has no prompts: write one on each line")
     return shards_on_disk(pack_into_cache(found, pattern, options, max_skip_share)), found
 
 
@@ -90,12 +77,13 @@ def find_files(pattern: str, options: LayoutOptions) -> list[File] | Dataset:
     if any(shards):
         raise UserError(f"{pattern} matches both shards and other files: narrow it")
     if len(paths) > 1 and all(extension(p) in MEDIA_EXTENSIONS and p.is_file() for p in paths):
-        return matched_files(paths)
+        return matched_files(paths, options)
     datasets = [find_dataset(path, options) for path in paths]
     items = [item for dataset in datasets for item in dataset.items]
     unused = [file for dataset in datasets for file in dataset.unused]
     notes = [note for dataset in datasets for note in dataset.notes]
-    return replace(datasets[0], items=items, unused=unused, notes=notes)
+    unread = [each for dataset in datasets for each in dataset.unread]
+    return replace(datasets[0], items=items, unused=unused, notes=[*notes, *unread], unread=unread)
 
 
 def _remote(url: str, pattern: str) -> list[File]:

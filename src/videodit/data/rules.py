@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from videodit.core.batch import Needs
-from videodit.core.errors import Unusable
+from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets, Grid, nearest_size
 from videodit.data.captions import Captions
@@ -56,6 +56,11 @@ class Rules:
 
     def samples(self, entry: Entry) -> list[Sample]:
         """Return an entry's samples, or raise `Unusable` with the reason to skip it."""
+        if entry.details.get("placeholder") and entry.kind != "encoded":
+            try:
+                self.captions.of(entry.details["placeholder"])
+            except UserError as error:
+                raise UserError(f"in the caption of {entry.name}, {error}") from None
         if entry.kind == "encoded":
             return [(ClipShape(*entry.details["shape"]), entry)]
         if shapes := entry.details.get("shapes"):

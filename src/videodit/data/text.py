@@ -1,6 +1,5 @@
-"""Decoding captions and metadata files, however an editor or a spreadsheet saved them."""
+"""Reading a caption. One that is too long, or is not text, makes its sample unusable."""
 
-import re
 from pathlib import Path
 
 from videodit.core.errors import Unusable, UserError
@@ -19,14 +18,18 @@ def check_caption_size(size: int) -> None:
         raise Unusable(f"its text is {in_mib(size)}, over the limit of {in_mib(MAX_TEXT_BYTES)}")
 
 
-def is_comment(line: str) -> bool:
-    """Return whether a line of a prompt file is a comment. `#sunset` is a hashtag, and is not."""
-    return bool(re.match(r"\s*#+(\s|$)", line))
+def caption_text(caption: str | Path) -> str:
+    """Return a caption that is given as text or as a file, or raise `Unusable`."""
+    if isinstance(caption, Path):
+        check_caption_size(caption.stat().st_size)
+        return decode_caption(caption.read_bytes())
+    check_caption_size(len(caption.encode()))
+    return caption
 
 
 def read_prompts(path: Path) -> list[str]:
     """Return the prompts of a text file that has one on each line, without its comments."""
     lines = map(str.strip, read_text(path).split("\n"))
-    if not (prompts := [line for line in lines if line and not is_comment(line)]):
+    if not (prompts := [line for line in lines if line and not line.startswith("# ")]):
         raise UserError(f"{path} has no prompts: write one on each line")
     return prompts

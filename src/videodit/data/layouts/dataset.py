@@ -11,6 +11,7 @@ from typing import Any, Literal
 from videodit.core.inventory import is_output, is_run
 from videodit.data.files import File
 from videodit.data.shards.index import Skip
+from videodit.media.read import MEDIA_EXTENSIONS
 
 EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
 """The roles of the extra files that a sample may have beside its target. Each can hold several."""
@@ -75,6 +76,8 @@ class Dataset:
     """The files beside them that are not samples, each with the reason."""
     notes: Sequence[str] = ()
     """What the user should know of how it was read."""
+    unread: Sequence[str] = ()
+    """The columns and lists that name pictures in no known role, each with what to do about it."""
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -98,13 +101,23 @@ def _is_ours(folder: Path) -> bool:
     return is_output(folder) or (folder.name == "videos" and is_run(folder.parent))
 
 
+def nfc(name: str | Path) -> str:
+    """Return a name with its accents in one form: macOS and Linux spell them differently."""
+    return unicodedata.normalize("NFC", str(name))
+
+
 def stem_key(path: Path) -> str:
-    """Return a path without its suffix, in NFC: macOS and Linux spell accents differently."""
-    return unicodedata.normalize("NFC", str(path.with_suffix("")))
+    return nfc(path.with_suffix(""))
 
 
 def extension(path: Path) -> str:
     return path.suffix[1:].lower()
+
+
+def is_media(name: str | Path) -> bool:
+    """Return whether a name is that of a video or an image."""
+    stem, _, kind = str(name).rpartition(".")
+    return bool(stem) and kind.lower() in MEDIA_EXTENSIONS
 
 
 def printable(name: str | Path) -> str:

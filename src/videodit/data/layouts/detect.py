@@ -1,6 +1,8 @@
 """Detecting which layout a file or folder is in, and calling that layout's reader."""
 
+from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from videodit.core.errors import UserError
@@ -12,65 +14,64 @@ from videodit.data.layouts.dataset import (
     Item,
     LayoutOptions,
     extension,
+    is_media,
+    nfc,
     printable,
+    visible_files,
 )
 from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
-from videodit.data.layouts.previews import with_flags
-from videodit.data.layouts.tables import TABLE_EXTENSIONS
-from videodit.data.text import is_comment
-from videodit.media.read import MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
+from videodit.data.layouts.prompts import prompt_lines
+from videodit.data.layouts.sidecars import (
+    Sidecars,
+    caption_tables,
+    check_none_unused,
+    is_record,
+    lacks_caption,
+    text_if_any,
+)
+from videodit.data.layouts.tables import TABLE_EXTENSIONS, read_toml
+from videodit.data.shards.index import Skip
+from videodit.media.read import VIDEO_EXTENSIONS
 
-PROMPT_LINES = "a prompt on each line"
 _TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")
 _VIDEO_LISTS = ("videos.txt", "video.txt")
-_PROMPT_LISTS = ("prompt.txt", "prompts.txt")
+_IMAGE_LISTS = ("images.txt", "image.txt")
+_PROMPT_LISTS = ("prompt.txt", "prompts.txt", "caption.txt", "captions.txt")
 _SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "test")}
 
 
 def find_dataset(source: Path, options: LayoutOptions) -> Dataset:
-    """List the samples of a folder, a metadata file or a single video or image."""
+    """List the samples of a folder, a metadata file, a file of prompts or one video or image."""
     if not source.exists():
         raise UserError(f"{source} does not exist: check the path")
     if source.is_dir():
         return _in_folder(source, options)
     name, kind = source.name.lower(), extension(source)
-    if kind in MEDIA_EXTENSIONS:
-        return folders.lone_file(source)
-    if kind == "json" and (captioned := folders.listed_captions(source)):
+    if is_media(source):
+        return folders.lone_file(source, options)
+    if kind == "json" and (captioned := folders.listed_captions(source, options)):
         return captioned
-    if kind in TABLE_EXTENSIONS:
-        return metadata.table(source, options)
+    if kind in TABLE_EXTENSIONS or (kind == "toml" and "prompt" in read_toml(source)):
+        return _with_sidecars(metadata.table(source, options))
     if kind == "toml":
         return musubi(source, options)
     if name == "merge.txt":
-        return _merge_file(source, options)
-    if name in _VIDEO_LISTS + _PROMPT_LISTS and (lists := _two_lists(source.parent)):
-        return metadata.two_lists(*lists, options)
+        return _with_sidecars(_merge_file(source, options))
+    is_list = name in _VIDEO_LISTS + _IMAGE_LISTS + _PROMPT_LISTS
+    if is_list and (listed := _two_lists(source.parent, options, name)):
+        return listed
     if kind == "txt":
-        lines = enumerate(read_text(source).split("\n"), start=1)
-        items = [
-            Item(f"line {n}", None, printable(line.strip())) for n, line in lines if line.strip()
-        ]
-        return (
-            _previews(source, items, options)
-            if options.split == "val"
-            else Dataset(PROMPT_LINES, items)
-        )
+        return prompt_lines(source, options)
     raise UserError(
         f"{source} is not a video, an image, a shard or a metadata file "
         f"({', '.join(TABLE_EXTENSIONS)}, toml, merge.txt, videos.txt with prompt.txt)"
     )
 
 
-def _previews(file: Path, lines: list[Item], options: LayoutOptions) -> Dataset:
-    """List the prompts of `data.val`, each with what its flags ask for."""
-    found = [
-        with_flags(line, file, options.root) for line in lines if not is_comment(str(line.caption))
-    ]
-    unknown = ", ".join(sorted({flag for _, flags in found for flag in flags}))
-    notes = [f"{file.name} has flags that are ignored: {unknown}"] if unknown else []
-    return Dataset(PROMPT_LINES, [item for item, _ in found], notes=notes)
+def _with_sidecars(table: Dataset) -> Dataset:
+    """Give the rows that have no caption the one beside their file."""
+    return replace(table, items=Sidecars(None).fill(table.items))
 
 
 def loose_data(folder: Path) -> Path | None:
@@ -85,29 +86,101 @@ def _is_table(file: Path) -> bool:
 
 def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     files = sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
-    tables = [f for f in files if _is_table(f)]
-    prompts = [f for f in files if f.name == "validation.json"]
+    prompts = [f for f in files if f.name == "validation.json" and options.split == "val"]
     tomls = [f for f in files if is_dataset_toml(f)]
+    tables = [f for f in files if _is_table(f) and not is_record(f)]
     merges = [f for f in files if f.name == "merge.txt" and not _is_caption(f, files)]
-    listing = prompts if prompts and options.split == "val" else tomls or tables or merges
-    if len(listing) > 1:
-        raise UserError(f"{folder} holds {' and '.join(f.name for f in listing)}: name one of them")
-    if listing:
-        return find_dataset(listing[0], options)
-    if lists := _two_lists(folder):
-        return metadata.two_lists(*lists, options)
+    if listing := prompts or tomls or tables or merges:
+        dataset = find_dataset(listed := _only(listing), options)
+        return _with_the_rest(dataset, listed) if listed in tables and dataset.listed else dataset
+    if lists := _two_lists(folder, options):
+        return lists
     if (folder / "input").is_dir() and (folder / "output").is_dir():
-        return folders.pairs(folder)
+        return folders.pairs(folder, options)
     if _is_split(folder, files):
         return _in_split(folder, options)
+    for file in (file for file in files if file.name.lower() == "captions.json"):
+        if found := folders.listed_captions(file, options):
+            return found
 
-    if (named := folder / "captions.json").is_file() and (found := folders.listed_captions(named)):
-        return found
-    dataset = folders.sidecars(folder)
-    others = [f for f in files if extension(f) in TABLE_EXTENSIONS and not is_output(folder)]
-    if len(others) == 1 and not any(item.caption for item in dataset.items):
-        return find_dataset(others[0], options)  # a table by another name, and no other captions
+    dataset, everything = folders.sidecars(folder, options), visible_files(folder)
+    tables = [] if is_output(folder) else [f for f in files if extension(f) in TABLE_EXTENSIONS]
+    if dataset.items and not any(map(lacks_caption, dataset.items)):
+        for table in (table for table in tables if "caption" in table.stem.lower()):
+            _joined(find_dataset(table, options), table, dataset)  # which refuses a disagreement
+        return dataset
+    is_uncaptioned = all(not item.caption for item in dataset.items)
+    if dataset.items:
+        named = caption_tables(tables, everything)
+        tables = named or (caption_tables(tables, everything, or_lists=True) * is_uncaptioned)
+    if tables:  # a table by another name
+        table = _only(tables)
+        dataset = _joined(find_dataset(table, options), table, dataset)
+    check_none_unused(dataset.items, [file for file in everything if file not in tables])
     return dataset
+
+
+def _only(listings: list[Path]) -> Path:
+    if len(listings) > 1:
+        names = " and ".join(file.name for file in listings[:3])
+        raise UserError(
+            f"{listings[0].parent} holds {names}: move all but one away, or name one of them"
+        )
+    return listings[0]
+
+
+def _real(file: Path) -> Path:
+    return Path(nfc(file.parent.resolve() / file.name))
+
+
+def _paths_of(items: list[Item]) -> set[Path]:
+    """Return the real paths of the files and folders that these samples are made of."""
+    named = (f for i in items for f in (i.target, i.caption, *chain(*i.extras.values())))
+    return {_real(file) for file in named if isinstance(file, Path)}
+
+
+def _with_the_rest(dataset: Dataset, table: Path) -> Dataset:
+    """Count the files in a table's folder that it leaves out. Refuse it if one has a caption."""
+    files = [file for file in visible_files(table.parent) if file != table]
+    check_none_unused(dataset.items, files)
+    listed, beside = _paths_of(dataset.items), Sidecars(None)
+    skipped = {Path(item.name).name for item in dataset.items if item.problem}
+    with_samples, unused = {path.parent for path in listed}, []
+    for file in files:
+        path = _real(file)
+        if file.name in skipped or path in listed or path.parent in listed:
+            continue
+        if is_media(file) and path.parent in with_samples and beside.caption(file):
+            raise UserError(
+                f"{file} has a caption beside it, and no row in {table.name}: add one, or remove "
+                f"{table.name} to use the captions beside the files, or name {table} in place of "
+                "the folder to use its rows alone"
+            )
+        unused.append(Skip(printable(file.relative_to(table.parent)), f"{table.name} omits it"))
+    return replace(dataset, unused=unused)
+
+
+def _joined(table: Dataset, path: Path, loose: Dataset) -> Dataset:
+    """Add to a table's samples the captioned files that it leaves out, and count the others."""
+    captions = defaultdict(set)
+    for item in table.items:
+        if isinstance(item.target, Path):
+            captions[_real(item.target)].add(text_if_any(item.caption))
+    listed, more, unused = _paths_of(table.items), [], []
+    for item in loose.items:
+        key, own = _real(Path(str(item.target))), text_if_any(item.caption)
+        if own and key in captions and own not in captions[key]:
+            raise UserError(
+                f"{item.name} has one caption beside it and another in {path}: remove one, or "
+                f"name {path.name} in place of the folder to use the table"
+            )
+        if key in listed or key.parent in listed:
+            continue
+        if own:
+            more.append(item)
+        else:
+            unused.append(Skip(item.name, f"{path.name} omits it"))
+    return replace(table, items=table.items + more, unused=unused)
 
 
 def _is_split(folder: Path, files: list[Path]) -> bool:
@@ -115,7 +188,7 @@ def _is_split(folder: Path, files: list[Path]) -> bool:
     names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
     others = names - {*_SPLITS["train"], *_SPLITS["val"]}
     only_splits = "train" in names and all(_holds_only_outputs(folder / name) for name in others)
-    return only_splits and all(is_sample(f) for f in files if extension(f) in MEDIA_EXTENSIONS)
+    return only_splits and all(is_sample(f) for f in files if is_media(f))
 
 
 def _holds_only_outputs(folder: Path) -> bool:
@@ -134,20 +207,26 @@ def _in_split(folder: Path, options: LayoutOptions) -> Dataset:
 
 
 def _is_caption(file: Path, files: list[Path]) -> bool:
-    return any(f.stem == file.stem and extension(f) in MEDIA_EXTENSIONS for f in files)
+    return any(f.stem == file.stem and is_media(f) for f in files)
 
 
-def _two_lists(folder: Path) -> tuple[Path, Path] | None:
-    files = [path for path in folder.iterdir() if path.is_file()]
-    videos, prompts = (
-        next((f for f in files if f.name.lower() in names and not _is_caption(f, files)), None)
-        for names in (_VIDEO_LISTS, _PROMPT_LISTS)
+def _two_lists(folder: Path, options: LayoutOptions, named: str = "") -> Dataset | None:
+    """List the samples of `videos.txt` and `prompt.txt`, or their like. `named` is the user's."""
+    files = sorted(path for path in folder.iterdir() if path.is_file())
+    stems = {file.stem for file in files if is_media(file)}
+    texts = [file for file in files if extension(file) == "txt" and file.stem not in stems]
+    videos, images, prompts = (
+        [file for file in texts if file.name.lower() in ([named] if named in names else names)]
+        for names in (_VIDEO_LISTS, _IMAGE_LISTS, _PROMPT_LISTS)
     )
     if videos and not prompts:
         raise UserError(
-            f"{videos} has no prompt.txt beside it: add one, with a line for each video"
+            f"{videos[0]} has no prompt.txt beside it: add one, with a line for each video"
         )
-    return (videos, prompts) if videos and prompts else None
+    if not (prompts and (videos or images)):
+        return None
+    lists = _only(videos or images), _only(prompts)
+    return metadata.two_lists(*lists, [file for file in texts if file not in lists], options)
 
 
 def _merge_file(path: Path, options: LayoutOptions) -> Dataset:

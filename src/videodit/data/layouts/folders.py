@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from videodit.core.errors import UserError
 from videodit.core.inventory import is_sample
@@ -15,86 +15,170 @@ from videodit.core.text import read_text
 from videodit.data.layouts.dataset import (
     Dataset,
     Item,
+    LayoutOptions,
     extension,
     in_natural_order,
+    is_media,
+    nfc,
     printable,
     stem_key,
     visible_files,
 )
 from videodit.data.layouts.media_paths import as_posix
+from videodit.data.layouts.sidecars import MEDIA_FOLDERS, TEXTS, Sidecars, check_none_unused
 from videodit.data.shards.index import Skip
-from videodit.media.read import IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, VIDEO_EXTENSIONS
+from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _SIDECARS = "files with .txt captions"
 _THUMBNAILS = set(IMAGE_EXTENSIONS) - {"heic", "heif", "hif"}  # those are a Live Photo's picture
+_COMPANION = "masklabel|mask|matte|control|conditioning|condlabel|depth|canny|reference"
+_COMPANION_NAME = re.compile(rf"(.+)[-_. ]({_COMPANION})", re.IGNORECASE)
+_COMPANION_FOLDER = re.compile(rf"_?({_COMPANION}|pose)s?(_images|_videos)?", re.IGNORECASE)
+_ROLES = {
+    "masklabel": "mask",
+    "mask": "mask",
+    "matte": "mask",
+    "control": "control",
+    "conditioning": "control",
+}
 
 
-def lone_file(path: Path) -> Dataset:
-    caption = _captions(path.parent.iterdir()).get(stem_key(path), "")
-    return Dataset("a single file", [Item(printable(path.name), path, caption)], has_captions=False)
+class Companion(NamedTuple):
+    """A picture that another trainer keeps beside a sample, such as its mask."""
+
+    role: str | None
+    """None for one that no task reads."""
+    sample: Path | None
+    """None if it is not clear whose it is."""
 
 
-def matched_files(paths: Sequence[Path]) -> Dataset:
-    """List the files that a glob matched, each with the .txt caption beside it."""
+def lone_file(path: Path, options: LayoutOptions) -> Dataset:
+    items = Sidecars(options.caption_column).fill([Item(printable(path.name), path)])
+    check_none_unused(items, [f for f in path.parent.iterdir() if f.name.startswith(path.stem)])
+    return Dataset("a single file", items, has_captions=False)
+
+
+def matched_files(paths: Sequence[Path], options: LayoutOptions) -> Dataset:
+    """List the files that a glob matched, each with the caption beside it."""
     parents = {path.parent for path in paths}
-    captions, top = _captions(f for p in parents for f in p.iterdir()), os.path.commonpath(parents)
-    items = [
-        Item(printable(os.path.relpath(p, top)), p, captions.get(stem_key(p), ""))
-        for p in _without_samples(list(paths), captions)
-    ]
-    return Dataset(_SIDECARS, items)
+    top, sidecars = Path(os.path.commonpath(parents)), Sidecars(options.caption_column)
+    items, unused = _samples({p: [sidecars.caption(p)] for p in paths}, top)
+    check_none_unused(items, [file for parent in parents for file in sorted(parent.glob("[!.]*"))])
+    return Dataset(_SIDECARS, items, listed=sidecars.took_column, unused=unused)
 
 
-def sidecars(folder: Path, listed: Mapping[str, Sequence[str]] | None = None) -> Dataset:
+def sidecars(
+    folder: Path, options: LayoutOptions, listed: Mapping[str, Sequence[str]] | None = None
+) -> Dataset:
     """List a folder's videos and images, each with the caption file beside it.
 
     `listed` has captions by file name, which come first. Each of a file's makes a sample.
     """
-    files = visible_files(folder)
-    captions, media = _captions(files), _media(files)
+    files, beside = visible_files(folder), Sidecars(options.caption_column)
     videos = {stem_key(file) for file in files if extension(file) in VIDEO_EXTENSIONS}
-    kept, stems = set(_without_samples(media, captions)), set(map(stem_key, media))
-    items, unknown, unused = [], [], []
-    for file in files:
-        name, stem, kind = printable(file.relative_to(folder)), stem_key(file), extension(file)
-        if kind in MEDIA_EXTENSIONS and file not in kept:
-            unused.append(Skip(name, "videodit generated it, and it has no caption"))
-        elif kind in _THUMBNAILS and stem in videos:
+    thumbnails = {f for f in files if extension(f) in _THUMBNAILS and stem_key(f) in videos}
+    captions = {
+        file: (listed or {}).get(nfc(printable(file.relative_to(folder)))) or [beside.caption(file)]
+        for file in _media(files)
+        if file not in thumbnails
+    }
+    items, unused = _samples(captions, folder)
+    texts = {stem_key(file) for file in files if extension(file) == "txt"}
+    stems = set(map(stem_key, captions))
+    for file in (f for f in files if f not in captions and f not in beside.taken):
+        name, stem = printable(file.relative_to(folder)), stem_key(file)
+        if file in thumbnails:
             unused.append(Skip(name, "it is taken for the thumbnail of the video of its name"))
-        elif kind in MEDIA_EXTENSIONS:
-            texts = (listed or {}).get(unicodedata.normalize("NFC", name), ())
-            beside = Item(name, file, captions.get(stem, ""))
-            items += [Item(name, file, text) for text in texts] or [beside]
-        elif kind != "txt" and stem in captions and stem not in stems:
+        elif extension(file) in TEXTS:
+            if stem not in stems:
+                unused.append(Skip(name, "it is a caption with no video or image of its name"))
+        elif stem in texts and stem not in stems:
             stems.add(stem)
             problem = "it has a caption, but is not a known kind of video or image: convert it"
-            unknown.append(Item(name, None, problem=problem))
-        elif kind != "txt":
+            items.append(Item(name, None, problem=problem))
+        else:
             unused.append(Skip(name, "it is not a known kind of video or image"))
-    alone = (file for stem, file in captions.items() if stem not in stems)
-    why = "it is a caption with no video or image of its name"
-    unused += [Skip(printable(file.relative_to(folder)), why) for file in alone]
-    return Dataset(_SIDECARS, items + unknown, unused=unused)
+    return Dataset(_SIDECARS, items, listed=beside.took_column, unused=unused)
 
 
-def listed_captions(file: Path) -> Dataset | None:
+def _samples(
+    captions: Mapping[Path, Sequence[str | Path]], top: Path
+) -> tuple[list[Item], list[Skip]]:
+    """Make a sample of each caption of each file, but for companions and generated files."""
+    captioned = {file for file, own in captions.items() if any(own)}
+    # Generated files count if they have been given captions, or are all there is.
+    files = [f for f in captions if f in captioned or not is_sample(f)] or list(captions)
+    left_out = dict.fromkeys(
+        captions.keys() - files, "videodit generated it, and it has no caption"
+    )
+    extras: dict[Path, dict[str, list[Path]]] = defaultdict(dict)
+    companions = find_companions(files, captioned, top)
+    for file, (role, sample) in companions.items():
+        if role and sample:
+            extras[sample].setdefault(role, []).append(file)
+        else:
+            left_out[file] = "its name makes it a mask or a control (a caption makes it a sample)"
+    items = [
+        Item(printable(file.relative_to(top)), file, caption, extras.get(file, {}))
+        for file in files
+        if file not in companions
+        for caption in captions[file]
+    ]
+    return items, [Skip(printable(f.relative_to(top)), why) for f, why in sorted(left_out.items())]
+
+
+def find_companions(
+    files: Sequence[Path], captioned: Container[Path], top: Path
+) -> dict[Path, Companion]:
+    """Return the files such as `a-masklabel.png`, `a_mask.png` and `control/a.mp4`, beside `a`."""
+    marked: dict[Path, tuple[str, str, bool]] = {}
+    for file in files:
+        named = _COMPANION_NAME.fullmatch(file.stem)
+        folders = map(_COMPANION_FOLDER.fullmatch, file.relative_to(top).parts[:-1])
+        folder = next(filter(None, folders), None)
+        kind = (named[2] if named else folder[1] if folder else "").lower()
+        is_certain = kind.endswith("label")  # OneTrainer's, which a captioner may have gone over
+        if is_certain or (kind and file not in captioned):
+            is_certain |= bool(folder) and _ROLES.get(kind) == "mask"
+            marked[file] = kind, nfc(named[1] if named else file.stem), is_certain
+
+    def place(file: Path, stem: str) -> tuple[str, ...]:
+        parts = file.relative_to(top).parts[:-1]
+        own = (p for p in parts if not _COMPANION_FOLDER.fullmatch(p) and p not in MEDIA_FOLDERS)
+        return (*own, stem)
+
+    by_place, by_stem = {}, defaultdict(list)
+    for file in (file for file in files if file not in marked):
+        by_place[place(file, nfc(file.stem))] = file
+        by_stem[nfc(file.stem)].append(file)
+    found = {}
+    for file, (kind, stem, is_certain) in marked.items():
+        namesakes = by_stem.get(stem, [])
+        if namesakes or (is_certain and by_place):
+            only = namesakes[0] if len(namesakes) == 1 else None
+            found[file] = Companion(_ROLES.get(kind), by_place.get(place(file, stem), only))
+    return found
+
+
+def listed_captions(file: Path, options: LayoutOptions) -> Dataset | None:
     """List diffusion-pipe's layout, if this JSON file has captions under the names of files."""
     try:
         stored = json.loads(read_text(file))
     except (ValueError, RecursionError):
         return None  # as a table, it gets its error
-    if not (isinstance(stored, dict) and _media(map(Path, stored))):
+    if not (isinstance(stored, dict) and any(map(is_media, stored))):
         return None
     listed = {}
     for name, value in stored.items():
         texts = value if isinstance(value, list) else [value]
         if not all(isinstance(text, str) for text in texts):
             raise UserError(f"{file} should have a caption, or a list of them, for {name}")
-        listed[unicodedata.normalize("NFC", as_posix(name))] = [printable(t).strip() for t in texts]
-    found = sidecars(file.parent, listed)
-    present = {unicodedata.normalize("NFC", item.name) for item in found.items}
+        listed[nfc(as_posix(name))] = [printable(t).strip() for t in texts]
+    found = sidecars(file.parent, options, listed)
+    present = {nfc(item.name) for item in found.items}
     why = f"{file.name} names it, and it is not there"
     lost = [Item(printable(name), None, problem=why) for name in listed if name not in present]
+    check_none_unused(found.items, [f for f in visible_files(file.parent) if f != file])
     unused = [other for other in found.unused if other.name != file.name]
     return Dataset(f"diffusion-pipe ({file.name})", found.items + lost, unused=unused)
 
@@ -107,39 +191,30 @@ def with_control(item: Item, file: Path, folder: Path, by_stem: Mapping[str, lis
     return replace(item, problem=f"it has no control in {folder}")
 
 
-def pairs(folder: Path) -> Dataset:
+def pairs(folder: Path, options: LayoutOptions) -> Dataset:
     """List FlowInOne's pairs: each file in `output/`, with its source from `input/`."""
     inputs, outputs = folder / "input", folder / "output"
     sources = {stem_key(f.relative_to(inputs)): f for f in _media(visible_files(inputs))}
     files = visible_files(outputs)
-    captions, items = _captions(files), []
+    beside, items = Sidecars(options.caption_column), []
     for file in _media(files):
         name = file.relative_to(outputs)
         source = sources.pop(stem_key(name), None)
         extras = {"source": [source]} if source else {}
         problem = None if source else "it has no partner in input/"
-        caption = captions.get(stem_key(file), "")
+        caption = beside.caption(file)
         items.append(Item(printable(name), file, caption, extras, problem=problem))
     for source in sources.values():
         name = source.relative_to(inputs)
         items.append(Item(printable(name), None, problem="it has no partner in output/"))
-    used = {file for item in items for file in (item.target, item.caption)}
+    used = beside.taken
     others = (f for f in [*visible_files(inputs), *files] if f not in used and not _media([f]))
     unused = [Skip(printable(f.relative_to(folder)), "it belongs to no pair") for f in others]
     return Dataset("FlowInOne pairs", items, has_captions=False, unused=unused)
 
 
 def _media(files: Iterable[Path]) -> list[Path]:
-    return [file for file in files if extension(file) in MEDIA_EXTENSIONS]
-
-
-def _without_samples(files: list[Path], captions: dict[str, Path]) -> list[Path]:
-    """Leave out generated samples, unless they have been given captions or are all there is."""
-    return [file for file in files if stem_key(file) in captions or not is_sample(file)] or files
-
-
-def _captions(files: Iterable[Path]) -> dict[str, Path]:
-    return {stem_key(file): file for file in files if extension(file) == "txt"}
+    return [file for file in files if is_media(file)]
 
 
 def control_files(folder: Path) -> dict[str, list[Path]]:

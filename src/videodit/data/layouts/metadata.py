@@ -1,6 +1,8 @@
 """Layouts that list their samples: in a table, or in two files of lines."""
 
+import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +10,18 @@ from typing import Any
 from videodit.core.console import counted
 from videodit.core.errors import UserError
 from videodit.core.text import read_text
-from videodit.data.layouts.columns import CAPTIONS, TARGETS, Columns, choose_columns
-from videodit.data.layouts.dataset import INVERTED_MASK, Dataset, Item, LayoutOptions, printable
+from videodit.data.layouts.columns import KNOWN, Columns, choose_columns
+from videodit.data.layouts.dataset import (
+    INVERTED_MASK,
+    Dataset,
+    Item,
+    LayoutOptions,
+    is_media,
+    printable,
+)
 from videodit.data.layouts.media_paths import Base, as_posix, choose_base
-from videodit.data.layouts.previews import options_in
+from videodit.data.layouts.prompts import OPTIONS, note_of_ignored, options_in
+from videodit.data.layouts.sidecars import text_if_any
 from videodit.data.layouts.tables import Row, read_table, tidy
 
 # The trainer that writes a table with these columns.
@@ -25,17 +35,21 @@ _WRITERS = [
     ({"prompt", "video"}, "DiffSynth-Studio"),
     ({"prompt", "image"}, "DiffSynth-Studio"),
 ]
+_MORE_LISTS = {"images": "source", "controls": "control", "masks": "mask"}
 
 
 def table(path: Path, options: LayoutOptions) -> Dataset:
     """List the samples of a CSV, JSON or Parquet file, one for each row."""
     named = [tidy(name) for name in (options.video_column, options.caption_column) if name]
-    rows = read_table(path, [*TARGETS, *CAPTIONS, *named])
+    rows = read_table(path, [*KNOWN, *named])
     if not rows:
         raise UserError(f"{path} lists no samples")
     present = list(dict.fromkeys(column for row in rows for column in row))
     columns = choose_columns(path, present, options)
     writer = _writer(path, set(present))
+    for number, row in enumerate(rows, start=1):
+        if (cell := row.get(columns.caption or "")) and _is_nested(cell):
+            raise UserError(f"{path}, row {number}, has an object as {columns.caption}: write text")
 
     # FastVideo's paths start in videos/, and Primus's in data/.
     folders = ["videos", ".", "data"] if writer == "FastVideo" else [".", "data", "videos"]
@@ -53,10 +67,21 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
     notes: list[str] = []
     if options.split == "val":
         items, notes = _as_previews(path, rows, items, columns, base)
-    used = ", ".join([*columns.targets, *filter(None, [columns.caption]), *columns.extras])
+    used = [*columns.targets, *filter(None, [columns.caption]), *columns.extras]
+    others = [column for column in present if column not in used]
+    if prompts:
+        followed = OPTIONS if options.split == "val" else ()
+        notes += note_of_ignored(path, "columns", (c for c in others if c not in followed))
+    unread = [
+        f"{path} names pictures in the column {column}, which is not read: rename it to "
+        "control_video, mask, source_image or reference_image, or remove it"
+        for column in others
+        if column not in KNOWN and not re.search("thumb|poster|preview|cover", column)
+        if any(is_media(t) and base.locate(t) for row in rows for t in _texts(row.get(column)))
+    ]
     is_pairs = columns.caption is None and "source" in columns.extras.values()
-    layout = f"{writer} ({path.name}: {used})"
-    return Dataset(layout, items, has_captions=not is_pairs, listed=True, notes=notes)
+    layout = f"{writer} ({path.name}: {', '.join(used)})"
+    return Dataset(layout, items, not is_pairs, listed=True, notes=notes, unread=unread)
 
 
 def _as_previews(
@@ -78,28 +103,46 @@ def _as_previews(
     return previews, [note] if unscored else []
 
 
-def two_lists(videos: Path, prompts: Path, options: LayoutOptions) -> Dataset:
-    """List the samples of a file of video paths and a file of captions, paired line by line."""
-    names, captions = (
-        [line.strip() for line in read_text(path).rstrip().split("\n")]
-        for path in (videos, prompts)
+def two_lists(
+    videos: Path, prompts: Path, others: Sequence[Path], options: LayoutOptions
+) -> Dataset:
+    """List the samples of a file of video paths and a file of captions, paired line by line.
+
+    Of the `others` beside them, one such as `masks.txt` is a further column.
+    """
+    lists = {"video": videos, "prompt": prompts}
+    lists |= {column: f for f in others if (column := _MORE_LISTS.get(f.stem.lower()))}
+    cells = {
+        column: [line.strip() for line in read_text(path).rstrip().split("\n")]
+        for column, path in lists.items()
+    }
+    names = cells["video"]
+    for column, path in list(lists.items())[1:]:
+        counts = f"{videos} has {len(names)} lines and {path} has {len(cells[column])}"
+        for file, lines in [(videos, names), (path, cells[column])]:
+            if "" in lines:
+                raise UserError(
+                    f"{counts}, and line {lines.index('') + 1} of {file.name} is blank: "
+                    "fill it, or remove that line from both"
+                )
+        if len(names) != len(cells[column]):
+            raise UserError(f"{counts}: line n of one must go with line n of the other")
+    base = choose_base(
+        names, [videos.parent, videos.parent / videos.stem, videos.parent / "videos"], options.root
     )
-    counts = f"{videos} has {len(names)} lines and {prompts} has {len(captions)}"
-    for path, lines in [(videos, names), (prompts, captions)]:
-        if "" in lines:
-            raise UserError(
-                f"{counts}, and line {lines.index('') + 1} of {path.name} is blank: "
-                "fill it, or remove that line from both"
-            )
-    if len(names) != len(captions):
-        raise UserError(f"{counts}: line n of one must go with line n of the other")
-    base = choose_base(names, [videos.parent, videos.parent / "videos"], options.root)
-    columns = Columns(["video"], "prompt", {})
-    items = [
-        _item({"video": name, "prompt": caption}, number, columns, base, prompts=False)
-        for number, (name, caption) in enumerate(zip(names, captions, strict=True), start=1)
+    columns = Columns(["video"], "prompt", {role: role for role in list(lists)[2:]})
+    rows = (dict(zip(cells, line, strict=True)) for line in zip(*cells.values(), strict=True))
+    items = [_item(row, n, columns, base, prompts=False) for n, row in enumerate(rows, start=1)]
+    firsts = {
+        f: text_if_any(f).partition("\n")[0].strip() for f in others if f not in lists.values()
+    }
+    unread = [
+        f"{file} lists pictures, and is not read: rename it to images.txt, controls.txt or "
+        "masks.txt, or move it away"
+        for file, first in firsts.items()
+        if is_media(first) and first not in names and base.locate(first)
     ]
-    return Dataset(f"two lists ({videos.name}, {prompts.name})", items, listed=True)
+    return Dataset(f"two lists ({videos.name}, {prompts.name})", items, listed=True, unread=unread)
 
 
 def _writer(path: Path, present: set[str]) -> str:
@@ -134,14 +177,23 @@ def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) ->
         return Item(name, None, problem=printable(base.not_found(lost[0])))
     paths = {text: path for text, path in found.items() if path}
     used = {*columns.targets, columns.caption, *columns.extras}
+    caption: str | Path = printable(next(iter(_texts(row.get(columns.caption or ""))), ""))
+    if re.fullmatch(r".{1,255}\.(txt|caption)", written := str(caption)):
+        caption = base.locate(written) or caption
+        if caption == written and " " not in written:
+            return Item(name, None, problem=base.not_found(written))
     return Item(
         name,
         paths.get(target),
-        printable(next(iter(_texts(row.get(columns.caption or ""))), "")),
+        caption,
         extras={role: [paths[text] for text in texts] for role, texts in named.items() if texts},
         columns={column: value for column, value in row.items() if column not in used},
         own={"inverts_mask": True} if _is_inverted(row, columns) else {},
     )
+
+
+def _is_nested(cell: Any) -> bool:
+    return isinstance(cell[0] if isinstance(cell, list) else cell, dict | list)
 
 
 def _is_inverted(row: Row, columns: Columns) -> bool:

@@ -3,7 +3,7 @@
 `data/cuts.py` makes the samples that a section's settings ask for.
 """
 
-import tomllib
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,18 +12,27 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
 )
 
 from videodit.core.errors import UserError
+from videodit.core.limits import MAX_PIXELS, MAX_REPEATS, MAX_SETTINGS_BYTES, MAX_SIDE
 from videodit.core.text import read_text
-from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, extension, printable
-from videodit.data.layouts.folders import control_files, with_control
+from videodit.data.layouts.dataset import (
+    Dataset,
+    Item,
+    LayoutOptions,
+    extension,
+    is_media,
+    printable,
+)
+from videodit.data.layouts.folders import control_files, find_companions, with_control
 from videodit.data.layouts.media_paths import choose_base
 from videodit.data.layouts.metadata import table
+from videodit.data.layouts.sidecars import Sidecars, check_none_unused
+from videodit.data.layouts.tables import read_toml
 from videodit.data.shards.index import Skip
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
@@ -32,6 +41,7 @@ _FOLDERS = {"video_directory": VIDEO_EXTENSIONS, "image_directory": IMAGE_EXTENS
 _OF_FILES = (*_LISTS, *_FOLDERS, "control_directory", "caption_extension")
 _OF_VIDEOS = {"target_frames", "frame_extraction", "frame_stride", "frame_sample", "max_frames"}
 _INSTEAD = {"batch_size": " (use data.batch_size)", "cache_directory": " (see videodit encode)"}
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
 def _square_if_one(size: object) -> object:
@@ -41,46 +51,55 @@ def _square_if_one(size: object) -> object:
 class _Cutting(BaseModel):
     """The settings of a section that go with each of its files. Those left out are the run's."""
 
-    resolution: Annotated[tuple[PositiveInt, PositiveInt], BeforeValidator(_square_if_one)] = (1, 1)
+    resolution: Annotated[tuple[_Side, _Side], BeforeValidator(_square_if_one)] = (1, 1)
     enable_bucket: bool = False
     bucket_no_upscale: bool = False
-    num_repeats: NonNegativeInt = 1
+    num_repeats: int = Field(default=1, ge=0, le=MAX_REPEATS)
     target_frames: list[PositiveInt] = Field(default=[1], min_length=1)
     frame_extraction: Literal["head", "chunk", "slide", "uniform", "full"] = "head"
     frame_stride: PositiveInt = 1
-    frame_sample: PositiveInt = 1
+    frame_sample: int = Field(default=1, ge=1, le=MAX_REPEATS)
     max_frames: PositiveInt = 129
     source_fps: PositiveFloat = 1
 
 
 def is_dataset_toml(path: Path) -> bool:
-    return path.suffix == ".toml" and b"[[datasets]]" in path.read_bytes()
+    """Return whether a file is a TOML with datasets. One that is broken must not pass for other."""
+    if extension(path) != "toml" or "datasets" not in read_text(path, MAX_SETTINGS_BYTES):
+        return False
+    sections = read_toml(path).get("datasets")
+    return isinstance(sections, list) and any(isinstance(section, dict) for section in sections)
 
 
 def musubi(path: Path, options: LayoutOptions) -> Dataset:
     """List the files that a TOML names, as musubi-tuner finds them, and its unread keys."""
+    settings = read_toml(path)
     try:
-        settings = tomllib.loads(read_text(path))
         sections = [settings.get("general", {}) | section for section in settings["datasets"]]
-    except (tomllib.TOMLDecodeError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is not a TOML with [[datasets]] sections ({error})") from None
-    items, folders = list[Item](), list[Path]()
+    except (KeyError, TypeError):
+        raise UserError(f"{path} is not a TOML with [[datasets]] sections") from None
+    items, folders, unread = list[Item](), list[Path](), list[str]()
     for section in sections:
-        own = _cutting(path, section)
-        items += [replace(i, own={**i.own, **own}) for i in _files(path, section, options, folders)]
+        own, found = _cutting(path, section), _files(path, section, options, folders)
+        items += [replace(item, own={**item.own, **own}) for item in found.items]
+        unread += found.unread
+    items = Sidecars(options.caption_column).fill(items)
+    files = [file for folder in dict.fromkeys(folders) for file in sorted(folder.glob("[!.]*"))]
+    check_none_unused(items, files)
 
     known = {*_OF_FILES, *_Cutting.model_fields, "general", "datasets"}
     ignored = sorted({key for keys in [settings, *sections] for key in keys} - known)
     listed = ", ".join(key + _INSTEAD.get(key, "") for key in ignored)
     used = {file for item in items for file in (item.target, item.caption)}
     unused = [
-        Skip(printable(other), "musubi-tuner would not read it either")
-        for folder in dict.fromkeys(folders)
-        for other in sorted(folder.glob("[!.]*"))
+        Skip(printable(other), f"it is no sample of {path.name}")
+        for other in files
         if other not in used and other not in (path, *folders)
     ]
     notes = [f"{path.name} has keys that are ignored: {listed}"] if ignored else []
-    return Dataset(f"musubi-tuner ({path.name})", items, listed=True, unused=unused, notes=notes)
+    return Dataset(
+        f"musubi-tuner ({path.name})", items, listed=True, unused=unused, notes=notes, unread=unread
+    )
 
 
 def _cutting(path: Path, section: dict[str, Any]) -> dict[str, Any]:
@@ -89,13 +108,17 @@ def _cutting(path: Path, section: dict[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         (key, *_), problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
         raise UserError(f"{path} has {key} = {section[str(key)]!r}: {problem}") from None
+    if math.prod(own.get("resolution", ())) > MAX_PIXELS:
+        raise UserError(f"{path} has a resolution of over {MAX_PIXELS:,} pixels: lower it")
+    if own.get("num_repeats", 1) * own.get("frame_sample", 1) > MAX_REPEATS:
+        raise UserError(f"{path} makes over {MAX_REPEATS:,} samples of a file: lower num_repeats")
     is_of_videos = any(key.startswith("video_") for key in section)
     return own if is_of_videos else {k: v for k, v in own.items() if k not in _OF_VIDEOS}
 
 
 def _files(
     path: Path, section: dict[str, Any], options: LayoutOptions, folders: list[Path]
-) -> list[Item]:
+) -> Dataset:
     """List a section's files, and add any folder of theirs to `folders`."""
 
     def named(key: str) -> Path | None:
@@ -107,7 +130,7 @@ def _files(
         return found
 
     if rows := next(filter(None, map(named, _LISTS)), None):
-        return table(rows, options).items
+        return table(rows, options)
     if (key := next((key for key in _FOLDERS if key in section), None)) is None:
         raise UserError(f"{path} has a dataset with none of {', '.join([*_LISTS, *_FOLDERS])}")
     folder, controls = named(key), named("control_directory")
@@ -116,10 +139,12 @@ def _files(
     folders.append(folder)
     suffix = str(section.get("caption_extension", ".txt"))
     suffix = suffix if "." in suffix else f".{suffix}"
+    files = [f for f in sorted(folder.glob("[!.]*")) if is_media(f) and not f.is_dir()]
+    captions = {f: own for f in files if (own := folder / f"{f.stem}{suffix}").is_file()}
+    companions = find_companions(files, captions, folder)
     items, by_stem = [], control_files(controls) if controls else {}
-    for file in sorted(folder.glob("[!.]*")):  # and none in its subfolders
-        if extension(file) in _FOLDERS[key] and not file.is_dir():
-            caption = folder / f"{file.stem}{suffix}"
-            item = Item(printable(file.name), file, caption if caption.is_file() else "")
+    for file in files:  # and none in its subfolders
+        if extension(file) in _FOLDERS[key] and file not in companions:
+            item = Item(printable(file.name), file, captions.get(file, ""))
             items.append(with_control(item, file, controls, by_stem) if controls else item)
-    return items
+    return Dataset(key, items)

@@ -1,21 +1,27 @@
-"""Reading CSV, JSON, JSON Lines and Parquet files as rows, with normalised column names."""
+"""Reading CSV, JSON, JSON Lines, TOML and Parquet files as rows, with normalised column names."""
 
 import csv
 import io
 import json
+import re
+import tomllib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from videodit.core.errors import UserError
 from videodit.core.imports import require
-from videodit.core.limits import MAX_METADATA_BYTES
+from videodit.core.limits import MAX_METADATA_BYTES, MAX_SETTINGS_BYTES
 from videodit.core.text import check_size, read_text
-from videodit.data.layouts.dataset import extension
+from videodit.data.layouts.dataset import extension, is_media
 
 TABLE_EXTENSIONS = ("csv", "tsv", "jsonl", "json", "parquet")
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 10  # how far down a spreadsheet's header may stand
+_REMARK = re.compile(
+    r"\s*#+(\s.*)?|\s*(```+|~~~+)\w*\s*|[\d\s.,;|]*(grand |sub)?totals?[\d\s.,;:|]*", re.IGNORECASE
+)
 
 Row = dict[str, Any]
 
@@ -25,11 +31,31 @@ def tidy(column: object) -> str:
     return "_".join(str(column).lower().replace("-", " ").split())
 
 
+def is_remark(line: str) -> bool:
+    """Return whether a line is a comment, a code fence or a row of totals. `#sunset` is a tag."""
+    return bool(_REMARK.fullmatch(line))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_SETTINGS_BYTES)
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a list of samples") from None
+    except ValueError as error:
+        fix = (
+            ": write a path with / in place of \\" if re.search("hex|Unescaped", str(error)) else ""
+        )
+        raise UserError(f"{path} is not valid TOML ({error}){fix}") from None
+
+
 def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
     """Return a file's rows. A CSV's header is the first line that names one of `known_columns`."""
     kind = extension(path)
     if kind == "parquet":
         rows = _parquet(path)
+    elif kind == "toml":
+        rows = _prompt_subsets(path)
     elif kind in ("json", "jsonl"):
         rows = _json(read_text(path), path)
     else:
@@ -37,6 +63,15 @@ def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
     if not all(isinstance(row, dict) for row in rows):
         raise UserError(f"{path} should hold a list of objects, one for each sample")
     return [{tidy(column): value for column, value in row.items()} for row in rows if row]
+
+
+def _prompt_subsets(path: Path) -> list[Any]:
+    """Return the rows of musubi-tuner's TOML of prompts, each with the values that all share."""
+    try:
+        shared = dict(read_toml(path)["prompt"])
+        return [shared | subset for subset in shared.pop("subset", [{}])]
+    except (TypeError, ValueError):
+        raise UserError(f"{path} should have a [[prompt.subset]] for each prompt") from None
 
 
 def _json(text: str, path: Path) -> list[Any]:
@@ -68,15 +103,17 @@ def _skip_space(text: str, position: int) -> int:
 def _csv(text: str, path: Path, known_columns: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_METADATA_BYTES - 1)  # one long caption is a skip, not an error
     skipped, delimiter = _find_header(text, known_columns)
-    lines = io.StringIO(text)
-    for _ in range(skipped):
-        lines.readline()
-    reader = csv.reader(_without_space_after_quotes(lines, delimiter), **_dialect(delimiter))
+    text = text.split("\n", skipped)[-1]
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    # Only strict reading notices a stray quote, but it also refuses the space in `"a" , b`.
+    unspaced = io.StringIO(re.sub(f'" +(?=[{delimiter}\n]|$)', '"', text))
+    strict = csv.reader(unspaced, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     line = skipped + 1
     try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
+        for _, cells in zip(strict, reader, strict=False):
+            filled = [cell.strip() for cell in cells if cell.strip()]
+            if not filled or (is_remark(",".join(filled)) and not any(map(is_media, filled))):
                 pass
             elif not header:
                 header = _header(cells, path)
@@ -95,37 +132,17 @@ def _csv(text: str, path: Path, known_columns: Collection[str]) -> Iterator[Row]
         ) from None
 
 
-def _dialect(delimiter: str) -> dict[str, Any]:
-    # Strict, or a quote that is never closed would swallow the rows after it. A tab-separated file
-    # is still read with quoting, as spreadsheets write it.
-    return {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
-
-
-def _without_space_after_quotes(lines: Iterator[str], delimiter: str) -> Iterator[str]:
-    """Yield the lines with slips such as `"a" , b` mended, which strict reading would refuse."""
-    quoted = False
-    for line in lines:
-        if '" ' in line or quoted or line.count('"') % 2:
-            parts = line.split('"')
-            for number, part in enumerate(parts):
-                outside = quoted == bool(number % 2)
-                if number and outside and part.lstrip(" ")[:1] in (delimiter, "\n"):
-                    parts[number] = part.lstrip(" ")
-            quoted ^= len(parts) % 2 == 0
-            line = '"'.join(parts)
-        yield line
-
-
 def _find_header(text: str, known_columns: Collection[str]) -> tuple[int, str]:
     """Return how many lines stand above a CSV's header, and its delimiter."""
-    lines = text[: 2**20].split("\n")[:_TITLE_LINES]
-    for number, line in enumerate(lines):
-        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            names = {tidy(cell.strip(' "')) for cell in line.split(delimiter)}
-            if len(names) > 1 and not names.isdisjoint(known_columns):
-                return number, delimiter
-    first = next((line for line in lines if line.strip()), "")
-    return 0, max(_DELIMITERS, key=first.count)
+    headers = []
+    for number, line in enumerate(text[: 2**16].split("\n")[:_TITLE_LINES]):
+        delimiter, line = ",", line.replace('"', "")
+        with suppress(csv.Error):  # a single column has none
+            delimiter = csv.Sniffer().sniff(line, _DELIMITERS).delimiter
+        if names := [tidy(cell) for cell in line.split(delimiter) if cell.strip()]:
+            is_known = any(name in known_columns for name in names)
+            headers.append((not is_known, is_known and len(names) == 1, number, delimiter))
+    return min(headers)[2:] if headers else (0, ",")
 
 
 def _header(cells: list[str], path: Path) -> list[str]:

@@ -1,0 +1,55 @@
+"""The prompts of `--prompts`, read as those of `data.val` are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from videodit.core.console import warn
+from videodit.core.errors import Unusable, UserError
+from videodit.data.buckets import Grid
+from videodit.data.captions import with_trigger
+from videodit.data.layouts.dataset import LayoutOptions, extension
+from videodit.data.layouts.detect import find_dataset
+from videodit.data.layouts.prompts import prompt_lines
+from videodit.data.layouts.tables import TABLE_EXTENSIONS
+from videodit.data.text import caption_text
+from videodit.media.read import IMAGE_EXTENSIONS
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt, and what it asks of its own video. None leaves a setting to the caller."""
+
+    text: str
+    seed: int | None = None
+    frames: int | None = None
+    height: int | None = None
+    width: int | None = None
+    strength: float | None = None
+    """The factor on the model's LoRAs."""
+    images: tuple[Path, ...] = ()
+
+    def size_on(self, grid: Grid) -> dict[str, int]:
+        """Return the sides that it asks for, rounded down to what a model takes."""
+        height, width = grid.size(self.height or 1, self.width or 1)
+        size = {"frames": grid.length(self.frames or 1), "height": height, "width": width}
+        return {side: length for side, length in size.items() if getattr(self, side)}
+
+
+def read_prompts(path: Path, trigger: str | None) -> list[Prompt]:
+    """Read a text file, a table or a TOML of prompts, with `trigger` in place of `[trigger]`."""
+    read = find_dataset if extension(path) in (*TABLE_EXTENSIONS, "toml") else prompt_lines
+    dataset, prompts = read(path, LayoutOptions(split="val")), []
+    for item in dataset.items:
+        try:
+            if item.problem:
+                raise Unusable(item.problem)
+            text = with_trigger(caption_text(item.caption) or trigger or "", trigger)
+        except (Unusable, UserError) as reason:
+            raise UserError(f"{path}, {item.name}: {reason}") from None
+        asked = {key: item.own[key] for key in Prompt.__annotations__ if key in item.own}
+        files = [f for f in [*item.extras.get("source", ()), item.target] if isinstance(f, Path)]
+        images = tuple(file for file in files if extension(file) in IMAGE_EXTENSIONS)
+        prompts.append(Prompt(text, images=images, **asked))
+    for note in dataset.notes:
+        warn(note)
+    return prompts
