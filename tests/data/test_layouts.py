@@ -1,10 +1,8 @@
 """Each trainer's layout, through `data.train` and through `videodit pack`."""
 
-import fcntl
 import json
 import os
 import unicodedata
-from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import ANY
 
@@ -19,6 +17,7 @@ from videodit import UserError
 from videodit.cli.main import main
 
 TEXTS = ['a cat, "Tom"', "007"]
+SKIPS_UNCAPTIONED = "data.allow_empty_captions=false"
 
 
 def clips(folder):
@@ -163,7 +162,7 @@ def test_against_webdatasets_reader_with_audio_and_other_columns():
     ]
     assert samples[0]["audio.0.wav"] == b"sound"
     assert json.loads(samples[0]["json"]) == {
-        "videodit_format": 3,
+        "videodit_format": 4,
         "checksum": ANY,
         "name": "0.mp4",
         "columns": {"score": "high"},
@@ -279,8 +278,8 @@ def test_unusable_files_are_named_with_their_reasons_and_too_many_stop_the_run()
     os.truncate(folder / "clip4.mp4", 500)
     write_clips(folder, 1, prefix="short", frames=3)
     with pytest.raises(UserError, match=r"6 of the 11 samples .* data\.max_skip_share=0\.5"):
-        open_source(folder)
-    found = reasons(open_source(folder, "data.max_skip_share=0.6"))
+        open_source(folder, SKIPS_UNCAPTIONED)
+    found = reasons(open_source(folder, SKIPS_UNCAPTIONED, "data.max_skip_share=0.6"))
     expected = [
         "no caption",
         "UTF-8",
@@ -333,7 +332,7 @@ def test_a_glob_of_clips_needs_captions_as_a_folder_does():
     write_clips(Path("clips"), 3)
     Path("clips/clip1.txt").unlink()
     assert captions("clips/*.mp4") == captions("clips")
-    assert list(reasons(open_source("clips/*.mp4"))) == ["clip1.mp4"]
+    assert list(reasons(open_source("clips/*.mp4", SKIPS_UNCAPTIONED))) == ["clip1.mp4"]
 
 
 def test_a_captioned_file_of_an_unknown_kind_is_a_counted_skip():
@@ -360,17 +359,6 @@ def test_an_extra_column_that_names_no_file_is_just_a_column():
 def test_column_options_are_refused_where_there_is_no_table():
     with pytest.raises(UserError, match=r"data\.caption_column is for a metadata file"):
         stream(f"data.train={write_clips(Path('clips'), 1)}", "data.caption_column=long")
-
-
-def test_an_outdated_packed_copy_is_removed_unless_a_run_still_reads_it():
-    folder, copies = write_clips(Path("clips"), 1), []
-    with ExitStack() as other_run:
-        for version in range(3):
-            (folder / "clip0.txt").write_text("a" * (version + 1))
-            copies.append(Path(open_source(folder).shards[0].location).parent)
-            if version == 0:
-                fcntl.flock(other_run.enter_context((copies[0] / ".readers").open()), fcntl.LOCK_SH)
-        assert [copy.exists() for copy in copies] == [True, False, True]
 
 
 def test_packing_into_a_link_keeps_the_link():

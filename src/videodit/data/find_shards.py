@@ -1,7 +1,6 @@
-"""Turning one entry of `data.train` into the shards that training reads.
+"""Finding the files that one entry of `data.train` names.
 
-Tars and TFRecord files are used where they are. Anything else is listed by `layouts/detect.py` and
-packed into tars by `pack_cache.py`. `open.py` then makes a `ShardSource` of the shards.
+Tars and TFRecord files are used where they are. Anything else is listed by `layouts/detect.py`.
 """
 
 import re
@@ -16,7 +15,6 @@ from videodit.data.files import File, is_remote, read_if_present
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
 from videodit.data.layouts.detect import find_dataset, loose_data
 from videodit.data.layouts.folders import matched_files
-from videodit.data.pack_cache import pack_into_cache
 from videodit.data.patterns import expand, missing
 from videodit.data.shards.index import ShardIndex, index_name
 from videodit.data.shards.store import remote_shards, shards_on_disk
@@ -25,16 +23,6 @@ from videodit.media.read import MEDIA_EXTENSIONS
 
 STAGING = ".encoding"
 """The name whose presence marks a folder that `videodit encode` has not finished."""
-
-
-def find_shards(
-    pattern: str, options: LayoutOptions, max_skip_share: float, keep_comments: bool = False
-) -> tuple[list[File], Dataset | None]:
-    """Return the shards that a pattern names, and any loose files that it packed into the cache."""
-    found = find_files(pattern, options)
-    if not isinstance(found, Dataset):
-        return found, None
-    return shards_on_disk(pack_into_cache(found, pattern, options, max_skip_share)), found
 
 
 def lists_only_prompts(pattern: str, options: LayoutOptions) -> bool:

@@ -53,3 +53,11 @@ def read_prompts(path: Path, trigger: str | None) -> list[Prompt]:
     for note in dataset.notes:
         warn(note)
     return prompts
+
+
+def prompt_texts(path: Path | None, trigger: str | None) -> list[str]:
+    """Return the texts of any file of prompts, for a command that sets the seeds and the size."""
+    prompts = read_prompts(path, trigger) if path else []
+    if any(prompt != Prompt(prompt.text) for prompt in prompts):
+        warn(f"only the texts of {path} are used here: `sample` and data.val follow its options")
+    return [prompt.text for prompt in prompts]
