@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from videodit.config.own_code import code_digests
@@ -21,6 +22,8 @@ from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.runs.folder import RunFolder
 from videodit.runs.resume import first_start
+from videodit.tracking import services
+from videodit.tracking.logger import hyperparameters
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.callbacks.diagnostics import Diagnostics, IdleExperts
 from videodit.training.callbacks.profiler import Profiler
@@ -37,6 +40,8 @@ def adopt(trainer: Trainer, config: Config) -> list[Callback]:
     if isinstance(data := vars(trainer).get("datamodule"), VideoDataModule):
         config = config.with_epochs_of(sum(map(len, data.sources)), config.global_batch_size)
     _check(trainer, config)
+    for logger in trainer.loggers:
+        services.keep_private(logger)
     if trainer.max_steps == -1:
         trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps
     interval = trainer.val_check_interval
@@ -76,6 +81,12 @@ def _check(trainer: Trainer, config: Config) -> None:
     for argument, (is_set, key) in replaced.items():
         if is_set:
             raise UserError(f"Trainer({argument}=...) is the config's to decide: use {key}")
+    for callback in vars(trainer)["callbacks"]:
+        if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+            raise UserError(
+                f"{type(callback).__name__} copies the module before it has built its model, and "
+                "exports would lack the average: remove it, and set ema.decay in the config"
+            )
     if config.trainer.offload_weights != "none":
         raise UserError(
             "your own Trainer moves all weights to its device: remove trainer.offload_weights, or "
@@ -141,7 +152,7 @@ class _SetUp(Callback):
             steps.batch_progress.increment_by(module.step)
             module.sync_global_step()
         for logger in trainer.loggers:
-            logger.log_hyperparams(module.config.model_dump(mode="json"))
+            logger.log_hyperparams(hyperparameters(module.config.model_dump(mode="json")))
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         module.set_next_lr()
