@@ -4,8 +4,8 @@ import torch
 import videodit
 from tests.support.runs import SMALL, train
 from videodit import UserError
-from videodit.config.identity import run_dir
 from videodit.core.device import Compute
+from videodit.runs.default_folder import run_dir
 
 
 def compose(text):

@@ -1,6 +1,5 @@
 """A run goes on after its base, or its whole project, has moved."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -39,23 +38,11 @@ def stop_at(step, *settings):
         videodit.train(videodit.compose([*settings, signal_at(step, "SIGTERM")]))
 
 
-def as_released(run):
-    """Take out of the records all that the release did not write."""
-    for file in Path(run).glob("checkpoints/*/checkpoint.json"):
-        record = json.loads(file.read_text())
-        for key in ("checksum", "folder", "inputs", "files"):
-            del record[key]
-        file.write_text(json.dumps(record | {"format_version": 4}))
-
-
 @pytest.mark.parametrize("how", [shutil.move, shutil.copytree])
-@pytest.mark.parametrize("is_old", [False, True])
-def test_the_same_command_finds_its_default_folder_after_each_move(project, how, is_old, capsys):
+def test_the_same_command_finds_its_default_folder_after_each_move(project, how, capsys):
     unbroken = train(Path("../unbroken").absolute(), base=LORA).dir
     stop_at(2, *LORA)
     (name,) = listing("runs")
-    if is_old:
-        as_released(f"runs/{name}")
     project("q", how)
     stop_at(4, *LORA)
     project("deeper/r [1]", how)
@@ -93,7 +80,7 @@ def test_a_moved_project_keeps_its_init_from_its_adapter_files_and_its_place_aft
 
 
 @pytest.mark.parametrize("settings", [TINY, LORA], ids=["whole", "lora"])
-def test_a_base_in_a_new_place_is_known_by_its_contents(project, settings, capsys):
+def test_a_base_in_a_new_place_is_known_by_its_contents(project, settings):
     stop_at(2, *settings, "run.dir=run")
     shutil.move("base", "moved")
     shutil.copytree("moved", "other")
@@ -106,8 +93,14 @@ def test_a_base_in_a_new_place_is_known_by_its_contents(project, settings, capsy
     assert train("fork", "resume=run", base=settings).step == 6
     stop_at(4, *settings, "run.dir=run")
     overwrite(vae := min(Path("moved/vae").glob("*.safetensors")), at=0.7, data=b"\0")
-    assert train("run", base=settings).step == 6
-    assert f"{vae}, of model.pretrained, has changed since" in capsys.readouterr().out
+    with pytest.raises(UserError, match=f"{vae}, of model.pretrained, has changed since"):
+        train("run", base=settings)
+
+
+def test_weights_that_the_checkpoint_has_replaced_may_change(project):
+    stop_at(2, *TINY, "run.dir=run")
+    overwrite(min(Path("base/transformer").glob("*.safetensors")), at=0.7)
+    assert train("run", base=TINY).step == 6
 
 
 @pytest.mark.parametrize("name", ["a[1] {x}", "a${x}", os.fsdecode(b"caf\xe9")])

@@ -16,7 +16,7 @@ from videodit.core.paths import paths_in, redact_urls, with_paths
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling.sampler import Sampler
 
-LENGTH = "trainer.max_steps"
+LENGTH, BATCH = "trainer.max_steps", "data.global_batch_size"
 _TRAINING = re.compile(
     r"seed|init_from|trainer\.max_steps"
     r"|(model|task|method|precision|adapter|data|optim|ema|roles)\..*"
@@ -40,7 +40,7 @@ def keys_of(settings: Mapping[str, Any], global_batch_size: int | str) -> dict[s
         for key, value in flatten(settings).items()
         if _TRAINING.fullmatch(key) and not _NOT_TRAINING.fullmatch(key)
     }
-    return redact_urls(keys) | {"data.global_batch_size": global_batch_size}
+    return redact_urls(keys) | {BATCH: global_batch_size}
 
 
 def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
@@ -64,14 +64,25 @@ def run_dir(config: Config) -> Path | str:
     return default_folder(partial(default_name, config), paths_in(training_keys(config)))
 
 
-def default_name(config: Config, move: Callable[[str], str]) -> str:
-    """Return the name of a config's default folder, had each of its paths been moved so."""
-    # A command keeps its folder when one of its defaults changes.
-    keys = with_paths(training_keys(config.with_earlier_defaults(config.earlier_defaults)), move)
-    if config.data.global_batch_size is None and isinstance(config.strategy, DistributedStrategy):
-        # Or a restart on another number of devices would begin a new run, and say nothing.
-        keys["data.global_batch_size"] = f"{config.data.batch_size} for each rank"
-    if config.trainer.epochs:  # the steps are not known until the data has been counted
-        keys["trainer.max_steps"] = f"{config.trainer.epochs:g} epochs"
+def folder_keys(config: Config) -> dict[str, Any]:
+    """Return what tells default folders apart: the training keys, as a command knows them."""
+    # Or a restart on another number of devices would begin a new run, and say nothing.
+    is_open = not config.data.global_batch_size and isinstance(config.strategy, DistributedStrategy)
+    return folder_keys_of(config.model_dump(mode="json"), config.global_batch_size, is_open)
+
+
+def folder_keys_of(settings: Mapping[str, Any], batch: int, per_rank: bool) -> dict[str, Any]:
+    """Return the `folder_keys` of stored settings. With `per_rank`, the devices set the batch."""
+    keys = keys_of(
+        settings, f"{settings['data']['batch_size']} for each rank" if per_rank else batch
+    )
+    if epochs := settings["trainer"]["epochs"]:  # the steps are not known until the data is counted
+        keys[LENGTH] = f"{epochs:g} epochs"
+    return keys
+
+
+def default_name(config: Config, move: Callable[[str], str] = str) -> str:
+    """Return the name of a new default folder for this config."""
+    keys = with_paths(folder_keys(config), move)
     digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
     return f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"

@@ -40,7 +40,7 @@ _UNLISTED = {
     IN_EXPORT: re.compile(_OF_AN_EXPORT),
     IN_REPORT: re.compile(rf"report\.(html|json)|(ptq|qat(_\d+)?)/({_OF_AN_EXPORT}|README\.md)"),
 }
-"""The names that count as ours where the list is damaged, or is from before there was one."""
+"""The names that count as ours where the list is damaged or missing."""
 
 
 def checksum_of_output(path: Path) -> str:

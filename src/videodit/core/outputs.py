@@ -58,8 +58,6 @@ def folder(
             _flush(new)
             new.rename(out)
             storage.flush(out.parent)
-    with suppress(OSError):
-        storage.remove_unfinished(out.parent, out.name)  # an earlier release's
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import glob
 import os
 import shutil
 import uuid
@@ -107,9 +106,9 @@ def discard(path: Path) -> None:
     _delete(path.rename(scratch_name(path)))
 
 
-def remove_unfinished(folder: Path, name: str | None = None) -> None:
-    """Delete what a killed writer left in a folder, or left of `name`. None may be at work."""
-    for leftover in list(folder.glob(_SCRATCH + (glob.escape(name) if name else "*"))):
+def remove_unfinished(folder: Path) -> None:
+    """Delete what a killed writer left in a folder. None may be at work."""
+    for leftover in list(folder.glob(_SCRATCH + "*")):
         _delete(leftover)
 
 

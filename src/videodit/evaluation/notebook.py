@@ -6,7 +6,6 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Protocol
 
-from videodit.config.identity import run_dir
 from videodit.config.specs import Config
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
@@ -16,6 +15,7 @@ from videodit.data.samples import Samples, Viewer
 from videodit.evaluation.charts import line_chart, smoothed
 from videodit.media.embed import LOOPING, video_tag
 from videodit.models.repository import without_downloads
+from videodit.runs.default_folder import run_dir
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import parse_rows
 

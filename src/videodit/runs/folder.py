@@ -12,7 +12,7 @@ from videodit.core.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
 from videodit.core.storage import cache_dir, write_text
 from videodit.runs.checkpoints import ADAPTERS, Checkpoints, step_folders, step_name
 from videodit.runs.lock import lock
-from videodit.runs.record import IN_EXPORT
+from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT, Record
 from videodit.runs.store import ObjectStore, Store
 
 CONFIG, METRICS, PAGE = RUN_CONFIG, "metrics.jsonl", "index.html"
@@ -39,6 +39,13 @@ class RunFolder:
     def newest_videos(self) -> list[Store]:
         folders = list(step_folders(self.store / "videos").values())[-1:]
         return [f / name for f in folders for name in f.names() if name.endswith(".mp4")]
+
+    def newest_record(self) -> Record | None:
+        """Return the record of the last checkpoint, or else of the export. No file is checked."""
+        steps = reversed(step_folders(self.checkpoints.folder).values())
+        places = [*((step, IN_CHECKPOINT) for step in steps), (self.export, IN_EXPORT)]
+        records = (Record.load_if_whole(*place) for place in places)
+        return next((record for record in records if record and record.training_keys), None)
 
     @contextmanager
     def lock(self) -> Iterator[None]:

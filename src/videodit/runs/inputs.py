@@ -11,9 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from videodit.config.identity import training_keys
+from videodit.config.specs import Config
 from videodit.core import paths
 from videodit.core.checksums import checksum_of
-from videodit.core.console import warn
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.storage import read_range
@@ -30,16 +31,26 @@ _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 
 def inputs_of(keys: Mapping[str, Any], before: Record | None) -> dict[str, Digests]:
-    """Return `Record.inputs` for a launch, and warn if a model has changed since the run began."""
+    """Return `Record.inputs` for a launch: the recorded digests, and those of any new path."""
     inputs = dict(before.inputs) if before else {}
     for key, slot, path in _paths(keys):
-        if slot not in inputs:
-            if not (before and _is_read_once(key)):  # which may have changed since
-                inputs[slot] = digests_at(key, path)
-        elif not _is_read_once(key):
-            for name in _differing(inputs[slot], digests_at(key, path))[:1]:
-                warn(f"{Path(path, name)}, of {key}, has changed since this run began")
+        if slot not in inputs and not (before and _is_read_once(key)):  # it may have changed since
+            inputs[slot] = digests_at(key, path)
     return inputs
+
+
+def changed_inputs(config: Config, before: Record) -> Iterator[tuple[str, Path]]:
+    """Yield each file that the run still reads and that has changed in place, with its key."""
+    is_whole = not config.trainable.lora and len(config.method.roles()) == 1
+    saved = config.model.trained_experts() if is_whole else []  # a checkpoint has these weights
+    unread = [f"model.{expert}" for expert in saved]
+    if set(saved) == set(config.model.experts()):
+        unread.append("adapter.merge")
+    for key, slot, path in _paths(training_keys(config)):
+        if slot in before.inputs and not (_is_read_once(key) or key in unread):
+            for name in _differing(before.inputs[slot], digests_at(key, path)):
+                if not (name.partition("/")[0] in saved and name.endswith(_WEIGHTS)):
+                    yield key, Path(path, name)
 
 
 def has_only_moved(key: str, now: Any, before: Record, run: Store) -> bool:
@@ -59,7 +70,7 @@ def has_only_moved(key: str, now: Any, before: Record, run: Store) -> bool:
 
 def moved(path: str, record: Record, run: Store) -> str:
     """Return where a recorded path is now, if it has moved together with the run's folder."""
-    old = record.folder or record.config.get("run", {}).get("dir") or ""
+    old = record.folder or ""
     is_on_disk = all(place.startswith("/") for place in (path, old, run.location))
     return paths.rebased(path, old, run.location) if is_on_disk else path
 
@@ -82,7 +93,7 @@ def _is_there(pattern: str) -> bool:
 def _is_same(key: str, known: Digests | None, old: str, new: str, with_project: str) -> bool:
     if _is_read_once(key) and new == with_project:
         return True
-    if not known and not paths.exists(old):  # the record is from before there were digests
+    if not known and not paths.exists(old):  # there is nothing to compare with
         return True
     known, found = known or digests_at(key, old), digests_at(key, new)
     # A copy may leave parts out, such as the encoders of a run on encoded data.

@@ -31,9 +31,11 @@ _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("precision", "edge_precision", {"fp8_layers": None}),
     ("precision", "activation_scale", {"fused_scales": False}),
     ("precision", "videodit.quant.Int8QAT", {"rotate": False, "kernel": "auto"}),
+    ("log", None, {"footage": False}),
     ("trainer", None, {"epochs": None}),
     ("data", None, {"sizes": None, "trigger": None, "default_caption": None}),
     ("data", None, {"buckets": {"auto": False}, "offload_text_encoder": False}),
+    ("data", None, {"hold_out": 0, "overlap": False, "allow_stale": True}),
     ("validation", None, {"dense_first_steps": 0, "dense_last_steps": 0, "every_prompt": False}),
 ]
 
@@ -48,6 +50,8 @@ _EARLIER_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "precision.rotate": (False,),
     "adapter.also_train": (None,),
     "data.buckets.auto": (False,),
+    "data.allow_empty_captions": (False,),
+    "data.demo_clips": (1,),
     "data.window": ("start",),
     "validation.solver": ("euler",),
     "validation.shift": ("tokens",),
@@ -66,6 +70,8 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
     config = record["config"]
     given = [k for k, v in flatten(config).items() if v not in _EARLIER_DEFAULTS.get(k, ())]
     config = _completed(config)
+    if config["data"]["train"] or config["data"]["synthetic"]:
+        config["data"]["demo_clips"] = 0
     for role in config["roles"].values():  # a section with a `_target_` is a whole one
         whole = {k: v for k, v in role.items() if isinstance(v, dict) and "_target_" in v}
         role |= {name: section for name, section in _completed(whole).items() if name in whole}

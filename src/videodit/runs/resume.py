@@ -6,22 +6,24 @@ from typing import Any
 
 from videodit.cluster import slurm
 from videodit.cluster.world import World
-from videodit.config.identity import teacher_sampler, training_keys
+from videodit.config.identity import BATCH, LENGTH, keys_of, teacher_sampler, training_keys
 from videodit.config.specs import Config
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
-from videodit.core.nesting import flatten
+from videodit.runs.advice import as_override, command, new_run
 from videodit.runs.calibrated_start import check_calibrated_start, check_layout
-from videodit.runs.checkpoints import Checkpoint, incomplete, step_folders
+from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
-from videodit.runs.inputs import has_only_moved, inputs_of, moved
-from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT, Record
+from videodit.runs.inputs import changed_inputs, has_only_moved, inputs_of, moved
+from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.role_weights import find_role_weights
+from videodit.runs.settings import differing_keys, given_keys
 from videodit.runs.store import Store
 from videodit.runs.weights import InitialWeights
 
-_LENGTH = "trainer.max_steps"
+_OTHER_WEIGHTS = ("model.", "task._target_", "init_from", "adapter.merge", "adapter.init_from")
+"""Keys whose change asks for another start than the run's own weights."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class StartPoint:
     """The digests of the user's own classes, as they were when the run last saved."""
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
     """The digests of the models and adapter files that the run began with."""
+    given: list[str] = field(default_factory=list)
+    """The keys that the user has set, and each `group=choice`."""
 
     @property
     def step(self) -> int:
@@ -61,24 +65,11 @@ class StartPoint:
 
 
 def saved_record(folder: RunFolder, config: Config) -> Record | None:
-    """Return the record of what a launch would continue, ahead of the lock and of any check.
-
-    It is looked for only if the config leaves something to it.
-    """
-    if not (config.earlier_defaults or config.trainer.epochs):
-        return None
-    steps = reversed(step_folders(folder.checkpoints.folder).values())
-    places = [*((step, IN_CHECKPOINT) for step in steps), (folder.export, IN_EXPORT)]
-    record = next(filter(None, (Record.load_if_whole(*place) for place in places)), None)
+    """Return the record of what a launch would continue, ahead of the lock and of any check."""
+    record = folder.newest_record()
     if record is None and config.resume not in ("auto", "never"):
         return _chosen(config.resume).record
     return record
-
-
-def with_its_defaults(config: Config, saved: Record | None) -> Config:
-    """Return the config with those `earlier_defaults` under which the saved run has trained."""
-    was, earlier = flatten(saved.config) if saved else {}, config.earlier_defaults.items()
-    return config.with_earlier_defaults(key for key, value in earlier if was.get(key) == value)
 
 
 def checked_start(
@@ -111,6 +102,11 @@ def find_start(
     exported = _exported(folder, newest, config)
     records = {folder.store: newest.record if newest else None, folder.export: exported}
     saved = {place: record for place, record in records.items() if record}
+    if exported and not exported.training_keys:
+        raise UserError(
+            f"{folder.export} is not known to be from a run in this folder: move it away, or set "
+            "another run.dir"
+        )
     if not saved:
         folder.refuse_foreign_files()
     elif config.resume == "never" and not slurm.was_requeued():
@@ -131,18 +127,10 @@ def find_start(
         if not (own and step == start.step >= start.exported_step):
             start = StartPoint(chosen, origin=path, redo_from=step + 1 if own else step)
 
-    keys = training_keys(config)
     if size := kept_batch_size(config, next(iter(saved.values()), None)):
-        start, keys["data.global_batch_size"] = replace(start, global_batch_size=size), size
-    if config.teacher_samples:
-        keys |= teacher_sampler(config.validation.model_dump(mode="json"))
+        start, config = replace(start, global_batch_size=size), config.with_global_batch_size(size)
     for place, record in saved.items():
-        if config.teacher_samples:
-            sampler = teacher_sampler(record.config["validation"])
-            record = replace(record, training_keys=record.training_keys | sampler)
-        is_own = place in (folder.store, folder.export)
-        run = folder.store if is_own else place.parent.parent
-        _check_same_run(place, run, record, keys, data_fingerprint)
+        _check_same_run(config, data_fingerprint, record, place, folder.store)
     was_damaged = start.exported_step in folder.checkpoints.damaged
     if start.step < start.exported_step < config.trainer.max_steps and not was_damaged:
         raise UserError(
@@ -152,8 +140,11 @@ def find_start(
     if last := (start.checkpoint.record if start.checkpoint else exported):
         stopped = is_same_origin and _stays_stopped(last, start, config, callbacks)
         start = replace(start, code=last.code, stopped=stopped)
-    start = replace(start, inputs=inputs_of(keys, last))
+    inputs = inputs_of(training_keys(config), last)
+    start = replace(start, inputs=inputs, given=given_keys(config, last))
     if start.checkpoint:
+        if start.exported_step != config.trainer.max_steps:
+            _check_inputs(config, start.checkpoint, folder.store)
         if start.checkpoint.record.calibration:
             check_layout(config)
         weights = InitialWeights(start.checkpoint, start.checkpoint.record).base()
@@ -174,7 +165,8 @@ def first_start(config: Config) -> StartPoint:
     calibrated = weights if weights and weights.record.calibration else None
     if calibrated:
         check_calibrated_start(config, calibrated.record)
-    return StartPoint(weights=weights, roles=roles, calibrated=calibrated)
+    given = given_keys(config, None)
+    return StartPoint(weights=weights, roles=roles, calibrated=calibrated, given=given)
 
 
 def _stays_stopped(record: Record, start: StartPoint, config: Config, callbacks: list[str]) -> bool:
@@ -183,7 +175,7 @@ def _stays_stopped(record: Record, start: StartPoint, config: Config, callbacks:
         record.stopped_by is not None
         and record.step == start.step
         and set(record.stopped_by) <= set(callbacks)
-        and record.training_keys[_LENGTH] == config.trainer.max_steps
+        and record.training_keys[LENGTH] == config.trainer.max_steps
     )
 
 
@@ -215,7 +207,7 @@ def kept_batch_size(config: Config, record: Record | None) -> int | None:
         return None
     if record.config["data"]["batch_size"] != config.data.batch_size:
         return None
-    size: int = record.training_keys["data.global_batch_size"]
+    size: int = record.training_keys[BATCH]
     if size % config.batch_across_ranks:
         raise UserError(
             f"this run has {size} samples in a step, which cannot be shared out in batches of "
@@ -226,27 +218,54 @@ def kept_batch_size(config: Config, record: Record | None) -> int | None:
 
 
 def _check_same_run(
-    place: Store, run: Store, before: Record, now: dict[str, Any], fingerprint: list[str]
+    config: Config, fingerprint: list[str], before: Record, place: Store, own: Store
 ) -> None:
-    was = before.training_keys
-    changed = {key for key in was.keys() | now.keys() if was.get(key) != now.get(key)}
-    if now[_LENGTH] > was[_LENGTH]:
-        changed.remove(_LENGTH)
+    """Raise UserError unless a launch in the folder `own` may continue what `place` has saved."""
+    run = own if place in (own, own / "export") else run_of(place)
+    was, now = keys_of(before.config, before.training_keys[BATCH]), training_keys(config)
+    if config.teacher_samples:
+        was |= teacher_sampler(before.config["validation"])
+        now |= teacher_sampler(config.validation.model_dump(mode="json"))
+    changed = set(differing_keys(config, was, now))
+    if now[LENGTH] > was[LENGTH]:
+        changed.remove(LENGTH)
+    before = replace(before, training_keys=was)
     changed -= {key for key in changed if has_only_moved(key, now.get(key), before, run)}
     if fingerprint == before.data_fingerprint:
         changed -= {"data.train", "data.root"}  # the same clips, moved
-    elif not changed:
-        raise UserError(
-            f"the clips or captions of data.train have changed since the run in {place} "
-            "began: restore them, or set a new run.dir"
-        )
+        if not changed:
+            return
+    elif config.trainer.epochs and config.trainer.epochs == before.config["trainer"]["epochs"]:
+        changed -= {LENGTH}  # it follows from the data
+
     if changed:
-        lines = [
-            f"  {key}: was {was.get(key, 'the default')}, is now {now.get(key, 'the default')}"
-            for key in sorted(changed)
+        lines = [f"{run} holds a run with other settings:"]
+        lines += [f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in sorted(changed)]
+        is_typed = all(key in was and key in now and "_target_" not in key for key in changed)
+        has_epochs = LENGTH in changed and config.trainer.epochs
+        if is_typed and not has_epochs and fingerprint == before.data_fingerprint:
+            earlier = [as_override(key, was[key]) for key in sorted(changed)]
+            lines += [
+                "To continue it as it was:",
+                f"  {command(config, *earlier, f'run.dir={own}')}",
+            ]
+    else:
+        lines = [f"the clips or captions of data.train have changed since the run in {run} began."]
+    if any(key.startswith(_OTHER_WEIGHTS) for key in changed):
+        lines += ["To begin a new run:", f"  {new_run(config, own, None)}"]
+    else:
+        lines += [
+            "To train on from its weights, in a new run:",
+            f"  {new_run(config, own, run if run == own else place)}",
         ]
-        heading = (
-            f"{place} holds a run with other settings: restore them, or start a new run.dir, "
-            "with init_from=PATH to take only the weights"
+    raise UserError("\n".join(lines))
+
+
+def _check_inputs(config: Config, checkpoint: Checkpoint, own: Store) -> None:
+    """Raise UserError if the run would go on with another model than the one it began with."""
+    for key, file in changed_inputs(config, checkpoint.record):
+        weights = None if config.trainable.lora else checkpoint.folder  # a LoRA needs its base
+        raise UserError(
+            f"{file}, of {key}, has changed since this run began: put it back, or begin a new run:"
+            f"\n  {new_run(config, own, weights)}"
         )
-        raise UserError("\n".join([heading, *lines]))

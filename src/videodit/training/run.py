@@ -10,28 +10,32 @@ from signal import Signals
 from typing import Any
 
 from videodit.cluster.world import World
-from videodit.config.identity import run_dir
 from videodit.config.own_code import code_digests, edited
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.console import console, format_duration, warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
+from videodit.core.nesting import flatten
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.evaluation.notebook import show
 from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
+from videodit.runs.advice import as_override
+from videodit.runs.default_folder import nearest_run, run_dir
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
+from videodit.runs.record import Record
 from videodit.runs.resume import (
     StartPoint,
     checked_start,
     find_start,
     kept_batch_size,
     saved_record,
-    with_its_defaults,
 )
+from videodit.runs.settings import kept_settings, recorded_choices, with_settings
+from videodit.tracking.logger import hyperparameters
 from videodit.training.additions import Additions, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.banner import print_banner, print_summary
@@ -40,7 +44,7 @@ from videodit.training.datamodule import VideoDataModule
 from videodit.training.journal import Journal
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
-from videodit.training.preemption import conclude
+from videodit.training.preemption import check_progress, conclude
 from videodit.training.preflight import check_adapter_files, preflight
 from videodit.training.torch_flags import arithmetic
 from videodit.training.trainer import fit
@@ -80,11 +84,12 @@ def _run(
     process_state: ExitStack,
     flags: ExitStack,
 ) -> tuple[TrainResult, list[DiffusersExport]]:
-    started, location = time.monotonic(), run_dir(config)
+    started, location = time.monotonic(), world.on_rank_zero(lambda: run_dir(config))
 
     # 1. Find every mistake before any weights load, and before the run folder changes.
     saved = world.on_rank_zero(lambda: saved_record(RunFolder(location), config))
-    config = with_its_defaults(config, saved)
+    asked, kept = config, kept_settings(config, saved) if saved else {}
+    config = with_settings(config, kept, location)
     experts = preflight(config, compute)
     callbacks, callback_names = user_callbacks(config, additions.callbacks)
     mesh = Mesh(config.mesh_shape, world)
@@ -108,9 +113,10 @@ def _run(
                 f"the code of {target} has been edited since this run last saved, and the steps "
                 "so far were taken with the old code: set a new run.dir to train from the start"
             )
+        world.on_rank_zero(lambda: _say_what_is_kept(asked, saved, kept))
         exporters = [each for each in callbacks if isinstance(each, DiffusersExport)]
         if _is_finished(start, config, exporters):
-            earlier = world.on_rank_zero(lambda: _report_earlier(folder, config, start, data))
+            earlier = world.on_rank_zero(lambda: _report_earlier(location, config, start, data))
             return earlier, exporters
         if start.global_batch_size:
             config = config.with_global_batch_size(start.global_batch_size)
@@ -130,7 +136,12 @@ def _run(
         module.attach(Launch(config, compute, mesh, folder, journal, start, *facts, level))
         print_banner(module, data, list(experts.values()), attention)
         if module.step < module.last_step:
-            world.on_all(data.encode_ahead)
+            try:
+                world.on_all(data.encode_ahead)
+            except signals.Stopped as stop:
+                console.print(f"{stop.cause.name}: stopping while the data is being encoded")
+                world.on_rank_zero(partial(check_progress, module, stop.cause))
+                raise
         module.configure_model()
 
         # 4. Train. Until here there was nothing to save, so these signals ended the process.
@@ -146,6 +157,21 @@ def _run(
         lambda: print_summary(title, config, folder, journal.latest, data, journal.location)
     )
     return TrainResult(location, module.step, world.on_rank_zero(lambda: journal.latest)), exporters
+
+
+def _say_what_is_kept(asked: Config, saved: Record | None, kept: dict[str, Any]) -> None:
+    """Name the run's settings that are not today's defaults, or the run that a new one is like."""
+    if saved is None:
+        if asked.run.dir is None and (nearest := nearest_run(asked)):
+            folder, changed = nearest
+            listed = " ".join(as_override(*each) for each in changed.items())
+            console.print(f"This is a new run. The one in {folder} has {listed}")
+        return
+    defaults = flatten(asked.model_dump(mode="json"))
+    for key, value in kept.items():
+        if defaults[key] != "auto" or not recorded_choices(saved):  # or it is what `auto` chose
+            default = as_override(key, defaults[key]).partition("=")[2]
+            console.print(f"This run keeps {as_override(key, value)}. The default is {default:.60}")
 
 
 def _is_finished(start: StartPoint, config: Config, exporters: list[DiffusersExport]) -> bool:
@@ -182,13 +208,10 @@ def _complete_exports(
 
 
 def _report_earlier(
-    folder: RunFolder,
-    config: Config,
-    start: StartPoint,
-    data: VideoDataModule,
+    location: Path | str, config: Config, start: StartPoint, data: VideoDataModule
 ) -> TrainResult:
     """Print the summary of a run that an earlier launch has finished."""
-    step = start.step if start.stopped else config.trainer.max_steps
+    folder, step = RunFolder(location), start.step if start.stopped else config.trainer.max_steps
     latest = latest_values(parse_rows(folder.store.read(METRICS)))
     print_summary(f"This run finished earlier, at step {step}", config, folder, latest, data, None)
     if start.stopped:
@@ -197,7 +220,7 @@ def _report_earlier(
             "A callback stopped it. To train on, remove that callback, raise trainer.max_steps or "
             f"add resume={checkpoint}"
         )
-    return TrainResult(run_dir(config), step, latest)
+    return TrainResult(location, step, latest)
 
 
 def _begin(
@@ -215,7 +238,7 @@ def _begin(
     run_id = None  # a fork into another folder must not write into the original's curves
     if start.checkpoint and folder.checkpoints.holds(start.checkpoint):
         run_id = start.checkpoint.record.dashboard_id
-    settings = config.model_dump(mode="json")
+    settings = hyperparameters(config.model_dump(mode="json"))
     logger = config.logger.open(folder.path, settings, start.step, run_id)
 
     def upload_what_is_left(error_type: type[BaseException] | None, *details: object) -> None:

@@ -1,0 +1,90 @@
+"""A run keeps its settings: where a default has changed since it began, its record decides."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from videodit.config.compose import checked
+from videodit.config.identity import BATCH, LENGTH, training_keys
+from videodit.config.specs import Config
+from videodit.core.errors import UserError
+from videodit.core.nesting import flatten, merged, nest
+from videodit.core.paths import paths_in
+from videodit.runs.advice import as_override, command
+from videodit.runs.record import Record
+
+_HOW_IT_RUNS = ("strategy", "logger", "callbacks")
+
+
+def given_keys(config: Config, record: Record | None) -> list[str]:
+    """Return `Record.given`: the keys that the user has set, and each `group=choice`.
+
+    A training key counts only if every launch has set it, so spelling out a default once is free.
+    """
+    if record is None:
+        return sorted(config.given | _choices(config))
+    added = (training_keys(config).keys() & config.given) - set(record.given)
+    return sorted((config.given - added) | (recorded_choices(record) or _choices(config)))
+
+
+def recorded_choices(record: Record) -> set[str]:
+    """Return each `group=choice` of the run's command, if it is known."""
+    return {entry for entry in record.given if "=" in entry}
+
+
+def differing_keys(config: Config, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return the keys whose values differ, but for any that a user's class has gained since."""
+    new = {key for key in now.keys() - was.keys() if not key.startswith(("roles.", "optim."))}
+    gained = {key for key in new if config.choices and not _is_given(key, config.given)}
+    return sorted(key for key in {*was, *now} - gained if was.get(key) != now.get(key))
+
+
+def kept_settings(config: Config, record: Record) -> dict[str, Any]:
+    """Return the record's value of each setting that differs, and that the user has never set.
+
+    Under other choices, such as another experiment, any difference may be the user's doing. A
+    record may come from a download, so it decides no class and no location.
+    """
+    if not config.choices or recorded_choices(record) not in (set(), _choices(config)):
+        return {}
+    was, now = flatten(record.config), flatten(config.model_dump(mode="json"))
+    lasting = {*training_keys(config), *(key for key in now if key.startswith("validation."))}
+    lasting -= {BATCH}  # `kept_batch_size` has that
+    if config.trainer.epochs or was["trainer.epochs"]:
+        lasting -= {LENGTH}
+    return {
+        key: was[key]
+        for key in sorted(lasting & was.keys())
+        if was[key] != now[key]
+        and not _is_given(key, {*config.given, *record.given})
+        and not (key.endswith("_target_") or paths_in(was[key]) or "://" in str(was[key]))
+    }
+
+
+def with_settings(config: Config, kept: Mapping[str, Any], run: object) -> Config:
+    """Return the config with the settings that the run in the folder `run` keeps."""
+    if kept.get(key := "model.cross_timestep") is True:
+        raise UserError(
+            f"the run in {run} has trained with {key}=true, which is not Lightricks' forward pass. "
+            f"To train the right one, set a new run.dir. To continue this run:\n"
+            f"  {command(config, f'{key}=true', f'run.dir={run}')}"
+        )
+    if not kept:
+        return config
+    settings = config.model_dump(mode="json")
+    for key, value in kept.items():
+        settings = merged(settings, nest(key, value))
+    origins = {name: getattr(config, name) for name, f in Config.model_fields.items() if f.exclude}
+    try:
+        return checked(settings | origins)
+    except UserError as error:
+        listed = " ".join(as_override(*each) for each in kept.items())
+        raise UserError(f"{error}\nThe run in {run} began with {listed}") from None
+
+
+def _is_given(key: str, given: Collection[str]) -> bool:
+    """Return whether a key was set, by itself or with a role's section that holds it."""
+    return key in given or any(key.startswith(f"{each}.") for each in given if "." in each)
+
+
+def _choices(config: Config) -> set[str]:
+    return {f"{group}={n}" for group, n in config.choices.items() if group not in _HOW_IT_RUNS}
