@@ -1,73 +1,112 @@
-"""Files of each released format version must open, whole, for ever. Never regenerate them."""
+"""What each release stored must open whole, for ever. Never regenerate those fixtures.
+
+`tools/write_fixture.py` wrote each `format-N-project`, under the release that has that format.
+"""
 
 import json
 import shutil
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
-import torch
-from diffusers import WanTransformer3DModel
-from lightning.pytorch.callbacks import EarlyStopping
 
 import videodit
-from tests.support.runs import PLAIN, ROOT, exported_weights, series, train
+from tests.support.advice import run_advised
+from tests.support.pipelines import edit_json
+from tests.support.runs import ROOT, listing, series, train
 from tests.support.sources import captions
-from videodit.cli.main import main
+from videodit import UserError
+from videodit.config.compose import checked
+from videodit.runs.migrate import migrate
+from videodit.runs.record import FORMAT, Record
 
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
-SETTINGS = json.loads((FIXTURES / "expected.json").read_text())["overrides"]
+FIXTURES = ROOT / "tests" / "fixtures"
+PROJECTS = sorted(folder.name for folder in FIXTURES.glob("format-*-project"))
+EARLIER = ["format-4-project", "format-6-project"]
+
+
+def moved_here(project, name):
+    """Copy a stored project into the working folder, and return what is expected of one run."""
+    shutil.copytree(FIXTURES / project, ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())[name]
 
 
 @pytest.mark.parametrize("folder", ["shards", "encoded"])
 def test_version_1_shards_open(folder):
-    assert captions(FIXTURES / folder) == {f"clip{n}.mp4": f"clip number {n}" for n in range(3)}
+    expected = {f"clip{n}.mp4": f"clip number {n}" for n in range(3)}
+    assert captions(FIXTURES / "format-1" / folder) == expected
 
 
-def test_a_version_1_checkpoint_resumes_with_the_same_samples_and_losses(capsys):
-    expected = json.loads((FIXTURES / "expected.json").read_text())
-    shutil.copytree(FIXTURES / "run", "run")
-    assert WanTransformer3DModel.from_pretrained("run/export/transformer").config.num_layers == 1
-    train(
-        "run",
-        f"data.train={FIXTURES / 'encoded'}",
-        "trainer.max_steps=6",
-        base=[*SETTINGS, *PLAIN],
-    )
+@pytest.mark.parametrize("folder", [*EARLIER, "format-4"])
+def test_an_earlier_record_gains_every_field_and_every_setting(folder):
+    names = ("checkpoint.json", "videodit.json")
+    files = [file for name in names for file in (FIXTURES / folder).rglob(name)]
+    assert len(files) > 3
+    for file in files:
+        record = migrate(json.loads(file.read_text()), str(file))
+        assert record["format_version"] == FORMAT
+        assert {field.name for field in fields(Record)} <= record.keys()
+        assert checked(record["config"]).model_dump(mode="json") == record["config"]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3, 5])
+def test_a_format_that_no_release_wrote_is_refused(version):
+    shutil.copytree(FIXTURES / "format-4/packed", "packed")
+    edit_json(Path("packed/videodit.json"), format_version=version)
+    with pytest.raises(UserError, match=f"format version {version}, which no release"):
+        videodit.load("packed")
+
+
+@pytest.mark.parametrize("project", PROJECTS)
+@pytest.mark.parametrize("name", ["sharded", "lora", "qat", "ltx2"])
+def test_a_stored_run_samples_as_it_did_and_its_command_continues_it(project, name, capsys):
+    expected, folders = moved_here(project, name), listing("runs")
+    for source, spread in expected["spreads"].items():
+        pixels = videodit.load(source).sample("a clip").pixels
+        assert pixels.float().std().item() == pytest.approx(spread, rel=1e-3)
+
+    config = videodit.compose([*expected["overrides"], "callbacks.export=null"])
+    if (project, name) == ("format-4-project", "ltx2"):
+        with pytest.raises(UserError, match="not Lightricks' forward pass") as refusal:
+            videodit.train(config)
+        run_advised(refusal.value, "To continue")
+    else:
+        assert videodit.train(config).dir == Path(expected["dir"]).absolute()
     assert "resuming from step 2" in capsys.readouterr().out
-    assert list(series("run", "data/keys").values()) == expected["keys"]
-    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
-    assert Path("run/checkpoints/step-000006").is_dir()
+    assert list(series(expected["dir"]).values()) == pytest.approx(expected["losses"], rel=1e-3)
+    assert listing("runs") == folders
 
 
-def test_a_version_3_adapter_resumes_and_its_packed_export_samples():
-    fixtures = FIXTURES.with_name("format-3")
-    expected = json.loads((fixtures / "expected.json").read_text())
-    shutil.copytree(fixtures / "run", "run")
-    data = f"data.train={FIXTURES / 'encoded'}"
-    train("run", data, "trainer.max_steps=4", base=expected["overrides"])
-    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-3)
-    for export in ("packed", "comfyui.safetensors"):
-        pixels = videodit.load(fixtures / export).sample("a clip").pixels
-        assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
+@pytest.mark.parametrize("project", EARLIER)
+def test_an_earlier_run_says_what_it_keeps_and_keeps_it_on_every_launch(project, capsys):
+    expected = moved_here(project, "sharded")
+    config = videodit.compose([*expected["overrides"], "callbacks.export=null"])
+    for _ in range(2):
+        assert videodit.train(config).dir == Path(expected["dir"]).absolute()
+        assert "keeps precision.rotate=false. The default is true" in capsys.readouterr().out
 
 
-def test_a_sharded_version_2_checkpoint_resumes_in_one_process_and_exports():
-    fixtures = FIXTURES.with_name("format-2")
-    expected = json.loads((fixtures / "expected.json").read_text())
-    shutil.copytree(fixtures / "run", "run")
-    assert main(["export", "run", "out"]) == 0
-    assert torch.equal(exported_weights("out"), exported_weights("run/export"))
-    data = f"data.train={FIXTURES / 'encoded'}"
-    train("run", data, "trainer.max_steps=6", base=expected["overrides"])
-    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-4)
-    assert exported_weights("run/export").norm() == pytest.approx(expected["norm"], rel=1e-5)
+@pytest.mark.parametrize("change", ["precision.rotate=true", "optim.lr=0.02", "no optim.lr"])
+def test_a_command_that_differs_in_what_the_user_sets_or_set_leaves_an_earlier_run_alone(change):
+    expected = moved_here("format-6-project", "sharded")
+    overrides = [text for text in expected["overrides"] if not text.startswith("optim.lr=")]
+    overrides += [] if change == "no optim.lr" else ["optim.lr=0.01", change]
+    with pytest.raises(UserError, match="give a run that has started"):
+        videodit.history(videodit.compose(overrides))
+
+
+def test_a_new_run_names_the_earlier_one_that_it_nearly_is(capsys):
+    expected = moved_here("format-4-project", "sharded")
+    changes = ["trainer.max_steps=1", "precision.rotate=false", "callbacks.export=null"]
+    videodit.train(videodit.compose([*expected["overrides"], *changes]))
+    assert f"{expected['dir']} has trainer.max_steps=4" in capsys.readouterr().out
 
 
 def test_a_version_4_distillation_resumes_inside_its_cycle_and_its_packed_export_samples():
-    fixtures = FIXTURES.with_name("format-4")
+    fixtures = FIXTURES / "format-4"
     expected = json.loads((fixtures / "expected.json").read_text())
     shutil.copytree(fixtures / "run", "run")
-    data = f"data.train={FIXTURES / 'encoded'}"
+    data = f"data.train={FIXTURES / 'format-1/encoded'}"
     train("run", data, "trainer.max_steps=6", base=expected["overrides"])
     for key, losses in expected["losses"].items():
         assert list(series("run", key).values()) == pytest.approx(losses, rel=1e-3)
@@ -75,35 +114,8 @@ def test_a_version_4_distillation_resumes_inside_its_cycle_and_its_packed_export
     assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
 
 
-def test_a_version_5_run_that_stopped_early_stays_so_and_trains_on_with_its_callbacks_state():
-    fixtures = FIXTURES.with_name("format-5")
-    expected = json.loads((fixtures / "expected.json").read_text())
-    shutil.copytree(fixtures / "run", "run")
-    *settings, stopping = [f"data.train={FIXTURES / 'encoded'}", *expected["overrides"]]
-    assert train("run", stopping, base=settings).step == expected["stopped_at"] == 3
-
-    another = EarlyStopping("val/loss", min_delta=100)
-    result = videodit.train(videodit.compose([*settings, "run.dir=run"]), callbacks=another)
-    assert (result.step, another.wait_count, another.best_score) == (4, 3, expected["best"])
-    assert list(series("run").values()) == pytest.approx(expected["losses"][:4], rel=1e-3)
-    pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
-    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
-
-
-def test_a_version_6_run_resumes_on_version_2_shards_and_its_packed_export_samples():
-    fixtures = FIXTURES.with_name("format-6")
-    expected = json.loads((fixtures / "expected.json").read_text())
-    for folder in ("shards", "encoded"):
-        assert captions(fixtures / folder) == {f"clip{n}.mp4": f"clip number {n}" for n in range(3)}
-    shutil.copytree(fixtures / "run", "run")
-    train("run", f"data.train={fixtures / 'encoded'}", base=expected["overrides"])
-    assert list(series("run").values()) == pytest.approx(expected["losses"], rel=1e-3)
-    pixels = videodit.load(fixtures / "packed").sample("a clip").pixels
-    assert pixels.float().std().item() == pytest.approx(expected["spread"], rel=1e-3)
-
-
 def test_version_3_shards_keep_their_cuts_and_a_kept_adapter_samples():
-    fixtures = FIXTURES.with_name("shards-3")
+    fixtures = FIXTURES / "shards-3"
     expected = json.loads((fixtures / "expected.json").read_text())
     for folder in ("shards", "encoded"):
         train(folder, f"data.train={fixtures / folder}", base=expected["overrides"])
