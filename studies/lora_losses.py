@@ -90,6 +90,7 @@ def main() -> None:
 
     def loras(start: Path, settings: Sequence[str]) -> list[Path]:
         lora = [*SIZE, f"init_from={start}", "adapter=lora", "adapter.rank=32", steps, *settings]
+        lora.append("adapter.also_train=null")  # as on a real model, only the LoRA trains
         return [train(options.out, [*lora, f"seed={seed}"]) for seed in range(options.seeds)]
 
     new, rows = [f"data.train={options.new}", f"data.trigger={TRIGGER}"], []

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from videodit.config.compose import composed_settings
-from videodit.config.isolation import CONFIG_DIR
 from videodit.config.optim import OptimSpec
+from videodit.config.shipped import CONFIG_DIR
 from videodit.config.specs import Config
 from videodit.config.targets import target_class
 from videodit.config.variants import Variants

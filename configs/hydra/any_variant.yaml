@@ -1,10 +1,12 @@
-# What every variant starts from, a user's own too. See docs/extending.md for the form.
+# What every variant starts from, a user's own too. docs/extending.md explains the form.
 data: {buckets: {auto: false}, window: start}
+method: {negative_prompt: "", preservation_weight: 0.0}
+adapter: {also_train: null}
 model: {cross_timestep: gate}
-method: {negative_prompt: ""}
 validation: {negative_prompt: "", every_prompt: false}
 when:
+  method._target_=videodit.methods.FlowMatching: {method: {guidance: 1.0}}
   validation.clips=???: {validation: {every_prompt: true}}
-  model.pretrained!=None: {data: {window: all}}
-  model.pretrained!=None and data.buckets.sizes=[] and data.buckets.frames=[]:
+  model.pretrained!=null: {data: {window: all}}
+  model.pretrained!=null and data.buckets.sizes=[] and data.buckets.frames=[]:
     data: {buckets: {auto: true}}

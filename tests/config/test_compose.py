@@ -7,22 +7,42 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from videodit import UserError, compose
-from videodit.config.compose import CONFIG_DIR, composed_settings
-from videodit.config.identity import run_dir
+from videodit.config.compose import composed_settings
+from videodit.config.shipped import CONFIG_DIR, read_shipped
 from videodit.config.targets import component
 from videodit.config.variants import Variants
+from videodit.core.nesting import flatten
 from videodit.core.shapes import Geometry
+from videodit.core.spec import Spec
 from videodit.methods import DMD2
 from videodit.models.family import Family
+from videodit.runs.default_folder import run_dir
 from videodit.tasks import ImageToVideo
 
 
 @pytest.mark.parametrize(
     "choice", [f"{path.parent.name}={path.stem}" for path in sorted(CONFIG_DIR.glob("*/*.yaml"))]
 )
-def test_every_shipped_choice_composes_and_survives_being_saved(choice):
-    config = compose([choice])
+def test_every_shipped_choice_survives_being_saved_and_has_one_default_for_each_key(choice):
+    # A precision that is built in Python is for a trained model, and so are its defaults.
+    config = compose([choice, *["model.variant=t2v-1.3b"] * choice.startswith("precision=")])
     assert type(config).model_validate(config.model_dump(mode="json")) == config
+    if not choice.startswith("experiment="):
+        group, _, name = choice.partition("=")
+        content = read_shipped(CONFIG_DIR / group / f"{name}.yaml")
+        # A choice that builds on another one is there to change some of its values.
+        changes = flatten(content, f"{group}.") if "defaults" in content else {}
+        its_point = {"fp32": ["precision.compute_dtype"], "task": ["model.form"]}
+        allowed = {*changes, *its_point.get(name, ()), *its_point.get(group, ())}
+        assert set(unlike_python_defaults(config)) <= allowed
+
+
+def unlike_python_defaults(spec, prefix=""):
+    for name, field in type(spec).model_fields.items():
+        if isinstance(value := getattr(spec, name), Spec):
+            yield from unlike_python_defaults(value, f"{prefix}{name}.")
+        elif not (field.is_required() or field.exclude or field.alias) and value != field.default:
+            yield prefix + name
 
 
 def test_pretrained_alone_switches_to_fine_tuning_defaults(tiny_wan):
@@ -151,19 +171,12 @@ class OwnImageToVideo(ImageToVideo):
 @pytest.mark.parametrize(
     ("choice", "own"), [("method=dmd2", OwnDMD2), ("task=i2v", OwnImageToVideo)]
 )
-def test_a_subclass_takes_the_defaults_of_its_base_where_it_needs_them(choice, own):
+def test_a_subclass_takes_the_defaults_of_its_base(choice, own):
     group = choice.partition("=")[0]
     found = compose([choice, f"{group}._target_={__name__}.{own.__name__}"])
     assert type(getattr(found, group)) is own
     target = {group: {"target"}}
     assert found.model_dump(exclude=target) == compose([choice]).model_dump(exclude=target)
-
-
-def test_a_subclass_that_composed_without_the_defaults_of_its_base_keeps_its_settings():
-    given = ["rollout=data", "student_every=1", "guidance=1", "shift=3", "clamp=[0.1,0.9]"]
-    given.append(f"_target_={__name__}.OwnDMD2")
-    found = compose(["method=dmd2", *(f"method.{text}" for text in given)])
-    assert (found.optim, found.roles) == (compose().optim, {})
 
 
 def test_a_misspelt_subclass_is_named_in_place_of_the_defaults_that_it_lacks():

@@ -80,11 +80,12 @@ def batch(step=1, size=8, elements=128, data=0.0):
 
 def dmd2(**changes):
     settings = {"sigmas": [1.0], "rollout": "simulate", "student_every": 5, "guidance": 3.0}
+    settings |= {"audio_guidance": None, "negative_prompt": ""}
     return DMD2(**settings | {"shift": 3.0, "clamp": (0.02, 0.98)} | changes)
 
 
 def loss(method, role, denoisers, given):
-    return method.loss(role, denoisers, TextToVideo(), given)
+    return method.loss(role, denoisers, TextToVideo(first_frame=0), given)
 
 
 @pytest.mark.parametrize(("guidance", "error"), [(1, 0.947), (2, 1.617), (3, 2.403)])

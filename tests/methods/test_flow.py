@@ -51,7 +51,11 @@ def steps():
             {"video": CLEAN.expand(2, -1, -1, -1, -1)},
             {},
         )
-        losses.append(FlowMatching(shift=3).loss("s", {"s": denoiser}, TextToVideo(), batch))
+        losses.append(
+            FlowMatching(shift=3, timesteps="uniform").loss(
+                "s", {"s": denoiser}, TextToVideo(first_frame=0), batch
+            )
+        )
     return torch.stack(losses), family.calls
 
 
@@ -101,8 +105,8 @@ def loss_with_a_lora(**settings):
     batch = Batch(slots, ["a"], shape, {"video": CLEAN}, {"text": torch.tensor([[1.0]])})
     batch = replace(batch, latents=batch.noise(), negative={"text": torch.tensor([[0.5]])})
     batch = replace(batch, prompts={"b": {"text": torch.tensor([[4.0]])}})
-    method = FlowMatching(shift=1, **settings)
-    return method.loss("s", {"s": denoiser}, TextToVideo(), batch).item()
+    method = FlowMatching(shift=1, timesteps="uniform", **settings)
+    return method.loss("s", {"s": denoiser}, TextToVideo(first_frame=0), batch).item()
 
 
 def test_preservation_adds_what_the_lora_changes_under_another_prompt():

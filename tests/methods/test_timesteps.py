@@ -10,7 +10,7 @@ QUANTILES = torch.linspace(0.05, 0.95, 19)
 
 
 def draws(window=(0, 1), count=2000, **settings):
-    method = FlowMatching(**{"shift": 1} | settings)
+    method = FlowMatching(**{"shift": 1, "timesteps": "uniform"} | settings)
     return torch.tensor([method.sigma((n + 0.5) / count, window) for n in range(count)])
 
 
@@ -52,11 +52,13 @@ def test_a_bias_multiplies_the_chance_of_its_part(settings, low, high):
 
 @pytest.mark.parametrize(("boundary", "shift", "share"), [(0.875, 12, 0.632), (0.9, 5, 0.357)])
 def test_the_boundary_is_on_the_shifted_sigma(boundary, shift, share):
-    assert FlowMatching(shift=shift).share((boundary, 1)) == pytest.approx(share, abs=1e-3)
+    assert FlowMatching(shift=shift, timesteps="uniform").share((boundary, 1)) == pytest.approx(
+        share, abs=1e-3
+    )
 
 
 def test_midpoint_weights_are_the_closed_form_and_average_one_for_each_expert():
-    method = FlowMatching(shift=5, weighting="midpoint")
+    method = FlowMatching(shift=5, timesteps="uniform", weighting="midpoint")
     weights = [method.weight(sigma, (0, 1)) for sigma in (0, 0.125, 0.25, 0.5, 0.95, 1)]
     assert weights == pytest.approx([0, 0.783, 1.456, 2.076, 0.319, 0], abs=1e-3)
     high = [method.weight(s, (0.875, 1)) for s in draws((0.875, 1), shift=5).tolist()]
@@ -64,7 +66,7 @@ def test_midpoint_weights_are_the_closed_form_and_average_one_for_each_expert():
 
 
 def test_min_snr_is_the_clamped_ratio_on_the_error_of_the_data():
-    method = FlowMatching(shift=1, weighting="min_snr")
+    method = FlowMatching(shift=1, timesteps="uniform", weighting="min_snr")
     for sigma in (0.1, 0.5, 0.9):
         snr = ((1 - sigma) / sigma) ** 2
         assert method.weight(sigma, (0, 1)) == pytest.approx(min(snr, 5) * sigma**2)

@@ -111,7 +111,7 @@ def test_caption_dropout_gives_those_slots_the_empty_caption(tmp_path):
 def test_a_weighted_loss_at_batch_one_is_the_plain_one_times_its_sigmas_weight():
     train("plain", "optim.lr=0")
     train("weighted", "optim.lr=0", "method.weighting=midpoint")
-    method = FlowMatching(shift=3)
+    method = FlowMatching(shift=3, timesteps="uniform")
     for step, loss in series("weighted").items():
         sigma = torch.tensor(method.sigma(Slot(0, step, 0).uniform("sigma")))
         weight = ((-2 * (sigma - 0.5) ** 2).exp() - 0.60653) / 0.21886

@@ -5,7 +5,7 @@ defaults:
 _target_: videodit.lora.LoRA
 rank: ???  # of each update
 alpha: null  # the update is alpha / rank times BA; null is the rank
-targets: null  # a regular expression over the blocks' linears; null is their attention and FFN
-also_train: null  # one over the names of other parameters, which then train whole
+targets: null  # of the blocks' linears: a list such as [to_q,to_k], or a regular expression; null is their attention and FFN
+also_train: ???  # the same for other parameters, which train whole; on nano with init_from, its input and output layers
 base: auto  # the blocks' frozen weights: in the compute dtype; or rounded to fp8, nvfp4 or int8, of which int8 also multiplies in 8 bits
 init_from: []  # files to go on training, given as in `merge`

@@ -9,7 +9,8 @@ defaults:
 
 seed: 42
 model: {variant: 19b-distilled, audio: false}
-data: {frames: 81, height: 480, width: 832, fps: 24, global_batch_size: 4}
+data: {global_batch_size: 4, buckets: {auto: false}, window: start}  # the one clip, as they cut it
+method: {guidance: 1.0}  # their loss is the plain one
 task: {first_frame: 0.0}
 optim: {lr: 5.0e-5, betas: [0.9, 0.999], weight_decay: 0.0, warmup_steps: 0, schedule: constant}
 trainer: {max_steps: 300, activation_checkpointing: full}

@@ -19,9 +19,9 @@ snr_gamma: 5.0  # the cap of min_snr
 teacher_weight: 0.0  # from 0 to 1: the share of the target that is a frozen dense model's velocity; at 1, data.train may be prompts
 
 # Keeps a LoRA from changing other prompts, at two more forward passes and one more backward pass.
-preservation_weight: 0.0  # of the error between the model with its LoRA and without; 0 is off
+preservation_weight: ???  # of the error between the model with its LoRA and without; 0 is off, and the lora_* recipes use 1 with a trigger
 preservation_prompts: ["", a person, an animal, a landscape, a street]  # each sample takes one
 
 # Keeps the guidance that a distilled model has built in, at one more forward pass.
-guidance: 1.0  # train towards u + this * (target - u), u being its velocity for no text; 1 is off
+guidance: ???  # train towards u + this * (target - u), u being its velocity for no text; 1 is off, and distilled variants use 3
 guidance_schedule: constant  # or sigma: fall to 1 as the noise does

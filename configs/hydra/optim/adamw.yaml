@@ -13,4 +13,4 @@ final_lr_ratio: 0.0  # where a fall ends, as a share of the peak
 
 max_grad_value: 0.0  # each value of the gradient is clipped to this; 0 is off
 max_grad_norm: 1.0  # its norm is then clipped to this; 0 is off
-freeze: null  # a regular expression for the parameters that do not train
+freeze: null  # the parameters that do not train: a list of names, or a regular expression

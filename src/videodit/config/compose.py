@@ -1,10 +1,10 @@
 """Composing a checked Config. Torch is imported only once the early checks have passed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from videodit.config.early import check_early
-from videodit.config.isolation import CONFIG_DIR, own_hydra
+from videodit.config.isolation import own_hydra
 from videodit.config.messages import explain_composition, explain_validation
 from videodit.config.overrides import (
     SEARCH_PATH,
@@ -28,7 +28,10 @@ from videodit.config.overrides import (
     quote_text,
     without_interpolation,
 )
-from videodit.config.variants import WAS, Variants, library_constant, overlaid
+from videodit.config.own_yaml import choice_file, read_choice
+from videodit.config.shipped import CONFIG_DIR, groups
+from videodit.config.targets import component
+from videodit.config.variants import Variants, library_constant, values_that_hold
 from videodit.core.errors import UserError
 from videodit.core.imports import make_importable
 from videodit.core.nesting import flatten, merged, nest
@@ -36,10 +39,11 @@ from videodit.core.nesting import flatten, merged, nest
 if TYPE_CHECKING:
     from videodit.config.specs import Config
 
-T = TypeVar("T")
-
 OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 OmegaConf.register_new_resolver("videodit.constant", library_constant, replace=True)
+
+_CONDITIONAL = ("when.", "method.implies.")
+"""Where a choice's file has defaults for other keys, which are no settings themselves."""
 
 
 def compose(
@@ -62,54 +66,68 @@ def compose(
     }:
         raise UserError("trainer.epochs and trainer.max_steps both give the length: remove one")
     own = [] if config_dir is None else [config_dir_override(config_dir)]
-    return _exact_or_inherited(_checked_config, [*own, *overrides])
+    settings, defaults, given, choices = _with_defaults([*own, *overrides])
+    with _explained(settings):
+        check_early(settings, defaults)
+    origin = {"overrides": (*own, *overrides), "given": given, "choices": choices}
+    config = checked(_without_unused_guidance(settings, given) | origin)
+    config.check_shifts()
+    return config
 
 
 def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
     """Return the composed settings as plain, nested values that nothing has checked yet."""
-    settings = _exact_or_inherited(_with_defaults, overrides)[0]
-    return {key: value for key, value in settings.items() if key not in ("given", "choices")}
+    composed = _with_defaults(overrides)
+    return _without_unused_guidance(composed.settings, composed.given)
 
 
-def _exact_or_inherited(make: Callable[[Sequence[str], bool], T], overrides: Sequence[str]) -> T:
-    """Call `make`. If it fails, let a user's classes take the defaults of those they derive from.
-
-    They take them only then, since a command that composes without them must keep its settings.
-    """
-    try:
-        return make(overrides, False)
-    except UserError:
-        if not any("_target_" in text or key_of(text) == SEARCH_PATH for text in overrides):
-            raise
-    return make(overrides, True)
+class _Composed(NamedTuple):
+    settings: dict[str, Any]
+    defaults: dict[str, Any]
+    """The variant's, by dotted key."""
+    given: set[str]
+    choices: dict[str, str]
 
 
-def _checked_config(overrides: Sequence[str], inherit: bool) -> "Config":
-    settings, defaults = _with_defaults(overrides, inherit)
-    with _explained(settings):
-        check_early(settings, defaults)
-    return checked(settings)
-
-
-def _with_defaults(
-    overrides: Sequence[str], inherit: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the composed settings, and their variant's defaults by dotted key."""
+def _with_defaults(overrides: Sequence[str]) -> _Composed:
     try:
         quoted = [quote_text(override) for override in overrides]
         for_hydra = [without_interpolation(text) for text in quoted if not is_inside_a_role(text)]
-        composed = _hydra_compose(for_hydra)
+        composed, choices = _hydra_compose(for_hydra)
         make_importable(folders := config_dirs(quoted))
-        given, choices = _given_and_choices(for_hydra, folders)
-        given |= {key_of(text) for text in quoted if is_inside_a_role(text)}
-        defaults, earlier, own = _fill_defaults(composed, folders, inherit)
+        given = _set_by_own_files(for_hydra, folders) | flatten(parse_values(quoted)).keys()
+        defaults, own = _fill_defaults(composed, folders, given)
         settings = _plain(composed, resolve=True)
         _expand_roles(settings, quoted, defaults)
     except (HydraException, OmegaConfBaseException) as error:
         message = explain_composition(error, lambda: _known_keys(overrides), _choices_with)
         raise UserError(message) from None
-    settings |= {"given": given | own, "choices": choices}
-    return settings | ({"earlier_defaults": earlier} if earlier else {}), defaults
+    given = own | {key for key in given if not key.startswith((*_CONDITIONAL, "hydra"))}
+    return _Composed(settings, defaults, given, choices)
+
+
+def _without_unused_guidance(settings: dict[str, Any], given: set[str]) -> dict[str, Any]:
+    """Drop the variant's negative prompts and guidance loss where text guides nothing."""
+    from videodit.config.validation import ValidationSpec
+    from videodit.methods import FlowMatching, Method
+    from videodit.tasks import Task
+
+    try:
+        task, method = component(Task)(settings["task"]), component(Method)(settings["method"])
+        validation = ValidationSpec.model_validate(settings["validation"])
+    except (KeyError, ValueError):
+        return settings  # `checked` names the mistake
+    assert isinstance(task, Task) and isinstance(method, Method)
+    unused: dict[str, Any] = {}
+    if not (task.guides_by_text and validation.is_guided):
+        unused["validation.negative_prompt"] = ""
+    if not (task.guides_by_text and method.guidance_prompt is not None):
+        unused["method.negative_prompt"] = ""
+    if not task.guides_by_text and isinstance(method, FlowMatching):
+        unused["method.guidance"] = 1.0
+    for key in unused.keys() & flatten(settings).keys() - given:
+        settings = merged(settings, nest(key, unused[key]))
+    return settings
 
 
 def checked(settings: dict[str, Any]) -> "Config":
@@ -128,57 +146,67 @@ def _explained(settings: dict[str, Any]) -> Iterator[None]:
         raise UserError(explain_validation(error, flatten(settings))) from None
 
 
-def _hydra_compose(overrides: list[str]) -> DictConfig:
+def _hydra_compose(overrides: list[str]) -> tuple[DictConfig, dict[str, str]]:
+    """Return what Hydra composes, and the choice of each group."""
     with own_hydra():
-        return hydra.compose("train", overrides)
+        config = hydra.compose("train", overrides, return_hydra_config=True)
+    choices = config.hydra.runtime.choices.items()
+    with open_dict(config):
+        del config["hydra"]
+    return config, {group: name for group, name in choices if name and "/" not in group}
+
+
+def _set_by_own_files(overrides: list[str], folders: list[Path]) -> set[str]:
+    """Return the keys and groups on which a file in one of these folders has the last word."""
+    given: set[str] = set()
+    if not folders:
+        return given
+    with own_hydra():
+        loader = GlobalHydra.instance().config_loader()
+        merged_in_order = loader.compute_defaults_list("train", overrides, RunMode.RUN).defaults
+    for each in merged_in_order:
+        path = str(each.config_path)
+        files = (choice_file(folder, path) for folder in (CONFIG_DIR, *folders))
+        if path.startswith("hydra/") or not (file := next(filter(None, files), None)):
+            continue
+        content, _ = read_choice(file, path.partition("/")[0])
+        entries = [entry for entry in content.pop("defaults", ()) if isinstance(entry, dict)]
+        values = flatten(content, f"{each.package}." if each.package else "")
+        keys = {key for key, value in values.items() if value != "???"}
+        if file.is_relative_to(CONFIG_DIR):
+            given -= keys
+        else:
+            given |= keys | {name.split()[-1].lstrip("/") for entry in entries for name in entry}
+    return given
 
 
 def _fill_defaults(
-    config: DictConfig, folders: list[Path], inherit: bool
-) -> tuple[dict[str, Any], dict[str, Any], set[str]]:
-    """Fill each key that is still `???` from the method's `implies`, or else from the variant.
+    config: DictConfig, folders: list[Path], given: set[str]
+) -> tuple[dict[str, Any], set[str]]:
+    """Fill each `???` from the experiment's `when`, the method's `implies` or else the variant.
 
-    Return all of those defaults, and what those that were used have been before, by dotted key.
+    Return all of those defaults by dotted key, and the keys that the user's own files filled.
     """
     model = config.model
     variants = Variants(str(model.family), folders)
     model.variant = model.variant or variants.for_pretrained(model.pretrained)
-    with open_dict(config.method):
+    with open_dict(config), open_dict(config.method):
         implied = flatten(_plain(config.method.pop("implies", OmegaConf.create())))
+        cases = _plain(config).get("when") or {}
+        config.pop("when", None)
     current = flatten(_plain(config))
-    defaults, own = variants.defaults(str(model.variant), current, inherit)
-    defaults = overlaid(defaults, implied)
-    filled = set()
-    for key, value in defaults.items():
-        if current.get(key) == "???" or (key == "model.pretrained" and current[key] is None):
-            OmegaConf.update(config, key, value)
-            filled.add(key)
-    earlier = {key: defaults[WAS + key] for key in filled if WAS + key in defaults}
-    return defaults, earlier, (own - implied.keys()) & filled
-
-
-def _given_and_choices(
-    overrides: list[str], folders: list[Path]
-) -> tuple[set[str], dict[str, str]]:
-    """Return the keys and groups that the user's overrides and files set, and every choice."""
-    with own_hydra():
-        loader = GlobalHydra.instance().config_loader()
-        listed = loader.compute_defaults_list("train", overrides, RunMode.RUN)
-    given: set[str] = set()
-    for each in listed.defaults if folders else ():
-        files = (folder / f"{each.config_path}.yaml" for folder in (CONFIG_DIR, *folders))
-        if file := next(filter(Path.is_file, files), None):
-            content = _plain(OmegaConf.load(file))
-            chosen = [g for e in content.pop("defaults", ()) if isinstance(e, dict) for g in e]
-            flat = flatten(content, f"{each.package}." if each.package else "")
-            keys = {key for key, value in flat.items() if value != "???"}
-            if file.is_relative_to(CONFIG_DIR):
-                given -= keys
-            else:
-                given |= keys | {group.split()[-1].lstrip("/") for group in chosen}
-    given |= flatten(parse_values(overrides)).keys() - {SEARCH_PATH}
-    choices = listed.overrides.known_choices.items()
-    return given, {group: name for group, name in choices if name and "/" not in group}
+    implied |= values_that_hold(cases, current)
+    defaults, own = variants.defaults(str(model.variant), current)
+    defaults |= implied
+    unset = {key for key, value in current.items() if value == "???"}
+    if current["model.pretrained"] is None:
+        unset.add("model.pretrained")
+    for key in unset & defaults.keys():
+        OmegaConf.update(config, key, defaults[key])
+    own_lines = [key for key in given if key.startswith(_CONDITIONAL)]
+    own -= implied.keys()
+    own |= {key for key in implied if any(line.endswith(f".{key}") for line in own_lines)}
+    return defaults, own & unset
 
 
 def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict[str, Any]) -> None:
@@ -196,11 +224,11 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict
                 continue
             if group == "model":
                 raise UserError(f"roles.{name}.model takes keys, such as its .pretrained")
-            own = composed_settings([*search_path, *model, f"{group}={choice}"])[group]
+            own = _with_defaults([*search_path, *model, f"{group}={choice}"]).settings[group]
             if group == "precision":  # the variant's schedule is the student's
                 own |= {key: 0 for key in ("start", "damping") if key in own}
             if group == "optim":  # and so are the lr and the like that the variant would fill
-                unfilled = _plain(_hydra_compose([*search_path, f"optim={choice}"]))[group]
+                unfilled = _plain(_hydra_compose([*search_path, f"optim={choice}"])[0])[group]
                 own = {key: v for key, v in own.items() if unfilled[key] != "???"}
             role[group] = own
     given = flatten(settings)
@@ -211,12 +239,11 @@ def _expand_roles(settings: dict[str, Any], overrides: list[str], defaults: dict
 
 def _known_keys(overrides: Sequence[str]) -> list[str]:
     """Return the groups, and the keys that exist under the user's choices among them."""
-    groups = [path.name for path in CONFIG_DIR.iterdir() if path.is_dir()]
-    choices = [text for text in overrides if text.partition("=")[0] in (*groups, SEARCH_PATH)]
+    choices = [text for text in overrides if text.partition("=")[0] in (*groups(), SEARCH_PATH)]
     try:
-        return groups + list(flatten(_plain(_hydra_compose(choices))))
+        return groups() + list(flatten(_plain(_hydra_compose(choices)[0])))
     except HydraException:
-        return groups
+        return groups()
 
 
 def _choices_with(key: str) -> list[str]:
@@ -224,7 +251,7 @@ def _choices_with(key: str) -> list[str]:
     group = key.partition(".")[0]
     files = sorted((CONFIG_DIR / group).glob("*.yaml")) if group.isidentifier() else []
     choices = [f"{group}={path.stem}" for path in files]
-    return [choice for choice in choices if key in flatten(_plain(_hydra_compose([choice])))]
+    return [choice for choice in choices if key in flatten(_plain(_hydra_compose([choice])[0]))]
 
 
 def _plain(config: Any, resolve: bool = False) -> dict[str, Any]:

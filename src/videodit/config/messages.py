@@ -34,6 +34,17 @@ _LIGHTNING_ARGUMENTS = {
     "validation.prompts": "data.val=FILE, with a prompt on each line",
     "data.trigger_word": "data.trigger",
 }
+_REMOVED_EXPERIMENTS = {
+    "experiment/wan_t2v_1_3b_lora": (
+        "lora_wan_1_3b",
+        "model.variant=t2v-1.3b data.caption_dropout=0.1",
+    ),
+    "experiment/ltx2_19b_lora": (
+        "lora_ltx2",
+        "model=ltx2 model.variant=19b trainer.max_steps=2000",
+    ),
+}
+"""The successor of each, and the overrides of its own that its runs need to go on."""
 
 
 def explain_composition(
@@ -47,6 +58,12 @@ def explain_composition(
     """
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, choice = error.missing_cfg_file.rpartition("/")
+        if removed := _REMOVED_EXPERIMENTS.get(error.missing_cfg_file):
+            return (
+                f"experiment={choice} is gone: use experiment={removed[0]}. To go on with a run of "
+                f"it, type in its place: {removed[1]} adapter=lora strategy=fsdp "
+                "data.global_batch_size=8"
+            )
         if extra := _PLUGIN_EXTRAS.get(f"{group}={choice}"):
             return f"{group}={choice} needs a Hydra plugin: {install_hint(extra)}"
         if group == "hydra/launcher":

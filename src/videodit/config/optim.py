@@ -47,10 +47,6 @@ class OptimSettings(Spec):
         """Return the learning rate after warm-up, scaled for this global batch size."""
         return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
 
-    def identity(self) -> dict[str, Any]:
-        """Return the keys that count in a run's identity: those that differ from their defaults."""
-        return self.model_dump(mode="json", exclude_defaults=True)
-
     @model_validator(mode="after")
     def _keys_have_an_effect(self) -> Self:
         if self.decay_fraction and self.schedule != "plateau":

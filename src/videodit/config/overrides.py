@@ -11,74 +11,56 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from videodit.config.messages import explain_composition
+from videodit.config.text_keys import is_unambiguous, text_kind
 from videodit.core.errors import UserError
 from videodit.core.paths import absolute, exists
 
 SEARCH_PATH = "hydra.searchpath"
 _REFERENCE = re.compile(r"\$\{(\w+(\.\w+)+[:}]|seed\})")  # to a setting, or to a resolver
 
-# Their values are paths or prose, in which Hydra would misread commas, braces, spaces and `=`.
-_TEXT_KEYS = {
-    "adapter.also_train",
-    "adapter.init_from",
-    "adapter.merge",
-    "adapter.targets",
-    "data.caption_column",
-    "data.root",
-    "data.train",
-    "data.val",
-    "data.video_column",
-    "init_from",
-    "logger.entity",
-    "logger.name",
-    "logger.project",
-    "method.negative_prompt",
-    "model.image_encoder",
-    "model.pretrained",
-    "model.revision",
-    "model.text_encoder",
-    "model.transformer",
-    "model.transformer_2",
-    "model.vae",
-    "optim.freeze",
-    "precision.exclude",
-    "precision.include",
-    "resume",
-    "run.dir",
-    "validation.fid_network",
-    "validation.fid_statistics",
-    "validation.negative_prompt",
-}
+_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+_ALREADY_QUOTED = re.compile(rf"(?:{_QUOTED})(?:,(?:{_QUOTED}))*")
+_ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|$)|(?:\[[^\]]*\]|\{{[^}}]*\}}|\\.|[^,\[\]{{}}])+")
 
 
 def quote_text(override: str) -> str:
-    """Quote the value of a text key, unless it is null, a list or quoted already."""
+    """Quote the text in a value, in which Hydra would misread commas, digits, braces and more."""
     key, equals, value = override.partition("=")
-    enclosed = len(value) > 1 and value[0] + value[-1] in ("''", '""')
-    name = _text_key(key) or ""
-    takes_lists = name.startswith(("data.", "adapter.merge", "adapter.init_from"))
-    is_list = takes_lists and value[:1] + value[-1:] in ("[]", "{}" if "adapter." in key else "[]")
-    if not name or not equals or value == "null" or enclosed or is_list:
+    if not equals or value == "null" or is_unambiguous(value) or _ALREADY_QUOTED.fullmatch(value):
         return override
+    if (kind := text_kind(key_of(override))) is None:
+        return override
+    if kind == "list" and re.fullmatch(r"\{\s*\w+\s*:.*\}", value):  # one entry in place of a list
+        value = f"[{value}]"
+    if kind == "list" and value[:1] + value[-1:] == "[]":
+        items = _ITEM.findall(inside := value[1:-1].rstrip(", "))
+        if ",".join(items) == inside:
+            return f"{key}=[{','.join(_quoted_item(item.strip()) for item in items)}]"
+        if "],[" in value:  # a sweep over lists
+            return override
     return f"{key}={quoted_text(value)}"
 
 
+def _quoted_item(item: str) -> str:
+    if not re.fullmatch(r"\{\s*\w+\s*:.*\}", item):
+        return item if re.fullmatch(_QUOTED, item) else quoted_text(item)
+    pairs = (pair.partition(":") for pair in _ITEM.findall(item[1:-1]))
+    values = {name.strip(): value.strip() for name, _, value in pairs}
+    quoted = (f"{k}:{v if v == 'null' else _quoted_item(v)}" for k, v in values.items())
+    return f"{{{','.join(quoted)}}}"
+
+
 def without_interpolation(override: str) -> str:
-    """Escape each `${` of a prompt, or of a path that exists, unless the value is a reference."""
+    """Escape each `${` of prose, or of a path that exists, unless the value is a reference."""
     key, equals, value = override.partition("=")
     text = value[1:-1] if value[:1] + value[-1:] in ("''", '""') else value
-    if "${" not in text or "\\${" in text or _text_key(key) is None:
+    if "${" not in text or "\\${" in text or text_kind(key_of(override)) is None:
         return override
-    is_prose = key.endswith("_prompt") and not _REFERENCE.search(text)
+    is_prose = re.search("(prompts?|caption|trigger)$", key) and not _REFERENCE.search(text)
     end = text.find("/", text.rindex("${"))
     if is_prose or exists(text if end < 0 else text[:end]):
         return key + equals + value.replace("${", "\\${")
     return override
-
-
-def _text_key(key: str) -> str | None:
-    name = re.sub(r"^\+*(roles\.\w+\.)?", "", key)  # a role's keys are those of the student
-    return name if name in _TEXT_KEYS else None
 
 
 def quoted_text(text: str) -> str:
@@ -119,12 +101,13 @@ def is_inside_a_role(override: str) -> bool:
     return key_of(override).startswith("roles.") and key_of(override).count(".") > 2
 
 
-def config_dir_override(folder: str | PathLike[str]) -> str:
+def config_dir_override(*folders: str | PathLike[str]) -> str:
     """Return the override that lets Hydra find a user's choices, as `FOLDER/GROUP/NAME.yaml`."""
-    if not Path(folder).is_dir():
-        raise UserError(f"--config-dir {folder} is not a folder: check the path")
-    url = quoted_text(f"file://{absolute(fspath(folder))}")
-    return f"{SEARCH_PATH}=[{url}]"
+    for folder in folders:
+        if not Path(folder).is_dir():
+            raise UserError(f"--config-dir {folder} is not a folder: check the path")
+    urls = (quoted_text(f"file://{absolute(fspath(folder))}") for folder in folders)
+    return f"{SEARCH_PATH}=[{','.join(urls)}]"
 
 
 def config_dirs(overrides: Sequence[str]) -> list[Path]:

@@ -31,15 +31,15 @@ from videodit.config.sections import (
 from videodit.config.targets import component, target_class
 from videodit.config.trainer import TrainerSpec
 from videodit.config.validation import ValidationSpec
-from videodit.core.console import warn
 from videodit.core.errors import UserError
-from videodit.core.paths import location
+from videodit.core.paths import location, redact_urls
+from videodit.core.shapes import ClipShape
 from videodit.core.spec import Spec
-from videodit.data.open import has_kind, has_sound, sampled_sources, was_encoded_without
+from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
 from videodit.data.settings import DataSettings
 from videodit.data.source import Source
 from videodit.data.spec import DataSpec
-from videodit.lora import Adapter, LoRA, NoAdapter
+from videodit.lora import Adapter, LoRA
 from videodit.methods import Method
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.activation_checkpointing import SavedActivations
@@ -69,8 +69,8 @@ def _logger(section: object) -> object:
 class Config(Spec):
     """All the settings of a run, checked and frozen. `videodit.compose` makes one."""
 
-    earlier_defaults: dict[str, Any] = Field(default={}, exclude=True, repr=False)
-    """The first release's defaults, by dotted key, of unset settings whose default has changed."""
+    overrides: tuple[str, ...] = Field(default=(), exclude=True, repr=False)
+    """What `compose` was given. Like `given` and `choices`, it is empty in a loaded config."""
     given: frozenset[str] = Field(default=frozenset(), exclude=True, repr=False)
     """The dotted keys and the groups that the user set, in overrides or in their own YAML files."""
     choices: dict[str, str] = Field(default={}, exclude=True, repr=False)
@@ -78,26 +78,26 @@ class Config(Spec):
     seed: int
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""
-    init_from: str | None = None
+    init_from: str | None
     optimized_metric: str | tuple[str, ...] | None = None
     run: RunSpec
     model: Annotated[SerializeAsAny[Family], BeforeValidator(component(Family))]
     task: Annotated[SerializeAsAny[Task], BeforeValidator(component(Task))]
     method: Annotated[SerializeAsAny[Method], BeforeValidator(component(Method))]
     precision: Annotated[SerializeAsAny[Recipe], BeforeValidator(component(Recipe))]
-    adapter: Annotated[SerializeAsAny[Adapter], BeforeValidator(component(Adapter))] = NoAdapter()
+    adapter: Annotated[SerializeAsAny[Adapter], BeforeValidator(component(Adapter))]
     strategy: Annotated[SerializeAsAny[Strategy], BeforeValidator(component(Strategy))]
     logger: Annotated[SerializeAsAny[Logger], BeforeValidator(_logger)]
-    roles: dict[str, RoleSpec] = Field(default={})
+    roles: dict[str, RoleSpec]
     trainer: TrainerSpec
     data: DataSpec
     optim: OptimSpec
     validation: ValidationSpec
     checkpoint: CheckpointSpec
-    ema: EmaSpec = EmaSpec()
-    slurm: SlurmSpec = SlurmSpec()
+    ema: EmaSpec
+    slurm: SlurmSpec
     log: LogSpec
-    profile: ProfileSpec = ProfileSpec()
+    profile: ProfileSpec
     callbacks: dict[str, dict[str, Any] | None]
 
     _teacher_samples: bool = False
@@ -106,7 +106,7 @@ class Config(Spec):
         """Compare the settings, whether they were given or left to their defaults."""
         if not isinstance(other, Config):
             return NotImplemented
-        origins = {"earlier_defaults": {}, "given": frozenset(), "choices": {}}
+        origins = {"overrides": (), "given": frozenset(), "choices": {}}
         return Spec.__eq__(*(config.model_copy(update=origins) for config in (self, other)))
 
     @property
@@ -148,6 +148,8 @@ class Config(Spec):
             takes_teacher_samples=self.method.needs_videos and self.method.takes_teacher_samples,
             guidance_prompt=self.method.guidance_prompt,
             other_prompts=self.method.other_prompts,
+            given=self.given,
+            ranks_on_host=self.trainer.devices,
             validates=bool(self.validation.every),
             negative_prompt=self.validation.negative_prompt,
             samples_with_guidance=self.validation.is_guided,
@@ -208,30 +210,27 @@ class Config(Spec):
             raise UserError(f"trainer.epochs={epochs:g} is {steps:,} steps, and {error}") from None
         return config
 
-    def with_earlier_defaults(self, keys: Iterable[str]) -> Self:
-        """Return the config in which these of the `earlier_defaults` hold again."""
-        config = self
-        for key in keys:
-            name, _, leaf = key.partition(".")
-            section = getattr(config, name).model_copy(update={leaf: self.earlier_defaults[key]})
-            config = config.model_copy(update={name: section})
-        return config
+    def check_shifts(self, shapes: Iterable[ClipShape] = ()) -> None:
+        """Raise UserError if training or sampling has an absurd shift, at any size of clip.
+
+        The sizes are those of the `data` section, and any other `shapes`.
+        """
+        buckets, geometry = self.data.all_buckets, self.model.geometry()
+        sizes = [*buckets.sizes, *filter(None, self.data.sizes or ())]
+        longest = [ClipShape(max(buckets.lengths), *size, buckets.fps) for size in sizes]
+        tokens = max(map(geometry.tokens, [*longest, *shapes]))
+        self.method.check_shift(tokens)
+        if self.validation.every:
+            self.validation.schedule(tokens)
 
     def with_data(self, sources: list[Source]) -> Self:
         """Return the config with what the sources decide: sound, teacher's samples and length."""
+        if (data := as_opened(self.data_settings, sources)) != self.data:
+            return self.model_copy(update={"data": data}).with_data(sources)
         timed = self.with_epochs_of(sum(map(len, sources)), self.global_batch_size)
         if timed.trainer != self.trainer:
             return timed.with_data(sources)
-        prompts = {"method": self.method.guidance_prompt}
-        prompts["validation"] = self.validation.negative_prompt if self.validation.every else None
-        for section, prompt in prompts.items():
-            key = f"{section}.negative_prompt"
-            if prompt and key in self.earlier_defaults and was_encoded_without(sources, prompt):
-                warn(
-                    f"data.train was encoded without the model's {key}, so that stays empty: run "
-                    "`videodit encode` again to add it"
-                )
-                return self.with_earlier_defaults([key]).with_data(sources)
+        self.check_shifts(shape for source in sources for shape in source.stats.counts)
         if sampled_sources(self.data_settings, sources):
             if self.role(TEACHER).trainable.untrained_base:
                 raise UserError(
@@ -262,12 +261,15 @@ class Config(Spec):
         return self.model_copy(update={"model": model, "validation": validation})
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        """Return the settings as YAML, without the signature of any URL."""
+        settings = redact_urls(self.model_dump(mode="json"))
+        return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
     @field_validator("resume", mode="before")
     @classmethod
     def _word_or_location(cls, resume: object) -> str:
-        word = {"true": "auto", "false": "never"}.get(str(resume).lower(), str(resume))
+        words = {"true": "auto", "yes": "auto", "false": "never", "no": "never"}
+        word = words.get(str(resume).lower(), str(resume))
         if resume is None or not word:
             raise ValueError("should be auto, never, or the folder of a checkpoint")
         return word if word in ("auto", "never") else location(word)
@@ -276,17 +278,6 @@ class Config(Spec):
     @classmethod
     def _location(cls, path: str | None) -> str | None:
         return path and location(path)
-
-    @field_validator("method", "validation")
-    @classmethod
-    def _default_prompt_only_if_used(cls, section: Any, info: ValidationInfo) -> object:
-        """Drop the variant's negative prompt where nothing is guided by text."""
-        if f"{info.field_name}.negative_prompt" not in info.data.get("earlier_defaults", {}):
-            return section
-        is_method = isinstance(section, Method)
-        is_guided = section.guidance_prompt is not None if is_method else section.is_guided
-        is_used = is_guided and getattr(info.data.get("task"), "guides_by_text", False)
-        return section if is_used else section.model_copy(update={"negative_prompt": ""})
 
     @field_validator("roles")
     @classmethod

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from videodit.config.isolation import CONFIG_DIR
 from videodit.config.overrides import key_of
-from videodit.core.errors import UserError, first_line
+from videodit.config.own_yaml import read_yaml, yaml_files
+from videodit.config.shipped import CONFIG_DIR
+from videodit.core.errors import UserError
 
 RECIPES = CONFIG_DIR.with_name("distill")
 TEACHER, FINETUNE, DMD2 = STAGES = ("teacher", "finetune", "dmd2")
@@ -78,20 +76,20 @@ def _last_wins(recipe: list[str], given: list[str]) -> list[str]:
 
 def _read(recipe: str) -> dict[str, list[str]]:
     """Return a recipe's overrides by stage, after those of the recipe that it is `like`."""
-    shipped = {file.stem: file for file in sorted(RECIPES.glob("*.yaml"))}
+    shipped = yaml_files(RECIPES)
     if not (file := shipped.get(recipe, Path(recipe))).is_file():
         raise UserError(f"--recipe {recipe} does not exist: use {', '.join(shipped)}, or a file")
-    try:
-        stored: Any = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise UserError(f"{file} is not a YAML file ({first_line(error)}): correct it") from None
-    like = stored.pop("like", None) if isinstance(stored, dict) else None
-    if not isinstance(stored, dict) or not all(
-        name in (_ALL, *STAGES) and isinstance(texts, list) and all(type(t) is str for t in texts)
-        for name, texts in stored.items()
-    ):
-        raise UserError(f"{file} should hold lists of KEY=VALUE under all, {', '.join(STAGES)}")
-    if like is not None and like not in shipped:
+    stored = {name: value for name, value in read_yaml(file).items() if value is not None}
+    like = stored.pop("like", None)
+    for name, texts in stored.items():
+        if name not in (_ALL, *STAGES) or not isinstance(texts, list):
+            raise UserError(f"{file} should hold lists of KEY=VALUE under all, {', '.join(STAGES)}")
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise UserError(
+                f"{file} has {wrong[0]} under {name}: write it as KEY=VALUE, and in 'quotes' if "
+                "the value has a colon"
+            )
+    if like is not None and str(like) not in shipped:
         raise UserError(f"{file} is like {like}, which does not exist: use {', '.join(shipped)}")
     under = _read(like) if like else {}
     return {name: under.get(name, []) + stored.get(name, []) for name in under | stored}

@@ -1,6 +1,7 @@
 """Reading a `-m` command: the values that it sweeps, its Hydra launcher and its Hydra sweeper."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, cast
 import hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -21,6 +22,7 @@ from videodit.config.overrides import is_for_hydra, is_inside_a_role, key_of, qu
 from videodit.config.sweeper import SweeperPlugin
 from videodit.core.errors import UserError
 from videodit.core.imports import require
+from videodit.core.limits import MAX_SWEEP_RUNS
 from videodit.core.nesting import flatten
 
 _CLUSTERS = {"BasicLauncher": None, "SlurmLauncher": "slurm", "LocalLauncher": "local"}
@@ -91,6 +93,11 @@ def combinations(overrides: Sequence[str]) -> list[Combination]:
                 f"{text} has no list of values: use a,b,c or range(a,b,step), or search it with "
                 "hydra/sweeper=optuna"
             )
+    if math.prod(len(_values(text)) for text in _last_of_each_key(overrides)) > MAX_SWEEP_RUNS:
+        raise UserError(
+            f"{' '.join(swept_overrides(overrides))[:200]} makes over {MAX_SWEEP_RUNS:,} runs: "
+            "give fewer values, or search them with hydra/sweeper=optuna"
+        )
     return list(_product(overrides))
 
 
@@ -116,16 +123,22 @@ def _last_of_each_key(overrides: Sequence[str]) -> list[str]:
 
 
 def _values(text: str) -> list[str]:
-    """Return one override for each value that `text` sweeps."""
+    """Return one override for each value that `text` sweeps, up to one more than may run."""
     key, parsed = text.partition("=")[0], _parse(text)
     if not parsed.is_sweep_override():
         return [text]
     if isinstance(interval := parsed.value(), IntervalSweep):
         total = cast(float, interval.start) + cast(float, interval.end)
         return [f"{key}={total // 2 if isinstance(total, int) else total / 2}"]
+    if isinstance(span := parsed.value(), RangeSweep):
+        if not span.step:
+            raise UserError(f"{text} has a step of 0: give another")
+        # Hydra would list every value to shuffle them.
+        span.shuffle &= (float(span.stop) - float(span.start)) / float(span.step) <= MAX_SWEEP_RUNS
     with own_hydra(), _explained():
         parsed.config_loader = GlobalHydra.instance().config_loader()  # for glob(*)
-        values = list(dict.fromkeys(f"{key}={value}" for value in parsed.sweep_string_iterator()))
+        first = itertools.islice(parsed.sweep_string_iterator(), MAX_SWEEP_RUNS + 1)
+        values = list(dict.fromkeys(f"{key}={value}" for value in first))
     if not values:
         raise UserError(f"{text} has no values: give at least one")
     return values

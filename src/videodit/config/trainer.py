@@ -17,12 +17,12 @@ _PRESETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 
 class TrainerSpec(Spec):
     max_steps: PositiveInt
-    epochs: PositiveFloat | None = None
+    epochs: PositiveFloat | None
     """The run's length in passes over the training data, in place of `max_steps`."""
     accelerator: Literal["auto", "cpu", "cuda"]
     devices: PositiveInt
     num_nodes: PositiveInt
-    max_bad_steps: NonNegativeInt = 0
+    max_bad_steps: NonNegativeInt
 
     activation_checkpointing: Literal[
         "auto", "none", "full", "attention", "matmul", "offload", "custom"
@@ -33,8 +33,8 @@ class TrainerSpec(Spec):
 
     compile: bool = False
     attention: Literal["auto", "flash", "cudnn", "efficient", "flash3", "math"] = "auto"
-    deterministic: bool = False
-    tf32: bool | None = None
+    deterministic: bool
+    tf32: bool | None
 
     @property
     def kept(self) -> tuple[tuple[str, ...], tuple[str, ...]] | None:

@@ -22,15 +22,13 @@ class ValidationSpec(Sampler):
 
     every: NonNegativeInt
     clips: PositiveInt
-    every_prompt: bool = False
-    videos: PositiveInt = 16
+    every_prompt: bool
+    videos: PositiveInt
     seed: int
-    loss_clips: NonNegativeInt = 0
-    timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(
-        default=(500,), min_length=1
-    )
-    fid_network: str | None = None
-    fid_statistics: str | None = None
+    loss_clips: NonNegativeInt
+    timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(min_length=1)
+    fid_network: str | None
+    fid_statistics: str | None
 
     def under(self, precision: Recipe) -> Self:
         """Return these settings, without the dense steps if the precision has no NVFP4 inputs."""

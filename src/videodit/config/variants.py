@@ -1,9 +1,8 @@
 """A family's files of defaults, such as `configs/hydra/model/wan/nano.yaml`.
 
 Beside its values, a file may name another to start from in `like`, and may have values that hold
-only under some setting, as `when: {KEY=VALUE: values}`. An optional `grid` repeats the model's own
-`Geometry`, so that a size that does not fit is refused before torch is imported. `was`
-holds the first release's value of each default that has changed since, which its runs keep.
+only under some settings, as `when: {KEY=VALUE and KEY!=VALUE: values}`. An optional `grid` repeats
+the model's own `Geometry`, so that a size that does not fit is refused before torch is imported.
 """
 
 import ast
@@ -14,15 +13,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-
-from videodit.config.isolation import CONFIG_DIR
+from videodit.config.own_yaml import read_yaml, yaml_files
+from videodit.config.shipped import CONFIG_DIR, shipped_targets
 from videodit.config.targets import target_class
-from videodit.core.errors import UserError, first_line
+from videodit.core.errors import UserError
 from videodit.core.nesting import flatten
-
-WAS = "was."
 
 
 class Variants:
@@ -34,95 +29,86 @@ class Variants:
     def __init__(self, family: str, config_dirs: Sequence[Path] = ()) -> None:
         folders = [folder / "model" / family for folder in (*config_dirs, CONFIG_DIR)]
         self._family = family
-        self.files = {f.stem: f for folder in folders for f in sorted(folder.glob("*.yaml"))}
+        self.files = {name: f for folder in folders for name, f in yaml_files(folder).items()}
 
     def for_pretrained(self, pretrained: str | None) -> str:
         """Return the variant whose Hub id matches `pretrained`, which may be a folder's name."""
         if pretrained is None:
             return "nano"
         for name, file in self.files.items():
-            hub_id = _pretrained(file)
-            if hub_id and _model_of(hub_id) == _model_of(str(pretrained)):
+            hub_id = flatten(read_yaml(file)).get("model.pretrained")
+            if hub_id and _model_of(str(hub_id)) == _model_of(str(pretrained)):
                 return name
         return "pretrained"
 
     def defaults(
-        self, variant: str, settings: Mapping[str, Any], inherit: bool = False
+        self, variant: str, settings: Mapping[str, Any]
     ) -> tuple[dict[str, Any], set[str]]:
-        """Return the variant's defaults under `settings`, and which come from the user's files.
+        """Return the variant's defaults under `settings`, and which of them the user's files give.
 
-        All keys are dotted. With `inherit`, a condition on a `_target_` holds for subclasses too.
+        All keys are dotted.
         """
-        files, name = [], variant
+        chain: dict[Path, dict[str, Any]] = {}
+        name = variant
         while name:
-            if name not in self.files:
+            if (file := self.files.get(name)) is None:
                 fix = f"use one of {', '.join(self.files)}"
                 if not self.files:
                     fix = f"add model/{self._family}/{name}.yaml to --config-dir"
                 raise UserError(f"model.variant={name} does not exist for {self._family}: {fix}")
-            if self.files[name] in files:
-                raise UserError(f"{files[-1]} is like {name}, which is like it: remove one `like`")
-            files.append(self.files[name])
-            name = _read(files[-1]).get("like")
-        weights = [settings.get("model.pretrained"), *map(_pretrained, files)]
+            if file in chain:
+                raise UserError(f"{file} is like itself, in the end: remove one `like`")
+            chain[file] = read_yaml(file)
+            name = str(chain[file].pop("like", None) or "")
+        chain[CONFIG_DIR / "any_variant.yaml"] = read_yaml(CONFIG_DIR / "any_variant.yaml")
+        weights = (
+            each.get("model.pretrained") for each in [settings, *map(flatten, chain.values())]
+        )
         settings = {**settings, "model.pretrained": next(filter(None, weights), None)}
         defaults: dict[str, Any] = {}
         own: set[str] = set()
-        for file in [CONFIG_DIR / "any_variant.yaml", *reversed(files)]:
-            values = {key: v for key, v in _read(file).items() if key not in ("like", "when")}
-            values = flatten(values) | holding(_read(file).get("when", {}), settings, inherit)
-            defaults = overlaid(defaults, values)
+        for file, content in reversed(chain.items()):
+            conditional = values_that_hold(content.pop("when", None) or {}, settings)
+            values = flatten(content) | conditional
+            defaults |= values
             own = own - values.keys() if file.is_relative_to(CONFIG_DIR) else own | values.keys()
         return defaults, own
 
 
-def holding(cases: Mapping[str, Any], settings: Mapping[str, Any], inherit: bool) -> dict[str, Any]:
-    """Return the values, by dotted key, of the cases of a `when` whose conditions hold."""
+def values_that_hold(cases: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values, by dotted key, of those cases of a `when` whose conditions all hold."""
+    if not isinstance(cases, dict) or not all(
+        "=" in str(text) and isinstance(values, dict) for text, values in cases.items()
+    ):
+        raise UserError("`when` should hold lines such as `KEY=VALUE: {optim: {lr: 1.0e-4}}`")
+    found: dict[str, Any] = {}
+    for text, values in cases.items():
+        conditions = (condition.partition("=") for condition in text.split(" and "))
+        if all(
+            _equals(settings, key.strip("! "), value.strip()) != key.endswith("!")
+            for key, _, value in conditions
+        ):
+            found |= flatten(values)
+    return found
 
-    def holds(condition: str) -> bool:
-        key, _, value = condition.partition("=")
-        is_negated, key = key.endswith("!"), key.removesuffix("!")
-        is_met = str(settings.get(key)) == value or (inherit and _derives(settings, key, value))
-        return is_met != is_negated
 
-    met = [values for text, values in cases.items() if all(map(holds, text.split(" and ")))]
-    return {key: value for values in met for key, value in flatten(values).items()}
-
-
-def _read(file: Path) -> dict[str, Any]:
+def _equals(settings: Mapping[str, Any], key: str, value: str) -> bool:
+    """Return whether a setting has this value. A `_target_` may also name a subclass of it."""
+    found, (group, _, leaf) = settings.get(key), key.rpartition(".")
+    if found is None or isinstance(found, bool):
+        return value.lower().replace("null", "none") == str(found).lower()
+    if isinstance(found, int | float):
+        return value in (str(float(found)), f"{found:g}", str(found))
+    if leaf != "_target_" or found in shipped_targets(group).values():  # those need no import
+        return str(found) == value
     try:
-        return _parsed(file.read_text(encoding="utf-8"))
-    except yaml.YAMLError as error:
-        raise UserError(f"{file} is not a YAML file: {first_line(error)}") from None
-
-
-def _pretrained(file: Path) -> str | None:
-    return _read(file).get("model", {}).get("pretrained")
-
-
-def overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    """Return defaults with others laid over them. A default that is replaced loses its `was`."""
-    return {key: v for key, v in under.items() if key.removeprefix(WAS) not in over} | dict(over)
-
-
-def _derives(settings: Mapping[str, Any], key: str, base: str) -> bool:
-    """Return whether `key` is a `_target_` that names a subclass of the class `base`."""
-    group, _, leaf = key.rpartition(".")
-    if leaf != "_target_" or key not in settings:
-        return False
-    try:
-        own = target_class({leaf: settings[key]}, object, group.capitalize())
+        own = target_class({leaf: found}, object, group.capitalize())
     except UserError as error:
         raise UserError(f"{group}: {error}") from None
     try:
-        return issubclass(own, resolve_name(base))
+        return issubclass(own, resolve_name(value))
     except (ImportError, AttributeError, ValueError):  # a user's variant may name a missing class
         return False
-
-
-@cache
-def _parsed(text: str) -> Any:
-    return OmegaConf.to_container(OmegaConf.create(text))
 
 
 @cache

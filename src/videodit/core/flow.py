@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 from torch import Tensor
 
+from videodit.core.errors import UserError
+
 
 def _positive_or_tokens(shift: object) -> object:
     if shift != "tokens" and not (type(shift) in (int, float) and shift > 0):  # type: ignore[operator]
@@ -14,14 +16,34 @@ def _positive_or_tokens(shift: object) -> object:
 
 
 Shift = Annotated[float | Literal["tokens"], BeforeValidator(_positive_or_tokens)]
+MAX_SHIFT = 100
+"""Above this, over half of all sigmas leave less than 1% of the clip. Real models use up to 17."""
 
 
-def shift_for(shift: Shift, tokens: int) -> float:
-    """Return the shift as a number.
+def shift_for(
+    shift: Shift, tokens: int, key: str = "validation.shift", *, is_stretched: bool = False
+) -> float:
+    """Return the shift as a number, or raise a UserError that names `key` if it is absurd.
 
-    `tokens` is LTX-2's rule: its logarithm is 0.95 at 1,024 video tokens and 2.05 at 4,096.
+    `tokens` is LTX-2's rule: its logarithm is 0.95 at 1,024 video tokens and 2.05 at 4,096. It
+    passes `MAX_SHIFT` at about 11,000 tokens. LTX-2 goes on from there because its sigmas are
+    stretched afterwards, and stretched sigmas tend to a limit as the shift grows.
     """
-    return math.exp(0.95 + 1.1 * (tokens - 1024) / 3072) if shift == "tokens" else shift
+    if shift != "tokens":
+        if not 1 / MAX_SHIFT <= shift <= MAX_SHIFT:
+            raise UserError(
+                f"{key}={shift:g} puts nearly every sigma at one end: use one from "
+                f"{1 / MAX_SHIFT:g} to {MAX_SHIFT}, such as {key}=5"
+            )
+        return shift
+    # By e^14 the limit has been reached, and far beyond it the sigmas would round to 1.
+    number = math.exp(min(0.95 + 1.1 * (tokens - 1024) / 3072, 14))
+    if number > MAX_SHIFT and not is_stretched:
+        raise UserError(
+            f"{key}=tokens is a shift of over {MAX_SHIFT} for a clip of {tokens:,} tokens, which "
+            f"leaves nearly nothing but noise: give a number, such as {key}=8"
+        )
+    return number
 
 
 def shift_sigma(u: float, shift: float) -> float:

@@ -4,7 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 
 def _step_or_fraction(moment: int | float) -> int | float:
@@ -20,9 +28,25 @@ def _compiles(pattern: str) -> str:
         raise ValueError(f"is not a regular expression: {error}") from None
 
 
+def _any_of(names: object) -> object:
+    """Turn a list into a pattern for any of its entries, each a whole part of a dotted name."""
+    if not isinstance(names, list | tuple):
+        return names
+    if not names or "" in names:
+        raise ValueError("is an empty list, or has an empty name: give at least one name, or null")
+    return "|".join(rf"\b(?:{name})\b" for name in names)
+
+
 Moment = Annotated[int | float, Field(ge=0), AfterValidator(_step_or_fraction)]
 """A whole number of steps, or a fraction of the run."""
-Pattern = Annotated[str, AfterValidator(_compiles)]
+Pattern = Annotated[str, BeforeValidator(_any_of), AfterValidator(_compiles)]
+"""A regular expression over the names of layers or parameters, or a list of such names."""
+
+
+def listed_in(pattern: str) -> list[str]:
+    """Return a pattern for each entry of the list that a `Pattern` was given as, or else itself."""
+    is_a_list = pattern.startswith(r"\b(?:") and pattern.endswith(r")\b")
+    return re.split(r"(?<=\)\\b)\|(?=\\b\(\?:)", pattern) if is_a_list else [pattern]
 
 
 def steps_until(moment: Moment, max_steps: int) -> int:
@@ -33,8 +57,8 @@ def steps_until(moment: Moment, max_steps: int) -> int:
 class Spec(BaseModel):
     """Typed, frozen settings that refuse unknown keys.
 
-    Defaults belong in `configs/hydra`. A field has one here only if it may be absent, or was added
-    after a release: it then states the old behaviour, which keeps old runs resumable.
+    Defaults belong in `configs/hydra`. A field repeats its default here only if the class is also
+    built in Python, or for `changed` to go by. A test keeps the two equal.
     """
 
     model_config = ConfigDict(
@@ -69,5 +93,5 @@ class Component(Spec):
     target: str = Field(default="", alias="_target_")
 
     def identity(self) -> dict[str, Any]:
-        """Return the settings that affect training. A run resumes only while they stay the same."""
-        return self.model_dump(mode="json", exclude_defaults=True)
+        """Return the settings that affect its results."""
+        return self.model_dump(mode="json")

@@ -34,8 +34,8 @@ class DMD2(Method):
     rollout: Literal["data", "simulate"]
     student_every: PositiveInt
     guidance: NonNegativeFloat
-    audio_guidance: NonNegativeFloat | None = None
-    negative_prompt: str = ""
+    audio_guidance: NonNegativeFloat | None
+    negative_prompt: str
     shift: Shift
     clamp: Window
 
@@ -75,6 +75,9 @@ class DMD2(Method):
                 )
             if high <= self.clamp[0] or self.clamp[1] < low:
                 raise ValueError(f"{serves}, which is outside method.clamp: widen that")
+
+    def check_shift(self, tokens: int) -> None:
+        shift_for(self.shift, tokens, "method.shift")
 
     def check_task(self, task: Task, with_sound: bool) -> None:
         if self.audio_guidance is not None and not with_sound:
@@ -165,7 +168,8 @@ class DMD2(Method):
 
     def _score_sigma(self, critic: Denoiser, batch: Batch, role: str) -> tuple[str, Tensor]:
         """Draw one expert for the whole update, and shifted, clamped sigmas in its window."""
-        shift, first = shift_for(self.shift, critic.geometry.tokens(batch.shape)), batch.slots[0]
+        shift = shift_for(self.shift, critic.geometry.tokens(batch.shape), "method.shift")
+        first = batch.slots[0]
 
         def draw(share: float, window: SigmaWindow) -> float:
             low, high = (unshift_sigma(end, shift) for end in window)

@@ -52,7 +52,8 @@ class Method(Component):
 
         Sigma is uniform, unless the method derives from `Timesteps`, as `FlowMatching` does.
         """
-        timesteps = self if isinstance(self, Timesteps) else Timesteps(shift=1.0)
+        uniform = Timesteps(shift=1.0, timesteps="uniform")
+        timesteps = self if isinstance(self, Timesteps) else uniform
         expert, sigmas = timesteps.draw(denoiser, batch)
         return expert, denoiser.compute.tensor(sigmas)
 
@@ -94,6 +95,11 @@ class Method(Component):
 
     def check(self, windows: Mapping[str, SigmaWindow]) -> None:
         """Raise ValueError if the settings do not fit the sigma windows of the trained experts."""
+
+    def check_shift(self, tokens: int) -> None:
+        """Raise UserError if the sigmas of a clip of so many tokens would be shifted absurdly."""
+        if isinstance(self, Timesteps):
+            self.for_tokens(tokens)
 
     def check_task(self, task: Task, with_sound: bool) -> None:
         """Raise ValueError if this method cannot train the task."""

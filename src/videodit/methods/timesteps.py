@@ -40,7 +40,7 @@ class Timesteps(Spec):
     """A distribution of sigma. The window and the bias apply after the shift."""
 
     shift: Shift
-    timesteps: Literal["uniform", "logit_normal", "stretched", "mode"] = "uniform"
+    timesteps: Literal["uniform", "logit_normal", "stretched", "mode"]
     logit_mean: float = 0.0
     logit_std: PositiveFloat = 1.0
     mode_scale: float = Field(default=1.29, ge=-1, le=1.75)  # beyond these it folds back on itself
@@ -84,7 +84,9 @@ class Timesteps(Spec):
 
     def for_tokens(self, tokens: int) -> Self:
         """Return a copy whose shift is a number, as `share` and `sigma` need."""
-        return self.model_copy(update={"shift": shift_for(self.shift, tokens)})
+        is_stretched = self.timesteps == "stretched"
+        shift = shift_for(self.shift, tokens, "method.shift", is_stretched=is_stretched)
+        return self.model_copy(update={"shift": shift})
 
     def share(self, within: SigmaWindow) -> float:
         """Return a number that is proportional to how often sigma falls in a window."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from videodit.core.errors import UserError
+from videodit.core.spec import listed_in
 from videodit.lora import LoRA
 from videodit.lora.layer import adapt
 from videodit.models.family import Family
@@ -59,9 +60,10 @@ class Trainable:
 
 
 def _matching(key: str, pattern: str, names: list[str]) -> list[str]:
-    if found := [name for name in names if re.search(pattern, name)]:
-        return found
-    examples = ", ".join(names[:: max(1, len(names) // 4)])
-    raise UserError(
-        f"{key}={pattern} matches nothing that can train: the names are like {examples}"
-    )
+    for entry in listed_in(pattern):
+        if not any(re.search(entry, name) for name in names):
+            examples = ", ".join(names[:: max(1, len(names) // 4)])
+            raise UserError(
+                f"{key}={entry} matches nothing that can train: the names are like {examples}"
+            )
+    return [name for name in names if re.search(pattern, name)]

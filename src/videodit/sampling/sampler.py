@@ -22,17 +22,17 @@ class Sampler(Spec):
     """The sampler's settings. The config's `validation` section explains each."""
 
     steps: PositiveInt
-    sigmas: tuple[float, ...] | None = None
+    sigmas: tuple[float, ...] | None
     shift: Shift
-    last_sigma: float | None = Field(default=None, gt=0, lt=1)
-    solver: Literal["euler", "unipc", "renoise"] = "euler"
+    last_sigma: float | None = Field(gt=0, lt=1)
+    solver: Literal["euler", "unipc", "renoise"]
     guidance: NonNegativeFloat
-    guidance_2: NonNegativeFloat | None = None
-    audio_guidance: NonNegativeFloat | None = None
-    guidance_rescale: float = Field(default=0.0, ge=0, le=1)
+    guidance_2: NonNegativeFloat | None
+    audio_guidance: NonNegativeFloat | None
+    guidance_rescale: float = Field(ge=0, le=1)
     negative_prompt: str
-    cache: Literal["none", "cfg", "sen"] = "none"
-    tiled_decoding: bool = False
+    cache: Literal["none", "cfg", "sen"]
+    tiled_decoding: bool
     dense_first_steps: NonNegativeInt = 0
     dense_last_steps: NonNegativeInt = 0
 
@@ -72,7 +72,7 @@ class Sampler(Spec):
 
     def schedule(self, tokens: int) -> list[float]:
         """Return the sigmas from 1 down to 0 for a clip of this many tokens."""
-        shift = shift_for(self.shift, tokens)
+        shift = shift_for(self.shift, tokens, is_stretched=self.last_sigma is not None)
         return sigma_schedule(self._levels() or self.steps, shift, self.last_sigma)
 
     def guide(self, experts: Sequence[str], negative: Conditions) -> Guidance:

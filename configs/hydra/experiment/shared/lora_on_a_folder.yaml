@@ -3,12 +3,10 @@
 defaults:
   - override /adapter: lora
 
-data:
-  height: 480
-  width: 832
-  buckets: {auto: true}
-  window: all
-  keep_encoded: 1000
+data: {height: 480, width: 832}  # the area of each bucket
 trainer: {max_steps: 2000}
-validation: {every: 250, tiled_decoding: true}
-checkpoint: {every: 250}
+validation: {tiled_decoding: true}
+when:
+  # What the LoRA learns should come up with its trigger alone. ZeRO-3 cannot run this loss.
+  data.trigger!=null and adapter._target_=videodit.lora.LoRA and strategy.stage!=3:
+    method: {preservation_weight: 1.0}

@@ -8,3 +8,5 @@ when:
       shift: 1.0
       last_sigma: null
   validation.steps=???: *its_own_steps
+  # Plain flow matching would undo the guidance that is built in. A teacher's velocity has it already.
+  method._target_=videodit.methods.FlowMatching and method.teacher_weight=0: {method: {guidance: 3.0}}

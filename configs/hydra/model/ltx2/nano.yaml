@@ -1,5 +1,5 @@
 # The small model, trained from scratch to reproduce a clip and its sound in a few minutes on a CPU.
-model: {layers: 3, heads: 4, head_dim: 48, audio_head_dim: 32, cross_timestep: gate}
+model: {layers: 3, heads: 4, head_dim: 48, audio_head_dim: 32}
 grid: {model: LTX-2, frames_per_token: 8, pixels_per_token: 16}
 data: {frames: 9, height: 176, width: 176, fps: 24}  # MS-SSIM's five scales need sides of 176
 task: {first_frame: 0.0, trains: all}
@@ -14,7 +14,6 @@ validation: {
   solver: euler, sigmas: null, guidance: 1.0, guidance_2: null, audio_guidance: null,
 }
 checkpoint: {every: 300}
-was: {model: {cross_timestep: true}}
 when:
   method._target_=videodit.methods.DMD2:
     # Memorised clips are told apart only near pure noise. Without draws there, or with a critic
@@ -25,3 +24,5 @@ when:
     trainer: {max_steps: 1500}
   optim.schedule=plateau: {optim: {decay_fraction: 0.4}}
   adapter._target_=videodit.lora.LoRA: {precision: {damping: 0.0}}
+  # Its input and output layers know only the clips that it has learnt, and a LoRA cannot reach them.
+  init_from!=null and optim.freeze=null: {adapter: {also_train: '^(audio_)?proj_(in|out)'}}

@@ -1,5 +1,5 @@
 # Fine-tuning real weights at 480p. The variants of Lightricks' own models start from this.
-model: {layers: null, heads: null, head_dim: null, audio_head_dim: null, cross_timestep: gate}
+model: {layers: null, heads: null, head_dim: null, audio_head_dim: null}
 grid: {model: LTX-2, frames_per_token: 8, pixels_per_token: 32, min_tokens_per_side: 2}
 data: {frames: 81, height: 480, width: 832, fps: 24}
 task: {first_frame: 0.1, trains: all}
@@ -15,13 +15,11 @@ validation: {
   negative_prompt: &flaws "${videodit.constant:diffusers.pipelines.ltx2.utils.DEFAULT_NEGATIVE_PROMPT}",
 }
 checkpoint: {every: 250}
-was: {model: {cross_timestep: true}, validation: {shift: tokens, negative_prompt: ""}}
 when:
   method._target_=videodit.methods.DMD2:
     method: {
       rollout: data, student_every: 5, guidance: 3.0, clamp: [0.02, 0.98], negative_prompt: *flaws,
     }
-    was: {method: {negative_prompt: ""}}
     optim: {lr: 2.0e-6, weight_decay: 0.01, warmup_steps: 0}
     trainer: {max_steps: 2000}
   adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}

@@ -27,3 +27,5 @@ when:
   task._target_=videodit.tasks.FirstLastFrameToVideo: {model: {form: flf2v_clip}}
   task._target_=videodit.tasks.VACE: {model: {form: vace}}
   adapter._target_=videodit.lora.LoRA: {precision: {damping: 0.0}}
+  # Its input and output layers know only the clips that it has learnt, and a LoRA cannot reach them.
+  init_from!=null and optim.freeze=null: {adapter: {also_train: '^((vace_)?patch_embedding|proj_out)'}}

@@ -16,13 +16,11 @@ validation: {
     mangled hands, too many fingers, extra legs, a cluttered crowd behind, motion in reverse",
 }
 checkpoint: {every: 250}
-was: {validation: {solver: euler, negative_prompt: ""}}
 when:
   method._target_=videodit.methods.DMD2:
     method: {
       rollout: data, student_every: 5, guidance: 3.0, clamp: [0.02, 0.98], negative_prompt: *flaws,
     }
-    was: {method: {negative_prompt: ""}}
     optim: {lr: 2.0e-6, weight_decay: 0.01, warmup_steps: 0}
     trainer: {max_steps: 2000}
   adapter._target_=videodit.lora.LoRA: {optim: {lr: 1.0e-4}}

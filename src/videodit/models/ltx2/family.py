@@ -56,12 +56,12 @@ class LTX2(PipelineFamily):
         torch.bfloat16, needs_input_scale=True, mixes_formats=False
     )
 
-    transformer: str | None = None
-    text_encoder: str | None = None
-    vae: str | None = None
-    audio_vae: str | None = None
+    transformer: str | None
+    text_encoder: str | None
+    vae: str | None
+    audio_vae: str | None
     audio: bool | Literal["auto"]
-    cross_timestep: forward.CrossTimestep = True
+    cross_timestep: forward.CrossTimestep
 
     layers: PositiveInt | None
     heads: PositiveInt | None

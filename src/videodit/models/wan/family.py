@@ -53,17 +53,17 @@ class Wan(PipelineFamily):
     swappable: ClassVar[tuple[str, ...]] = PARTS
     nano_revision: ClassVar[str] = nano.REVISION
 
-    transformer: str | None = None
-    transformer_2: str | None = None
-    vae: str | None = None
-    text_encoder: str | None = None
-    image_encoder: str | None = None
+    transformer: str | None
+    transformer_2: str | None
+    vae: str | None
+    text_encoder: str | None
+    image_encoder: str | None
     from_scratch: bool = False
 
-    boundary: float | None = Field(default=None, gt=0, lt=1)
+    boundary: float | None = Field(gt=0, lt=1)
     train_experts: Literal["both", "high_noise", "low_noise"] = "both"
-    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
-    ffn_dropout: float = Field(default=0.0, ge=0, lt=1)
+    attention_dropout: float = Field(ge=0, lt=1)
+    ffn_dropout: float = Field(ge=0, lt=1)
 
     form: Form = "t2v"
     layers: PositiveInt | None
