@@ -43,10 +43,15 @@ def read_toml(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a list of samples") from None
     except ValueError as error:
-        fix = (
-            ": write a path with / in place of \\" if re.search("hex|Unescaped", str(error)) else ""
-        )
-        raise UserError(f"{path} is not valid TOML ({error}){fix}") from None
+        at = re.search(r"at line (\d+)", str(error))
+        line = _quoted_line(text, int(at[1])) if at else "its end"
+        fix = ". Write a path with / in place of \\" if "\\\\" in line else ""
+        raise UserError(f"{path} is not valid TOML: {error}, in {line}{fix}") from None
+
+
+def _quoted_line(text: str, number: int) -> str:
+    """Return a line for a message, in which a code fence or a no-break space then shows."""
+    return repr(text.split("\n", number)[number - 1].strip(" ")[:80])
 
 
 def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
@@ -83,7 +88,10 @@ def _json(text: str, path: Path) -> list[Any]:
             document, position = decoder.raw_decode(text, position)
             documents.append(document)
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}, is not valid JSON: {error.msg}") from None
+        raise UserError(
+            f"{path}, line {error.lineno}, is not valid JSON: {error.msg}, in "
+            f"{_quoted_line(text, error.lineno)}"
+        ) from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a list of samples") from None
     if len(documents) != 1:
