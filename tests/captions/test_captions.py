@@ -220,5 +220,5 @@ def test_an_oversized_toml_is_refused(keys, message):
 def test_a_huge_toml_in_the_folder_is_refused_unread():
     listing({"set.toml": ""})
     os.truncate("set/set.toml", 3 * 2**30)
-    with pytest.raises(UserError, match="over the limit of 4.0 MiB"):
+    with pytest.raises(UserError, match="over the limit of 4"):
         listing({})

@@ -92,7 +92,7 @@ def sidecars(
         elif extension(file) in TEXTS:
             if stem not in stems:
                 unused.append(Skip(name, "it is a caption with no video or image of its name"))
-        elif stem in texts and stem not in stems:
+        elif file.suffix and stem in texts and stem not in stems:
             stems.add(stem)
             problem = "it has a caption, but is not a known kind of video or image: convert it"
             items.append(Item(name, None, problem=problem))

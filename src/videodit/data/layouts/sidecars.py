@@ -92,9 +92,10 @@ class Sidecars:
             stored = json.loads(text)
         values = stored if isinstance(stored, dict) else {"caption": stored}
         texts = {tidy(key): first for key, value in values.items() if (first := _first(value))}
-        if "title" in texts:  # a photo service's or a downloader's page, which describes no picture
+        if texts.keys() & {"title", "make", "camera"}:  # a photo service's, or a camera's
             texts.pop("description", None)
-        keys = [key for key in CAPTIONS if key in texts] or list(filter(is_caption_name, texts))
+        keys = [key for key in CAPTIONS if key in texts]
+        keys = keys or [k for k in texts if re.search("caption|prompt", k) and is_caption_name(k)]
         if self._column in texts:
             keys, self.took_column = [str(self._column)], True
         if len({texts[key] for key in keys}) > 1:
@@ -104,7 +105,8 @@ class Sidecars:
             )
         if not keys and _CAPTION_KEY.search(text):
             raise UserError(
-                f'{file} has a caption that cannot be read: write it as {{"caption": "TEXT"}}'
+                f'{file} has a caption that cannot be read: write it as {{"caption": "TEXT"}}, or '
+                "move the file away"
             )
         return printable(texts[keys[0]]) if keys else ""
 
@@ -173,6 +175,8 @@ def _seems_to_list(table: Path, stems: set[str], or_lists: bool) -> bool:
     columns = {column for row in rows for column in row}
     if "sourcefile" in columns:  # exiftool's facts
         return False
+    if any(map(is_media, columns)):  # it has no header, or its keys are the files
+        return True
     has_targets = any(c in TARGETS or c.endswith(("file_name", "file_names")) for c in columns)
     firsts = {nfc(str(value)) for row in rows for value in list(row.values())[:1]}
     names_files = has_targets or _MEDIA_NAME.search(text) or stems & (firsts | columns)
