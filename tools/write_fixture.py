@@ -71,9 +71,7 @@ def write_run(name: str, overrides: list[str]) -> dict[str, Any]:
         assert main(["export", str(saved), out, "--format", layout]) == 0
     losses = [row["train/loss"] for row in videodit.history(run) if "train/loss" in row]
     unwanted = ["checkpoints/step-000004", "adapters/step-000004", "export*", "records/*4*"]
-    for path in [
-        path for pattern in [*unwanted, "*.html", "videos", ".*"] for path in run.glob(pattern)
-    ]:
+    for path in [path for pattern in [*unwanted, "*.html", "videos", ".*"] for path in run.glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     models = [out for out, layout in EXPORTS.get(name, {}).items() if layout != "lora"]
     sources = [str(run), *models, *map(str, run.glob("adapters/step-*"))]

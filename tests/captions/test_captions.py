@@ -132,12 +132,19 @@ def test_the_advised_settings_settle_what_the_caption_is():
         {"a.mp4.json": TAKEOUT, "gone.mp4.json": TAKEOUT, "metadata.json": '{"title": "Rome"}'},
         {"camera.json": '{"model": "a good old camera", "last": "a.mp4"}'},
         {"exif.json": '[{"SourceFile": "a.mp4", "FileName": "a.mp4", "Lens": "a wide lens"}]'},
+        {"shots.json": '[{"file": "a.mp4", "iso": 100}]', "metadata.json": '{"a.mp4": {"iso": 1}}'},
         {"previews.csv": "prompt,seed\na cat on a mat,3", "pyproject.toml": "[tool]"},
     ],
     ids=lambda files: " ".join(files),
 )
 def test_a_phones_folder_is_not_stopped_by_files_that_are_no_captions(files):
     assert texts(files) == {"a.mp4": "", "b.mp4": ""}
+
+
+def test_one_file_is_stopped_only_by_what_may_be_its_own_caption():
+    assert texts({"agenda.txt": "buy milk"}, pattern="set/a.mp4") == {"a.mp4": ""}
+    with pytest.raises(UserError, match=r"metadata\.csv is not used"):
+        listing({"metadata.csv": TABLE}, pattern="set/a.mp4")
 
 
 def test_files_that_a_table_omits_are_counted():

@@ -19,7 +19,7 @@ TARGETS = _VIDEOS + _UNTYPED + _IMAGES
 CAPTIONS = ("caption", "prompt", "text", "cap", "captions", "description")
 KNOWN = (*TARGETS, *CAPTIONS)
 NO_COLUMN = "none"
-"""The `caption_column` of a table that has no captions."""
+"""The `caption_column` which says that no column of an unknown name holds captions."""
 _OF_A_FILE = "(_video|_image|_file)?(_path)?"
 _EXTRAS = {
     "source": "edit_image|(input|source)_file_names?|reference_video|ref_media_path|source_image",
@@ -73,8 +73,8 @@ def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -
         )
 
     has_none = options.caption_column == NO_COLUMN
-    usual = [column for column in CAPTIONS if column in present]
-    captions = [] if has_none else given("caption", options.caption_column) or usual
+    captions = given("caption", None if has_none else options.caption_column)
+    captions = captions or [column for column in CAPTIONS if column in present]
     targets = given("video", options.video_column) or [c for c in TARGETS if c in present]
     if not targets:
         targets = [column for column in present if re.fullmatch(r"\w+_file_names?", column)]

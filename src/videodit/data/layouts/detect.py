@@ -109,10 +109,9 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
         for table in (table for table in tables if "caption" in table.stem.lower()):
             _joined(find_dataset(table, options), table, dataset)  # which refuses a disagreement
         return dataset
-    is_uncaptioned = all(not item.caption for item in dataset.items)
     if dataset.items:
-        named = caption_tables(tables, everything)
-        tables = named or (caption_tables(tables, everything, or_lists=True) * is_uncaptioned)
+        or_lists = not any(item.caption for item in dataset.items)
+        tables = caption_tables(tables, everything) or caption_tables(tables, everything, or_lists)
     if tables:  # a table by another name
         table = _only(tables)
         dataset = _joined(find_dataset(table, options), table, dataset)

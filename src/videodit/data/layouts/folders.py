@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,15 @@ from videodit.data.layouts.dataset import (
     visible_files,
 )
 from videodit.data.layouts.media_paths import as_posix
-from videodit.data.layouts.sidecars import MEDIA_FOLDERS, TEXTS, Sidecars, check_none_unused
+from videodit.data.layouts.sidecars import (
+    MEDIA_FOLDERS,
+    TEXTS,
+    Sidecars,
+    check_none_unused,
+    lacks_caption,
+    text_if_any,
+)
+from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.data.shards.index import Skip
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
@@ -54,7 +62,14 @@ class Companion(NamedTuple):
 
 def lone_file(path: Path, options: LayoutOptions) -> Dataset:
     items = Sidecars(options.caption_column).fill([Item(printable(path.name), path)])
-    check_none_unused(items, [f for f in path.parent.iterdir() if f.name.startswith(path.stem)])
+    about_it = (
+        file
+        for file in sorted(path.parent.glob("[!.]*"))
+        if re.match(rf"{re.escape(path.stem)}[-_. ]", file.name)
+        or (extension(file) in TABLE_EXTENSIONS and path.name in text_if_any(file))
+    )
+    if lacks_caption(items[0]):
+        check_none_unused(items, list(about_it))
     return Dataset("a single file", items, has_captions=False)
 
 
@@ -77,7 +92,7 @@ def sidecars(
     files, beside = visible_files(folder), Sidecars(options.caption_column)
     videos = {stem_key(file) for file in files if extension(file) in VIDEO_EXTENSIONS}
     thumbnails = {f for f in files if extension(f) in _THUMBNAILS and stem_key(f) in videos}
-    captions = {
+    captions: dict[Path, Sequence[str | Path]] = {
         file: (listed or {}).get(nfc(printable(file.relative_to(folder)))) or [beside.caption(file)]
         for file in _media(files)
         if file not in thumbnails
@@ -105,14 +120,13 @@ def _samples(
     captions: Mapping[Path, Sequence[str | Path]], top: Path
 ) -> tuple[list[Item], list[Skip]]:
     """Make a sample of each caption of each file, but for companions and generated files."""
-    captioned = {file for file, own in captions.items() if any(own)}
     # Generated files count if they have been given captions, or are all there is.
-    files = [f for f in captions if f in captioned or not is_sample(f)] or list(captions)
+    files = [f for f in captions if any(captions[f]) or not is_sample(f)] or list(captions)
     left_out = dict.fromkeys(
         captions.keys() - files, "videodit generated it, and it has no caption"
     )
     extras: dict[Path, dict[str, list[Path]]] = defaultdict(dict)
-    companions = find_companions(files, captioned, top)
+    companions = find_companions({file: captions[file][0] for file in files}, top)
     for file, (role, sample) in companions.items():
         if role and sample:
             extras[sample].setdefault(role, []).append(file)
@@ -127,18 +141,16 @@ def _samples(
     return items, [Skip(printable(f.relative_to(top)), why) for f, why in sorted(left_out.items())]
 
 
-def find_companions(
-    files: Sequence[Path], captioned: Container[Path], top: Path
-) -> dict[Path, Companion]:
+def find_companions(captions: Mapping[Path, str | Path], top: Path) -> dict[Path, Companion]:
     """Return the files such as `a-masklabel.png`, `a_mask.png` and `control/a.mp4`, beside `a`."""
     marked: dict[Path, tuple[str, str, bool]] = {}
-    for file in files:
+    for file, caption in captions.items():
         named = _COMPANION_NAME.fullmatch(file.stem)
         folders = map(_COMPANION_FOLDER.fullmatch, file.relative_to(top).parts[:-1])
         folder = next(filter(None, folders), None)
         kind = (named[2] if named else folder[1] if folder else "").lower()
         is_certain = kind.endswith("label")  # OneTrainer's, which a captioner may have gone over
-        if is_certain or (kind and file not in captioned):
+        if is_certain or (kind and not text_if_any(caption)):
             is_certain |= bool(folder) and _ROLES.get(kind) == "mask"
             marked[file] = kind, nfc(named[1] if named else file.stem), is_certain
 
@@ -148,7 +160,7 @@ def find_companions(
         return (*own, stem)
 
     by_place, by_stem = {}, defaultdict(list)
-    for file in (file for file in files if file not in marked):
+    for file in (file for file in captions if file not in marked):
         by_place[place(file, nfc(file.stem))] = file
         by_stem[nfc(file.stem)].append(file)
     found = {}

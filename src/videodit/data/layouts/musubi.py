@@ -140,11 +140,13 @@ def _files(
     suffix = str(section.get("caption_extension", ".txt"))
     suffix = suffix if "." in suffix else f".{suffix}"
     files = [f for f in sorted(folder.glob("[!.]*")) if is_media(f) and not f.is_dir()]
-    captions = {f: own for f in files if (own := folder / f"{f.stem}{suffix}").is_file()}
-    companions = find_companions(files, captions, folder)
+    captions: dict[Path, str | Path] = {
+        file: own if (own := folder / f"{file.stem}{suffix}").is_file() else "" for file in files
+    }
+    companions = find_companions(captions, folder)
     items, by_stem = [], control_files(controls) if controls else {}
     for file in files:  # and none in its subfolders
         if extension(file) in _FOLDERS[key] and file not in companions:
-            item = Item(printable(file.name), file, captions.get(file, ""))
+            item = Item(printable(file.name), file, captions[file])
             items.append(with_control(item, file, controls, by_stem) if controls else item)
     return Dataset(key, items)

@@ -26,6 +26,7 @@ _NO_CAPTION = re.compile(
     r"authors|about|info|changelog|todo|sources|urls|requirements|log|\w+sums|prompts)([-_. ].*)?",
     re.IGNORECASE,
 )
+_OF_A_CAMERA = {"sourcefile", "make", "camera", "lens", "iso", "exposure", "gps"}
 _MEDIA_NAME = re.compile(rf"\w\.({'|'.join(MEDIA_EXTENSIONS)})\b", re.IGNORECASE)
 _SENTENCE = re.compile(r"[^\W\d_] [^\W\d_]+ [^\W\d_]|[^\W\0-\xff]{4}")
 _CAPTION_KEY = re.compile(
@@ -92,7 +93,7 @@ class Sidecars:
             stored = json.loads(text)
         values = stored if isinstance(stored, dict) else {"caption": stored}
         texts = {tidy(key): first for key, value in values.items() if (first := _first(value))}
-        if texts.keys() & {"title", "make", "camera"}:  # a photo service's, or a camera's
+        if texts.keys() & {"title", *_OF_A_CAMERA}:  # a photo service's, or a camera's
             texts.pop("description", None)
         keys = [key for key in CAPTIONS if key in texts]
         keys = keys or [k for k in texts if re.search("caption|prompt", k) and is_caption_name(k)]
@@ -143,7 +144,8 @@ def is_record(file: Path) -> bool:
     with suppress(ValueError, RecursionError):
         stored = json.loads(text := text_if_any(file))
         if isinstance(stored, dict) and not _CAPTION_KEY.search(text):
-            return not any(is_media(key) or tidy(key) in ("data", *TARGETS[:3]) for key in stored)
+            keys = [tidy(key) for key, value in stored.items() if not isinstance(value, dict)]
+            return not any(is_media(key) or key in ("data", "video", "video_path") for key in keys)
     return False
 
 
@@ -173,7 +175,7 @@ def _seems_to_list(table: Path, stems: set[str], or_lists: bool) -> bool:
     except UserError:
         rows, text = [], text_if_any(table)
     columns = {column for row in rows for column in row}
-    if "sourcefile" in columns:  # exiftool's facts
+    if columns & _OF_A_CAMERA and not _CAPTION_KEY.search(text):
         return False
     if any(map(is_media, columns)):  # it has no header, or its keys are the files
         return True
@@ -198,8 +200,8 @@ def check_none_unused(items: Sequence[Item], files: Sequence[Path]) -> None:
             continue
         if kind not in TEXTS:
             is_caption = stem in bare or bool(re.search("caption|^metadata$", stem.lower()))
-        elif _NO_CAPTION.fullmatch(stem):  # but for prompts.txt with a line for each sample
-            lines = text_if_any(file).split("\n")
+        elif _NO_CAPTION.fullmatch(stem) and stem not in bare:
+            lines = text_if_any(file).split("\n")  # one for each sample would be its captions
             is_caption = stem.lower() == "prompts" and len(lines) == len(media) > 1
         else:
             is_caption = stem_key(file) not in owned
