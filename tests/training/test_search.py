@@ -121,6 +121,14 @@ def test_the_same_command_takes_up_an_interrupted_search_where_it_stopped(capsys
 
 
 @pytest.mark.ci
+def test_a_rerun_with_another_fixed_setting_is_refused_and_keeps_the_scores():
+    videodit.sweep([*OPTUNA, LR, "run.dir=search"])
+    scores = Path("search/trials.jsonl").read_text()
+    with pytest.raises(UserError, match=r"(?s)optim\.weight_decay.*a run\.dir of its own"):
+        videodit.sweep([*OPTUNA, LR, "run.dir=search", "optim.weight_decay=0.3"])
+    assert Path("search/trials.jsonl").read_text() == scores
+
+
 def test_a_study_with_storage_gains_new_trials_each_time():
     storage = ["hydra.sweeper.storage=sqlite:///${hydra.sweep.dir}/study.db"]
     search = [*OPTUNA, LR, *storage, "hydra.sweeper.study_name=lr", "run.dir=s"]
@@ -276,10 +284,11 @@ hydra: {launcher: {partition: big, nodes: 2}}
     assert wanted.items() <= launcher.settings.items()
 
 
-def test_minimizing_a_score_draws_a_warning(capsys):
+def test_minimizing_a_score_is_refused(capsys):
     search = [*OPTUNA, LR, *VALIDATED, "optimized_metric=val/psnr"]
-    assert main(["train", "-m", *search, "--cfg=job"]) == 0
-    assert "did you mean hydra.sweeper.direction=maximize?" in capsys.readouterr().out
+    assert main(["train", "-m", *search, "--cfg=job"]) == 2
+    assert "use maximize" in capsys.readouterr().err
+    assert main(["train", "-m", *search, "hydra.sweeper.direction=maximize", "--cfg=job"]) == 0
 
 
 def test_every_number_that_a_run_logs_may_be_optimized():

@@ -116,7 +116,10 @@ class Search:
             )
         for metric, direction in zip(self._metrics, directions, strict=True):
             if direction == "minimize" and metric in _HIGHER_IS_BETTER:
-                warn(f"a higher {metric} is better: did you mean hydra.sweeper.direction=maximize?")
+                raise UserError(
+                    f"a higher {metric} is better, and hydra.sweeper.direction=minimize would find "
+                    "the worst trial: use maximize for that metric"
+                )
 
     @contextmanager
     def _plugin_folder(self) -> Iterator[Path]:
