@@ -88,8 +88,8 @@ def test_an_error_saves_the_steps_taken(unbroken, hook):
     assert_resumes_like(unbroken)
 
 
-def test_an_error_between_an_update_and_its_count_saves_nothing():
-    with pytest.raises(ValueError, match="a bug"):
+def test_an_error_between_an_update_and_its_count_saves_nothing_and_says_so():
+    with pytest.raises(ValueError, match=r"a bug\nThe last 3 steps.* goes on from step 0"):
         train("run", callback(Fails, hook="on_before_zero_grad"), base=UNSAVED)
     assert saved() == []
 
@@ -98,9 +98,10 @@ def test_an_error_between_an_update_and_its_count_saves_nothing():
 @pytest.mark.parametrize("ranks", [[0, 1], [1]])
 def test_sharded_ranks_save_if_all_of_them_fail_and_otherwise_end(shared, ranks):
     settings = [*shared, *LAYOUTS["fsdp"], "checkpoint.every=0", "trainer.max_steps=5"]
-    with pytest.raises(RunError, match=r"rank \d failed"):
+    with pytest.raises(RunError, match=r"rank \d failed") as raised:
         train("run", callback(Fails, hook="forward", ranks=ranks), base=settings)
     assert saved() == ([3] if len(ranks) == 2 else [])
+    assert ("3 steps, up to step 3, could not be saved" in str(raised.value)) == (len(ranks) == 1)
     assert_resumes_like(train("unbroken", base=settings).dir, base=settings)
 
 

@@ -13,10 +13,12 @@ from videodit.media.write import encode_gif, write_mp4
 from videodit.tracking.logger import Video
 
 _WANDB_PRIVATE = {
-    "console": "off", "x_disable_meta": True, "disable_git": True, "disable_code": True,
-    "host": "hidden",
-}  # fmt: skip
-"""Without these W&B records the command line, the output, paths, and the user's and host's name."""
+    "console": "off",
+    "x_disable_meta": True,
+    "disable_git": True,
+    "disable_code": True,
+}
+"""Without these W&B records the command line, the output, paths and the user's name."""
 
 
 def keep_private(logger: Logger) -> None:
