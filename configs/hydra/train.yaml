@@ -91,7 +91,9 @@ validation:
 checkpoint:
   every: ???  # steps between checkpoints; there is one at the end too
   keep: 2  # how many of the newest stay; 0 keeps all
-  best: val/ms_ssim  # also keep the best one by this metric; null keeps none
+  # Also keep the best one by this metric. auto is val/loss if clips are held out, and otherwise
+  # keeps none, as null does.
+  best: auto
   best_is: auto  # max or min; auto is min for a loss or a Fréchet distance
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
   asynchronous: false  # copy to host memory, and write while training goes on

@@ -124,7 +124,7 @@ def test_pruning_keeps_the_last_ones_and_the_best(best_is, kept, capsys):
     train("run", *settings, callback(Score), "trainer.max_steps=4")
     train("run", *settings, callback(Score))
     assert listing("run/checkpoints") == [f"step-00000{step}" for step in kept]
-    assert f"step-00000{kept[0]} (of the saved steps, by score)" in capsys.readouterr().out
+    assert f"step {kept[0]}, with score = " in capsys.readouterr().out
 
 
 def test_a_best_metric_that_is_never_logged_is_pointed_out(capsys):

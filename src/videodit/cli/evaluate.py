@@ -10,7 +10,7 @@ from videodit.cluster.placement import Launcher, Placement, fill_counts
 
 EXAMPLES = """\
   videodit evaluate runs/my-run
-  videodit evaluate packed/ data.val=held-out/ validation.clips=100 --out scores.json
+  videodit evaluate packed/ data.val=held-out/ --out scores.json
   torchrun --nproc-per-node 8 -m videodit evaluate runs/my-run validation.clips=3000 \\
       validation.fid_network=facebook/dinov2-small validation.fid_statistics=real.npz
 """
@@ -29,8 +29,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from videodit.cluster.world import World
+    from videodit.config.overrides import key_of
     from videodit.core import outputs
-    from videodit.core.console import print_table, silenced, warn
+    from videodit.core.console import print_table, silenced
     from videodit.core.device import Compute
     from videodit.evaluation.evaluate import evaluate
     from videodit.inference.model import Model
@@ -52,10 +53,8 @@ def run(options: Namespace) -> None:
                 lambda: writing.enter_context(outputs.folder(options.videos))
             )
         model = Model(saved, compute, offload=options.offload)
-        scores = evaluate(model, world, videos)
+        scores = evaluate(model, world, videos, {*map(key_of, options.overrides)})
         rows = [[key, f"{value:.5g}"] for key, value in scores.items()]
-        if not saved.config.data.val:
-            warn("these are training clips: add data.val=CLIPS for a held-out score")
         print_table(f"{saved.describe()}; {model.describe()}", ["measure", "value"], rows)
     if options.out and world.is_rank_zero:
         outputs.write_text(options.out, json.dumps(scores, indent=2) + "\n")

@@ -1,15 +1,13 @@
 """The config's small sections."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from videodit.config.optim import Beta
 from videodit.core.paths import location
 from videodit.core.spec import Spec
-
-DEFAULT_BEST = "val/ms_ssim"
 
 
 def is_a_cost(metric: str) -> bool:
@@ -34,14 +32,26 @@ class RunSpec(Spec):
 class CheckpointSpec(Spec):
     every: NonNegativeInt
     keep: NonNegativeInt
-    best: str | None = None
-    best_is: Literal["auto", "max", "min"] = "max"
+    best: str | None
+    best_is: Literal["auto", "max", "min"]
     optimizer: bool = True
     asynchronous: bool = False
 
     @property
     def best_is_least(self) -> bool:
         return self.best_is == "min" or (self.best_is == "auto" and is_a_cost(str(self.best)))
+
+    def resolved(self, loss_is_held_out: bool) -> Self:
+        """Return these settings with a metric, or None, in place of `best: auto`."""
+        if self.best != "auto":
+            return self
+        return self.model_copy(update={"best": "val/loss" if loss_is_held_out else None})
+
+    @model_validator(mode="after")
+    def _direction_has_a_metric(self) -> Self:
+        if self.best == "auto" and self.best_is != "auto":
+            raise ValueError("checkpoint.best_is needs a metric: add checkpoint.best=METRIC")
+        return self
 
 
 class EmaSpec(Spec):

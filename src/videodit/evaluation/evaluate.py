@@ -1,13 +1,14 @@
 """`videodit evaluate` and `videodit statistics`."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 from itertools import islice
 from pathlib import Path
 
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.batch import Clip
-from videodit.core.console import warn, with_progress
+from videodit.core.console import console, counted, warn, with_progress
 from videodit.core.errors import Unusable, UserError
 from videodit.core.threads import map_in_threads
 from videodit.data.open import open_sources
@@ -20,27 +21,38 @@ from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
 from videodit.media.similarity import movement
 
 
-def evaluate(model: Model, world: World, videos: Path | None = None) -> dict[str, float]:
-    """Return the scores that validation would log, and the flicker and motion of any prompts.
+def evaluate(
+    model: Model, world: World, videos: Path | None = None, given: Collection[str] = ()
+) -> dict[str, float]:
+    """Return validation's scores, and the flicker and motion of any prompts.
 
-    Each rank holds the whole model, and takes a share of the clips.
+    They are over all of `data.val`, or all held-out clips, unless `validation.clips` is among the
+    keys `given` on this command. Each rank holds the whole model, and takes a share of the clips.
     """
     config, settings = model.config, model.config.validation
     frechet = validation_frechet(settings, model.compute.device)
     validation_set = world.rank_zero_first(lambda: ValidationSet.open(config, model.compute))
     generator = validation_set.generator
+    count, loss_count = settings.clips, settings.loss_clips
+    if config.data.val or validation_set.loss_is_held_out:
+        count = count if "validation.clips" in given else sys.maxsize
+        loss_count = count if loss_count and "validation.loss_clips" not in given else loss_count
+    else:
+        warn("these are training clips: add data.val=CLIPS for a held-out score")
+    count = min(count, len(validation_set))
+    console.print(f"Sampling {counted(count, 'clip')}; validation.clips=N sets how many")
 
     def own_share() -> tuple[list[Scored], dict[int, list[float]], list[int]]:
-        clips = validation_set.with_videos(settings.loss_clips, world.rank, world.size).items()
+        clips = validation_set.with_videos(loss_count, world.rank, world.size).items()
         own: Iterable[tuple[int, ReadAndEncoded]] = validation_set.share(
-            settings.clips, world.rank, world.size
+            count, world.rank, world.size
         )
         if model.offloads:
             own = list(own)
             for name in ("text", "image"):
                 generator.encoders.release(name)
         scored = []
-        for number, (clip, encoded) in with_progress(own, settings.clips // world.size, "Sampling"):
+        for number, (clip, encoded) in with_progress(own, count // world.size, "Sampling"):
             target = generator.target(number, clip, encoded)
             latents = generator.latents(model.denoiser, encoded, settings.seed, number)
             video = generator.decode(latents, encoded)

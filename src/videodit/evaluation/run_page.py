@@ -1,34 +1,52 @@
 """A run's `index.html`: its curves, its previews by prompt and step, and how to export each."""
 
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from html import escape
-from typing import Any
 from urllib.parse import quote
 
+from videodit.config.sections import CheckpointSpec
 from videodit.config.specs import Config
-from videodit.evaluation.charts import line_chart, smoothed
+from videodit.evaluation.charts import Points, line_chart, smoothed
 from videodit.evaluation.page import PLAYER, document
-from videodit.runs.checkpoints import ADAPTERS, step_folders, step_name
-from videodit.runs.folder import RunFolder
+from videodit.runs.checkpoints import ADAPTERS, Best, step_folders, step_name
+from videodit.runs.folder import METRICS, RunFolder
+from videodit.runs.metrics import parse_rows
 from videodit.runs.store import Store
 
 MARK = '<meta name="generator" content="videodit run">'
+_CHARTED = ("train", "val")
 _LAST = ("train/lr",)
 
 
 @dataclass
 class Contents:
-    """What a run's folder holds, by step. Listing an object store is slow, so it is kept."""
+    """What a run's folder holds, by step. It is kept, so that only what is new is read."""
 
     videos: dict[int, list[str]] = field(default_factory=dict)
     """The stems of each validation's videos."""
     adapters: dict[int, list[str]] = field(default_factory=dict)
     """The names of each save's LoRA files."""
     checkpoints: dict[int, Store] = field(default_factory=dict)
+    best: Best | None = None
+    curves: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    """The steps and values of each training and validation number."""
+    _metrics_bytes: int = 0
 
-    def update(self, run: RunFolder) -> None:
+    def read_metrics(self, run: RunFolder) -> None:
+        """Add the rows that `metrics.jsonl` has gained since the last call."""
+        with (run.path / METRICS).open("rb") as file:
+            file.seek(self._metrics_bytes)
+            for line in file:
+                self._metrics_bytes += len(line)
+                for row in parse_rows(line):
+                    for key, value in row.items():
+                        if key.rpartition("/")[0] in _CHARTED and isinstance(value, int | float):
+                            self.curves.setdefault(key, []).append((row["step"], value))
+
+    def list_files(self, run: RunFolder, settings: CheckpointSpec) -> None:
         """Add what is new. A remote run's newest videos may not have been uploaded yet."""
         for parent in (Store.at(run.path), run.store):
             for step, folder in step_folders(parent / "videos").items():
@@ -39,33 +57,48 @@ class Contents:
                 names = folder.names()
                 self.adapters[step] = [n for n in names if n.startswith(("adapter", "comfyui"))]
         self.checkpoints = step_folders(run.checkpoints.folder)
+        self.best = run.checkpoints.best(settings)
 
 
 def render(
     run: RunFolder,
     config: Config,
     contents: Contents,
-    rows: Sequence[Mapping[str, Any]],
     captions: Mapping[str, str],
     progress: tuple[int, int],
 ) -> str:
-    """Return the page. `rows` are the metrics, and `progress` the step and the last step."""
+    """Return the page. `progress` is the step and the last step."""
     (step, last), name = progress, run.store.name
-    facts = [f"Step {step:,} of {last:,}", config.model.origin()]
+    model = re.sub(r"(^|=)/.*/", r"\1", config.model.origin())  # of a path, only its last name
+    facts = [f"Step {step:,} of {last:,}", model]
     if lora := config.trainable.lora:
         facts.append(f"a LoRA of rank {lora.rank}")
     if config.data.trigger:
         facts.append(f"trigger: {config.data.trigger}")
     reloads = " data-unfinished" if step < last else ""
-    body = (
-        f"<p{reloads}>{escape(' · '.join(facts))}</p>"
-        f'<h2>Previews</h2>{_grid(run, contents, captions)}<h2>Curves</h2><div class="charts">'
-        f"{_curves(rows)}</div>"
+    body = f"<p{reloads}>{escape(' · '.join(facts))}</p>"
+    if best := contents.best:
+        body += f"<p>The best is {escape(str(best))}."
+        if step == last != best.step and config.callbacks.get("export"):
+            command = _commands(run, config, contents, best.step)[0]
+            body += f" The run's export is of step {last:,}. For the best: <code>{command}</code>"
+        body += "</p>"
+    body += (
+        f"<h2>Previews</h2>{_grid(run, config, contents, captions)}"
+        f'<h2>Curves</h2><div class="charts">{_curves(contents.curves)}</div>'
     )
     return document(name, body, head=MARK, wide=True)
 
 
-def _grid(run: RunFolder, contents: Contents, captions: Mapping[str, str]) -> str:
+def export_command(config: Config, source: str, name: str) -> str:
+    """Return the command that exports a saved step as `name`, in the run's own kind of model."""
+    words = [f"./{name}"]
+    if config.trainable.lora:
+        words = [f"./{name}.safetensors", "--format", "lora"]
+    return shlex.join(["videodit", "export", source, *words])
+
+
+def _grid(run: RunFolder, config: Config, contents: Contents, captions: Mapping[str, str]) -> str:
     """Return a table with a row for each prompt and a column for each step, the newest first."""
     steps = sorted({*contents.videos, *contents.adapters, *contents.checkpoints}, reverse=True)
     if not steps:
@@ -78,7 +111,15 @@ def _grid(run: RunFolder, contents: Contents, captions: Mapping[str, str]) -> st
         )
         head = f'<p>{escape(captions.get(stem) or stem)}</p><p class="controls">{PLAYER}</p>'
         lines.append(f'<tr class="clip"><th>{head}<td>{"<td>".join(cells)}')
-    lines.append("<tr><th>To keep it<td>" + "<td>".join(_commands(run, contents, s) for s in steps))
+    lines.append("<tr><th>To keep it, in the run's folder")
+    for step in steps:
+        links = (
+            f'<a href="{quote(f"{ADAPTERS}/{step_name(step)}/{file}")}">{escape(file)}</a> '
+            for file in contents.adapters.get(step, ())
+        )
+        shown = (f"<code>{each}</code>" for each in _commands(run, config, contents, step))
+        none = '<p class="note">The run has no weights of this step.</p>'
+        lines.append(f"<td>{''.join([*links, *shown]) or none}")
     hint = "" if stems else "<p>There are none yet: validation.every says how often.</p>"
     return f'{hint}<div class="steps"><table>{"".join(lines)}</table></div>'
 
@@ -88,33 +129,21 @@ def _video(step: int, stem: str) -> str:
     return f'<figure><video data-src="{source}" muted playsinline></video></figure>'
 
 
-def _commands(run: RunFolder, contents: Contents, step: int) -> str:
-    folder, out = step_name(step), f"./{run.store.name}-{step}"
-    if files := contents.adapters.get(step):
-        source = str(run.adapters / folder)
-        commands = [["export", source, f"{out}.safetensors", "--format", "lora"]]
-    elif step in contents.checkpoints:
-        source = str(contents.checkpoints[step])
-        commands = [["export", source, out]]
-    else:
-        return '<p class="note">The run has no weights of this step.</p>'
-    commands.append(["quantize", source, f"{out}-fp4"])
-    links = (
-        f'<a href="{quote(f"{ADAPTERS}/{folder}/{file}")}">{escape(file)}</a> '
-        for file in files or ()
-    )
-    shown = (f"<code>{escape(shlex.join(['videodit', *words]))}</code>" for words in commands)
-    return "".join([*links, *shown])
+def _commands(run: RunFolder, config: Config, contents: Contents, step: int) -> list[str]:
+    """Return the commands that export and quantize a step, as HTML, if the run has its weights."""
+    if not (contents.adapters.get(step) or step in contents.checkpoints):
+        return []
+    source = f"{ADAPTERS if contents.adapters.get(step) else 'checkpoints'}/{step_name(step)}"
+    if run.is_remote:
+        source = f"{run.store}/{source}"
+    name = f"{run.store.name}-{step}"
+    quantize = shlex.join(["videodit", "quantize", source, f"./{name}-fp4"])
+    return [escape(export_command(config, source, name)), escape(quantize)]
 
 
-def _curves(rows: Sequence[Mapping[str, Any]]) -> str:
-    """Return a chart of each training and validation number that changes, the losses first."""
-    lines: dict[str, list[tuple[float, float]]] = {}
-    for row in rows:
-        for key, value in row.items():
-            if key.rpartition("/")[0] in ("train", "val") and isinstance(value, int | float):
-                lines.setdefault(key, []).append((row["step"], value))
-    keys = [key for key, points in lines.items() if len({y for _, y in points}) > 1]
+def _curves(lines: Mapping[str, Points]) -> str:
+    """Return a chart of each number that changes, the losses first."""
+    keys = [key for key, points in lines.items() if any(y != points[0][1] for _, y in points)]
     keys.sort(key=lambda key: (not key.endswith("/loss"), key in _LAST))
     return "".join(
         line_chart(key, {"qat": smoothed(lines[key])}, key.endswith("/loss")) for key in keys

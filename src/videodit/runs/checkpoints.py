@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
+from pathlib import PurePath
+from typing import NamedTuple
 
 from videodit.cluster.world import World
 from videodit.config.sections import CheckpointSpec
@@ -11,6 +13,7 @@ from videodit.core.checksums import checksum_of
 from videodit.core.chunks import Chunk, LazyChunk
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, Damaged, RunError, UserError
+from videodit.core.paths import with_paths
 from videodit.core.tensor_files import check_finite
 from videodit.core.tensor_header import Header
 from videodit.runs.chunk_files import check_whole, open_chunks, read_header, save_chunks
@@ -144,6 +147,18 @@ def incomplete(folder: Store, error: Damaged) -> UserError:
     return UserError(f"{folder} is an incomplete checkpoint: choose another. {error}")
 
 
+class Best(NamedTuple):
+    """The saved step with the best score."""
+
+    step: int
+    folder: Store
+    metric: str
+    score: float
+
+    def __str__(self) -> str:
+        return f"step {self.step:,}, with {self.metric} = {self.score:.4g}"
+
+
 class Checkpoints:
     """The `checkpoints` folder of a run."""
 
@@ -216,16 +231,22 @@ class Checkpoints:
                     staging.delete(staging.files())  # give a full disk its space back
             raise
 
-    def best(self, settings: CheckpointSpec) -> Store | None:
-        """Return the folder of the best checkpoint by `checkpoint.best`, the latest of equals."""
-        if not settings.best:
+    def best(self, settings: CheckpointSpec) -> Best | None:
+        """Return the best checkpoint by `checkpoint.best`, the latest of equals.
+
+        Scores from before `data.val` was changed do not count, since they are of other clips.
+        """
+        if not (metric := settings.best):
             return None
-        scored = []
-        for step, folder in step_folders(self.folder).items():
+        scored: dict[str, list[Best]] = {}
+        for step, folder in reversed(step_folders(self.folder).items()):
             record = Record.load_if_whole(folder, IN_CHECKPOINT)
-            if record and (score := record.scores.get(settings.best)) is not None:
-                scored.append((-score if settings.best_is_least else score, step, folder))
-        return max(scored)[2] if scored else None
+            if record and (score := record.scores.get(metric)) is not None:
+                clips = record.config["data"]["val"] if metric.startswith("val/") else None
+                names = str(with_paths(clips, lambda path: PurePath(path).name))  # it may move
+                scored.setdefault(names, []).append(Best(step, folder, metric, score))
+        choose = min if settings.best_is_least else max
+        return choose(next(iter(scored.values()), []), key=lambda each: each.score, default=None)
 
     def prune(self, step: int, settings: CheckpointSpec) -> None:
         """Delete all but the newest and the best. Those after `step` are damaged: none counts."""
@@ -235,7 +256,7 @@ class Checkpoints:
             best = self.best(settings)
             for folder in old:
                 with folder.locking(_FILES, shared=False) as is_unread:
-                    if is_unread and folder != best:
+                    if is_unread and not (best and folder == best.folder):
                         _delete(folder)
 
     def remove_unfinished(self) -> None:

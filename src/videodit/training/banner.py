@@ -11,6 +11,7 @@ from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
 from videodit.core.storage import cache_dir
 from videodit.data.open import describe_source
+from videodit.evaluation.run_page import export_command
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.wrap import describe_level
@@ -18,6 +19,7 @@ from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS, PAGE, RunFolder
+from videodit.runs.record import IN_EXPORT, Record
 from videodit.training import teacher_samples
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.module import VideoModule
@@ -79,12 +81,17 @@ def print_summary(
         rows.append(
             ("", "from the left: source, sample, target" if config.task.shows_source else order)
         )
-    if folder.export.names():
-        rows.append(("export", str(folder.export)))
+    for name in sorted(folder.store.names()):
+        if name.partition("-")[0] == "export" and (folder.store / name).size(IN_EXPORT) is not None:
+            rows.append(("export", str(folder.store / name)))
     if checkpoints := step_folders(folder.checkpoints.folder):
         rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
-    if best := folder.checkpoints.best(config.checkpoint):
-        rows.append(("best", f"{best} (of the saved steps, by {config.checkpoint.best})"))
+    if best := folder.checkpoints.best(config.checkpoint.resolved(data.loss_is_held_out)):
+        rows.append(("best", f"{best}, in {best.folder}"))
+        exported = Record.load_if_whole(folder.export, IN_EXPORT)
+        if exported and exported.step != best.step:
+            command = export_command(config, str(best.folder), f"{folder.store.name}-{best.step}")
+            rows.append(("", f"the export is of step {exported.step:,}; for the best: {command}"))
     if adapters := step_folders(folder.adapters):
         rows.append(("adapters", f"{folder.adapters}, of {counted(len(adapters), 'step')}"))
     if folder.store.size(PAGE) is not None:

@@ -52,11 +52,13 @@ class Journal(Logger):
     def writing(self, path: Path, resumed_at: int) -> Iterator[None]:
         """Open the file, and drop its rows after `resumed_at` so that no step is logged twice."""
         self._folder = str(path.parent)
-        rows = parse_rows(path.read_bytes()) if resumed_at and path.exists() else []
-        kept = [row for row in rows if row["step"] <= resumed_at]
-        write_text(path, "".join(json.dumps(row) + "\n" for row in kept))
-        for row in kept:
-            self._remember(row)
+        kept = []
+        for line in path.read_bytes().splitlines() if resumed_at and path.exists() else ():
+            for row in parse_rows(line):
+                if row["step"] <= resumed_at:
+                    self._remember(row)
+                    kept.append(redact_urls(line.decode()) + "\n")
+        write_text(path, "".join(kept))
         with path.open("ab", buffering=0) as self._file:
             try:
                 yield

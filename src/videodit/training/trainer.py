@@ -45,7 +45,7 @@ _IRRELEVANT_WARNINGS = [
 def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -> None:
     """Train to the end of the run, with the built-in callbacks before the given ones."""
     launch, config, device = module.launch, module.config, module.launch.compute.device
-    metrics, checkpointing = Metrics(data.stream), Checkpointing(module)
+    metrics, checkpointing = Metrics(data.stream), Checkpointing(module, data.loss_is_held_out)
     built_in = [metrics, checkpointing, Profiler(), Diagnostics(), IdleExperts(), RunPage(data)]
     # Lightning answers Ctrl-C by ignoring any further one and exiting with status 1.
     on_interrupt = signal.getsignal(signal.SIGINT)

@@ -9,7 +9,6 @@ import lightning
 from lightning.pytorch import Trainer
 
 from videodit.cluster.world import raised_on_all
-from videodit.config.sections import DEFAULT_BEST
 from videodit.core import signals
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
@@ -32,8 +31,9 @@ _MEETING_SECONDS = 5.0
 class Checkpointing(RunCallback):
     """Saves at `checkpoint.every`, a signal, an error or an early stop, and restores callbacks."""
 
-    def __init__(self, module: VideoModule) -> None:
-        self._launch, self._settings = module.launch, module.config.checkpoint
+    def __init__(self, module: VideoModule, loss_is_held_out: bool) -> None:
+        self._launch = module.launch
+        self._settings = module.config.checkpoint.resolved(loss_is_held_out)
         self._saved_step = module.step
         self._pending: Future[None] | None = None
         self._world, self._thread = module.launch.world, ThreadPoolExecutor(1, "checkpoint")
@@ -158,13 +158,8 @@ class Checkpointing(RunCallback):
         with suppress(*EXPECTED):  # the weights matter more
             self._launch.journal.flush_to_disk()
             self._launch.folder.sync(METRICS)
-        best = self._settings.best
-        if (
-            best
-            and best not in self._launch.journal.latest
-            and best != DEFAULT_BEST
-            and not self._warned
-        ):
+        best = self._launch.config.checkpoint.best
+        if best not in (None, "auto", *self._launch.journal.latest) and not self._warned:
             warn(f"checkpoint.best={best} has not been logged, so no checkpoint counts as the best")
             self._warned = True
 

@@ -10,15 +10,14 @@ from videodit.core.inventory import has_mark
 from videodit.core.storage import write_bytes
 from videodit.core.waiting import UPLOAD_SECONDS, waiting_for
 from videodit.evaluation import run_page
-from videodit.runs.folder import METRICS, PAGE
-from videodit.runs.metrics import parse_rows
+from videodit.runs.folder import PAGE
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.module import VideoModule
 
 _LEAST_SECONDS = 15.0
 _TIME_SHARE = 0.005
-"""The most of a run's time that goes to the curves, whose file grows with every step."""
+"""The most of a run's time that goes to the curves, which grow with every step."""
 
 
 class RunPage(RunCallback):
@@ -51,15 +50,16 @@ class RunPage(RunCallback):
         """Write the page. Nothing that goes wrong with it stops the run."""
         run, started = module.launch.folder, time.monotonic()
         file, captions = run.path / PAGE, self._data.captions
+        config, is_held_out = module.config, self._data.loss_is_held_out
         try:
             if file.exists() and not has_mark(file, run_page.MARK, within=256):
                 raise FileExistsError(f"{file} is not videodit's: move it away")
             if has_new_files:
                 with waiting_for("the list of the run's files", UPLOAD_SECONDS):
-                    self._contents.update(run)
-            rows = parse_rows((run.path / METRICS).read_bytes())
+                    self._contents.list_files(run, config.checkpoint.resolved(is_held_out))
+            self._contents.read_metrics(run)
             progress = (module.step, module.last_step)
-            page = run_page.render(run, module.config, self._contents, rows, captions, progress)
+            page = run_page.render(run, config, self._contents, captions, progress)
             write_bytes(file, page.encode(errors="replace"))
         except EXPECTED as error:
             if not self._has_warned:
