@@ -34,8 +34,8 @@ class CheckpointSpec(Spec):
     keep: NonNegativeInt
     best: str | None
     best_is: Literal["auto", "max", "min"]
-    optimizer: bool = True
-    asynchronous: bool = False
+    optimizer: bool
+    asynchronous: bool
 
     @property
     def best_is_least(self) -> bool:
@@ -55,21 +55,21 @@ class CheckpointSpec(Spec):
 
 
 class EmaSpec(Spec):
-    decay: Beta = 0.0
+    decay: Beta
 
 
 class SlurmSpec(Spec):
-    requeue: bool = True
+    requeue: bool
 
 
 class LogSpec(Spec):
     every: NonNegativeInt
     sample_keys: bool
-    footage: bool = False
-    quantization_every: NonNegativeInt = 0
-    peak_tflops: PositiveFloat | None = None
+    footage: bool
+    quantization_every: NonNegativeInt
+    peak_tflops: PositiveFloat | None
 
 
 class ProfileSpec(Spec):
     skip: NonNegativeInt = 5
-    steps: NonNegativeInt = 0
+    steps: NonNegativeInt

@@ -39,7 +39,7 @@ class FullySharded(DistributedStrategy):
     ulysses: Size
     tensor: Size
     cpu_offload: bool
-    prefetch: NonNegativeInt = 0
+    prefetch: NonNegativeInt
 
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
         sizes = {"replicate": self._replicas(num_nodes)} | self._inner_sizes()
