@@ -86,9 +86,9 @@ def test_a_sharded_checkpoint_exports_in_one_process_with_its_recipe(shared, lay
     assert main(["export", "run", "out"]) == 2
 
 
-def test_a_version_1_checkpoint_exports():
-    run = ROOT / "tests/fixtures/format-1/run"
-    assert main(["export", str(run / "checkpoints/step-000002"), "out"]) == 0
+def test_a_format_4_checkpoint_exports():
+    run = ROOT / "tests/fixtures/format-4/run"
+    assert main(["export", str(run / "checkpoints/step-000003"), "out"]) == 0
     assert torch.equal(exported_weights("out"), exported_weights(run / "export"))
 
 

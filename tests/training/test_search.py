@@ -24,10 +24,10 @@ from tests.support.runs import (
 )
 from videodit import RunError, UserError
 from videodit.cli.main import main
-from videodit.config.identity import run_dir
 from videodit.config.overrides import config_dir_override
 from videodit.config.sweep import read_sweep
 from videodit.core.signals import Stopped
+from videodit.runs.default_folder import run_dir
 from videodit.training import submit
 from videodit.training.objective import check_optimized_metrics
 

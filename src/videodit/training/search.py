@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import yaml
 
 from videodit.config.compose import compose
-from videodit.config.identity import run_dir, training_keys
+from videodit.config.identity import default_name, training_keys
 from videodit.config.overrides import key_of
 from videodit.config.sweep import Combination, Sweep, first_combination, swept_overrides
 from videodit.config.sweeper import Outcome, SweeperPlugin
@@ -20,6 +20,7 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError, first_line
 from videodit.core.paths import absolute, redact_urls
 from videodit.core.storage import write_text
+from videodit.runs.default_folder import refuse_renamed_search
 from videodit.runs.exports import whole_export
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
@@ -59,10 +60,10 @@ class Search:
         self._metrics = self.example.optimized_metrics
         space = swept_overrides(sweep.overrides)
         self._check(space)
-        name = digest_of(
-            Path(run_dir(self.example)).name, redact_urls(sorted(space)), self._metrics
-        )[:8]
+        name = digest_of(default_name(self.example), redact_urls(sorted(space)), self._metrics)[:8]
         self._folder = Store.at(self.example.run.dir or absolute(f"runs/sweep-{name}"))
+        if self.example.run.dir is None:  # its name changes with the defaults, and on a move
+            refuse_renamed_search(Path(self._folder.location), self.example, [*map(key_of, space)])
         self._results: dict[Path | str, JobResult] = {}
         """The results by folder, so that a trial which is proposed twice runs once."""
         self._failures: list[Exception] = []

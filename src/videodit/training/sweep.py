@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from os import PathLike
 
 from videodit.config.compose import compose
-from videodit.config.identity import run_dir
 from videodit.config.overrides import config_dir_override
 from videodit.config.sections import is_a_cost
 from videodit.config.sweep import Submitit, Sweep, combinations, read_sweep
@@ -14,6 +13,7 @@ from videodit.core import signals
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.paths import redact_urls
+from videodit.runs.default_folder import run_dir
 from videodit.runs.folder import CONFIG
 from videodit.runs.store import Store
 from videodit.training.jobs import (
