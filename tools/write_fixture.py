@@ -28,7 +28,7 @@ SHORT = (
 )
 WAN = f"{SHORT} data.frames=5 model.head_dim=16 model.ffn_dim=16"
 WITH_STATE = (
-    "validation.every=2 validation.loss_clips=1 validation.timesteps=[500] validation.videos=0 "
+    "validation.every=2 validation.loss_clips=1 validation.timesteps=[500] "
     "+callbacks.stop={_target_:lightning.pytorch.callbacks.EarlyStopping,monitor:val/loss}"
 )
 """A callback whose state is saved, which it was not in format 4."""
@@ -38,8 +38,8 @@ RUNS = {
     "lora": f"{WAN} data.train=clips adapter=lora adapter.rank=2",
     "qat": f"{WAN} data=synthetic precision=nvfp4_qat precision.start=0 "
     + (WITH_STATE if FORMAT > 4 else ""),
-    "ltx2": f"{SHORT} model=ltx2 data=synthetic data.frames=9 model.head_dim=8 "
-    "model.audio_head_dim=8 adapter=lora adapter.rank=2 checkpoint.optimizer=false",
+    "ltx2": f"{SHORT} model=ltx2 data=synthetic data.frames=9 model.head_dim=16 "
+    "model.audio_head_dim=16 adapter=lora adapter.rank=2 checkpoint.optimizer=false",
 }
 EXPORTS = {
     "lora": {"lora": "lora"},
@@ -70,8 +70,8 @@ def write_run(name: str, overrides: list[str]) -> dict[str, Any]:
     for out, layout in EXPORTS.get(name, {}).items():
         assert main(["export", str(saved), out, "--format", layout]) == 0
     losses = [row["train/loss"] for row in videodit.history(run) if "train/loss" in row]
-    unwanted = ["checkpoints/step-000004", "adapters/step-000004", "export*", "records/*4*"]
-    for path in [path for pattern in [*unwanted, "*.html", "videos", ".*"] for path in run.glob(pattern)]:
+    unwanted = ["videos", "*/*step-000004*", "export*", "records/export*", "*.html", ".*"]
+    for path in (path for pattern in unwanted for path in list(run.glob(pattern))):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     models = [out for out, layout in EXPORTS.get(name, {}).items() if layout != "lora"]
     sources = [str(run), *models, *map(str, run.glob("adapters/step-*"))]
