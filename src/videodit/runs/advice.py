@@ -29,7 +29,8 @@ def as_override(key: str, value: Any) -> str:
         if isinstance(value, dict):
             return f"{{{','.join(f'{name}:{typed(each)}' for name, each in value.items())}}}"
         if isinstance(value, str):
-            return value if re.fullmatch(r"[a-zA-Z/][\w/.-]*", value) else quoted_text(value)
+            is_plain = re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z/][\w/.-]*", value)
+            return value if is_plain else quoted_text(value)
         return json.dumps(value)
 
     return f"{key}={typed(value)}"

@@ -14,8 +14,9 @@ from typing import Any
 from videodit.config.identity import BATCH, default_name, folder_keys, folder_keys_of
 from videodit.config.specs import Config
 from videodit.core import paths
+from videodit.core.console import console
 from videodit.core.errors import UserError
-from videodit.runs.advice import command
+from videodit.runs.advice import as_override, command
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
 from videodit.runs.record import Record
@@ -31,7 +32,7 @@ def run_dir(config: Config) -> Path | str:
     found = {
         own: record
         for own, folder in _named_like(name)
-        if (record := _record_in(folder)) and not differences(config, record, folder)
+        if (record := _record_in(folder)) and not _differences(config, record, folder)
     }
     own = Path(paths.absolute("runs"), name)
     if len(found) < 2:
@@ -62,7 +63,7 @@ def stages_dir(name: str, configs_in: Callable[[Path], Mapping[str, Config]]) ->
     for _, root in () if own.exists() else _named_like(name):
         configs, alias = configs_in(root), root / f".also-{name}"
         begun = {stage: record for stage in configs if (record := _record_in(root / stage))}
-        if any(differences(configs[stage], r, root / stage) for stage, r in begun.items()):
+        if any(_differences(configs[stage], r, root / stage) for stage, r in begun.items()):
             continue
         # Or else the name differs because a stage does, which has no record yet.
         is_renamed = any(
@@ -82,7 +83,7 @@ def refuse_renamed_search(folder: Path, example: Config, swept: Collection[str])
         for trial in sorted(other.glob("*/")):
             record = _record_in(trial)
             if record and (not recorded_choices(record) or record.folder != str(trial)):
-                if differences(example, record, trial).keys() <= set(swept):
+                if _differences(example, record, trial).keys() <= set(swept):
                     raise UserError(
                         f"{other} holds a search with these settings: add run.dir={other} to "
                         f"continue it, or run.dir={folder} to begin another"
@@ -90,18 +91,20 @@ def refuse_renamed_search(folder: Path, example: Config, swept: Collection[str])
                 break
 
 
-def nearest_run(config: Config) -> tuple[Path, dict[str, Any]] | None:
-    """Return a run whose unknown command may be this one, with the few values that differ."""
+def note_nearest_run(config: Config) -> None:
+    """As a run begins, name one that nearly fits it and whose own command is not recorded."""
     found = [
-        (folder, differences(config, record, folder))
+        (folder, _differences(config, record, folder))
         for _, folder in _named_like(default_name(config))
         if (record := _record_in(folder)) and not recorded_choices(record)
     ]
-    near = (each for each in found if 0 < len(each[1]) <= 3)
-    return min(near, key=lambda each: len(each[1]), default=None)
+    if near := [each for each in found if 0 < len(each[1]) <= 3]:
+        folder, values = min(near, key=lambda each: len(each[1]))
+        listed = " ".join(as_override(*each) for each in values.items())
+        console.print(f"This is a new run. The one in {folder} has {listed}")
 
 
-def differences(config: Config, record: Record, folder: Path) -> dict[str, Any]:
+def _differences(config: Config, record: Record, folder: Path) -> dict[str, Any]:
     """Return the record's value of each setting that makes it the run of another command."""
     now, kept = folder_keys(config), kept_settings(config, record)
     was_open = record.batch_was_default and "backend" in record.config["strategy"]

@@ -10,9 +10,11 @@ from videodit.config.identity import BATCH, LENGTH, keys_of, teacher_sampler, tr
 from videodit.config.specs import Config
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
+from videodit.data.source import Source
 from videodit.runs.advice import as_override, command, new_run
 from videodit.runs.calibrated_start import check_calibrated_start, check_layout
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
+from videodit.runs.data_files import changed_files
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_inputs, has_only_moved, inputs_of, moved
@@ -91,7 +93,7 @@ def checked_start(
 
 
 def find_start(
-    folder: RunFolder, config: Config, data_fingerprint: list[str], callbacks: list[str]
+    folder: RunFolder, config: Config, sources: list[Source], callbacks: list[str]
 ) -> StartPoint:
     """Find where the run stands. Refuse a folder that it would destroy, or continue wrongly.
 
@@ -130,7 +132,7 @@ def find_start(
     if size := kept_batch_size(config, next(iter(saved.values()), None)):
         start, config = replace(start, global_batch_size=size), config.with_global_batch_size(size)
     for place, record in saved.items():
-        _check_same_run(config, data_fingerprint, record, place, folder.store)
+        _check_same_run(config, sources, record, place, folder.store)
     was_damaged = start.exported_step in folder.checkpoints.damaged
     if start.step < start.exported_step < config.trainer.max_steps and not was_damaged:
         raise UserError(
@@ -218,7 +220,7 @@ def kept_batch_size(config: Config, record: Record | None) -> int | None:
 
 
 def _check_same_run(
-    config: Config, fingerprint: list[str], before: Record, place: Store, own: Store
+    config: Config, sources: list[Source], before: Record, place: Store, own: Store
 ) -> None:
     """Raise UserError unless a launch in the folder `own` may continue what `place` has saved."""
     run = own if place in (own, own / "export") else run_of(place)
@@ -231,33 +233,28 @@ def _check_same_run(
         changed.remove(LENGTH)
     before = replace(before, training_keys=was)
     changed -= {key for key in changed if has_only_moved(key, now.get(key), before, run)}
-    if fingerprint == before.data_fingerprint:
+    is_same_data = [source.stats.fingerprint for source in sources] == before.data_fingerprint
+    if is_same_data:
         changed -= {"data.train", "data.root"}  # the same clips, moved
-        if not changed:
-            return
     elif config.trainer.epochs and config.trainer.epochs == before.config["trainer"]["epochs"]:
         changed -= {LENGTH}  # it follows from the data
+    if is_same_data and not changed:
+        return
 
-    if changed:
-        lines = [f"{run} holds a run with other settings:"]
-        lines += [f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in sorted(changed)]
-        is_typed = all(key in was and key in now and "_target_" not in key for key in changed)
-        has_epochs = LENGTH in changed and config.trainer.epochs
-        if is_typed and not has_epochs and fingerprint == before.data_fingerprint:
-            earlier = [as_override(key, was[key]) for key in sorted(changed)]
-            lines += [
-                "To continue it as it was:",
-                f"  {command(config, *earlier, f'run.dir={own}')}",
-            ]
-    else:
-        lines = [f"the clips or captions of data.train have changed since the run in {run} began."]
+    lines = [f"{run} holds a run with other settings:"] if changed else []
+    lines += [f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in sorted(changed)]
+    files = [] if is_same_data else changed_files(run, before.data_fingerprint, sources)
+    if files or not changed:
+        lines += [f"the clips or captions of data.train have changed since {run} began", *files]
+    can_be_typed = all(key in was and key in now and "_target_" not in key for key in changed)
+    if changed and can_be_typed and not files and not (LENGTH in changed and config.trainer.epochs):
+        earlier = [as_override(key, was[key]) for key in sorted(changed)]
+        lines += ["To continue it as it was:", f"  {command(config, *earlier, f'run.dir={own}')}"]
     if any(key.startswith(_OTHER_WEIGHTS) for key in changed):
         lines += ["To begin a new run:", f"  {new_run(config, own, None)}"]
     else:
-        lines += [
-            "To train on from its weights, in a new run:",
-            f"  {new_run(config, own, run if run == own else place)}",
-        ]
+        advised = new_run(config, own, run if run == own else place)
+        lines += ["To train on from its weights, in a new run:", f"  {advised}"]
     raise UserError("\n".join(lines))
 
 

@@ -44,10 +44,12 @@ def kept_settings(config: Config, record: Record) -> dict[str, Any]:
     Under other choices, such as another experiment, any difference may be the user's doing. A
     record may come from a download, so it decides no class and no location.
     """
-    if not config.choices or recorded_choices(record) not in (set(), _choices(config)):
+    is_known = config.choices and record.given  # neither is, for a config that was not composed
+    if not is_known or recorded_choices(record) not in (set(), _choices(config)):
         return {}
     was, now = flatten(record.config), flatten(config.model_dump(mode="json"))
-    lasting = {*training_keys(config), *(key for key in now if key.startswith("validation."))}
+    lasting = {key for key in now if key.startswith("validation.") or key == "data.allow_stale"}
+    lasting |= training_keys(config).keys()
     lasting -= {BATCH}  # `kept_batch_size` has that
     if config.trainer.epochs or was["trainer.epochs"]:
         lasting -= {LENGTH}

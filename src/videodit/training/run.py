@@ -2,11 +2,13 @@
 
 import gc
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from signal import Signals
+from textwrap import shorten
 from typing import Any
 
 from videodit.cluster.world import World
@@ -23,10 +25,10 @@ from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.advice import as_override
-from videodit.runs.default_folder import nearest_run, run_dir
+from videodit.runs.data_files import keep_list
+from videodit.runs.default_folder import note_nearest_run, run_dir
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import latest_values, parse_rows
-from videodit.runs.record import Record
 from videodit.runs.resume import (
     StartPoint,
     checked_start,
@@ -34,7 +36,7 @@ from videodit.runs.resume import (
     kept_batch_size,
     saved_record,
 )
-from videodit.runs.settings import kept_settings, recorded_choices, with_settings
+from videodit.runs.settings import kept_settings, with_settings
 from videodit.tracking.logger import hyperparameters
 from videodit.training.additions import Additions, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
@@ -106,14 +108,17 @@ def _run(
         # 2. Take the folder, and find where the run stands.
         folder, code = RunFolder(location), code_digests(config)
         world.on_rank_zero(lambda: files.enter_context(folder.lock()))
-        find = partial(find_start, folder, config, data.fingerprint, callback_names)
+        find = partial(find_start, folder, config, data.sources, callback_names)
         start = checked_start(find, folder, config.trainer.max_steps, world)
         for target in edited(start.code, code):
             warn(
                 f"the code of {target} has been edited since this run last saved, and the steps "
                 "so far were taken with the old code: set a new run.dir to train from the start"
             )
-        world.on_rank_zero(lambda: _say_what_is_kept(asked, saved, kept))
+        if kept:
+            _say_what_is_kept(asked, config, kept, data)
+        elif saved is None and config.run.dir is None:
+            world.on_rank_zero(lambda: note_nearest_run(asked))
         exporters = [each for each in callbacks if isinstance(each, DiffusersExport)]
         if _is_finished(start, config, exporters):
             earlier = world.on_rank_zero(lambda: _report_earlier(location, config, start, data))
@@ -127,6 +132,7 @@ def _run(
         # 3. Open the logs, and build the model.
         journal = Journal()
         world.on_rank_zero(lambda: _begin(config, folder, start, journal, additions, files))
+        world.on_rank_zero(lambda: keep_list(folder.store, data.sources))
         start = world.on_rank_zero(lambda: keep_base(folder, config, start))
         world.on_all(lambda: _check_shared(folder))
         models = {name: config_of(model) for name, (model, _) in experts.items()}
@@ -159,19 +165,16 @@ def _run(
     return TrainResult(location, module.step, world.on_rank_zero(lambda: journal.latest)), exporters
 
 
-def _say_what_is_kept(asked: Config, saved: Record | None, kept: dict[str, Any]) -> None:
-    """Name the run's settings that are not today's defaults, or the run that a new one is like."""
-    if saved is None:
-        if asked.run.dir is None and (nearest := nearest_run(asked)):
-            folder, changed = nearest
-            listed = " ".join(as_override(*each) for each in changed.items())
-            console.print(f"This is a new run. The one in {folder} has {listed}")
-        return
-    defaults = flatten(asked.model_dump(mode="json"))
-    for key, value in kept.items():
-        if defaults[key] != "auto" or not recorded_choices(saved):  # or it is what `auto` chose
-            default = as_override(key, defaults[key]).partition("=")[2]
-            console.print(f"This run keeps {as_override(key, value)}. The default is {default:.60}")
+def _say_what_is_kept(
+    asked: Config, config: Config, kept: Iterable[str], data: VideoDataModule
+) -> None:
+    """Name each of the run's settings that a new run of this command would not have."""
+    with suppress(UserError):  # the data may not suit today's defaults
+        asked = asked.with_data(data.sources)
+    defaults, own = (flatten(each.model_dump(mode="json")) for each in (asked, config))
+    for key in (key for key in kept if own[key] != defaults[key]):
+        default = shorten(as_override(key, defaults[key]).partition("=")[2], 60)
+        console.print(f"This run keeps {as_override(key, own[key])}. The default is {default}")
 
 
 def _is_finished(start: StartPoint, config: Config, exporters: list[DiffusersExport]) -> bool:
