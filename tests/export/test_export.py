@@ -326,7 +326,6 @@ def test_nothing_is_overwritten_unasked(run, capsys):
         (["out", "new", "model.transformer=short"], "differ in blocks.2"),
         ([trained, "model.safetensors", "--format=comfyui"], "exists"),
         ([trained, "new", "--format=lora"], "has no adapter"),
-        ([trained, "new", "--format=nvfp4", "data.train=gone"], "calibrated on data"),
         ([trained, "new", "optim.lr=1"], "has no effect here"),
     ]:
         assert main(["export", *words]) == 2

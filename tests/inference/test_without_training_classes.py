@@ -59,14 +59,6 @@ def train_and_forget(module, *overrides, classes=CLASSES):
     return pixels
 
 
-def drop_method_traits(run):
-    """Leave its records as the first release wrote them."""
-    for file in [*Path(run).rglob("videodit.json"), *Path(run).rglob("checkpoint.json")]:
-        record = json.loads(file.read_text())
-        del record["method_traits"], record["checksum"]
-        file.write_text(json.dumps(record | {"format_version": 4}))
-
-
 @pytest.mark.parametrize("module", ["gone", pytest.param("__main__", marks=pytest.mark.ci)])
 def test_a_run_its_checkpoint_and_its_export_need_none_of_its_training_classes(module):
     expected = train_and_forget(module, *QAT, "adapter=lora", "+method.strength=2")
@@ -81,15 +73,10 @@ def test_a_run_its_checkpoint_and_its_export_need_none_of_its_training_classes(m
         assert torch.equal(exported_weights(f"next{n}/export"), exported_weights("run/export"))
     assert main(["sample", "packed0", "--prompt=a cat", "--out=packed.mp4"]) == 0
 
-    recorded = json.loads(Path("packed2/videodit.json").read_text())["config"]
-    assert recorded["method"]["strength"] == 2
-    assert recorded["optim"]["_target_"] == f"{module}.Optimizer"
-
 
 @pytest.mark.ci
 def test_such_a_run_is_evaluated_compared_ranked_and_used_as_a_teacher():
     train_and_forget("gone", *QAT, "adapter=lora")
-    drop_method_traits("run")
     train("dense", base=SHORT)
     assert main(["evaluate", "run"]) == 0
     assert main(["compare", "dense", "run", "--out=report", "--seeds=1"]) == 0
@@ -99,15 +86,12 @@ def test_such_a_run_is_evaluated_compared_ranked_and_used_as_a_teacher():
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("released", [False, True])
-def test_a_student_of_a_method_that_is_gone_keeps_its_few_steps(released):
+def test_a_student_of_a_method_that_is_gone_keeps_its_few_steps():
     train("teacher", base=[*SHORT, "validation.steps=6"])
     distilling = ["method=dmd2", "method.sigmas=[1.0,0.6]", "init_from=teacher"]
     distilling += ["method.rollout=data", "method.student_every=1", "method.guidance=1"]
     distilling += ["method.shift=1", "method.clamp=[0.02,0.98]"]
     expected = train_and_forget("gone", *distilling, classes={"method": "FewSteps"})
-    if released:
-        drop_method_traits("run")
     model = videodit.load("run")
     assert (model.config.validation.solver, model.config.validation.sigmas) == ("renoise", (1, 0.6))
     assert torch.equal(model.sample("a cat").pixels, expected)
@@ -134,7 +118,7 @@ def test_a_run_in_a_precision_that_is_gone_is_served_in_another():
     with pytest.raises(videodit.UserError, match="If you edited it, set its checksum to null"):
         videodit.load("run/export")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"checksum": None}))
-    with pytest.raises(videodit.UserError, match=r"gone\.Coarse cannot be imported"):
+    with pytest.raises(videodit.UserError, match=r"gone\.Coarse, which is not part of"):
         videodit.load("run/export")
     found = videodit.load("run/export", ["precision=nvfp4_qat", *PLAIN]).sample("a").pixels
     assert torch.equal(found, expected)

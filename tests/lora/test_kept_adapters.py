@@ -37,10 +37,10 @@ def test_each_save_has_files_for_diffusers_and_comfyui_that_say_what_they_are(pr
             metadata = file.metadata()
         settings = json.loads(metadata["videodit_lora"])
         assert metadata["modelspec.trigger_phrase"] == settings["trigger"] == "ohwx"
-        assert (settings["step"], settings["rank"], settings["lr"]) == (6, 4, 0.02)
+        assert (settings["step"], settings["rank"], settings["trained_alpha"]) == (6, 4, 2)
         assert str(tiny_wan.parent) not in str(metadata)
 
-    assert main(["export", str(pruned / "checkpoints" / STEPS[0]), "merged"]) == 0
+    assert main(["export", str(pruned / "checkpoints" / STEPS[0]), "merged", "--dtype=fp32"]) == 0
     pipeline = stock_pipeline(tiny_wan)
     pipeline.load_lora_weights(pruned / "adapters" / STEPS[0], weight_name="adapter.safetensors")
     pipeline.fuse_lora()

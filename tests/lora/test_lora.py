@@ -211,7 +211,7 @@ QUERY = "blocks.0.attn1.to_q"
         ("merge", dict(list(factors(QUERY).items())[:1]), "only one of the two factors"),
         ("merge", factors(QUERY) | {f"{QUERY}.dora_scale": torch.ones(32)}, "not part of a plain"),
         ("init_from", factors(QUERY, rank=64), "use adapter.rank=64"),
-        ("init_from", {f"{QUERY}.diff_b": torch.ones(32)}, "put the file in adapter.merge"),
+        ("init_from", {f"{QUERY}.diff_b": torch.ones(32)}, "widen adapter.also_train"),
     ],
 )
 def test_an_unfit_adapter_is_refused_before_the_run_begins(base, key, tensors, message):
@@ -240,7 +240,7 @@ def test_a_merged_file_may_neither_change_under_an_adapter_nor_be_merged_twice()
     settings = ["adapter=lora", "adapter.merge=style.safetensors"]
     save_file(factors(QUERY), "style.safetensors")
     train("run", *settings)
-    with pytest.raises(UserError, match=r"hold .*style\.safetensors already"):
+    with pytest.raises(UserError, match=r"style\.safetensors would be applied twice"):
         train("next", *settings, "init_from=run")
     save_file(factors(QUERY, rank=2), "style.safetensors")
     with pytest.raises(UserError, match="not those that this run's adapter was trained on"):

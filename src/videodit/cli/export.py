@@ -7,8 +7,8 @@ from videodit.core.errors import UserError
 
 EXAMPLES = """\
   videodit export runs/my-run exported/
-  videodit export runs/my-run packed/ --format nvfp4 --dtype bf16
-  videodit export runs/my-run served/ --format modelopt --dtype bf16
+  videodit export runs/my-run packed/ --format nvfp4
+  videodit export runs/my-run served/ --format modelopt
   videodit export runs/my-run my-model.safetensors --format comfyui
   videodit export runs/dense packed/ --format nvfp4 precision=nvfp4_qat precision.layers=ffn
   videodit export s3://bucket/my-run/checkpoints/step-000500 adapter/ --format lora
@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=["fp32", "bf16"],
-        help="of matrices that are not packed; default: fp32, and bf16 for LTX-2's comfyui",
+        help="of matrices that are not packed; default: bf16, and fp32 for nano or an fp32 run",
     )
     parser.add_argument(
         "--transformer-only", action="store_true", help="leave the encoders out of a pipeline"
@@ -66,6 +66,8 @@ def run(options: Namespace) -> None:
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
     recipe = record.config["precision"]["_target_"].rpartition(".")[2]
     after = ", after training (PTQ)" if record.post_training else ""
+    if record.is_calibrated:
+        after = ", calibrated"
     stored = (
         f"{counted(record.packed_layers, 'layer')} packed" if record.packed_layers else "not packed"
     )

@@ -17,6 +17,7 @@ _SHOWN = 20
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to its config")
     parser.add_argument("--keep", type=positive, default=4, help="layers to spare; default: 4")
     parser.add_argument(
         "--samples", type=positive, default=4, help="passes, each at its own sigma; default: 4"
@@ -38,7 +39,9 @@ def run(options: Namespace) -> None:
 
     source = checked_location(options.source)
     with outputs.folder(options.out) as folder:
-        ranking = rank_layers(source, options.samples, options.keep, options.accelerator)
+        ranking = rank_layers(
+            source, options.samples, options.keep, options.accelerator, options.overrides
+        )
         found = ranking.sensitivity
         write_text(folder / "sensitivity.json", json.dumps(asdict(found), indent=2))
         write_text(folder / "precision" / "spared.yaml", ranking.precision_yaml)

@@ -2,38 +2,44 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
+from pydantic import ValidationError
+
 from videodit.config.compose import checked, composed_settings
-from videodit.config.isolation import CONFIG_DIR
+from videodit.config.messages import explain_validation
 from videodit.config.overrides import key_of, parse_values
+from videodit.config.shipped import CONFIG_DIR
 from videodit.config.specs import Config
-from videodit.config.targets import target_class
+from videodit.config.targets import check_named_class, component, target_class
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.config.variants import Variants
 from videodit.core.errors import UserError
+from videodit.core.paths import paths_in
 from videodit.methods.method import Method
+from videodit.models.family import Family
 
+BY_CHECKSUM = "checksum:"
+"""What an export's config has before a checksum that stands in the place of a path."""
+
+_COMPONENTS = ("model", "task", "precision", "adapter")
+_SHIPPED_NETWORKS = "facebook/dinov2-"
 _OVERRIDABLE_SECTIONS = ("model", "task", "precision", "data", "validation")
 _TASKS = ("t2v", "i2v", "flf2v", "vace")
 
-RUN_ONLY_SECTIONS = ("method", "optim", "logger", "callbacks", "roles")
-"""Sections that serving replaces unread, as it does `strategy`. An export records the run's own."""
 _WITHOUT_TRAINING: dict[str, Any] = {
-    "optim": {"lr": 0, "warmup_steps": 0, "max_grad_norm": 0}
-    | dict.fromkeys(["betas", "eps", "weight_decay", "decay_fraction"]),
-    "logger": {"_target_": "videodit.tracking.Local"},
     "callbacks": {},
-    "roles": {},
-    "optimized_metric": ...,
-    "strategy": {"_target_": "videodit.parallel.SingleDevice"},
     "trainer.devices": 1,
     "trainer.num_nodes": 1,
-    "trainer.offload_weights": ...,
+    "trainer.offload_weights": "none",
     "data.batch_size": 1,
     "log.quantization_every": 0,
     "validation.every": 1,
 }
+_KEPT = ("seed", "init_from", "ema", *_COMPONENTS)
+_KEPT_OVER_DEFAULTS = ("data", "validation", "trainer")
+_NO_DATA = dict.fromkeys(["train", "weights", "sizes", "root"]) | {"demo_clips": 0}
 
 
 class SavedMethod(Method):
@@ -74,25 +80,69 @@ def serving_config(
     changes: Mapping[str, Any],
     overrides: Sequence[str] = (),
 ) -> Config:
-    """Return a run's saved config for one device, after `changes` and the user's `overrides`.
+    """Return a saved config for one device, after `changes` and the user's `overrides`.
 
-    It needs none of the run's method, optimizer, logger, callback or strategy classes.
+    It needs none of the run's method, optimizer, logger, callback or strategy classes. The config
+    may be a download, so it makes nothing get imported, and nothing but its base get fetched.
     """
-    method = {
-        "_target_": f"{__name__}.{SavedMethod.__name__}",
-        "traits": dict(traits) or _unrecorded_traits(settings),
-    }
-    return with_overrides(settings, {**_WITHOUT_TRAINING, "method": method, **changes}, overrides)
+    own = copy.deepcopy(_default_settings()) | {k: settings[k] for k in _KEPT if k in settings}
+    for name in _KEPT_OVER_DEFAULTS:
+        own[name] |= settings[name]
+    data, validation = own["data"], own["validation"]
+    if not _is_on_disk(data["train"]):
+        data |= _NO_DATA
+    if not _is_on_disk(data["val"]):
+        data["val"] = None
+    network = validation["fid_network"]
+    is_known = _is_on_disk(network) or network.startswith(_SHIPPED_NETWORKS)
+    if not (is_known and _is_on_disk(validation["fid_statistics"])):
+        validation |= {"fid_network": None, "fid_statistics": None}
+    method = {"_target_": f"{__name__}.{SavedMethod.__name__}", "traits": dict(traits)}
+    return with_overrides(own, {**_WITHOUT_TRAINING, "method": method, **changes}, overrides)
 
 
-def _unrecorded_traits(settings: Mapping[str, Any]) -> dict[str, bool]:
-    """Return the method's traits for a record of format 4 or earlier, which lacks them."""
+def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved config that names no files of data. The demo's clip stays."""
+    data = settings["data"]
+    return {**settings, "data": data | {"val": None} | (_NO_DATA if data.get("train") else {})}
+
+
+def saved_family(section: Mapping[str, Any], need: str) -> Family:
+    """Return the family of a saved config. An error begins with `need`, which says what for."""
+    _check_section("model", section)
     try:
-        section = settings["method"]
-        return method_traits(target_class(section, Method).model_validate(section))  # type: ignore[type-abstract]
-    except Exception:  # a user's class may be gone, or have changed in any way
-        few_steps = settings["validation"].get("solver") == "renoise"
-        return {"needs_videos": False, "shortens_sampling": few_steps}
+        family = component(Family)(dict(section))
+    except ValidationError as error:
+        raise UserError(f"{need}, and {explain_validation(error, ())}") from None
+    assert isinstance(family, Family)
+    return family
+
+
+@cache
+def _default_settings() -> dict[str, Any]:
+    return composed_settings([])
+
+
+def _is_on_disk(value: str | Sequence[str] | None) -> bool:
+    places = [value] if isinstance(value, str) else list(value or ())
+    return paths_in(places) == places and not any("://" in place for place in places)
+
+
+def _check_section(name: str, section: Mapping[str, Any]) -> None:
+    """Raise UserError if a saved component needs a class or a file that the user must name."""
+    check_named_class(name, section)
+    for key, value in section.items():
+        if str(value).startswith(BY_CHECKSUM):
+            fix = f"{name}.{key}=PATH"
+            if key == "pretrained":
+                kind = f"{section['family']} model of the variant `{section['variant']}`"
+                fix = f"model.pretrained=FOLDER_OR_HUB_ID, for that {kind}"
+            elif name == "model":
+                fix += f", or model.{key}=null to use that of model.pretrained"
+            raise UserError(
+                f"this model was made with a {name}.{key} ({value}) that is not known on this "
+                f"machine: add {fix}"
+            )
 
 
 def with_overrides(
@@ -123,8 +173,12 @@ def with_overrides(
         section.pop(leaf, None)
         if value is not ...:
             section[leaf] = copy.deepcopy(value)
-    if isinstance(precision := changed["precision"], dict) and "damping" in precision:
-        precision["damping"] = settings["precision"].get("damping", 0.0)  # only training has it
+    if "damping" in (precision := changed["precision"]):  # only training has it
+        precision["damping"] = settings["precision"].get("damping", 0.0)
+    for name in _COMPONENTS:
+        if given.keys() & {name, f"{name}._target_"}:
+            target_class(changed[name], object, name)  # the user has named it
+        _check_section(name, changed[name])
     config = checked(changed)
     if {**changes, **given}.get("validation.negative_prompt") and not config.validation.is_guided:
         raise UserError("a negative prompt has no effect without guidance: give a guidance above 1")

@@ -1,10 +1,13 @@
 """Turning a `_target_` into the object that it names."""
 
 import inspect
-from collections.abc import Callable
+import shlex
+import sys
+from collections.abc import Callable, Mapping
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
+from videodit.config.shipped import shipped_targets
 from videodit.core.errors import UserError
 from videodit.core.spec import Component
 
@@ -48,6 +51,21 @@ def target_class(section: object, base: type[T], kind: str | None = None) -> typ
     if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
         raise UserError(f"_target_={target} {_objection(found, kind)}")
     return found
+
+
+def check_named_class(key: str, section: Mapping[str, Any]) -> None:
+    """Raise UserError if the class that a saved section names would have to be imported for it.
+
+    A saved model may be a download, and importing a module runs it. A shipped class is always
+    taken, and so is one that the user's own command or program has imported.
+    """
+    module, _, name = (target := str(section.get("_target_"))).rpartition(".")
+    is_imported = module in sys.modules and name in vars(sys.modules[module])
+    if not (is_imported or target in shipped_targets(key).values()):
+        raise UserError(
+            f"this model's {key} is the class {target}, which is not part of videodit. Importing "
+            f"it runs its code: if you trust that, add {key}._target_={shlex.quote(target)}"
+        )
 
 
 def _objection(found: object, kind: str) -> str:

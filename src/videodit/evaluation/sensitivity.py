@@ -66,11 +66,13 @@ class Ranking:
     precision_yaml: str
 
 
-def rank_layers(location: str, samples: int, keep: int, accelerator: Accelerator) -> Ranking:
+def rank_layers(
+    location: str, samples: int, keep: int, accelerator: Accelerator, overrides: Sequence[str] = ()
+) -> Ranking:
     """Rank a checkpoint's layers on its own data. One with none quantized is tried in NVFP4."""
     checkpoint = Checkpoint.required(location)
     record = checkpoint.record
-    config = serving_config(record.config, record.method_traits, {})
+    config = serving_config(record.config, record.method_traits, {}, overrides)
     saved = SavedCheckpoint(location, config, record, checkpoint, ema=True)
     recipe = config.precision
     if not isinstance(recipe, LinearRecipe):

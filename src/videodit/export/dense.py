@@ -7,9 +7,11 @@ Its weights come from a saved model (`export.formats`) or from a running job
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from videodit.config.specs import Config
@@ -24,6 +26,7 @@ from videodit.models.family import Family, file_for
 from videodit.runs.adapters import write_lora
 from videodit.runs.chunk_files import open_folder
 from videodit.runs.folder import RunFolder
+from videodit.runs.published import write_record
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.resume import StartPoint
 from videodit.runs.role_weights import folder_for, keeper_of
@@ -37,25 +40,47 @@ class ExpertTensors(NamedTuple):
     weights: Lazy[Tensor]
     """Its parameters, with any LoRA merged in."""
     factors: Mapping[str, Tensor] = {}
-    """That LoRA's factors, with its scale folded in."""
+    """That LoRA's `lora_factors`."""
     recipe_state: Mapping[str, Tensor] = {}
     """The precision's own state, such as calibrated activation scales."""
+
+
+def default_dtype(config: Config) -> torch.dtype:
+    """Return the dtype of an export's matrices: bf16 for a pretrained model that computes in it."""
+    is_exact = config.model.pretrained is None or config.precision.compute_dtype == "fp32"
+    return torch.float32 if is_exact else torch.bfloat16
+
+
+def cast_for_export(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a matrix to `dtype`. Norms, biases and tables are small, and stay in fp32."""
+    return tensor.to(dtype if tensor.ndim > 1 and name.endswith(".weight") else torch.float32)
 
 
 def write_dense(
     folder: Path,
     config: Config,
     record: Record,
-    read_expert: Callable[[str], ExpertTensors],
+    read_exact: Callable[[str], ExpertTensors],
     whole_pipeline: bool,
+    dtype: torch.dtype,
 ) -> None:
     """Write the trained experts and, for a `whole_pipeline`, the other experts and the encoders."""
     family = config.model
+
+    def read_expert(expert: str) -> ExpertTensors:
+        exact = read_exact(expert)
+        weights = {n: partial(_cast, n, read, dtype) for n, read in exact.weights.items()}
+        return exact._replace(weights=weights)
+
     for expert in record.models:
         _write_expert(folder, family, expert, record, read_expert(expert))
     absent = complete_pipeline(folder, config, record, read_expert, whole_pipeline)
     write_card(folder, config, record, "diffusers", absent)
-    (folder / IN_EXPORT).write_bytes(record.dumps())
+    write_record(folder, record)
+
+
+def _cast(name: str, read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
+    return cast_for_export(name, read(), dtype)
 
 
 def complete_pipeline(
@@ -88,7 +113,7 @@ def _write_expert(
     checksums.check(join(open_folder(Store.at(folder / expert))))
     if tensors.factors:
         file = folder / file_for("adapter", family, expert)
-        write_lora(file, "adapter", family, tensors.factors, record)
+        write_lora(file, "adapter", family, expert, tensors.factors, record)
     if tensors.recipe_state:
         save_tensors(folder / f"{expert}.recipe.safetensors", tensors.recipe_state.items())
 
@@ -130,7 +155,8 @@ def keep_base(folder: RunFolder, config: Config, start: StartPoint) -> StartPoin
     if start.weights is None or not _copy_experts(start.weights, frozen, family, out):
         return start
     if not checkpointed and (record := Record.load(out, IN_EXPORT)):
-        start = replace(start, weights=InitialWeights(out, record))  # the export reads it again
+        # The export reads it again.
+        start = replace(start, weights=replace(start.weights, source=out, record=record))
     return replace(start, base=out.location)
 
 
@@ -142,7 +168,7 @@ def _copy_experts(
     if experts and not (isinstance(initial.source, Store) and initial.source.is_same(out)):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
-        record = replace(record, layout="diffusers", packed_layers=0)
+        record = replace(record, layout="diffusers", packed_layers=0, files={})
         with out.replacing(IN_EXPORT) as scratch:
             for expert in experts:
                 tensors = ExpertTensors(lazily(initial.read(expert)))

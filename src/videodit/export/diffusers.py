@@ -12,6 +12,7 @@ from torch import Tensor
 from videodit.core.flow import shift_for
 from videodit.core.tensor_files import save_tensors
 from videodit.models.family import Family, Weights
+from videodit.models.parts import without_origin
 from videodit.models.repository import INDEX
 from videodit.sampling.sampler import Sampler
 
@@ -21,7 +22,7 @@ _STEM = "diffusion_pytorch_model"
 
 def config_of(model: Any) -> dict[str, Any]:
     """Return a model's `config.json`. FSDP renames its class, so call this before sharding."""
-    return json.loads(model.to_json_string())
+    return without_origin(json.loads(model.to_json_string()))
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 The weights come from `inference.saved`, and go to `export.dense` or `export.packed`.
 """
 
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,25 +19,26 @@ from videodit.core.console import console, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
 from videodit.core.inventory import has_mark
-from videodit.export.dense import ExpertTensors, complete_pipeline, write_dense
+from videodit.export.dense import ExpertTensors, complete_pipeline, default_dtype, write_dense
 from videodit.export.diffusers import config_of
 from videodit.export.model_card import single_file_usage, write_card
 from videodit.export.modelopt import for_engines
-from videodit.export.packed import PackedFormat, Packing, cast_for_export, write_packed
+from videodit.export.packed import PackedFormat, Packing, write_packed
 from videodit.export.verify import Checksums
 from videodit.inference.calibration import PASSES, export_scales
 from videodit.inference.packed_files import DEFAULT_STEM
 from videodit.inference.saved import Saved, SavedCheckpoint
-from videodit.lora.files import read_adapter
-from videodit.lora.layer import DOWN, UP
+from videodit.lora.files import DIFFERENCE, SETTINGS, Change, as_changes, read_adapter
+from videodit.models.adapters import shapes_of
 from videodit.models.family import file_for
 from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
-from videodit.runs.adapters import SETTINGS, key_styles, write_lora
-from videodit.runs.checkpoints import ADAPTERS, step_folders
+from videodit.runs.adapters import key_styles, write_lora
+from videodit.runs.checkpoints import ADAPTERS, run_of, step_folders
 from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
+from videodit.runs.published import write_record
 from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import ObjectStore, Store
 from videodit.runs.weights import BASE
@@ -49,7 +51,7 @@ class Options:
     """The flags of `videodit export`."""
 
     dtype: torch.dtype | None = None
-    """The dtype of the matrices that are not quantized. None is fp32, unless a reader minds."""
+    """The dtype of the matrices that are not quantized. None is the `default_dtype`."""
     whole_pipeline: bool = True
     passes: int = PASSES
     """How many forward passes of each expert calibrate its activation scales."""
@@ -64,7 +66,7 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     check()
     saved = _in_a_packable_precision(saved, form)
     dtype = options.dtype or (form == "comfyui" and saved.config.model.single_file.dtype)
-    dtype = dtype or torch.float32
+    dtype = dtype or default_dtype(saved.config)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
     record = _export_record(saved, form, packing)
     if record.packed_layers and any(record.rounded_layers.values()):
@@ -89,15 +91,17 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
         writing = out.parent.adding(out.name, lambda file: _is_export(Store.at(file)), check)
     else:
         writing = out.replacing(IN_EXPORT, check)
+    if isinstance(saved, SavedCheckpoint) and out.parent.is_same(run_of(saved.checkpoint.folder)):
+        saved.checkpoint.record.keep_in(out.parent)
     with saved.held(), writing as folder:
         if form == "diffusers":
-            read_expert = partial(_dense_tensors, saved, dtype)
-            write_dense(folder, saved.config, record, read_expert, options.whole_pipeline)
+            read_expert = partial(_dense_tensors, saved)
+            write_dense(folder, saved.config, record, read_expert, options.whole_pipeline, dtype)
             return record
         usage, absent = None, list[str]()
         stem = out.name.removesuffix(".safetensors") if is_file else None
         if packing is None:
-            _write_adapters(folder, saved, record, stem)
+            caveats = _write_adapters(folder, saved, record, stem)
         else:
             compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
             input_amax = export_scales(saved, compute, options.passes, packing.static_inputs)
@@ -109,7 +113,7 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
             absent = complete_pipeline(folder, saved.config, record, None, options.whole_pipeline)
         if not is_file:
             write_card(folder, saved.config, record, form, absent, usage, caveats)
-            (folder / IN_EXPORT).write_bytes(record.dumps())
+            write_record(folder, record)
     if is_file and usage:  # which has no card
         console.print(usage)
     return record
@@ -184,6 +188,7 @@ def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Recor
     meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}
     layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
     as_trained = saved.record is not None and saved.in_trained_precision
+    was_still_dense = 0 < record.step <= record.dense_steps
     packed = sum(len(packing.layers(expert)) for expert in experts) if packing else 0
     return replace(
         record,
@@ -193,48 +198,55 @@ def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Recor
         quantized_layers=layers,
         layout=packing.layout if packing else form,
         packed_layers=packed,
-        post_training=record.post_training or (not as_trained and any(layers.values())),
+        post_training=record.post_training
+        or ((was_still_dense or not as_trained) and any(layers.values())),
         scores=record.scores if as_trained else {},
+        base_ids=record.base_ids if saved.record else saved.ids(),
         files={},
     )
 
 
-def _dense_tensors(saved: Saved, dtype: torch.dtype, expert: str) -> ExpertTensors:
+def _dense_tensors(saved: Saved, expert: str) -> ExpertTensors:
     weights = saved.weights(expert)
-
-    def read(name: str) -> Tensor:
-        return cast_for_export(name, values_of(weights[name]()), dtype)
-
-    dense = {name: partial(read, name) for name in weights}
+    dense = {name: partial(lambda name: values_of(weights[name]()), name) for name in weights}
     state = saved.recipe_state(expert) | saved.weight_scales(expert)
     return ExpertTensors(dense, saved.factors(expert), state)
 
 
-def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None) -> None:
+def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None) -> list[str]:
     """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back.
 
-    A lone file, named `stem`, has ComfyUI's.
+    A lone file, named `stem`, has ComfyUI's. Return what its users must know.
     """
-    family, trainable = saved.config.model, saved.config.trainable
+    family = saved.config.model
     if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
         raise UserError(
             f"{saved.location} has no adapter: train with adapter=lora, or use another --format"
         )
-    if saved.record and saved.record.calibration:
-        warn("this adapter fits only the calibrated model that it was trained on")
-    if trainable.untrained_base or (trainable.lora and trainable.lora.also_train):
-        warn("other weights trained beside the adapter, and only --format diffusers has those")
+    notes = []
+    if record.base_ids:
+        notes.append(
+            "this LoRA was trained on top of a fine-tuned model or another adapter, and needs that "
+            "beneath it; `--format diffusers` writes them as one model"
+        )
+    if any(name.endswith(DIFFERENCE) for factors in by_expert.values() for name in factors):
+        notes.append(
+            "whole weights trained beside this LoRA. Its files hold their changes, which ComfyUI "
+            "and videodit apply. diffusers refuses such a file: use `--format diffusers` for it"
+        )
+    for note in notes:
+        console.print(f"Note: {note}.")
     for expert, factors in by_expert.items():
-        shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
         for style in key_styles(family)[-1 if stem else 0 :]:
             file, checksums = folder / file_for(stem or style, family, expert), Checksums()
-            for name, factor in factors.items():
-                checksums.expect(name, factor)
-            write_lora(file, style, family, factors, record)
-            changes = read_adapter(file, family.adapted_name, shapes).by_tensor.items()
-            checksums.check(
-                (name.removesuffix(".weight") + suffix, factor)
-                for name, change in changes
-                for suffix, factor in [(DOWN, change.down), (UP, change.up)]
-                if factor is not None
-            )
+            for name, tensor in _parts(as_changes(factors)):
+                checksums.expect(name, tensor)
+            write_lora(file, style, family, expert, factors, record)
+            found = read_adapter(file, family.adapted_name, shapes_of(family, expert))
+            checksums.check(_parts(found.by_tensor))
+    return notes
+
+
+def _parts(changes: Mapping[str, Change]) -> Iterator[tuple[str, Tensor]]:
+    for name, change in changes.items():
+        yield from ((f"{name}.{part}", t) for part, t in vars(change).items() if t is not None)

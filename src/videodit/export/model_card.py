@@ -5,9 +5,11 @@ from pathlib import Path
 
 import yaml
 
+from videodit.config.serving import BY_CHECKSUM
 from videodit.config.specs import Config
 from videodit.core.console import counted
 from videodit.models.family import Family, file_for
+from videodit.runs.published import SCORES, published
 from videodit.runs.record import Record
 
 _LOADING = {
@@ -80,25 +82,27 @@ def write_card(
     `absent` are the pipeline's parts that the folder lacks. `usage` replaces the format's own.
     """
     family, sampler = config.model, config.validation
-    base = None if Path(family.pretrained or "/").is_absolute() else family.pretrained
+    base = published(record).config["model"]["pretrained"]
     header: dict[str, object] = {
         "library_name": "diffusers",
         "tags": ["videodit", config.precision.label],
     }
-    if base:
+    if base and not base.startswith(BY_CHECKSUM) and not (form == "lora" and record.base_ids):
         header["base_model"] = "/".join(base.split("/")[:2])
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
     after = ", quantized after training" if record.post_training else ""
-    if record.calibration:
+    if record.is_calibrated:
         after = ", calibrated" if record.post_training else ", calibrated and then trained"
     facts = {
         "model": f"{family.family} {family.variant}",
+        "base": base,
+        "trigger": config.data.trigger,
         "task": config.task.label,
         "precision": f"{config.precision.label}, {layers}{after}",
         "steps": record.step,
         "clip": str(config.data.shape),
         "sampling": sampler.model_dump(mode="json", include=_SAMPLING, exclude_none=True),
-        "validation": {key: v for key, v in record.scores.items() if key in _SCORES},
+        "validation": {key: v for key, v in record.scores.items() if key in SCORES},
     }
     first, *others = [file_for("adapter", family, expert) for expert in family.experts()]
     loading = usage or _LOADING[form].format(
@@ -114,13 +118,13 @@ def write_card(
     elif absent:
         loading += f"\n\nIt lacks {', '.join(absent)}: export it again with the model's encoders."
     loading += "".join(f"\n\nNote: {caveat}." for caveat in caveats)
-    terms = ""
+    stated, terms = {key: value for key, value in facts.items() if value is not None}, ""
     if not family.starts_random():
         terms = "\nThe licence of the model that it was trained from applies.\n"
     text = (
         f"---\n{yaml.safe_dump(header)}---\n\n# A model trained with videodit\n\n"
-        f"```yaml\n{yaml.safe_dump(facts, sort_keys=False)}```\n\n{loading}\n\n"
-        f"`videodit.json` has the run's whole config.\n{terms}"
+        f"```yaml\n{yaml.safe_dump(stated, sort_keys=False)}```\n\n{loading}\n\n"
+        f"`videodit.json` has the settings with which videodit samples it.\n{terms}"
     )
     (folder / "README.md").write_text(text, encoding="utf-8")
 
@@ -129,4 +133,3 @@ _SAMPLING = {
     "solver", "steps", "sigmas", "shift", "guidance", "guidance_2", "audio_guidance",
     "negative_prompt",
 }  # fmt: skip
-_SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")

@@ -17,8 +17,10 @@ import torch
 from torch import Tensor
 
 from videodit.assembly import meta_model
+from videodit.config.specs import Config
 from videodit.core.tensor_files import check_finite, stream_tensors
 from videodit.export import modelopt
+from videodit.export.dense import cast_for_export
 from videodit.export.diffusers import write_config, write_model
 from videodit.export.verify import Checksums
 from videodit.inference.loading import InputAmax
@@ -33,6 +35,8 @@ from videodit.quant.linear import Gemm
 from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.quant.rotated_int8 import Int8Tensor, group_for, quantize_int8
 from videodit.quant.storage import Layout, values_of
+from videodit.runs.adapters import key_styles
+from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.store import Store
 
@@ -74,7 +78,7 @@ class Packing:
     def packable(self) -> dict[str, dict[str, Gemm]]:
         """Each expert's `packable_layers`, which take building its model to find."""
         experts = self.saved.config.model.experts()
-        return {expert: packable_layers(self.saved, expert) for expert in experts}
+        return {expert: packable_layers(self.saved.config, expert) for expert in experts}
 
     def layers(self, expert: str) -> dict[str, Gemm]:
         """Return the GEMM of each layer that is stored packed."""
@@ -138,7 +142,7 @@ def write_packed(
         checksums = Checksums(model := family.build(expert))
         tensors = _pack_weights(packing, expert, record, input_amax.get(expert, {}), checksums)
         file = folder / packed_file(layout, family, expert, stem)
-        metadata = {IN_FILE: record.dumps().decode(), "layout": layout}
+        metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout}
         if packing.form == "modelopt":
             stated = modelopt.quantization_config(model, packing.layers(expert))
             write_model(folder / expert, model_config | {"quantization_config": stated}, tensors)
@@ -238,15 +242,18 @@ def _comfyui_layers(packing: Packing, expert: str) -> dict[str, dict[str, Any]]:
     return layers
 
 
-def packable_layers(saved: Saved, expert: str) -> dict[str, Gemm]:
+def own_format(config: Config) -> PackedFormat | None:
+    """Return the format that holds a run's NVFP4 or INT8 layers packed, if it has such layers."""
+    kinds = set(map(type, packable_layers(config, config.model.trained_experts()[0]).values()))
+    if NVFP4Gemm in kinds:
+        return "nvfp4"
+    return "comfyui" if Int8Gemm in kinds and "comfyui" in key_styles(config.model) else None
+
+
+def packable_layers(config: Config, expert: str) -> dict[str, Gemm]:
     """Return the GEMM of each quantized layer, or none if the precision has no layout on disk."""
-    _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
+    _, prepared = meta_model(config.model, config.precision, expert)
     gemms = prepared.gemms.values()
     if all(type(gemm) in _COMFYUI_FORMATS and getattr(gemm, "rotates", True) for gemm in gemms):
         return dict(prepared.gemms)
     return {}
-
-
-def cast_for_export(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast a matrix to `dtype`. Norms, biases and tables are small, and stay in fp32."""
-    return tensor.to(dtype if tensor.ndim > 1 and name.endswith(".weight") else torch.float32)

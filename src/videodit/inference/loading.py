@@ -14,6 +14,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
+from videodit.lora.files import Change, as_changes
 from videodit.models.adapters import with_merged_files
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
@@ -38,8 +39,13 @@ def load_denoiser(
     adapters: Sequence[AdapterFile] = (),
     offload: Offload = "none",
     saved_activations: SavedActivations | None = None,
+    strength: float = 1.0,
 ) -> Denoiser:
-    """Build the saved model on one device, with `input_amax` as any static activation scales."""
+    """Build the saved model on one device, with `input_amax` as any static activation scales.
+
+    `strength` multiplies the adapters, and the LoRA that the model trained.
+    """
+    adapters = [file.model_copy(update={"scale": file.scale * strength}) for file in adapters]
     family = saved.config.model
     packs = saved.has_own_codes or offload != "disk"  # or else it pays only for weights that stay
     denoiser = assemble(
@@ -49,7 +55,7 @@ def load_denoiser(
         compute,
         Mesh(),
         experts=dict.fromkeys(family.experts()),
-        weights=partial(_weights, saved, adapters, packs),
+        weights=partial(_weights, saved, adapters, packs, strength),
         block_wrapper=BlockWrapper(saved_activations, offload=offload),
         packs=packs,
     )
@@ -75,10 +81,17 @@ def merged_weights(saved: Saved, adapters: Sequence[AdapterFile], expert: str) -
 
 
 def _weights(
-    saved: Saved, adapters: Sequence[AdapterFile], packs: bool, expert: str
+    saved: Saved, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
     """Yield an expert's weights unread. A packed one stays packed, unless an adapter changes it."""
-    weights = saved.packed_weights(expert)
+    weights = dict(saved.packed_weights(expert))
+
+    def rescaled(read: Callable[[], Weight], change: Change) -> Tensor:
+        values = values_of(read()).float()
+        return values + (strength - 1) * change.rows(range(len(values))).view_as(values)
+
+    for name, change in as_changes(saved.factors(expert) if strength != 1 else {}).items():
+        weights[name] = partial(rescaled, weights[name], change)
     _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
     has_codes = [
         n for n, gemm in prepared.gemms.items() if saved.has_own_codes and runs_packed(gemm)

@@ -5,6 +5,7 @@ The weights come from `inference.saved`, through `inference.loading`.
 
 import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from os import PathLike, fspath
 from typing import Any
@@ -13,14 +14,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from videodit.config.serving import with_overrides
 from videodit.config.specs import Config
-from videodit.core.batch import EncodedClip
+from videodit.core.batch import EncodedClip, Preview
 from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Unusable, UserError
+from videodit.data.buckets import Grid
+from videodit.data.captions import with_trigger
 from videodit.data.encoding.encoder import SampleEncoder
 from videodit.inference.calibration import activation_scales
 from videodit.inference.generation import Generator, Video
 from videodit.inference.loading import load_denoiser, served_recipe
+from videodit.inference.prompts import Prompt
 from videodit.inference.request import File, Request
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
@@ -93,8 +97,10 @@ class Model:
         adapters: Sequence[AdapterFile] = (),
         offload: bool = False,
     ) -> None:
+        saved = saved.with_trigger_of(adapters)
         self.saved, self.compute, self._adapters, self.offloads = saved, compute, adapters, offload
         self.config: Config = saved.config
+        self._strength = 1.0
         saved.check_takes_adapters(adapters)
         warn_of_unattached(adapters, self.config.model)
         if adapters and saved.is_packed:
@@ -112,7 +118,12 @@ class Model:
         needs_scales = is_static or self.saved.has_input_scales
         scales = activation_scales(self.saved, self.compute) if needs_scales else {}
         return load_denoiser(
-            self.saved, self.compute, scales, adapters=self._adapters, offload=offload
+            self.saved,
+            self.compute,
+            scales,
+            adapters=self._adapters,
+            offload=offload,
+            strength=self._strength,
         )
 
     def describe(self) -> str:
@@ -132,7 +143,7 @@ class Model:
 
     def sample_each(
         self,
-        prompts: Sequence[str],
+        prompts: Sequence[str | Prompt],
         *,
         seed: int | None = None,
         images: Sequence[File] = (),
@@ -143,23 +154,50 @@ class Model:
     ) -> Iterator[Video]:
         """Generate a video for each prompt, with the options of `sample`.
 
-        Each prompt has its own noise, and all are encoded before any is sampled.
+        Each prompt has its own noise, and all are encoded before any is sampled. What a line of a
+        prompts file asks for comes before the options.
         """
-        request = Request.of(images, control, mask, references)
-        config = self._configured(request, settings)
-        encoder = SampleEncoder(config.data_settings, self.compute, [], self._encoder.encoders)
-        clips = [self._encode(encoder, request, config, prompt) for prompt in prompts]
-        generator = Generator(
-            config.validation, config.task, encoder.encoders, encoder.negative_text()
-        )
+        grid, encoders = Grid.of(self.config.model.geometry()), self._encoder.encoders
+        jobs, setups = [], {}
+        for prompt in (Prompt(each) if isinstance(each, str) else each for each in prompts):
+            if prompt.strength is not None:
+                self._check_has_lora()
+            request = Request.of(prompt.images or images, control, mask, references)
+            size = prompt.size_on(grid)
+            if (key := (bool(prompt.images), *size.items())) not in setups:
+                config = self._configured(request, settings | size)
+                encoder = SampleEncoder(config.data_settings, self.compute, [], encoders)
+                negative = encoder.negative_text()
+                generator = Generator(config.validation, config.task, encoders, negative)
+                setups[key] = config, encoder, generator
+            config, encoder, generator = setups[key]
+            clip = self._encode(encoder, request, config, prompt.text)
+            jobs.append((generator, replace(clip, preview=Preview(prompt.seed, prompt.strength))))
         if self.offloads:
-            encoder.encoders.release("text")
-            encoder.encoders.release("image")
-        seed = config.validation.seed if seed is None else seed
+            encoders.release("text")
+            encoders.release("image")
+        seed = self.config.validation.seed if seed is None else seed
         return (
-            generator.decode(generator.latents(self.denoiser, clip, seed, number), clip)
-            for number, clip in enumerate(clips)
+            generator.decode(
+                generator.latents(self._at_strength(clip.preview.strength), clip, seed, n), clip
+            )
+            for n, (generator, clip) in enumerate(jobs)
         )
+
+    def _check_has_lora(self) -> None:
+        has_own = any(map(self.saved.factors, self.config.model.experts()))
+        if not (self._adapters or has_own) or (has_own and self.saved.has_own_codes):
+            raise UserError(
+                f"a prompt asks for a LoRA's strength, and {self.saved.location} has none to "
+                "scale: sample a LoRA run, add --lora, or remove the strength"
+            )
+
+    def _at_strength(self, strength: float | None) -> Denoiser:
+        """Return the denoiser with its LoRAs scaled. They are merged, so a change loads it anew."""
+        if (strength := 1.0 if strength is None else strength) != self._strength:
+            vars(self).pop("denoiser", None)
+            self._strength = strength
+        return self.denoiser
 
     @cached_property
     def _encoder(self) -> SampleEncoder:
@@ -186,6 +224,7 @@ class Model:
     def _encode(
         self, encoder: SampleEncoder, request: Request, config: Config, prompt: str
     ) -> EncodedClip:
+        prompt = with_trigger(prompt, config.data.trigger)
         try:
             clip = encoder.encode(request.clip(prompt, config.data.shape, config.task))
         except Unusable as reason:

@@ -17,38 +17,50 @@ from torch import Tensor
 
 from videodit.config.overrides import key_of
 from videodit.config.serving import (
-    RUN_ONLY_SECTIONS,
+    BY_CHECKSUM,
     compose_for_pretrained,
     method_traits,
     serving_config,
+    without_data,
 )
 from videodit.config.specs import Config
 from videodit.core import paths
-from videodit.core.chunks import Lazy, as_chunks, join, lazily
+from videodit.core.chunks import Lazy, join, lazily
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
 from videodit.core.inventory import check_contents, has_mark
+from videodit.core.tensor_files import is_whole
 from videodit.inference.packed_files import open_packed
 from videodit.lora import NoAdapter
-from videodit.lora.files import exported_factors
+from videodit.lora.adapter import AdapterFile
+from videodit.lora.files import read_settings
 from videodit.methods.method import STUDENT
-from videodit.models.family import file_for
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
 from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
-from videodit.runs.adapters import adapter_for, rest_file
+from videodit.runs.adapters import adapter_for
 from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of
-from videodit.runs.chunk_files import open_chunks, open_folder, read_header
+from videodit.runs.chunk_files import open_folder, read_header
 from videodit.runs.exports import open_export
 from videodit.runs.folder import METRICS
 from videodit.runs.inputs import relocated
+from videodit.runs.lineage import (
+    Ids,
+    check_adapters,
+    ids_of_family,
+    ids_of_files,
+    ids_of_merged,
+    ids_of_record,
+    joined,
+)
+from videodit.runs.published import located
 from videodit.runs.record import FILE_MARK, IN_CHECKPOINT, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import (
     BaseWeights,
     InitialWeights,
-    lora_factors,
+    read_file,
     served_weights,
     trained_tensors,
 )
@@ -72,7 +84,10 @@ class Saved(ABC):
         if (found := _find(location)) is None:
             return Pretrained(location, compose_for_pretrained(location, overrides), None)
         place, record = found
-        record = relocated(record, run_of(place.folder if isinstance(place, Checkpoint) else place))
+        run = run_of(place.folder if isinstance(place, Checkpoint) else place)
+        record = located(relocated(record, run))
+        if isinstance(place, Store) and run.size(METRICS) is None:  # it may be a download
+            record = replace(record, config=without_data(record.config))
         changes = _portable_kernels(record) | _own_pipeline(place, record)
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
@@ -85,6 +100,8 @@ class Saved(ABC):
         else:
             saved = SavedExport(location, config, record, place)
         keys = [key for key in map(key_of, overrides) if key.startswith("precision")]
+        if config.precision.target == record.config["precision"]["_target_"]:
+            keys = [key for key in keys if key != "precision._target_"]  # it only vouches for it
         keeps = all(key.endswith(("kernel", "compute_dtype")) for key in keys)
         through_int8 = isinstance(config.precision, Int8QAT) and config.precision.rotate
         if saved.is_packed and not (keeps or through_int8):
@@ -135,13 +152,32 @@ class Saved(ABC):
     def _is_calibrated(self) -> bool:
         return bool(self.record and self.record.calibration)
 
-    def check_takes_adapters(self, adapters: Sequence[object]) -> None:
-        """Raise UserError if it is calibrated. Its folds have changed what the layers take in."""
-        if adapters and self._is_calibrated:
+    def ids(self) -> Ids:
+        """Return the ids of all the training that its weights hold. See `runs.lineage`."""
+        family = self.config.model
+        if self.record is None:
+            return joined(ids_of_family(family), ids_of_files(self.config.adapter.merge, family))
+        return joined(ids_of_record(self.record), ids_of_merged(self.record, family))
+
+    def check_takes_adapters(self, adapters: Sequence[AdapterFile]) -> None:
+        """Raise UserError if it holds one of them already, lacks its base, or is calibrated."""
+        if not adapters:
+            return
+        if self._is_calibrated:  # its folds have changed what the layers take in
             raise UserError(
                 f"{self.location} is calibrated, so a LoRA for its base no longer fits it: give "
                 "--lora to `videodit quantize`, with the dense model"
             )
+        check_adapters(adapters, self.config.model, self.ids(), self.location)
+
+    def with_trigger_of(self, adapters: Sequence[AdapterFile]) -> "Saved":
+        """Return the model with the trigger that these adapters state, unless it has its own."""
+        files = (Path(file.path) for file in adapters)
+        found = {read_settings(f)[0].get("trigger") for f in files if is_whole(f)} - {None}
+        if self.config.data.trigger or len(found) != 1:
+            return self
+        data = self.config.data.model_copy(update={"trigger": str(*found), "synthetic": 0})
+        return replace(self, config=self.config.model_copy(update={"data": data}))
 
     def packed_weights(self, expert: str) -> Lazy[Weight]:
         """Return `weights`, with those that trained on calibrated scales packed under those."""
@@ -165,7 +201,7 @@ class Saved(ABC):
         """Return an expert's parameters by name, with any LoRA merged in."""
 
     def factors(self, expert: str) -> dict[str, Tensor]:
-        """Return the factors of the LoRA that it trained, if any, with the scale folded in."""
+        """Return the `lora_factors` of the LoRA that it trained, if any."""
         return {}
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
@@ -183,11 +219,8 @@ class Saved(ABC):
         return self.location
 
     def settings(self) -> dict[str, Any]:
-        """Return the config for an export's record, with the sections that serving left out."""
-        settings = self.config.model_dump(mode="json")
-        if self.record:
-            settings |= {k: v for k, v in self.record.config.items() if k in RUN_ONLY_SECTIONS}
-        return settings
+        """Return the config for an export's record."""
+        return self.config.model_dump(mode="json")
 
     def depends_on(self) -> list[str]:
         """Return the files and folders that its weights are read from, or would be on a resume."""
@@ -231,7 +264,8 @@ class SavedCheckpoint(Saved):
         return served_weights(BaseWeights.of(self.config, init_from), trained, self.record, expert)
 
     def factors(self, expert: str) -> dict[str, Tensor]:
-        return lora_factors(trained_tensors(self.checkpoint, expert, ema=self.ema), self.record)
+        weights = InitialWeights(self.checkpoint, self.record)
+        return weights.factors(self.config.model, expert, ema=self.ema)
 
     def describe(self) -> str:
         uses_ema = self.ema and self.config.ema.decay
@@ -267,19 +301,20 @@ class SavedExport(Saved):
             return read_weights(self._open_packed(expert), cast(Layout, self.record.layout))
         if (self.place / expert).names():
             return lazily(open_folder(self.place / expert))
-        init_from = InitialWeights(self.place, self.record).base()
-        return lazily(BaseWeights.of(self.config, init_from).read(expert))
+        return lazily(self._stored.recorded_base(self.config.model).read(expert))
 
     def factors(self, expert: str) -> dict[str, Tensor]:
-        return exported_factors(self._read_file(file_for("adapter", self.config.model, expert)))
+        return self._stored.factors(self.config.model, expert)
 
     def describe(self) -> str:
         return str(self.place)
 
     def settings(self) -> dict[str, Any]:
-        """Name the model that it was trained from, and not this folder, which may not last."""
-        if self.config.model.pretrained == self.place.location:
-            return super().settings() | {"model": self.record.config["model"]}
+        """Name its base on the Hub, if it has one, and not this folder, which may not last."""
+        model = self.record.config["model"]
+        is_on_the_hub = not any(str(v).startswith(("/", BY_CHECKSUM)) for v in model.values())
+        if self.config.model.pretrained == self.place.location and is_on_the_hub:
+            return super().settings() | {"model": model}
         return super().settings()
 
     def depends_on(self) -> list[str]:
@@ -292,10 +327,11 @@ class SavedExport(Saved):
         if self.is_packed:
             amax = read_input_amax(self._open_packed(expert))
             return {f"{layer}.input_amax": value for layer, value in amax.items()}
-        return self._read_file(f"{expert}.recipe.safetensors")
+        return read_file(self.place, f"{expert}.recipe.safetensors")
 
-    def _read_file(self, name: str) -> dict[str, Tensor]:
-        return {} if self.place.size(name) is None else dict(join(open_chunks(self.place, name)))
+    @property
+    def _stored(self) -> InitialWeights:
+        return InitialWeights(self.place, self.record)
 
     def _open_packed(self, expert: str) -> Lazy[Tensor]:
         family, layout = self.config.model, cast(Layout, self.record.layout)
@@ -312,11 +348,7 @@ class KeptAdapter(SavedExport):
     """A step in `RUN/adapters`, which is a whole model together with its run's base."""
 
     def weights(self, expert: str) -> Lazy[Weight]:
-        trained = self.factors(expert) | self._read_file(rest_file(expert))
-        base = BaseWeights.of(self.config, InitialWeights(self.place, self.record).base())
-        lora = self.record.config["adapter"] | {"alpha": None}  # the factors hold the scale
-        record = replace(self.record, config=self.record.config | {"adapter": lora})
-        return served_weights(base, lazily(as_chunks(trained.items())), record, expert)
+        return self._stored.served(self._stored.recorded_base(self.config.model), expert, ema=True)
 
 
 def _packed(scales: WeightScales, read: Callable[[], Weight]) -> NVFP4Tensor:

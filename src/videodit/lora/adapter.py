@@ -15,6 +15,8 @@ class AdapterFile(Spec):
     scale: float = 1.0
     expert: str | None = None
     """Which of two experts it is for. If None, the file's name must say."""
+    any_base: bool = False
+    """Whether to apply it even to weights that lack the training which it was made on top of."""
 
     @model_validator(mode="before")
     @classmethod

@@ -19,6 +19,12 @@ from videodit.lora.layer import DOWN, UP
 
 Shapes = Mapping[str, Sequence[int]]
 
+SETTINGS = "videodit_lora"
+"""The key in a LoRA file's metadata under which its settings stand, as JSON."""
+DIFFERENCE = ".difference"
+"""What follows the name of a tensor that trained whole beside a LoRA, in that of its change."""
+
+_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_FILE = "adapter_model.safetensors"
 _KEY = re.compile(
     r"(?:base_model\.model\.)?(?:transformer(?:_2)?\.|pipe\.(?:dit2?|vace)\.)?(?P<layer>.+?)\."
@@ -49,6 +55,9 @@ class Change:
 class Changes:
     """What one adapter file adds to a model's tensors."""
 
+    file: Path
+    settings: dict[str, Any] = field(default_factory=dict)
+    """What the file says under `SETTINGS`, if videodit wrote it."""
     by_tensor: dict[str, Change] = field(default_factory=dict)
     unattached: list[str] = field(default_factory=list)
     """The file's layers that the model does not have."""
@@ -70,7 +79,8 @@ def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Ch
         )
     if not is_whole(file):
         raise UserError(f"{file} is missing, or is not a whole safetensors file: check the path")
-    found, settings = Changes(), _peft_settings(file)
+    own, settings = read_settings(file)
+    found = Changes(file, own)
     for layer, tensors in _by_layer(file).items():
         for leaf, change in _changes(file, layer, tensors, settings).items():
             names = [rename(f"{layer}.{leaf}"), rename(layer)]  # a table has no leaf
@@ -91,31 +101,51 @@ def write_adapter(
     original: Callable[[str], str] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """Write factors in diffusers' keys or, given the way to `original` names, in ComfyUI's."""
+    """Write factors in diffusers' keys or, given the way to `original` names, in ComfyUI's.
+
+    A difference gets ComfyUI's `diff` or `diff_b` in both. diffusers refuses a file that has one.
+    """
     tensors = {}
-    for layer in (name.removesuffix(DOWN) for name in factors if name.endswith(DOWN)):
-        key = f"transformer.{layer}"
+    for name, change in as_changes(factors).items():
+        key = f"transformer.{name}"
         if original is not None:
-            key = original(f"{layer}.weight").removesuffix(".weight")
-            key = f"diffusion_model.{key.removeprefix('model.diffusion_model.')}"
-        tensors[f"{key}.lora_A.weight"] = factors[layer + DOWN]
-        tensors[f"{key}.lora_B.weight"] = factors[layer + UP]
+            key = f"diffusion_model.{original(name).removeprefix('model.diffusion_model.')}"
+        layer = key.removesuffix(".weight").removesuffix(".bias")
+        if change.down is not None and change.up is not None:
+            tensors |= {f"{layer}.lora_A.weight": change.down, f"{layer}.lora_B.weight": change.up}
+        if change.difference is not None:
+            tensors[f"{layer}.{'diff_b' if key.endswith('.bias') else 'diff'}"] = change.difference
     save_tensors(file, tensors.items(), **metadata or {})
 
 
-def exported_factors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Return the factors that `write_adapter` stored in diffusers' keys, under our names."""
-    own = {key.removeprefix("transformer."): tensor for key, tensor in tensors.items()}
-    return {
-        k.replace(".lora_A.weight", DOWN).replace(".lora_B.weight", UP): t for k, t in own.items()
-    }
+def as_changes(factors: Mapping[str, Tensor]) -> dict[str, Change]:
+    """Return what factors and differences under our own names add to each tensor."""
+    changes = {}
+    for name, tensor in factors.items():
+        if name.endswith(DIFFERENCE):
+            changes[name.removesuffix(DIFFERENCE)] = Change(difference=tensor)
+        elif name.endswith(DOWN):
+            layer = name.removesuffix(DOWN)
+            changes[f"{layer}.weight"] = Change(tensor, factors[layer + UP])
+    return changes
+
+
+def exported_factors(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
+    """Return what `write_adapter` stored in diffusers' keys, under our names."""
+    factors = {}
+    for key, tensor in tensors.items():
+        layer, _, kind = key.removeprefix("transformer.").removesuffix(".weight").rpartition(".")
+        weight = "" if layer in shapes else ".weight"  # a table has no leaf
+        suffixes = {"diff": weight + DIFFERENCE, "diff_b": f".bias{DIFFERENCE}"}
+        factors[layer + (suffixes | {"lora_A": DOWN, "lora_B": UP})[kind]] = tensor
+    return factors
 
 
 def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
     """Return the file's tensors by layer and by kind, such as `down`, `up` or `alpha`."""
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in load_tensors(file):
-        if not (parts := _KEY.fullmatch(key)):
+        if not (parts := _KEY.fullmatch(_WRAPPERS.sub("", key))):
             raise UserError(f"{file} holds {key}, which is not part of a plain LoRA: use one")
         factor = {"A": "down", "B": "up"}.get(parts["factor"], parts["factor"])
         kind = parts["other"] or ("up_bias" if parts["leaf"] == "bias" else factor)
@@ -124,7 +154,9 @@ def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
             layer, kind = f"{layer}.modulation", "diff"
         if kind in layers[layer]:
             raise UserError(f"{file} holds two adapters for {layer}: give each a file of its own")
-        layers[layer][kind] = tensor.float()
+        layers[layer][kind] = values = tensor.float()
+        if not values.isfinite().all():
+            raise UserError(f"{file} has values that are not finite in {key}: use another file")
     return layers
 
 
@@ -149,15 +181,17 @@ def _changes(
     return changes if bias is None else changes | {"bias": Change(difference=bias)}
 
 
-def _peft_settings(file: Path) -> dict[str, Any]:
-    """Return the settings that diffusers keeps in the file, and peft beside it, such as alpha."""
+def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return our own settings of a file, and those of diffusers or peft, such as alpha."""
     with safe_open(file, "pt") as opened:
-        text = (opened.metadata() or {}).get("lora_adapter_metadata", "{}")
+        metadata = opened.metadata() or {}
+    text = metadata.get("lora_adapter_metadata", "{}")
     if file.name == _PEFT_FILE and (beside := file.with_name("adapter_config.json")).exists():
         text = beside.read_text(encoding="utf-8")
     try:
-        return {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}
-    except (ValueError, AttributeError):
+        theirs = {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}
+        return dict(json.loads(metadata.get(SETTINGS, "{}"))), theirs
+    except (ValueError, TypeError, AttributeError):
         raise UserError(f"the settings of {file} are damaged: download it again") from None
 
 

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,12 +21,16 @@ from videodit.lora.layer import DOWN, UP, LoRALinear
 from videodit.models.family import Family, Weights
 
 
+def shapes_of(family: Family, expert: str) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in family.build(expert).named_parameters()}
+
+
 def attach(
     files: Sequence[AdapterFile], family: Family, expert: str
 ) -> Iterator[tuple[AdapterFile, Changes]]:
     """Yield each of the files that is for this expert, with what it changes."""
     if own := [file for file in files if expert_of(file, family) == expert]:
-        shapes = {name: p.shape for name, p in family.build(expert).named_parameters()}
+        shapes = shapes_of(family, expert)
         for file in own:
             yield file, read_adapter(Path(file.path), family.adapted_name, shapes)
 
@@ -48,14 +53,14 @@ def expert_of(file: AdapterFile, family: Family) -> str:
     if not more and file.expert is None:
         return first
     labels = {expert: family.expert_labels[expert] for expert in experts if more}
-    text = _letters(file.expert or Path(file.path).name)
-    if len(named := [e for e, label in labels.items() if _letters(label) in text]) == 1:
+    text = file.expert or Path(file.path).name
+    if len(named := [expert for expert, label in labels.items() if _says(text, label)]) == 1:
         return named[0]
     if not more:
         raise UserError(f"the model has one expert: remove expert={file.expert} from {file.path}")
     raise UserError(
-        f"{file.path} does not say which expert it is for: give it as "
-        f"'{{path: FILE, expert: NAME}}', with {' or '.join(labels.values())}"
+        f"{file.path} does not say which expert it is for: give it as FILE:1:NAME after --lora, or "
+        f"as '[{{path: FILE, expert: NAME}}]' in a setting, with {' or '.join(labels.values())}"
     )
 
 
@@ -64,39 +69,66 @@ def with_merged_files(
 ) -> Iterable[LazyChunk]:
     """Add the files to the weights as they are read. A chunk that none changes is passed as is."""
     for file, changes in attach(files, family, expert):
-        weights = map(partial(_changed, changes, file.scale), weights)
+        weights = map(partial(_changed, changes.by_tensor, file.scale), weights)
+    return weights
+
+
+class Given(NamedTuple):
+    """Training that a new LoRA goes on from: a file's, or that of the run in `init_from`."""
+
+    name: str
+    changes: Mapping[str, Change]
+    scale: float = 1.0
+
+
+def given_files(lora: LoRA, family: Family, expert: str) -> list[Given]:
+    """Read those of the files of `adapter.init_from` that are for this expert."""
+    files = attach(lora.init_from, family, expert)
+    return [Given(file.path, changes.by_tensor, file.scale) for file, changes in files]
+
+
+def with_differences(weights: Iterable[LazyChunk], sources: Sequence[Given]) -> Iterable[LazyChunk]:
+    """Add to the weights what trained whole beside the LoRAs that a new one goes on from."""
+    for source in sources:
+        whole = {name: change for name, change in source.changes.items() if change.down is None}
+        weights = map(partial(_changed, whole, source.scale), weights)
     return weights
 
 
 def initial_factors(
-    lora: LoRA, family: Family, model: nn.Module, expert: str, seed: int
+    lora: LoRA, sources: Sequence[Given], family: Family, model: nn.Module, expert: str, seed: int
 ) -> Weights:
-    """Yield a new LoRA's factors, started as peft does, so that the update is zero.
+    """Yield a new LoRA's factors. The sources take the first ranks, and the others start at zero.
 
-    The files of `adapter.init_from` take the first ranks.
+    Raise UserError if the LoRA cannot hold all of the sources.
     """
     layers = {name: m for name, m in model.named_modules() if isinstance(m, LoRALinear)}
     given: dict[str, list[tuple[Tensor, Tensor]]] = {f"{name}.weight": [] for name in layers}
-    for file, changes in attach(lora.init_from, family, expert):
-        for name, change in changes.by_tensor.items():
+    for source in sources:
+        instead = "or give its LoRA file as adapter.merge, to train a new LoRA on top"
+        for name, change in source.changes.items():
             if (idle := family.idle_part()) and re.search(idle, name):
                 raise UserError(
-                    f"{file.path} changes {name}, which is frozen since this run has no use for "
-                    "it: put the file in adapter.merge, in place of adapter.init_from"
+                    f"{source.name} changes {name}, which is frozen since this run has no use for "
+                    "it: give its LoRA file as adapter.merge, to train a new LoRA on top"
                 )
-            is_plain = change.difference is None and name in given
-            if not is_plain or change.down is None or change.up is None:
+            if change.down is None or change.up is None:
+                if not model.get_parameter(name).requires_grad:
+                    raise UserError(
+                        f"{source.name} trained {name} whole: widen adapter.also_train, {instead}"
+                    )
+            elif change.difference is None and name in given:
+                given[name].append((change.down, change.up * (source.scale / lora.scale)))
+            else:
                 raise UserError(
-                    f"{file.path} changes {name} in a way that this adapter cannot: widen "
-                    "adapter.targets, or put the file in adapter.merge"
+                    f"{source.name} changes {name} in a way that this adapter cannot: widen "
+                    f"adapter.targets, {instead}"
                 )
-            given[name].append((change.down, change.up * (file.scale / lora.scale)))
     for name, layer in layers.items():
         parts, bound = given[f"{name}.weight"], 1 / math.sqrt(layer.in_features)
         if (taken := sum(len(down) for down, _ in parts)) > lora.rank:
-            raise UserError(
-                f"adapter.init_from has rank {taken} in {name}: use adapter.rank={taken}"
-            )
+            names = " with ".join(source.name for source in sources)
+            raise UserError(f"{names} has rank {taken} in {name}: use adapter.rank={taken}")
         down = torch.empty(lora.rank - taken, layer.in_features)
         down.uniform_(-bound, bound, generator=generator(seed, "adapter", expert, name))
         parts.append((down, torch.zeros(layer.out_features, len(down))))
@@ -104,15 +136,18 @@ def initial_factors(
         yield name + UP, torch.cat([up for _, up in parts], dim=1)
 
 
-def _changed(changes: Changes, scale: float, stored: LazyChunk) -> LazyChunk:
+def _changed(changes: Mapping[str, Change], scale: float, stored: LazyChunk) -> LazyChunk:
     def read(change: Change, rows: slice) -> Tensor:
         columns = slice(stored.region.columns.start, stored.region.columns.stop)
         update = change.rows(stored.region.rows[rows])[:, columns]
         return stored.read(rows).float() + scale * update
 
-    change = changes.by_tensor.get(stored.region.name)
+    change = changes.get(stored.region.name)
     return stored if change is None else LazyChunk(stored.region, partial(read, change))
 
 
-def _letters(text: str) -> str:
-    return "".join(filter(str.isalpha, text.lower()))
+def _says(text: str, label: str) -> bool:
+    """Return whether a name has a label: `HighNoise` has `high_noise`, `thigh_noise` has not."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower()
+    apart = "(?<![a-z])" + label.replace("_", "[^a-z]*")
+    return label.replace("_", "") in words or bool(re.search(apart, words))

@@ -17,6 +17,7 @@ from videodit.core.device import Compute
 from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError
 from videodit.core.inventory import check_contents
+from videodit.core.paths import paths_in
 from videodit.core.storage import cache_dir
 from videodit.models.quantized_files import is_scale
 from videodit.models.repository import Repository
@@ -135,12 +136,13 @@ class SavedPart(Part):
         indexes = self.repository.files(self.folder, "*.index.json")
         own = [i for i in indexes if weights[0].name.startswith(i.name.partition(".")[0])]
         _copy([*weights, *own], folder)
-        (folder / "config.json").write_text(json.dumps(self.config(), indent=2), encoding="utf-8")
+        config = json.dumps(without_origin(self.config()), indent=2)
+        (folder / "config.json").write_text(config, encoding="utf-8")
 
     def load(self, model_class: Any, dtype: torch.dtype | None, device: torch.device = _CPU) -> Any:
         options: dict[str, Any] = {"torch_dtype": dtype}
         if hasattr(model_class, "config_class"):  # transformers would fetch kernels from the Hub
-            options = {"dtype": dtype, "use_kernels": False}
+            options = {"dtype": dtype, "use_kernels": False, "trust_remote_code": False}
         for file in self.files():
             check_contents(file)
         with _quietly():
@@ -173,6 +175,18 @@ def copy_tokenizer(vocabulary: Path, folder: Path) -> None:
     """Copy the tokenizer's files, which may lie among the text encoder's, to a folder."""
     patterns = ("token*", "*_tokens*.json", "*.model", "*.jinja")
     _copy({file for p in patterns for file in vocabulary.parent.glob(p) if file.is_file()}, folder)
+    if (file := folder / "tokenizer_config.json").exists():
+        config = without_origin(json.loads(file.read_bytes()))
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
+
+
+def without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a library's config without the paths that it was once loaded from."""
+    return {
+        key: without_origin(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (key.endswith(("name_or_path", "_file")) and paths_in(value))
+    }
 
 
 def _copy(files: Iterable[Path], folder: Path) -> None:

@@ -15,37 +15,36 @@ from torch import Tensor
 from videodit.core.chunks import join
 from videodit.core.errors import Damaged
 from videodit.core.tensor_files import save_tensors
-from videodit.lora.files import write_adapter
+from videodit.lora.files import SETTINGS, write_adapter
 from videodit.methods.method import STUDENT
 from videodit.models.family import Family, file_for
 from videodit.runs.checkpoints import ADAPTERS, Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
+from videodit.runs.inputs import relocated
+from videodit.runs.published import published, write_record
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
-from videodit.runs.weights import lora_factors, trained_tensors
-
-SETTINGS = "videodit_lora"
-"""The key in a LoRA file's metadata under which its settings stand, as JSON."""
+from videodit.runs.weights import InitialWeights, is_factor, rest_file, trained_tensors
 
 
-def lora_metadata(record: Record) -> dict[str, str]:
-    """Return what a LoRA's files say of themselves. They get shared, so it has no local path."""
-    config = record.config
+def lora_metadata(record: Record, expert: str) -> dict[str, str]:
+    """Return what a LoRA's files say of themselves, which is no more than an export does."""
+    config = published(record).config
     model, data, lora = config["model"], config["data"], config["adapter"]
-    base = model["pretrained"]
     settings = {
-        "trigger": data.get("trigger"),
+        "trigger": data["trigger"],
         "step": record.step,
-        "base_model": Path(base).name if base and Path(base).is_absolute() else base,
-        "variant": model.get("variant"),
+        "base_model": model["pretrained"],
+        "ids": record.trained_ids.get(expert, []),
+        "base_ids": record.base_ids.get(expert, []),
+        "variant": model["variant"],
         "task": config["task"]["_target_"].rpartition(".")[2],
         "precision": config["precision"]["_target_"].rpartition(".")[2],
         "rank": lora["rank"],
         "trained_alpha": lora["alpha"] or lora["rank"],  # the file has it multiplied in
-        "lr": config["optim"].get("lr"),
         "seed": config["seed"],
     } | {key: data[key] for key in ("frames", "height", "width", "fps")}
-    trigger = {"modelspec.trigger_phrase": data["trigger"]} if data.get("trigger") else {}
+    trigger = {"modelspec.trigger_phrase": data["trigger"]} if data["trigger"] else {}
     return {SETTINGS: json.dumps(settings)} | trigger
 
 
@@ -56,16 +55,16 @@ def key_styles(family: Family) -> list[str]:
 
 
 def write_lora(
-    file: Path, style: str, family: Family, factors: Mapping[str, Tensor], record: Record
+    file: Path,
+    style: str,
+    family: Family,
+    expert: str,
+    factors: Mapping[str, Tensor],
+    record: Record,
 ) -> None:
     """Write one expert's factors in one of `key_styles`, with the run's trigger and settings."""
     rename = family.original_name if style == "comfyui" else None
-    write_adapter(file, factors, rename, lora_metadata(record))
-
-
-def rest_file(expert: str) -> str:
-    """Name the file of the weights that trained whole beside an expert's LoRA."""
-    return f"{expert}.rest.safetensors"
+    write_adapter(file, factors, rename, lora_metadata(record, expert))
 
 
 def keep_adapters(run: RunFolder, family: Family, anew: int | None = None) -> None:
@@ -74,7 +73,7 @@ def keep_adapters(run: RunFolder, family: Family, anew: int | None = None) -> No
         out = run.adapters / folder.name
         if step == anew or out.size(IN_EXPORT) is None:
             with suppress(Damaged):  # a resume has named it, and passed over it
-                _keep(Checkpoint.open(folder), family, out)
+                _keep(Checkpoint.open(folder), family, run.store, out)
 
 
 def adapter_for(place: Store) -> Store | None:
@@ -86,16 +85,19 @@ def adapter_for(place: Store) -> Store | None:
     return next((each for each in reversed(found) if each.size(IN_EXPORT) is not None), None)
 
 
-def _keep(checkpoint: Checkpoint, family: Family, out: Store) -> None:
+def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> None:
     record = replace(checkpoint.record, layout="lora", files={})
+    weights = InitialWeights(checkpoint, relocated(checkpoint.record, run))
+    record.keep_in(run)
     with out.replacing(IN_EXPORT) as folder:
         for expert in record.models:
-            trained = trained_tensors(checkpoint, expert, ema=True)
-            factors = lora_factors(trained, record)
+            factors = weights.factors(family, expert, ema=True)
             for style in key_styles(family):
-                write_lora(folder / file_for(style, family, expert), style, family, factors, record)
-            if rest := [(name, read()) for name, read in trained.items() if name not in factors]:
+                file = folder / file_for(style, family, expert)
+                write_lora(file, style, family, expert, factors, record)
+            trained = trained_tensors(checkpoint, expert, ema=True).items()
+            if rest := [(name, read()) for name, read in trained if not is_factor(name)]:
                 save_tensors(folder / rest_file(expert), rest)
             if state := list(join(checkpoint.read(f"{STUDENT}/{expert}.recipe"))):
                 save_tensors(folder / f"{expert}.recipe.safetensors", state)
-        (folder / IN_EXPORT).write_bytes(record.dumps())
+        write_record(folder, record)

@@ -55,8 +55,7 @@ def check_calibrated_start(config: Config, record: Record) -> None:
         if name != STUDENT and config.role(name).init_from == config.init_from:
             raise UserError(
                 f"the {name} would start from the rounded weights of {start}: name the dense model "
-                f"in roles.{name}.init_from, as a run or as `model` for the pretrained one. It was "
-                f"made from {record.calibration['source']}"
+                f"in roles.{name}.init_from, as a run or as `model` for the pretrained one"
             )
     check_layout(config)
 

@@ -1,10 +1,11 @@
 """What a checkpoint or an export says about the run that made it."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
 from videodit.core.checksums import seal, unseal
+from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged
 from videodit.core.inventory import IN_EXPORT as IN_EXPORT
 from videodit.core.paths import redact_urls
@@ -20,11 +21,22 @@ IN_CHECKPOINT = "checkpoint.json"
 IN_FILE = "videodit"
 """The record's key in the metadata of an export's safetensors."""
 FILE_MARK = f'"{IN_FILE}":'
+ADAPTERS, RECORDS = "adapters", "records"
+"""A run's folders for each save's LoRA, and for the whole records of its exports."""
+OF_THE_EXPORT = (
+    "models", "quantized_layers", "rounded_layers", "layout", "packed_layers", "post_training",
+    "calibration", "files",
+)  # fmt: skip
+"""The fields in which two exports of one step can differ."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """The contents of `checkpoint.json`, and of an export's `videodit.json`."""
+    """The contents of `checkpoint.json`.
+
+    An export's `videodit.json` has only the part that `runs.published` chooses. While the export
+    lies in its run, `RUN/records` has the rest.
+    """
 
     step: int
     """The steps taken, which fix the learning rate and the position in the data."""
@@ -91,12 +103,43 @@ class Record:
         header = {"format_version": FORMAT, "versions": {"videodit": __version__} | versions}
         return seal(header | redact_urls(asdict(self)), indent=2)
 
+    @property
+    def is_published(self) -> bool:
+        """Whether it has only the part that an export carries."""
+        return "run" not in self.config
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether calibration chose its codes. Where that lost to plain rounding, it did not."""
+        experts = self.calibration.get("experts", {}).values()
+        return any(each.get("exported") != "rounded" for each in experts)
+
+    def keep_in(self, run: Store) -> None:
+        """Store it whole in a run's folder, ahead of an export that goes there."""
+        (run / RECORDS).write(self._name, self.dumps())
+
+    @property
+    def _name(self) -> str:
+        return f"{digest_of(self.run_digest)[:12]}-{self.step:06d}.json"
+
+    def _completed(self, folder: Store) -> "Record":
+        """Return an export's record with all that its run knows, if it still lies in that run."""
+        run = folder.parent.parent if folder.parent.name == ADAPTERS else folder.parent
+        is_in_a_run = run != folder.parent or folder.name.partition("-")[0] == "export"
+        if not (is_in_a_run and (whole := Record.load_if_whole(run / RECORDS, self._name))):
+            return self
+        own = {name: whole.config[name] | self.config[name] for name in ("data", "validation")}
+        config = whole.config | own | {"precision": self.config["precision"]}
+        return replace(whole, config=config, **{key: getattr(self, key) for key in OF_THE_EXPORT})
+
     @classmethod
     def load(cls, folder: Store, name: str) -> "Record | None":
         """Read a record, or return None if there is no such file. It may raise `Damaged`."""
         folder.settle()
-        raw = folder.read(name)
-        return None if raw is None else cls.loads(raw, f"{folder}/{name}")
+        if (raw := folder.read(name)) is None:
+            return None
+        record = cls.loads(raw, f"{folder}/{name}")
+        return record._completed(folder) if name == IN_EXPORT and record.is_published else record
 
     @classmethod
     def load_if_whole(cls, folder: Store, name: str) -> "Record | None":

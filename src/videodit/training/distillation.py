@@ -11,8 +11,7 @@ from typing import Any
 from videodit.cluster.placement import Launcher
 from videodit.cluster.world import World
 from videodit.config.compose import compose
-from videodit.config.default_folder import Move, default_folder
-from videodit.config.identity import default_name, training_keys
+from videodit.config.identity import default_name
 from videodit.config.overrides import key_of, quoted_text
 from videodit.config.specs import Config
 from videodit.config.stages import DMD2, FINETUNE, TEACHER, stage_overrides
@@ -21,7 +20,8 @@ from videodit.core.console import console, print_rows, silenced
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.inventory import is_report
-from videodit.core.paths import absolute, paths_in
+from videodit.core.paths import absolute
+from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
 from videodit.data.open import layout_options
 from videodit.evaluation import compare
@@ -29,6 +29,7 @@ from videodit.evaluation.arms import Lineup
 from videodit.evaluation.report import SUMMARY, print_report, write_report
 from videodit.export.formats import Options, export
 from videodit.inference.saved import Saved
+from videodit.runs.default_folder import stages_dir
 from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
@@ -53,18 +54,10 @@ class Stages:
         if "://" in (root := folders[-1] if folders else "null") or not root:
             raise UserError("distill needs a folder on disk as run.dir: give one, or leave it out")
         if root == "null":
-            root = str(_default_root(recipe, list(_link("/", stages, overrides).values())))
+            configs = _link("/", stages, overrides).values()
+            name = f"distill-{Path(recipe).stem}-{digest_of(list(map(default_name, configs)))[:8]}"
+            root = str(stages_dir(name, lambda root: _link(str(root), stages, overrides)))
         return cls(Path(absolute(root)), _link(absolute(root), stages, overrides))
-
-
-def _default_root(recipe: str, configs: list[Config]) -> Path:
-    """Return a folder that goes by the keys that affect training, as a run's default does."""
-
-    def name_under(move: Move) -> str:
-        digest = digest_of([default_name(config, move) for config in configs])
-        return f"distill-{Path(recipe).stem}-{digest[:8]}"
-
-    return default_folder(name_under, paths_in([training_keys(config) for config in configs]))
 
 
 def distill(stages: Stages, seeds: int) -> None:
@@ -108,6 +101,8 @@ def _link(root: str, stages: dict[str, list[str]], given: Sequence[str]) -> dict
     configs: dict[str, Config] = {}
     for name, overrides in stages.items():
         keys, links = set(map(key_of, overrides)), [f"run.dir={Path(root, name)}"]
+        if "callbacks.export.formats" not in keys and "callbacks.export" not in keys:
+            links.append("callbacks.export.formats=[]")  # the student is packed at the end
         if configs:
             links.append(f"init_from={Path(root, list(configs)[-1], 'export')}")
         if name == DMD2:
@@ -206,7 +201,7 @@ def _refuse_rounded_teacher(config: Config) -> None:
     if source and (record := Record.load(Store.at(source), IN_EXPORT)) and record.calibration:
         raise UserError(
             f"the teacher would have the rounded weights of {source}: name the dense model in "
-            f"roles.teacher.init_from. It was made from {record.calibration['source']}"
+            "roles.teacher.init_from"
         )
 
 
@@ -222,7 +217,7 @@ def _pack(student: Saved, out: Store) -> Record:
 def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, Any]:
     """Write the report and return its summary, unless `out` already holds this student's."""
     assert student.record is not None
-    config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds)
+    config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds, __version__)
     if is_report(out):
         with suppress(ValueError):  # it is damaged
             if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
@@ -240,7 +235,7 @@ def _report(stages: Stages, student: Saved, out: Path, seeds: int) -> dict[str, 
 
 
 def _stamp(record: Record) -> str:
-    return digest_of(record.step, json.dumps(record.training_keys, sort_keys=True))
+    return digest_of(record.step, record.run_digest)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The LightningModule. One `training_step` is one optimizer step, and reads from top to bottom."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
 from videodit.core.console import warn
+from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed
 from videodit.lora.packed_base import packed_layers
@@ -23,7 +25,9 @@ from videodit.methods.method import STUDENT, compute_loss
 from videodit.models.blocks.compilation import eagerly
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.learner import Learner, Update
+from videodit.runs.lineage import joined
 from videodit.runs.record import Record
+from videodit.runs.weights import start_ids
 from videodit.training.auto_checkpointing import stepping_down
 from videodit.training.launch import Launch
 from videodit.training.roles import build_role
@@ -108,6 +112,12 @@ class VideoModule(LightningModule):
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
+            self._run_digest, self._ids = record.run_digest, (record.base_ids, record.trained_ids)
+        else:
+            keys = json.dumps(training_keys(self.config), sort_keys=True)
+            self._run_digest = digest_of(keys, launch.data_fingerprint)
+            base, going_on = start_ids(self.config, launch.start.weights)
+            self._ids = base, joined(going_on, {name: [self._run_digest] for name in launch.models})
         if launch.start.stopped:
             self.last_step = self.step
 
@@ -188,6 +198,8 @@ class VideoModule(LightningModule):
             config=self.config.model_dump(mode="json"),
             training_keys=training_keys(self.config),
             data_fingerprint=launch.data_fingerprint,
+            run_digest=self._run_digest,
+            given=launch.start.given,
             models=launch.models,
             quantized_layers={name: list(self.student.prepared[name]) for name in launch.models},
             rounded_layers={
@@ -202,6 +214,8 @@ class VideoModule(LightningModule):
             dashboard_id=launch.journal.run_id,
             base=launch.start.base,
             base_digests=self._base_digests,
+            base_ids=self._ids[0],
+            trained_ids=self._ids[1],
             method_traits=method_traits(self.config.method),
             code=launch.code,
             calibration=launch.start.calibration,

@@ -12,9 +12,10 @@ from videodit.config.specs import Config
 from videodit.core.device import Compute
 from videodit.core.errors import UserError, first_line
 from videodit.core.seeding import generator
-from videodit.models.adapters import expert_of, initial_factors, warn_of_unattached
+from videodit.models.adapters import expert_of, warn_of_unattached
 from videodit.optim.schedule import set_lr
 from videodit.quant import Prepared
+from videodit.runs.weights import check_adapter_start
 
 MetaModels = dict[str, tuple[nn.Module, Prepared]]
 
@@ -79,10 +80,8 @@ def check_adapter_files(config: Config, experts: MetaModels) -> None:
                 raise UserError(
                     f"{file.path} is for the expert that does not train: use adapter.merge"
                 )
-        if lora.init_from:
-            for expert, (model, _) in experts.items():
-                for _factor in initial_factors(lora, family, model, expert, config.seed):
-                    pass  # reading a factor checks it
+    if not config.init_from:  # whose weights have been checked with them
+        check_adapter_start(config, None)
     warn_of_unattached(files, family)
 
 

@@ -41,7 +41,7 @@ class WanTokenizer:
             from transformers import AutoTokenizer
 
         self._clean = prompt_clean
-        self._tokenizer = AutoTokenizer.from_pretrained(vocabulary.parent)
+        self._tokenizer = AutoTokenizer.from_pretrained(vocabulary.parent, trust_remote_code=False)
 
     def __call__(self, caption: str, length: int = TEXT_TOKENS) -> Any:
         options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}

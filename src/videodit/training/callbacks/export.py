@@ -6,9 +6,11 @@ The trained tensors come from the ranks that hold them, one at a time. They go t
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from videodit.config.identity import changed_keys
@@ -18,8 +20,9 @@ from videodit.core.console import console, warn
 from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.evaluation.quantize import quantize_with_report
-from videodit.export.dense import ExpertTensors, write_dense
+from videodit.export.dense import ExpertTensors, default_dtype, write_dense
 from videodit.export.formats import Format, Options, export
+from videodit.export.packed import own_format
 from videodit.export.quantize import QuantizeOptions, is_unfinished
 from videodit.inference.saved import Saved
 from videodit.methods.method import STUDENT
@@ -33,21 +36,28 @@ from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 
 _FORMATS = ("nvfp4", "modelopt", "comfyui", "lora", "calibrated")
+_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class DiffusersExport(RunCallback):
-    """Writes the student's fp32 weights, or their EMA, as a diffusers pipeline in `RUN/export`.
+    """Writes the student's weights, or their EMA, as a diffusers pipeline in `RUN/export`.
 
     Each of `formats` is then made from that, as `videodit export` would, in `RUN/export-FORMAT`.
-    The format `calibrated` is what `videodit quantize` makes.
+    The format `calibrated` is what `videodit quantize` makes. None is the run's own packed format.
     """
 
     def __init__(
-        self, formats: Sequence[Format | Literal["calibrated"]] = (), whole_pipeline: bool = True
+        self,
+        formats: Sequence[Format | Literal["calibrated"]] | None = None,
+        whole_pipeline: bool = True,
+        dtype: Literal["bf16", "fp32"] | None = None,
     ) -> None:
-        if isinstance(formats, str) or not set(formats) <= set(_FORMATS):
+        if isinstance(formats, str) or not set(formats or ()) <= set(_FORMATS):
             raise UserError(f"callbacks.export.formats should be a list of {', '.join(_FORMATS)}")
+        if dtype not in (None, *_DTYPES):
+            raise UserError("callbacks.export.dtype should be bf16, fp32 or null")
         self._formats, self._whole_pipeline = formats, whole_pipeline
+        self._dtype = dtype and _DTYPES[dtype]
         self._is_due = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -65,7 +75,7 @@ class DiffusersExport(RunCallback):
             self.after_training(pl_module)
 
     def before_training(self, module: VideoModule) -> None:
-        if "lora" in self._formats and not module.config.trainable.lora:
+        if "lora" in self.formats(module.config) and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
 
     def after_training(self, module: VideoModule) -> None:
@@ -78,7 +88,7 @@ class DiffusersExport(RunCallback):
             trained = sharded.tensors(expert)
             return ExpertTensors(
                 served_weights(base, trained, record, expert),
-                lora_factors(trained, record),
+                lora_factors(trained, record, partial(base.read, expert)),
                 module.student.prepared[expert].state_dict() if trained else {},
             )
 
@@ -91,8 +101,10 @@ class DiffusersExport(RunCallback):
                 )
             try:
                 launch.folder.check_lock()
+                record.keep_in(launch.folder.store)
+                dtype = self._dtype or default_dtype(module.config)
                 with launch.folder.export.replacing(IN_EXPORT) as folder:
-                    write_dense(folder, module.config, record, read_expert, whole)
+                    write_dense(folder, module.config, record, read_expert, whole, dtype)
             except EXPECTED:
                 sharded.finish()  # or the other ranks would wait for the next request
                 raise
@@ -100,27 +112,37 @@ class DiffusersExport(RunCallback):
 
         launch.world.on_all(write if launch.world.is_rank_zero else sharded.answer_requests)
         # `videodit.train` calibrates afterwards, when the device is free.
-        now = [form for form in self._formats if form != "calibrated" or launch.under_own_trainer]
+        formats = self.formats(module.config)
+        now = [form for form in formats if form != "calibrated" or launch.under_own_trainer]
         launch.world.on_rank_zero(lambda: self.convert(launch.folder, module.config, now))
         if launch.under_own_trainer:
             console.print(f"Exported step {module.step} to {launch.folder.export}")
 
     @property
     def converts(self) -> bool:
-        return bool(self._formats)
+        return self._formats is None or bool(self._formats)
+
+    def formats(self, config: Config) -> Sequence[Any]:
+        """Return the formats that a run ends with, beside `diffusers`."""
+        if self._formats is not None:
+            return self._formats
+        return [form] if (form := own_format(config)) else []
 
     def convert(
         self, folder: RunFolder, config: Config, again: Sequence[Any] | None = None
     ) -> None:
         """Make the formats `again` from `RUN/export`, or else each one that is not current."""
         source = folder.export.location
-        for form in self._formats if again is None else again:
+        for form in self.formats(config) if again is None else again:
             out = folder.store / f"export-{form}"
             try:
                 saved, made = Saved.open(source), None if again else whole_export(out)
+                # A saved config follows no URL, and this one is the user's own.
+                data = config.data.model_copy(update={"batch_size": 1})
+                saved = replace(saved, config=saved.config.model_copy(update={"data": data}))
                 is_current = made and saved.record and made.step == saved.record.step
                 if again or not is_current or is_unfinished(out):
-                    _convert(saved, out, form, config.trainer.accelerator)
+                    _convert(saved, out, form, config.trainer.accelerator, self._dtype)
             except EXPECTED as error:
                 raise RunError(
                     f"{out} was not finished: {error}\nThe run is finished and saved, and the same "
@@ -140,13 +162,19 @@ def _check_replaceable(module: VideoModule) -> None:
 
 
 def _convert(
-    saved: Saved, out: Store, form: Format | Literal["calibrated"], accelerator: Accelerator
+    saved: Saved,
+    out: Store,
+    form: Format | Literal["calibrated"],
+    accelerator: Accelerator,
+    dtype: torch.dtype | None,
 ) -> None:
     if form == "calibrated":
-        options = QuantizeOptions(accelerator=accelerator, force=True)
+        options = QuantizeOptions(
+            dtype=dtype or torch.bfloat16, accelerator=accelerator, force=True
+        )
         quantize_with_report(saved, out, options, seeds=3)
     else:
-        export(saved, out, form, Options(accelerator=accelerator, force=True))
+        export(saved, out, form, Options(dtype, accelerator=accelerator, force=True))
 
 
 class _ShardedTensors:
