@@ -134,12 +134,14 @@ def test_a_cache_of_another_encoder_is_refused_and_then_brought_up_to_date(
     assert encode(base=moved) == redone
 
 
-def test_training_on_a_cache_works_where_the_encoders_are_absent(encode, tiny_wan, capsys):
+def test_an_absent_encoder_is_trusted_only_under_the_model_that_made_the_cache(encode, tiny_wan):
     settings = [*SHORT, f"model.pretrained={shutil.copytree(tiny_wan, 'wan')}"]
     encode(base=settings)
     shutil.rmtree("wan/text_encoder")
     assert train("run", "data.train=encoded", base=settings).step == 6
-    assert "text encoder's weights are absent" in capsys.readouterr().out
+    other = f"model.pretrained={Path('wan').rename('other')}"
+    with pytest.raises(UserError, match="another text encoder, whose weights are not here"):
+        train("elsewhere", "data.train=encoded", other, base=settings)
 
 
 @pytest.mark.parametrize(
@@ -158,13 +160,16 @@ def test_settings_that_the_cache_cannot_honour_are_refused(encode, change, messa
         train("run", "data.train=encoded", change)
 
 
-def test_a_run_is_told_when_the_originals_have_changed(encode, capsys):
+def test_an_encoding_whose_originals_have_changed_is_refused_until_it_is_made_again(encode):
     encode()
-    train("a", "data.train=encoded")
-    assert "warning" not in capsys.readouterr().out
     Path("clips/clip1.txt").write_text("another caption")
-    train("b", "data.train=encoded")
-    assert "has changed since it was encoded" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"has changed since.*data\.allow_stale=true"):
+        train("a", "data.train=encoded")
+    train("a", "data.train=encoded", "data.allow_stale=true", "trainer.max_steps=1")
+    encode()
+    train("b", "data.train=encoded", "trainer.max_steps=1")
+    shutil.rmtree("clips")
+    assert train("b", "data.train=encoded", "trainer.max_steps=2").step == 2
 
 
 def test_an_interrupted_encoding_is_refused_and_resumes_where_it_stopped(encode, monkeypatch):

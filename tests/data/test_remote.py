@@ -9,7 +9,7 @@ import pytest
 import s3fs
 from moto.server import DomainDispatcherApplication, create_backend_app
 
-from tests.support.runs import series, train
+from tests.support.runs import SMALL, contents, series, train
 from tests.support.servers import serve, start_s3
 from tests.support.sources import captions
 from tests.support.videos import tar_folder, write_clips
@@ -125,16 +125,49 @@ def test_a_remote_pattern_that_matches_nothing_is_an_error(store, pattern, messa
         captions(pattern)
 
 
-def test_a_web_server_without_range_requests():
+@pytest.fixture
+def web():
+    """The URL of a server of the working directory, which has no range requests, and its GETs."""
+    downloads = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            downloads.append(self.path)
+            super().do_GET()
+
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=os.curdir))
     tar_folder(Path("a.tar"), write_clips(Path("clips"), 4))
-    server = ThreadingHTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=os.curdir)
-    )
-    url = serve(server)
-    try:
-        assert captions(f"{url}/a.tar?signature=x") == captions("a.tar")
-        with pytest.raises(UserError, match="does not exist"):
-            captions(f"{url}/b.tar")
-    finally:
-        server.shutdown()
-        server.server_close()
+    yield serve(server), downloads
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_web_server_without_range_requests(web):
+    url, _ = web
+    assert captions(f"{url}/a.tar?signature=x") == captions("a.tar")
+    with pytest.raises(UserError, match="does not exist"):
+        captions(f"{url}/b.tar")
+
+
+def test_a_url_that_is_signed_anew_is_the_same_data_and_no_signature_is_kept(web, capsys):
+    url, downloads = web
+
+    def signed(number):
+        return f"data.train={url}/a.tar?X-Amz-Date={number}&X-Amz-Signature=hush{number}"
+
+    train("run", signed(1), "trainer.max_steps=2")
+    downloads.clear()
+    train("run", signed(2), "trainer.max_steps=3")
+    assert main(["encode", *SMALL, signed(3)]) == 0
+    assert main(["inspect", *SMALL, signed(4)]) == 0
+    assert main(["inspect", *SMALL, signed(5).replace("a.tar", "b.tar"), "--out=lost.html"]) == 2
+    assert not [path for path in downloads if path.startswith("/a.tar?")]
+    printed = "".join(capsys.readouterr())
+    assert "resuming from step 2" in printed
+    assert "hush" not in printed
+    assert not [file for file, data in contents(".").items() if b"hush" in data + bytes(file)]
+
+
+def test_urls_that_differ_in_more_than_their_signature_are_cached_apart():
+    first, second = (remote.key_of(f"https://host/get?id={n}&sig=x", 10240, "") for n in (1, 2))
+    assert first != second

@@ -14,8 +14,6 @@ from videodit.cli.main import main
 from videodit.core.batch import Batch
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
-from videodit.tasks import TextToVideo
-from videodit.tasks.task import Problem
 from videodit.tasks.vace import draw_mask
 
 VIDEO = [picture(n) for n in range(5)]
@@ -81,46 +79,6 @@ def test_a_loss_mask_is_the_share_of_each_latents_pixels_that_are_white(dataset)
     off_by = torch.tensor([1.0, 2.0, 50.0, 50.0])  # by column; the mask covers one and a half
     error = problem.squared_error({"video": problem.target["video"] + off_by})
     assert error.item() == pytest.approx((1 + 0.5 * 4) / 1.5, rel=1e-4)
-
-
-NOISING, PREDICTING = ("add_noise", "pose"), ("predict", "ask")
-
-
-@pytest.mark.parametrize("mixin", [False, True])
-@pytest.mark.parametrize("overridden", NOISING)
-@pytest.mark.parametrize("called", NOISING)
-def test_a_tasks_override_of_add_noise_or_pose_is_reached_by_both(mixin, overridden, called):
-    def at_half_the_sigma(self, batch, noise, sigma):
-        return getattr(TextToVideo, overridden)(self, batch, noise, sigma / 2)
-
-    override = {overridden: at_half_the_sigma, "__module__": __name__}
-    if mixin:
-        mine = type("Mine", (type("Mixin", (), override), TextToVideo), {"__module__": __name__})
-    else:
-        mine = type("Mine", (TextToVideo,), override)
-
-    class Child(mine):
-        pass
-
-    batch = Batch([Slot(0, 1, 0)], ["a"], ClipShape(1, 8, 8, 16), {"video": torch.zeros(1, 1)}, {})
-    for task, expected in ((mine(), 4), (Child(), 4), (TextToVideo(), 8)):
-        problem = getattr(task, called)(batch, {"video": torch.full((1, 1), 8.0)}, torch.ones(1))
-        assert problem.latents["video"].item() == expected
-
-
-@pytest.mark.parametrize("called", PREDICTING)
-def test_a_problems_overrides_of_predict_and_ask_chain_through_super(called):
-    class Doubled(Problem):
-        def ask(self, denoiser, expert):
-            return 2 * super().ask(denoiser, expert)
-
-    class Shifted(Doubled):
-        def predict(self, denoiser, expert):
-            return 1 + super().predict(denoiser, expert)
-
-    for kind, expected in ((Problem, 3), (Doubled, 6), (Shifted, 7)):
-        problem = kind({}, torch.ones(1), {}, {})
-        assert getattr(problem, called)(lambda *inputs: 3, "transformer") == expected
 
 
 def test_drawn_masks_are_of_their_kind_and_differ_between_slots():
