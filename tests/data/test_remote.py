@@ -135,6 +135,9 @@ def web():
             downloads.append(self.path)
             super().do_GET()
 
+        def log_message(self, *line):
+            pass
+
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=os.curdir))
     tar_folder(Path("a.tar"), write_clips(Path("clips"), 4))
     yield serve(server), downloads

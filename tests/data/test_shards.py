@@ -50,6 +50,12 @@ def test_foreign_tars_are_indexed_side_by_side_once_and_elsewhere(monkeypatch):
     assert sorted(Path().iterdir()) == listing
 
 
+def test_a_tars_caption_is_found_under_its_other_usual_names(video):
+    members = {"0.mp4": video, "0.caption": b"a member", "1.mp4": video}
+    write_tar(Path("a.tar"), members | {"1.json": b'{"caption": null, "prompt": "a key"}'})
+    assert captions("a.tar") == {"0": "a member", "1": "a key"}
+
+
 def test_video2datasets_tars(video):
     def facts(status, caption=None):
         return json.dumps({"url": "u", "status": status, "caption": caption}).encode()

@@ -2,10 +2,12 @@
 
 Once, at the start, `open.py` opens each entry of `data.train`:
 
-    find_shards.py    finds its tars, after layouts/ and pack.py have made any that it lacks
+    find_shards.py    finds its tars, or has layouts/ list its loose files
+    pack_cache.py     packs loose files into tars
     shards/store.py   loads or builds each tar's index
     rules.py          makes samples of each index's entries, each in its bucket
     counts.py         counts the usable samples of each shard and bucket
+    hold_out.py       sets a few files aside for validation
 
 Then for each step, a DataLoader worker of `training/datamodule.py` goes through:
 

@@ -94,9 +94,13 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
     reader = Reader(geometry.latents, data.latents_normalized, data.captions, is_val, gives_frames)
     try:
         found = find_files(pattern, options := layout_options(settings, split))
-        shards = pack_into_cache(found, pattern, options) if isinstance(found, Dataset) else found
-        remarks = (found.unused, found.notes) if isinstance(found, Dataset) else ((), ())
-        source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer, *remarks)
+        if not isinstance(found, Dataset):
+            source = ShardSource(pattern, found, rules, reader, data.shuffle_buffer)
+        elif found.unread and rules.needs.roles:  # pictures that this task may need
+            raise UserError(found.unread[0])
+        else:
+            shards, remarks = pack_into_cache(found, pattern, options), (found.unused, found.notes)
+            source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer, *remarks)
         if not is_val and settings.takes_teacher_samples and not len(source):
             source = _for_the_teacher(settings, source)
         skipped = sum(source.stats.skips)
@@ -113,6 +117,8 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
                 "add data.allow_empty_captions=true"
             )
         check_latents(settings, source, None if is_val else number)
+        for shape in source.stats.counts:
+            geometry.check(shape, f"in {pattern}, ")
     except UserError as error:
         error.args = (f"data.{split}: {error}",)
         raise
@@ -146,11 +152,6 @@ def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, 
 
 def has_sound(sources: list[Source]) -> bool:
     return any(source.stats.sounding for source in sources)
-
-
-def was_encoded_without(sources: list[Source], prompt: str) -> bool:
-    """Return whether all sources are from `videodit encode`, and none has this prompt's text."""
-    return all(source.stats.encodings for source in sources) and not stored_prompt(sources, prompt)
 
 
 def stored_prompt(sources: list[Source], prompt: str) -> Conditions | None:

@@ -35,7 +35,7 @@ from videodit.data.shards.index import PACKED, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index
 from videodit.data.shards.tar import index_tar, read_caption
 from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
-from videodit.data.text import check_caption_size, decode_caption
+from videodit.data.text import caption_text
 from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, probe
 
@@ -108,10 +108,7 @@ def _check(needs_caption: bool, item: Item) -> _Checked | Skip:
     try:
         if item.problem:
             raise Unusable(item.problem)
-        if isinstance(caption := item.caption, Path):
-            check_caption_size(caption.stat().st_size)
-            caption = decode_caption(caption.read_bytes())
-        check_caption_size(len(caption.encode()))
+        caption = caption_text(item.caption)
         if needs_caption and not caption:
             raise Unusable(NO_CAPTION)
         for extra in chain.from_iterable(item.extras.values()):

@@ -97,8 +97,6 @@ def check_latents(settings: DataSettings, source: ShardSource, number: int | Non
             f"{source.pattern} holds text embeddings, to which nothing can be added: remove "
             "data.trigger and data.default_caption"
         )
-    for shape in source.stats.counts:
-        settings.model.geometry().check(shape, f"in {source.pattern}, ")
     if source.rules.latents.mean is None and not all(map(source.reader.is_normalized, kinds)):
         raise UserError(
             f"{source.pattern} is taken to hold raw VAE latents, and this model has no such VAE: "

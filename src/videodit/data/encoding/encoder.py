@@ -5,6 +5,7 @@ from functools import cached_property
 
 from videodit.core.batch import Clip, Conditions, EncodedClip
 from videodit.core.device import Compute
+from videodit.core.errors import UserError
 from videodit.core.seeding import Slot, derive_seed
 from videodit.data.encoding.checks import PLAIN, task_encoding
 from videodit.data.open import RAW_KINDS, has_kind, stored_prompt
@@ -38,6 +39,8 @@ class SampleEncoder:
         self._guides_by = settings.guidance_prompt if settings.task.guides_by_text else None
         prompts = ["" if settings.data.caption_dropout else None, self._guides_by]
         prompts += settings.other_prompts
+        if settings.validates and settings.samples_with_guidance and settings.task.guides_by_text:
+            prompts.append(settings.negative_prompt)
         embeds = any(text is not None and not stored_prompt(sources, text) for text in prompts)
         needed = {
             "codec": decodes or settings.validates,
@@ -45,7 +48,15 @@ class SampleEncoder:
             "text": decodes or embeds,
             "image": decodes,
         }
-        settings.model.check_files(encoders=[name for name, need in needed.items() if need])
+        try:
+            settings.model.check_files(encoders=[name for name, need in needed.items() if need])
+        except UserError as error:
+            if embeds and not decodes and any(source.stats.encodings for source in sources):
+                error.args = (
+                    f"{error}\nThe encoded data lacks one of this run's prompts, such as the "
+                    "negative one: running `videodit encode` again with these settings adds it",
+                )
+            raise
         self._overflows = settings.model.caption_overflow() if decodes else None
 
     def encode(self, clip: Clip | EncodedClip, slot: Slot | None = None) -> EncodedClip:

@@ -14,9 +14,11 @@ from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.version import check_format
+from videodit.data.captions import PLACEHOLDER
 from videodit.data.files import File, window
 from videodit.data.layouts.dataset import EXTRA_ROLES, printable
 from videodit.data.shards.index import (
+    LATENT_KINDS,
     SHARD_FORMAT,
     WITH_CHECKSUMS,
     Entry,
@@ -63,7 +65,7 @@ def read_caption(file: BinaryIO, members: Mapping[str, Member]) -> str:
         return ""
     raw = members["caption"].read(file)
     if members["caption"].extension == "json":  # video2dataset's, where it kept no .txt
-        return printable(_json_object(raw)["caption"]).strip()
+        return printable(_caption_in(_json_object(raw)) or "").strip()
     return decode_caption(raw)
 
 
@@ -163,7 +165,7 @@ class _Sample:
     def __init__(self, shard: File, file: BinaryIO, key: str, found: dict[str, Member]) -> None:
         self._file, self._key, self._found = file, key, found
         for member in found.values():
-            if member.extension in ("txt", "json"):
+            if member.extension in ("txt", "caption", "json"):
                 check_caption_size(member.size)
         self._record = _json_object(found["json"].read(file)) if "json" in found else {}
         self._ours = "videodit_format" in self._record
@@ -242,11 +244,14 @@ class _Sample:
     ) -> Entry:
         content = [members[role] for role in ("target", "latents", "text") if role in members]
         digests = [digest_of_file(window(self._file, m.offset, m.size)) for m in content]
-        if (text := self._found.get("txt") or self._found.get("caption.txt")) and text.size:
+        texts = (self._found.get(name) for name in ("txt", "caption.txt", "caption"))
+        if text := next((text for text in texts if text and text.size), None):
             members["caption"] = text
-        elif isinstance(self._record.get("caption"), str):
+        elif _caption_in(self._record) is not None:
             members["caption"] = self._found["json"]
         caption = read_caption(self._file, members)
+        if kind not in LATENT_KINDS and (found := PLACEHOLDER.search(caption)):
+            details = details | {"placeholder": found[0]}
         name = self._record.get("name", self._key) if self._ours else self._key
         if self._ours and "own" in self._record:
             details = details | {"own": self._record["own"]}
@@ -266,6 +271,11 @@ class _Sample:
         if name not in self._found:
             raise Unusable(f"it has no {name}")
         return self._found[name]
+
+
+def _caption_in(record: Mapping[str, Any]) -> str | None:
+    values = map(record.get, ("caption", "prompt", "text"))
+    return next((value for value in values if isinstance(value, str)), None)
 
 
 def _json_object(raw: bytes) -> dict[str, Any]:
