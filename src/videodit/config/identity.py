@@ -3,16 +3,13 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-from videodit.config.default_folder import default_folder
 from videodit.config.specs import Config
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.nesting import flatten
-from videodit.core.paths import paths_in, redact_urls, with_paths
+from videodit.core.paths import redact_urls
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling.sampler import Sampler
 
@@ -52,16 +49,8 @@ def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
 
 def teacher_sampler(validation: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of a `validation` section that decide a teacher's samples of prompts."""
-    fields = Sampler.model_fields
-    keys = [key for key in fields if key not in (*NO_DENSE_STEPS, "tiled_decoding")]
-    return {f"validation.{key}": validation.get(key, fields[key].default) for key in keys}
-
-
-def run_dir(config: Config) -> Path | str:
-    """Return `run.dir`, or else a folder that the same command will find again."""
-    if config.run.dir is not None:
-        return config.run.dir
-    return default_folder(partial(default_name, config), paths_in(training_keys(config)))
+    keys = [key for key in Sampler.model_fields if key not in (*NO_DENSE_STEPS, "tiled_decoding")]
+    return {f"validation.{key}": validation[key] for key in keys}
 
 
 def folder_keys(config: Config) -> dict[str, Any]:
@@ -81,8 +70,7 @@ def folder_keys_of(settings: Mapping[str, Any], batch: int, per_rank: bool) -> d
     return keys
 
 
-def default_name(config: Config, move: Callable[[str], str] = str) -> str:
+def default_name(config: Config) -> str:
     """Return the name of a new default folder for this config."""
-    keys = with_paths(folder_keys(config), move)
-    digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps(folder_keys(config), sort_keys=True).encode()).hexdigest()
     return f"{config.model.family}-{config.model.variant}-{config.precision.label}-{digest[:8]}"
