@@ -15,6 +15,7 @@ from tests.support.sources import captions, open_source, read_all, reasons, stre
 from tests.support.videos import grey, tar_folder, write_clips, write_grey, write_image
 from videodit import UserError
 from videodit.cli.main import main
+from videodit.data.shards.index import SHARD_FORMAT
 
 TEXTS = ['a cat, "Tom"', "007"]
 SKIPS_UNCAPTIONED = "data.allow_empty_captions=false"
@@ -162,7 +163,7 @@ def test_against_webdatasets_reader_with_audio_and_other_columns():
     ]
     assert samples[0]["audio.0.wav"] == b"sound"
     assert json.loads(samples[0]["json"]) == {
-        "videodit_format": 4,
+        "videodit_format": SHARD_FORMAT,
         "checksum": ANY,
         "name": "0.mp4",
         "columns": {"score": "high"},

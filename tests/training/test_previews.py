@@ -47,6 +47,24 @@ def test_each_prompt_has_its_own_seed_size_and_strength(watched):
     assert np.array_equal(after[1], before[1]) and not np.array_equal(after[0], before[0])
 
 
+def test_sample_gives_each_line_of_the_same_file_the_video_that_validation_gave_it(watched):
+    prompts = watched.parent / "prompts.txt"
+    assert main(["sample", str(watched), f"--prompts={prompts}", "--out=videos"]) == 0
+    assert listing("videos") == listing(watched / "videos/step-000006")
+    ours, previews = (
+        [decode(Path(folder, name)).astype(float) for name in listing("videos")]
+        for folder in ("videos", watched / "videos/step-000006")
+    )
+    of_the_lora = np.abs(previews[0] - previews[1]).mean()
+    for video, preview in zip(ours, previews, strict=True):
+        assert np.abs(video - preview).mean() < 0.3 * of_the_lora  # H.264 magnifies rounding
+
+
+def test_a_prompt_given_in_python_gets_the_models_trigger(watched):
+    model = videodit.load(watched)
+    assert model.sample("[trigger] waves").pixels.equal(model.sample("ohwx waves").pixels)
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -87,12 +105,13 @@ def test_an_option_that_cannot_be_followed_is_refused(line, message):
         train("run", "data.val=val.txt", "validation.every=6")
 
 
-def test_the_pages_command_exports_a_step_whose_checkpoint_is_gone(watched):
+def test_the_pages_command_exports_a_step_whose_checkpoint_is_gone(watched, monkeypatch):
     page = (watched / "index.html").read_text()
     assert "<img" not in page and "data-unfinished>" not in page and "://" not in page
     commands = [shlex.split(unescape(text)) for text in findall("<code>(.*?)</code>", page)]
     assert [words[1] for words in commands] == ["export", "quantize"] * 3
     assert listing(watched / "checkpoints") == ["step-000006"]
+    monkeypatch.chdir(shutil.copytree(watched, "moved"))
     assert main(commands[-2][1:]) == 0
     assert Path("it's $mine-2.safetensors").is_file()
 
@@ -106,7 +125,7 @@ def test_the_page_is_current_during_the_run_and_leaves_a_users_own_alone(capsys)
 
     videodit.train(videodit.compose([*SHORT, "run.dir=run"]), callbacks=[Reader()])
     assert "Step 4 of 6" in pages[4] and "train/loss" in pages[4]
-    assert "run/checkpoints/step-000002" in pages[4] and "step-000002" not in pages[6]
+    assert " checkpoints/step-000002" in pages[4] and "step-000002" not in pages[6]
 
     Path("run/index.html").write_text("mine")
     train("run", "trainer.max_steps=8", base=SHORT)

@@ -48,7 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_source(parser)
     text = parser.add_mutually_exclusive_group()
     text.add_argument("--prompt", metavar="TEXT")
-    text.add_argument("--prompts", type=Path, metavar="FILE", help="one on each line")
+    text.add_argument("--prompts", type=Path, metavar="FILE", help="one on each line, or a table")
     parser.add_argument(
         "--out", type=Path, required=True, help="an .mp4, a .png for one frame, or a folder"
     )
@@ -71,9 +71,14 @@ def run(options: Namespace) -> None:
     from videodit.core.console import console, format_duration, print_rows
     from videodit.core.device import peak_memory
     from videodit.core.inventory import SAMPLE_MARK
+    from videodit.data.buckets import Grid
+    from videodit.data.captions import with_trigger
     from videodit.inference.generation import check_suffix, label_of
+    from videodit.inference.prompts import Prompt, read_prompts
 
-    prompts = _prompts(options)
+    has_pictures = options.image or options.control or options.reference
+    if options.prompts is None and options.prompt is None and not has_pictures:
+        raise UserError("there is nothing to generate from: add --prompt TEXT or --prompts FILE")
     model = videodit.load(
         options.source,
         options.overrides,
@@ -82,15 +87,22 @@ def run(options: Namespace) -> None:
         offload=options.offload,
         accelerator=options.accelerator,
     )
-    frames, files = options.frames or model.config.data.frames, [options.out]
+    data, grid = model.config.data, Grid.of(model.config.model.geometry())
+    prompts = [Prompt(with_trigger(options.prompt or "", data.trigger))]
+    if options.prompts:
+        prompts = read_prompts(options.prompts, data.trigger)
+    lengths = [each.size_on(grid).get("frames", options.frames or data.frames) for each in prompts]
+    files = [options.out]
     if options.prompts or options.out.is_dir() or not options.out.suffix:
         if options.out.suffix in (".mp4", ".png") or options.out.is_file():
             raise UserError(
                 f"--prompts writes a video for each line: give a folder in place of {options.out}"
             )
-        suffix = ".png" if frames == 1 else ".mp4"
-        files = [options.out / (label_of(n, prompt) + suffix) for n, prompt in enumerate(prompts)]
-    for file in files:
+        files = [
+            options.out / (label_of(n, prompt.text) + (".png" if lengths[n] == 1 else ".mp4"))
+            for n, prompt in enumerate(prompts)
+        ]
+    for file, frames in zip(files, lengths, strict=True):
         check_suffix(file, frames)
         outputs.check_file(file, SAMPLE_MARK, options.force)
     given = {name.replace("-", "_") for name in _SETTINGS}
@@ -113,15 +125,3 @@ def run(options: Namespace) -> None:
         console.print(f"Wrote {file} in {took}")
     where = "the GPU" if model.compute.device.type == "cuda" else "the host"
     console.print(f"Peak memory: {peak_memory(model.compute.device) / 2**30:.1f} GiB of {where}")
-
-
-def _prompts(options: Namespace) -> list[str]:
-    from videodit.data.text import read_prompts
-
-    if options.prompts is None:
-        if options.prompt is None and not (options.image or options.control or options.reference):
-            raise UserError(
-                "there is nothing to generate from: add --prompt TEXT or --prompts FILE"
-            )
-        return [options.prompt or ""]
-    return read_prompts(options.prompts)
