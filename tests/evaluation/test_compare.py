@@ -14,6 +14,7 @@ import videodit
 from tests.support.runs import SMALL, listing
 from tests.support.videos import write_clips
 from videodit.cli.main import main
+from videodit.evaluation.compare import short_name
 from videodit.evaluation.frechet import Features
 from videodit.evaluation.report import print_report, write_quantization_report
 from videodit.evaluation.significance import likeness_verdict, verdict
@@ -33,7 +34,11 @@ def packed(source, out, *overrides, calibrated=True):
     words = [str(source), str(out), "--format=nvfp4", "--calibration-passes=1", *overrides]
     assert main(["export", *words]) == 0
     record = Path(out, "videodit.json")
-    more = {"calibration": {"effort": "quick"}} if calibrated else {}
+    more = (
+        {"calibration": {"experts": {"transformer": {"exported": "calibrated"}}}}
+        if calibrated
+        else {}
+    )
     record.write_text(json.dumps(json.loads(record.read_text()) | more | {"checksum": None}))
     return str(out)
 
@@ -80,7 +85,8 @@ def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
     assert sizes[0] == sizes[1] < sizes[2] < sizes[3]
     assert {"won_back", "verdict", "ptq_loss", "qat_gain"} <= found.keys()
     assert found["warnings"] == []
-    assert "<img src=x" not in (report / "report.html").read_text()
+    page = (report / "report.html").read_text()
+    assert "<img src=x" not in page and str(report.parent) not in page + json.dumps(found)
 
 
 @pytest.mark.ci
@@ -102,6 +108,8 @@ def test_it_warns_of_other_differences_and_scores_prompts_against_dense(sweep, c
         ([dense, qat, "--out=new", "--dinov2=folder"], "prompts with no video"),
         ([dense, qat, "--out=new", "--dinov2=gone", "--prompts=prompts.txt"], "does not exist"),
         ([dense, qat, "--out=new", "--prompts=prompts.txt", "validation.clips=2"], "every line"),
+        ([dense, qat, "--out=new", "--prompts=prompts.txt", "data.val=x"], "remove one of them"),
+        ([dense, qat, "--out=new", "--seeds=1000000000"], "at most"),
     ]:
         assert main(["compare", *words]) == 2
         assert message in capsys.readouterr().err
@@ -170,20 +178,31 @@ def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_mode
         return run(trial, model, *rest)
 
     monkeypatch.setattr(Trial, "run", watched)
-    before, common = listing("out"), {"seeds": 1, "accelerator": "cpu", "offload": True}
+    common = {"seeds": 1, "accelerator": "cpu", "offload": True}
     merged = {"prompts": ["a cat", "a dog"], "adapters": [AdapterFile(path="lora.safetensors")]}
-    found = write_quantization_report(dense, calibrated, Path("out"), **common, **merged, note=1)
-    assert listing("out") == sorted([*before, "report.html", "report.json"])
-    assert (report_in("out")["note"], found["clips"], found["against"]) == (1, 2, "dense")
+    found = write_quantization_report(dense, calibrated, Path("report"), **common, **merged)
+    assert (report_in("report")["clips"], found["against"]) == (2, "dense")
     # This export lacks the adapter, which the other three arms have.
     assert found["calibrated"]["psnr"] < found["ptq"]["psnr"] < found["fp8"]["psnr"] < 100
-    assert found["won_back"] is None and f"pictures from {clips.absolute()}" in found["data"]
-    print_report(found, Path("out"))
-    for text in (capsys.readouterr().out, Path("out/report.html").read_text()):
+    assert found["won_back"] is None and found["data"].endswith("pictures from clips")
+    print_report(found, Path("report"))
+    for text in (capsys.readouterr().out, Path("report/report.html").read_text()):
         assert "There is no DINOv2 distance" in text
 
-    found = write_quantization_report(dense, calibrated, Path("out"), **common, prompts=[])
+    found = write_quantization_report(dense, calibrated, Path("report"), **common, prompts=[])
     assert (found["against"], found["warnings"], len(denoisers)) == ("clips", [], 8)
+
+
+@pytest.mark.parametrize(
+    "location",
+    [
+        "/home/a user/clips.tar",
+        "https://me:secret@host/a/clips.tar?sig=b/c",
+        r"C:\Users\me\clips.tar",
+    ],
+)
+def test_a_report_names_a_file_without_its_folder_or_signature(location):
+    assert short_name(location) == "clips.tar"
 
 
 def test_the_verdict_on_prompts_gives_shares_of_the_squared_error_and_of_the_distance():

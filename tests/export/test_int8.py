@@ -64,7 +64,7 @@ def test_quantize_to_int8_writes_its_own_codes_and_a_report(dense, monkeypatch, 
     assert main([*command, "--seeds=1", "--dtype=fp32"]) == 0
     assert served_weight("out").codes.equal(load_file("out/model.safetensors")[f"{LAYER}.weight"])
     assert (pixels("out") - pixels(dense)).abs().mean() < 0.5
-    assert Path("out/report.html").exists()
+    assert Path("out-report/report.html").exists()
     assert main(["export", "out", "twice", "--format=nvfp4"]) == 2
     assert "a second time" in capsys.readouterr().err
 

@@ -1,13 +1,15 @@
 """`videodit quantize`, and training on from what it makes."""
 
 import json
+import os
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import videodit
 from tests.support.layouts import layouts
@@ -17,7 +19,7 @@ from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.evaluation import report
 from videodit.export.quantize import SAMPLES
-from videodit.inference import own_samples
+from videodit.inference import calibrated, own_samples
 from videodit.inference.visibility import channel_weights, repeats
 from videodit.models.nano import CosineCodec
 from videodit.quant.calibration import stages, tuning
@@ -27,6 +29,8 @@ pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")
 BASE = [*SMALL, "precision.compute_dtype=fp32"]
 QUICK = ["--effort=quick", "--samples=3", "--seeds=0", "--dtype=fp32"]
 FROM_PACKED = [*BASE, "precision=nvfp4_qat", "precision.start=0"]
+TINY = ["data.frames=5", "data.height=64", "data.width=64", "validation.steps=3"]
+TINY += ["precision.compute_dtype=fp32"]
 WEIGHTS = "transformer/model.safetensors"
 
 
@@ -97,12 +101,153 @@ def test_the_served_model_has_the_error_that_calibration_measured(dense, tmp_pat
     monkeypatch.setattr("videodit.inference.calibrated.sample_passes", spy)
     out = quantize(dense, "out")
     denoiser, errors = videodit.load(out).denoiser, []
-    for latents, sigma, conditions, velocity in kept[-1]["transformer"]:
+    for latents, sigma, conditions, velocity in kept[2]["transformer"]:  # the last of --samples
         with torch.no_grad():
             found = denoiser("transformer", latents, sigma, conditions)["video"]
         errors.append((found - velocity["video"]).square().sum() / velocity["video"].square().sum())
     measured = record(out)["calibration"]["experts"]["transformer"]["error"]
     assert torch.stack(errors).mean() == pytest.approx(measured, rel=0.15)
+
+
+def spoil_tuning(monkeypatch, factor, expert=0):
+    """Make the tuning of one expert multiply what it tunes, and report no harm."""
+    tuned, tune = [], stages.tune
+
+    def spoil(tensors, *rest):
+        errors = tune(tensors, *rest)
+        for tensor in tensors.values() if len(tuned) == expert else ():
+            tensor *= factor
+        tuned.append(errors)
+        return errors
+
+    monkeypatch.setattr(stages, "tune", spoil)
+
+
+@pytest.mark.parametrize("to", tiers(quick=["nvfp4"], ci=["fp8"], long=["int8"]))
+def test_plain_rounding_is_exported_where_calibration_does_worse(dense, to, monkeypatch, capsys):
+    spoil_tuning(monkeypatch, torch.nan if to == "fp8" else 2.0)
+    out = quantize(dense, "out", f"--to={to}", "--format=comfyui")
+    assert "only rounded to nearest" in capsys.readouterr().out
+    assert record(out)["calibration"]["experts"]["transformer"]["exported"] == "rounded"
+    rounded = [f"precision={to.replace('nvfp4', 'nvfp4_qat')}", "precision.compute_dtype=fp32"]
+    assert pixels(out, seeds=1).equal(pixels(dense, *rounded, seeds=1))
+
+
+@pytest.mark.ci
+def test_each_expert_keeps_what_does_better_for_it(tiny, monkeypatch):
+    spoil_tuning(monkeypatch, 20.0, expert=1)
+    out = quantize(tiny("t2v-a14b"), "out", *TINY)
+    found = [each["exported"] for each in record(out)["calibration"]["experts"].values()]
+    assert found == ["calibrated", "rounded"]
+
+
+@pytest.mark.ci
+def test_the_score_is_that_of_the_guided_velocity_on_prompts_that_were_not_fitted(
+    tiny_wan, monkeypatch
+):
+    kept, sample = [], own_samples.sample_passes
+    spy = lambda *arguments: kept.extend([*arguments[1:3], sample(*arguments)]) or kept[-1]  # noqa: E731
+    monkeypatch.setattr(calibrated, "sample_passes", spy)
+    Path("prompts.txt").write_text("# a list\n[trigger] one --seed 7\ntwo\nthree\nfour\n")
+    settings = [*TINY, "validation.guidance=4", "validation.negative_prompt=blurred"]
+    out = quantize(tiny_wan, "out", "--prompts=prompts.txt", "data.trigger=ohwx", *settings)
+    sampling, clips, samples = kept
+    assert [clip.caption for clip in clips] == ["ohwx one", "two", "three", "four", "four"]
+
+    @torch.no_grad()
+    def guided(model, clip, call):
+        positive, negative = (
+            model("transformer", call.latents, call.sigma, conditions)["video"]
+            for conditions in (clip.conditions, clip.conditions | sampling.negative_text)
+        )
+        return negative + 4 * (positive - negative)
+
+    models, errors = (videodit.load(out).denoiser, videodit.load(tiny_wan, settings).denoiser), []
+    for clip, own in zip(clips[3:], samples[3:], strict=True):
+        for call in own["transformer"]:
+            found, wanted = (guided(model, clip, call) for model in models)
+            errors.append((found - wanted).square().sum() / wanted.square().sum())
+    facts = record(out)["calibration"]
+    scored = facts["experts"]["transformer"]["guided_error"]["calibrated"]
+    assert scored == pytest.approx(torch.stack(errors).mean().item(), rel=0.02)
+    assert not any(text in json.dumps(facts) for text in ("/", "four", "blurred"))
+
+
+@pytest.mark.ci
+def test_nothing_is_exported_if_both_errors_are_absurd(tiny_wan, capsys):
+    """Guidance here magnifies a tiny difference between two prompts, which rounding drowns."""
+    Path("prompts.txt").write_text("a " * 40 + "b")
+    negative = f"validation.negative_prompt={'a ' * 40}c"
+    settings = [*TINY, "validation.steps=1", "data.height=128", "validation.guidance=1e4"]
+    settings += [negative, "--prompts=prompts.txt"]
+    assert main(["quantize", str(tiny_wan), "out", *QUICK, *settings]) == 2
+    assert "nothing is exported" in capsys.readouterr().err and not Path("out").exists()
+
+
+def stop_after(part, monkeypatch, source, *more):
+    save = Progress.save
+
+    def save_and_signal(self, name, tensors):
+        save(self, name, tensors)
+        if name == part:
+            signal.raise_signal(signal.SIGUSR1)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Progress, "save", save_and_signal)
+        quantize(source, "out", *more)
+
+
+@pytest.mark.parametrize("changed", tiers(ci=["weights", "pictures"], long=["adapter"]))
+def test_no_part_is_taken_up_after_what_it_was_made_from_has_changed(tiny, changed, monkeypatch):
+    source = shutil.copytree(tiny("i2v"), "source")
+    write_clips(Path("clips"), 2)
+    name, files = "blocks.0.ffn.net.2", Path("source/transformer").glob("*.safetensors")
+    file = next(file for file in files if f"{name}.weight" in load_file(file))
+    weights = {key: x.clone() for key, x in load_file(file).items()}
+    rows, columns = weights[f"{name}.weight"].shape
+
+    def write_adapter():
+        factors = {"lora_A": torch.randn(2, columns), "lora_B": torch.randn(rows, 2) / 100}
+        save_file(
+            {f"transformer.{name}.{k}.weight": x for k, x in factors.items()}, "a.safetensors"
+        )
+        os.utime("a.safetensors", (0, 0))
+
+    write_adapter()
+    settings = [*TINY, "data.val=clips", "--lora=a.safetensors"]
+    stop_after("block-blocks.0", monkeypatch, source, *settings)
+    if changed == "weights":
+        weights[f"{name}.weight"].neg_()
+        save_file(weights, file, {"format": "pt"})
+    elif changed == "pictures":
+        first, second = sorted(Path("clips").glob("*.mp4"))
+        shutil.copy(first, second)
+    else:
+        write_adapter()
+    assert_same_weights(quantize(source, "out", *settings), quantize(source, "fresh", *settings))
+
+
+@pytest.mark.ci
+def test_an_export_that_awaits_its_report_counts_only_as_it_was_written(dense, monkeypatch, capsys):
+    monkeypatch.setattr(report, "compare", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(SystemExit):
+        quantize(dense, "out", "--seeds=1")
+    assert listing(".") == [".out.quantized", "out"]
+    command = ["quantize", str(dense), "out", *QUICK]
+    assert main([*command, "--format=comfyui"]) == 2
+    assert main(["export", str(dense), "out", "--force"]) == 0
+    assert main(command) == 2
+    assert capsys.readouterr().err.count("add --force") == 2
+
+
+def test_a_task_with_pictures_asks_for_clips_if_the_model_names_none(tiny, capsys):
+    assert main(["quantize", str(tiny("i2v")), "out", *QUICK]) == 2
+    assert "add data.val=CLIPS" in capsys.readouterr().err
+
+
+def test_a_model_is_not_rounded_again_to_the_format_that_it_has(packed, capsys):
+    assert main(["quantize", str(packed), "out", *QUICK]) == 2
+    assert "in nvfp4 already" in capsys.readouterr().err
 
 
 def test_a_thorough_effort_comes_nearer_the_dense_pixels_than_a_quick_one(
@@ -171,7 +316,7 @@ def test_the_export_is_there_before_its_report_which_the_same_command_finishes(
         assert main(command) == 1
         assert "out is written, but its report is not" in capsys.readouterr().err
     assert main(command) == 0
-    assert listing(".") == ["out"] and "report.html" in listing("out")
+    assert listing(".") == ["out", "out-report"]
     assert main(command) == 2
 
 
@@ -197,7 +342,7 @@ def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, 
     assert stop.value.code == 138 and not Path("out").exists()
     assert_same_weights(quantize(dense, "out"), packed)
     assert saves.count("tuning") == tuning._ROUNDS
-    assert len(saves) == 3 + 2 + tuning._ROUNDS
+    assert len(saves) == 3 + 2 + 2 + tuning._ROUNDS  # samples, those for the score, blocks
     assert listing(".") == ["out"]
 
 
@@ -221,18 +366,16 @@ def test_a_size_budget_is_kept_and_lowers_the_error(dense, packed):
 def test_the_report_scores_prompts_that_calibration_did_not_see(dense, capsys):
     Path("prompts.txt").write_text("one\ntwo\nthree\n<b>four</b>\n")
     out = quantize(dense, "out", "--prompts=prompts.txt", "--seeds=2", "--format=comfyui")
-    found = json.loads((out / "report.json").read_text())
+    found = json.loads(Path("out-report/report.json").read_text())
     assert found["fp8"]["psnr"] > found["calibrated"]["psnr"] > found["ptq"]["psnr"]
-    page = (out / "report.html").read_text()
+    page = Path("out-report/report.html").read_text()
     assert "&lt;b&gt;four" in page and "three" not in page
-    assert listing(out) == [
-        "README.md",
-        "model.safetensors",
-        "report.html",
-        "report.json",
-        "videodit.json",
-    ]
-    assert found["verdict"] in capsys.readouterr().out
+    assert listing(out) == ["README.md", "model.safetensors", "videodit.json"]
+    assert str(dense.parent) not in page + json.dumps(found)
+    printed = capsys.readouterr().out
+    assert found["verdict"] in printed and "out-report/report.html" in printed
+    quantize(dense, "out", "--force")
+    assert listing(".") == ["out", "prompts.txt"]  # that report was of another export
 
 
 @pytest.mark.parametrize(
@@ -241,7 +384,7 @@ def test_the_report_scores_prompts_that_calibration_did_not_see(dense, capsys):
         ("t2v-a14b", ["validation.steps=4"]),
         *(
             pytest.param(*case, marks=pytest.mark.ci)
-            for case in [("2.3", []), ("i2v", ["data.train=clips"]), ("t2v", ["--to=fp8"])]
+            for case in [("2.3", []), ("i2v", ["data.val=clips"]), ("t2v", ["--to=fp8"])]
         ),
         pytest.param("vace", ["data.train=clips"], marks=pytest.mark.long),
     ],
@@ -260,7 +403,8 @@ def test_a_pretrained_model_needs_no_clip_but_for_its_pictures(kind, overrides, 
     model, found = videodit.load(out), record(out)["calibration"]["experts"]
     assert found.keys() == model.config.model.experts().keys()
     assert all(0 < each["error"] < 0.05 and each["kept"]["mean folds"] for each in found.values())
-    if "data.train=clips" not in overrides:
+    assert all(each["exported"] == "calibrated" for each in found.values())
+    if not any("=clips" in word for word in overrides):
         assert (model.sample("a prompt").sound is not None) == (kind[0] == "2")
 
 
@@ -283,7 +427,8 @@ def test_one_setting_calibrates_at_the_end_of_a_run(monkeypatch):
     assert record("run/export-calibrated")["calibration"]["samples"] == 4
     before = contents("run/export-calibrated")
     train("run", base=settings)
-    assert contents("run/export-calibrated") == before and len(before) == 6
+    assert contents("run/export-calibrated") == before and len(before) == 4
+    assert listing("run/export-calibrated-report") == ["report.html", "report.json"]
 
 
 @pytest.mark.parametrize(
@@ -294,6 +439,7 @@ def test_one_setting_calibrates_at_the_end_of_a_run(monkeypatch):
         (["--lora=missing.safetensors", "--check"], "missing.safetensors"),
         (["--size=1GB"], "every layer to stay dense"),
         (["--samples=1"], "use at least 2"),
+        (["--samples=1000000000"], "at most 10000"),
         (["--prompts=empty.txt"], "has no prompts"),
         (["--samples=2", "validation.steps=1"], "too few to calibrate"),
     ],

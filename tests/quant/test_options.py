@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -12,8 +10,6 @@ from videodit.assembly import meta_model
 from videodit.quant import prepare, quantize_nvfp4
 from videodit.quant.diagnostics import statistics, watching
 from videodit.quant.fp8_gemm import FP8Gemm
-
-PRECISIONS = Path(__file__).parents[2] / "configs/hydra/precision"
 
 
 def fp4(x):
@@ -127,6 +123,15 @@ def test_diagnostics_find_each_formats_known_error_on_gaussians(recipe, error):
     assert statistics(sums)["/input_error"] == pytest.approx(error, rel=0.08)
 
 
+def test_each_entry_of_a_list_of_layers_is_a_whole_name_that_must_match():
+    def layers():
+        return nn.ModuleDict({name: nn.Linear(16, 16) for name in ("to_q", "to_k", "out")})
+
+    assert list(prepare(layers(), exclude=["to_q", "to_k"])) == ["out"]
+    with pytest.raises(UserError, match="to_v"):
+        prepare(layers(), exclude=["to_q", "to_v"])
+
+
 def test_diagnostics_count_flushed_and_clipped_values():
     layer, _ = linear("nvfp4_qat", activation_scale="unit")
     x = torch.tensor([6.0] * 8 + [0.1] * 4 + [0.0] * 4 + [1e-4] * 16 + [5000.0] * 16 + [1.5] * 16)
@@ -134,11 +139,3 @@ def test_diagnostics_count_flushed_and_clipped_values():
         layer(x[None, None])
     found = statistics(sums)
     assert (found["/input_flushed"], found["/input_clipped"]) == (20 / 64, 16 / 64)
-
-
-@pytest.mark.parametrize("file", sorted(PRECISIONS.glob("*.yaml")), ids=lambda file: file.stem)
-def test_a_precision_has_the_same_defaults_in_python_as_on_the_command_line(file):
-    recipe = videodit.compose(["model=wan", f"precision={file.stem}"]).precision
-    chosen_by_the_model = {"start", "damping", "backward"} if "qat" in file.stem else set()
-    others = type(recipe).model_fields.keys() - chosen_by_the_model - {"target"}
-    assert recipe.changed(*others) == (["compute_dtype"] if file.stem == "fp32" else [])

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from videodit.cli.arguments import add_accelerator, positive
 from videodit.core.errors import UserError
-from videodit.data.text import read_prompts
 
 EXAMPLES = """\
   videodit train -m precision=bf16,nvfp4_qat run.dir=runs/ab
@@ -15,6 +14,7 @@ EXAMPLES = """\
   videodit compare t2v-1.3b CALIBRATED QAT --prompts prompts.txt --out report/
   videodit compare TEACHER DISTILLED_RUN --out report/
 """
+_MOST_SEEDS = 1000
 _OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
 
 
@@ -45,10 +45,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     overrides = [word for word in options.overrides if _is_override(word)]
     models = [options.model, *(word for word in options.overrides if word not in overrides)]
+    named_classes = [word for word in overrides if word.partition("=")[0].endswith("._target_")]
+    overrides = [word for word in overrides if word not in named_classes]
     if any(override.startswith(("precision", "task")) for override in overrides):
         raise UserError("compare takes the precision and the task from the models: remove them")
-    if options.prompts and any(o.startswith(("data.val=", "validation.clips=")) for o in overrides):
-        raise UserError("--prompts samples every line: remove data.val and validation.clips")
+    if options.seeds > _MOST_SEEDS:
+        raise UserError(f"--seeds={options.seeds}: use at most {_MOST_SEEDS}")
+    if options.prompts and any(word.startswith("validation.clips=") for word in overrides):
+        raise UserError("--prompts samples every line: remove validation.clips")
 
     from videodit.core import inventory, outputs
 
@@ -60,16 +64,26 @@ def run(options: Namespace) -> None:
             raise UserError(f"replacing {out} would delete {inside[0]}: choose another --out")
     else:
         outputs.check_new(out)
-    prompts = read_prompts(options.prompts) if options.prompts else []
 
+    from videodit.config.targets import target_class
     from videodit.evaluation.arms import Lineup
     from videodit.evaluation.compare import Options
     from videodit.evaluation.report import print_report, write_report
+    from videodit.inference.own_samples import needs_pictures
+    from videodit.inference.prompts import prompt_texts
     from videodit.inference.saved import Saved
 
+    for word in named_classes:  # a saved model may name a user's class once that is imported
+        target_class({"_target_": word.partition("=")[2]}, object)
     for_dense = [word for word in overrides if not word.startswith("validation.dense_")]
     dense = Saved.open(options.dense, for_dense)
     lineup = Lineup.of(dense, [Saved.open(m, overrides) for m in models], not options.no_fp8)
+    config = lineup.arms[lineup.subject].saved.config
+    gives_pictures = needs_pictures(config) and not config.data_settings.has_training_data
+    if options.prompts and not gives_pictures and any(w.startswith("data.val=") for w in overrides):
+        raise UserError("--prompts takes the place of data.val: remove one of them")
+    triggers = (arm.saved.config.data.trigger for arm in lineup.arms.values())
+    prompts = prompt_texts(options.prompts, next(filter(None, triggers), None))
     flags = Options(options.seeds, options.accelerator, prompts, options.offload, options.dinov2)
     print_report(write_report(lineup, out, flags, options.force), out)
 

@@ -1,4 +1,4 @@
-"""Calibrate a model on its own samples, and write it packed, with a report. It needs no clips."""
+"""Calibrate a model on its own samples, and write it packed, with a report in OUT-report."""
 
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -12,7 +12,7 @@ EXAMPLES = """\
   videodit quantize runs/my-run packed/
   videodit quantize t2v-1.3b packed/ --prompts prompts.txt --lora style.safetensors:0.8
   videodit quantize t2v-14b packed/ --effort quick --size 10GB --format comfyui
-  videodit quantize i2v-a14b packed/ data.train=clips/ validation.steps=20
+  videodit quantize i2v-a14b packed/ data.val=clips/ validation.steps=20
 """
 _UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
 
@@ -38,13 +38,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="of the report; 0 is none",
     )
     add("--offload", action="store_true", help="hold one block at a time, even if all would fit")
-    add("--force", action="store_true", help="replace an export that is there")
+    add("--force", action="store_true", help="replace an export or report that is there")
     add("--check", action="store_true", help="check the arguments and the model, and stop")
 
 
 def run(options: Namespace) -> None:
     if options.out.endswith(".safetensors"):
-        raise UserError(f"quantize writes a folder with a report: name one, not {options.out}")
+        raise UserError(f"quantize writes a folder: name one, not {options.out}")
     with signals.catching(signals.REQUEUEING):  # from the start, or one would end the process
         _run(options)
 
@@ -53,32 +53,33 @@ def _run(options: Namespace) -> None:
     import torch
 
     from videodit.cluster.world import World
-    from videodit.data.text import read_prompts
     from videodit.evaluation.quantize import quantize_with_report
     from videodit.export.quantize import QuantizeOptions, check_quantizing
     from videodit.inference.model import adapter_files
+    from videodit.inference.prompts import prompt_texts
     from videodit.inference.saved import Saved
     from videodit.runs.store import Store
     from videodit.training.preemption import conclude
 
-    prompts = read_prompts(options.prompts) if options.prompts else []
     out = Store.at(checked_location(options.out))
+    adapters = adapter_files(options.lora)
     saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    saved = saved.with_trigger_of(adapters)
     chosen = QuantizeOptions(
-        prompts=prompts,
+        prompts=prompt_texts(options.prompts, saved.config.data.trigger),
         to=options.to,
         form=options.format or ("comfyui" if options.to == "int8" else "nvfp4"),
         effort=options.effort,
         samples=options.samples,
         size=options.size,
-        adapters=adapter_files(options.lora),
+        adapters=adapters,
         dtype=torch.bfloat16 if options.dtype == "bf16" else torch.float32,
         offload=options.offload,
         accelerator=options.accelerator,
         force=options.force,
     )
     if options.check:
-        check_quantizing(saved, out, chosen)
+        check_quantizing(saved, out, chosen, reports=options.seeds > 0)
         return
     try:
         quantize_with_report(saved, out, chosen, options.seeds)

@@ -13,6 +13,7 @@ from typing import Literal
 from videodit.assembly import meta_model
 from videodit.config.validation import NO_DENSE_STEPS, ValidationSpec
 from videodit.core.errors import UserError
+from videodit.inference.own_samples import has_clips
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.quant import FP8, NVFP4QAT, Dense, Recipe
@@ -63,6 +64,7 @@ class Lineup:
             raise UserError("a distilled student is compared with its teacher alone: give just two")
         for other in others:
             _check(dense, other, distilled)
+        others = [_with_clips_of(dense, other) for other in others]
         if distilled:
             return cls(_distillation_arms(dense, others[0]), "qat", distilled=True)
         return cls._of_kinds(dense, [(_kind(saved), saved) for saved in others], (), with_fp8)
@@ -72,7 +74,8 @@ class Lineup:
         cls, dense: Saved, calibrated: Saved, adapters: Sequence[AdapterFile]
     ) -> "Lineup":
         """Line up a calibrated model, and the dense one that with `adapters` it was made from."""
-        return cls._of_kinds(dense, [("calibrated", calibrated)], adapters, with_fp8=True)
+        given = _kind(calibrated), _with_clips_of(dense, calibrated)
+        return cls._of_kinds(dense, [given], adapters, with_fp8=True)
 
     @classmethod
     def _of_kinds(
@@ -146,10 +149,20 @@ def _check(dense: Saved, other: Saved, distilled: bool) -> None:
         )
 
 
+def _with_clips_of(dense: Saved, other: Saved) -> Saved:
+    """Return `other`, with the dense model's data if it names none, as an export does not."""
+    if has_clips(other.config) or not has_clips(dense.config):
+        return other
+    size = other.config.data.model_dump(include={"frames", "height", "width", "fps"})
+    data = dense.config.data.model_copy(update=size)
+    return replace(other, config=other.config.model_copy(update={"data": data}))
+
+
 def _kind(saved: Saved) -> Kind:
     record = saved.record
     if record and record.calibration and record.post_training:
-        return "calibrated"
+        exported = {own.get("exported") for own in record.calibration["experts"].values()}
+        return "ptq" if exported == {"rounded"} else "calibrated"
     return "ptq" if record and record.post_training and saved.is_packed else "qat"
 
 
@@ -171,12 +184,9 @@ def _rounded(
 ) -> Arm:
     """Return the dense weights rounded to nearest by the subject's own quantizer.
 
-    Beside a run, the activation scales are calibrated on that run's data, as its own are. Otherwise
-    there may be no data, and they are dynamic.
+    Beside a run, the activation scales are calibrated as its own are. Otherwise they are dynamic.
     """
-    config, recipe = subject.saved.config, subject.saved.config.precision
-    has_data = dense.record is not None or bool(config.data.train) or not config.model.pretrained
-    from_run = subject.from_run and has_data
+    recipe, from_run = subject.saved.config.precision, subject.from_run
     if not from_run and isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static":
         recipe = recipe.model_copy(update={"activation_scale": "dynamic"})
     saved = _served_like(subject.saved, dense, recipe, sampler)
@@ -219,7 +229,11 @@ def _differing_keys(dense: Saved, other: Saved) -> str:
     keys = sorted(
         k for k in a.keys() | b.keys() if a.get(k) != b.get(k) and not k.startswith("precision.")
     )
-    found = [f"{k} ({a.get(k, 'the default')} and {b.get(k, 'the default')})" for k in keys]
+    found = []
+    for key in keys:  # text may be a path or a caption, which a report does not show
+        shown = [own.get(key) for own in (a, b)]
+        is_number = all(isinstance(value, int | float) for value in shown)
+        found.append(f"{key} ({shown[0]} and {shown[1]})" if is_number else key)
     if records[0].data_fingerprint != records[1].data_fingerprint:
         found.append("their clips or captions")
     return ", ".join(found)

@@ -4,15 +4,17 @@ import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from statistics import median
 from typing import Any
 
 import torch
 
 from videodit.config.specs import Config
+from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
+from videodit.core.paths import redact_urls
 from videodit.evaluation.arms import Arm, Lineup
 from videodit.evaluation.significance import distillation_verdict, likeness_verdict, verdict
 from videodit.evaluation.trial import SHOWN_CLIPS, Samples, Trial
@@ -21,6 +23,7 @@ from videodit.export.packed import packable_layers
 from videodit.inference.calibration import layer_errors
 from videodit.inference.generation import Target
 from videodit.inference.model import Model
+from videodit.inference.own_samples import has_clips
 from videodit.inference.saved import Saved
 from videodit.quant import FP8, NVFP4QAT, Recipe
 from videodit.runs.metrics import parse_rows
@@ -59,8 +62,7 @@ def compare(lineup: Lineup, folder: Path, options: Options) -> Comparison:
     """Sample and score each arm in turn. The packed exports of runs are left in `folder`."""
     arms, subject = lineup.arms, lineup.arms[lineup.subject]
     config, dense = subject.saved.config, arms["dense"]
-    has_data = options.prompts or config.data.val or config.data.train or config.data.synthetic
-    if not has_data and dense.saved.record is None and subject.saved.is_packed:
+    if not (options.prompts or has_clips(config)):
         raise UserError("there is nothing to sample: add --prompts FILE or data.val=CLIPS")
     compute = Compute.resolve(options.accelerator, config.precision.compute_dtype)
     guided = dense.sampler if dense.sampler.is_guided else subject.sampler
@@ -112,9 +114,10 @@ def _run(
         served = Saved.open(str(out))
     model = Model(served, compute, arm.adapters, options.offload)
     scores, videos = trial.run(model, arm.sampler, arm.name)
+    has_step = (record := arm.saved.record) is not None and record.step
     return scores | {
         "name": arm.name,
-        "model": arm.saved.describe(),
+        "model": short_name(arm.saved.location) + (f", step {record.step}" if has_step else ""),
         "bytes": _size(served),
         "emulated": _is_emulated(recipe, compute.device),
         "layers": layers,
@@ -128,7 +131,8 @@ def _load_dinov2(trial: Trial, location: str | None) -> list[str]:
     except UserError as error:
         if location:
             raise
-        return [f"There is no DINOv2 distance, so the verdict is by PSNR alone: {error}."]
+        warn(str(error))  # which may name a path, and so stays out of the report
+        return [f"There is no DINOv2 distance without {DINOV2}, so the verdict is by PSNR alone."]
     return []
 
 
@@ -136,8 +140,8 @@ def _learned_from_clips(lineup: Lineup) -> list[str]:
     """Return a warning for each QAT run that did not set out to match the dense model."""
     found = []
     for arm in lineup.arms.values():
-        method = arm.saved.record.config["method"] if arm.saved.record else {}
-        if arm.kind == "qat" and method.get("teacher_weight") != 1:
+        method = arm.saved.record and arm.saved.record.config.get("method")  # an export has none
+        if arm.kind == "qat" and method and method.get("teacher_weight") != 1:
             found.append(
                 f"{arm.name} learned from clips, and likeness to the dense sample counts what it "
                 "learned as error: compare it on data.val=CLIPS too."
@@ -148,10 +152,17 @@ def _learned_from_clips(lineup: Lineup) -> list[str]:
 def _data(config: Config, prompts: Sequence[str], with_pictures: bool) -> str:
     """Return the name of what was sampled."""
     data = config.data
-    train = "synthetic data" if data.synthetic else ", ".join(data.train or ["the demo's clip"])
+    train, val = (", ".join(map(short_name, each or ())) for each in (data.train, data.val))
+    if config.data_settings.has_training_data and not train:
+        train = "synthetic data" if data.synthetic else "the demo's clip"
     if prompts:
-        return "the given list" + (f", with pictures from {train}" if with_pictures else "")
-    return ", ".join(data.val) if data.val else f"{train}, which is not held out"
+        return "the given list" + (f", with pictures from {train or val}" if with_pictures else "")
+    return val or f"{train}, which is not held out"
+
+
+def short_name(location: str) -> str:
+    """Return only the last part of a path or URL, since a report is made to be shared."""
+    return PurePosixPath(redact_urls(location).replace("\\", "/")).name
 
 
 def _is_emulated(recipe: Recipe, device: torch.device) -> bool:
@@ -163,7 +174,7 @@ def _size(saved: Saved) -> int:
     """Return the bytes of the served weights, counting those that cannot be packed as bf16."""
     total = 0.0
     for expert in saved.config.model.experts():
-        packed = packable_layers(saved, expert)
+        packed = packable_layers(saved.config, expert)
         for name, parameter in saved.config.model.build(expert).named_parameters():
             gemm = packed.get(name.removesuffix(".weight"))
             total += parameter.numel() * (2 if gemm is None else gemm.bytes_per_weight)

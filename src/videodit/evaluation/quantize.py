@@ -6,7 +6,7 @@ from typing import Any
 
 from videodit.core.console import counted, print_rows
 from videodit.evaluation.report import print_report, write_quantization_report
-from videodit.export.quantize import QuantizeOptions, quantize
+from videodit.export.quantize import QuantizeOptions, quantize, report_folder
 from videodit.inference.saved import Saved
 from videodit.runs.store import Store
 
@@ -35,14 +35,19 @@ def quantize_with_report(saved: Saved, out: Store, options: QuantizeOptions, see
     facts, precision = record.calibration, record.config["precision"]
     rows = [("from", saved.describe()), ("calibrated", f"on {facts['samples']} of its own samples")]
     for expert, found in facts["experts"].items():
-        error = f"{found['error']:.3g}"
-        if "error_before_tuning" in found:
-            error += f", from {found['error_before_tuning']:.3g} before tuning"
-        rows.append(("", f"{expert}: relative squared error on held-out samples {error}"))
+        errors = (
+            f"{name} {'not finite' if error is None else f'{error:.3g}'}"
+            for name, error in found["guided_error"].items()
+        )
+        rows.append((expert, f"relative squared error on held-out steps: {', '.join(errors)}"))
+        if found["exported"] == "rounded":
+            rows.append(
+                ("", "calibration did not help, so its weights are only rounded to nearest")
+            )
     layers = f"{counted(record.packed_layers, 'layer')} packed, and read back equal"
     rows.append(("format", f"{options.to}, {layers}"))
     if options.size:
         rows += [(key, precision[key]) for key in ("fp8_layers", "exclude") if precision.get(key)]
     print_rows("Quantized", [*rows, ("export", str(out))])
     if summary:
-        print_report(summary, Path(str(out)))
+        print_report(summary, report_folder(out))

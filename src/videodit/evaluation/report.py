@@ -13,15 +13,17 @@ from videodit.core.inventory import IN_REPORT, is_report
 from videodit.core.storage import write_text
 from videodit.evaluation.arms import Lineup
 from videodit.evaluation.charts import line_chart, smoothed
-from videodit.evaluation.compare import Comparison, Options, compare
+from videodit.evaluation.compare import Comparison, Options, compare, short_name
 from videodit.evaluation.page import PLAYER, document
 from videodit.evaluation.significance import share_text
+from videodit.export.quantize import REPORT_PAGE
 from videodit.inference.generation import Video
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.media.embed import embedded
+from videodit.runs.store import Store
 
-SUMMARY, PAGE = IN_REPORT, "report.html"
+SUMMARY, PAGE = IN_REPORT, REPORT_PAGE
 
 
 def write_report(
@@ -50,16 +52,15 @@ def write_quantization_report(
     accelerator: Accelerator,
     adapters: Sequence[AdapterFile] = (),
     offload: bool = False,
-    **more: Any,
 ) -> dict[str, Any]:
-    """Add `report.html` and `report.json` to `folder`, and return the latter, with `more` in it.
+    """Write `report.html` and `report.json` in `folder`, and return the latter.
 
     `calibrated` was made from `dense` with `adapters` merged in. Its config gives the sampler, any
     pictures that `prompts` need and, if there are no prompts, the clips.
     """
     lineup = Lineup.of_calibrated(dense, calibrated, adapters)
     options = Options(seeds, accelerator, prompts, offload)
-    return _write(compare(lineup, folder, options), folder, more)
+    return _write(compare(lineup, folder, options), folder, {})
 
 
 def _write(comparison: Comparison, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _write(comparison: Comparison, folder: Path, more: dict[str, Any]) -> dict[s
     return comparison.summary
 
 
-def print_report(summary: dict[str, Any], out: Path) -> None:
+def print_report(summary: dict[str, Any], out: Path | Store) -> None:
     """Print the verdict and the table of the report in the folder `out`."""
     header, *rows = score_rows(summary)
     print_table(summary["verdict"], header, rows)
@@ -125,11 +126,11 @@ def render(comparison: Comparison) -> str:
 
 def scope(summary: dict[str, Any]) -> str:
     """Return the sentences that say what was scored, and which times are of an emulation."""
-    on_prompts = summary.get("against") == "dense"
+    on_prompts = summary["against"] == "dense"
     count = counted(summary["clips"], "prompt" if on_prompts else "clip")
     text = f"Scored with {counted(len(summary['seeds']), 'seed')} on {count} of {summary['data']}"
     text += ", against the dense model's sample of the same seed." if on_prompts else "."
-    if any(own.get("emulated") for own in _arms(summary).values()):
+    if any(own["emulated"] for own in _arms(summary).values()):
         text += " An emulated kernel's time says nothing of the format's speed on its own hardware."
     return text
 
@@ -137,7 +138,7 @@ def scope(summary: dict[str, Any]) -> str:
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Return the table of scores as text, with its header as the first row."""
     arms, gains = _arms(summary), summary.get("gains", {})
-    on_prompts, distilled = summary.get("against") == "dense", summary["distilled"]
+    on_prompts, distilled = summary["against"] == "dense", summary["distilled"]
     hidden = ("ssim", "psnr") if distilled else ("ms_ssim", "ssim") if on_prompts else ()
     columns = [["", *(own["name"] for own in arms.values())]]
     for metric, title in _METRICS.items():
@@ -158,14 +159,13 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     title, key = (
         ("Sampling", "sampling_time") if distilled else ("Sampling step", "sampling_step_time")
     )
-    marks = {arm: ", emulated" if own.get("emulated") else "" for arm, own in arms.items()}
+    marks = {arm: ", emulated" if own["emulated"] else "" for arm, own in arms.items()}
     columns.append([title, *(_seconds(own[key]) + marks[arm] for arm, own in arms.items())])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _arms(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return each arm's entry. `distill` may find a report of the first release, with no list."""
-    return {arm: summary[arm] for arm in summary.get("arms", ("dense", "ptq", "qat"))}
+    return {arm: summary[arm] for arm in summary["arms"]}
 
 
 def _has_training_times(summary: dict[str, Any]) -> bool:
@@ -250,11 +250,12 @@ def _samples(comparison: Comparison) -> str:
                 figure(comparison.summary[arm]["name"], comparison.videos[arm][number, seed], seed)
                 for arm in comparison.videos
             ]
+        name = escape(short_name(clip.name))
         options = "".join(f"<option>{seed}</option>" for seed in seeds)
         player = PLAYER if clip.shape.frames > 1 else ""
         controls = f"{player}<label>Seed <select>{options}</select></label>"
         sections.append(
-            f'<section class="clip"><p><b>{escape(clip.name)}</b> {escape(clip.caption)}</p>'
+            f'<section class="clip"><p><b>{name}</b> {escape(clip.caption)}</p>'
             f'<div class="row">{"".join(figures)}</div><p class="controls">{controls}</p></section>'
         )
     return "".join(sections)

@@ -23,6 +23,7 @@ from videodit.evaluation.loss import covering, fixed_losses, mean_losses
 from videodit.evaluation.scores import means
 from videodit.inference.generation import Target, Video
 from videodit.inference.model import Model
+from videodit.inference.own_samples import has_clips, open_clips
 from videodit.inference.validation_set import ValidationSet
 from videodit.media.similarity import compare, movement, nearest
 from videodit.sampling.sampler import Sampler
@@ -53,13 +54,14 @@ class Trial:
         self._config, self._compute = config, compute
         settings, task = config.validation, config.task
         needs_pictures = task.needs.source or isinstance(task, ImageToVideo)
-        self.has_pictures = needs_pictures or bool(task.reads.roles and config.data.train)
-        data = config.data.model_copy(update={"val": None}) if prompts else config.data
-        config = config.model_copy(update={"validation": guided, "data": data})
-        if prompts and not self.has_pictures:
-            clips = ValidationSet(config, [], SampleEncoder(config.data_settings, compute, []))
-        else:
+        self.has_pictures = needs_pictures or bool(task.reads.roles and has_clips(config))
+        config = config.model_copy(update={"validation": guided})
+        if not prompts:
             clips = ValidationSet.open(config, compute)
+        elif self.has_pictures:
+            clips = open_clips(config, compute)
+        else:
+            clips = ValidationSet(config, [], SampleEncoder(config.data_settings, compute, []))
         self._generator = clips.generator
         self.targets = self._prompted(clips, prompts) if prompts else _first(clips, settings.clips)
         clips.encoder.encoders.release("text")

@@ -4,10 +4,11 @@
 """
 
 import gc
+import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -16,17 +17,22 @@ import filelock
 import torch
 
 from videodit.core import signals
+from videodit.core.checksums import checksum_of
 from videodit.core.console import counted, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.digest import digest_of
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.core.inventory import IN_REPORT, add_list, is_report
-from videodit.core.storage import UNFINISHED, cache_dir, remove_unfinished
+from videodit.core.inventory import IN_REPORT, is_report
+from videodit.core.limits import MAX_CALIBRATION_SAMPLES
+from videodit.core.storage import UNFINISHED, cache_dir, remove_unfinished, write_text
 from videodit.core.tensor_files import checksum
+from videodit.core.version import __version__
+from videodit.export.diffusers import config_of
 from videodit.export.formats import Options, check_destination, export
 from videodit.export.modelopt import for_engines
 from videodit.export.packed import PackedFormat
 from videodit.inference.calibrated import (
+    Requests,
     Settings,
     calibrate_saved,
     dense_twin,
@@ -34,7 +40,12 @@ from videodit.inference.calibrated import (
     unspent_bytes,
 )
 from videodit.inference.loading import merged_weights
-from videodit.inference.own_samples import needs_pictures, shipped_prompts
+from videodit.inference.own_samples import (
+    check_pictures,
+    needs_pictures,
+    shipped_prompts,
+    split_off,
+)
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.models.adapters import warn_of_unattached
@@ -43,16 +54,13 @@ from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.stages import EFFORTS
 from videodit.quant.recipe import LinearRecipe
-from videodit.quant.storage import values_of
 from videodit.runs.exports import whole_export
-from videodit.runs.record import Record
+from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import ObjectStore, Store
 
 SAMPLES = {"quick": 8, "thorough": 24}
 """How many videos each effort samples."""
-_EXPORTED = "exported"
-"""Marks a folder of finished parts whose export is in place."""
-_REPORTED_PROMPTS = 4
+REPORT_PAGE = "report.html"
 _LAYER_CHOICE = {"compute_dtype", "layers", "include", "exclude", "first_blocks", "last_blocks"}
 
 
@@ -74,75 +82,133 @@ class QuantizeOptions:
 
 
 Report = Callable[[Saved, Saved, Path, Sequence[str], bool], object]
-"""Writes a report from the dense model, the packed one, its folder, prompts, and `offload`."""
+"""Writes a report from the dense model, the packed one, a new folder, prompts, and `offload`."""
 
 
-def check_quantizing(saved: Saved, out: Store, options: QuantizeOptions) -> Settings:
+def check_quantizing(saved: Saved, out: Store, options: QuantizeOptions, reports: bool) -> Settings:
     """Return the calibration's settings, having made every check that needs no weights."""
     if options.to == "int8" and options.form != "comfyui":
         raise UserError("only ComfyUI's layout holds rotated INT8: use --format comfyui")
+    if not 2 <= (count := options.samples or SAMPLES[options.effort]) <= MAX_CALIBRATION_SAMPLES:
+        raise UserError(f"--samples={count}: use at least 2, and at most {MAX_CALIBRATION_SAMPLES}")
     if not is_unfinished(out):
         check_destination(saved, out, options.form, options.force)
+    if reports:
+        _check_report_folder(out, options.force)
     saved.check_takes_adapters(options.adapters)
     warn_of_unattached(options.adapters, saved.config.model)
-    if (count := options.samples or SAMPLES[options.effort]) < 2:
-        raise UserError("--samples=1 leaves none to check the calibration on: use at least 2")
-    prompts, _ = _split_prompts(saved, options)
-    others = (options.adapters, options.size, options.dtype, options.offload)
-    effort = EFFORTS[options.effort]
+    check_pictures(saved.config)
     recipe, family = _recipe(saved, options), saved.config.model
+    if saved.is_packed or (saved.record and saved.record.calibration):
+        if saved.in_trained_precision and type(recipe) is type(saved.config.precision):
+            raise UserError(
+                f"{saved.location} is in {options.to} already, and rounding it again would only "
+                "lose more: quantize the dense model, or change the format with `videodit export`"
+            )
+        warn(f"{saved.location} is rounded already, so its dense source would do better")
     if options.form == "modelopt":
         recipe = for_engines(recipe, family)
+    prompts = options.prompts
+    if not (prompts or needs_pictures(saved.config)):  # pictures have captions of their own
+        prompts = shipped_prompts(saved.config.data.trigger)
+    others = (options.adapters, options.size, options.dtype, options.offload)
     mixes = options.form != "comfyui" or family.single_file.mixes_formats
-    settings = Settings(recipe, effort, prompts[:count], count, *others, mixes)
-    unspent_bytes(saved.config.model, settings)
+    settings = Settings(recipe, EFFORTS[options.effort], prompts, count, *others, mixes)
+    unspent_bytes(family, settings)
     return settings
 
 
 def quantize(saved: Saved, out: Store, options: QuantizeOptions, report: Report | None) -> Record:
-    """Calibrate `saved`, write it in the place of `out`, and then add its report."""
-    settings = check_quantizing(saved, out, options)
-    prompts, reported = _split_prompts(saved, options)
-    if saved.is_packed or (saved.record and saved.record.calibration):
-        warn(f"{saved.location} is rounded already, so its dense source would do better")
-    if options.prompts and (unused := len(prompts) - settings.samples) > 0:
+    """Calibrate `saved`, write it in the place of `out`, and then write its report beside that."""
+    settings = check_quantizing(saved, out, options, report is not None)
+    fitted, reported = split_off(settings.prompts)
+    if options.prompts and (unused := len(fitted) - settings.samples) > 0:
         warn(f"{counted(unused, 'prompt')} will not be sampled: raise --samples to use more")
-    if report and options.prompts and reported == prompts:
-        warn("with fewer than 4 prompts the report scores calibration's own, on other noise")
+    if options.prompts and len(fitted) == len(options.prompts):
+        warn("with fewer than 4 prompts, the result is scored on calibration's own, on other noise")
     compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
 
-    with saved.held(), _work_folder(out, _identity(saved, settings, compute)) as work:
-        record = whole_export(out) if (work / _EXPORTED).exists() else None
-        if record is None:
-            check_destination(saved, out, options.form, options.force)
-            calibrated = calibrate_saved(saved, settings, compute, Progress(work))
-            export_options = Options(
-                options.dtype, accelerator=options.accelerator, force=options.force
-            )
-            for marker in work.parent.glob(f"*/{_EXPORTED}"):  # of the export that this replaces
-                marker.unlink()
-            record = export(calibrated, out, options.form, export_options)
-            (work / _EXPORTED).touch()
-            del calibrated
-            gc.collect()  # the model is held in reference cycles
-        if report is not None:
+    with saved.held():
+        with _work_folder(out) as work:
+            record = _export(saved, out, options, settings, compute, work)
+        gc.collect()  # the model is held in reference cycles
+        place = report_folder(out)
+        if report is None:
+            if options.force and _is_report(place):  # which is of the export that has been replaced
+                place.delete([IN_REPORT, REPORT_PAGE])
+        else:
             offload = options.offload or is_large(saved.config.model, compute.device)
+            writing = place.replacing(IN_REPORT, lambda: _check_report_folder(out, options.force))
             try:
-                adding = out.adding(IN_REPORT, lambda file: is_report(Path(out.location)))
-                with adding as folder, signals.interrupting():
+                with writing as folder, signals.interrupting():
                     report(dense_twin(saved), Saved.open(out.location), folder, reported, offload)
-                    add_list(folder, IN_REPORT)
             except EXPECTED as error:
                 raise RunError(
                     f"{out} is written, but its report is not: {error}\nThe same command tries the "
                     "report again, and --seeds=0 does without."
                 ) from None
+    _marker(out).unlink(missing_ok=True)
+    return record
+
+
+def _export(
+    saved: Saved,
+    out: Store,
+    options: QuantizeOptions,
+    settings: Settings,
+    compute: Compute,
+    work: Path,
+) -> Record:
+    """Write the export from any parts of it that are in `work`, unless it is in `out` already."""
+    dense, family = dense_twin(saved), saved.config.model
+    requests = Requests.encode(dense, settings, compute)
+    made_from: list[object] = [__version__, saved.config.to_yaml(), repr(settings), str(compute)]
+    made_from += [saved.record and saved.record.step, requests.digest()]
+    for expert in family.experts():
+        made_from.append(config_of(family.build(expert)))
+        for name, read in sorted(merged_weights(dense, settings.adapters, expert).items()):
+            signals.stop_if_received()
+            made_from.append((name, checksum(read())))
+    parts = work / digest_of(*made_from)
+
+    wanted = {"parts": parts.name, "format": options.form}
+    if _marked(out) == wanted and (record := whole_export(out)):
+        return record
+    check_destination(saved, out, options.form, options.force)
+    if not parts.exists() and any(work.glob("*/*")):
+        warn(f"the parts in {work} are of other settings, weights or clips, so this starts anew")
+    for folder in (parts, *parts.glob("*/")):
+        remove_unfinished(folder)
+    calibrated = calibrate_saved(saved, settings, requests, compute, Progress(parts))
+    export_options = Options(options.dtype, accelerator=options.accelerator, force=options.force)
+    record = export(calibrated, out, options.form, export_options)
+    write_text(_marker(out), json.dumps(wanted | {"checksum": _checksum_of_export(out)}))
     return record
 
 
 def is_unfinished(out: Store) -> bool:
     """Return whether `quantize` has written the export in `out`, and not yet its report."""
-    return any(_work_root(out).glob(f"*/{_EXPORTED}"))
+    return _marked(out) is not None
+
+
+def report_folder(out: Store) -> Store:
+    """Return where the report on `out` goes. It shows prompts and clips, so it is never inside."""
+    if isinstance(out, ObjectStore) and "/" in out.location.partition("://")[2]:
+        return Store.at(f"{out}-report")
+    return Store.at(_beside(out, f"{out.name}-report"))
+
+
+def _check_report_folder(out: Store, force: bool) -> None:
+    place = report_folder(out)
+    if not place.is_empty() and not (force and _is_report(place)):
+        fix = "add --force" if _is_report(place) else "add --seeds=0"
+        raise UserError(f"{place}, where the report goes, is not empty: move it away, or {fix}")
+
+
+def _is_report(place: Store) -> bool:
+    if isinstance(place, ObjectStore):
+        return place.size(IN_REPORT) is not None
+    return is_report(Path(place.location))
 
 
 def _recipe(saved: Saved, options: QuantizeOptions) -> LinearRecipe:
@@ -160,64 +226,50 @@ def _recipe(saved: Saved, options: QuantizeOptions) -> LinearRecipe:
     return FP8.model_validate({"_target_": "videodit.quant.FP8"} | layers)
 
 
-def _split_prompts(saved: Saved, options: QuantizeOptions) -> tuple[list[str], list[str]]:
-    """Return the prompts to calibrate on, and those for the report.
-
-    The report gets its own if there are enough. It always has other noise.
-    """
-    prompts = list(options.prompts)
-    if not prompts and needs_pictures(saved.config):
-        return [], []  # the pictures' own captions serve
-    if not prompts:
-        prompts = shipped_prompts(saved.config.data.trigger)
-    if held := min(_REPORTED_PROMPTS, len(prompts) // 4):
-        return prompts[:-held], prompts[-held:]
-    return prompts, prompts
+def _marker(out: Store) -> Path:
+    """Return the file that says what `out` was made from, until its report is written too."""
+    return _beside(out, f".{out.name}.quantized")
 
 
-def _identity(saved: Saved, settings: Settings, compute: Compute) -> str:
-    """Return a digest of all that the finished parts depend on, with a sample of the weights."""
-    sampled = []
-    for expert in saved.config.model.experts():
-        weights = merged_weights(dense_twin(saved), settings.adapters, expert)
-        names = sorted(weights)[:: max(1, len(weights) // 32) | 1]
-        sampled += [checksum(values_of(weights[name]())) for name in names]
-    files = [
-        Path(file.path).stat().st_mtime_ns for file in settings.adapters if Path(file.path).exists()
-    ]
-    step = saved.record and saved.record.step
-    return digest_of(saved.config.to_yaml(), step, sampled, files, repr(settings), str(compute))
+def _marked(out: Store) -> dict[str, str] | None:
+    """Return the marker's parts and format, if it is of the export that `out` holds now."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        marker = json.loads(_marker(out).read_bytes())
+        if marker.pop("checksum") == _checksum_of_export(out):
+            return marker
+    return None
 
 
-def _work_root(out: Store) -> Path:
-    if isinstance(out, ObjectStore):
-        return cache_dir("quantizing") / digest_of(out.location)
+def _checksum_of_export(out: Store) -> str:
+    return checksum_of(out.read(IN_EXPORT) or b"")  # which lists each file's own
+
+
+def _beside(out: Store, name: str) -> Path:
+    """Return a path beside a local folder, or in the cache if nothing can be written there."""
     place = Path(out.location)
-    if place.is_mount() or (place.is_dir() and not os.access(place.parent, os.W_OK)):
-        return place / f"{UNFINISHED}quantizing"  # a container's own disk would not last
-    return place.with_name(f".{out.name}.quantizing")
+    if isinstance(out, ObjectStore) or (place.is_dir() and not os.access(place.parent, os.W_OK)):
+        return cache_dir("quantizing") / f"{digest_of(out.location)}-{name}"
+    return place.with_name(name)
 
 
 @contextmanager
-def _work_folder(out: Store, identity: str) -> Iterator[Path]:
-    """Yield the folder of the finished parts, which stays until the command has succeeded."""
-    parent = _work_root(out)
-    (parent / identity).mkdir(parents=True, exist_ok=True)
+def _work_folder(out: Store) -> Iterator[Path]:
+    """Lock and yield the folder of the finished parts, which stays until the export is written."""
+    place, work = Path(out.location), _beside(out, f".{out.name}.quantizing")
+    if place.is_mount() or (place.is_dir() and work.parent != place.parent):
+        work = place / f"{UNFINISHED}quantizing"  # a container's own disk would not last
+    work.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(parent / "lock", timeout=0).acquire()
+        lock = filelock.FileLock(work / "lock", timeout=0).acquire()
     except filelock.Timeout:
         raise UserError(
             f"another process is writing {out}: wait for it, or choose another"
         ) from None
     with lock:
-        for folder in (parent / identity, *(parent / identity).glob("*/")):
-            remove_unfinished(folder)
-        if not any((parent / identity).iterdir()) and any(parent.glob("*/*")):
-            warn(f"the parts in {parent} are of other settings or weights, so this starts anew")
         try:
-            yield parent / identity
+            yield work
         except BaseException:
-            if not any(parent.glob("*/*")):
-                shutil.rmtree(parent)
+            if not any(work.glob("*/*")):
+                shutil.rmtree(work)
             raise
-        shutil.rmtree(parent)
+        shutil.rmtree(work)

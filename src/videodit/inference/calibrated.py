@@ -1,12 +1,14 @@
 """Calibrating a saved model on its own samples. The result is a `Saved`, ready for `export`.
 
-`own_samples.py` makes the data, and `quant.calibration` does the work on each expert.
+`own_samples.py` makes the data, and `quant.calibration` does the work on each expert. Plain
+rounding takes its place for an expert where that does better on other samples.
 """
 
 import gc
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -19,11 +21,15 @@ from torch import Tensor, nn
 from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core import signals
-from videodit.core.batch import Latents
+from videodit.core.batch import EncodedClip, Latents
 from videodit.core.chunks import Lazy
 from videodit.core.device import Compute
+from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.seeding import generator
+from videodit.core.tensor_files import checksum
+from videodit.inference.generation import Generator
+from videodit.inference.guided_error import guided_errors
 from videodit.inference.loading import load_denoiser, merged_weights
 from videodit.inference.model import Model
 from videodit.inference.own_samples import Pass, encode_requests, sample_passes
@@ -33,7 +39,7 @@ from videodit.lora.adapter import AdapterFile
 from videodit.models.blocks.activation_checkpointing import INPUT, SavedActivations
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Family
-from videodit.quant import Dense
+from videodit.quant import NVFP4QAT, Dense
 from videodit.quant.calibration.budget import DENSE, Costs, sensitivities, spend
 from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.stages import Calibration, Effort
@@ -52,6 +58,8 @@ _HEADER_BYTES, _RECORD_BYTES = 214, 40_000
 """Allowances for what a file says of each tensor, with eight checksums, and of the run."""
 _CHECKSUM_SHARE = 2e-6
 """What the further checksums of large tensors take of a file."""
+_ABSURD_ERROR = 1
+"""The relative squared error of a model that returns only zeros."""
 _HEADROOM = 2
 """A static activation scale covers this many times the largest input that was seen. A power of two
 rounds all else as before, and an input beyond the scale would be clipped."""
@@ -77,13 +85,40 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class Requests:
+    """What the dense model is to sample: the clips to calibrate on, and then those to score on."""
+
+    clips: Sequence[EncodedClip]
+    sampling: Generator
+    visibility: Tensor | None
+    """The weights of the video's channels, if the effort finds which errors matter."""
+
+    @classmethod
+    def encode(cls, dense: Saved, settings: Settings, compute: Compute) -> "Requests":
+        counts, visibility = (settings.samples, max(2, settings.samples // 8)), None
+        clips, sampling = encode_requests(dense.config, compute, settings.prompts, *counts)
+        if settings.effort.probes:
+            visibility = channel_weights(sampling.encoders.codec, clips[0].latents["video"])
+            sampling.encoders.release("codec")
+        return cls(clips, sampling, visibility)
+
+    def digest(self) -> str:
+        """Return a digest of all that the encoders have contributed."""
+        groups = [self.sampling.negative_text]
+        groups += [tensors for clip in self.clips for tensors in (clip.conditions, clip.latents)]
+        if self.visibility is not None:
+            groups.append({"visibility": self.visibility})
+        return digest_of([[(name, checksum(x)) for name, x in sorted(g.items())] for g in groups])
+
+
+@dataclass(frozen=True)
 class Calibrated(Saved):
     """A model with the codes, scales and small parameters that calibration chose."""
 
     source: Saved
     adapters: Sequence[AdapterFile]
     changed: Mapping[str, Lazy[Weight]]
-    """The tensors that differ from the source's, by expert."""
+    """The tensors that differ from the source's, by expert. With none it is rounded to nearest."""
     amax: Mapping[str, Mapping[str, Tensor]]
 
     @property
@@ -131,14 +166,59 @@ def _memory_of(device: torch.device) -> int:
 
 
 def calibrate_saved(
-    saved: Saved, settings: Settings, compute: Compute, progress: Progress
+    saved: Saved, settings: Settings, requests: Requests, compute: Compute, progress: Progress
 ) -> Calibrated:
-    """Sample the dense model, choose the layers' formats, and calibrate each expert in turn."""
-    dense, family = dense_twin(saved), saved.config.model
-    offload = settings.offload or is_large(family, compute.device)
+    """Calibrate each expert, and keep that or plain rounding, whichever does better.
+
+    They are scored as they will be served, on guided steps of samples that nothing was fitted to.
+    """
+    offload = settings.offload or is_large(saved.config.model, compute.device)
+    candidates, summaries, score = _calibrate(saved, settings, requests, compute, offload, progress)
+    errors = {}
+    for name, candidate in candidates.items():
+        gc.collect()  # the last model is held in reference cycles
+        recipe = candidate.config.precision
+        if isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
+            recipe = recipe.model_copy(update={"activation_scale": "static"})
+        served = candidate.with_precision(recipe)
+        errors[name] = score(
+            load_denoiser(served, compute, candidate.amax, offload="disk" if offload else "none")
+        )
+
+    changed, amax = {}, {}
+    for expert, summary in summaries.items():
+        finite = {name: own[expert] for name, own in errors.items() if math.isfinite(own[expert])}
+        better = min(finite, key=finite.__getitem__, default="calibrated")
+        if not (error := errors[better][expert]) < _ABSURD_ERROR:
+            raise UserError(
+                f"nothing is exported, since the guided velocity of {expert} would have a relative "
+                f"squared error of {error:.2g}: spare some layers with a larger --size, or use "
+                "--to fp8"
+            )
+        changed[expert] = candidates[better].changed[expert]
+        amax[expert] = candidates[better].amax[expert]
+        summary |= {"exported": better, "guided_error": dict.fromkeys(errors) | finite}
+    facts = {"samples": settings.samples, "effort": vars(settings.effort), "experts": summaries}
+    best = candidates["calibrated"]
+    assert best.record is not None
+    return replace(best, record=replace(best.record, calibration=facts), changed=changed, amax=amax)
+
+
+def _calibrate(
+    saved: Saved,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    offload: bool,
+    progress: Progress,
+) -> tuple[
+    dict[str, Calibrated], dict[str, dict[str, Any]], Callable[[Denoiser], dict[str, float]]
+]:
+    """Return the calibrated and the rounded model, each expert's summary, and what scores them."""
+    dense, family, count = dense_twin(saved), saved.config.model, settings.samples
     recomputes = offload or _has_large_activations(saved.config, compute.device)
     spare_bytes = unspent_bytes(family, settings)
-    samples, visibility = _own_samples(dense, settings, compute, offload, progress)
+    samples = _own_samples(dense, settings, requests, compute, offload, progress)
 
     # Weights are read in fp32, in which folds are checked. The passes run in the compute dtype.
     denoiser = load_denoiser(
@@ -150,19 +230,26 @@ def calibrate_saved(
         saved_activations=RECOMPUTED if recomputes else None,
     )
     denoiser.compute = compute
-    examples = {e: _examples(denoiser, e, samples, visibility) for e in family.experts()}
+    as_served = replace(requests.sampling, sampler=saved.config.validation)
+    score = guided_errors(denoiser, as_served, requests.clips[count:], samples[count:])
+    examples = {
+        expert: _examples(denoiser, expert, samples[:count], requests.visibility)
+        for expert in family.experts()
+    }
     recipe = settings.recipe
     if spare_bytes is not None:
         recipe = _within_budget(denoiser, examples, settings, spare_bytes)
 
-    changed, amax, summaries = {}, {}, {}
+    changed, amax, dense_amax, summaries = {}, {}, {}, {}
     for expert, (fit, held_out) in examples.items():
         model, (_, prepared) = denoiser.get_submodule(expert), meta_model(family, recipe, expert)
+        layers = {name: model.get_submodule(name) for name in prepared.gemms}
+        for_scales = [*held_out, *fit][:_SCALE_PASSES]
+        dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(read_weight, compute.device) if offload else None
         work = (settings.effort, compute.device, progress / expert, load, prepared.fused)
         found = Calibration(model, prepared.gemms, fit, held_out, *work).run()
-        layers = {name: model.get_submodule(name) for name in prepared.gemms}
-        amax[expert] = _input_amax(layers, [*held_out, *fit][:_SCALE_PASSES])
+        amax[expert] = _input_amax(layers, for_scales)
         changed[expert] = {name: p.detach().cpu().clone for name, p in found.small.items()}
         for name, weight in found.weights.items():
             read: Any = weight.dequantize
@@ -171,12 +258,12 @@ def calibrate_saved(
             changed[expert][f"{name}.weight"] = read
         summaries[expert] = found.summary
 
-    facts = {"source": saved.describe(), "samples": settings.samples, "experts": summaries}
-    facts |= {"effort": vars(settings.effort), "lora": [file.path for file in settings.adapters]}
-    record = replace(saved.record or Record(0, 0, {}, {}, []), calibration=facts, rounded_layers={})
+    record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={})
     config = saved.config.model_copy(update={"precision": recipe})
     parts = (dense, settings.adapters, changed, amax)
-    return Calibrated(saved.location, config, record, *parts, in_trained_precision=False)
+    calibrated = Calibrated(saved.location, config, record, *parts, in_trained_precision=False)
+    rounded = replace(calibrated, changed={expert: {} for expert in changed}, amax=dense_amax)
+    return {"calibrated": calibrated, "rounded": rounded}, summaries, score
 
 
 def read_weight(device: torch.device, layer: nn.Linear) -> None:
@@ -186,22 +273,23 @@ def read_weight(device: torch.device, layer: nn.Linear) -> None:
 
 
 def _own_samples(
-    dense: Saved, settings: Settings, compute: Compute, offload: bool, progress: Progress
-) -> tuple[list[dict[str, list[Pass]]], Tensor | None]:
-    """Return each sample's passes by expert, and any weights of the video's channels.
+    dense: Saved,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    offload: bool,
+    progress: Progress,
+) -> list[dict[str, list[Pass]]]:
+    """Return each sample's passes by expert.
 
     An effort that finds which errors matter also repeats the passes of the longer steps.
     """
-    config, visibility = dense.config, None
-    clips, sampling = encode_requests(config, compute, settings.prompts, settings.samples)
+    config, clips, sampling = dense.config, requests.clips, requests.sampling
     schedules = [sampling.sampler.schedule(config.model.geometry().tokens(c.shape)) for c in clips]
     for schedule in schedules:
         for expert, (low, high) in config.model.experts().items():
             if not any(low <= sigma < high or sigma == high == 1 for sigma in schedule[:-1]):
                 raise UserError(f"no sampling step would run {expert}: raise validation.steps")
-    if settings.effort.probes:
-        visibility = channel_weights(sampling.encoders.codec, clips[0].latents["video"])
-        sampling.encoders.release("codec")
     model = cache(lambda: Model(dense, compute, settings.adapters, offload).denoiser)
     seed = config.validation.seed
     samples = sample_passes(model, sampling, clips, seed, progress, signals.stop_if_received)
@@ -212,7 +300,7 @@ def _own_samples(
             for expert, passes in sample.items():
                 counts = repeats([float(each.sigma) for each in passes], schedule)
                 sample[expert] = [p for p, n in zip(passes, counts, strict=True) for _ in range(n)]
-    return samples, visibility
+    return samples
 
 
 def _examples(

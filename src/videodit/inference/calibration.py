@@ -1,4 +1,4 @@
-"""Measuring the inputs of a model's quantized layers on its own data, a block at a time.
+"""Measuring the inputs of a model's quantized layers on its data, a block at a time.
 
 The activation scales go to `export.packed`, or to `inference.loading` for sampling.
 """
@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from videodit.assembly import meta_model
-from videodit.core.batch import Batch, Clip
+from videodit.config.specs import Config
+from videodit.core.batch import Batch, Clip, Latents
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
+from videodit.core.shapes import ClipShape
+from videodit.data.encoding.encoder import SampleEncoder
 from videodit.inference.loading import InputAmax, load_denoiser
+from videodit.inference.own_samples import has_clips, needs_pictures, open_clips, shipped_prompts
 from videodit.inference.saved import Saved
-from videodit.inference.validation_set import ValidationSet
+from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
 from videodit.models.denoiser import Denoiser
 from videodit.quant.diagnostics import statistics, watching
 from videodit.quant.linear import Gemm
@@ -28,38 +32,21 @@ from videodit.quant.nvfp4_qat import NVFP4Gemm
 
 PASSES = 16
 _CLIPS = 8
+_SAMPLED = 2
+"""How many videos of one shape are sampled for prompts, which then share them."""
 _FP8_HEADROOM = 2
 """FP8's range has room to spare, so its static scale covers this many times the largest input."""
 
 
-class _NoData(UserError):
-    """There are no clips or prompts to measure a layer's inputs on."""
-
-
 def activation_scales(saved: Saved, compute: Compute, passes: int = PASSES) -> InputAmax:
     """Return each NVFP4 layer's input amax: the one that it trained with, or a measured one."""
-    return _with_measured(saved, compute, passes, (NVFP4Gemm,))
+    return export_scales(saved, compute, passes, (NVFP4Gemm,))
 
 
 def export_scales(
     saved: Saved, compute: Compute, passes: int, kinds: tuple[type[Gemm], ...]
 ) -> InputAmax:
-    """Return the input amax of each layer of these kinds, of which NVFP4 and FP8 have one.
-
-    Where only FP8 needs data and there is none, its scales are 1, which clips inputs at 448.
-    """
-    try:
-        return _with_measured(saved, compute, passes, kinds)
-    except _NoData as error:
-        for_nvfp4 = activation_scales(saved, compute, passes) if NVFP4Gemm in kinds else {}
-        warn(f"FP8's inputs get a scale of 1, and are clipped at {E4M3_MAX:g}: {error}")
-        unit = _with_measured(saved, compute, 0, kinds)
-        return {expert: {**own, **for_nvfp4.get(expert, {})} for expert, own in unit.items()}
-
-
-def _with_measured(
-    saved: Saved, compute: Compute, passes: int, kinds: tuple[type[Gemm], ...]
-) -> InputAmax:
+    """Return the input amax of each layer of these kinds, of which NVFP4 and FP8 have one."""
     family, recipe = saved.config.model, saved.config.precision
     is_unit = getattr(recipe, "activation_scale", None) == "unit"
     found: dict[str, dict[str, Tensor]] = {}
@@ -120,24 +107,16 @@ def _passes(
     saved: Saved, compute: Compute, denoiser: Denoiser, count: int
 ) -> list[Callable[[], Any]]:
     """Return `count` forward passes of each expert, spread over the sampler's sigmas."""
-    config = saved.config
-    if saved.record is None and config.data.train is None and config.model.pretrained:
-        raise _NoData(f"{saved.location} has no data to calibrate on: add data.train=CLIPS")
-    config = config.model_copy(update={"data": config.data.model_copy(update={"val": None})})
-    try:
-        validation_set = ValidationSet.open(config, compute)
-        found, generator = list(validation_set.clips(min(count, _CLIPS))), validation_set.generator
-    except UserError as error:
-        raise _NoData(
-            f"{error}\nActivation scales are calibrated on data: add data.train=CLIPS"
-        ) from None
+    config, clips = saved.config, []
+    validation_set, found = _clips(config, compute, min(count, _CLIPS))
+    generator, sampled = validation_set.generator, dict[tuple[ClipShape, int], Latents]()
     validation_set.encoder.encoders.release("text")
-    clips = [  # a prompt has no latents until the model has sampled some
-        replace(encoded, latents=generator.latents(denoiser, encoded, config.seed, number))
-        if isinstance(clip, Clip) and clip.pixels is None
-        else encoded
-        for number, (clip, encoded) in enumerate(found)
-    ]
+    for number, (read, encoded) in enumerate(found):
+        if isinstance(read, Clip) and read.pixels is None:  # a prompt has no latents of its own
+            if (key := (read.shape, number % _SAMPLED)) not in sampled:
+                sampled[key] = generator.latents(denoiser, encoded, config.seed, number)
+            encoded = replace(encoded, latents=sampled[key])
+        clips.append(encoded)
     passes: list[Callable[[], Any]] = []
     for expert, window in denoiser.windows.items():
         for number in range(count):
@@ -153,3 +132,21 @@ def _passes(
             conditions = problem.conditions | (generator.negative(clip) if is_negative else {})
             passes.append(partial(denoiser, expert, problem.latents, problem.sigma, conditions))
     return passes
+
+
+def _clips(
+    config: Config, compute: Compute, count: int
+) -> tuple[ValidationSet, list[ReadAndEncoded]]:
+    """Return the model's own clips or, if it has none and needs no pictures, shipped prompts."""
+    if has_clips(config) or needs_pictures(config):
+        try:
+            found = open_clips(config, compute)
+            return found, list(found.clips(count))
+        except UserError as error:
+            if needs_pictures(config):
+                raise UserError(f"activation scales are calibrated on data: {error}") from None
+            warn(f"activation scales are calibrated on the model's own samples, since {error}")
+    encoder = SampleEncoder(config.data_settings, compute, [])
+    prompts = shipped_prompts(config.data.trigger)[:count]
+    clips = [Clip(text, text, config.data.shape, None) for text in prompts]
+    return ValidationSet(config, [], encoder), [(clip, encoder.encode(clip)) for clip in clips]

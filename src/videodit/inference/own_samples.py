@@ -6,15 +6,16 @@ They cover every noise level, guidance branch and expert, in the proportions of 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from importlib.resources import files
 from itertools import cycle, islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from videodit.config.specs import Config
-from videodit.core.batch import Clip, Conditions, EncodedClip, Latents
+from videodit.core.batch import Clip, Conditions, EncodedClip, Latents, Preview
 from videodit.core.console import with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import RunError, UserError
@@ -25,8 +26,11 @@ from videodit.inference.validation_set import ValidationSet
 from videodit.models.denoiser import Denoiser
 from videodit.quant.calibration.progress import Progress
 
+T = TypeVar("T")
+
 PASSES_KEPT = 16
 """How many passes of each expert are kept from one sample, at most."""
+_MOST_HELD_OUT = 4
 
 
 class Pass(NamedTuple):
@@ -50,29 +54,61 @@ def needs_pictures(config: Config) -> bool:
     return bool(config.task.reads.roles)
 
 
-def encode_requests(
-    config: Config, compute: Compute, prompts: Sequence[str], count: int
-) -> tuple[list[EncodedClip], Generator]:
-    """Return `count` clips to sample, and their generator, having let go of the encoders.
+def has_clips(config: Config) -> bool:
+    """Return whether a model knows any clips or prompts. An export does not know its run's."""
+    return bool(config.data.val) or config.data_settings.has_training_data
 
-    A task that needs pictures takes them from `data.train`, with any `prompts` as their captions.
+
+def open_clips(config: Config, compute: Compute) -> ValidationSet:
+    """Open the clips that a model trained on or, if it knows none, those of `data.val`."""
+    check_pictures(config)
+    return ValidationSet.open(config, compute, training=config.data_settings.has_training_data)
+
+
+def check_pictures(config: Config) -> None:
+    """Raise UserError if the task needs pictures, and there are no clips to take them from."""
+    if needs_pictures(config) and not has_clips(config):
+        raise UserError(
+            f"task={config.task.label} needs pictures to sample from, and this model does not name "
+            "any: add data.val=CLIPS"
+        )
+
+
+def split_off(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
+    """Split off the last quarter, or four at most. With under four items, both parts are all."""
+    held = min(_MOST_HELD_OUT, len(items) // 4)
+    return (items[:-held], items[-held:]) if held else (items, items)
+
+
+def encode_requests(
+    config: Config, compute: Compute, prompts: Sequence[str], count: int, held_out: int = 0
+) -> tuple[list[EncodedClip], Generator]:
+    """Return `count` clips to sample and then `held_out` others, and their generator.
+
+    A task that needs pictures takes them from `open_clips`, with any `prompts` as their captions.
+    The encoders are released afterwards.
     """
+
+    def in_turn(items: Sequence[T]) -> list[T]:
+        fitted, held = split_off(items)
+        return [*islice(cycle(fitted), count), *islice(cycle(held), held_out)]
+
     if not needs_pictures(config):
         encoder = SampleEncoder(config.data_settings, compute, [])
-        clips = [encoder.encode(Clip(text, text, config.data.shape, None)) for text in prompts]
+        encode = cache(lambda text: encoder.encode(Clip(text, text, config.data.shape, None)))
+        clips = list(map(encode, in_turn(prompts)))
     else:
-        if config.data.train is None and config.model.pretrained:
-            raise UserError(f"task={config.task.label} needs pictures: add data.train=CLIPS")
-        data = config.data.model_copy(update={"val": None})
-        found = ValidationSet.open(config.model_copy(update={"data": data}), compute)
-        encoder, clips = found.encoder, [encoded for _, encoded in found.clips(count)]
+        found = open_clips(config, compute)
+        encoder, embed = found.encoder, cache(found.encoder.embed)
+        # A preview's own seed would give each use of it the same noise.
+        clips = in_turn([replace(c, preview=Preview()) for _, c in found.clips(count + held_out)])
         if prompts:
-            pairs = zip(cycle(clips), islice(cycle(prompts), count), strict=False)
-            clips = [replace(c, conditions=c.conditions | encoder.embed(text)) for c, text in pairs]
+            pairs = zip(clips, in_turn(prompts), strict=True)
+            clips = [replace(c, conditions=c.conditions | embed(text)) for c, text in pairs]
     sampler = config.validation.model_copy(update={"cache": "none"})
     sampling = Generator(sampler, config.task, encoder.encoders, encoder.negative_text())
     encoder.release(keep_codecs=False)
-    return list(islice(cycle(clips), count)), sampling
+    return clips, sampling
 
 
 def sample_passes(

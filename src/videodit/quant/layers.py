@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from videodit.core.errors import UserError
+from videodit.core.spec import listed_in
 from videodit.quant.linear import GemmLinear
 
 FUSED_LAYERS = (r"(.*attn1)\.to_[qkv]$", r"(.*)\.to_[kv]$", r"(.*)\.add_[kv]_proj$")
@@ -68,9 +69,9 @@ def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[
     # Subclasses are left alone: they have a forward of their own or, like the projection inside
     # nn.MultiheadAttention, are never called.
     linears = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, GemmLinear)}
-    chosen = _matching("include", include, linears, "linear layer of the model")
+    chosen = matching("include", include, linears, "linear layer of the model")
     if exclude is not None:
-        left_out = _matching("exclude", exclude, chosen, "layer that is included")
+        left_out = matching("exclude", exclude, chosen, "layer that is included")
         chosen = {name: layer for name, layer in chosen.items() if name not in left_out}
         if not chosen:
             raise UserError(f"exclude={exclude!r} leaves no layer to quantize: narrow it")
@@ -79,13 +80,15 @@ def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[
     return chosen
 
 
-def _matching(key: str, text: str, layers: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
+def matching(key: str, text: str, layers: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
+    """Return the layers that a pattern matches. Raise UserError if any entry of it matches none."""
     try:
         pattern = re.compile(text)
     except re.error as error:
         raise UserError(f"{key}={text!r} is not a regular expression: {error}") from None
-    if found := {name: layer for name, layer in layers.items() if pattern.search(name)}:
-        return found
+    missed = [entry for entry in listed_in(text) if not any(re.search(entry, n) for n in layers)]
+    if not missed:
+        return {name: layer for name, layer in layers.items() if pattern.search(name)}
     names = ", ".join(list(layers)[:3] + list(layers)[3:][-3:])
     hint = f"the {len(layers)} linears have names such as {names}" if layers else "it has none"
-    raise UserError(f"{key}={text!r} matches no {what}: {hint}")
+    raise UserError(f"{key}={missed[0]!r} matches no {what}: {hint}")

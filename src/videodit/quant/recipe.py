@@ -14,7 +14,7 @@ from videodit.core.errors import UserError
 from videodit.core.spec import Component, Moment, Pattern, steps_until
 from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.kernels.scaled_mm import select_product
-from videodit.quant.layers import Anatomy, choose_linears
+from videodit.quant.layers import Anatomy, choose_linears, matching
 from videodit.quant.linear import Gemm, run_layer_by_layer, swap_linear
 from videodit.quant.prepared import Prepared
 
@@ -84,8 +84,8 @@ class LinearRecipe(Recipe):
     """A precision that replaces the GEMM of linear layers, with the settings that choose those."""
 
     layers: str | None = None
-    include: str | None = None
-    exclude: str | None = None
+    include: Pattern | None = None
+    exclude: Pattern | None = None
     first_blocks: NonNegativeInt = 0
     last_blocks: NonNegativeInt = 0
     edge_precision: Literal["bf16", "fp8"] = "bf16"
@@ -137,9 +137,11 @@ class LinearRecipe(Recipe):
         if edges.issuperset(chosen.values()):
             raise UserError("all the chosen layers are in first_blocks or last_blocks: lower them")
         gemms: dict[str, Gemm] = {}
-        in_fp8 = {name for name in chosen if self.fp8_layers and re.search(self.fp8_layers, name)}
-        if self.fp8_layers and not in_fp8:
-            raise UserError(f"fp8_layers={self.fp8_layers!r} matches none of the chosen layers")
+        in_fp8 = (
+            matching("fp8_layers", self.fp8_layers, chosen, "chosen layer")
+            if self.fp8_layers
+            else {}
+        )
         for name, layer in chosen.items():
             if name in in_fp8:
                 gemms[name] = FP8Gemm()
