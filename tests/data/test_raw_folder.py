@@ -11,6 +11,7 @@ from PIL import Image
 
 import videodit
 from tests.support.runs import SMALL, series, train
+from tests.support.sources import open_source
 from tests.support.videos import (
     flat,
     numbered,
@@ -21,6 +22,7 @@ from tests.support.videos import (
     write_video,
 )
 from videodit.cli.main import main
+from videodit.data.open import describe_source
 
 UNTIMED = [each for each in SMALL if "max_steps" not in each]
 RAW = ["data.train=clips", "data.buckets.auto=true", "data.window=all", "data.trigger=ohwx"]
@@ -136,6 +138,13 @@ def test_inspect_writes_its_page_with_every_reason_when_nothing_is_usable():
     page = Path("page.html").read_text()
     assert page.count("the shortest bucket needs 81") == 8
     assert "&lt;b&gt;notes.doc" in page
+
+
+def test_the_banner_sums_up_the_rarest_of_many_buckets():
+    for number, size in enumerate([(32, 32), (32, 32), (16, 64), (64, 16)]):
+        write_image(Path(f"clips/{number}.png"), size=size)
+    lines = list(describe_source(open_source("clips", *RAW), buckets=1))
+    assert lines[2:4] == ["2 of 1x32x32 at 16 fps", "2 in 2 other buckets"]
 
 
 def test_no_file_and_no_member_of_a_tar_goes_uncounted():

@@ -36,7 +36,7 @@ def test_released_tars_give_the_samples_and_fingerprint_that_they_gave_then(comm
 
 
 def test_a_first_format_index_keeps_knowing_that_its_masks_are_inverted():
-    source = open_source(FIXTURES / "shards-eb5688f/shards")
+    source = open_source(FIXTURES / "shards-eb5688f/masked")
     (short,) = (sample for sample in source.samples() if sample.name == "short.mp4")
     assert short.read(View(), ["mask"]).extras["mask.0"].max() < 5  # it was stored white
 

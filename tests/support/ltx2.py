@@ -63,7 +63,7 @@ SHORT = [
     "data.frames=9", "data.height=64", "data.width=64", "data.fps=16", "trainer.max_steps=4",
     "log.every=1", "validation.every=0", "validation.steps=2", "checkpoint.every=2",
     "optim.warmup_steps=2", "trainer.accelerator=cpu", "precision.compute_dtype=fp32",
-    "validation.timesteps=[500]", "data.demo_clips=1",
+    "validation.timesteps=[500]", "data.demo_clips=1", "callbacks.export.formats=[]",
 ]
 # fmt: on
 

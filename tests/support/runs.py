@@ -23,7 +23,7 @@ ROOT = Path(__file__).parents[2]
 SHORT = [
     "data.frames=5", "data.height=32", "data.width=32", "trainer.max_steps=6", "log.every=1",
     "validation.every=0", "validation.steps=2", "checkpoint.every=2", "optim.warmup_steps=2",
-    "trainer.accelerator=cpu", "data.demo_clips=1",
+    "trainer.accelerator=cpu", "data.demo_clips=1", "callbacks.export.formats=[]",
 ]  # fmt: skip
 SMALL = [*SHORT, "model.layers=2", "model.heads=2", "model.head_dim=16", "model.ffn_dim=32"]
 PLAIN = ["precision.damping=0", "precision.backward=unquantized"]

@@ -73,7 +73,7 @@ def _section(
     viewer: Viewer,
     per_bucket: int,
 ) -> Section:
-    title, *facts = redact_urls(list(describe_source(source, share)))
+    title, *facts = redact_urls(list(describe_source(source, share, len(source.stats.counts))))
     facts += _about_long_captions(settings, source)
     cards, failed = [], dict[SampleRef, Failure]()
     for number, sample in enumerate(_spread(source, per_bucket)):

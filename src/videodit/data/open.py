@@ -5,6 +5,7 @@ then `open_stream`, whose `Stream` gives it each step's samples.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -264,14 +265,20 @@ def _check_table_keys(settings: DataSettings) -> None:
             )
 
 
-def describe_source(source: Source, share: float | None = None) -> Iterator[str]:
-    """Yield the lines about a source that the banner and `videodit inspect` print."""
+def describe_source(source: Source, share: float | None = None, buckets: int = 12) -> Iterator[str]:
+    """Yield the lines about a source that the banner and `videodit inspect` print.
+
+    They list only so many `buckets`, those with the most samples.
+    """
     stats = source.stats
     mixed = "" if share is None else f", {share:.1%} of the mix"
     yield f"{source.pattern} ({counted(len(source), 'sample')}{mixed})"
     yield f"layout: {' and '.join(stats.layouts)}"
-    for shape, counts in stats.counts.items():
-        yield f"{sum(counts):,} of {shape}"
+    counts = Counter({shape: sum(each) for shape, each in stats.counts.items()})
+    shown = dict(counts.most_common(buckets))
+    yield from (f"{count:,} of {shape}" for shape, count in sorted(shown.items()))
+    if others := len(counts) - len(shown):
+        yield f"{len(source) - sum(shown.values()):,} in {counted(others, 'other bucket')}"
     notes = {
         "skipped": sum(stats.skips),
         "with sound": stats.sounding,
@@ -281,7 +288,7 @@ def describe_source(source: Source, share: float | None = None) -> Iterator[str]
         yield ", ".join(f"{count:,} {note}" for note, count in notes.items() if count)
     if names := stats.first_uncaptioned:
         more = " and others" if stats.uncaptioned > len(names) else ""
-        yield f"{stats.uncaptioned:,} with no caption, used as they are: {', '.join(names)}{more}"
+        yield f"{stats.uncaptioned:,} used with no caption: {', '.join(names)}{more}"
     if isinstance(source, ShardSource):
         yield from _what_is_left_out(source)
     yield from source.notes
