@@ -41,9 +41,8 @@ def export(source, out, *words):
 
 def as_the_forward_uses(run, expert="transformer"):
     """Each quantized layer's weight, read off its own product with the identity."""
-    config = json.loads((run / "export/videodit.json").read_text())["config"]
-    model = config["model"]
-    words = [f"model={model['family']}", f"model.pretrained={model['pretrained']}", *QAT]
+    model = videodit.load(run).config.model
+    words = [f"model={model.family}", f"model.pretrained={model.pretrained}", *QAT]
     found = denoiser(*words, "precision.weight_only=true", f"init_from={run}/export")
     layers = found.prepared[expert].nvfp4_layers.items()
     return {
@@ -159,7 +158,7 @@ def test_a_model_from_a_single_file_goes_back_into_a_whole_one_and_into_a_pipeli
     file, gemma = save_single_file("ltx.safetensors", stock), f"model.text_encoder={folder}"
     found = export(file, "again.safetensors", "--format=comfyui", "--dtype=fp32", gemma)
     torch.testing.assert_close(load_file(found), load_file(file), rtol=0, atol=0)
-    pipeline = export(file, "pipeline", gemma, "validation.shift=tokens")
+    pipeline = export(file, "pipeline", "--dtype=fp32", gemma, "validation.shift=tokens")
     again = diffusers.DiffusionPipeline.from_pretrained(pipeline)
     torch.testing.assert_close(lightricks_tensors(again), lightricks_tensors(stock), rtol=0, atol=0)
     assert (
@@ -201,7 +200,7 @@ def test_a_runs_export_is_a_pipeline_that_samples_what_the_trainer_does(run):
 @pytest.mark.parametrize("kind", ["i2v", "i2v-a14b"])
 def test_the_original_layout_becomes_a_pipeline_that_needs_nothing_else(tiny, kind):
     stock = stock_pipeline(tiny(kind), kind)
-    out = export(save_original(stock, tiny(kind), Path("original")), "out")
+    out = export(save_original(stock, tiny(kind), Path("original")), "out", "--dtype=fp32")
     shutil.rmtree("original")
     found = diffusers.DiffusionPipeline.from_pretrained(out)
     assert (type(found), found.config.boundary_ratio) == (type(stock), stock.config.boundary_ratio)
@@ -247,7 +246,7 @@ def test_input_scales_are_the_trained_ones_or_else_calibrated(run):
         ("bf16", [], torch.uint8, "20 quantized layers, after training (PTQ)"),
         (
             "bf16",
-            ["precision=nvfp4_qat", "precision.layers=self_attention"],
+            ["precision=nvfp4_qat", "precision.layers=self_attention", "--dtype=fp32"],
             torch.uint8,
             "8 layers packed",
         ),

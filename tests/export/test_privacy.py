@@ -139,3 +139,22 @@ def test_no_url_of_a_saved_model_is_followed(download):
         config = videodit.load(source).config
         assert (config.data.train, config.data.val, config.validation.fid_network) == (None,) * 3
     assert videodit.load("run", [f"data.val={url}"]).config.data.val == (url,)
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        (
+            "tokenizer/tokenizer_config.json",
+            {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["helper.Own", None]}},
+        ),
+        ("text_encoder/config.json", {"_attn_implementation_internal": "someone/kernel"}),
+    ],
+)
+def test_a_pipeline_that_asks_for_code_of_its_own_is_refused(tiny_wan, file, changes):
+    shutil.copytree(tiny_wan, "model")
+    Path("model/tokenizer/helper.py").write_text(OWN_TASK)
+    edit_json(Path("model", file), **changes)
+    with pytest.raises(videodit.UserError, match="code"):
+        videodit.load("model", SHORT[:3]).sample("a", steps=1)
+    assert not Path("it-ran").exists()

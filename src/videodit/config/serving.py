@@ -148,10 +148,7 @@ def _check_section(name: str, section: Mapping[str, Any]) -> None:
 def with_overrides(
     settings: Mapping[str, Any], changes: Mapping[str, Any], overrides: Sequence[str] = ()
 ) -> Config:
-    """Return a saved config after `changes`, by dotted key, and then the user's `overrides`.
-
-    A change to `...` removes its key.
-    """
+    """Return a saved config after `changes`, by dotted key, and then the user's `overrides`."""
     changed, given = copy.deepcopy(dict(settings)), _parsed(overrides)
     if given.keys() & {"precision", "precision.weight_only"}:  # they were for the saved precision
         changed["validation"] |= NO_DENSE_STEPS
@@ -170,9 +167,7 @@ def with_overrides(
                 raise UserError(
                     f"{key} is not a setting: `videodit train --cfg job` lists them all"
                 )
-        section.pop(leaf, None)
-        if value is not ...:
-            section[leaf] = copy.deepcopy(value)
+        section[leaf] = copy.deepcopy(value)
     if "damping" in (precision := changed["precision"]):  # only training has it
         precision["damping"] = settings["precision"].get("damping", 0.0)
     for name in _COMPONENTS:

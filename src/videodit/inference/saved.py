@@ -400,8 +400,11 @@ def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
     # A family with no `pipeline_index` lists only its scheduler.
     if "vae" not in parts or not all(library for library, _ in parts.values()):
         return {}
-    removed = {f"model.{key}": ... for key in [*parts, "revision", "from_scratch"]}
-    return {"model.pretrained": place.location} | removed
+    own = dict.fromkeys([*parts, "revision"]) | {
+        "from_scratch": False,
+        "pretrained": place.location,
+    }
+    return {f"model.{key}": value for key, value in own.items() if key in record.config["model"]}
 
 
 def _portable_kernels(record: Record) -> dict[str, Any]:

@@ -15,8 +15,10 @@ from torch import Tensor
 from videodit.core.cache import cached_json
 from videodit.core.device import Compute
 from videodit.core.digest import digest_of, digest_of_file
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
+from videodit.core.imports import quiet_import
 from videodit.core.inventory import check_contents
+from videodit.core.nesting import flatten
 from videodit.core.paths import paths_in
 from videodit.core.storage import cache_dir
 from videodit.models.quantized_files import is_scale
@@ -124,7 +126,13 @@ class SavedPart(Part):
         self._defaults = defaults or {}
 
     def config(self) -> dict[str, Any]:
-        return self._defaults | self.repository.json(self.folder, "config.json")
+        config = self._defaults | self.repository.json(self.folder, "config.json")
+        for key, value in flatten(config).items():
+            if "_implementation" in key and "/" in str(value):  # transformers would run it
+                raise self.repository.error(
+                    f"names code on the Hub, as {key} in {self.folder}/config.json: remove that key"
+                )
+        return config
 
     def files(self) -> list[Path]:
         self.repository.files(self.folder, "*.json")
@@ -169,6 +177,20 @@ def tiling(vae: Any, enabled: bool) -> Iterator[None]:
         yield
     finally:
         vae.use_tiling = False
+
+
+def load_tokenizer(vocabulary: Path, **options: Any) -> Any:
+    """Load the tokenizer beside a vocabulary. One that brings its own code is refused."""
+    with quiet_import():
+        from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(vocabulary.parent, trust_remote_code=False, **options)
+    except ValueError as error:
+        raise UserError(
+            f"the tokenizer in {vocabulary.parent} cannot be loaded, and no code of its own is "
+            f"ever run: use the base model's ({first_line(error)})"
+        ) from None
 
 
 def copy_tokenizer(vocabulary: Path, folder: Path) -> None:

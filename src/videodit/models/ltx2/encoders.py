@@ -10,7 +10,7 @@ from videodit.core.batch import Conditions, Sound
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.models.ltx2.mel import Mel
-from videodit.models.parts import Part, tiling
+from videodit.models.parts import Part, load_tokenizer, tiling
 
 TEXT_TOKENS = 1024
 _TILE_STRIDE = 448  # pixels, of tiles of 512
@@ -77,12 +77,7 @@ class Tokenizer:
     """Gemma's tokenizer, which pads on the left as diffusers' pipeline does."""
 
     def __init__(self, vocabulary: Path) -> None:
-        with quiet_import():
-            from transformers import AutoTokenizer
-
-        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(
-            vocabulary.parent, padding_side="left", trust_remote_code=False
-        )
+        self._tokenizer = tokenizer = load_tokenizer(vocabulary, padding_side="left")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         # The model was trained with a leading BOS, which Gemma 4's tokenizer does not add.
         self.adds_bos = tokenizer("").input_ids[:1] != [tokenizer.bos_token_id]

@@ -10,7 +10,7 @@ from videodit.core.batch import Conditions
 from videodit.core.device import Compute
 from videodit.core.imports import quiet_import
 from videodit.core.shapes import LatentFormat
-from videodit.models.parts import Part, tiling
+from videodit.models.parts import Part, load_tokenizer, tiling
 
 TEXT_TOKENS, IMAGE_TOKENS = 512, 257
 
@@ -38,10 +38,9 @@ class WanTokenizer:
     def __init__(self, vocabulary: Path) -> None:
         with quiet_import():
             from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-            from transformers import AutoTokenizer
 
         self._clean = prompt_clean
-        self._tokenizer = AutoTokenizer.from_pretrained(vocabulary.parent, trust_remote_code=False)
+        self._tokenizer = load_tokenizer(vocabulary)
 
     def __call__(self, caption: str, length: int = TEXT_TOKENS) -> Any:
         options = {"padding": "max_length", "truncation": True, "return_tensors": "pt"}
