@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from videodit.core.errors import Unusable, UserError
+from videodit.core.errors import Unusable
 from videodit.core.limits import MAX_TEXT_BYTES, in_mib
-from videodit.core.text import decode_text, read_text
+from videodit.core.text import decode_text
 
 
 def decode_caption(raw: bytes) -> str:
@@ -25,11 +25,3 @@ def caption_text(caption: str | Path) -> str:
         return decode_caption(caption.read_bytes())
     check_caption_size(len(caption.encode()))
     return caption
-
-
-def read_prompts(path: Path) -> list[str]:
-    """Return the prompts of a text file that has one on each line, without its comments."""
-    lines = map(str.strip, read_text(path).split("\n"))
-    if not (prompts := [line for line in lines if line and not line.startswith("# ")]):
-        raise UserError(f"{path} has no prompts: write one on each line")
-    return prompts
