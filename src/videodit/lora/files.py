@@ -105,7 +105,7 @@ def write_adapter(
 
     A difference gets ComfyUI's `diff` or `diff_b` in both. diffusers refuses a file that has one.
     """
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, change in as_changes(factors).items():
         key = f"transformer.{name}"
         if original is not None:
