@@ -114,6 +114,22 @@ def test_a_lora_on_a_fine_tune_needs_that_beneath_it(base, tiny_wan, capsys):
     assert json.loads(Path(moved, "videodit.json").read_text())["base"] is None
 
 
+def test_a_small_lora_on_a_packed_model_is_not_rounded_away(base, tiny_wan):
+    sizes = [word for word in base if word.startswith("data")]
+    packing = ["--format=nvfp4", "--calibration-passes=1", *sizes]
+    assert main(["export", str(tiny_wan), "packed", *packing]) == 0
+    layer, down, up = "blocks.0.ffn.net.2", 0.01 * torch.randn(2, 64), 0.01 * torch.randn(32, 2)
+    save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, "small")
+    x = torch.randn(1, 8, 64)
+    without, adapted = (
+        videodit.load(
+            "packed", ["precision.compute_dtype=fp32"], lora=lora
+        ).denoiser.transformer.get_submodule(layer)(x)
+        for lora in ([], [{"path": "small", "scale": 0.5}])
+    )
+    torch.testing.assert_close(adapted - without, 0.5 * x @ (up @ down).T, atol=1e-6, rtol=1e-3)
+
+
 def test_a_file_that_is_not_finite_is_named(tiny_wan):
     layer, nan = "blocks.0.attn1.to_q", torch.full((32, 2), torch.nan)
     save_file({f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": nan}, "bad")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from videodit.assembly import assemble, meta_model
 from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
@@ -15,7 +16,7 @@ from videodit.core.errors import UserError
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import Change, as_changes
-from videodit.models.adapters import with_merged_files
+from videodit.models.adapters import attach, with_merged_files
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
 from videodit.models.blocks.wrap import BlockWrapper
@@ -63,7 +64,28 @@ def load_denoiser(
         static = {name for name, gemm in prepared.gemms.items() if gemm.static is not None}
         scales = input_amax.get(expert, {}).items()
         prepared.load_state_dict({f"{n}.input_amax": amax for n, amax in scales if n in static})
+        for file, changes in attach(adapters if saved.is_packed else (), family, expert):
+            for name in prepared.gemms:
+                if change := changes.by_tensor.get(f"{name}.weight"):
+                    layer = denoiser.get_submodule(f"{expert}.{name}")
+                    layer.register_forward_hook(_as_branch(change, file.scale, compute))
     return denoiser.eval()
+
+
+def _as_branch(change: Change, scale: float, compute: Compute) -> Callable[..., Tensor]:
+    """Return a linear's forward hook that adds what the change to its weight would."""
+    down, up, difference = (
+        None if part is None else part.to(compute.device, compute.dtype)
+        for part in (change.down, change.up, change.difference)
+    )
+
+    def add(layer: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        x = inputs[0].to(compute.dtype)
+        if down is not None and up is not None:
+            output = output.add(F.linear(F.linear(x, down), up), alpha=scale)
+        return output if difference is None else output.add(F.linear(x, difference), alpha=scale)
+
+    return add
 
 
 def served_recipe(saved: Saved) -> Recipe:
@@ -83,7 +105,10 @@ def merged_weights(saved: Saved, adapters: Sequence[AdapterFile], expert: str) -
 def _weights(
     saved: Saved, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
-    """Yield an expert's weights unread. A packed one stays packed, unless an adapter changes it."""
+    """Yield an expert's weights unread, with the adapters added to all but the packed ones.
+
+    Rounding a packed weight again would erase a small update, so there it runs as a branch.
+    """
     weights = dict(saved.packed_weights(expert))
 
     def rescaled(read: Callable[[], Weight], change: Change) -> Tensor:
@@ -97,19 +122,14 @@ def _weights(
         n for n, gemm in prepared.gemms.items() if saved.has_own_codes and runs_packed(gemm)
     ]
     both = zip(*_chunks(saved, weights, adapters, expert), strict=True)
-    pairs = {chunk.region.name: (chunk, merged) for chunk, merged in both}
-    packed = {
-        name: weights[name]
-        for name, (chunk, merged) in pairs.items()
-        if name.removesuffix(".weight") in has_codes and merged is chunk
-    }
+    apart = {f"{name}.weight" for name in prepared.gemms if saved.is_packed}
+    chunks = {c.region.name: c if c.region.name in apart else merged for c, merged in both}
+    packed = {f"{name}.weight": weights[f"{name}.weight"] for name in has_codes}
     if packs and prepared.fused:  # a layer that packs its own weight cannot see the others'
-        fused = with_fused_scales(
-            {**lazily(m for _, m in pairs.values()), **packed}, prepared.fused
-        )
+        fused = with_fused_scales({**lazily(chunks.values()), **packed}, prepared.fused)
         packed |= {f"{n}.weight": fused[f"{n}.weight"] for group in prepared.fused for n in group}
-    for name, (_, merged) in pairs.items():
-        yield LazyPacked(name, packed[name]) if name in packed else merged
+    for name, chunk in chunks.items():
+        yield LazyPacked(name, packed[name]) if name in packed else chunk
 
 
 def _chunks(

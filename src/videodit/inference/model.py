@@ -103,8 +103,6 @@ class Model:
         self._strength = 1.0
         saved.check_takes_adapters(adapters)
         warn_of_unattached(adapters, self.config.model)
-        if adapters and saved.is_packed:
-            warn("an adapter on a packed model rounds its weights twice: its run would do better")
 
     @cached_property
     def denoiser(self) -> Denoiser:
