@@ -171,6 +171,11 @@ def test_another_trainers_companion_file_is_no_sample(name, role):
     assert [skip.name for skip in found.unused] == ([] if role else [name])
 
 
+def test_a_picture_named_as_a_video_is_a_sample_if_it_has_its_own_caption():
+    files = {"a.jpg": "", "a.jpg.txt": "a photo", "b.jpg": ""}
+    assert texts(files) == {"a.jpg": "a photo", "a.mp4": "", "b.mp4": ""}
+
+
 def test_a_picture_of_a_mask_is_still_a_sample():
     files = {"venetian_mask.jpg": "", "a_mask.jpg": "", "a_mask.txt": "a man in a mask"}
     assert list(texts(files)) == ["a.mp4", "a_mask.jpg", "b.mp4", "venetian_mask.jpg"]

@@ -91,14 +91,15 @@ def sidecars(
     """
     files, beside = visible_files(folder), Sidecars(options.caption_column)
     videos = {stem_key(file) for file in files if extension(file) in VIDEO_EXTENSIONS}
-    thumbnails = {f for f in files if extension(f) in _THUMBNAILS and stem_key(f) in videos}
+    texts = {stem_key(file) for file in files if extension(file) in TEXTS}
+    pictures = (f for f in files if extension(f) in _THUMBNAILS and nfc(f) not in texts)
+    thumbnails = {file for file in pictures if stem_key(file) in videos}
     captions: dict[Path, Sequence[str | Path]] = {
         file: (listed or {}).get(nfc(printable(file.relative_to(folder)))) or [beside.caption(file)]
         for file in _media(files)
         if file not in thumbnails
     }
     items, unused = _samples(captions, folder)
-    texts = {stem_key(file) for file in files if extension(file) == "txt"}
     stems = set(map(stem_key, captions))
     for file in (f for f in files if f not in captions and f not in beside.taken):
         name, stem = printable(file.relative_to(folder)), stem_key(file)
