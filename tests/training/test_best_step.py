@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import videodit
-from tests.support.runs import SMALL, exported_weights, listing, series, train
+from tests.support.runs import QAT, SMALL, exported_weights, listing, series, train
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.evaluation import run_page
@@ -46,6 +46,19 @@ def test_the_step_of_the_lowest_held_out_loss_is_kept_named_and_exported(capsys,
     assert main(shlex.split(unescape(findall("the best: <code>(.*?)<", page)[0]))[1:]) == 0
     assert torch.equal(exported_weights("run-2"), exported_weights("../run-2"))
     assert (exported_weights("export") - exported_weights("run-2")).max() > 9
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("settings", "form"), [(QAT, "nvfp4"), (["adapter=lora", "init_from=base"], "lora")]
+)
+def test_the_best_step_is_exported_as_the_kind_of_model_that_the_run_makes(settings, form, capsys):
+    train("base", "trainer.max_steps=1")
+    spoilt(f"data.val={write_clips(Path('unseen'), 1)}", *settings)
+    summary = capsys.readouterr().out
+    assert ("run/export-nvfp4\n" in summary) == (form == "nvfp4")
+    command = shlex.split(findall("for the best: (.*)", summary)[0])
+    assert command[-2:] == ["--format", form] and main(command[1:]) == 0
 
 
 def test_scores_on_training_clips_choose_no_best_even_after_clips_are_held_out(capsys):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import videodit
-from tests.support.runs import SMALL, series
+from tests.support.runs import QAT, SMALL, series
 from tests.support.servers import serve
 from tests.support.videos import tar_folder, write_clips
 from videodit.cli.main import main
@@ -50,12 +50,12 @@ def test_a_run_on_a_signed_url_leaves_no_trace_of_it_and_resumes_with_a_new_one(
     def command(url, steps):
         logs = ["logger=wandb", "logger.mode=offline", "log.sample_keys=true", "validation.every=2"]
         data = [f"data.train={url}", f"data.val={url}", f"trainer.max_steps={steps}"]
-        return ["train", *SMALL, *logs, *data, "run.dir=run"]
+        return ["train", *SMALL, *QAT, *logs, *data, "run.dir=run"]
 
     assert main(command(url, 2)) == 0
     assert main(command(f"{url}2", 3)) == 0
     assert list(series("run")) == [1, 2, 3] and any(Path("cache").rglob("*.json"))
-    assert leaks(capfd) == []
+    assert Path("run/export-nvfp4").is_dir() and leaks(capfd) == []
 
 
 @pytest.mark.ci

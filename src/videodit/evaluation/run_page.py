@@ -11,6 +11,7 @@ from videodit.config.sections import CheckpointSpec
 from videodit.config.specs import Config
 from videodit.evaluation.charts import Points, line_chart, smoothed
 from videodit.evaluation.page import PLAYER, document
+from videodit.export.packed import own_format
 from videodit.runs.checkpoints import ADAPTERS, Best, step_folders, step_name
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import parse_rows
@@ -25,6 +26,8 @@ _LAST = ("train/lr",)
 class Contents:
     """What a run's folder holds, by step. It is kept, so that only what is new is read."""
 
+    form: str
+    """The `export_format`, which takes a while to find."""
     videos: dict[int, list[str]] = field(default_factory=dict)
     """The stems of each validation's videos."""
     adapters: dict[int, list[str]] = field(default_factory=dict)
@@ -80,25 +83,28 @@ def render(
     if best := contents.best:
         body += f"<p>The best is {escape(str(best))}."
         if step == last != best.step and config.callbacks.get("export"):
-            command = _commands(run, config, contents, best.step)[0]
+            command = _commands(run, contents, best.step)[0]
             body += f" The run's export is of step {last:,}. For the best: <code>{command}</code>"
         body += "</p>"
     body += (
-        f"<h2>Previews</h2>{_grid(run, config, contents, captions)}"
+        f"<h2>Previews</h2>{_grid(run, contents, captions)}"
         f'<h2>Curves</h2><div class="charts">{_curves(contents.curves)}</div>'
     )
     return document(name, body, head=MARK, wide=True)
 
 
-def export_command(config: Config, source: str, name: str) -> str:
-    """Return the command that exports a saved step as `name`, in the run's own kind of model."""
-    words = [f"./{name}"]
-    if config.trainable.lora:
-        words = [f"./{name}.safetensors", "--format", "lora"]
-    return shlex.join(["videodit", "export", source, *words])
+def export_format(config: Config) -> str:
+    """Return the format of what a run is for: its packed model, its LoRA or its dense weights."""
+    return own_format(config) or ("lora" if config.trainable.lora else "diffusers")
 
 
-def _grid(run: RunFolder, config: Config, contents: Contents, captions: Mapping[str, str]) -> str:
+def export_command(source: str, name: str, form: str) -> str:
+    """Return the command that exports a saved step as `name`."""
+    out = f"./{name}.safetensors" if form == "lora" else f"./{name}"
+    return shlex.join(["videodit", "export", source, out, "--format", form])
+
+
+def _grid(run: RunFolder, contents: Contents, captions: Mapping[str, str]) -> str:
     """Return a table with a row for each prompt and a column for each step, the newest first."""
     steps = sorted({*contents.videos, *contents.adapters, *contents.checkpoints}, reverse=True)
     if not steps:
@@ -117,7 +123,7 @@ def _grid(run: RunFolder, config: Config, contents: Contents, captions: Mapping[
             f'<a href="{quote(f"{ADAPTERS}/{step_name(step)}/{file}")}">{escape(file)}</a> '
             for file in contents.adapters.get(step, ())
         )
-        shown = (f"<code>{each}</code>" for each in _commands(run, config, contents, step))
+        shown = (f"<code>{each}</code>" for each in _commands(run, contents, step))
         none = '<p class="note">The run has no weights of this step.</p>'
         lines.append(f"<td>{''.join([*links, *shown]) or none}")
     hint = "" if stems else "<p>There are none yet: validation.every says how often.</p>"
@@ -129,7 +135,7 @@ def _video(step: int, stem: str) -> str:
     return f'<figure><video data-src="{source}" muted playsinline></video></figure>'
 
 
-def _commands(run: RunFolder, config: Config, contents: Contents, step: int) -> list[str]:
+def _commands(run: RunFolder, contents: Contents, step: int) -> list[str]:
     """Return the commands that export and quantize a step, as HTML, if the run has its weights."""
     if not (contents.adapters.get(step) or step in contents.checkpoints):
         return []
@@ -138,7 +144,7 @@ def _commands(run: RunFolder, config: Config, contents: Contents, step: int) -> 
         source = f"{run.store}/{source}"
     name = f"{run.store.name}-{step}"
     quantize = shlex.join(["videodit", "quantize", source, f"./{name}-fp4"])
-    return [escape(export_command(config, source, name)), escape(quantize)]
+    return [escape(export_command(source, name, contents.form)), escape(quantize)]
 
 
 def _curves(lines: Mapping[str, Points]) -> str:

@@ -11,7 +11,7 @@ from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
 from videodit.core.storage import cache_dir
 from videodit.data.open import describe_source
-from videodit.evaluation.run_page import export_command
+from videodit.evaluation.run_page import export_command, export_format
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.wrap import describe_level
@@ -90,7 +90,8 @@ def print_summary(
         rows.append(("best", f"{best}, in {best.folder}"))
         exported = Record.load_if_whole(folder.export, IN_EXPORT)
         if exported and exported.step != best.step:
-            command = export_command(config, str(best.folder), f"{folder.store.name}-{best.step}")
+            name = f"{folder.store.name}-{best.step}"
+            command = export_command(str(best.folder), name, export_format(config))
             rows.append(("", f"the export is of step {exported.step:,}; for the best: {command}"))
     if adapters := step_folders(folder.adapters):
         rows.append(("adapters", f"{folder.adapters}, of {counted(len(adapters), 'step')}"))

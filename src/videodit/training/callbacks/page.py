@@ -24,7 +24,7 @@ class RunPage(RunCallback):
     """Writes the page after each validation and save, and now and then for the curves."""
 
     def __init__(self, data: VideoDataModule) -> None:
-        self._data, self._contents = data, run_page.Contents()
+        self._data, self._contents = data, run_page.Contents(run_page.export_format(data.config))
         self._next_time, self._has_warned = 0.0, False
 
     def before_training(self, module: VideoModule) -> None:
