@@ -71,7 +71,7 @@ def with_retries(url: str, request: Callable[[Any], T], done: str = "read") -> T
     while True:
         store = filesystem(url)
         try:
-            with waiting_for(url, patience=math.inf):
+            with waiting_for(redact_urls(url), patience=math.inf):
                 return request(store)
         except Abandoned:
             raise

@@ -1,9 +1,9 @@
 """Decoding video files with FFmpeg, in the order and at the times at which a player shows them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from typing import BinaryIO
 
 import av
@@ -36,10 +36,8 @@ def probe_video(file: BinaryIO) -> MediaInfo:
         display.fit(shown, max(1, round(min(height, 16))), max(1, round(min(width, 16))), View())
         is_special = display.is_special or _is_untimed(container, stream) or _has_alpha(stream)
         has_sound = bool(container.streams.audio)
-    by_packets = _spans_by_packets(file, first[0])
-    spans = by_packets or _spans_by_decoding(file)
-    frames, seconds = len(spans), max(end for _, end in spans) if by_packets else spans[-1][1]
-    special = is_special or not by_packets
+    frames, seconds = (length := _length_by_packets(file, first[0])) or _length_by_decoding(file)
+    special = is_special or length is None
     return MediaInfo(round(width), round(height), frames, seconds, has_sound, special)
 
 
@@ -47,12 +45,14 @@ def frame_times(file: BinaryIO) -> list[float]:
     """Return when each frame appears after the first, or nothing if seeking cannot go by that."""
     with _open(file) as (container, stream):
         is_untimed = _is_untimed(container, stream)
-        packets = [packet.dts for packet in container.demux(stream) if packet.size]
-    known = [ticks for ticks in packets if ticks is not None]
-    if known != sorted(known):  # as where two recordings are joined
-        return []
-    spans = None if is_untimed else _spans_by_packets(file, first_moment(file))
-    return sorted(start for start, _ in spans or _spans_by_decoding(file))
+        stored = (packet.dts for packet in container.demux(stream) if packet.dts is not None)
+        if any(later < earlier for earlier, later in pairwise(stored)):
+            return []  # as where two recordings are joined
+    starts: list[float] = []
+    if is_untimed or not _length_by_packets(file, first_moment(file), starts):
+        spans = _spans_by_decoding(file)
+        starts = [start - spans[0][0] for start, _ in spans]
+    return sorted(starts)
 
 
 def first_moment(file: BinaryIO) -> float:
@@ -139,16 +139,19 @@ def _decode(container: InputContainer, stream: av.VideoStream) -> Iterator[Timed
             yield start, end, frame
 
 
-def _spans_by_packets(file: BinaryIO, origin: float) -> list[tuple[float, float]] | None:
-    """Return each frame's start and end, in seconds after `origin`, or None if some may not decode.
+def _length_by_packets(
+    file: BinaryIO, origin: float, starts: list[float] | None = None
+) -> tuple[int, float] | None:
+    """Return the number of frames and the seconds, or None if some packets may not decode.
 
-    Headers are often wrong, and decoding all of every video would take too long.
+    Headers are often wrong, and decoding all of every video would take too long. Any list
+    of `starts` gets each frame's, in seconds after `origin`.
     """
     with _open(file) as (container, stream):
-        is_untimed, last, spans = _is_untimed(container, stream), None, list[tuple[float, float]]()
+        is_untimed, last, count, latest = _is_untimed(container, stream), None, 0, -np.inf
         for packet in container.demux(stream):
             if packet.is_corrupt:
-                raise Unusable(f"it is truncated or damaged after {len(spans)} frames")
+                raise Unusable(f"it is truncated or damaged after {count} frames")
             if not packet.size:
                 continue
             start, duration = _span(
@@ -163,17 +166,24 @@ def _spans_by_packets(file: BinaryIO, origin: float) -> list[tuple[float, float]
             if not packet.is_discard:
                 if start is None or start < origin:
                     return None
-                spans.append((start - origin, start + duration - origin))
+                count, latest = count + 1, max(latest, start + duration)
+                if starts is not None:
+                    starts.append(start - origin)
         is_blank = last is None or not any(bytes(last)[:64])  # an unfinished download's end
-    return None if is_blank else spans
+    return None if is_blank else (count, latest - origin)
+
+
+def _length_by_decoding(file: BinaryIO) -> tuple[int, float]:
+    spans = _spans_by_decoding(file)
+    return len(spans), spans[-1][1] - spans[0][0]
 
 
 def _spans_by_decoding(file: BinaryIO) -> list[tuple[float, float]]:
-    """Return each frame's start and end, in seconds after the first, up to the first error."""
+    """Return each frame's start and end, up to the end of the file or to the first error."""
     spans: list[tuple[float, float]] = []
     with _open(file) as (container, stream), suppress(av.InvalidDataError):
         spans.extend((start, end) for start, end, _ in _decode(container, stream))
-    return [(start - spans[0][0], end - spans[0][0]) for start, end in spans]
+    return spans
 
 
 def _seek(

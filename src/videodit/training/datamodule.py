@@ -122,6 +122,7 @@ class VideoDataModule(LightningDataModule):
         All ranks must call it. It raises `Stopped` on all of them once a signal reaches any.
         """
         config, settings = self.config, self.config.validation
+        self.resident = all(self._mesh.world.all_gather(self.resident))  # hosts' memories differ
         if not self.resident and has_kind(self.sources, *RAW_KINDS):
             return
         if config.data.repeat_batch:
