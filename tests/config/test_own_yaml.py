@@ -61,6 +61,8 @@ def test_an_experiment_needs_no_header_and_may_name_a_choice(name, top):
         ("data:\n  default_caption: [trigger] walks", r"line 2.*'single quotes'"),
         ('data:\n  train: "C:\\data\\clips"', r"line 2.*'single quotes'"),
         ("data:\n    flip: true\n  fps: 8", r"line 3.*indentation"),
+        ("data:\n  flip: true\n\tfps: 8", "line 3, is indented by a tab"),
+        ("", "holds no settings"),
         ("seed: 1\nseed: 2", r"line 2.*duplicate key seed"),
         ("data: {trigger: \u201cohwx\u201d}", "curly quotes"),
         ("seed:1", "a space after the colon"),

@@ -94,7 +94,10 @@ class Linear:
 
 
 def loss_with_a_lora(**settings):
-    """The base gives 2 for each unit of text, and its LoRA 1 more. The noise is the data."""
+    """The base gives 2 for each unit of text, and its LoRA 1 more. The noise is the data.
+
+    Return the loss, and its gradient for the LoRA's last factor.
+    """
     denoiser = Denoiser(Linear(), Compute(torch.device("cpu"), torch.float32))
     adapt(layer := torch.nn.Linear(1, 1, bias=False), rank=1, scale=1.0)
     for parameter, value in zip(layer.parameters(), (2.0, 1.0, 1.0), strict=True):
@@ -106,14 +109,16 @@ def loss_with_a_lora(**settings):
     batch = replace(batch, latents=batch.noise(), negative={"text": torch.tensor([[0.5]])})
     batch = replace(batch, prompts={"b": {"text": torch.tensor([[4.0]])}})
     method = FlowMatching(shift=1, timesteps="uniform", **settings)
-    return method.loss("s", {"s": denoiser}, TextToVideo(first_frame=0), batch).item()
+    (loss := method.loss("s", {"s": denoiser}, TextToVideo(first_frame=0), batch)).backward()
+    return loss.item(), list(layer.parameters())[-1].grad.item()
 
 
 def test_preservation_adds_what_the_lora_changes_under_another_prompt():
-    assert loss_with_a_lora() == 3**2
-    assert loss_with_a_lora(preservation_weight=0.5, preservation_prompts=["b"]) == 3**2 + 4**2 / 2
+    assert loss_with_a_lora() == (3**2, 2 * 3)
+    preserving = loss_with_a_lora(preservation_weight=0.5, preservation_prompts=["b"])
+    assert preserving == (3**2 + 4**2 / 2, 2 * 3 + 4 * 4)
 
 
 def test_the_guidance_loss_moves_the_target_away_from_the_velocity_for_no_text():
-    assert loss_with_a_lora(guidance=3) == (3 - (1.5 + 3 * (0 - 1.5))) ** 2
-    assert 3**2 < loss_with_a_lora(guidance=3, guidance_schedule="sigma") < 6**2
+    assert loss_with_a_lora(guidance=3)[0] == (3 - (1.5 + 3 * (0 - 1.5))) ** 2
+    assert 3**2 < loss_with_a_lora(guidance=3, guidance_schedule="sigma")[0] < 6**2

@@ -23,17 +23,17 @@ class OptimSettings(Spec):
     betas: tuple[Beta, ...] | None
     eps: PositiveFloat | None
     weight_decay: NonNegativeFloat | None
-    options: dict[str, Any] = Field(default={})
+    options: dict[str, Any]
 
-    scale_lr: Literal["none", "linear", "sqrt"] = "none"
+    scale_lr: Literal["none", "linear", "sqrt"]
     warmup_steps: Moment
-    schedule: Literal["plateau", "constant", "linear", "cosine"] = "plateau"
+    schedule: Literal["plateau", "constant", "linear", "cosine"]
     decay_fraction: float | None = Field(ge=0, le=1)
-    final_lr_ratio: float = Field(default=0.0, ge=0, lt=1)
+    final_lr_ratio: float = Field(ge=0, lt=1)
 
     max_grad_norm: NonNegativeFloat
-    max_grad_value: NonNegativeFloat = 0.0
-    freeze: Pattern | None = None
+    max_grad_value: NonNegativeFloat
+    freeze: Pattern | None
 
     def lr_at(self, step: int, max_steps: int, batch_size: int) -> float:
         """Return the learning rate of a step, counted from 1."""

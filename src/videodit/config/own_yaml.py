@@ -18,9 +18,9 @@ from videodit.core.text import read_text
 GLOBAL = "_global_"
 """The package of a file whose keys start at the top of the config, as an experiment's do."""
 _MOST_VALUES = 10_000
-_PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.M)
-_CODE_FENCE = re.compile(r"^\s*?```.*", re.M)
-_BLANKS_BESIDE_VALUES = re.compile(r"^[ \t\xa0]+(-[ \t\xa0]+)?|(?<=[:,])[ \t\xa0]+|[\t\xa0]$", re.M)
+_PACKAGE = re.compile(r"^[ \t]*#\s*@package\s+(\S+)", re.M)
+_CODE_FENCE = re.compile(r"^[ \t]*```.*", re.M)
+_TABS_BESIDE_VALUES = re.compile(r"^[ \t]+(-[ \t]+)?|(?<=[:,])[ \t]+|\t+ *(?=#|$)", re.M)
 
 
 def yaml_files(folder: Path) -> dict[str, Path]:
@@ -43,8 +43,11 @@ def read_yaml(file: Path, package: str = GLOBAL) -> dict[str, Any]:
     """Return a file's settings, with each text as it is spelled. `package` is their section."""
     if file.is_relative_to(CONFIG_DIR):
         return dict(read_shipped(file))
-    text = _CODE_FENCE.sub("", read_text(file, MAX_SETTINGS_BYTES))
-    text = _BLANKS_BESIDE_VALUES.sub(lambda m: m[0].replace("\xa0", " ").expandtabs(4), text)
+    text = _CODE_FENCE.sub("", read_text(file, MAX_SETTINGS_BYTES).replace("\xa0", " "))
+    if (tab := re.search(r"^ *\t[ \t]*[^\s#]", text, re.M)) and re.search(r"^ +[^\s#]", text, re.M):
+        line = text.count("\n", 0, tab.start()) + 1
+        raise UserError(f"{file}, line {line}, is indented by a tab, unlike others: use spaces")
+    text = _TABS_BESIDE_VALUES.sub(lambda blanks: blanks[0].expandtabs(4), text)
     try:
         loader = get_yaml_loader()(text)
         root = loader.get_single_node()
@@ -73,6 +76,8 @@ def read_choice(file: Path, group: str) -> tuple[dict[str, Any], str | None]:
     content = read_yaml(file, package or group)
     if package != GLOBAL or file.is_relative_to(CONFIG_DIR):
         return content, package
+    if not content:
+        raise UserError(f"{file} holds no settings: add some, or leave it out")
     defaults = content.pop("defaults", None) or []
     if not isinstance(defaults, list):
         raise UserError(f"{file}: `defaults` is a list, so start each of its lines with `- `")

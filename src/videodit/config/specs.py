@@ -79,7 +79,7 @@ class Config(Spec):
     resume: str
     """`auto`, `never`, or the location of a checkpoint or a run."""
     init_from: str | None
-    optimized_metric: str | tuple[str, ...] | None = None
+    optimized_metric: str | tuple[str, ...] | None
     run: RunSpec
     model: Annotated[SerializeAsAny[Family], BeforeValidator(component(Family))]
     task: Annotated[SerializeAsAny[Task], BeforeValidator(component(Task))]

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Literal, Self
 
 import torch
+import torch.distributed as dist
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
@@ -85,15 +86,16 @@ class FlowMatching(Method, Timesteps):
             problem = replace(problem, target=mixed)
         if self.guidance > 1:
             problem = self._with_guided_target(problem, denoiser, expert, batch)
-        errors = problem.squared_error(problem.predict(denoiser, expert))
-        if self.preservation_weight:
-            errors = errors + self.preservation_weight * self._drift(
-                problem, denoiser, expert, batch
-            )
+        weights = torch.ones_like(problem.sigma)
         if self.weighting != "none":
             shifted = self.for_tokens(denoiser.geometry.tokens(batch.shape))
-            errors = errors * tensor([shifted.weight(s, denoiser.windows[expert]) for s in sigmas])
-        return errors.mean()
+            weights = tensor([shifted.weight(s, denoiser.windows[expert]) for s in sigmas])
+        drift: Tensor | float = 0.0
+        if self.preservation_weight:
+            drift = self.preservation_weight * self._drift(
+                problem, denoiser, expert, batch, weights
+            )
+        return (problem.squared_error(problem.predict(denoiser, expert)) * weights).mean() + drift
 
     def _with_guided_target(
         self, problem: Problem, denoiser: Denoiser, expert: str, batch: Batch
@@ -114,14 +116,23 @@ class FlowMatching(Method, Timesteps):
         }
         return replace(problem, target=target)
 
-    def _drift(self, problem: Problem, denoiser: Denoiser, expert: str, batch: Batch) -> Tensor:
-        """Return [B]: how far the LoRA moves the velocity under one of the other prompts."""
+    def _drift(
+        self, problem: Problem, denoiser: Denoiser, expert: str, batch: Batch, weights: Tensor
+    ) -> Tensor:
+        """Return how far the LoRA moves the velocity under other prompts, as a weighted mean."""
         prompts = self.preservation_prompts
         drawn = [prompts[int(s.uniform("preservation") * len(prompts))] for s in batch.slots]
         other = replace(problem, conditions=problem.conditions | batch.text_of(drawn))
         with torch.no_grad(), at_strength(denoiser, 0.0):
             other = replace(other, target=other.predict(denoiser, expert))
-        return other.squared_error(other.predict(denoiser, expert))
+        drift = (other.squared_error(other.predict(denoiser, expert)) * weights).mean()
+        if dist.is_initialized() or not drift.requires_grad:  # ranks share one backward pass
+            return drift
+        # Its gradient is taken now, so that this pass and the main one are never held together.
+        # The result has the same value and gradient, and holds no activations.
+        trained = [p for p in denoiser.parameters() if p.requires_grad]
+        pairs = zip(trained, torch.autograd.grad(drift, trained, allow_unused=True), strict=True)
+        return drift.detach() + sum(((p - p.detach()) * g).sum() for p, g in pairs if g is not None)
 
     def weight(self, sigma: float, window: SigmaWindow) -> float:
         """Return a sample's weight. It depends on its sigma alone, and so on no batch size."""
