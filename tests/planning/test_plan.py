@@ -145,5 +145,6 @@ def test_each_recipe_fits_the_hardware_that_it_states(recipe):
     gpus, gib, more = NEEDS.search(recipe.read_text()).groups()
     nodes = -(-int(gpus) // 8)
     ranks = [f"trainer.devices={int(gpus) // nodes}", f"trainer.num_nodes={nodes}"]
-    found = planned(f"experiment={recipe.stem}", *ranks, *(more or "").split())
+    trigger = ["data.trigger=ohwx"] * recipe.stem.startswith("lora_")  # turns preservation on
+    found = planned(f"experiment={recipe.stem}", *ranks, *trigger, *(more or "").split())
     assert 0.8 * int(gib) < found.gpu_bytes() / GIB <= int(gib)

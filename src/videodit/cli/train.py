@@ -11,7 +11,7 @@ from videodit.core.errors import RunError, UserError
 EXAMPLES = """\
   videodit train model=wan precision=nvfp4_qat
   videodit train model=wan precision=nvfp4_qat data.train=my.mp4
-  videodit train precision=nvfp4_qat model.pretrained=Wan-AI/Wan2.1-T2V-1.3B-Diffusers data.train=v/
+  videodit train precision=nvfp4_qat model.variant=t2v-1.3b data.train=clips/ strategy=fsdp
   videodit train --config-path runs/first run.dir=runs/again seed=1
   videodit train -m precision=bf16,nvfp4_qat optim.lr=1e-3,2e-3
   videodit train -m hydra/sweeper=optuna optimized_metric=train/loss 'optim.lr=interval(1e-4,1e-2)'

@@ -134,7 +134,8 @@ def _values(text: str) -> list[str]:
         if not span.step:
             raise UserError(f"{text} has a step of 0: give another")
         # Hydra would list every value to shuffle them.
-        span.shuffle &= (float(span.stop) - float(span.start)) / float(span.step) <= MAX_SWEEP_RUNS
+        length = cast(float, span.stop) - cast(float, span.start)
+        span.shuffle &= length / span.step <= MAX_SWEEP_RUNS
     with own_hydra(), _explained():
         parsed.config_loader = GlobalHydra.instance().config_loader()  # for glob(*)
         first = itertools.islice(parsed.sweep_string_iterator(), MAX_SWEEP_RUNS + 1)

@@ -122,7 +122,8 @@ class LTX2(PipelineFamily):
         if self.pretrained is None:
             return [
                 "LTX-2 nano: the small model, which needs no download and trains from scratch",
-                "for a real one: python train.py model=ltx2 precision=nvfp4_qat model.variant=19b",
+                "for a real one: python train.py model=ltx2 precision=nvfp4_qat model.variant=19b "
+                "data.train=clips/",
                 branches,
             ]
         hint = "a distilled model needs model.variant=distilled"

@@ -115,7 +115,7 @@ class Wan(PipelineFamily):
             return [
                 "Wan nano: the small model, which needs no download and trains from scratch",
                 f"for a real one: python train.py model=wan precision=nvfp4_qat "
-                f"model.pretrained={REAL_MODEL}",
+                f"model.pretrained={REAL_MODEL} data.train=clips/",
             ]
         doing = (
             "from scratch, with the sizes and encoders of" if self.from_scratch else "fine-tuning"
