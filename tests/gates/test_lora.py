@@ -33,4 +33,4 @@ def test_a_lora_on_the_demos_model_learns_clips_and_stills_of_several_shapes():
     settings = ["init_from=demo", "adapter=lora", "data.train=mixed", "data.buckets.auto=true"]
     metrics = train("lora", *settings, "validation.clips=5", base=SIZE).metrics
     assert series("lora", "val/ms_ssim")[0] < 0.2
-    assert metrics["val/ms_ssim"] >= 0.6
+    assert metrics["val/ms_ssim"] >= 0.70

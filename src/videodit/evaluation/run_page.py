@@ -83,8 +83,8 @@ def render(
     if best := contents.best:
         body += f"<p>The best is {escape(str(best))}."
         if step == last != best.step and config.callbacks.get("export"):
-            command = _commands(run, contents, best.step)[0]
-            body += f" The run's export is of step {last:,}. For the best: <code>{command}</code>"
+            body += f" The run's export is of step {last:,}. In the run's folder, export the best: "
+            body += "".join(_commands(run, contents, best.step)[:1])
         body += "</p>"
     body += (
         f"<h2>Previews</h2>{_grid(run, contents, captions)}"
@@ -123,7 +123,7 @@ def _grid(run: RunFolder, contents: Contents, captions: Mapping[str, str]) -> st
             f'<a href="{quote(f"{ADAPTERS}/{step_name(step)}/{file}")}">{escape(file)}</a> '
             for file in contents.adapters.get(step, ())
         )
-        shown = (f"<code>{each}</code>" for each in _commands(run, contents, step))
+        shown = _commands(run, contents, step)
         none = '<p class="note">The run has no weights of this step.</p>'
         lines.append(f"<td>{''.join([*links, *shown]) or none}")
     hint = "" if stems else "<p>There are none yet: validation.every says how often.</p>"
@@ -144,7 +144,8 @@ def _commands(run: RunFolder, contents: Contents, step: int) -> list[str]:
         source = f"{run.store}/{source}"
     name = f"{run.store.name}-{step}"
     quantize = shlex.join(["videodit", "quantize", source, f"./{name}-fp4"])
-    return [escape(export_command(source, name, contents.form)), escape(quantize)]
+    commands = (export_command(source, name, contents.form), quantize)
+    return [f"<code>{escape(command)}</code>" for command in commands]
 
 
 def _curves(lines: Mapping[str, Points]) -> str:

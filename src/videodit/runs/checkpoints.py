@@ -166,6 +166,8 @@ class Checkpoints:
         self.folder = folder
         self.damaged: set[int] = set()
         """The steps whose checkpoints have been passed over."""
+        self._records: dict[int, Record | None] = {}
+        """Those that `best` has read, but for the newest, which may still be amended."""
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.is_same(self.folder / step_name(checkpoint.record.step))
@@ -239,8 +241,10 @@ class Checkpoints:
         if not (metric := settings.best):
             return None
         scored: dict[str, list[Best]] = {}
-        for step, folder in reversed(step_folders(self.folder).items()):
-            record = Record.load_if_whole(folder, IN_CHECKPOINT)
+        for age, (step, folder) in enumerate(reversed(step_folders(self.folder).items())):
+            record = self._records.get(step) or Record.load_if_whole(folder, IN_CHECKPOINT)
+            if age:
+                self._records[step] = record
             if record and (score := record.scores.get(metric)) is not None:
                 clips = record.config["data"]["val"] if metric.startswith("val/") else None
                 names = str(with_paths(clips, lambda path: PurePath(path).name))  # it may move
