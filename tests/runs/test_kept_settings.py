@@ -50,6 +50,15 @@ def test_a_run_keeps_a_default_that_has_changed_and_only_its_own_command_finds_i
     assert (folder_of("seed=1"), folder_of("seed=1", "optim.max_grad_norm=1")) == (run, spelled)
 
 
+def test_a_spelled_out_auto_finds_its_run_after_a_move(monkeypatch):
+    write_clips(Path("p/clips"), 1)
+    monkeypatch.chdir("p")
+    settings = [*BRIEF, "data.train=clips", "data.hold_out=auto", "callbacks.export=null"]
+    name = videodit.train(videodit.compose(settings)).dir.name
+    monkeypatch.chdir(shutil.copytree(".", "../q"))
+    assert run_dir(videodit.compose(settings)).name == name
+
+
 def test_a_setting_that_the_user_has_dropped_is_not_kept():
     run = launch("precision=fp32", "optim.lr=0.5")
     for overrides in (["precision=fp32"], ["optim.lr=0.5"]):

@@ -43,7 +43,7 @@ def keys_of(settings: Mapping[str, Any], global_batch_size: int | str) -> dict[s
 def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
     """Return the training keys in which a config differs from earlier ones, but for its length."""
     now = training_keys(config)
-    keys = (before.keys() | now.keys()) - {LENGTH}
+    keys = (before.keys() | (now.keys() & config.given)) - {LENGTH}
     return sorted(key for key in keys if before.get(key) != now.get(key))
 
 

@@ -111,10 +111,12 @@ def _differences(config: Config, record: Record, folder: Path) -> dict[str, Any]
     is_open = was_open and isinstance(now[BATCH], str)
     was = folder_keys_of(record.config, record.training_keys[BATCH], per_rank=is_open)
     with_project = paths.with_paths(was, lambda path: moved(path, record, Store.at(folder)))
+    # The record has what the data made of an `auto`, which the launch checks once that is open.
+    decided = {k for k in config.given if now.get(k) == "auto" and isinstance(was.get(k), int)}
     return {
         key: was.get(key)
         for key in differing_keys(config, was, now)
-        if key not in kept
+        if key not in {*kept, *decided}
         and not _has_same_places(now.get(key), was.get(key), with_project.get(key))
     }
 

@@ -5,6 +5,7 @@ A record may come from a download, so nothing that it names is imported.
 
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,15 @@ _RELEASED = (4, 6)
 _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("", None, {"optimized_metric": None}),
     ("model", "cross_timestep", {"vae": None, "audio_vae": None}),
-    ("method", "teacher_weight", {"guidance": 1.0, "guidance_schedule": "constant"}),
-    ("method", "teacher_weight", {"preservation_weight": 0.0}),
     (
         "method",
         "teacher_weight",
-        {"preservation_prompts": ["", "a person", "an animal", "a landscape", "a street"]},
+        {
+            "preservation_weight": 0.0,
+            "preservation_prompts": ["", "a person", "an animal", "a landscape", "a street"],
+            "guidance": 1.0,
+            "guidance_schedule": "constant",
+        },
     ),
     ("precision", "edge_precision", {"fp8_layers": None}),
     ("precision", "activation_scale", {"fused_scales": False}),
@@ -68,7 +72,11 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
         )
     record = paths.redact_urls(stored)
     config = record["config"]
-    given = [k for k, v in flatten(config).items() if v not in _EARLIER_DEFAULTS.get(k, ())]
+    given = [
+        key
+        for key, value in flatten(config).items()
+        if value not in _EARLIER_DEFAULTS.get(re.sub(r"^roles\.\w+\.", "", key), ())
+    ]
     config = _completed(config)
     if config["data"]["train"] or config["data"]["synthetic"]:
         config["data"]["demo_clips"] = 0

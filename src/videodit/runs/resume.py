@@ -8,6 +8,7 @@ from videodit.cluster import slurm
 from videodit.cluster.world import World
 from videodit.config.identity import BATCH, LENGTH, keys_of, teacher_sampler, training_keys
 from videodit.config.specs import Config
+from videodit.core import paths
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
 from videodit.data.source import Source
@@ -234,20 +235,24 @@ def _check_same_run(
     before = replace(before, training_keys=was)
     changed -= {key for key in changed if has_only_moved(key, now.get(key), before, run)}
     is_same_data = [source.stats.fingerprint for source in sources] == before.data_fingerprint
-    if is_same_data:
-        changed -= {"data.train", "data.root"}  # the same clips, moved
-    elif config.trainer.epochs and config.trainer.epochs == before.config["trainer"]["epochs"]:
-        changed -= {LENGTH}  # it follows from the data
+    with_project = paths.with_paths(was, lambda path: moved(path, before, run))
+    for key in ("data.train", "data.root"):
+        if is_same_data or with_project[key] == now[key]:
+            changed.discard(key)
+    if not is_same_data and (config.trainer.epochs or 0) == before.config["trainer"]["epochs"]:
+        changed.discard(LENGTH)  # it follows from the data
     if is_same_data and not changed:
         return
 
     lines = [f"{run} holds a run with other settings:"] if changed else []
     lines += [f"  {key}: was {was.get(key)}, is now {now.get(key)}" for key in sorted(changed)]
     files = [] if is_same_data else changed_files(run, before.data_fingerprint, sources)
-    if files or not changed:
-        lines += [f"the clips or captions of data.train have changed since {run} began", *files]
+    is_other_data = files or not (is_same_data or any(key.startswith("data.") for key in changed))
+    if is_other_data:
+        what = "have changed" if files else "have changed, or are now read differently,"
+        lines += [f"the clips or captions of data.train {what} since {run} began", *files]
     can_be_typed = all(key in was and key in now and "_target_" not in key for key in changed)
-    if changed and can_be_typed and not files and not (LENGTH in changed and config.trainer.epochs):
+    if can_be_typed and not is_other_data and not (LENGTH in changed and config.trainer.epochs):
         earlier = [as_override(key, was[key]) for key in sorted(changed)]
         lines += ["To continue it as it was:", f"  {command(config, *earlier, f'run.dir={own}')}"]
     if any(key.startswith(_OTHER_WEIGHTS) for key in changed):

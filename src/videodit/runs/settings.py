@@ -22,7 +22,10 @@ def given_keys(config: Config, record: Record | None) -> list[str]:
     """
     if record is None:
         return sorted(config.given | _choices(config))
-    added = (training_keys(config).keys() & config.given) - set(record.given)
+    keys = training_keys(config)
+    added = {
+        new for new in config.given - {*record.given} if any(_is_given(k, [new]) for k in keys)
+    }
     return sorted((config.given - added) | (recorded_choices(record) or _choices(config)))
 
 
@@ -57,7 +60,7 @@ def kept_settings(config: Config, record: Record) -> dict[str, Any]:
         key: was[key]
         for key in sorted(lasting & was.keys())
         if was[key] != now[key]
-        and not _is_given(key, {*config.given, *record.given})
+        and not (key in config.given or _is_given(key, record.given))
         and not (key.endswith("_target_") or paths_in(was[key]) or "://" in str(was[key]))
     }
 
@@ -66,7 +69,7 @@ def with_settings(config: Config, kept: Mapping[str, Any], run: object) -> Confi
     """Return the config with the settings that the run in the folder `run` keeps."""
     if kept.get(key := "model.cross_timestep") is True:
         raise UserError(
-            f"the run in {run} has trained with {key}=true, which is not Lightricks' forward pass. "
+            f"this run has trained with {key}=true, which is not Lightricks' forward pass. "
             f"To train the right one, set a new run.dir. To continue this run:\n"
             f"  {command(config, f'{key}=true', f'run.dir={run}')}"
         )
