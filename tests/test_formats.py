@@ -17,6 +17,7 @@ from tests.support.runs import ROOT, listing, series, train
 from tests.support.sources import captions
 from videodit import UserError
 from videodit.config.compose import checked
+from videodit.runs.default_folder import run_dir
 from videodit.runs.migrate import migrate
 from videodit.runs.record import FORMAT, Record
 
@@ -58,7 +59,9 @@ def test_a_format_that_no_release_wrote_is_refused(version):
 
 
 @pytest.mark.parametrize("project", PROJECTS)
-@pytest.mark.parametrize("name", ["sharded", "lora", "qat", "ltx2"])
+@pytest.mark.parametrize(
+    "name", ["lora", "ltx2", "sharded", pytest.param("qat", marks=pytest.mark.ci)]
+)
 def test_a_stored_run_samples_as_it_did_and_its_command_continues_it(project, name, capsys):
     expected, folders = moved_here(project, name), listing("runs")
     for source, spread in expected["spreads"].items():
@@ -77,6 +80,7 @@ def test_a_stored_run_samples_as_it_did_and_its_command_continues_it(project, na
     assert listing("runs") == folders
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("project", EARLIER)
 def test_an_earlier_run_says_what_it_keeps_and_keeps_it_on_every_launch(project, capsys):
     expected = moved_here(project, "sharded")
@@ -91,8 +95,13 @@ def test_a_command_that_differs_in_what_the_user_sets_or_set_leaves_an_earlier_r
     expected = moved_here("format-6-project", "sharded")
     overrides = [text for text in expected["overrides"] if not text.startswith("optim.lr=")]
     overrides += [] if change == "no optim.lr" else ["optim.lr=0.01", change]
-    with pytest.raises(UserError, match="give a run that has started"):
-        videodit.history(videodit.compose(overrides))
+    assert not Path(run_dir(videodit.compose(overrides))).exists()
+
+
+def test_an_earlier_run_is_found_when_its_caption_column_must_now_be_named():
+    expected = moved_here("format-6-project", "lora")
+    config = videodit.compose([*expected["overrides"], "data.caption_column=text"])
+    assert run_dir(config) == Path(expected["dir"]).absolute()
 
 
 def test_a_new_run_names_the_earlier_one_that_it_nearly_is(capsys):

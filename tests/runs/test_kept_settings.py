@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import videodit
 from tests.support.advice import run_advised
@@ -50,6 +51,7 @@ def test_a_run_keeps_a_default_that_has_changed_and_only_its_own_command_finds_i
     assert (folder_of("seed=1"), folder_of("seed=1", "optim.max_grad_norm=1")) == (run, spelled)
 
 
+@pytest.mark.ci
 def test_a_spelled_out_auto_finds_its_run_after_a_move(monkeypatch):
     write_clips(Path("p/clips"), 1)
     monkeypatch.chdir("p")
@@ -96,6 +98,7 @@ def test_a_url_that_is_signed_anew_is_the_same_setting():
     assert training_keys(a) == training_keys(b) and run_dir(a) == run_dir(b)
 
 
+@pytest.mark.ci
 def test_stages_that_have_not_begun_tell_folders_apart_until_the_project_moves(monkeypatch):
     def configs_in(root):
         stages = ("first", "second")
@@ -126,6 +129,22 @@ def test_a_stored_value_is_printed_as_an_override_that_gives_it_back(key, value)
     assert training_keys(config)[key] == value
 
 
+@pytest.mark.ci
+def test_a_lora_goes_on_with_more_clips_by_the_printed_command():
+    train("base", base=BRIEF)
+    settings = [*BRIEF, "init_from=base", "adapter=lora", f"data.train={write_clips(Path('c'), 1)}"]
+    train("run", "optim.lr=0.01", base=settings)
+    write_clips(Path("c"), 3, prefix="more")
+    with pytest.raises(UserError, match=r"added: more0\.mp4, more1") as refusal:
+        train("run", "optim.lr=1e-9", base=settings)
+    run_advised(refusal.value, "To train on")
+    old, new = (
+        load_file(f"{r}/adapters/step-000002/adapter.safetensors") for r in ("run", "run-2")
+    )
+    assert all(torch.allclose(new[name], old[name], atol=1e-6) for name in old)
+
+
+@pytest.mark.ci
 def test_both_commands_that_a_changed_setting_prints_run():
     train("run", "optim.lr=0.01", base=BRIEF)
     with pytest.raises(UserError) as refusal:

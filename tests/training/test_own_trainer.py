@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, WeightAveraging
 
 import videodit
 from tests.support.lightning import Memory, fit
@@ -145,6 +145,7 @@ def test_a_subclass_keeps_the_rates_schedule_whatever_hooks_it_has():
         ([], {"max_steps": 7}, "trainer.max_steps=7"),
         ([], {"gradient_clip_val": 1}, "optim.max_grad_norm"),
         ([], {"overfit_batches": 1}, "data.repeat_batch"),
+        ([], {"callbacks": [WeightAveraging()]}, r"WeightAveraging copies .* set ema\.decay"),
     ],
 )
 def test_a_trainer_that_cannot_work_is_refused_with_what_to_use(overrides, options, fix):

@@ -113,6 +113,8 @@ def _differences(config: Config, record: Record, folder: Path) -> dict[str, Any]
     with_project = paths.with_paths(was, lambda path: moved(path, record, Store.at(folder)))
     # The record has what the data made of an `auto`, which the launch checks once that is open.
     decided = {k for k in config.given if now.get(k) == "auto" and isinstance(was.get(k), int)}
+    if not recorded_choices(record) and was["data.caption_column"] is None:
+        decided.add("data.caption_column")  # it may have been guessed, and must now be given
     return {
         key: was.get(key)
         for key in differing_keys(config, was, now)

@@ -236,9 +236,9 @@ def _check_same_run(
     changed -= {key for key in changed if has_only_moved(key, now.get(key), before, run)}
     is_same_data = [source.stats.fingerprint for source in sources] == before.data_fingerprint
     with_project = paths.with_paths(was, lambda path: moved(path, before, run))
-    for key in ("data.train", "data.root"):
-        if is_same_data or with_project[key] == now[key]:
-            changed.discard(key)
+    changed -= {key for key in ("data.train", "data.root") if with_project[key] == now[key]}
+    if is_same_data:  # however the clips and captions are found
+        changed -= {"data.train", "data.root", "data.video_column", "data.caption_column"}
     if not is_same_data and (config.trainer.epochs or 0) == before.config["trainer"]["epochs"]:
         changed.discard(LENGTH)  # it follows from the data
     if is_same_data and not changed:
