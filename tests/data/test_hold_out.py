@@ -66,7 +66,7 @@ def test_of_forty_nine_files_none_is_held_out_unasked(clips):
         ("validation.every=0", 50, False),
         ("data.val=others", 50, True),
         ("data.val=prompts.txt", 46, True),
-        ("data.val={clips}", 50, False),
+        ("data.val={clips}/clip1.mp4", 50, False),
     ],
 )
 def test_files_are_held_out_only_where_validation_has_no_others(clips, setting, files, is_held_out):

@@ -7,11 +7,14 @@ tars lose the same files, and adding files seldom changes the choice.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
+from itertools import product
+from pathlib import Path
 
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.data.find_shards import find_files
-from videodit.data.open import layout_options
+from videodit.data.layouts.dataset import Dataset
+from videodit.data.open import Split, layout_options
 from videodit.data.rules import Rules, Sample
 from videodit.data.settings import DataSettings
 from videodit.data.shards.index import ShardIndex, Skip
@@ -54,12 +57,15 @@ def held_out_of(settings: DataSettings, val: list[Source], held: list[Source]) -
     """Return the sources whose loss is held out: those of `data.val`, or else of `hold_out`."""
     if not (videos := [source for source in val if has_videos([source])]):
         return held
-    for pattern in {source.pattern for source in videos} & set(settings.data.train or ()):
-        for_training, for_validation = (
-            find_files(pattern, layout_options(settings, split)) for split in ("train", "val")
-        )
-        if for_training == for_validation:  # they differ in a folder that has both splits
-            return []
+
+    def files(pattern: str, split: Split) -> set[object]:
+        found = find_files(pattern, layout_options(settings, split))
+        return {item.target for item in found.items} if isinstance(found, Dataset) else set(found)
+
+    for source, trained in product(videos, settings.data.train or ()):
+        is_inside = Path(source.pattern).is_relative_to(trained)
+        if is_inside and files(source.pattern, "val") & files(trained, "train") - {None}:
+            return []  # these clips train too
     return videos
 
 

@@ -40,7 +40,7 @@ class ValidationSet:
     def open(cls, config: Config, compute: Compute, training: bool = False) -> "ValidationSet":
         """Open the clips of `data.val`, or else the held-out ones, or else the training clips.
 
-        With `training`, open the training clips in any case.
+        With `training`, open all of `data.train` in any case.
         """
         settings = config.data_settings
         val = [] if training else open_sources(settings, "val")
@@ -49,10 +49,11 @@ class ValidationSet:
         train, held = list[Source](), list[Source]()
         # A run records the number of files that it held out, so `auto` has held out none.
         has_held_out = config.data.hold_out not in (0, "auto") and settings.has_training_data
+        has_held_out &= not training
         if not val or (has_held_out and not has_videos(val)):
             train = open_sources(settings, "train")
             train, held = hold_out(settings, train, val) if has_held_out else (train, [])
-        held = [] if training else held_out_of(settings, val, held)
+        held = held_out_of(settings, val, held)
         sources = val or held or train
         return cls(config, sources, SampleEncoder(settings, compute, sources + held), held)
 

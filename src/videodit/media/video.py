@@ -1,6 +1,6 @@
 """Decoding video files with FFmpeg, in the order and at the times at which a player shows them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, pairwise
