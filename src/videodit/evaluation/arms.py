@@ -160,9 +160,8 @@ def _with_clips_of(dense: Saved, other: Saved) -> Saved:
 
 def _kind(saved: Saved) -> Kind:
     record = saved.record
-    if record and record.calibration and record.post_training:
-        exported = {own.get("exported") for own in record.calibration["experts"].values()}
-        return "ptq" if exported == {"rounded"} else "calibrated"
+    if record and record.is_calibrated and record.post_training:
+        return "calibrated"
     return "ptq" if record and record.post_training and saved.is_packed else "qat"
 
 

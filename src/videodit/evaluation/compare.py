@@ -93,7 +93,7 @@ def compare(lineup: Lineup, folder: Path, options: Options) -> Comparison:
     summary |= {
         "arms": list(arms),
         "against": "clips" if trial.has_videos else "dense",
-        "data": _data(config, options.prompts, trial.has_pictures),
+        "data": _data(config, options.prompts, trial),
         "seeds": list(trial.seeds),
         "clips": len(trial.scored),
         "warnings": warnings,
@@ -149,15 +149,20 @@ def _learned_from_clips(lineup: Lineup) -> list[str]:
     return found
 
 
-def _data(config: Config, prompts: Sequence[str], with_pictures: bool) -> str:
+def _data(config: Config, prompts: Sequence[str], trial: Trial) -> str:
     """Return the name of what was sampled."""
     data = config.data
     train, val = (", ".join(map(short_name, each or ())) for each in (data.train, data.val))
     if config.data_settings.has_training_data and not train:
         train = "synthetic data" if data.synthetic else "the demo's clip"
     if prompts:
-        return "the given list" + (f", with pictures from {train or val}" if with_pictures else "")
-    return val or f"{train}, which is not held out"
+        return "the given list" + (
+            f", with pictures from {train or val}" if trial.has_pictures else ""
+        )
+    return (
+        val
+        or f"{train}, {'held out of training' if trial.is_held_out else 'which is not held out'}"
+    )
 
 
 def short_name(location: str) -> str:

@@ -62,7 +62,7 @@ class Trial:
             clips = open_clips(config, compute)
         else:
             clips = ValidationSet(config, [], SampleEncoder(config.data_settings, compute, []))
-        self._generator = clips.generator
+        self._generator, self.is_held_out = clips.generator, clips.loss_is_held_out
         self.targets = self._prompted(clips, prompts) if prompts else _first(clips, settings.clips)
         clips.encoder.encoders.release("text")
         clips.encoder.encoders.release("image")

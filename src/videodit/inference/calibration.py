@@ -59,7 +59,7 @@ def export_scales(
             known = dict.fromkeys(units, torch.tensor(UNIT_AMAX)) | known
         found[expert] = {name: known[name] for name in wanted if name in known}
         missing[expert] = {name: gemm for name, gemm in wanted.items() if name not in known}
-    measured = _measure_amax(saved, compute, passes) if passes and any(missing.values()) else {}
+    measured = _measure_amax(saved, compute, passes) if any(missing.values()) else {}
     for expert, gemms in missing.items():
         for name, gemm in gemms.items():
             # A layer that met only zeros needs some scale all the same.

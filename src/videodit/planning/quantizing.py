@@ -127,6 +127,7 @@ def _rehearse(
     if effort.probes:
         widths = sum(layer.out_features for layer in layers.values())
         host += 2 * sketch_rows(widths) * widths
+    probes = 4 * (stream_bytes + call_bytes)  # the arguments and outputs that check the folds
     # Beside a pass of the block: its arguments, and its output before and after a fold.
     folding = in_fp32.device + block_bytes + 3 * call_bytes
     rounding = at_rest + block_bytes + call_bytes + max(map(_rounding_bytes, own))
@@ -142,7 +143,7 @@ def _rehearse(
     tuning = peak_of(lambda: relative_error(example_of(denoiser, experts[0], call)).backward())
     phases = {
         "sampling": Bytes(sampling.device, len(experts) * _dense_bytes(blocks, compute)),
-        "folding": Bytes(folding, host),
+        "folding": Bytes(folding, host + probes),
         "rounding": Bytes(rounding, host),
         "tuning": tuning + Bytes(0, packed - packed // len(experts)),
     }
