@@ -75,7 +75,8 @@ def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
     assert listing(report) == ["ptq", "qat", "report.html", "report.json"]
     found = json.loads((report / "report.json").read_text())
     for arm, source in {"dense": dense, "ptq": report / "ptq", "qat": report / "qat"}.items():
-        assert main(["evaluate", str(source), "validation.seed=1", f"--out={arm}.json"]) == 0
+        settings = ["validation.seed=1", f"data.val={report.parent / 'clips'}"]
+        assert main(["evaluate", str(source), *settings, f"--out={arm}.json"]) == 0
         expected = json.loads(Path(f"{arm}.json").read_text())
         assert found[arm]["by_seed"]["ms_ssim"][1] == pytest.approx(expected["ms_ssim"])
         assert found[arm]["by_seed"]["loss"][1] == pytest.approx(expected["loss"])

@@ -240,6 +240,15 @@ def test_an_export_that_awaits_its_report_counts_only_as_it_was_written(dense, m
     assert capsys.readouterr().err.count("add --force") == 2
 
 
+@pytest.mark.ci
+def test_a_model_with_no_data_gets_input_scales_from_its_own_samples(tiny_wan):
+    words = ["--format=modelopt", "--transformer-only", "--calibration-passes=2", "precision=fp8"]
+    assert main(["export", str(tiny_wan), "out", *words, *TINY]) == 0
+    stored = load_file(next(Path("out/transformer").glob("*.safetensors")))
+    scales = [float(x) for name, x in stored.items() if name.endswith("input_scale")]
+    assert len(scales) == 20 and all(0 < scale < 0.1 for scale in scales)  # inputs far under 448
+
+
 def test_a_task_with_pictures_asks_for_clips_if_the_model_names_none(tiny, capsys):
     assert main(["quantize", str(tiny("i2v")), "out", *QUICK]) == 2
     assert "add data.val=CLIPS" in capsys.readouterr().err

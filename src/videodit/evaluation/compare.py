@@ -114,10 +114,10 @@ def _run(
         served = Saved.open(str(out))
     model = Model(served, compute, arm.adapters, options.offload)
     scores, videos = trial.run(model, arm.sampler, arm.name)
-    has_step = (record := arm.saved.record) is not None and record.step
+    step = arm.saved.record and arm.saved.record.step
     return scores | {
         "name": arm.name,
-        "model": short_name(arm.saved.location) + (f", step {record.step}" if has_step else ""),
+        "model": short_name(arm.saved.location) + (f", step {step}" if step else ""),
         "bytes": _size(served),
         "emulated": _is_emulated(recipe, compute.device),
         "layers": layers,
