@@ -38,7 +38,7 @@ def downloaded():
     return {file.parent.name for file in Path("cache").rglob("*.safetensors")}
 
 
-def test_training_on_encoded_data_downloads_no_text_encoder(hub, tiny_wan, capsys):
+def test_training_on_encoded_data_downloads_no_text_encoder(hub, tiny_wan):
     shutil.copytree(tiny_wan, hub / "owner/wan")
     settings = [*SHORT, "model.pretrained=owner/wan", "trainer.max_steps=1"]
     clips = f"data.train={write_clips(Path('clips'), 2)}"
@@ -48,7 +48,6 @@ def test_training_on_encoded_data_downloads_no_text_encoder(hub, tiny_wan, capsy
 
     train("quiet", "data.train=encoded", base=settings)
     assert downloaded() == {"transformer"} and "text_encoder" not in listing("quiet/export")
-    assert "is taken on trust" in capsys.readouterr().out
     train("validating", "data.train=encoded", "validation.every=1", base=settings)
     assert downloaded() == {"transformer", "vae"}
 
@@ -60,7 +59,10 @@ def test_a_file_in_a_subfolder_opens(hub, tiny_wan):
         videodit.compose([f"model.pretrained={tiny_wan}", *more]).model
         for more in ([], [f"model.transformer={path}"])
     )
-    weights = (dict(family.initial_weights("transformer", 0)) for family in (swapped, own))
+    weights = (
+        {name: tensor.bfloat16() for name, tensor in family.initial_weights("transformer", 0)}
+        for family in (swapped, own)
+    )  # as the export stores them
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 

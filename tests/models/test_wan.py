@@ -143,7 +143,7 @@ def test_an_unfit_pipeline_is_refused_before_weights_load(
     edit_json(folder / file, **changes) if changes else (folder / file).unlink()
     monkeypatch.setattr(Part, "weights", None)
     with pytest.raises(UserError, match=message):
-        train("run", f"model.pretrained={folder}", base=["data.frames=1"])
+        train("run", f"model.pretrained={folder}", base=["data.frames=1", "data.demo_clips=1"])
 
 
 def test_a_missing_tensor_is_never_left_uninitialised(tiny_wan, tmp_path):
