@@ -73,9 +73,11 @@ def with_settings(config: Config, kept: Mapping[str, Any], run: object) -> Confi
             f"To train the right one, set a new run.dir. To continue this run:\n"
             f"  {command(config, f'{key}=true', f'run.dir={run}')}"
         )
-    if not kept:
-        return config
     settings = config.model_dump(mode="json")
+    sounding = config.model.with_sound(True).model_dump(mode="json")
+    by_sound = {f"model.{name}" for name in sounding if sounding[name] != settings["model"][name]}
+    if not (kept := {key: kept[key] for key in kept if key not in by_sound}):  # the data decides
+        return config
     for key, value in kept.items():
         settings = merged(settings, nest(key, value))
     origins = {name: getattr(config, name) for name, f in Config.model_fields.items() if f.exclude}
