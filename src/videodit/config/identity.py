@@ -37,6 +37,9 @@ def keys_of(settings: Mapping[str, Any], global_batch_size: int | str) -> dict[s
         for key, value in flatten(settings).items()
         if _TRAINING.fullmatch(key) and not _NOT_TRAINING.fullmatch(key)
     }
+    for key, value in keys.items():  # a role's settings are stored as typed, so 1 may mean 1.0
+        if type(value) is int and isinstance(keys.get(key.split(".", 2)[-1]), float):
+            keys[key] = float(value)
     return redact_urls(keys) | {BATCH: global_batch_size}
 
 

@@ -135,7 +135,7 @@ def _named_like(name: str) -> Iterator[tuple[Path, Path]]:
     """Yield each folder whose name differs in its digest: without any sweep's label, and whole."""
     prefix = name.rpartition("-")[0]
     for folder in sorted(Path(paths.absolute("runs")).glob(f"{glob.escape(prefix)}-*/")):
-        if match := re.fullmatch(rf"({re.escape(prefix)}-[0-9a-f]{{8}})(-.+)?", folder.name):
+        if match := re.fullmatch(rf"({re.escape(prefix)}-[0-9a-f]{{8}})(-\D.*)?", folder.name):
             yield folder.with_name(match[1]), folder
 
 

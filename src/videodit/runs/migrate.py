@@ -1,4 +1,4 @@
-"""Bringing the records of earlier releases up to today's format. No other code knows of them.
+"""Bringing the records of earlier releases up to today's format.
 
 A record may come from a download, so nothing that it names is imported.
 """

@@ -239,7 +239,7 @@ def _check_same_run(
     changed -= {key for key in ("data.train", "data.root") if with_project[key] == now[key]}
     if is_same_data:  # however the clips and captions are found
         changed -= {"data.train", "data.root", "data.video_column", "data.caption_column"}
-    if not is_same_data and (config.trainer.epochs or 0) == before.config["trainer"]["epochs"]:
+    elif config.trainer.epochs and config.trainer.epochs == before.config["trainer"]["epochs"]:
         changed.discard(LENGTH)  # it follows from the data
     if is_same_data and not changed:
         return
