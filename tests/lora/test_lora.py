@@ -20,6 +20,7 @@ from videodit.lora.layer import LoRALinear
 
 TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"]
 TINY = [
+    "data.demo_clips=1", "callbacks.export.formats=[]",
     "data.frames=1", "data.height=32", "data.width=32", "trainer.max_steps=4", "log.every=1",
     "validation.every=0", "optim.lr=0.01", "optim.warmup_steps=0", "trainer.accelerator=cpu",
     "precision.compute_dtype=fp32", "checkpoint.every=2",
@@ -243,5 +244,5 @@ def test_a_merged_file_may_neither_change_under_an_adapter_nor_be_merged_twice()
     with pytest.raises(UserError, match=r"style\.safetensors would be applied twice"):
         train("next", *settings, "init_from=run")
     save_file(factors(QUERY, rank=2), "style.safetensors")
-    with pytest.raises(UserError, match="not those that this run's adapter was trained on"):
+    with pytest.raises(UserError, match=r"style\.safetensors, of adapter\.merge, has changed"):
         train("run", *settings, "trainer.max_steps=8")
