@@ -81,6 +81,7 @@ def test_an_added_file_displaces_at_most_one_held_out_file(clips):
     assert len(trained_on(opened("more")) - trained_on(opened(clips))) == 1
 
 
+@pytest.mark.ci
 def test_encoded_tars_hold_out_the_same_files_and_evaluation_finds_them_again(clips, capsys):
     assert main(["encode", *BASE, f"data.train={clips}"]) == 0
     run = train("run", "data.train=encoded", "trainer.max_steps=1", base=BASE)

@@ -48,9 +48,8 @@ class ValidationSet:
             raise UserError("this model has no clips of its own: add data.val=CLIPS")
         train, held = list[Source](), list[Source]()
         # A run records the number of files that it held out, so `auto` has held out none.
-        has_held_out = config.data.hold_out not in (0, "auto") and settings.has_training_data
-        has_held_out &= not training
-        if not val or (has_held_out and not has_videos(val)):
+        has_held_out = not training and config.data.hold_out not in (0, "auto")
+        if not val or (has_held_out and settings.has_training_data and not has_videos(val)):
             train = open_sources(settings, "train")
             train, held = hold_out(settings, train, val) if has_held_out else (train, [])
         held = held_out_of(settings, val, held)

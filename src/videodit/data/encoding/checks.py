@@ -5,7 +5,7 @@ from itertools import product
 
 from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
-from videodit.core.paths import redact_urls
+from videodit.core.paths import exists, redact_urls
 from videodit.data.captions import Captions
 from videodit.data.encoding.manifest import MANIFEST, Manifest
 from videodit.data.files import is_remote
@@ -140,13 +140,11 @@ def _why_stale(settings: DataSettings, source: ShardSource) -> str | None:
                 "was encoded by a version that misread mirrored, cropped and interlaced videos, "
                 "colour profiles, and the timing of controls"
             )
-        is_whole = made["framing"].endswith("from the start") and "task=flf2v" not in made.get(
-            "task", ""
-        )
-        if int(made["decoding"]) < DECODING and settings.task.needs.motion and not is_whole:
-            return (
-                "was encoded by a version that gave every window its file's first and last picture"
-            )
+        starts_later = not made["framing"].endswith("from the start")
+        gives_last = made.get("task", PLAIN).startswith("task=flf2v")
+        is_old = int(made["decoding"]) < DECODING
+        if is_old and settings.task.needs.motion and (starts_later or gives_last):
+            return "was encoded by a version that gave each window its file's first and last image"
         for part, ours in _encoder_ids(settings).items():
             if ours is None and part in made and made.get("origin") != encoders_origin(settings):
                 return (
@@ -158,8 +156,10 @@ def _why_stale(settings: DataSettings, source: ShardSource) -> str | None:
         return None
     try:
         now = manifest_of(manifest.source, manifest.options)
-    except UserError:
-        return None  # the originals need not be on this machine
+    except UserError as error:
+        if not exists(manifest.source):
+            return None  # the originals need not be on this machine
+        return f"was encoded from files that are now refused ({error})"
     if now and (now.stamp != manifest.stamp or manifest.captions not in (None, now.captions)):
         return f"was encoded from {manifest.source}, which has changed since"
     return None
