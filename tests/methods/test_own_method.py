@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import videodit
 from tests.support.layouts import layouts
-from tests.support.runs import ROOT, SHORT, SMALL, series, train
+from tests.support.runs import SHORT, SMALL, series, train
 from videodit.config.own_code import code_digests
 from videodit.methods import FlowMatching
 
@@ -62,12 +62,14 @@ def test_the_guides_method_trains_both_experts(two_experts, mine, capsys):
     assert "has trained in none" not in capsys.readouterr().out
 
 
-def test_a_method_that_names_one_of_two_experts_is_warned_of(two_experts, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.delitem(sys.modules, "my_code", raising=False)
-    settings = [*two_experts, "method=huber", "callbacks.export=null"]
-    videodit.train(videodit.compose(settings, config_dir=ROOT / "tests/fixtures/released/mine"))
-    del sys.modules["my_code"]
+class FirstExpertOnly(FlowMatching):
+    def draw(self, denoiser, batch):
+        return "transformer", [0.9] * len(batch.slots)
+
+
+def test_a_method_that_names_one_of_two_experts_is_warned_of(two_experts, capsys):
+    own = f"method._target_={__name__}.FirstExpertOnly"
+    train("run", own, "callbacks.export=null", base=two_experts)
     assert "low_noise has trained in none of the last 16 steps" in capsys.readouterr().out
 
 

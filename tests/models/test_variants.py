@@ -156,7 +156,7 @@ def test_comfyuis_single_files_replace_a_pipelines_parts(tiny):
 def test_one_experts_run_is_swapped_into_the_next(tiny):
     base = [
         f"model.pretrained={tiny('t2v-a14b')}", "data.frames=1", "data.height=16", "data.width=16",
-        "trainer.max_steps=2", "validation.every=0",
+        "trainer.max_steps=2", "validation.every=0", "data.demo_clips=1",
     ]  # fmt: skip
     train("low", "model.train_experts=low_noise", base=base)
     before, after = denoiser(*base), denoiser(*base, "model.transformer_2=low")

@@ -103,7 +103,7 @@ def test_a_role_has_its_own_weights_precision_adapter_optimizer_and_clipping(sha
     assert seen == {"copies": 3, "quantized": ["critic"], "optimizers": ["AdamW", "SGD"]}
     moved = weights("run", 3, "critic") - weights("run", 2, "critic")
     assert moved.norm().item() == pytest.approx(0.01, rel=1e-3)
-    with pytest.raises(UserError, match=r"roles\.critic\.optim\.lr: was 1\.0, is now 2\.0"):
+    with pytest.raises(UserError, match=r"roles\.critic\.optim\.lr: was 1, is now 2"):
         train("run", *own, "roles.critic.optim.lr=2", base=settings)
 
 
@@ -170,7 +170,8 @@ def test_prompts_alone_are_enough_to_distill_pack_and_sample(shared):
 
 
 def test_the_exported_scheduler_and_the_cards_code_sample_as_we_do(tiny_wan):
-    train("run", *DMD2, f"model.pretrained={tiny_wan}", "trainer.max_steps=3", base=SHORT)
+    exact = ["trainer.max_steps=3", "callbacks.export.dtype=fp32"]
+    train("run", *DMD2, f"model.pretrained={tiny_wan}", *exact, base=SHORT)
     card, scope = Path("run/export/README.md").read_text().replace("THIS_FOLDER", "run/export"), {}
     for block in card.split("```python")[1:]:
         exec(block.partition("```")[0], scope)

@@ -56,7 +56,7 @@ def _from_file(options: Namespace) -> list[str]:
     """Return the command's overrides, after those that make the named file its experiment."""
     from videodit.config.overrides import config_dir_override, key_of, quoted_text
     from videodit.config.own_yaml import choice_file, read_yaml
-    from videodit.config.shipped import groups
+    from videodit.config.shipped import CONFIG_DIR, groups
 
     path = Path(options.config_path or ".", options.config_name or "config")
     if (file := choice_file(path.parent, path.name)) is None:
@@ -64,6 +64,8 @@ def _from_file(options: Namespace) -> list[str]:
             f"{path.parent} has no YAML file {path.name}: give a run's folder as --config-path, "
             "to start from its config.yaml"
         )
+    if choice_file(CONFIG_DIR, f"experiment/{file.stem}"):
+        raise UserError(f"{file} has the name of a shipped experiment: rename it")
     for key in set(map(key_of, options.overrides)) & {*groups()}:
         if key == "experiment" or isinstance(read_yaml(file).get(key), dict):
             raise UserError(f"{file} has chosen its {key}: change single keys, or edit a copy")
