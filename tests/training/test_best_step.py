@@ -54,7 +54,7 @@ def test_the_step_of_the_lowest_held_out_loss_is_kept_named_and_exported(capsys,
 )
 def test_the_best_step_is_exported_as_the_kind_of_model_that_the_run_makes(settings, form, capsys):
     train("base", "trainer.max_steps=1")
-    spoilt(f"data.val={write_clips(Path('unseen'), 1)}", *settings)
+    spoilt(f"data.val={write_clips(Path('unseen'), 1)}", "callbacks.export.formats=null", *settings)
     summary = capsys.readouterr().out
     assert ("run/export-nvfp4\n" in summary) == (form == "nvfp4")
     command = shlex.split(findall("for the best: (.*)", summary)[0])

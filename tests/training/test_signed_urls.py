@@ -50,7 +50,7 @@ def test_a_run_on_a_signed_url_leaves_no_trace_of_it_and_resumes_with_a_new_one(
     def command(url, steps):
         logs = ["logger=wandb", "logger.mode=offline", "log.sample_keys=true", "validation.every=2"]
         data = [f"data.train={url}", f"data.val={url}", f"trainer.max_steps={steps}"]
-        return ["train", *SMALL, *QAT, *logs, *data, "run.dir=run"]
+        return ["train", *SMALL, *QAT, *logs, *data, "run.dir=run", "callbacks.export.formats=null"]
 
     assert main(command(url, 2)) == 0
     assert main(command(f"{url}2", 3)) == 0
