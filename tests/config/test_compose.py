@@ -8,9 +8,10 @@ from pydantic import ValidationError
 
 from videodit import UserError, compose
 from videodit.config.compose import composed_settings
-from videodit.config.shipped import CONFIG_DIR, read_shipped
+from videodit.config.shipped import CONFIG_DIR
 from videodit.config.targets import component
 from videodit.config.variants import Variants
+from videodit.config.yaml_files import read_yaml
 from videodit.core.nesting import flatten
 from videodit.core.shapes import Geometry
 from videodit.core.spec import Spec
@@ -29,7 +30,7 @@ def test_every_shipped_choice_survives_being_saved_and_has_one_default_for_each_
     assert type(config).model_validate(config.model_dump(mode="json")) == config
     if not choice.startswith("experiment="):
         group, _, name = choice.partition("=")
-        content = read_shipped(CONFIG_DIR / group / f"{name}.yaml")
+        content = read_yaml(CONFIG_DIR / group / f"{name}.yaml", group)
         # A choice that builds on another one is there to change some of its values.
         changes = flatten(content, f"{group}.") if "defaults" in content else {}
         its_point = {"fp32": ["precision.compute_dtype"], "task": ["model.form"]}

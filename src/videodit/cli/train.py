@@ -55,8 +55,8 @@ def run(options: Namespace) -> None:
 def _from_file(options: Namespace) -> list[str]:
     """Return the command's overrides, after those that make the named file its experiment."""
     from videodit.config.overrides import config_dir_override, key_of, quoted_text
-    from videodit.config.own_yaml import choice_file, read_yaml
     from videodit.config.shipped import CONFIG_DIR, groups
+    from videodit.config.yaml_files import choice_file, read_yaml
 
     path = Path(options.config_path or ".", options.config_name or "config")
     if (file := choice_file(path.parent, path.name)) is None:

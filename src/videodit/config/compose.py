@@ -28,10 +28,10 @@ from videodit.config.overrides import (
     quote_text,
     without_interpolation,
 )
-from videodit.config.own_yaml import choice_file, read_choice
 from videodit.config.shipped import CONFIG_DIR, groups
 from videodit.config.targets import component
 from videodit.config.variants import Variants, library_constant, values_that_hold
+from videodit.config.yaml_files import choice_file, read_choice
 from videodit.core.errors import UserError
 from videodit.core.imports import make_importable
 from videodit.core.nesting import flatten, merged, nest

@@ -16,8 +16,8 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.version import VersionBase
 from omegaconf import OmegaConf
 
-from videodit.config.own_yaml import choice_file, read_choice
 from videodit.config.shipped import CONFIG_DIR
+from videodit.config.yaml_files import choice_file, read_choice
 
 _SET_BY_INITIALIZE = (GlobalHydra, JobRuntime, VersionBase)
 _in_use = threading.RLock()

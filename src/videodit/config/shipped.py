@@ -1,10 +1,8 @@
 """The YAML files that come with videodit."""
 
+import re
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-from omegaconf import OmegaConf
 
 _IN_WHEEL = Path(__file__).with_name("hydra")
 CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
@@ -17,12 +15,8 @@ def groups() -> list[str]:
 
 
 @cache
-def read_shipped(file: Path) -> Any:
-    """Return the content of a shipped file, which callers share and must not change."""
-    return OmegaConf.to_container(OmegaConf.load(file))
-
-
 def shipped_targets(group: str) -> dict[str, str]:
-    """Return the `_target_` of each of a group's choices that names one, by the choice's name."""
+    """Return the `_target_` of each of a group's choices that names one of videodit's classes."""
     files = sorted((CONFIG_DIR / group).glob("*.yaml")) if group in groups() else []
-    return {f.stem: target for f in files if (target := read_shipped(f).get("_target_"))}
+    named = {f.stem: re.search(rb"^_target_: (videodit\S+)", f.read_bytes(), re.M) for f in files}
+    return {choice: target[1].decode() for choice, target in named.items() if target}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from videodit.config.overrides import key_of
-from videodit.config.own_yaml import read_yaml, yaml_files
 from videodit.config.shipped import CONFIG_DIR
+from videodit.config.yaml_files import read_yaml, yaml_files
 from videodit.core.errors import UserError
 
 RECIPES = CONFIG_DIR.with_name("distill")

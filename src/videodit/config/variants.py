@@ -13,9 +13,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from videodit.config.own_yaml import read_yaml, yaml_files
 from videodit.config.shipped import CONFIG_DIR, shipped_targets
 from videodit.config.targets import target_class
+from videodit.config.yaml_files import read_yaml, yaml_files
 from videodit.core.errors import UserError
 from videodit.core.nesting import flatten
 

@@ -1,14 +1,17 @@
-"""Reading the YAML files that users write: choices, experiments, variants and recipes."""
+"""Reading choices, experiments, variants and recipes, as people type them."""
 
+import copy
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from videodit.config.shipped import CONFIG_DIR, groups, read_shipped, shipped_targets
+from videodit.config.early import EarlySections
+from videodit.config.shipped import CONFIG_DIR, groups, shipped_targets
 from videodit.config.text_keys import is_unambiguous, text_kind
 from videodit.core.errors import UserError, first_line
 from videodit.core.limits import MAX_SETTINGS_BYTES
@@ -41,9 +44,12 @@ def choice_file(folder: Path, config_path: str) -> Path | None:
 
 def read_yaml(file: Path, package: str = GLOBAL) -> dict[str, Any]:
     """Return a file's settings, with each text as it is spelled. `package` is their section."""
-    if file.is_relative_to(CONFIG_DIR):
-        return dict(read_shipped(file))
-    text = _CODE_FENCE.sub("", read_text(file, MAX_SETTINGS_BYTES).replace("\xa0", " "))
+    return copy.deepcopy(_parsed(file, read_text(file, MAX_SETTINGS_BYTES), package))
+
+
+@lru_cache(maxsize=256)
+def _parsed(file: Path, text: str, package: str) -> dict[str, Any]:
+    text = _CODE_FENCE.sub("", text.replace("\xa0", " "))
     if (tab := re.search(r"^ *\t[ \t]*[^\s#]", text, re.M)) and re.search(r"^ +[^\s#]", text, re.M):
         line = text.count("\n", 0, tab.start()) + 1
         raise UserError(f"{file}, line {line}, is indented by a tab, unlike others: use spaces")
@@ -74,14 +80,14 @@ def read_choice(file: Path, group: str) -> tuple[dict[str, Any], str | None]:
     header = _PACKAGE.search(read_text(file, MAX_SETTINGS_BYTES))
     package = header[1] if header else GLOBAL if group == "experiment" else None
     content = read_yaml(file, package or group)
-    if package != GLOBAL or file.is_relative_to(CONFIG_DIR):
+    if package != GLOBAL:
         return content, package
     if not content:
         raise UserError(f"{file} holds no settings: add some, or leave it out")
     defaults = content.pop("defaults", None) or []
     if not isinstance(defaults, list):
         raise UserError(f"{file}: `defaults` is a list, so start each of its lines with `- `")
-    top = read_shipped(CONFIG_DIR / "train.yaml")
+    top = read_yaml(CONFIG_DIR / "train.yaml")
     chosen = {}
     for name in [name for name in content if name in groups() or isinstance(top.get(name), dict)]:
         if content[name] is None:  # a section whose lines have all been commented out
@@ -114,6 +120,8 @@ def _keep_text(file: Path, key: str, node: yaml.Node) -> None:
     """Have a scalar read as a string, if its key takes text."""
     if not isinstance(node, yaml.ScalarNode) or node.style or node.tag.endswith(":null"):
         return
+    if file.is_relative_to(CONFIG_DIR) and key.partition(".")[0] not in EarlySections.model_fields:
+        return  # the other sections' types import torch, which every command would then wait for
     if is_unambiguous(node.value) or not text_kind(key):
         return
     if node.value[0] + node.value[-1] in ("\u201c\u201d", "\u2018\u2019"):

@@ -7,8 +7,8 @@ import yaml
 
 from videodit import UserError, compose
 from videodit.cli.main import main
-from videodit.config.own_yaml import read_yaml
 from videodit.config.stages import stage_overrides
+from videodit.config.yaml_files import read_yaml
 
 PLAIN = "data:\n  trigger: caf\u00e9\noptim:\n  lr: 1e-4\n"
 
