@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from PIL import Image
 from safetensors.torch import save_file
 from transformers import Dinov2Config, Dinov2Model
@@ -48,9 +49,11 @@ def test_every_format_scores_exactly_what_validation_logged(run, kind):
     sources = [trained, trained / "export", "packed", next(Path().glob("comfy*"))]
     if "a14b" in kind:  # its scales are dynamic, and that layout has only static ones
         sources.remove("packed")
+    (clips,) = yaml.safe_load((trained / "config.yaml").read_text())["data"]["train"]
+    given = [f"data.train={clips}"]  # an export names no clips
     for source in sources:
-        assert evaluated(source).items() >= logged.items(), source
-    assert evaluated("packed") == evaluated("packed", "--offload")
+        assert evaluated(source, *given).items() >= logged.items(), source
+    assert evaluated("packed", *given) == evaluated("packed", *given, "--offload")
     assert evaluated(trained, "precision=bf16")["loss"] != logged["loss"]
 
 
