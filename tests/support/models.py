@@ -6,7 +6,8 @@ import videodit
 from videodit.assembly import assemble
 from videodit.core.device import Compute
 from videodit.parallel.mesh import Mesh
-from videodit.runs.weights import BaseWeights, InitialWeights
+from videodit.runs.initial_weights import InitialWeights
+from videodit.runs.weights import BaseWeights
 from videodit.training.datamodule import VideoDataModule
 
 FP32 = Compute(torch.device("cpu"), torch.float32)

@@ -4,5 +4,6 @@ defaults:
   - _self_
 
 synthetic: 16  # how many different samples
-buckets: {auto: false}
-window: start
+buckets:
+  auto: false  # its samples have one shape
+window: start  # and no other windows

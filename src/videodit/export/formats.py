@@ -38,10 +38,10 @@ from videodit.runs.adapters import key_styles, write_lora
 from videodit.runs.checkpoints import ADAPTERS, run_of, step_folders
 from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
+from videodit.runs.initial_weights import BASE
 from videodit.runs.published import write_record
 from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import ObjectStore, Store
-from videodit.runs.weights import BASE
 
 Format = Literal["diffusers", "lora"] | PackedFormat
 
@@ -201,7 +201,7 @@ def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Recor
         post_training=record.post_training
         or ((was_still_dense or not as_trained) and any(layers.values())),
         scores=record.scores if as_trained else {},
-        base_ids=record.base_ids if saved.record else saved.ids(),
+        base_ids=saved.base_ids(),
         files={},
     )
 

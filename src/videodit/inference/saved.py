@@ -44,26 +44,19 @@ from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run
 from videodit.runs.chunk_files import open_folder, read_header
 from videodit.runs.exports import open_export
 from videodit.runs.folder import METRICS
+from videodit.runs.initial_weights import InitialWeights, read_file
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
     Ids,
     check_adapters,
     ids_of_family,
     ids_of_files,
-    ids_of_merged,
-    ids_of_record,
     joined,
 )
 from videodit.runs.published import located
 from videodit.runs.record import FILE_MARK, IN_CHECKPOINT, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
-from videodit.runs.weights import (
-    BaseWeights,
-    InitialWeights,
-    read_file,
-    served_weights,
-    trained_tensors,
-)
+from videodit.runs.weights import BaseWeights, served_weights, trained_tensors
 
 
 @dataclass(frozen=True)
@@ -92,6 +85,7 @@ class Saved(ABC):
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
             warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
+        record = replace(record, base_ids=InitialWeights(place, record).base_ids(config.model))
         saved: Saved
         if isinstance(place, Checkpoint):
             saved = SavedCheckpoint(location, config, record, place, ema)
@@ -152,12 +146,12 @@ class Saved(ABC):
     def _is_calibrated(self) -> bool:
         return bool(self.record and self.record.calibration)
 
-    def ids(self) -> Ids:
-        """Return the ids of all the training that its weights hold. See `runs.lineage`."""
+    def base_ids(self) -> Ids:
+        """Return the ids of the training that it held before its own. See `runs.lineage`."""
+        if self.record:
+            return self.record.base_ids
         family = self.config.model
-        if self.record is None:
-            return joined(ids_of_family(family), ids_of_files(self.config.adapter.merge, family))
-        return joined(ids_of_record(self.record), ids_of_merged(self.record, family))
+        return joined(ids_of_family(family), ids_of_files(self.config.adapter.merge, family))
 
     def check_takes_adapters(self, adapters: Sequence[AdapterFile]) -> None:
         """Raise UserError if it holds one of them already, lacks its base, or is calibrated."""
@@ -168,7 +162,8 @@ class Saved(ABC):
                 f"{self.location} is calibrated, so a LoRA for its base no longer fits it: give "
                 "--lora to `videodit quantize`, with the dense model"
             )
-        check_adapters(adapters, self.config.model, self.ids(), self.location)
+        held = joined(self.base_ids(), self.record.trained_ids if self.record else {})
+        check_adapters(adapters, self.config.model, held, self.location)
 
     def with_trigger_of(self, adapters: Sequence[AdapterFile]) -> "Saved":
         """Return the model with the trigger that these adapters state, unless it has its own."""

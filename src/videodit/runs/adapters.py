@@ -20,11 +20,12 @@ from videodit.methods.method import STUDENT
 from videodit.models.family import Family, file_for
 from videodit.runs.checkpoints import ADAPTERS, Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
+from videodit.runs.initial_weights import InitialWeights, rest_file
 from videodit.runs.inputs import relocated
 from videodit.runs.published import published, write_record
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.store import Store
-from videodit.runs.weights import InitialWeights, is_factor, rest_file, trained_tensors
+from videodit.runs.weights import is_factor, trained_tensors
 
 
 def lora_metadata(record: Record, expert: str) -> dict[str, str]:
@@ -86,8 +87,8 @@ def adapter_for(place: Store) -> Store | None:
 
 
 def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> None:
-    record = replace(checkpoint.record, layout="lora", files={})
     weights = InitialWeights(checkpoint, relocated(checkpoint.record, run))
+    record = replace(checkpoint.record, layout="lora", files={}, base_ids=weights.base_ids(family))
     record.keep_in(run)
     with out.replacing(IN_EXPORT) as folder:
         for expert in record.models:

@@ -15,7 +15,7 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, UserError
 from videodit.core.paths import exists, paths_in
 from videodit.core.tensor_files import checksum
-from videodit.lora.adapter import Adapter, AdapterFile
+from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import Changes
 from videodit.models.adapters import attach
 from videodit.models.family import Family
@@ -40,18 +40,13 @@ def joined(*all_ids: Mapping[str, Sequence[str]]) -> Ids:
     return {expert: ids for expert, ids in both.items() if ids}
 
 
-def ids_of_record(record: Record) -> Ids:
-    """Return all that a checkpoint or an export holds, once any LoRA of its own is merged in."""
-    return joined(record.base_ids, record.trained_ids)
-
-
 def ids_of_family(family: Family) -> Ids:
     """Return what a family's own weights hold, which is nothing unless they are an export's."""
     found: Ids = {}
     for expert in [] if family.starts_random() else family.experts():
         source = getattr(family, expert, None) or family.pretrained
         if paths_in(source) and (record := _record_near(Path(str(source)))):
-            found[expert] = ids_of_record(record).get(expert, [])
+            found[expert] = joined(record.base_ids, record.trained_ids).get(expert, [])
     return joined(found)
 
 
@@ -65,13 +60,6 @@ def ids_of_files(files: Sequence[AdapterFile], family: Family) -> Ids:
             for _, changes in attach(present, family, expert)
         )
     )
-
-
-def ids_of_merged(record: Record, family: Family) -> Ids:
-    """Return what the files of a run's `adapter.merge` added, which only format 7 lists by id."""
-    if record.base_ids:
-        return {}
-    return ids_of_files(Adapter(merge=record.config["adapter"]["merge"]).merge, family)
 
 
 def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, model: str) -> None:

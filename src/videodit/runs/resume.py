@@ -18,12 +18,13 @@ from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.data_files import changed_files
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
+from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.inputs import changed_inputs, has_only_moved, inputs_of, moved
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.role_weights import find_role_weights
 from videodit.runs.settings import differing_keys, given_keys
+from videodit.runs.start_weights import check_adapter_start
 from videodit.runs.store import Store
-from videodit.runs.weights import InitialWeights
 
 _OTHER_WEIGHTS = ("model.", "task._target_", "init_from", "adapter.merge", "adapter.init_from")
 """Keys whose change asks for another start than the run's own weights."""
@@ -164,6 +165,7 @@ def first_start(config: Config) -> StartPoint:
     weights = InitialWeights.find(config.init_from, config) if config.init_from else None
     if weights:
         weights.check(config)
+    check_adapter_start(config, weights)
     roles = find_role_weights(config, None, weights)
     calibrated = weights if weights and weights.record.calibration else None
     if calibrated:

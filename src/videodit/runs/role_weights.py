@@ -9,8 +9,9 @@ from videodit.core.errors import UserError
 from videodit.methods.method import STUDENT
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.exports import open_export
+from videodit.runs.initial_weights import BASE, InitialWeights
+from videodit.runs.start_weights import check_adapter_start
 from videodit.runs.store import Store
-from videodit.runs.weights import BASE, InitialWeights
 
 
 def frozen_experts(config: Config, role: str) -> list[str]:
@@ -56,6 +57,7 @@ def find_role_weights(
         else:
             try:
                 (weights := InitialWeights.find(own.init_from, own)).check(own)
+                check_adapter_start(own, weights)
             except UserError as error:
                 raise UserError(f"the {name}'s {error}") from None
             found[name] = weights

@@ -25,9 +25,10 @@ from videodit.methods.method import STUDENT, compute_loss
 from videodit.models.blocks.compilation import eagerly
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.learner import Learner, Update
+from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.lineage import joined
 from videodit.runs.record import Record
-from videodit.runs.weights import start_ids
+from videodit.runs.start_weights import start_ids
 from videodit.training.auto_checkpointing import stepping_down
 from videodit.training.launch import Launch
 from videodit.training.roles import build_role
@@ -112,7 +113,8 @@ class VideoModule(LightningModule):
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
-            self._run_digest, self._ids = record.run_digest, (record.base_ids, record.trained_ids)
+            base = InitialWeights(checkpoint, record).base_ids(self.config.model)
+            self._run_digest, self._ids = record.run_digest, (base, record.trained_ids)
         else:
             keys = json.dumps(training_keys(self.config), sort_keys=True)
             self._run_digest = digest_of(keys, launch.data_fingerprint)

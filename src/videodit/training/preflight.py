@@ -15,7 +15,6 @@ from videodit.core.seeding import generator
 from videodit.models.adapters import expert_of, warn_of_unattached
 from videodit.optim.schedule import set_lr
 from videodit.quant import Prepared
-from videodit.runs.weights import check_adapter_start
 
 MetaModels = dict[str, tuple[nn.Module, Prepared]]
 
@@ -80,8 +79,6 @@ def check_adapter_files(config: Config, experts: MetaModels) -> None:
                 raise UserError(
                     f"{file.path} is for the expert that does not train: use adapter.merge"
                 )
-    if not config.init_from:  # whose weights have been checked with them
-        check_adapter_start(config, None)
     warn_of_unattached(files, family)
 
 

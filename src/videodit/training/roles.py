@@ -6,7 +6,7 @@ from functools import partial
 from videodit.assembly import assemble
 from videodit.methods.method import STUDENT
 from videodit.models.denoiser import Denoiser
-from videodit.runs.weights import starting_weights
+from videodit.runs.start_weights import starting_weights
 from videodit.training.launch import Launch
 
 

@@ -1,0 +1,114 @@
+"""The weights with which each role starts or resumes training, and the checks of its adapters.
+
+They go to `assembly.assemble`, with any LoRA factors kept apart from their base.
+"""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from videodit.assembly import meta_model
+from videodit.config.specs import Config
+from videodit.core.chunks import LazyChunk, as_chunks, overlay
+from videodit.core.errors import UserError
+from videodit.lora.files import as_changes
+from videodit.methods.method import STUDENT
+from videodit.models.adapters import (
+    Given,
+    given_files,
+    initial_factors,
+    with_differences,
+)
+from videodit.models.family import Weights
+from videodit.quant import Dense
+from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.initial_weights import InitialWeights
+from videodit.runs.lineage import (
+    Ids,
+    check_adapters,
+    ids_of_family,
+    ids_of_files,
+    joined,
+)
+from videodit.runs.weights import (
+    BaseWeights,
+    check_digest,
+)
+
+
+def starting_weights(
+    config: Config,
+    role: str,
+    expert: str,
+    *,
+    checkpoint: Checkpoint | None,
+    init_from: InitialWeights | None,
+    base_digests: dict[str, str],
+) -> Iterable[LazyChunk]:
+    """Return the weights with which one expert of a role starts or resumes training.
+
+    The digest of a frozen base is added to `base_digests`, or checked against the one there.
+    """
+    trainable, part = config.trainables(role)[expert], f"{role}/{expert}"
+    role_config, lora = config.role(role), trainable.lora if trainable else None
+    if checkpoint and trainable and not lora:
+        return checkpoint.read(part)
+
+    base = BaseWeights.of(role_config, init_from).read(expert)
+    if role == STUDENT and lora:
+        if init_from and init_from.lora and expert in init_from.continued:
+            base_digests.setdefault(expert, init_from.lora.record.base_digests[expert])
+        base = check_digest(base, base_digests, expert)
+    elif role != STUDENT and (lora or not trainable):
+        base = check_digest(base, base_digests, part)
+    if not lora:
+        return base
+
+    if checkpoint:
+        return overlay(base, checkpoint.read(part))
+    sources, factors = lora_start(role_config, expert, init_from)
+    return chain(with_differences(base, sources), as_chunks(factors))
+
+
+def lora_start(
+    config: Config, expert: str, init_from: InitialWeights | None
+) -> tuple[list[Given], Weights]:
+    """Return what a new LoRA goes on from, and its factors. Reading those checks that it can."""
+    family, lora = config.model, config.trainable.lora
+    assert lora is not None
+    sources = given_files(lora, family, expert)
+    if init_from and init_from.lora and expert in init_from.continued:
+        factors = init_from.lora.factors(family, expert)
+        sources.insert(0, Given(f"init_from={config.init_from}", as_changes(factors)))
+    model, _ = meta_model(family, Dense(), expert, config.trainable)
+    return sources, initial_factors(lora, sources, family, model, expert, config.seed)
+
+
+def start_ids(config: Config, init_from: InitialWeights | None) -> tuple[Ids, Ids]:
+    """Return the ids of what a new run's base holds, and of what its LoRA goes on from."""
+    family, lora = config.model, config.trainable.lora
+    base, going_on = _ids_before_files(config, init_from)
+    base = joined(base, ids_of_files(config.adapter.merge, family))
+    return base, joined(going_on, ids_of_files(lora.init_from if lora else (), family))
+
+
+def check_adapter_start(config: Config, init_from: InitialWeights | None) -> None:
+    """Raise UserError unless a new run can take its adapter files, and go on with any LoRA."""
+    family, lora = config.model, config.trainable.lora
+    files = config.adapter.merge + (lora.init_from if lora else ())
+    model = f"init_from={config.init_from}" if init_from else family.origin()
+    if files:
+        check_adapters(files, family, joined(*_ids_before_files(config, init_from)), model)
+    if not lora or not (lora.init_from or (init_from and init_from.continued)):
+        return
+    if init_from and init_from.continued and config.adapter.merge:
+        raise UserError(
+            f"{model} has a LoRA that would go on training on another base than its own: remove "
+            "adapter.merge, or give that LoRA's file as adapter.init_from in place of init_from"
+        )
+    for expert in family.trained_experts():
+        for _factor in lora_start(config, expert, init_from)[1]:
+            pass  # reading a factor checks it
+
+
+def _ids_before_files(config: Config, init_from: InitialWeights | None) -> tuple[Ids, Ids]:
+    return init_from.lineage(config.model) if init_from else (ids_of_family(config.model), {})
