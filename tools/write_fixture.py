@@ -70,7 +70,7 @@ def write_run(name: str, overrides: list[str]) -> dict[str, Any]:
     for out, layout in EXPORTS.get(name, {}).items():
         assert main(["export", str(saved), out, "--format", layout]) == 0
     losses = [row["train/loss"] for row in videodit.history(run) if "train/loss" in row]
-    unwanted = ["videos", "*/*step-000004*", "export*", "records/export*", "*.html", ".*"]
+    unwanted = ["videos", "*/*step-000004*", "export*", "records/*-000004.json", "*.html", ".*"]
     for path in (path for pattern in unwanted for path in list(run.glob(pattern))):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     models = [out for out, layout in EXPORTS.get(name, {}).items() if layout != "lora"]

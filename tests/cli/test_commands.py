@@ -19,7 +19,7 @@ TRAIN = [sys.executable, str(ROOT / "train.py")]
 
 @pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.ci)])
 def test_the_main_command_explains_itself_and_prints_no_warning(tiny_wan, pretrained):
-    model = [f"model.pretrained={tiny_wan}"] if pretrained else []
+    model = [f"model.pretrained={tiny_wan}", "data.demo_clips=1"] if pretrained else []
     command = [*TRAIN, "model=wan", "precision=nvfp4_qat", "experiment=smoke", *model]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
@@ -31,7 +31,7 @@ def test_the_main_command_explains_itself_and_prints_no_warning(tiny_wan, pretra
     paths = re.findall(
         r"^  (?:video|export|checkpoint|metrics) +(.*)$", result.stdout, re.MULTILINE
     )
-    assert len(paths) == 4
+    assert len(paths) == 5 and any(path.endswith("export-nvfp4") for path in paths)
     assert all(Path(path).exists() for path in paths)
 
 

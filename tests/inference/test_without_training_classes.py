@@ -1,7 +1,6 @@
 """Saved weights open after the classes that trained them are gone."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import videodit
-from tests.support.runs import PLAIN, QAT, ROOT, SMALL, exported_weights, train
+from tests.support.runs import PLAIN, QAT, SMALL, exported_weights, train
 from videodit.cli.main import main
 
 CODE = """
@@ -100,14 +99,13 @@ def test_a_student_of_a_method_that_is_gone_keeps_its_few_steps():
 
 
 def test_the_sections_that_only_training_uses_are_not_read():
-    shutil.copytree(ROOT / "tests/fixtures/format-4/packed", "packed")
-    expected = videodit.load("packed").sample("a clip").pixels
-    record = json.loads(Path("packed/videodit.json").read_text())
-    assert videodit.load("packed").config.method.shortens_sampling
+    train("run", base=SHORT)
+    expected = videodit.load("run").sample("a clip").pixels
+    record = json.loads((file := Path("run/checkpoints/step-000002/checkpoint.json")).read_text())
     for section in ("method", "optim", "logger", "strategy", "callbacks", "roles"):
         record["config"][section] = ["not", "a", "section"]
-    Path("packed/videodit.json").write_text(json.dumps(record))
-    assert torch.equal(videodit.load("packed").sample("a clip").pixels, expected)
+    file.write_text(json.dumps(record | {"checksum": None}))
+    assert torch.equal(videodit.load("run").sample("a clip").pixels, expected)
 
 
 def test_a_run_in_a_precision_that_is_gone_is_served_in_another():

@@ -34,7 +34,7 @@ def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(ca
 
     report = json.loads(Path("run/report/report.json").read_text())
     assert [report[arm]["steps"] for arm in ("dense", "ptq", "qat")] == [4, 3, 3]
-    assert "run/teacher" in report["dense"]["model"]
+    assert report["dense"]["model"] == "teacher/export, step 6"
     assert videodit.load("run/packed").saved.record.packed_layers == 20
     made = {path: path.stat().st_mtime_ns for path in Path("run").glob("[pr]*/*")}
     assert main(command) == 0

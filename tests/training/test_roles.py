@@ -103,7 +103,7 @@ def test_a_role_has_its_own_weights_precision_adapter_optimizer_and_clipping(sha
     assert seen == {"copies": 3, "quantized": ["critic"], "optimizers": ["AdamW", "SGD"]}
     moved = weights("run", 3, "critic") - weights("run", 2, "critic")
     assert moved.norm().item() == pytest.approx(0.01, rel=1e-3)
-    with pytest.raises(UserError, match=r"roles\.critic\.optim\.lr: was 1, is now 2"):
+    with pytest.raises(UserError, match=r"roles\.critic\.optim\.lr: was 1\.0, is now 2\.0"):
         train("run", *own, "roles.critic.optim.lr=2", base=settings)
 
 

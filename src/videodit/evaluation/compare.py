@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -166,8 +167,13 @@ def _data(config: Config, prompts: Sequence[str], trial: Trial) -> str:
 
 
 def short_name(location: str) -> str:
-    """Return only the last part of a path or URL, since a report is made to be shared."""
-    return PurePosixPath(redact_urls(location).replace("\\", "/")).name
+    """Return only the end of a path or URL, since a report is made to be shared.
+
+    That is its last part or, inside a run, all from the run's name on.
+    """
+    path = redact_urls(location).replace("\\", "/").rstrip("/")
+    in_a_run = re.search(r"[^/]+/(export(-\w+)?|(checkpoints|adapters)/step-\d+)$", path)
+    return in_a_run[0] if in_a_run else PurePosixPath(path).name
 
 
 def _is_emulated(recipe: Recipe, device: torch.device) -> bool:
