@@ -1,5 +1,8 @@
 """A tiny pipeline in the real layout, through our code and through stock diffusers."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ import videodit
 from tests.support.ltx2 import SHORT, stock_ltx2
 from tests.support.models import FP32, denoiser, first_clips
 from tests.support.sounds import write_mixed
+from videodit.cli.main import main
 from videodit.core.batch import Batch, to_model_range
 from videodit.core.flow import shift_for
 from videodit.core.seeding import Slot
@@ -132,3 +136,27 @@ def test_sampled_video_and_sound(tiny_ltx2, settings, version, task, variant):
     sound = encoders.sound.decode(found["audio"])
     close(sound.samples[None], expected.audio)
     assert sound.rate == {"2.0": 24_000, "2.3": 48_000}[version]
+
+
+@pytest.mark.ci
+def test_the_card_of_a_video_only_model_makes_the_stock_pipeline_sample_as_we_do(
+    tiny_ltx2, settings
+):
+    silent = ["model.audio=false", "validation.guidance=1", "validation.shift=tokens"]
+    overrides = [*settings("2.0"), *silent, "validation.steps=3"]
+    assert main(["export", str(tiny_ltx2("2.0")), "out", "--transformer-only", *silent]) == 0
+    (code,) = re.findall(r"```python\n(pipeline\..*?)```", Path("out/README.md").read_text(), re.S)
+    ((clip, encoded),) = first_clips(1, *overrides)
+    noise = torch.randn_like(encoded.latents["video"])
+    sigmas = sigma_schedule(3, shift_for("tokens", 12), 0.1)
+    found = sample(denoiser(*overrides), {"video": noise}, encoded.conditions, sigmas)
+
+    stock = stock_ltx2(tiny_ltx2("2.0"))
+    exec(code, {"pipeline": stock})
+    statistics = stock.vae.latents_mean, stock.vae.latents_std
+    expected = stock(
+        prompt=clip.caption, latents=stock._denormalize_latents(noise, *statistics),
+        num_inference_steps=3, guidance_scale=1, audio_guidance_scale=1, output_type="latent",
+        **SIZE | ONLY_CFG,
+    )  # fmt: skip
+    close(stock._denormalize_latents(found["video"], *statistics), expected.frames)

@@ -117,6 +117,8 @@ def write_card(
         loading += "\n\nIt lacks the parts that are given as `None`: pass your own in their place."
     elif absent:
         loading += f"\n\nIt lacks {', '.join(absent)}: export it again with the model's encoders."
+    if note := family.usage_note():
+        loading += f"\n\n{note}"
     loading += "".join(f"\n\nNote: {caveat}." for caveat in caveats)
     stated, terms = {key: value for key, value in facts.items() if value is not None}, ""
     if not family.starts_random():

@@ -294,6 +294,10 @@ class Family(Component):
         """Return Markdown on running a `comfyui` export, whose layers have ComfyUI's `formats`."""
         return "Put the safetensors in ComfyUI's `models/diffusion_models`."
 
+    def usage_note(self) -> str:
+        """Return Markdown on what any other program must do to sample as videodit does."""
+        return ""
+
     def pipeline_index(self, task: str) -> dict[str, Any]:
         """Return an export's `model_index.json`, with a (library, class) tuple for each part."""
         return {}

@@ -20,7 +20,7 @@ from videodit.models.ltx2.attention import set_processors
 from videodit.models.ltx2.nano import REVISION, NanoPipeline
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
-from videodit.models.ltx2.usage import usage
+from videodit.models.ltx2.usage import VIDEO_ONLY, usage
 from videodit.models.pipelines import PipelineFamily
 from videodit.models.renaming import renamed
 from videodit.parallel.mesh import Mesh, MeshShape
@@ -152,6 +152,9 @@ class LTX2(PipelineFamily):
         if self.pretrained is None:
             return "It has only a transformer, since no other program has `nano`'s encoders."
         return usage(released.version_of(self._config()), files[0], formats, self.variant)
+
+    def usage_note(self) -> str:
+        return "" if self.audio else VIDEO_ONLY
 
     def pipeline_index(self, task: str) -> dict[str, Any]:
         return export.index(self._config(), task)

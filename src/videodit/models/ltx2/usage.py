@@ -7,6 +7,15 @@ from pathlib import PurePosixPath
 from videodit.models.ltx2 import released
 
 _QUANTIZATION = {"nvfp4": "nvfp4-prequant", "float8_e4m3fn": "fp8-scaled-mm"}
+VIDEO_ONLY = """\
+**It was trained on video alone,** with the audio branch cut off, and makes no sound. Other programs
+join the two branches, and then sample something else. This cuts them apart in diffusers:
+
+```python
+pipeline.transformer.register_forward_pre_hook(
+    lambda _, args, kwargs: (args, kwargs | {"isolate_modalities": True}), with_kwargs=True
+)
+```"""
 _WHOLE = """\
 **ComfyUI.** Put `{file}` in `models/checkpoints`, and choose it in all of *Load Checkpoint*,
 *Load LTXV Audio VAE* and *LTXV Audio Text Encoder Loader*. The last also takes Gemma 3 12B, such as
