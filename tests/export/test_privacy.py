@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import videodit
+from tests.support.ltx2 import save_single_file, stock_ltx2
 from tests.support.pipelines import edit_json
 from tests.support.runs import QAT, SHORT, SMALL, contents, train
 from tests.support.videos import write_clips
@@ -31,8 +33,9 @@ def private(tiny_wan, tmp_path_factory):
     """A run in which every path and text names a person."""
     home = tmp_path_factory.mktemp("alice")
     base = shutil.copytree(tiny_wan, home / "alice-base")
-    for config in base.glob("*/config.json"):
-        edit_json(config, _name_or_path=str(base))
+    origins = [str(base), "../alice/wan", r"C:\Users\alice\wan"]
+    for config, origin in zip(sorted(base.glob("*/config.json")), origins, strict=True):
+        edit_json(config, _name_or_path=origin)
     edit_json(base / "tokenizer/tokenizer_config.json", name_or_path=str(base))
     settings = [*SHORT, *QAT, "adapter=lora", "trainer.max_steps=2", f"model.pretrained={base}"]
     settings += [f"data.train={write_clips(home / 'alice-clips', 2)}", "data.trigger=ohwx"]
@@ -93,6 +96,25 @@ def test_an_export_knows_its_data_only_while_it_lies_in_its_run(private, capsys)
     assert "data." in capsys.readouterr().err
 
 
+@pytest.mark.ci
+def test_a_single_files_own_workflow_is_not_passed_on(tiny_ltx2):
+    file = save_single_file("ltx.safetensors", stock_ltx2(folder := tiny_ltx2("2.3")))
+    with safe_open(file, "pt") as opened:
+        metadata = opened.metadata() | {"prompt": "my grandmother"}
+    save_file(load_file(file), "merged.safetensors", metadata)
+    words = ["out.safetensors", "--format=comfyui", f"model.text_encoder={folder}"]
+    assert main(["export", "merged.safetensors", *words]) == 0
+    assert b"grandmother" not in Path("out.safetensors").read_bytes()
+
+
+def test_a_whole_pipeline_outlasts_the_transformer_that_it_began_with(tiny_wan):
+    swap = shutil.copytree(tiny_wan / "transformer", "swap")
+    start = [f"model.pretrained={tiny_wan}", f"model.transformer={swap}", "trainer.max_steps=1"]
+    train("run", *start, base=SHORT)
+    shutil.rmtree(swap)
+    assert videodit.load("run/export").config.model.transformer is None
+
+
 def test_a_folder_of_the_hubs_cache_is_published_as_its_id(tiny_wan):
     base = shutil.copytree(tiny_wan, f"hub/models--owner--some-wan/snapshots/{'a' * 40}")
     assert main(["export", str(base), "out", "--transformer-only"]) == 0
@@ -116,6 +138,17 @@ def test_a_download_imports_no_class_that_it_names(download, section, capsys):
     assert main(["sample", download, "--prompt=x", "--out=a.mp4"]) == 2
     assert f"add {section}._target_=downloaded.helper.Own" in capsys.readouterr().err
     videodit.train(videodit.compose([*SMALL, "trainer.max_steps=1", f"init_from={download}"]))
+    assert not Path("it-ran").exists()
+
+
+def test_a_download_brings_no_config_files_of_its_own(download):
+    Path(download, "helper.py").write_text(OWN_TASK)
+    Path(download, "m").mkdir()
+    Path(download, "m/nano.yaml").write_text("when: {task._target_=a.B: {}}")
+    own = "defaults: [/model/wan, _self_]\nmodel: {_target_: downloaded.helper.Own}"
+    Path(download, "m.yaml").write_text(f"# @package _global_\n{own}")
+    rewritten(download, "model", family="../" * 30 + str(Path(download, "m").absolute())[1:])
+    assert videodit.load(download, ["precision=int8"]).config.precision.rotate
     assert not Path("it-ran").exists()
 
 

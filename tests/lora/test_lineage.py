@@ -74,7 +74,13 @@ def test_no_lora_is_applied_twice(first, base, tiny_wan):
     file = shutil.copy(first / LAST / "comfyui.safetensors", "renamed.safetensors")
     train("tuned", f"init_from={first}", *STILL, base=base)
     assert main(["export", "tuned", "shared"]) == 0
-    for model, *lora in [(first, file), ("shared", file), (tiny_wan, file, first)]:
+    save_file(load_file(file), "bare.safetensors")
+    for model, *lora in [
+        (first, file),
+        (first, "bare.safetensors"),
+        ("shared", file),
+        (tiny_wan, file, first),
+    ]:
         with pytest.raises(videodit.UserError, match="twice"):
             videodit.load(model, lora=lora)
     for start in (f"init_from={first}", "model.pretrained=shared", "model.transformer=tuned"):
@@ -112,6 +118,33 @@ def test_a_lora_on_a_fine_tune_needs_that_beneath_it(base, tiny_wan, capsys):
     assert main(["export", moved, "wrong"]) == 2
     assert "only its run has" in capsys.readouterr().err
     assert json.loads(Path(moved, "videodit.json").read_text())["base"] is None
+
+
+@pytest.mark.ci
+def test_the_second_experts_lora_needs_the_firsts_beside_it(base, tiny):
+    model = tiny("t2v-a14b")
+    settings = [*base, *LORA, f"model.pretrained={model}"]
+    train("high", "model.train_experts=high_noise", base=settings)
+    train("low", "model.train_experts=low_noise", "init_from=high", base=settings)
+    with pytest.raises(videodit.UserError, match="another adapter"):
+        videodit.load(model, lora="low")
+    torch.testing.assert_close(weights_with(model, "high", "low"), weights_with("low"))
+
+
+@pytest.mark.ci
+def test_a_model_that_was_quantized_with_a_lora_holds_it(first, base, tiny_wan):
+    quick = ["--effort=quick", "--samples=2", "--seeds=0", *SHORT[:3], "validation.steps=2"]
+    assert main(["quantize", str(tiny_wan), "packed", f"--lora={first}", *quick]) == 0
+    assert main(["export", "packed", "dense"]) == 0
+    with pytest.raises(videodit.UserError, match="twice"):
+        train("next", "model.pretrained=dense", f"adapter.merge={first / LAST}", base=base)
+
+
+def test_a_lora_on_random_weights_is_refused_on_any_other_model():
+    train("run", *LORA, "trainer.max_steps=1")
+    train("other", "trainer.max_steps=1")
+    with pytest.raises(videodit.UserError, match="lacks the other weights"):
+        videodit.load("other", lora="run")
 
 
 def test_a_small_lora_on_a_packed_model_is_not_rounded_away(base, tiny_wan):

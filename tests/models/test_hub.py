@@ -76,3 +76,10 @@ def test_25s_parts_are_fetched_one_by_one(hub, tiny_ltx2):
     assert downloaded() == {"diffusion_models"} and not family.is_downloaded("text")
     assert all(family.encoder_ids().values())
     assert downloaded() == {"diffusion_models", "text_encoders", "vae"}
+
+
+def test_an_export_on_the_hub_still_knows_which_lora_it_holds(hub, tiny_wan):
+    train("run", f"model.pretrained={tiny_wan}", "adapter=lora", "trainer.max_steps=1", base=SHORT)
+    shutil.copytree("run/export", hub / "owner/tuned")
+    with pytest.raises(videodit.UserError, match="twice"):
+        videodit.load("owner/tuned", lora="run")

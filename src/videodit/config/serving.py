@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from videodit.config.compose import checked, composed_settings
 from videodit.config.messages import explain_validation
 from videodit.config.overrides import key_of, parse_values
-from videodit.config.shipped import CONFIG_DIR
+from videodit.config.shipped import CONFIG_DIR, shipped_targets
 from videodit.config.specs import Config
 from videodit.config.targets import check_named_class, component, target_class
 from videodit.config.validation import NO_DENSE_STEPS
@@ -157,7 +157,7 @@ def with_overrides(
             if key not in ("precision", "task"):
                 raise UserError(f"{key}={value} cannot change for a saved model: remove it")
             family = changed["model"]["family"]  # a user's own family has no configs at hand
-            model = [f"model={family}"] if Variants(family).files else []
+            model = [f"model={family}"] if family in shipped_targets("model") else []
             value = composed_settings([*model, f"{key}={value}"])[key]
         *path, leaf = key.split(".")
         section = changed

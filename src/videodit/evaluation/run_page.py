@@ -12,9 +12,10 @@ from videodit.config.specs import Config
 from videodit.evaluation.charts import Points, line_chart, smoothed
 from videodit.evaluation.page import PLAYER, document
 from videodit.export.packed import own_format
-from videodit.runs.checkpoints import ADAPTERS, Best, step_folders, step_name
+from videodit.runs.checkpoints import Best, step_folders, step_name
 from videodit.runs.folder import METRICS, RunFolder
 from videodit.runs.metrics import parse_rows
+from videodit.runs.record import ADAPTERS
 from videodit.runs.store import Store
 
 MARK = '<meta name="generator" content="videodit run">'

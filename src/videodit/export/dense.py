@@ -26,9 +26,9 @@ from videodit.models.family import Family, file_for
 from videodit.runs.adapters import write_lora
 from videodit.runs.chunk_files import open_folder
 from videodit.runs.folder import RunFolder
-from videodit.runs.initial_weights import BASE, InitialWeights
+from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.published import write_record
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import BASE, IN_EXPORT, Record
 from videodit.runs.resume import StartPoint
 from videodit.runs.role_weights import folder_for, keeper_of
 from videodit.runs.store import Store

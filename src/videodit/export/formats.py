@@ -35,12 +35,12 @@ from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
 from videodit.runs.adapters import key_styles, write_lora
-from videodit.runs.checkpoints import ADAPTERS, run_of, step_folders
+from videodit.runs.checkpoints import run_of, step_folders
 from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
-from videodit.runs.initial_weights import BASE
+from videodit.runs.lineage import has_random_base
 from videodit.runs.published import write_record
-from videodit.runs.record import FILE_MARK, IN_EXPORT, IN_FILE, Record
+from videodit.runs.record import ADAPTERS, BASE, FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import ObjectStore, Store
 
 Format = Literal["diffusers", "lora"] | PackedFormat
@@ -221,7 +221,8 @@ def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None
     family = saved.config.model
     if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
         raise UserError(
-            f"{saved.location} has no adapter: train with adapter=lora, or use another --format"
+            f"{saved.location} has no adapter: export a run that trained with adapter=lora, or "
+            "use another --format"
         )
     notes = []
     if record.base_ids:
@@ -229,6 +230,8 @@ def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None
             "this LoRA was trained on top of a fine-tuned model or another adapter, and needs that "
             "beneath it; `--format diffusers` writes them as one model"
         )
+    if has_random_base(record, family):
+        notes.append("this LoRA trained on random weights, so it is of use only inside its run")
     if any(name.endswith(DIFFERENCE) for factors in by_expert.values() for name in factors):
         notes.append(
             "whole weights trained beside this LoRA. Its files hold their changes, which ComfyUI "

@@ -49,6 +49,7 @@ from videodit.quant.nvfp4 import BLOCK, reference_amax
 from videodit.quant.products import Scaled
 from videodit.quant.recipe import LinearRecipe
 from videodit.quant.storage import Weight
+from videodit.runs.lineage import ids_of_files, joined
 from videodit.runs.record import Record
 
 RECOMPUTED = SavedActivations((), (INPUT,))
@@ -258,7 +259,8 @@ def _calibrate(
             changed[expert][f"{name}.weight"] = read
         summaries[expert] = found.summary
 
-    record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={})
+    held = joined(saved.base_ids(), ids_of_files(settings.adapters, family))
+    record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={}, base_ids=held)
     config = saved.config.model_copy(update={"precision": recipe})
     parts = (dense, settings.adapters, changed, amax)
     calibrated = Calibrated(saved.location, config, record, *parts, in_trained_precision=False)

@@ -33,7 +33,7 @@ from videodit.core.tensor_files import is_whole
 from videodit.inference.packed_files import open_packed
 from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import read_settings
+from videodit.lora.files import as_changes, read_settings
 from videodit.methods.method import STUDENT
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
@@ -49,11 +49,13 @@ from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
     Ids,
     check_adapters,
+    id_of_values,
     ids_of_family,
     ids_of_files,
     joined,
+    with_ids,
 )
-from videodit.runs.published import located
+from videodit.runs.published import is_gone, located
 from videodit.runs.record import FILE_MARK, IN_CHECKPOINT, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import BaseWeights, served_weights, trained_tensors
@@ -85,7 +87,7 @@ class Saved(ABC):
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
             warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
-        record = replace(record, base_ids=InitialWeights(place, record).base_ids(config.model))
+        record = with_ids(record, run, config.model)
         saved: Saved
         if isinstance(place, Checkpoint):
             saved = SavedCheckpoint(location, config, record, place, ema)
@@ -115,7 +117,7 @@ class Saved(ABC):
     def pretrained(config: Config) -> "Saved":
         """Return the dense model that a run of `config` would start from without `init_from`."""
         dense = ["precision=bf16", f"precision.compute_dtype={config.precision.compute_dtype}"]
-        no_lora = {"adapter": NoAdapter(merge=config.adapter.merge)}
+        no_lora = {"adapter": NoAdapter(merge=config.adapter.merge).model_dump(mode="json")}
         settings = config.model_dump(mode="json")
         served = serving_config(settings, method_traits(config.method), no_lora, dense)
         return Pretrained(config.model.origin(), served, None)
@@ -162,7 +164,10 @@ class Saved(ABC):
                 f"{self.location} is calibrated, so a LoRA for its base no longer fits it: give "
                 "--lora to `videodit quantize`, with the dense model"
             )
-        held = joined(self.base_ids(), self.record.trained_ids if self.record else {})
+        # A copy of its own LoRA may have lost its metadata.
+        own = {e: as_changes(self.factors(e)) for e in self.config.model.experts()}
+        by_values = {e: [id_of_values(changes)] for e, changes in own.items() if changes}
+        held = joined(self.base_ids(), self.record.trained_ids if self.record else {}, by_values)
         check_adapters(adapters, self.config.model, held, self.location)
 
     def with_trigger_of(self, adapters: Sequence[AdapterFile]) -> "Saved":
@@ -387,8 +392,9 @@ def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
     """Return the config changes that make a whole exported pipeline its own `model.pretrained`."""
     if isinstance(place, Checkpoint) or not Path(place.location, INDEX).is_file():
         return {}
-    if paths.exists(record.config["model"]["pretrained"] or ""):  # encoded data knows that one
-        return {}
+    model = record.config["model"]
+    if paths.exists(model["pretrained"] or "") and not any(map(is_gone, model.values())):
+        return {}  # encoded data knows that one
     check_contents(Path(place.location, INDEX))
     index = json.loads(Path(place.location, INDEX).read_text(encoding="utf-8"))
     parts = {name: value for name, value in index.items() if isinstance(value, list)}
@@ -399,7 +405,7 @@ def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
         "from_scratch": False,
         "pretrained": place.location,
     }
-    return {f"model.{key}": value for key, value in own.items() if key in record.config["model"]}
+    return {f"model.{key}": value for key, value in own.items() if key in model}
 
 
 def _portable_kernels(record: Record) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,6 @@ from videodit.core.errors import UserError, first_line
 from videodit.core.imports import quiet_import
 from videodit.core.inventory import check_contents
 from videodit.core.nesting import flatten
-from videodit.core.paths import paths_in
 from videodit.core.storage import cache_dir
 from videodit.models.quantized_files import is_scale
 from videodit.models.repository import Repository
@@ -207,7 +207,8 @@ def without_origin(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: without_origin(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not (key.endswith(("name_or_path", "_file")) and paths_in(value))
+        if not key.endswith("name_or_path")
+        and not (key.endswith("_file") and re.search(r"[/\\]", str(value)))
     }
 
 

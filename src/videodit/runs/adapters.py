@@ -18,17 +18,18 @@ from videodit.core.tensor_files import save_tensors
 from videodit.lora.files import SETTINGS, write_adapter
 from videodit.methods.method import STUDENT
 from videodit.models.family import Family, file_for
-from videodit.runs.checkpoints import ADAPTERS, Checkpoint, step_folders
+from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
 from videodit.runs.initial_weights import InitialWeights, rest_file
 from videodit.runs.inputs import relocated
+from videodit.runs.lineage import has_random_base, with_ids
 from videodit.runs.published import published, write_record
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import ADAPTERS, IN_EXPORT, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import is_factor, trained_tensors
 
 
-def lora_metadata(record: Record, expert: str) -> dict[str, str]:
+def lora_metadata(record: Record, family: Family, expert: str) -> dict[str, str]:
     """Return what a LoRA's files say of themselves, which is no more than an export does."""
     config = published(record).config
     model, data, lora = config["model"], config["data"], config["adapter"]
@@ -37,7 +38,8 @@ def lora_metadata(record: Record, expert: str) -> dict[str, str]:
         "step": record.step,
         "base_model": model["pretrained"],
         "ids": record.trained_ids.get(expert, []),
-        "base_ids": record.base_ids.get(expert, []),
+        "base_ids": record.base_ids,
+        "is_whole": not has_random_base(record, family),
         "variant": model["variant"],
         "task": config["task"]["_target_"].rpartition(".")[2],
         "precision": config["precision"]["_target_"].rpartition(".")[2],
@@ -65,7 +67,7 @@ def write_lora(
 ) -> None:
     """Write one expert's factors in one of `key_styles`, with the run's trigger and settings."""
     rename = family.original_name if style == "comfyui" else None
-    write_adapter(file, factors, rename, lora_metadata(record, expert))
+    write_adapter(file, factors, rename, lora_metadata(record, family, expert))
 
 
 def keep_adapters(run: RunFolder, family: Family, anew: int | None = None) -> None:
@@ -87,8 +89,8 @@ def adapter_for(place: Store) -> Store | None:
 
 
 def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> None:
-    weights = InitialWeights(checkpoint, relocated(checkpoint.record, run))
-    record = replace(checkpoint.record, layout="lora", files={}, base_ids=weights.base_ids(family))
+    record = replace(with_ids(checkpoint.record, run, family), layout="lora", files={})
+    weights = InitialWeights(checkpoint, relocated(record, run))
     record.keep_in(run)
     with out.replacing(IN_EXPORT) as folder:
         for expert in record.models:

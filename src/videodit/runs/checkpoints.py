@@ -17,12 +17,10 @@ from videodit.core.paths import with_paths
 from videodit.core.tensor_files import check_finite
 from videodit.core.tensor_header import Header
 from videodit.runs.chunk_files import check_whole, open_chunks, read_header, save_chunks
-from videodit.runs.record import IN_CHECKPOINT, Record
+from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, Record
 from videodit.runs.store import ObjectStore, Store
 
 FILE_BYTES = 5 * 10**9
-ADAPTERS = "adapters"
-"""The folder beside `checkpoints` in which a LoRA run keeps each save's adapter."""
 _FILES = "parts.txt"
 _CALLBACKS = "callbacks.safetensors"
 """The file of the callbacks' state, if they have any."""

@@ -10,9 +10,9 @@ from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
 from videodit.core.storage import cache_dir, write_text
-from videodit.runs.checkpoints import ADAPTERS, Checkpoints, step_folders, step_name
+from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
 from videodit.runs.lock import lock
-from videodit.runs.record import IN_CHECKPOINT, IN_EXPORT, Record
+from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, IN_EXPORT, Record
 from videodit.runs.store import ObjectStore, Store
 
 CONFIG, METRICS, PAGE = RUN_CONFIG, "metrics.jsonl", "index.html"

@@ -1,16 +1,15 @@
 """Reading the weights of a checkpoint or an export, for `init_from` and for serving a LoRA."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from videodit.config.serving import BY_CHECKSUM, saved_family
+from videodit.config.serving import saved_family
 from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, read_each
 from videodit.core.errors import UserError
-from videodit.core.paths import exists, paths_in
+from videodit.core.paths import paths_in
 from videodit.lora import Adapter
 from videodit.lora.files import DIFFERENCE, exported_factors
 from videodit.methods.method import STUDENT
@@ -26,12 +25,13 @@ from videodit.runs.exports import open_export
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
     Ids,
+    has_random_base,
     ids_of_family,
-    ids_of_files,
     joined,
+    with_ids,
 )
-from videodit.runs.published import located
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.published import is_gone, located
+from videodit.runs.record import BASE, IN_EXPORT, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import (
     BaseWeights,
@@ -40,9 +40,6 @@ from videodit.runs.weights import (
     served_weights,
     trained_tensors,
 )
-
-BASE = "base"
-"""The folder in which a run keeps the `init_from` weights that its checkpoints leave out."""
 
 
 def rest_file(expert: str) -> str:
@@ -93,7 +90,7 @@ class InitialWeights:
         record = located(relocated(record, run))
         if config is None:
             return cls(source, record)
-        found = cls(source, _with_model_paths(record, config))
+        found = cls(source, _with_model_paths(with_ids(record, run, config.model), config))
         # A teacher that starts from the same weights needs them merged, and shares the run's copy.
         starts = [config.role(name).init_from for name in config.method.roles()]
         is_shared = starts.count(config.init_from) > 1
@@ -111,8 +108,8 @@ class InitialWeights:
             return False
         if isinstance(self.source, Checkpoint):
             return True
-        names = [file_for("adapter", family, expert) for expert in record.models]
-        return all(map(self.source.size, names)) and self.knows_its_base(family)
+        is_at_hand = self.knows_its_base(family)
+        return is_at_hand and all(self.factors(family, expert) for expert in record.models)
 
     def knows_its_base(self, family: Family) -> bool:
         """Return False for an export outside its run whose base held more than `family` does."""
@@ -187,36 +184,24 @@ class InitialWeights:
 
         if isinstance(self.source, Checkpoint):
             trained = trained_tensors(self.source, expert, ema=ema)
-            return lora_factors(trained, self.record, read_base)
+            return lora_factors(trained, self.record, family, read_base)
         factors = self._exported(family, expert)
-        if factors and all(map(is_factor, factors)):  # format 6 has no differences in that file
-            if rest := read_file(self.source, rest_file(expert)):
-                base = lazily(read_base())
-                return factors | {n + DIFFERENCE: t - base[n]().float() for n, t in rest.items()}
-            if self.record.config["adapter"].get("also_train"):
-                raise UserError(
-                    f"the adapter in {self.source} lacks the other weights that trained with it: "
-                    "use its run"
-                )
+        has_differences = not all(map(is_factor, factors))
+        if not factors or has_differences or has_random_base(self.record, family):
+            return factors
+        if rest := read_file(self.source, rest_file(expert)):  # format 6 has them only there
+            base = lazily(read_base())
+            return factors | {n + DIFFERENCE: t - base[n]().float() for n, t in rest.items()}
+        if self.record.config["adapter"].get("also_train"):  # and in a dense export, nowhere
+            return {}
         return factors
 
-    def base_ids(self, family: Family) -> Ids:
-        """Return the ids of what its run began with. Before format 7, only its files tell."""
-        if self.record.base_ids:
-            return self.record.base_ids
-        ids: Ids = {}
-        with suppress(UserError):  # they have changed or gone, which reading the weights reports
-            ids = ids_of_files(Adapter(merge=self.record.config["adapter"]["merge"]).merge, family)
-            if base := self.base():
-                ids = joined(ids, base.base_ids(family), base.record.trained_ids)
-        return ids
-
-    def lineage(self, family: Family) -> tuple[Ids, Ids]:
+    def lineage(self) -> tuple[Ids, Ids]:
         """Return the ids of what a new run's base takes from here, and of what its LoRA does."""
-        record = (origin := self.lora or self).record
+        record = (self.lora or self).record
         going_on = {e: ids for e, ids in record.trained_ids.items() if e in self.continued}
         merged = {e: ids for e, ids in record.trained_ids.items() if e not in going_on}
-        return joined(origin.base_ids(family), merged), going_on
+        return joined(record.base_ids, merged), going_on
 
     def weight_scales(self, expert: str) -> dict[str, Tensor]:
         """Return the scales that calibration chose for an expert, as a recipe's state."""
@@ -276,10 +261,6 @@ class InitialWeights:
 def _with_model_paths(record: Record, config: Config) -> Record:
     """Take the config's path for each part of the model that is gone. The base digest checks it."""
     model, own = record.config["model"], config.model.model_dump(mode="json")
-    gone = [
-        key
-        for key, value in model.items()
-        if str(value).startswith(BY_CHECKSUM) or (paths_in(value) and not exists(str(value)))
-    ]
+    gone = [key for key, value in model.items() if is_gone(value)]
     found = {key: own[key] for key in gone if own.get(key)}
     return replace(record, config=record.config | {"model": model | found})

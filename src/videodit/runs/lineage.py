@@ -5,22 +5,26 @@ the ids that each expert holds. An adapter's file lists its own, and those of it
 them reads none of the model's weights, and holds in any dtype or number format.
 """
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
 
 from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, UserError
-from videodit.core.paths import exists, paths_in
+from videodit.core.paths import exists
 from videodit.core.tensor_files import checksum
-from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import Changes
+from videodit.lora.adapter import Adapter, AdapterFile
+from videodit.lora.files import Change, Changes
 from videodit.models.adapters import attach
 from videodit.models.family import Family
+from videodit.models.repository import Repository, without_downloads
+from videodit.runs.checkpoints import run_of
 from videodit.runs.chunk_files import read_header
-from videodit.runs.record import IN_EXPORT, IN_FILE, Record
+from videodit.runs.record import BASE, IN_EXPORT, IN_FILE, Record
 from videodit.runs.store import Store
 
 Ids = dict[str, list[str]]
@@ -28,10 +32,15 @@ Ids = dict[str, list[str]]
 
 
 class Lineage(NamedTuple):
-    """What an adapter file brings, and what it was trained on top of."""
+    """What an adapter file brings to its expert, and what the model that it trained in held."""
 
     ids: Sequence[str]
-    base_ids: Sequence[str]
+    base_ids: Mapping[str, Sequence[str]] = {}
+    is_whole: bool = True
+    """Whether it has all the weights that trained with it."""
+
+
+_LINEAGE = TypeAdapter(Lineage)
 
 
 def joined(*all_ids: Mapping[str, Sequence[str]]) -> Ids:
@@ -42,12 +51,31 @@ def joined(*all_ids: Mapping[str, Sequence[str]]) -> Ids:
 
 def ids_of_family(family: Family) -> Ids:
     """Return what a family's own weights hold, which is nothing unless they are an export's."""
-    found: Ids = {}
-    for expert in [] if family.starts_random() else family.experts():
-        source = getattr(family, expert, None) or family.pretrained
-        if paths_in(source) and (record := _record_near(Path(str(source)))):
-            found[expert] = joined(record.base_ids, record.trained_ids).get(expert, [])
-    return joined(found)
+    return _ids_of_model(family.model_dump(mode="json"), family)
+
+
+def with_ids(record: Record, run: Store, family: Family) -> Record:
+    """Return a record with its ids. For one of format 4 or 6, the files that it names give them."""
+    if record.has_ids:
+        return record
+    adapter, base, going_on = record.config["adapter"], Ids(), Ids()
+    # A file may have changed since, and that must not keep the model from opening.
+    with suppress(UserError, ValueError), without_downloads():
+        if record.base and (kept := Record.load(run / BASE, IN_EXPORT)):
+            kept = with_ids(replace(kept, base=None), run, family)
+            base = joined(kept.base_ids, kept.trained_ids)
+        elif not record.config["init_from"]:
+            base = _ids_of_model(record.config["model"], family)
+        files = (Adapter(merge=adapter.get(key, ())).merge for key in ("merge", "init_from"))
+        merged, going_on = (ids_of_files(each, family) for each in files)
+        base = joined(base, merged)
+    trained = joined(record.trained_ids, going_on)
+    return replace(record, base_ids=base, trained_ids=trained, has_ids=True)
+
+
+def has_random_base(record: Record, family: Family) -> bool:
+    """Return whether a run began with untrained weights, which no other model has."""
+    return family.starts_random() and not (record.base or record.base_ids)
 
 
 def ids_of_files(files: Sequence[AdapterFile], family: Family) -> Ids:
@@ -55,10 +83,19 @@ def ids_of_files(files: Sequence[AdapterFile], family: Family) -> Ids:
     present = [file for file in files if exists(file.path)]
     return joined(
         *(
-            {expert: _lineage(changes).ids}
+            {expert: _lineage(changes, family).ids}
             for expert in family.experts()
             for _, changes in attach(present, family, expert)
         )
+    )
+
+
+def id_of_values(changes: Mapping[str, Change]) -> str:
+    """Name an adapter by its first factors, which no converter multiplies alpha into."""
+    downs = {name: change.down for name, change in changes.items() if change.down is not None}
+    values = downs or {name: change.difference for name, change in changes.items()}
+    return digest_of(
+        sorted((n, checksum(t.bfloat16())) for n, t in values.items() if t is not None)
     )
 
 
@@ -67,56 +104,68 @@ def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, mode
 
     `held` is what the weights hold before the files are added, and `model` names those weights.
     """
-    for expert in family.experts():
-        own = [
-            (file, changes, _lineage(changes)) for file, changes in attach(files, family, expert)
-        ]
-        strengths: Counter[str] = Counter(held.get(expert, ()))
-        there = {*strengths, *(each for *_, lineage in own for each in lineage.ids)}
-        for file, changes, lineage in own:
-            _check_whole(file, changes)
+    attached = [
+        (expert, file, _lineage(changes, family))
+        for expert in family.experts()
+        for file, changes in attach(files, family, expert)
+    ]
+    there = joined(held, *({expert: lineage.ids} for expert, _, lineage in attached))
+    strengths = {(expert, each): 1.0 for expert, ids in held.items() for each in ids}
+    for expert, file, lineage in attached:
+        for each in lineage.ids:
+            before = strengths.get((expert, each))
+            strengths[expert, each] = (before or 0) + file.scale
             # Blending two steps of a run, or taking a LoRA out again, applies nothing twice.
-            for each in lineage.ids:
-                if each in strengths and strengths[each] + file.scale > 1 + 1e-6:
-                    where = model if each in held.get(expert, ()) else "another of the adapters"
-                    raise UserError(
-                        f"{file.path} would be applied twice, since {where} holds its training "
-                        "already: remove one of the two"
-                    )
-            strengths.update(dict.fromkeys(lineage.ids, file.scale))  # type: ignore[arg-type]
-            if not (file.any_base or there.issuperset(lineage.base_ids)):
+            if before is not None and before + file.scale > 1 + 1e-6:
+                where = model if each in held.get(expert, ()) else "another of the adapters"
                 raise UserError(
-                    f"{file.path} was trained on top of a fine-tuned model or another adapter, "
-                    f"which {model} lacks: use its run as the model, or add what it was trained "
-                    "on. To apply it regardless, give it as FILE:any_base after --lora, or as "
-                    "'[{path: FILE, any_base: true}]' in a setting"
+                    f"{file.path} would be applied twice, since {where} holds its training "
+                    "already: remove one of the two"
                 )
-
-
-def _lineage(changes: Changes) -> Lineage:
-    if ids := changes.settings.get("ids"):
-        return Lineage(ids, changes.settings.get("base_ids", ()))
-    if (record := _record_beside(changes.file)) and record.run_digest:
-        return Lineage([record.run_digest], ())
-    # The first factor is the same whatever alpha a converter has multiplied into the second.
-    values = {
-        name: change.difference if change.down is None else change.down
-        for name, change in changes.by_tensor.items()
-    }
-    sums = sorted((name, checksum(t.bfloat16())) for name, t in values.items() if t is not None)
-    return Lineage([digest_of(sums)], ())
-
-
-def _check_whole(file: AdapterFile, changes: Changes) -> None:
-    """Refuse a file of format 6 or earlier that left out the weights which trained beside it."""
-    if "ids" in changes.settings or (record := _record_beside(changes.file)) is None:
-        return
-    folder = changes.file.parent
-    if record.config["adapter"].get("also_train") or any(folder.glob("*.rest.safetensors")):
-        raise UserError(
-            f"{file.path} lacks the other weights that trained with it: `videodit export RUN OUT "
-            "--format lora` writes one that has them"
+        if file.any_base:
+            continue
+        regardless = (
+            "To apply it regardless, give it as FILE:any_base after --lora, or as "
+            "'[{path: FILE, any_base: true}]' in a setting"
         )
+        if not lineage.is_whole:
+            raise UserError(
+                f"{file.path} lacks the other weights that trained with it: use its run as the "
+                f"model. {regardless}"
+            )
+        if joined(there, lineage.base_ids) != there:
+            raise UserError(
+                f"{file.path} was trained on top of a fine-tuned model or another adapter, which "
+                f"{model} lacks: use its run as the model, or add what it was trained on. "
+                f"{regardless}"
+            )
+
+
+def _lineage(changes: Changes, family: Family) -> Lineage:
+    if changes.settings.get("ids"):
+        try:
+            stated = {key: changes.settings.get(key) for key in Lineage._fields}
+            return _LINEAGE.validate_python(stated)
+        except ValidationError:
+            raise UserError(f"the settings of {changes.file} are damaged: get it again") from None
+    if (record := _record_beside(changes.file)) and record.run_digest:  # of format 4 or 6
+        record = with_ids(record, run_of(Store.at(changes.file.parent)), family)
+        is_partial = record.config["adapter"].get("also_train") or has_random_base(record, family)
+        ids = sorted({each for ids in record.trained_ids.values() for each in ids})
+        return Lineage(ids, record.base_ids, not is_partial)
+    return Lineage([id_of_values(changes.by_tensor)])
+
+
+def _ids_of_model(settings: Mapping[str, Any], family: Family) -> Ids:
+    found: Ids = {}
+    for expert in [] if family.starts_random() else family.experts():
+        own = settings.get(expert)
+        with suppress(UserError):  # loading its weights will say what is wrong
+            revision = None if own else settings.get("revision")
+            if near := _record_near(Repository("model", own or settings["pretrained"], revision)):
+                record = with_ids(near[1], run_of(near[0]), family)
+                found[expert] = joined(record.base_ids, record.trained_ids).get(expert, [])
+    return joined(found)
 
 
 def _record_beside(file: Path) -> Record | None:
@@ -125,13 +174,17 @@ def _record_beside(file: Path) -> Record | None:
     return record if record and file.name.startswith(("adapter", "comfyui")) else None
 
 
-def _record_near(source: Path) -> Record | None:
-    """Return the record of an export that is given as a pipeline, a run, an expert or a file."""
-    if source.is_file():
+def _record_near(source: Repository) -> tuple[Store, Record] | None:
+    """Find the export that is given as a pipeline, a run, an expert's folder or a file."""
+    path = Path(source.location)
+    if not source.is_local:
+        folders = [] if source.is_file else [file.parent for file in source.files("", IN_EXPORT)]
+    elif path.is_file():
         with suppress(Damaged):
-            if text := read_header(Store.at(source.parent), source.name).metadata.get(IN_FILE):
-                return Record.loads(text, str(source))
-        source = source.parent
-    folders = [source, source / "export"]
-    folders += [source.parent] if source.name.startswith("transformer") else []
-    return next(filter(None, (Record.load_if_whole(Store.at(f), IN_EXPORT) for f in folders)), None)
+            if text := read_header(Store.at(path.parent), path.name).metadata.get(IN_FILE):
+                return Store.at(path.parent), Record.loads(text, str(path))
+        folders = [path.parent.parent] if path.parent.name.startswith("transformer") else []
+    else:
+        folders = [path, path / "export", *[path.parent] * path.name.startswith("transformer")]
+    found = ((each, Record.load_if_whole(each, IN_EXPORT)) for each in map(Store.at, folders))
+    return next(((folder, record) for folder, record in found if record), None)

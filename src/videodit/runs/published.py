@@ -13,7 +13,7 @@ from typing import Any
 
 from videodit.config.serving import BY_CHECKSUM
 from videodit.core.digest import digest_of
-from videodit.core.paths import exists
+from videodit.core.paths import exists, paths_in
 from videodit.core.storage import cache_root, write_text
 from videodit.runs.inputs import digests_at
 from videodit.runs.record import IN_EXPORT, OF_THE_EXPORT, Record
@@ -76,6 +76,11 @@ def located(record: Record) -> Record:
     return replace(record, config=record.config | {"model": model})
 
 
+def is_gone(value: object) -> bool:
+    """Return whether a saved setting names a file or folder that is not on this machine."""
+    return str(value).startswith(BY_CHECKSUM) or (bool(paths_in(value)) and not exists(str(value)))
+
+
 def _with_hub_id(model: Mapping[str, Any]) -> Mapping[str, Any]:
     """Name a base by its Hub id and commit, if it was given as a folder of the Hub's cache."""
     if "revision" in model and (found := _IN_THE_HUBS_CACHE.fullmatch(model["pretrained"] or "")):
@@ -99,7 +104,8 @@ def _without_places(value: Any) -> Any:
 
 
 def _name_of(path: str) -> str:
-    return BY_CHECKSUM + digest_of(sorted(digests_at("model", path).values()))
+    places = (path, f"{path}/export")  # a run stands for its export
+    return BY_CHECKSUM + digest_of([sorted(digests_at("model", each).values()) for each in places])
 
 
 def _note_of(name: str) -> Path:

@@ -21,8 +21,13 @@ IN_CHECKPOINT = "checkpoint.json"
 IN_FILE = "videodit"
 """The record's key in the metadata of an export's safetensors."""
 FILE_MARK = f'"{IN_FILE}":'
+BASE = "base"
+"""The folder in which a run keeps the `init_from` weights that its checkpoints leave out."""
 ADAPTERS, RECORDS = "adapters", "records"
 """A run's folders for each save's LoRA, and for the whole records of its exports."""
+FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "comfyui", "lora", "calibrated")
+"""What a run can write to `export-FORMAT`, beside `export`."""
+_RUNS_OWN_EXPORTS = ("export", *(f"export-{form}" for form in FORMATS_OF_A_RUN))
 OF_THE_EXPORT = (
     "models", "quantized_layers", "rounded_layers", "layout", "packed_layers", "post_training",
     "calibration", "files",
@@ -78,6 +83,8 @@ class Record:
     """The runs and adapters whose training each expert held at the start. See `runs.lineage`."""
     trained_ids: dict[str, list[str]] = field(default_factory=dict)
     """What each expert has gained since: this run, and any adapters that it went on training."""
+    has_ids: bool = True
+    """False if an earlier release wrote it, until `lineage.with_ids` has completed them."""
 
     rounded_layers: dict[str, list[str]] = field(default_factory=dict)
     """The layers whose frozen weights are on the grid of `adapter.base`, by expert."""
@@ -125,7 +132,7 @@ class Record:
     def _completed(self, folder: Store) -> "Record":
         """Return an export's record with all that its run knows, if it still lies in that run."""
         run = folder.parent.parent if folder.parent.name == ADAPTERS else folder.parent
-        is_in_a_run = run != folder.parent or folder.name.partition("-")[0] == "export"
+        is_in_a_run = run != folder.parent or folder.name in _RUNS_OWN_EXPORTS
         if not (is_in_a_run and (whole := Record.load_if_whole(run / RECORDS, self._name))):
             return self
         own = {name: whole.config[name] | self.config[name] for name in ("data", "validation")}

@@ -9,7 +9,8 @@ from videodit.core.errors import UserError
 from videodit.methods.method import STUDENT
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.exports import open_export
-from videodit.runs.initial_weights import BASE, InitialWeights
+from videodit.runs.initial_weights import InitialWeights
+from videodit.runs.record import BASE
 from videodit.runs.start_weights import check_adapter_start
 from videodit.runs.store import Store
 

@@ -111,4 +111,4 @@ def check_adapter_start(config: Config, init_from: InitialWeights | None) -> Non
 
 
 def _ids_before_files(config: Config, init_from: InitialWeights | None) -> tuple[Ids, Ids]:
-    return init_from.lineage(config.model) if init_from else (ids_of_family(config.model), {})
+    return init_from.lineage() if init_from else (ids_of_family(config.model), {})

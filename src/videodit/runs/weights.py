@@ -28,6 +28,7 @@ from videodit.models.adapters import (
 )
 from videodit.models.family import Family
 from videodit.runs.checkpoints import Checkpoint
+from videodit.runs.lineage import has_random_base
 from videodit.runs.record import Record
 
 
@@ -104,16 +105,20 @@ def served_weights(
 
 
 def lora_factors(
-    trained: Lazy[Tensor], record: Record, read_base: Callable[[], Iterable[LazyChunk]]
+    trained: Lazy[Tensor],
+    record: Record,
+    family: Family,
+    read_base: Callable[[], Iterable[LazyChunk]],
 ) -> dict[str, Tensor]:
     """Return all that an adapter's file holds, which is nothing unless `trained` has a LoRA.
 
     The scale is multiplied into B, so a reader that takes alpha to be the rank is right. A weight
-    that trained whole beside the LoRA comes as its difference from the base.
+    that trained whole beside the LoRA comes as its difference from the base, unless that is random.
     """
     factors = {name: read() for name, read in trained.items() if is_factor(name)}
     factors = {n: t * _lora_scale(record) if n.endswith(UP) else t for n, t in factors.items()}
-    if factors and (whole := [name for name in trained if name not in factors]):
+    whole = [name for name in trained if name not in factors]
+    if factors and whole and not has_random_base(record, family):
         base = lazily(read_base())
         factors |= {n + DIFFERENCE: trained[n]().float() - base[n]().float() for n in whole}
     return factors

@@ -25,8 +25,8 @@ from videodit.methods.method import STUDENT, compute_loss
 from videodit.models.blocks.compilation import eagerly
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.learner import Learner, Update
-from videodit.runs.initial_weights import InitialWeights
-from videodit.runs.lineage import joined
+from videodit.runs.checkpoints import run_of
+from videodit.runs.lineage import joined, with_ids
 from videodit.runs.record import Record
 from videodit.runs.start_weights import start_ids
 from videodit.training.auto_checkpointing import stepping_down
@@ -113,8 +113,8 @@ class VideoModule(LightningModule):
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
-            base = InitialWeights(checkpoint, record).base_ids(self.config.model)
-            self._run_digest, self._ids = record.run_digest, (base, record.trained_ids)
+            record = with_ids(record, run_of(checkpoint.folder), self.config.model)
+            self._run_digest, self._ids = record.run_digest, (record.base_ids, record.trained_ids)
         else:
             keys = json.dumps(training_keys(self.config), sort_keys=True)
             self._run_digest = digest_of(keys, launch.data_fingerprint)

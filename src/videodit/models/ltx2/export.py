@@ -30,6 +30,7 @@ _TO_ORIGINAL = {
     "audio_vae": state_dict_adapter.AUDIO_VAE_TO_ORIGINAL,
     "vocoder": state_dict_adapter.VOCODER_TO_ORIGINAL,
 }
+_NEEDED_METADATA = ("config", "model_version", "gemma_source_checkpoint", "license")
 IN_ONE_FILE = list(_TO_ORIGINAL)
 """What a checkpoint of 2.0 or 2.3 holds beside the transformer."""
 
@@ -62,9 +63,9 @@ def save_encoders(
 
 def rest_of_file(transformer: single_file.Transformer) -> tuple[Weights, dict[str, str]]:
     """Return the other tensors and the metadata of the single file that a transformer is in."""
-    metadata = read_metadata(transformer.repository.file())
-    for key in ("_quantization_metadata", "quantization_config"):
-        metadata.pop(key, None)
+    # Others, such as the workflow that ComfyUI saves there, may hold paths and prompts.
+    stored = read_metadata(transformer.repository.file())
+    metadata = {key: stored[key] for key in _NEEDED_METADATA if key in stored}
     return read_weights(transformer.files(), lambda name: not transformer.owns(name)), metadata
 
 

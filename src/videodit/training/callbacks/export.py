@@ -28,14 +28,13 @@ from videodit.inference.saved import Saved
 from videodit.methods.method import STUDENT
 from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record
 from videodit.runs.store import Store
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.launch import Launch
 from videodit.training.module import VideoModule
 
-_FORMATS = ("nvfp4", "modelopt", "comfyui", "lora", "calibrated")
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -52,8 +51,10 @@ class DiffusersExport(RunCallback):
         whole_pipeline: bool = True,
         dtype: Literal["bf16", "fp32"] | None = None,
     ) -> None:
-        if isinstance(formats, str) or not set(formats or ()) <= set(_FORMATS):
-            raise UserError(f"callbacks.export.formats should be a list of {', '.join(_FORMATS)}")
+        if isinstance(formats, str) or not set(formats or ()) <= set(FORMATS_OF_A_RUN):
+            raise UserError(
+                f"callbacks.export.formats should be a list of {', '.join(FORMATS_OF_A_RUN)}"
+            )
         if dtype not in (None, *_DTYPES):
             raise UserError("callbacks.export.dtype should be bf16, fp32 or null")
         self._formats, self._whole_pipeline = formats, whole_pipeline
@@ -88,7 +89,7 @@ class DiffusersExport(RunCallback):
             trained = sharded.tensors(expert)
             return ExpertTensors(
                 served_weights(base, trained, record, expert),
-                lora_factors(trained, record, partial(base.read, expert)),
+                lora_factors(trained, record, module.config.model, partial(base.read, expert)),
                 module.student.prepared[expert].state_dict() if trained else {},
             )
 
