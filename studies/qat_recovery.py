@@ -53,6 +53,7 @@ def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
         record = Record.load(Store.at(dense / fork), IN_CHECKPOINT)
         assert record is not None
         record = replace(record, training_keys=training_keys(config), dense_steps=dense_steps)
+        record = replace(record, config=config.model_dump(mode="json"))
         (staging / fork / IN_CHECKPOINT).write_bytes(record.dumps())
         staging.rename(folder)
     saving = [f"checkpoint.every={every}", f"checkpoint.keep={1 if dense else 0}"]

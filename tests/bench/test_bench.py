@@ -64,6 +64,7 @@ def test_qat_may_cost_5_percent(monkeypatch, capsys, cost, verdict):
 def test_every_shipped_quantized_precision_and_torchao_race_dense():
     (result,) = bench("qat")
     shipped = {file.stem for file in (ROOT / "configs/hydra/precision").glob("*.yaml")}
+    shipped.remove("int8")  # which is int8_qat from the first step
     expected = shipped - {"bf16", "fp32"} | {"dense", "torchao's quantizer, compiled"}
     assert expected <= set(result["steps"])
 

@@ -60,7 +60,7 @@ def theirs(tiny_wan, tmp_path_factory):
 def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
     data = [f"data.train={write_clips(Path('clips'), 1)}", "data.frames=5", "data.height=32"]
     ours, theirs = (
-        export(tiny_wan, "out", *KINDS[kind].split(), *data, "data.width=32"),
+        export(tiny_wan, "out", *KINDS[kind].split(), *data, "data.width=32", "--dtype=fp32"),
         theirs / kind,
     )
     assert set(listing(ours)) - {"README.md", "videodit.json"} == set(listing(theirs))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -355,11 +356,17 @@ def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, 
     assert listing(".") == ["out"]
 
 
+def budget_for_some_layers(dense, capsys):
+    """A few kilobytes more than a refusal says that the smallest model takes."""
+    assert main(["quantize", str(dense), "out", "--size=1KB"]) == 2
+    return round(1e9 * float(re.search(r"takes (\S+)GB", capsys.readouterr().err)[1])) + 3000
+
+
 @pytest.mark.ci
-def test_a_size_budget_is_kept_and_lowers_the_error(dense, packed):
-    smallest = (packed / WEIGHTS).stat().st_size
-    out = quantize(dense, "out", f"--size={(smallest + 55_000) / 1e3}KB")
-    assert smallest < (out / WEIGHTS).stat().st_size <= smallest + 55_000
+def test_a_size_budget_is_kept_and_lowers_the_error(dense, packed, capsys):
+    budget = budget_for_some_layers(dense, capsys)
+    out = quantize(dense, "out", f"--size={budget / 1e3}KB")
+    assert (packed / WEIGHTS).stat().st_size < (out / WEIGHTS).stat().st_size <= budget
     dtypes = {x.dtype for name, x in load_file(out / WEIGHTS).items() if name.endswith("weight")}
     assert {torch.uint8, torch.float8_e4m3fn} <= dtypes
     errors = [
@@ -521,8 +528,8 @@ def test_a_run_that_would_lose_the_calibration_is_refused(packed, overrides, fix
 
 
 @pytest.mark.ci
-def test_the_settings_that_a_refusal_names_can_be_pasted(dense, packed):
-    out = quantize(dense, "out", f"--size={((packed / WEIGHTS).stat().st_size + 55_000) / 1e3}KB")
+def test_the_settings_that_a_refusal_names_can_be_pasted(dense, capsys):
+    out = quantize(dense, "out", f"--size={budget_for_some_layers(dense, capsys) / 1e3}KB")
     settings = [*FROM_PACKED, f"init_from={out}", "trainer.max_steps=1"]
     with pytest.raises(videodit.UserError, match="other layers: use") as refusal:
         train("run", base=settings)

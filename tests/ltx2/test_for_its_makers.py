@@ -132,7 +132,7 @@ def split(tiny_ltx2, tmp_path_factory):
 def test_25s_text_is_stock_diffusers_from_either_layout(tiny_ltx2, split):
     stock = stock_ltx2(tiny_ltx2("2.5"))
     text, audio_text, _ = stock.connectors(*stock.encode_prompt("a cat", None, False)[:2])
-    assert main(["export", str(split), "pipeline"]) == 0
+    assert main(["export", str(split), "pipeline", "--dtype=fp32"]) == 0
     again = diffusers.DiffusionPipeline.from_pretrained("pipeline")
     torch.testing.assert_close(
         again.connectors(*again.encode_prompt("a cat", None, False)[:2])[0], text

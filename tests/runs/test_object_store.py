@@ -74,7 +74,7 @@ def test_a_run_in_a_bucket_survives_a_kill_and_a_move_to_another_machine(
     assert f"{url}/videos/step-000006/00-clip0.mp4" in log
     assert_same_training(download(url), one_process, tolerance=1e-12)
     files = ["checkpoints", "config.yaml", "export", "index.html", "metrics.jsonl", "videos"]
-    assert listing("copy") == files
+    assert listing("copy") == sorted([*files, "data.json", "records"])
     assert Path("copy/index.html").read_text().count("<video") == 6  # also those of before the move
     assert listing("copy/checkpoints") == ["step-000004", "step-000006"]
 
