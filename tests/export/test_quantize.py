@@ -358,7 +358,7 @@ def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, 
 
 def budget_for_some_layers(dense, capsys):
     """A few kilobytes more than a refusal says that the smallest model takes."""
-    assert main(["quantize", str(dense), "out", "--size=1KB"]) == 2
+    assert main(["quantize", str(dense), "out", *QUICK, "--size=1KB"]) == 2
     return round(1e9 * float(re.search(r"takes (\S+)GB", capsys.readouterr().err)[1])) + 3000
 
 
