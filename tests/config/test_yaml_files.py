@@ -7,6 +7,7 @@ import yaml
 
 from videodit import UserError, compose
 from videodit.cli.main import main
+from videodit.config import shipped
 from videodit.config.stages import stage_overrides
 from videodit.config.yaml_files import read_yaml
 
@@ -108,3 +109,16 @@ def test_a_saved_config_gives_the_same_settings_again(capsys):
     assert main(["train", "--config-path", "mine", "--cfg", "job", "seed=5"]) == 0
     assert yaml.safe_load(capsys.readouterr().out) == first.model_dump(mode="json") | {"seed": 5}
     assert main(["train", "--config-path", "mine", "precision=bf16"]) == 2
+
+
+def test_an_experiment_that_a_user_adds_to_the_shipped_ones_counts_as_given(monkeypatch):
+    assert "trainer.max_steps" not in compose(["experiment=smoke"]).given
+    listed = shipped._listed() - {shipped.CONFIG_DIR / "experiment/smoke.yaml"}
+    monkeypatch.setattr(shipped, "_listed", lambda: listed)
+    assert "trainer.max_steps" in compose(["experiment=smoke"]).given
+
+
+@pytest.mark.ci
+def test_the_list_of_shipped_files_is_current():
+    files = shipped.CONFIG_DIR.rglob("*.yaml")
+    assert {file for file in files if not shipped.is_shipped(file)} == set(), "add to shipped.txt"

@@ -28,7 +28,7 @@ from videodit.config.overrides import (
     quote_text,
     without_interpolation,
 )
-from videodit.config.shipped import CONFIG_DIR, groups
+from videodit.config.shipped import CONFIG_DIR, groups, is_shipped
 from videodit.config.targets import component
 from videodit.config.variants import Variants, library_constant, values_that_hold
 from videodit.config.yaml_files import choice_file, read_choice
@@ -157,9 +157,9 @@ def _hydra_compose(overrides: list[str]) -> tuple[DictConfig, dict[str, str]]:
 
 
 def _set_by_own_files(overrides: list[str], folders: list[Path]) -> set[str]:
-    """Return the keys and groups on which a file in one of these folders has the last word."""
+    """Return the keys and groups on which one of the user's own files has the last word."""
     given: set[str] = set()
-    if not folders:
+    if not folders and all(map(is_shipped, CONFIG_DIR.glob("*/*.y*ml"))):
         return given
     with own_hydra():
         loader = GlobalHydra.instance().config_loader()
@@ -173,7 +173,7 @@ def _set_by_own_files(overrides: list[str], folders: list[Path]) -> set[str]:
         entries = [entry for entry in content.pop("defaults", ()) if isinstance(entry, dict)]
         values = flatten(content, f"{each.package}." if each.package else "")
         keys = {key for key, value in values.items() if value != "???"}
-        if file.is_relative_to(CONFIG_DIR):
+        if is_shipped(file):
             given -= keys
         else:
             given |= keys | {name.split()[-1].lstrip("/") for entry in entries for name in entry}

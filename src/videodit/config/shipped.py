@@ -14,6 +14,16 @@ def groups() -> list[str]:
     return sorted(path.name for path in CONFIG_DIR.iterdir() if path.is_dir())
 
 
+def is_shipped(file: Path) -> bool:
+    """Return whether a YAML file comes with videodit. Users may add their own among those."""
+    return file in _listed()
+
+
+@cache
+def _listed() -> set[Path]:
+    return {CONFIG_DIR / name for name in (CONFIG_DIR / "shipped.txt").read_text().split()}
+
+
 @cache
 def shipped_targets(group: str) -> dict[str, str]:
     """Return the `_target_` of each of a group's choices that names one of videodit's classes."""

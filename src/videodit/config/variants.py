@@ -13,7 +13,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from videodit.config.shipped import CONFIG_DIR, shipped_targets
+from videodit.config.shipped import CONFIG_DIR, is_shipped, shipped_targets
 from videodit.config.targets import target_class
 from videodit.config.yaml_files import read_yaml, yaml_files
 from videodit.core.errors import UserError
@@ -71,7 +71,7 @@ class Variants:
             conditional = values_that_hold(content.pop("when", None) or {}, settings)
             values = flatten(content) | conditional
             defaults |= values
-            own = own - values.keys() if file.is_relative_to(CONFIG_DIR) else own | values.keys()
+            own = own - values.keys() if is_shipped(file) else own | values.keys()
         return defaults, own
 
 
