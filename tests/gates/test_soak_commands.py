@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -63,8 +64,8 @@ def start(words, closes_pipe=False):
 
 def outcome(name):
     """All files, hidden ones too. Of those that hold times, only the names and the losses."""
-    timed = ("metrics.jsonl", "checkpoint.json", "videodit.json") if name == "train" else ()
-    files = {n: None if n.endswith(timed) else data for n, data in tree("work").items()}
+    timed = r"(metrics\.jsonl|checkpoint\.json|records/[\w-]+\.json)$"
+    files = {n: None if re.search(timed, n) else data for n, data in tree("work").items()}
     return files | {"losses": series("work/out") if name == "train" else None}
 
 
