@@ -132,12 +132,15 @@ def test_the_second_experts_lora_needs_the_firsts_beside_it(base, tiny):
 
 
 @pytest.mark.ci
-def test_a_model_that_was_quantized_with_a_lora_holds_it(first, base, tiny_wan):
+def test_a_calibrated_model_holds_its_lora_and_is_a_base_of_its_own(first, base, tiny_wan):
     quick = ["--effort=quick", "--samples=2", "--seeds=0", *SHORT[:3], "validation.steps=2"]
     assert main(["quantize", str(tiny_wan), "packed", f"--lora={first}", *quick]) == 0
     assert main(["export", "packed", "dense"]) == 0
     with pytest.raises(videodit.UserError, match="twice"):
         train("next", "model.pretrained=dense", f"adapter.merge={first / LAST}", base=base)
+    train("on-top", *LORA, "init_from=packed", "precision=nvfp4_qat", base=base)
+    with pytest.raises(videodit.UserError, match="on top of"):
+        videodit.load(tiny_wan, lora=[first, "on-top"])
 
 
 def test_a_lora_on_random_weights_is_refused_on_any_other_model():

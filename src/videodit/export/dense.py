@@ -40,7 +40,7 @@ class ExpertTensors(NamedTuple):
     weights: Lazy[Tensor]
     """Its parameters, with any LoRA merged in."""
     factors: Mapping[str, Tensor] = {}
-    """That LoRA's `lora_factors`."""
+    """The tensors of that LoRA's file, as `lora_factors` returns them."""
     recipe_state: Mapping[str, Tensor] = {}
     """The precision's own state, such as calibrated activation scales."""
 

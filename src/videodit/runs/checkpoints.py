@@ -165,7 +165,7 @@ class Checkpoints:
         self.damaged: set[int] = set()
         """The steps whose checkpoints have been passed over."""
         self._records: dict[int, Record | None] = {}
-        """Those that `best` has read, but for the newest, which may still be amended."""
+        """The records that `best` has read, but for the newest, which may still be amended."""
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.folder.is_same(self.folder / step_name(checkpoint.record.step))

@@ -1,10 +1,11 @@
 """Which training a model's weights hold, and which an adapter needs beneath it.
 
-An id names a run, by its `run_digest`, or another trainer's adapter, by its values. A record lists
-the ids that each expert holds. An adapter's file lists its own, and those of its base. Comparing
-them reads none of the model's weights, and holds in any dtype or number format.
+An id names a run, by its `run_digest`, another trainer's adapter, by its values, or a calibration.
+A record lists the ids that each expert holds. An adapter's file lists its own, and those of its
+base. Comparing them reads none of the model's weights, and holds in any dtype or number format.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -44,6 +45,7 @@ _LINEAGE = TypeAdapter(Lineage)
 
 
 def joined(*all_ids: Mapping[str, Sequence[str]]) -> Ids:
+    """Return the union of several lists of ids, for each expert that has any."""
     experts = dict.fromkeys(expert for ids in all_ids for expert in ids)
     both = {e: sorted({each for ids in all_ids for each in ids.get(e, ())}) for e in experts}
     return {expert: ids for expert, ids in both.items() if ids}
@@ -56,6 +58,11 @@ def ids_of_family(family: Family) -> Ids:
 
 def with_ids(record: Record, run: Store, family: Family) -> Record:
     """Return a record with its ids. For one of format 4 or 6, the files that it names give them."""
+    if record.calibration:  # its folds make it another base than the model that it came from
+        own = [digest_of(json.dumps(record.calibration, sort_keys=True))]
+        record = replace(
+            record, base_ids=joined(record.base_ids, dict.fromkeys(record.models, own))
+        )
     if record.has_ids:
         return record
     adapter, base, going_on = record.config["adapter"], Ids(), Ids()
@@ -70,7 +77,9 @@ def with_ids(record: Record, run: Store, family: Family) -> Record:
         merged, going_on = (ids_of_files(each, family) for each in files)
         base = joined(base, merged)
     trained = joined(record.trained_ids, going_on)
-    return replace(record, base_ids=base, trained_ids=trained, has_ids=True)
+    return replace(
+        record, base_ids=joined(record.base_ids, base), trained_ids=trained, has_ids=True
+    )
 
 
 def has_random_base(record: Record, family: Family) -> bool:
