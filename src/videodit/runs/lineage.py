@@ -101,11 +101,9 @@ def ids_of_files(files: Sequence[AdapterFile], family: Family) -> Ids:
 
 def id_of_values(changes: Mapping[str, Change]) -> str:
     """Name an adapter by its first factors, which no converter multiplies alpha into."""
-    downs = {name: change.down for name, change in changes.items() if change.down is not None}
-    values = downs or {name: change.difference for name, change in changes.items()}
-    return digest_of(
-        sorted((n, checksum(t.bfloat16())) for n, t in values.items() if t is not None)
-    )
+    downs = {name: c.down for name, c in changes.items() if c.down is not None}
+    whole = {name: c.difference for name, c in changes.items() if c.difference is not None}
+    return digest_of(sorted((name, checksum(t.bfloat16())) for name, t in (downs or whole).items()))
 
 
 def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, model: str) -> None:
