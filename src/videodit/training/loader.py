@@ -95,6 +95,7 @@ class StepLoader(DataLoader[Any]):
             if isinstance(item, Exception):
                 for worker in getattr(items, "_workers", ()):  # a stuck one would hold up the exit
                     worker.kill()
+                    worker.join(1)  # one that waits for a dead mount may not end at once
             yield item
 
 
