@@ -43,7 +43,7 @@ OmegaConf.register_new_resolver("videodit.count", len, replace=True)
 OmegaConf.register_new_resolver("videodit.constant", library_constant, replace=True)
 
 _CONDITIONAL = ("when.", "method.implies.")
-"""Where a choice's file has defaults for other keys, which are no settings themselves."""
+"""The prefixes of YAML keys that hold defaults for other settings, and are not settings."""
 
 
 def compose(

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 OWN_WEIGHTS = "model"
 """The value of a role's `init_from` that means the weights which its `model` section brings."""
-SECTIONS = ("model", "precision", "adapter", "optim")
 
 
 class RoleSpec(Spec):

@@ -37,7 +37,7 @@ from videodit.data.remote import cache_cap
 from videodit.data.shards.writer import shard_name
 
 _LEASES: dict[object, IO[str]] = {}
-"""For each source, a locked file that lists the tars which this process reads, until it exits."""
+"""The lease of each source: a file, locked until exit, that lists the cached tars in use."""
 
 
 def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> list[File]:

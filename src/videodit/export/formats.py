@@ -240,12 +240,13 @@ def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None
     for note in notes:
         console.print(f"Note: {note}.")
     for expert, factors in by_expert.items():
+        shapes = shapes_of(family, expert)
         for style in key_styles(family)[-1 if stem else 0 :]:
             file, checksums = folder / file_for(stem or style, family, expert), Checksums()
             for name, tensor in _parts(as_changes(factors)):
                 checksums.expect(name, tensor)
             write_lora(file, style, family, expert, factors, record)
-            found = read_adapter(file, family.adapted_name, shapes_of(family, expert))
+            found = read_adapter(file, family.adapted_name, shapes)
             checksums.check(_parts(found.by_tensor))
     return notes
 

@@ -9,7 +9,7 @@ from videodit.config.serving import BY_CHECKSUM
 from videodit.config.specs import Config
 from videodit.core.console import counted
 from videodit.models.family import Family, file_for
-from videodit.runs.published import SCORES, published
+from videodit.runs.published import published
 from videodit.runs.record import Record
 
 _LOADING = {
@@ -82,7 +82,8 @@ def write_card(
     `absent` are the pipeline's parts that the folder lacks. `usage` replaces the format's own.
     """
     family, sampler = config.model, config.validation
-    base = published(record).config["model"]["pretrained"]
+    public = published(record)
+    base = public.config["model"]["pretrained"]
     header: dict[str, object] = {
         "library_name": "diffusers",
         "tags": ["videodit", config.precision.label],
@@ -102,7 +103,7 @@ def write_card(
         "steps": record.step,
         "clip": str(config.data.shape),
         "sampling": sampler.model_dump(mode="json", include=_SAMPLING, exclude_none=True),
-        "validation": {key: v for key, v in record.scores.items() if key in SCORES},
+        "validation": public.scores,
     }
     first, *others = [file_for("adapter", family, expert) for expert in family.experts()]
     loading = usage or _LOADING[form].format(

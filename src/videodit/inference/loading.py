@@ -16,7 +16,7 @@ from videodit.core.errors import UserError
 from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import Change, as_changes
-from videodit.models.adapters import attach, with_merged_files
+from videodit.models.adapters import attach, shapes_of, with_merged_files
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
 from videodit.models.blocks.wrap import BlockWrapper
@@ -137,7 +137,7 @@ def _chunks(
 ) -> tuple[list[LazyChunk], Iterable[LazyChunk]]:
     """Return an expert's weights as chunks: without the adapters, and with them."""
     family = saved.config.model
-    shapes = {name: parameter.shape for name, parameter in family.build(expert).named_parameters()}
+    shapes = shapes_of(family, expert)
     if odd := sorted(weights.keys() ^ shapes.keys()):
         raise UserError(
             f"the weights of {saved.location} and its model differ in {odd[0]}: check both"

@@ -92,7 +92,7 @@ def refuse_renamed_search(folder: Path, example: Config, swept: Collection[str])
 
 
 def note_nearest_run(config: Config) -> None:
-    """As a run begins, name one that nearly fits it and whose own command is not recorded."""
+    """Print the folder of an earlier release's run that differs from a new one in few settings."""
     found = [
         (folder, _differences(config, record, folder))
         for _, folder in _named_like(default_name(config))

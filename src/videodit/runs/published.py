@@ -19,7 +19,7 @@ from videodit.runs.inputs import digests_at
 from videodit.runs.record import IN_EXPORT, OF_THE_EXPORT, Record
 from videodit.sampling.sampler import Sampler
 
-SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")
+_SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")
 _FIELDS = (
     *OF_THE_EXPORT, "step", "dense_steps", "run_digest", "method_traits", "base_digests",
     "base_ids", "trained_ids",
@@ -52,7 +52,7 @@ def published(record: Record) -> Record:
         config=config,
         training_keys={},
         data_fingerprint=[],
-        scores={key: value for key, value in record.scores.items() if key in SCORES},
+        scores={key: value for key, value in record.scores.items() if key in _SCORES},
         **{name: getattr(record, name) for name in _FIELDS},
     )
 

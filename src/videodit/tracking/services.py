@@ -18,7 +18,7 @@ _WANDB_PRIVATE = {
     "disable_git": True,
     "disable_code": True,
 }
-"""Without these W&B records the command line, the output, paths and the user's name."""
+"""The settings that stop W&B recording the command line, output, paths and the user's name."""
 
 
 def keep_private(logger: Logger) -> None:

@@ -76,7 +76,7 @@ class DiffusersExport(RunCallback):
             self.after_training(pl_module)
 
     def before_training(self, module: VideoModule) -> None:
-        if "lora" in self.formats(module.config) and not module.config.trainable.lora:
+        if "lora" in (self._formats or ()) and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
 
     def after_training(self, module: VideoModule) -> None:
