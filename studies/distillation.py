@@ -20,8 +20,8 @@ import torch
 
 import videodit
 from videodit.core.console import print_table, silenced
-from videodit.core.digest import digest_of
 from videodit.evaluation.frechet import Features, Moments, Statistics
+from videodit.files.checksums import digest_of
 from videodit.inference.model import Model
 from videodit.inference.validation_set import ValidationSet
 from videodit.media.similarity import nearest

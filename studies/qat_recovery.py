@@ -18,11 +18,11 @@ from statistics import fmean, stdev
 import videodit
 from videodit.config.identity import training_keys
 from videodit.core.console import print_table, silenced
-from videodit.core.digest import digest_of
+from videodit.files.checksums import digest_of
+from videodit.files.store import Store
 from videodit.runs.checkpoints import step_name
-from videodit.runs.metrics import parse_rows
+from videodit.runs.folder import parse_rows
 from videodit.runs.record import IN_CHECKPOINT, Record
-from videodit.runs.store import Store
 
 NOISE_SEEDS = (0, 1, 2)
 FORK_POINTS = 10

@@ -30,8 +30,8 @@ from studies.qat_recovery import NOISE_SEEDS, fork_interval, train
 from videodit.cli.main import main as cli
 from videodit.cluster.world import World
 from videodit.core.console import print_table, silenced
-from videodit.core.storage import atomic
 from videodit.evaluation.evaluate import evaluate
+from videodit.files.atomic import atomic
 from videodit.inference.own_samples import shipped_prompts
 from videodit.media.write import write_mp4
 from videodit.runs.checkpoints import step_name

@@ -12,12 +12,11 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from videodit.config.compose import composed_settings
-from videodit.config.optim import OptimSpec
-from videodit.config.shipped import CONFIG_DIR
+from videodit.config.sections import OptimSpec
 from videodit.config.specs import Config
-from videodit.config.targets import target_class
+from videodit.config.targets import CONFIG_DIR, target_class
 from videodit.config.variants import Variants
-from videodit.core.nesting import flatten
+from videodit.core.spec import flatten
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 GROUPS = ("model", "task", "method", "precision", "adapter", "strategy", "data", "optim", "logger")

@@ -7,20 +7,19 @@ from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
 if TYPE_CHECKING:
-    from videodit import extend, quant
     from videodit.config.compose import compose
     from videodit.config.specs import Config
-    from videodit.evaluation.notebook import history, samples, show
     from videodit.inference.generation import Video
     from videodit.inference.model import Model, load
     from videodit.methods.method import Method
     from videodit.models.family import Family
+    from videodit.notebook import history, samples, show
+    from videodit.sweeps.grid import JobResult, sweep
     from videodit.tasks.task import Task
     from videodit.training.callbacks.base import RunCallback
     from videodit.training.datamodule import VideoDataModule
     from videodit.training.module import VideoModule
     from videodit.training.run import TrainResult
-    from videodit.training.sweep import JobResult, sweep
     from videodit.training.train import train
 
 __all__ = [
@@ -33,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Config": "config.specs",
     "Family": "models.family",
-    "JobResult": "training.sweep",
+    "JobResult": "sweeps.grid",
     "Method": "methods.method",
     "Model": "inference.model",
     "RunCallback": "training.callbacks.base",
@@ -43,11 +42,11 @@ _HOMES = {
     "VideoDataModule": "training.datamodule",
     "VideoModule": "training.module",
     "compose": "config.compose",
-    "history": "evaluation.notebook",
+    "history": "notebook",
     "load": "inference.model",
-    "samples": "evaluation.notebook",
-    "show": "evaluation.notebook",
-    "sweep": "training.sweep",
+    "samples": "notebook",
+    "show": "notebook",
+    "sweep": "sweeps.grid",
     "train": "training.train",
 }
 

@@ -14,14 +14,13 @@ from videodit.models.blocks.offload import CPUOffload, allocate_on_host
 from videodit.models.blocks.wrap import NO_WRAPPER, BlockWrapper
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Family
-from videodit.models.frozen import FrozenWeights
-from videodit.models.trainable import Trainable
+from videodit.models.trainable import FrozenWeights, Trainable
 from videodit.parallel.local_shards import chunks_of
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import Strategy
 from videodit.quant import Prepared, Recipe
-from videodit.quant.layers import Anatomy
 from videodit.quant.packed import LazyPacked, runs_packed, swap_for_packed
+from videodit.quant.recipe import Anatomy
 
 
 def meta_model(

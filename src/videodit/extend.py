@@ -10,8 +10,7 @@ from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat, TextTensor
 from videodit.methods.method import Loss, Method, Role
 from videodit.models.attention import attention
-from videodit.models.building import build_on_meta, build_random
-from videodit.models.clean_frames import with_clean_frames
+from videodit.models.building import build_on_meta, build_random, with_clean_frames
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
 from videodit.models.family import (
@@ -37,11 +36,9 @@ from videodit.models.splitting import (
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.tensor import rms_norm
-from videodit.quant.layers import Anatomy
-from videodit.quant.linear import Gemm, project
+from videodit.quant.linear import Gemm, Spread, project
 from videodit.quant.products import RowwiseGemm, Scaled, ThreeGemms
-from videodit.quant.recipe import LinearRecipe, Recipe
-from videodit.quant.spread import Spread
+from videodit.quant.recipe import Anatomy, LinearRecipe, Recipe
 from videodit.tasks.task import Problem, Task, encode_target
 
 __all__ = [

@@ -19,7 +19,7 @@ from videodit.core.shapes import ClipShape
 def small(monkeypatch):
     monkeypatch.setattr(block, "WAN_1_3B", block.BlockSize("small", 2, 32, 128, 16, layers=2))
     monkeypatch.setattr(step, "FULL_SIZE", ("data.frames=5", "data.height=32", "data.width=32"))
-    monkeypatch.setattr("videodit.models.blocks.compilation.BACKEND", "aot_eager")
+    monkeypatch.setattr("videodit.models.blocks.wrap.BACKEND", "aot_eager")
 
 
 def bench(*names):

@@ -9,9 +9,9 @@ import pytest
 from tests.support.sources import captions, open_source
 from tests.support.videos import write_clips
 from videodit import UserError
+from videodit.data.captions import caption_text
 from videodit.data.find_shards import find_files
 from videodit.data.layouts.dataset import LayoutOptions
-from videodit.data.text import caption_text
 
 BOTH = {"a.mp4": "a cat", "b.mp4": "a dog"}
 TABLE = "video,caption\na.mp4,a cat\nb.mp4,a dog\n"

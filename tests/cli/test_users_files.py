@@ -12,7 +12,7 @@ from tests.support.runs import ROOT, SMALL, callback, listing, train
 from tests.support.sources import captions
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.inference.saved import Saved
+from videodit.runs.saved import SavedModel
 
 pytestmark = pytest.mark.ci
 
@@ -43,7 +43,7 @@ def test_training_on_keeps_the_users_files_in_the_export_the_checkpoints_and_the
     assert all(map(has_foreign, places))
     assert Path("run/export/a.mp4").exists()
     assert listing(places[1]) == [".git", "NOTES.md", "transformer"]
-    assert Saved.open("run").record.step == 8
+    assert SavedModel.open("run").record.step == 8
 
 
 def test_force_replaces_an_export_by_another_format_and_keeps_the_users_files():
@@ -108,7 +108,7 @@ class Exporting(Callback):
     """Holds the checkpoint of step 2 as an export does, until the run ends."""
 
     def on_train_start(self, trainer, module):
-        self.saved = Saved.open("run/checkpoints/step-000002")
+        self.saved = SavedModel.open("run/checkpoints/step-000002")
         self.held = self.saved.held()
         self.held.__enter__()
 

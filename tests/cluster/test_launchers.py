@@ -11,7 +11,7 @@ import videodit
 from tests.support.layouts import assert_same_training, free_port
 from tests.support.runs import ROOT, SMALL, callback, exit_code, listing, start_in_child, train
 from videodit import UserError
-from videodit.cluster import interface
+from videodit.cluster import world
 from videodit.cluster.placement import Placement
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_NUM_NODES": "2", "SLURM_PROCID": "5"}
@@ -62,13 +62,13 @@ def test_gloo_takes_the_interface_that_reaches_the_other_nodes(monkeypatch, rank
     routes = {"first": to_first, "192.0.2.2": own}
     addresses = {"lo": "127.0.0.1", "docker0": "198.51.100.1", "ib0": own}
     listed = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
-    monkeypatch.setattr(interface, "_own_address_towards", routes.get)
+    monkeypatch.setattr(world, "_own_address_towards", routes.get)
     monkeypatch.setattr("psutil.net_if_addrs", lambda: listed)
     store, found = torch.distributed.HashStore(), Placement(1, 2, rank, 0, "tcp://first:1")
     if rank == 0:
-        store.set(interface._LAST_ADDRESS, "192.0.2.2")
-    assert interface.interface_to_others(found, store) == "ib0"
-    assert store.get(interface._LAST_ADDRESS) == b"192.0.2.2"
+        store.set(world._LAST_ADDRESS, "192.0.2.2")
+    assert world.interface_to_others(found, store) == "ib0"
+    assert store.get(world._LAST_ADDRESS) == b"192.0.2.2"
 
 
 def test_strategy_single_is_refused_under_a_launcher(monkeypatch):

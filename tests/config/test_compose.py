@@ -8,13 +8,11 @@ from pydantic import ValidationError
 
 from videodit import UserError, compose
 from videodit.config.compose import composed_settings
-from videodit.config.shipped import CONFIG_DIR
-from videodit.config.targets import component
+from videodit.config.targets import CONFIG_DIR, component
 from videodit.config.variants import Variants
 from videodit.config.yaml_files import read_yaml
-from videodit.core.nesting import flatten
 from videodit.core.shapes import Geometry
-from videodit.core.spec import Spec
+from videodit.core.spec import Spec, flatten
 from videodit.methods import DMD2
 from videodit.models.family import Family
 from videodit.runs.default_folder import run_dir

@@ -7,7 +7,7 @@ import pytest
 
 from videodit import UserError, compose
 from videodit.core.shapes import ClipShape
-from videodit.sampling.sampler import sigma_schedule
+from videodit.sampling import sigma_schedule
 
 DISTILLED = "model=ltx2 model.variant=2.3-distilled"
 RECIPE = "experiment=lora_wan_1_3b data.trigger=ohwx"

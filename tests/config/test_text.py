@@ -8,8 +8,8 @@ import pytest
 
 from videodit import UserError, compose, train
 from videodit.config.overrides import parse_values, quote_text
-from videodit.config.sweep import combinations
 from videodit.core.spec import listed_in
+from videodit.sweeps.parse import combinations
 
 TEXTS = [
     "1e3", "007", "1.50", "no", "true", "inf", "1_000", "zo\u00eb", "<sks>", "a man, walking",

@@ -7,9 +7,9 @@ import yaml
 
 from videodit import UserError, compose
 from videodit.cli.main import main
-from videodit.config import shipped
-from videodit.config.stages import stage_overrides
+from videodit.config import targets
 from videodit.config.yaml_files import read_yaml
+from videodit.distill import stage_overrides
 
 PLAIN = "data:\n  trigger: caf\u00e9\noptim:\n  lr: 1e-4\n"
 
@@ -113,12 +113,12 @@ def test_a_saved_config_gives_the_same_settings_again(capsys):
 
 def test_an_experiment_that_a_user_adds_to_the_shipped_ones_counts_as_given(monkeypatch):
     assert "trainer.max_steps" not in compose(["experiment=smoke"]).given
-    listed = shipped._listed() - {shipped.CONFIG_DIR / "experiment/smoke.yaml"}
-    monkeypatch.setattr(shipped, "_listed", lambda: listed)
+    listed = targets._listed() - {targets.CONFIG_DIR / "experiment/smoke.yaml"}
+    monkeypatch.setattr(targets, "_listed", lambda: listed)
     assert "trainer.max_steps" in compose(["experiment=smoke"]).given
 
 
 @pytest.mark.ci
 def test_the_list_of_shipped_files_is_current():
-    files = shipped.CONFIG_DIR.rglob("*.yaml")
-    assert {file for file in files if not shipped.is_shipped(file)} == set(), "add to shipped.txt"
+    files = targets.CONFIG_DIR.rglob("*.yaml")
+    assert {file for file in files if not targets.is_shipped(file)} == set(), "add to targets.txt"

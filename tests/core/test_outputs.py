@@ -10,9 +10,9 @@ import pytest
 
 from tests.support.damage import FOREIGN, add_foreign, has_foreign, tree
 from tests.support.runs import ROOT, listing
-from videodit.core import outputs
 from videodit.core.errors import UserError
-from videodit.core.storage import write_text
+from videodit.files import outputs
+from videodit.files.atomic import write_text
 
 OLD = {"README.md": "old card", "vae/config.json": "old", "vae/gone.bin": "old"}
 NEW = {"README.md": "new card", "vae/config.json": "new", "added/more.bin": "new"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from videodit.core.paths import redact_urls
+from videodit.core.errors import redact_urls
 
 
 @pytest.mark.parametrize(

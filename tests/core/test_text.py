@@ -3,7 +3,7 @@
 import pytest
 
 from videodit.core.errors import UserError
-from videodit.core.text import decode_text, read_text
+from videodit.files.text import decode_text, read_text
 
 WESTERN = ["é", "café", "Zoë", "it\u2019s", "“hi”", "20°C", "½", "¿Qué?", "päätös", "«\xa0été\xa0»"]
 WESTERN += ["", "a", "1girl, ^_^, :3", "# coding: cp1252, é", "a fox. " * 3000 + "São Paulo"]

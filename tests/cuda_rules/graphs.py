@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 from tests.cuda_rules.device import EVENTS
-from videodit.models.blocks import compilation
+from videodit.models.blocks import wrap
 
 
 def _obstacles(graph):
@@ -29,7 +29,7 @@ def _note(graph, inputs):
 def install():
     """Compile with this backend, and with torch's own SDPA, since ours cannot be traced."""
     F.scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
-    compilation.BACKEND = aot_autograd(
+    wrap.BACKEND = aot_autograd(
         fw_compiler=_note,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,

@@ -11,8 +11,8 @@ from tests.support.videos import write_clips
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.device import Compute
-from videodit.inference.saved import Saved
 from videodit.inference.validation_set import ValidationSet
+from videodit.runs.saved import SavedModel
 
 BASE = [*SMALL, "validation.every=1", "validation.loss_clips=4", "data.window=all"]
 
@@ -87,6 +87,6 @@ def test_encoded_tars_hold_out_the_same_files_and_evaluation_finds_them_again(cl
     run = train("run", "data.train=encoded", "trainer.max_steps=1", base=BASE)
     held = {file.name for file in clips.glob("*.mp4")} - trained_on(opened(clips))
     assert "held out for validation" in capsys.readouterr().out
-    again = ValidationSet.open(Saved.open(str(run.dir)).config, Compute.resolve("cpu", "fp32"))
+    again = ValidationSet.open(SavedModel.open(str(run.dir)).config, Compute.resolve("cpu", "fp32"))
     assert again.loss_is_held_out
     assert set(loss_names(again)) == held

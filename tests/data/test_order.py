@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from videodit import UserError
-from videodit.data.mixing import Mixer
 from videodit.data.order import OnePass, Resampled, Unshuffled
-from videodit.data.patterns import spell_out, split_sources
+from videodit.data.spec import spell_out, split_sources
+from videodit.data.stream import Mixer
 
 seeds = st.integers(0, 2**32)
 

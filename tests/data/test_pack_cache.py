@@ -9,20 +9,20 @@ import pytest
 from tests.support.sources import captions, open_source
 from tests.support.videos import write_clips, write_image
 from videodit.cli.main import main
-from videodit.data import pack_cache
+from videodit.data import pack
 from videodit.data.layouts.dataset import LayoutOptions
 from videodit.data.layouts.detect import find_dataset
 
 
 @pytest.fixture(autouse=True)
 def a_tar_for_each_clip(monkeypatch, tmp_path):
-    monkeypatch.setattr(pack_cache, "SHARD_BYTES", 1)
+    monkeypatch.setattr(pack, "SHARD_BYTES", 1)
     monkeypatch.setenv("VIDEODIT_CACHE", str(tmp_path / "cache"))
 
 
 def packed(folder="clips"):
     options = LayoutOptions(allow_empty_captions=True)
-    shards = pack_cache.pack_into_cache(find_dataset(Path(folder), options), folder, options)
+    shards = pack.pack_into_cache(find_dataset(Path(folder), options), folder, options)
     return [Path(shard.location) for shard in shards]
 
 

@@ -16,7 +16,7 @@ from tests.support.videos import tar_folder, write_clips
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.errors import RunError
-from videodit.data import remote
+from videodit.files import remote
 
 
 class FlakyStore:

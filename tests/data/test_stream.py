@@ -15,8 +15,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.data import counts, source
 from videodit.models.wan import Wan
-from videodit.training.datamodule import _unchanged
-from videodit.training.loader import Steps
+from videodit.training.datamodule import Steps, _unchanged
 
 BUCKETS = ["data.buckets.sizes=[[32,64],[64,32]]", "data.frames=9", "data.buckets.frames=[5]"]
 

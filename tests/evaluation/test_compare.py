@@ -14,14 +14,13 @@ import videodit
 from tests.support.runs import SMALL, listing
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.evaluation.compare import short_name
+from videodit.evaluation.compare import Trial, short_name
 from videodit.evaluation.frechet import Features
 from videodit.evaluation.report import print_report, write_quantization_report
 from videodit.evaluation.significance import likeness_verdict, verdict
-from videodit.evaluation.trial import Trial
-from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.media.similarity import compare, movement
+from videodit.runs.saved import SavedModel
 
 HOSTILE = '<img src=x onerror="document.title=1"> & </script>'
 SIZE = ["data.frames=5", "data.height=32", "data.width=32", "validation.steps=2"]
@@ -164,7 +163,10 @@ def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_mode
 ):
     source, clips = str(tiny("ti2v")), write_clips(Path("clips"), 1)
     settings = [*SIZE_IN_FP32, "task=i2v", f"data.train={clips}"]
-    dense, calibrated = Saved.open(source, settings), Saved.open(packed(source, "out", *settings))
+    dense, calibrated = (
+        SavedModel.open(source, settings),
+        SavedModel.open(packed(source, "out", *settings)),
+    )
     width = dense.config.model.build("transformer").blocks[0].attn1.to_q.in_features
     factors = {"lora_A": torch.randn(2, width), "lora_B": torch.randn(width, 2)}
     save_file(

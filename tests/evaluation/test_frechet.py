@@ -13,8 +13,7 @@ import torch
 
 from tests.support.videos import footage
 from videodit import UserError
-from videodit.evaluation.frechet import Features, Moments, Statistics
-from videodit.evaluation.inception import Inception
+from videodit.evaluation.frechet import Features, Inception, Moments, Statistics
 from videodit.evaluation.significance import Difference
 
 CPU = torch.device("cpu")

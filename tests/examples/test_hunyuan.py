@@ -20,8 +20,7 @@ from videodit.cli.main import main
 from videodit.config.overrides import config_dir_override
 from videodit.core.errors import Unusable
 from videodit.extend import Anatomy, ClipShape, Compute, HashedText
-from videodit.planning.estimate import estimate
-from videodit.planning.workload import Workload
+from videodit.planning.estimate import Workload, estimate
 from videodit.quant import NVFP4QAT, Dense, NVFP4AttentionQAT
 
 CI = pytest.mark.ci

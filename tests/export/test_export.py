@@ -21,12 +21,12 @@ from tests.support.original import original_transformer, save_original
 from tests.support.pipelines import edit_json, stock_pipeline
 from tests.support.runs import QAT, SHORT, SMALL, callback, contents, listing, train, train_in_child
 from videodit.cli.main import main
-from videodit.core.tensor_files import stream_tensors
 from videodit.export import dense as dense_export
+from videodit.files import chunks
+from videodit.files.store import Store
+from videodit.files.tensor_files import stream_tensors
 from videodit.models import parts
 from videodit.quant import storage
-from videodit.runs import chunk_files
-from videodit.runs.store import Store
 
 CI = pytest.mark.ci
 DENSE = "transformer/diffusion_pytorch_model.safetensors"
@@ -384,7 +384,7 @@ def test_a_streamed_file_is_what_the_library_reads():
     }
     stream_tensors(Path("a.safetensors"), tensors.items(), {"key": "é"})
     torch.testing.assert_close(load_file("a.safetensors"), tensors)
-    assert chunk_files.read_header(Store("."), "a.safetensors").metadata["key"] == "é"
+    assert chunks.read_header(Store("."), "a.safetensors").metadata["key"] == "é"
 
 
 @CI

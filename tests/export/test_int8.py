@@ -17,7 +17,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.models.weight_files import read_weights
 from videodit.quant.calibration import stages
-from videodit.quant.rotated_int8 import quantize_int8
+from videodit.quant.int8 import quantize_int8
 
 BASE = [*SMALL, "precision.compute_dtype=fp32", "optim.lr=0.01"]
 LAYER = "blocks.0.ffn.2"

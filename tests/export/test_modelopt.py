@@ -16,7 +16,7 @@ from tests.support.runs import QAT, ROOT, SMALL, listing, train
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.quant import prepare, quantize_nvfp4
-from videodit.quant.e2m1 import unpack_codes
+from videodit.quant.nvfp4 import unpack_codes
 
 CI = pytest.mark.ci
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"

@@ -19,10 +19,11 @@ from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.evaluation import report
-from videodit.export.quantize import SAMPLES
-from videodit.inference import calibrated, own_samples
-from videodit.inference.visibility import channel_weights, repeats
+from videodit.inference import own_samples
 from videodit.models.nano import CosineCodec
+from videodit.ptq import calibrate
+from videodit.ptq.calibrate import channel_weights, repeats
+from videodit.ptq.quantize import SAMPLES
 from videodit.quant.calibration import stages, tuning
 from videodit.quant.calibration.progress import Progress
 
@@ -99,7 +100,7 @@ def test_the_served_model_has_the_error_that_calibration_measured(dense, tmp_pat
     """So no code or scale is chosen again on the way through the file."""
     kept, sample = [], own_samples.sample_passes
     spy = lambda *arguments: kept.extend(sample(*arguments)) or kept  # noqa: E731
-    monkeypatch.setattr("videodit.inference.calibrated.sample_passes", spy)
+    monkeypatch.setattr("videodit.ptq.calibrate.sample_passes", spy)
     out = quantize(dense, "out")
     denoiser, errors = videodit.load(out).denoiser, []
     for latents, sigma, conditions, velocity in kept[2]["transformer"]:  # the last of --samples
@@ -148,7 +149,7 @@ def test_the_score_is_that_of_the_guided_velocity_on_prompts_that_were_not_fitte
 ):
     kept, sample = [], own_samples.sample_passes
     spy = lambda *arguments: kept.extend([*arguments[1:3], sample(*arguments)]) or kept[-1]  # noqa: E731
-    monkeypatch.setattr(calibrated, "sample_passes", spy)
+    monkeypatch.setattr(calibrate, "sample_passes", spy)
     Path("prompts.txt").write_text("# a list\n[trigger] one --seed 7\ntwo\nthree\nfour\n")
     settings = [*TINY, "validation.guidance=4", "validation.negative_prompt=blurred"]
     out = quantize(tiny_wan, "out", "--prompts=prompts.txt", "data.trigger=ohwx", *settings)
@@ -303,7 +304,7 @@ def test_its_values_are_not_rounded_a_second_time(packed, capsys):
 
 @pytest.mark.ci
 def test_recomputing_large_activations_gives_the_same_file(dense, packed, monkeypatch):
-    monkeypatch.setattr("videodit.inference.calibrated._has_large_activations", lambda *_: True)
+    monkeypatch.setattr("videodit.ptq.calibrate._has_large_activations", lambda *_: True)
     assert_same_weights(quantize(dense, "out"), packed)
 
 
@@ -321,7 +322,7 @@ def test_the_export_is_there_before_its_report_which_the_same_command_finishes(
             main(command)
         assert stop.value.code == 138
         assert_same_weights("out", packed)
-        monkeypatch.setattr("videodit.export.quantize.calibrate_saved", None)
+        monkeypatch.setattr("videodit.ptq.quantize.calibrate_saved", None)
         patch.setattr(report, "compare", full_disk)
         assert main(command) == 1
         assert "out is written, but its report is not" in capsys.readouterr().err

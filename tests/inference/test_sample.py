@@ -17,7 +17,7 @@ from tests.support.runs import SMALL, listing, series, train
 from tests.support.sounds import sound_track
 from tests.support.videos import decode, write_clips, write_image, write_video
 from videodit.cli.main import main
-from videodit.inference.calibration import activation_scales
+from videodit.inference.activation_scales import activation_scales
 from videodit.inference.loading import load_denoiser
 from videodit.lora.adapter import AdapterFile
 from videodit.media.similarity import movement

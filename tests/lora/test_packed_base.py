@@ -14,8 +14,7 @@ from tests.support.fp4 import relative_error
 from tests.support.runs import callback, exported_weights, series, train
 from videodit import quant
 from videodit.cli.main import main
-from videodit.lora.layer import adapt
-from videodit.lora.packed_base import pack, swap_for_base
+from videodit.lora.layer import adapt, pack, swap_for_base
 
 
 def as_fp8(weight):

@@ -19,8 +19,7 @@ from videodit.core.batch import Batch, to_model_range
 from videodit.core.flow import shift_for
 from videodit.core.seeding import Slot
 from videodit.models.encoders import Encoders
-from videodit.sampling.guidance import Guidance
-from videodit.sampling.sampler import sample, sigma_schedule
+from videodit.sampling import Guidance, sample, sigma_schedule
 
 VERSIONS = ["2.0", pytest.param("2.3", marks=pytest.mark.ci)]
 SIZE = {"num_frames": 9, "height": 64, "width": 96, "frame_rate": 16}

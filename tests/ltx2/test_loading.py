@@ -23,7 +23,7 @@ from tests.support.pipelines import edit_json
 from tests.support.sounds import write_mixed
 from videodit import UserError
 from videodit.assembly import meta_model
-from videodit.models import renaming, repository
+from videodit.models import parts, repository
 from videodit.models.encoders import Encoders
 from videodit.models.ltx2 import single_file
 
@@ -165,7 +165,7 @@ def test_the_real_sizes_are_worked_out_from_a_single_file(monkeypatch, later):
     }
     save_file({}, "ltx.safetensors")
     monkeypatch.setattr(
-        renaming, "read_shapes", lambda _, wanted: {n: s for n, s in shapes.items() if wanted(n)}
+        parts, "read_shapes", lambda _, wanted: {n: s for n, s in shapes.items() if wanted(n)}
     )
     for part, model in models.items():
         found = single_file.PARTS[part](repository.Repository("", "ltx.safetensors"), "").config()

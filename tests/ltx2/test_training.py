@@ -23,7 +23,7 @@ from videodit.core.batch import Batch, Sound
 from videodit.core.seeding import Slot
 from videodit.models.ltx2.nano import HashedText, MelCodec
 from videodit.parallel.mesh import Mesh
-from videodit.training.callbacks.metrics import Metrics
+from videodit.training.callbacks.logging import Metrics
 from videodit.training.datamodule import VideoDataModule
 
 WEIGHTS = "export/transformer/diffusion_pytorch_model.safetensors"

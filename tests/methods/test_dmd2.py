@@ -100,11 +100,11 @@ def test_the_students_gradient_is_the_closed_form(guidance, error):
     )
 
 
-def trained(method, steps=1000, sign=1, learners=("student", "critic"), data=0.0):
+def trained(method, steps=1000, sign=1, step_engines=("student", "critic"), data=0.0):
     denoisers = roles(Affine(1.0, 0.05, method.sigmas), Gaussian(1.0, 0.5))
     optimizers = {
         name: torch.optim.Adam(denoisers[name].parameters(), betas=(0.0, 0.999))
-        for name in learners
+        for name in step_engines
     }
     for step in range(1, steps + 1):
         for role in filter(optimizers.__contains__, method.updates(step)):
@@ -128,7 +128,7 @@ def test_a_one_step_student_becomes_the_guided_teacher(guidance):
 def test_that_check_fails_for_each_fault():
     assert not reaches(trained(dmd2(), sign=-1), 3)
     assert not reaches(trained(dmd2(guidance=4)), 3)
-    assert not reaches(trained(dmd2(), learners=["student"]), 3)
+    assert not reaches(trained(dmd2(), step_engines=["student"]), 3)
 
 
 @pytest.mark.ci

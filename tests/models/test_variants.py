@@ -13,7 +13,7 @@ from tests.support.pipelines import edit_json, stock_pipeline
 from tests.support.runs import train
 from videodit import UserError
 from videodit.assembly import meta_model
-from videodit.config.shipped import CONFIG_DIR
+from videodit.config.targets import CONFIG_DIR
 from videodit.models.encoders import Encoders
 
 # Its task, parameters in each expert, experts, tokens in a clip, and quantized linears.

@@ -19,8 +19,7 @@ from videodit import UserError
 from videodit.models.encoders import Encoders
 from videodit.models.parts import Part
 from videodit.quant.nvfp4_qat import NVFP4Gemm
-from videodit.sampling.guidance import Guidance
-from videodit.sampling.sampler import sample, sigma_schedule
+from videodit.sampling import Guidance, sample, sigma_schedule
 
 CAPTION = "A  cafÃ© &amp; a\nbike"
 

@@ -16,11 +16,10 @@ from videodit.cluster.processes import run_ranks
 from videodit.cluster.world import World
 from videodit.core.chunks import as_chunks, fill
 from videodit.extend import attention
-from videodit.parallel import ring
-from videodit.parallel.collectives import Group
+from videodit.parallel import context
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.local_shards import chunks_of, local_shards_of
-from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.parallel.mesh import Group, Mesh, MeshShape
 from videodit.parallel.strategy import allocate
 from videodit.training.train import PRELOAD
 
@@ -120,7 +119,7 @@ def test_ring_kernels_apply_a_key_padding_mask(monkeypatch, device, dtype, toler
     monkeypatch.setattr(Group, "pass_on", lambda self, x, shape: lambda: x)
     qkv = torch.randn(3, 2, 37, 3, 64, device=device).to(dtype).requires_grad_()
     keep, grad = torch.rand(2, 37, device=device) < 0.7, torch.randn_like(qkv[0])
-    found = ring.ring_attention(*qkv, Group(), [37], keep)
+    found = context.ring_attention(*qkv, Group(), [37], keep)
     expected = F.scaled_dot_product_attention(*qkv.double().transpose(2, 3), keep[:, None, None])
     expected = expected.transpose(1, 2)
     assert relative_error(found.double(), expected) < tolerance
@@ -140,7 +139,7 @@ def test_ring_kernels_merge_uneven_stretches_into_plain_attention(
     expected.backward(grad.double())
 
     kv = torch.stack([k, v])
-    monkeypatch.setattr(ring, "_go_round", lambda *_: iter(kv.split([34, 34, 33], dim=2)))
+    monkeypatch.setattr(context, "_go_round", lambda *_: iter(kv.split([34, 34, 33], dim=2)))
     sent = []
 
     def pass_on(self, x, shape):
@@ -148,7 +147,7 @@ def test_ring_kernels_merge_uneven_stretches_into_plain_attention(
         return lambda: x.new_zeros(*x.shape[:2], [34, 33, 34][len(sent) - 1], *x.shape[3:])
 
     monkeypatch.setattr(Group, "pass_on", pass_on)
-    found = ring.ring_attention(q.requires_grad_(), k[:, :34], v[:, :34], Group(3), [34, 33, 34])
+    found = context.ring_attention(q.requires_grad_(), k[:, :34], v[:, :34], Group(3), [34, 33, 34])
     found.backward(grad)
     gradients = [q.grad, *torch.cat(sent, dim=2)]
     assert relative_error(found.double(), expected) < tolerance

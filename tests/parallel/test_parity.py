@@ -9,8 +9,8 @@ from lightning.pytorch import Callback
 
 from tests.support.layouts import LAYOUTS, Reorder, assert_same_training, layouts
 from tests.support.runs import QAT, callback, listing, series, train
+from videodit.files.store import Store
 from videodit.parallel.local_shards import local
-from videodit.runs.store import Store
 
 FOUR_RANKS = "ulysses-ring ulysses-tensor shard-tensor replicate-ulysses"
 OFFLOADED_ZERO = "zero2-offload zero3-offload"

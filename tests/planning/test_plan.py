@@ -16,9 +16,8 @@ from videodit.cli.main import main
 from videodit.core.device import empty_on_host
 from videodit.models.parts import Part, SavedPart
 from videodit.planning import estimate as estimating
-from videodit.planning.estimate import GIB, estimate
-from videodit.planning.tally import Tally
-from videodit.planning.workload import Workload
+from videodit.planning.estimate import GIB, Workload, estimate
+from videodit.planning.memory_tracker import MemoryTracker
 
 BASE = [
     *SMALL, "data=synthetic", "data.synthetic=2", "data.height=256", "data.width=256",
@@ -129,7 +128,7 @@ NEEDS = re.compile(r"# `videodit plan`: (\d+) GPUs? of (\d+) GiB(?: with (.*))?\
 
 @pytest.mark.parametrize(("pins", "expected"), [(True, 4096), (False, 2400)])
 def test_pinned_memory_counts_in_powers_of_two(pins, expected):
-    with Tally.faking(pins) as tally:
+    with MemoryTracker.faking(pins) as tally:
         held = empty_on_host(torch.empty(600), torch.device("cpu"))
         assert (held.nbytes, tally.now.host) == (2400, expected)
 

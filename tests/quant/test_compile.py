@@ -8,7 +8,7 @@ from tests.support.fp4 import relative_error
 from videodit import quant
 from videodit.bench.block import BlockSize, new_block
 from videodit.quant.kernels import int8
-from videodit.quant.layers import Anatomy
+from videodit.quant.recipe import Anatomy
 
 RECIPES = {
     "nvfp4_attn_qat": quant.NVFP4AttentionQAT(),

@@ -13,7 +13,7 @@ from tests.support.runs import QAT, ROOT, series, train
 from videodit import UserError
 from videodit.quant import NVFP4QAT, kernels
 from videodit.quant.kernels import flashinfer as backend
-from videodit.quant.swizzle import swizzle, unswizzle
+from videodit.quant.nvfp4 import swizzle, unswizzle
 
 CPU = torch.device("cpu")
 

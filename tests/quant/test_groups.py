@@ -13,8 +13,7 @@ from videodit.models.blocks.activation_checkpointing import MATMUL, SavedActivat
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.quant import kernels
 from videodit.quant.kernels import select_kernel, traceable
-from videodit.quant.linear import project
-from videodit.quant.spread import Spread
+from videodit.quant.linear import Spread, project
 from videodit.quant.weight_scales import WeightScales
 
 
@@ -80,7 +79,7 @@ def test_checkpointing_repeats_a_group_unless_products_are_kept(compare, saved, 
 
 @pytest.mark.ci
 def test_a_group_compiles(compare, monkeypatch):
-    monkeypatch.setattr("videodit.models.blocks.compilation.BACKEND", "aot_eager")
+    monkeypatch.setattr("videodit.models.blocks.wrap.BACKEND", "aot_eager")
     torch.compiler.reset()
     assert compare(Projections(), BlockWrapper(compile=True)) == [3]
     torch.compiler.reset()

@@ -7,8 +7,8 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from tests.support.fp4 import CASES, GOLDEN, relative_error
 from tests.support.linears import bf16_randn, linear, products
 from videodit.quant import MXFP4
-from videodit.quant.e2m1 import unpack_codes
 from videodit.quant.mxfp4 import quantize_mxfp4, round_to_mxfp4
+from videodit.quant.nvfp4 import unpack_codes
 
 PAIR = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
 HADAMARD = PAIR.kron(PAIR).kron(PAIR).kron(PAIR) / 4

@@ -13,7 +13,7 @@ from tests.support.runs import ROOT
 from videodit import quant
 from videodit.bench.block import BlockSize, block_pass, new_block
 from videodit.core.device import Compute
-from videodit.quant.layers import Anatomy
+from videodit.quant.recipe import Anatomy
 
 pytestmark = pytest.mark.ci
 

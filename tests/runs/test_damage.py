@@ -16,8 +16,8 @@ from tests.support.sources import captions
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.core.errors import UserError
-from videodit.core.storage import cache_dir
-from videodit.data.demo import demo_video
+from videodit.data.generated import demo_video
+from videodit.files.atomic import cache_dir
 
 
 class Counts(Callback):

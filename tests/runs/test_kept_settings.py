@@ -14,9 +14,9 @@ from tests.support.runs import SMALL, exported_weights, listing, series, train
 from tests.support.videos import write_clips
 from videodit import UserError
 from videodit.config.identity import training_keys
-from videodit.core.nesting import merged, nest
-from videodit.runs.advice import as_override
+from videodit.core.spec import merged, nest
 from videodit.runs.default_folder import run_dir, stages_dir
+from videodit.runs.settings import as_override
 
 BRIEF = [*SMALL, "trainer.max_steps=2", "model.layers=1"]
 SYNTHETIC = [*BRIEF, "data=synthetic", "callbacks.export=null"]

@@ -29,13 +29,13 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
-from videodit.runs import lock
-from videodit.runs.store import Store
+from videodit.files import locks
+from videodit.files.store import Store
 
 
 @pytest.fixture(autouse=True)
 def quick_lease(monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.1)
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_a_missing_bucket_is_a_mistake(bucket):
 
 
 def test_a_second_live_job_is_refused_in_a_bucket(bucket):
-    with lock.lock(Store.at(f"{bucket}/run")), pytest.raises(UserError, match="another process"):
+    with locks.lock(Store.at(f"{bucket}/run")), pytest.raises(UserError, match="another process"):
         train(f"{bucket}/run")
 
 
@@ -113,7 +113,7 @@ class Usurp(Callback):
 
 
 def test_a_job_that_has_lost_its_lease_writes_nothing_more(bucket, monkeypatch):
-    monkeypatch.setattr(lock._Lease, "_keep_beating", lambda self: None)
+    monkeypatch.setattr(locks._Lease, "_keep_beating", lambda self: None)
     with pytest.raises(RunError, match="another job has taken over"):
         train(f"{bucket}/run", callback(Usurp))
     assert listing(download(f"{bucket}/run") / "checkpoints") == ["step-000002"]
@@ -125,8 +125,8 @@ def test_a_file_system_without_locks_gets_a_lease(monkeypatch, tmp_path):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(fcntl, "lockf", unsupported)
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.3)
-    with lock.lock(Store.at(tmp_path / "run")):
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.3)
+    with locks.lock(Store.at(tmp_path / "run")):
         assert main(["train", *SMALL, "run.dir=run"]) == 2
     Path("run/.lease").write_text("a killed job's")
     assert train("run").step == 6

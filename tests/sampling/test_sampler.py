@@ -5,8 +5,7 @@ import torch
 from diffusers import UniPCMultistepScheduler
 from diffusers.pipelines.ltx2.pipeline_ltx2 import rescale_noise_cfg
 
-from videodit.sampling.guidance import Guidance
-from videodit.sampling.sampler import sample, sigma_schedule
+from videodit.sampling import Guidance, sample, sigma_schedule
 
 NOISE = {"video": torch.randn(1, 2, 2, 16, 16, generator=torch.Generator().manual_seed(0))}
 POSITIVE, GUIDANCE = {"mean": 1.0}, Guidance(2.0, {"mean": 0.8})

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import videodit
 from videodit.cli.main import main
 from videodit.core import signals
-from videodit.core.digest import digest_of
+from videodit.files.checksums import digest_of
 from videodit.training.train import PRELOAD
 
 ROOT = Path(__file__).parents[2]

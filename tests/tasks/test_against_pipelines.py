@@ -12,8 +12,7 @@ from tests.support.conditions import picture, write_dataset
 from tests.support.models import FP32, denoiser, first_clips
 from tests.support.pipelines import stock_pipeline
 from videodit.models.encoders import Encoders
-from videodit.sampling.guidance import Guidance
-from videodit.sampling.sampler import sample, sigma_schedule
+from videodit.sampling import Guidance, sample, sigma_schedule
 
 SIZE = {"height": 32, "width": 64, "frames": 9}
 VIDEO = [picture(n, 32, 64) for n in range(9)]

@@ -8,7 +8,7 @@ from tests.support.conditions import picture, write_dataset
 from tests.support.models import denoiser, first_clips
 from tests.support.runs import QAT, SMALL, train
 from tests.support.videos import flat
-from videodit.sampling.sampler import sample, sigma_schedule
+from videodit.sampling import sample, sigma_schedule
 
 COLOURS = [flat((220, 60, 40)), flat((40, 90, 220))]
 HINTS = [flat((230, 230, 230)), flat((30, 120, 30))]

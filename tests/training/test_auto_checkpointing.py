@@ -13,8 +13,7 @@ from tests.support.memory import measured_peak
 from tests.support.runs import SMALL, callback, series, train
 from videodit.cli.main import main
 from videodit.core.errors import RunError
-from videodit.planning.estimate import estimate
-from videodit.planning.workload import Workload
+from videodit.planning.estimate import Workload, estimate
 from videodit.training.auto_checkpointing import _free_bytes
 
 AUTO = "trainer.activation_checkpointing=auto"

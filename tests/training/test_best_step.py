@@ -13,7 +13,7 @@ import videodit
 from tests.support.runs import QAT, SMALL, exported_weights, listing, series, train
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.evaluation import run_page
+from videodit.runs import page
 
 WATCHED = ["validation.every=2", "validation.clips=1", "validation.timesteps=[500]"]
 WATCHED += ["validation.steps=1", "checkpoint.keep=1"]
@@ -87,7 +87,7 @@ def test_evaluate_scores_every_clip_that_it_is_given():
 
 
 def test_the_page_parses_each_row_of_metrics_once(monkeypatch):
-    parsed, parse = [], run_page.parse_rows
-    monkeypatch.setattr(run_page, "parse_rows", lambda text: parsed.append(text) or parse(text))
+    parsed, parse = [], page.parse_rows
+    monkeypatch.setattr(page, "parse_rows", lambda text: parsed.append(text) or parse(text))
     train("run", "checkpoint.every=1", "callbacks.export=null")
     assert b"".join(parsed) == Path("run/metrics.jsonl").read_bytes()

@@ -13,7 +13,7 @@ from tests.support.videos import write_clips
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.signals import Stopped
-from videodit.training.distillation import Stages
+from videodit.distill import Stages
 
 TINY = ["validation.clips=2", "dmd2.validation.steps=3", "run.dir=run", "--seeds=2"]
 

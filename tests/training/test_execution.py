@@ -19,7 +19,7 @@ from tests.support.runs import QAT, SMALL, callback, exported_weights, series, t
 from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit import UserError
-from videodit.models.blocks import compilation
+from videodit.models.blocks import wrap
 
 MODE = "trainer.activation_checkpointing"
 MODES = {
@@ -135,7 +135,7 @@ def graphs(monkeypatch):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     Graphs.made, Graphs.after = [], {}
-    monkeypatch.setattr(compilation, "BACKEND", backend)
+    monkeypatch.setattr(wrap, "BACKEND", backend)
     torch.compiler.reset()
     return Graphs.after
 
@@ -190,7 +190,7 @@ def test_a_compiled_ltx2_has_no_graph_break(graphs):
 
 class Traced(Callback):
     def __init__(self):
-        compilation.BACKEND = "aot_eager"
+        wrap.BACKEND = "aot_eager"
 
 
 @pytest.mark.parametrize("layout", layouts(ci="ulysses", long="fsdp ddp tensor zero3"))

@@ -18,7 +18,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.parallel.local_shards import local
 from videodit.quant.linear import GemmLinear
-from videodit.sampling.sampler import sample
+from videodit.sampling import sample
 
 DMD2 = [
     "method=dmd2", "method.rollout=data", "method.student_every=3", "method.guidance=2",

@@ -25,11 +25,11 @@ from tests.support.runs import (
 from videodit import RunError, UserError
 from videodit.cli.main import main
 from videodit.config.overrides import config_dir_override
-from videodit.config.sweep import read_sweep
 from videodit.core.signals import Stopped
 from videodit.runs.default_folder import run_dir
-from videodit.training import submit
-from videodit.training.objective import check_optimized_metrics
+from videodit.sweeps import submit
+from videodit.sweeps.parse import read_sweep
+from videodit.training.preflight import check_optimized_metrics
 
 QUICK = [*SMALL, "trainer.max_steps=2", "callbacks.export=null"]
 OPTUNA = [*QUICK, "hydra/sweeper=optuna", "optimized_metric=train/loss", "hydra.sweeper.n_trials=2"]

@@ -10,7 +10,7 @@ from tests.support.videos import tar_folder, write_clips
 from videodit.core.errors import RunError
 from videodit.core.seeding import Slot
 from videodit.models.nano import CosineCodec
-from videodit.optim.schedule import lr_factor
+from videodit.optim import lr_factor
 
 
 class Spy(Callback):

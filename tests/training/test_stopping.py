@@ -177,7 +177,7 @@ class Hangs(DummyLogger):
 
 
 def test_a_logger_that_hangs_is_left_behind(monkeypatch, capsys):
-    monkeypatch.setattr("videodit.training.journal.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("videodit.training.loggers.PATIENCE_SECONDS", 0)
     with pytest.raises(Stopped):
         videodit.train(videodit.compose(UNSAVED), logger=Hangs())
     assert saved() == [3]

@@ -7,7 +7,7 @@ from tests.support.runs import SMALL, listing, series, signal_at, train
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.signals import Stopped
-from videodit.training.sweep import plan_jobs
+from videodit.sweeps.grid import plan_jobs
 
 pytestmark = pytest.mark.ci
 

@@ -18,7 +18,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.signals import Stopped
 from videodit.inference.generation import Generator
-from videodit.sampling.sampler import sample
+from videodit.sampling import sample
 
 TAUGHT = ["method.teacher_weight=1", "data.train=prompts.txt", "trainer.max_steps=4"]
 TAUGHT += ["validation.every=0", "validation.guidance=2", "data.global_batch_size=2"]

@@ -18,21 +18,20 @@ import torch
 from safetensors.torch import load
 
 from videodit.bench.timing import race
-from videodit.core.checksums import checksum_of
 from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
-from videodit.data.files import File
 from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
 from videodit.data.shards.reader import Reader
 from videodit.data.shards.store import shards_on_disk
-from videodit.data.shards.tar import index_tar
+from videodit.data.shards.tar import ShardWriter, index_tar, sample_key, shard_name
 from videodit.data.shards.tensors import dump_tensors
-from videodit.data.shards.writer import ShardWriter, sample_key, shard_name
 from videodit.data.source import ShardSource
 from videodit.data.stream import Stream
+from videodit.files.checksums import checksum_of
+from videodit.files.read import File
 from videodit.media.demo import draw_demo
 from videodit.media.frames import MediaInfo
 from videodit.media.read import read_clip

@@ -12,19 +12,17 @@ from torch import nn
 
 from videodit import quant
 from videodit.bench.block import BlockSize, block_pass, new_block
-from videodit.bench.results import Result, at_least, at_most, result
-from videodit.bench.timing import race, seconds, summarise
+from videodit.bench.timing import Result, at_least, at_most, race, result, seconds, summarise
 from videodit.config.overrides import key_of
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.imports import install_hint, quiet_import
 from videodit.inference.loading import load_denoiser
-from videodit.inference.saved import Saved
-from videodit.lora.layer import adapt
-from videodit.lora.packed_base import pack, swap_for_base
-from videodit.planning.rehearsal import noise_clip
-from videodit.quant.layers import Anatomy, choose_linears
+from videodit.lora.layer import adapt, pack, swap_for_base
+from videodit.planning.dry_run import noise_clip
 from videodit.quant.packed import packed_for, swap_for_packed
+from videodit.quant.recipe import Anatomy, choose_linears
+from videodit.runs.saved import SavedModel
 
 INT8, NVFP4, TORCHAO = "int8", "packed nvfp4", "torchao's int8"
 NANO = BlockSize("nano", heads=4, head_dim=48, ffn_dim=768, text_tokens=16)
@@ -96,14 +94,16 @@ def bench_saved(source: str, overrides: Sequence[str], compute: Compute, rounds:
     """
     if "precision" in map(key_of, overrides):
         raise UserError("every precision is timed: leave out precision=")
-    own, notes = Saved.open(source, overrides), []
+    own, notes = SavedModel.open(source, overrides), []
     choices = {"bf16": "dense", "int8": INT8, "fp8": "fp8", "nvfp4_qat": NVFP4}
     versions = {"as it is packed": own} if own.is_packed else {}
     for choice, name in choices.items():
         if choice == "int8" or not own.is_packed:
             start = ["precision.start=0"] if choice != "bf16" else []
             try:
-                versions[name] = Saved.open(source, [f"precision={choice}", *start, *overrides])
+                versions[name] = SavedModel.open(
+                    source, [f"precision={choice}", *start, *overrides]
+                )
             except UserError as error:
                 notes.append(f"{name} was not timed: {error}")
     times = {}
@@ -118,7 +118,7 @@ def bench_saved(source: str, overrides: Sequence[str], compute: Compute, rounds:
     return result("saved", title, compute, steps, [], model=own.describe(), notes=notes)
 
 
-def _forward(saved: Saved, compute: Compute) -> Callable[[], object]:
+def _forward(saved: SavedModel, compute: Compute) -> Callable[[], object]:
     config, scales = saved.config, {e: saved.input_amax(e) for e in saved.config.model.experts()}
     denoiser = load_denoiser(saved, compute, scales)
     clip = noise_clip(config, compute, config.data.shape)

@@ -1,4 +1,4 @@
-"""A whole step of a real run, data and logging included, in turns with a bare loop's."""
+"""A whole step of a real run, with its data and logging, and the cost of saving it."""
 
 import gc
 import json
@@ -8,14 +8,15 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch.nn import functional as F
 
-from videodit.bench.block import BlockSize
-from videodit.bench.results import Result, at_least, at_most, result
-from videodit.bench.timing import Timings, summarise
+from videodit.bench.block import BlockSize, new_block
+from videodit.bench.timing import Result, Timings, at_least, at_most, race, result, summarise
 from videodit.config.compose import compose
 from videodit.config.overrides import quoted_text
 from videodit.config.specs import Config
@@ -23,8 +24,9 @@ from videodit.core.batch import Batch
 from videodit.core.console import silenced
 from videodit.core.device import Compute, peak_memory
 from videodit.core.imports import quiet_import
-from videodit.core.storage import write_text
-from videodit.models import attention_backends
+from videodit.files.atomic import cache_dir, flush, write_text
+from videodit.files.tensor_files import save_tensors
+from videodit.models import attention
 from videodit.models.blocks.wrap import describe_level
 from videodit.models.wan import released
 from videodit.planning.flops import peak_tflops
@@ -109,7 +111,7 @@ class Turns(RunCallback):
         recomputes = bool(module.config.block_wrapper.saved)  # stock diffusers has only `full`
         plain = self._plain or plain_step(settings, batch, compute, recomputes)
         self._start(module)
-        with attention_backends.as_torch_has_it(compute.device):
+        with attention.as_torch_has_it(compute.device):
             plain()
         self._stop(module, PLAIN)
         # A run under `auto` has planned to fill the device, so the loop must leave it each time.
@@ -210,3 +212,28 @@ def plain_step(
         return loss.item()
 
     return step
+
+
+_WITHOUT, _WITH = "safetensors' own", "with checksums"
+
+
+def bench_save(size: BlockSize, rounds: int) -> Result:
+    """Time writing and flushing a block's weights and moments, on the disk of the cache."""
+    cpu = Compute(torch.device("cpu"), torch.float32)
+    weights = new_block(size).state_dict()
+    tensors = {f"{name}.{n}": torch.randn_like(w) for name, w in weights.items() for n in range(3)}
+    with TemporaryDirectory(dir=cache_dir("")) as folder:
+        path = Path(folder, "block.safetensors")
+
+        def save(name: str) -> None:
+            if name == _WITH:
+                save_tensors(path, tensors.items())
+            else:
+                save_file(tensors, path)
+            flush(path)
+            path.unlink()
+
+        steps = race({_WITHOUT: lambda: save(_WITHOUT), _WITH: lambda: save(_WITH)}, cpu, rounds)
+    mib = sum(tensor.nbytes for tensor in tensors.values()) / 2**20
+    targets = [at_most("a save with checksums over one without", steps[_WITH]["ratio"], 1.05)]
+    return result("save", f"Saving {mib:,.0f} MiB of {size.name}", cpu, steps, targets)

@@ -8,10 +8,9 @@ from functools import partial
 import torch
 from torch.nn import functional as F
 
-from videodit.bench import block, data, saving, serving, step
+from videodit.bench import block, data, serving, step
 from videodit.bench.block import BlockSize
-from videodit.bench.results import Result, at_most, print_result, result
-from videodit.bench.timing import peak_bytes, race
+from videodit.bench.timing import Result, at_most, peak_bytes, print_result, race, result
 from videodit.core.device import Compute
 from videodit.quant import fp4_attention
 from videodit.quant.kernels import select_kernel
@@ -58,7 +57,7 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
         case "model" | "tuned":
             yield step.bench_model(size, compute, rounds, tuned=name == "tuned")
         case "save":
-            yield saving.bench_save(size, rounds)
+            yield step.bench_save(size, rounds)
         case "startup":
             yield bench_startup(rounds)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from videodit.core.errors import UserError
-from videodit.core.paths import location
+from videodit.files.paths import location
 
 
 def add_overrides(parser: ArgumentParser) -> None:

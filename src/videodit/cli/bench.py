@@ -57,16 +57,16 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.core import outputs
+    from videodit.files import outputs
 
     if options.json:
         outputs.check_file(options.json, _MARK)
     if options.source and (options.only is not _BY_DEFAULT or options.tokens is not _TOKENS):
         raise UserError("--only and --tokens are for the suites: size a model with data.frames")
 
-    from videodit.bench.results import Result, print_result
     from videodit.bench.serving import bench_saved
     from videodit.bench.suites import run_suite
+    from videodit.bench.timing import Result, print_result
     from videodit.core.device import Compute
 
     compute, results = Compute.resolve(options.accelerator, options.compute_dtype), []

@@ -54,7 +54,7 @@ def run(options: Namespace) -> None:
     if options.prompts and any(word.startswith("validation.clips=") for word in overrides):
         raise UserError("--prompts samples every line: remove validation.clips")
 
-    from videodit.core import inventory, outputs
+    from videodit.files import inventory, outputs
 
     out = options.out.absolute()
     if all(map(_OURS.fullmatch, outputs.names_in(out))) and inventory.is_report(out):
@@ -66,18 +66,18 @@ def run(options: Namespace) -> None:
         outputs.check_new(out)
 
     from videodit.config.targets import target_class
-    from videodit.evaluation.arms import Lineup
+    from videodit.evaluation.candidates import Lineup
     from videodit.evaluation.compare import Options
     from videodit.evaluation.report import print_report, write_report
     from videodit.inference.own_samples import needs_pictures
     from videodit.inference.prompts import prompt_texts
-    from videodit.inference.saved import Saved
+    from videodit.runs.saved import SavedModel
 
     for word in named_classes:  # a saved model may name a user's class once that is imported
         target_class({"_target_": word.partition("=")[2]}, object)
     for_dense = [word for word in overrides if not word.startswith("validation.dense_")]
-    dense = Saved.open(options.dense, for_dense)
-    lineup = Lineup.of(dense, [Saved.open(m, overrides) for m in models], not options.no_fp8)
+    dense = SavedModel.open(options.dense, for_dense)
+    lineup = Lineup.of(dense, [SavedModel.open(m, overrides) for m in models], not options.no_fp8)
     config = lineup.arms[lineup.subject].saved.config
     gives_pictures = needs_pictures(config) and not config.data_settings.has_training_data
     if options.prompts and not gives_pictures and any(w.startswith("data.val=") for w in overrides):

@@ -30,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     # Listen before torch is imported: Slurm's warning, if uncaught, would end the job for good.
     with signals.catching(signals.REQUEUEING):
-        from videodit.training.distillation import Stages, distill
+        from videodit.distill import Stages, distill
 
         stages = Stages.plan(options.recipe, overrides_of(options))
         if options.cfg:

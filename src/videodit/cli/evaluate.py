@@ -30,14 +30,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from videodit.cluster.world import World
     from videodit.config.overrides import key_of
-    from videodit.core import outputs
     from videodit.core.console import print_table, silenced
     from videodit.core.device import Compute
     from videodit.evaluation.evaluate import evaluate
+    from videodit.files import outputs
     from videodit.inference.model import Model
-    from videodit.inference.saved import Saved
+    from videodit.runs.saved import SavedModel
 
-    saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    saved = SavedModel.open(options.source, options.overrides, not options.no_ema)
     launcher = Launcher.detect()
     dtype, world = saved.config.precision.compute_dtype, World()
     compute = Compute.resolve(options.accelerator, dtype, launcher.local_task if launcher else 0)

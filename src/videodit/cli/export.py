@@ -50,12 +50,12 @@ def run(options: Namespace) -> None:
 
     from videodit.core.console import counted, print_rows
     from videodit.export.formats import Options, export
-    from videodit.inference.calibration import PASSES
-    from videodit.inference.saved import Saved
-    from videodit.runs.store import Store
+    from videodit.files.store import Store
+    from videodit.inference.activation_scales import PASSES
+    from videodit.runs.saved import SavedModel
 
     out = Store.at(checked_location(options.out))
-    saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    saved = SavedModel.open(options.source, options.overrides, not options.no_ema)
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(options.dtype)
     passes = options.calibration_passes or PASSES
     whole = not options.transformer_only

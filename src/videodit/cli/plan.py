@@ -48,16 +48,16 @@ def run(options: Namespace) -> None:
         flag = "--gpu-memory" if gib else "--gpu"
         raise UserError(f"{flag} has no effect with trainer.accelerator=cpu: remove one")
 
-    from videodit.core import outputs
+    from videodit.files import outputs
 
     if options.json:
         outputs.check_file(options.json, _MARK)
 
     import torch
 
+    from videodit.planning.estimate import Workload
     from videodit.planning.flops import GPU_GIB
     from videodit.planning.report import plan
-    from videodit.planning.workload import Workload
     from videodit.training.preflight import meta_models_of
 
     if gpu:
@@ -69,7 +69,7 @@ def run(options: Namespace) -> None:
         gpu = torch.cuda.get_device_name(0)
         gib = round(torch.cuda.get_device_properties(0).total_memory / 2**30, 1)
     if options.quantize:
-        from videodit.planning.quantizing import plan_quantizing
+        from videodit.ptq.plan import plan_quantizing
 
         summary = plan_quantizing(config, options.quantize, gib)
     else:

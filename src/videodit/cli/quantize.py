@@ -53,17 +53,17 @@ def _run(options: Namespace) -> None:
     import torch
 
     from videodit.cluster.world import World
-    from videodit.evaluation.quantize import quantize_with_report
-    from videodit.export.quantize import QuantizeOptions, check_quantizing
+    from videodit.files.store import Store
     from videodit.inference.model import adapter_files
     from videodit.inference.prompts import prompt_texts
-    from videodit.inference.saved import Saved
-    from videodit.runs.store import Store
+    from videodit.ptq.quantize import QuantizeOptions, check_quantizing
+    from videodit.ptq.report import quantize_with_report
+    from videodit.runs.saved import SavedModel
     from videodit.training.preemption import conclude
 
     out = Store.at(checked_location(options.out))
     adapters = adapter_files(options.lora)
-    saved = Saved.open(options.source, options.overrides, not options.no_ema)
+    saved = SavedModel.open(options.source, options.overrides, not options.no_ema)
     saved = saved.with_trigger_of(adapters)
     chosen = QuantizeOptions(
         prompts=prompt_texts(options.prompts, saved.config.data.trigger),

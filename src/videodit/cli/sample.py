@@ -67,12 +67,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.core import outputs
     from videodit.core.console import console, format_duration, print_rows
     from videodit.core.device import peak_memory
-    from videodit.core.inventory import SAMPLE_MARK
     from videodit.data.buckets import Grid
     from videodit.data.captions import with_trigger
+    from videodit.files import outputs
+    from videodit.files.inventory import SAMPLE_MARK
     from videodit.inference.generation import check_suffix, label_of
     from videodit.inference.prompts import Prompt, read_prompts
 

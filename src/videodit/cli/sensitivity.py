@@ -29,13 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.core import outputs
+    from videodit.files import outputs
 
     outputs.check_new(options.out)
 
     from videodit.core.console import console, counted, print_table
-    from videodit.core.storage import write_text
-    from videodit.evaluation.sensitivity import rank_layers
+    from videodit.files.atomic import write_text
+    from videodit.ptq.sensitivity import rank_layers
 
     source = checked_location(options.source)
     with outputs.folder(options.out) as folder:

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from videodit.core import outputs
+    from videodit.files import outputs
 
     outputs.check_file(options.out)
     config = videodit.compose(options.overrides)

@@ -55,7 +55,7 @@ def run(options: Namespace) -> None:
 def _from_file(options: Namespace) -> list[str]:
     """Return the command's overrides, after those that make the named file its experiment."""
     from videodit.config.overrides import config_dir_override, key_of, quoted_text
-    from videodit.config.shipped import CONFIG_DIR, groups
+    from videodit.config.targets import CONFIG_DIR, groups
     from videodit.config.yaml_files import choice_file, read_yaml
 
     path = Path(options.config_path or ".", options.config_name or "config")
@@ -74,10 +74,10 @@ def _from_file(options: Namespace) -> list[str]:
 
 
 def _sweep(overrides: list[str]) -> None:
-    from videodit.config.sweep import read_sweep
+    from videodit.sweeps.parse import read_sweep
 
     sweep = read_sweep(overrides)  # before `run_sweep` imports torch
-    from videodit.training.sweep import run_sweep
+    from videodit.sweeps.grid import run_sweep
 
     failed = sum(job.error is not None for job in run_sweep(sweep))
     if failed and sweep.sweeper is None:  # a sweeper plugin has its own limit for failed trials
@@ -87,9 +87,9 @@ def _sweep(overrides: list[str]) -> None:
 def _print_configs(overrides: list[str], multirun: bool) -> None:
     jobs = [overrides]
     if multirun:
-        from videodit.config.sweep import read_sweep
-        from videodit.training.search import Search
-        from videodit.training.sweep import plan_jobs
+        from videodit.sweeps.grid import plan_jobs
+        from videodit.sweeps.parse import read_sweep
+        from videodit.sweeps.search import Search
 
         sweep = read_sweep(overrides)
         if sweep.sweeper is not None:

@@ -1,10 +1,72 @@
-"""Where this process stands among a run's ranks, by what its launcher put in the environment."""
+"""Where this process stands among a run's ranks, and what it asks of Slurm."""
 
 import os
+import re
+import subprocess
 from dataclasses import dataclass
 
-from videodit.cluster import slurm
-from videodit.core.errors import UserError
+from videodit.core.errors import RunError, UserError
+
+
+def job_id() -> str | None:
+    """Return the id of this Slurm job, or None outside one.
+
+    In an array it is the id of this one task, since the last task's plain id stands for them all.
+    """
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def first_host() -> str:
+    return _run("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+
+
+def port() -> int:
+    """Return a port that differs between jobs on a node, below those that Linux hands out."""
+    job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return 20000 + (job + 1009 * step) % 12000
+
+
+def state(job: str) -> str | None:
+    """Return a job's state, such as RUNNING.
+
+    It is empty if the job has left the queue, and None if Slurm does not answer.
+    """
+    try:
+        return _run("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip()
+    except RunError as error:
+        return "" if "Invalid job id" in str(error) else None
+
+
+def is_preempted(job: str) -> bool:
+    """Return whether Slurm has chosen this launch of the job for preemption."""
+    try:
+        return bool(re.search(r"\sPreemptTime=\d", _run("scontrol", "show", "job", job)))
+    except RunError:
+        return False
+
+
+def requeue(job: str) -> None:
+    _run("scontrol", "requeue", job)
+
+
+def forbid_requeue(job: str) -> None:
+    _run("scontrol", "update", f"JobId={job}", "Requeue=0")
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunError(f"`{' '.join(command)}` failed ({error})") from None
+    if done.returncode:
+        raise RunError(f"`{' '.join(command)}` failed ({done.stderr.strip() or done.returncode})")
+    return done.stdout
 
 
 @dataclass(frozen=True)
@@ -108,9 +170,9 @@ def _in_interactive_shell() -> bool:
 
 
 def _meeting_point(nodes: int) -> str:
-    host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if nodes == 1 else slurm.first_host())
+    host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if nodes == 1 else first_host())
     host = f"[{host}]" if ":" in host else host
-    return f"tcp://{host}:{_number('MASTER_PORT') or slurm.port()}"
+    return f"tcp://{host}:{_number('MASTER_PORT') or port()}"
 
 
 def _number(variable: str) -> int | None:

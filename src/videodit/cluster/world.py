@@ -1,22 +1,53 @@
-"""Small messages between all of a run's ranks. They travel on the CPU, apart from the tensors."""
+"""Small messages between all of a run's ranks. They travel on the CPU, apart from the tensors.
 
+By itself gloo binds whatever the host's name resolves to, which is loopback on many machines.
+"""
+
+import ipaddress
 import math
 import os
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import AllreduceOptions, PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
-from videodit.cluster.interface import interface_to_others
 from videodit.cluster.placement import Placement
 from videodit.core.errors import EXPECTED
 from videodit.core.waiting import waiting_for
+
+_LAST_ADDRESS = "videodit/last-address"
+
+
+def interface_to_others(placement: Placement, store: Any) -> str | None:
+    """Return the interface that routes to the meeting point. Every rank must call it.
+
+    On the meeting point's own node that may be loopback, so there it is the one to the last rank.
+    """
+    host = urlsplit(placement.meeting_point or "").hostname or os.environ["MASTER_ADDR"]
+    own = _own_address_towards(host)
+    if placement.first_rank == placement.world_size - 1:
+        store.set(_LAST_ADDRESS, own)
+    if ipaddress.ip_address(own).is_loopback:
+        own = _own_address_towards(store.get(_LAST_ADDRESS).decode())
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, has in interfaces if own in (a.address for a in has)), None)
+
+
+def _own_address_towards(host: str) -> str:
+    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # it only looks up the route, and sends nothing
+        return str(probe.getsockname()[0])
+
 
 T = TypeVar("T")
 

@@ -14,7 +14,6 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from videodit.config.early import check_early
 from videodit.config.isolation import own_hydra
 from videodit.config.messages import explain_composition, explain_validation
 from videodit.config.overrides import (
@@ -28,13 +27,13 @@ from videodit.config.overrides import (
     quote_text,
     without_interpolation,
 )
-from videodit.config.shipped import CONFIG_DIR, groups, is_shipped
-from videodit.config.targets import component
+from videodit.config.sections import check_early
+from videodit.config.targets import CONFIG_DIR, component, groups, is_shipped
 from videodit.config.variants import Variants, library_constant, values_that_hold
 from videodit.config.yaml_files import choice_file, read_choice
 from videodit.core.errors import UserError
 from videodit.core.imports import make_importable
-from videodit.core.nesting import flatten, merged, nest
+from videodit.core.spec import flatten, merged, nest
 
 if TYPE_CHECKING:
     from videodit.config.specs import Config

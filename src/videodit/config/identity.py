@@ -8,10 +8,10 @@ from typing import Any
 
 from videodit.config.specs import Config
 from videodit.config.validation import NO_DENSE_STEPS
-from videodit.core.nesting import flatten
-from videodit.core.paths import redact_urls
+from videodit.core.errors import redact_urls
+from videodit.core.spec import flatten
 from videodit.parallel.strategy import DistributedStrategy
-from videodit.sampling.sampler import Sampler
+from videodit.sampling import Sampler
 
 LENGTH, BATCH = "trainer.max_steps", "data.global_batch_size"
 _TRAINING = re.compile(

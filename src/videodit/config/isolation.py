@@ -16,7 +16,7 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.version import VersionBase
 from omegaconf import OmegaConf
 
-from videodit.config.shipped import CONFIG_DIR
+from videodit.config.targets import CONFIG_DIR
 from videodit.config.yaml_files import choice_file, read_choice
 
 _SET_BY_INITIALIZE = (GlobalHydra, JobRuntime, VersionBase)

@@ -13,7 +13,7 @@ from hydra.errors import HydraException
 from videodit.config.messages import explain_composition
 from videodit.config.text_keys import is_unambiguous, text_kind
 from videodit.core.errors import UserError
-from videodit.core.paths import absolute, exists
+from videodit.files.paths import absolute, exists
 
 SEARCH_PATH = "hydra.searchpath"
 _REFERENCE = re.compile(r"\$\{(\w+(\.\w+)+[:}]|seed\})")  # to a setting, or to a resolver

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from videodit.config.specs import Config
-from videodit.core.digest import digest_of
+from videodit.files.checksums import digest_of
 
 _LIBRARIES = {"videodit", "torch", "pydantic", *sys.stdlib_module_names} - {"__main__"}
 _PYTHON = sys.implementation.cache_tag

@@ -10,13 +10,18 @@ from pydantic import ValidationError
 from videodit.config.compose import checked, composed_settings
 from videodit.config.messages import explain_validation
 from videodit.config.overrides import key_of, parse_values
-from videodit.config.shipped import CONFIG_DIR, shipped_targets
 from videodit.config.specs import Config
-from videodit.config.targets import check_named_class, component, target_class
+from videodit.config.targets import (
+    CONFIG_DIR,
+    check_named_class,
+    component,
+    shipped_targets,
+    target_class,
+)
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.config.variants import Variants
 from videodit.core.errors import UserError
-from videodit.core.paths import paths_in
+from videodit.files.paths import paths_in
 from videodit.methods.method import Method
 from videodit.models.family import Family
 

@@ -11,35 +11,35 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from videodit.cluster.placement import fill_counts
-from videodit.config.agreement import check_execution, check_length, check_model, check_sections
-from videodit.config.optim import OptimSpec
-from videodit.config.roles import RoleSpec, role_config
+from videodit.config.messages import explain_validation
 from videodit.config.sections import (
     CheckpointSpec,
     EmaSpec,
     LogSpec,
+    OptimSpec,
     ProfileSpec,
     RunSpec,
     SlurmSpec,
+    TrainerSpec,
 )
 from videodit.config.targets import component, target_class
-from videodit.config.trainer import TrainerSpec
 from videodit.config.validation import ValidationSpec
-from videodit.core.errors import UserError
-from videodit.core.paths import location, redact_urls
+from videodit.core.errors import UserError, redact_urls
 from videodit.core.shapes import ClipShape
-from videodit.core.spec import Spec
+from videodit.core.spec import Spec, flatten, merged
 from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
-from videodit.data.settings import DataSettings
+from videodit.data.rules import DataSettings
 from videodit.data.source import Source
 from videodit.data.spec import DataSpec
-from videodit.lora import Adapter, LoRA
+from videodit.files.paths import location
+from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.activation_checkpointing import SavedActivations
@@ -49,9 +49,221 @@ from videodit.models.trainable import Trainable
 from videodit.parallel import Strategy
 from videodit.parallel.mesh import MeshShape
 from videodit.parallel.strategy import DistributedStrategy
-from videodit.quant import Recipe
-from videodit.tasks import Task
-from videodit.tracking.logger import AnyLightningLogger, Logger
+from videodit.quant import Dense, Recipe
+from videodit.quant.recipe import LinearRecipe
+from videodit.tasks import Task, tasks_for
+from videodit.tracking import AnyLightningLogger, Logger
+
+OWN_WEIGHTS = "model"
+"""The value of a role's `init_from` that means the weights which its `model` section brings."""
+
+
+class RoleSpec(Spec):
+    """How one role differs from its default.
+
+    Each section holds changes to the default or, with a `_target_`, a whole new section.
+    """
+
+    init_from: str | None = None
+    model: dict[str, Any] | None = None
+    precision: dict[str, Any] | None = None
+    adapter: dict[str, Any] | None = None
+    optim: dict[str, Any] | None = None
+
+    @field_validator("init_from")
+    @classmethod
+    def _location(cls, path: str | None) -> str | None:
+        return path if path in (None, OWN_WEIGHTS) else location(str(path))
+
+
+def role_config(config: "Config", name: str) -> "Config":
+    """Return `config` with that role's sections in place of the student's."""
+    if name == STUDENT:
+        return config
+    role, given = config.method.roles()[name], config.roles.get(name, RoleSpec())
+    start = config.model_copy(update={"init_from": None})
+    if role.starts_as:
+        start = role_config(config, role.starts_as)
+    adapter: Adapter = NoAdapter(merge=start.adapter.merge)
+    if role.trains and isinstance(config.adapter, LoRA):
+        own_start = {"init_from": ()} if role.starts_as else {}
+        adapter = config.adapter.model_copy(update={"merge": adapter.merge} | own_start)
+    precision = config.precision if role.quantized else Dense(_target_="videodit.quant.Dense")
+    defaults = {"model": start.model, "precision": precision, "adapter": adapter}
+
+    sections: dict[str, Any] = {"init_from": start.init_from}
+    if given.init_from:
+        sections["init_from"] = None if given.init_from == OWN_WEIGHTS else given.init_from
+    elif given.model:  # another model's weights are not those of the run that init_from names
+        sections["init_from"] = None
+    for key, default in (defaults | {"optim": config.optim}).items():
+        changes = getattr(given, key)
+        sections[key] = _changed(f"roles.{name}", key, default, changes) if changes else default
+    return config.model_copy(update=sections)
+
+
+def check_role(config: "Config", name: str) -> None:
+    """Raise ValueError if the role's settings are wrong or would have no effect.
+
+    It reads none of a model's files, which a machine that only samples may lack.
+    """
+    key, given = f"roles.{name}", config.roles[name]
+    if name == STUDENT:
+        raise ValueError(f"{key} is what the rest of the config sets: remove it")
+    if (role := config.method.roles().get(name)) is None:
+        fix = "use method=dmd2"
+        if name == "teacher":
+            fix += ", or set method.teacher_weight"
+        raise ValueError(f"{key} has no effect, since this method has no {name}: {fix}")
+    own = role_config(config, name)
+    if not role.trains and (given.optim or isinstance(own.adapter, LoRA)):
+        fix = f"remove {key}.optim" if given.optim else f"give the file as {key}.adapter.merge"
+        raise ValueError(f"the {name} does not train: {fix}")
+    if given.precision:
+        recipe = own.precision
+        if recipe.start or recipe.damping_rate(1.0, 1.0) or recipe.calibration(2**31):
+            raise ValueError(f"{key}.precision cannot have a start, damping or static scales")
+        if recipe.compute_dtype not in ("auto", config.precision.compute_dtype):
+            raise ValueError("all roles share one compute dtype: set precision.compute_dtype")
+        if recipe.changes_attention and config.mesh_shape.ring > 1:
+            raise ValueError(f"{key}.precision has FP4 attention: use strategy.ulysses, not ring")
+
+
+def _changed(prefix: str, key: str, default: Spec, changes: dict[str, Any]) -> Spec:
+    """Return the section `key` with `changes` applied to its default, checked by its class."""
+    settings = default.model_dump(mode="json")
+    if "_target_" in changes and key != "optim":
+        settings = {"merge": settings["merge"]} if key == "adapter" else {}
+        changes = {k: v for k, v in changes.items() if not (k == "merge" and v == [])}
+    settings = merged(settings, changes)
+    base_classes: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
+    try:
+        return (component(base_classes[key]) if key in base_classes else OptimSpec.model_validate)(
+            settings
+        )
+    except ValidationError as error:
+        lines = explain_validation(error, flatten(settings)).split("\n")
+        raise ValueError("\n".join(f"{prefix}.{key}: {line}" for line in lines)) from None
+
+
+def check_model(config: "Config") -> None:
+    """Raise ValueError if the task, method, roles or validation do not suit the model."""
+    config.model.check()
+    inputs, experts = config.model.inputs(), config.model.experts()
+    if not config.task.suits(inputs):
+        raise ValueError(
+            f"{config.model.origin()} was not built for task={config.task.label}: use "
+            f"task={' or '.join(tasks_for(inputs))}, or another model.variant"
+        )
+    config.task.check(inputs)
+    if config.validation.audio_guidance is not None and not config.model.geometry().latents.sound:
+        raise ValueError("validation.audio_guidance is for a run with sound: remove it")
+    config.method.check({expert: experts[expert] for expert in config.model.trained_experts()})
+    config.method.check_task(config.task, bool(config.model.geometry().latents.sound))
+    for name in config.roles:
+        check_role(config, name)
+    if config.validation.guidance_2 is not None and len(experts) == 1:
+        raise ValueError("validation.guidance_2 is for a model with two experts: remove it")
+    if config.validation.negative_prompt and not config.task.guides_by_text:
+        raise ValueError(f"task={config.task.label} has no use for validation.negative_prompt")
+    if config.task.needs.motion and 1 in config.data.all_buckets.lengths:
+        raise ValueError(f"task={config.task.label} makes videos: use more than one of data.frames")
+    if config.validation.every and config.validation.is_guided and not config.task.can_be_guided:
+        raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
+    if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
+        raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
+    if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
+        raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
+
+
+def check_sections(config: "Config") -> None:
+    """Raise ValueError if the data, precision, validation and logging settings conflict."""
+    config.data.check_shapes(config.model.geometry())
+    if config.mesh_shape.context * config.mesh_shape.tensor > 1:
+        config.model.check_split(config.mesh_shape, config.precision.block_size)
+    if config.global_batch_size % config.batch_across_ranks:
+        raise ValueError(
+            f"data.global_batch_size={config.global_batch_size} is not a whole number of "
+            f"batches: use a multiple of {config.batch_across_ranks}"
+        )
+    if config.precision.changes_attention and config.mesh_shape.ring > 1:
+        raise ValueError(
+            "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
+            "whole row: use strategy.ulysses in place of strategy.ring"
+        )
+    if config.log.quantization_every and not isinstance(config.precision, LinearRecipe):
+        raise ValueError("log.quantization_every needs a precision with quantized linears")
+    if config.data.val and not config.validation.every:
+        raise ValueError("data.val has no effect with validation.every=0: set only one of them")
+    if config.validation.fid_network and not config.validation.every:
+        raise ValueError("validation.fid_network has no effect with validation.every=0")
+    if config.validation.tiled_decoding and config.model.pretrained is None:
+        raise ValueError("validation.tiled_decoding is for a pretrained model's VAE: remove it")
+    if config.validation.under(config.precision) != config.validation:
+        key = config.validation.changed("dense_first_steps", "dense_last_steps")[0]
+        raise ValueError(
+            f"validation.{key} has no effect, since this precision has no linear with NVFP4 "
+            "inputs: remove it"
+        )
+    if config.data.offload_text_encoder and config.model.pretrained is None:
+        raise ValueError("data.offload_text_encoder is for a pretrained model's: remove it")
+    if config.validation.cache == "sen" and config.mesh_shape.data > 1:
+        raise ValueError(
+            "validation.cache=sen skips other passes for each clip, and ranks must run the "
+            "same ones: use cfg or none"
+        )
+    if config.log.sample_keys and not config.log.every:
+        raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
+
+
+def check_length(config: "Config") -> None:
+    """Raise ValueError if the run is too short for something that starts at a later step."""
+    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
+        raise ValueError(
+            f"precision.start={config.precision.start} leaves none of the "
+            f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
+        )
+    config.precision.calibration(config.trainer.max_steps)
+    if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
+        raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
+
+
+def check_execution(config: "Config") -> None:
+    """Raise ValueError if profiling, offloading or a packed base does not suit the run."""
+    trainer, roles = config.trainer, config.method.roles()
+    if config.profile.changed("skip") and not config.profile.steps:
+        raise ValueError("profile.skip has no effect without profile.steps")
+    if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
+        raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
+    packed = [n for n in roles if (lora := config.role(n).trainable.lora) and lora.base != "auto"]
+    if (packed or trainer.changed("offload_weights")) and not config.strategy.holds_whole_weights:
+        key = "adapter.base" if packed else "trainer.offload_weights"
+        raise ValueError(f"{key} is for strategy=single or ddp, which hold whole weights")
+    if any(isinstance(config.role(name).precision, LinearRecipe) for name in packed):
+        raise ValueError(
+            "adapter.base keeps the adapter apart from a rounded base, and this precision "
+            "quantizes their sum: remove one of the two"
+        )
+    is_partitioned = getattr(config.strategy, "stage", None) == 3
+    if is_partitioned and getattr(config.precision, "fused_scales", False):
+        raise ValueError(
+            "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
+            "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
+        )
+    if is_partitioned and getattr(config.method, "preservation_weight", 0):
+        raise ValueError(
+            "method.preservation_weight takes gradients through the model twice, which ZeRO stage "
+            "3 cannot: use strategy.stage=2 or strategy=fsdp"
+        )
+    if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
+        raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
+    has_frozen_weights = (
+        config.trainable.lora or config.trainable.part or config.trainable.freeze or len(roles) > 1
+    )
+    if trainer.changed("offload_weights") and not (
+        has_frozen_weights or config.model.trained_experts() != list(config.model.experts())
+    ):
+        raise ValueError("trainer.offload_weights moves frozen weights: add adapter=lora")
 
 
 def _logger(section: object) -> object:

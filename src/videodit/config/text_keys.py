@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from videodit.config.early import EarlySections
-from videodit.config.shipped import shipped_targets
+from videodit.config.sections import EarlySections
+from videodit.config.targets import shipped_targets
 from videodit.core.spec import Pattern
 
 _NAMES = ("family", "variant", "layers", "best", "optimized_metric")

@@ -10,9 +10,9 @@ from pydantic import (
     model_validator,
 )
 
-from videodit.core.paths import absolute_if_present
+from videodit.files.paths import absolute_if_present
 from videodit.quant import NVFP4QAT, Recipe
-from videodit.sampling.sampler import Sampler
+from videodit.sampling import Sampler
 
 NO_DENSE_STEPS = {"dense_first_steps": 0, "dense_last_steps": 0}
 

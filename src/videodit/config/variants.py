@@ -13,11 +13,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from videodit.config.shipped import CONFIG_DIR, is_shipped, shipped_targets
-from videodit.config.targets import target_class
+from videodit.config.targets import CONFIG_DIR, is_shipped, shipped_targets, target_class
 from videodit.config.yaml_files import read_yaml, yaml_files
 from videodit.core.errors import UserError
-from videodit.core.nesting import flatten
+from videodit.core.spec import flatten
 
 
 class Variants:

@@ -10,13 +10,13 @@ from typing import Any
 import yaml
 from omegaconf._utils import get_yaml_loader
 
-from videodit.config.early import EarlySections
-from videodit.config.shipped import CONFIG_DIR, groups, shipped_targets
+from videodit.config.sections import EarlySections
+from videodit.config.targets import CONFIG_DIR, groups, shipped_targets
 from videodit.config.text_keys import is_unambiguous, text_kind
 from videodit.core.errors import UserError, first_line
 from videodit.core.limits import MAX_SETTINGS_BYTES
-from videodit.core.nesting import merged, nest
-from videodit.core.text import read_text
+from videodit.core.spec import merged, nest
+from videodit.files.text import read_text
 
 GLOBAL = "_global_"
 """The package of a file whose keys start at the top of the config, as an experiment's do."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import IO, Any
 
-from videodit.core.paths import redact_urls
+from videodit.core.errors import redact_urls
 
 _STALLED_SECONDS = 1.0
 

@@ -1,9 +1,12 @@
-"""`data.trigger` and `data.default_caption`: what a sample's caption becomes."""
+"""Reading a caption, and what `data.trigger` and `data.default_caption` make of it."""
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
-from videodit.core.errors import UserError
+from videodit.core.errors import Unusable, UserError
+from videodit.core.limits import MAX_TEXT_BYTES, in_mib
+from videodit.files.text import decode_text
 
 PLACEHOLDER = re.compile(r"\[trigger\]|\{trigger\}", re.IGNORECASE)
 
@@ -47,3 +50,23 @@ class Captions:
         given = {"data.trigger": self.trigger, "data.default_caption": self.default}
         said = [f"{key}={value!r}" for key, value in given.items() if value]
         return " and ".join(said) or "no trigger or default caption"
+
+
+def decode_caption(raw: bytes) -> str:
+    if (text := decode_text(raw)) is None:
+        raise Unusable("its caption is not UTF-8: save it as UTF-8")
+    return text.strip()
+
+
+def check_caption_size(size: int) -> None:
+    if size > MAX_TEXT_BYTES:
+        raise Unusable(f"its text is {in_mib(size)}, over the limit of {in_mib(MAX_TEXT_BYTES)}")
+
+
+def caption_text(caption: str | Path) -> str:
+    """Return a caption that is given as text or as a file, or raise `Unusable`."""
+    if isinstance(caption, Path):
+        check_caption_size(caption.stat().st_size)
+        return decode_caption(caption.read_bytes())
+    check_caption_size(len(caption.encode()))
+    return caption

@@ -11,20 +11,20 @@ from dataclasses import astuple, dataclass, field
 from itertools import groupby, islice
 from typing import Any, TypeVar
 
-from videodit.core.cache import cached_json
 from videodit.core.console import with_progress
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape
-from videodit.core.storage import cache_dir
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
-from videodit.data.cuts import Cut
-from videodit.data.files import File
+from videodit.data.buckets import Cut
 from videodit.data.rules import Rules, Sample
 from videodit.data.shards.index import LATENT_KINDS, Skip
 from videodit.data.shards.store import load_index
 from videodit.data.spec import MOST_HELD_OUT
+from videodit.files.atomic import cache_dir
+from videodit.files.cache import cached_json
+from videodit.files.checksums import digest_of
+from videodit.files.read import File
 
 T = TypeVar("T")
 HEAVY_CROP = 0.2

@@ -7,18 +7,18 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from videodit.core import outputs
 from videodit.core.errors import UserError
 from videodit.core.threads import map_in_threads
 from videodit.data.encoding.manifest import MANIFEST, Manifest
-from videodit.data.files import File, is_remote, read_if_present
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
 from videodit.data.layouts.detect import find_dataset, loose_data
 from videodit.data.layouts.folders import matched_files
-from videodit.data.patterns import expand, missing
 from videodit.data.shards.index import ShardIndex, index_name
 from videodit.data.shards.store import remote_shards, shards_on_disk
-from videodit.data.shards.writer import OWN_SHARD, shard_name
+from videodit.data.shards.tar import OWN_SHARD, shard_name
+from videodit.data.spec import expand, missing
+from videodit.files import outputs
+from videodit.files.read import File, is_remote, read_if_present
 from videodit.media.read import MEDIA_EXTENSIONS
 
 STAGING = ".encoding"

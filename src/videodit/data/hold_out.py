@@ -10,15 +10,14 @@ from dataclasses import dataclass, fields
 from itertools import product
 from pathlib import Path
 
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.data.find_shards import find_files
 from videodit.data.layouts.dataset import Dataset
 from videodit.data.open import Split, layout_options
-from videodit.data.rules import Rules, Sample
-from videodit.data.settings import DataSettings
+from videodit.data.rules import DataSettings, Rules, Sample
 from videodit.data.shards.index import ShardIndex, Skip
 from videodit.data.source import SampleRef, ShardSource, Source
+from videodit.files.checksums import digest_of
 
 AUTO_FROM = 50
 """`data.hold_out=auto` holds out `AUTO_FILES` of a dataset with at least this many files."""

@@ -1,4 +1,4 @@
-"""The rules that turn a shard's entries into samples, each in its bucket, or into skips."""
+"""The settings and rules that turn a shard's entries into samples, each in its bucket."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,12 +7,22 @@ from typing import Any
 from videodit.core.batch import Needs
 from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.data.buckets import Buckets, Grid, nearest_size
+from videodit.data.buckets import (
+    Buckets,
+    Cut,
+    Grid,
+    musubi_cuts,
+    musubi_size,
+    nearest_size,
+    windows,
+)
 from videodit.data.captions import Captions
-from videodit.data.cuts import Cut, musubi_cuts, musubi_size, windows
+from videodit.data.order import Window
 from videodit.data.shards.index import Entry, ShardIndex, Skip
-from videodit.data.views import Window
+from videodit.data.spec import DataSpec
 from videodit.media.frames import MediaInfo
+from videodit.models.family import Family
+from videodit.tasks.task import Task
 
 NO_CAPTION = (
     "it has no caption (data.trigger or data.default_caption gives it one, and "
@@ -130,3 +140,40 @@ def _as_a_first_frame(entry: Entry, info: MediaInfo) -> Entry:
     members = {"source.0" if role == "target" else role: m for role, m in entry.members.items()}
     details = entry.details | {"picture": [info.height, info.width]}
     return replace(entry, kind="prompt", members=members, info=None, details=details)
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """The part of a run's config that the data code needs. `Config.data_settings` makes it."""
+
+    data: DataSpec
+    model: Family
+    task: Task
+    seed: int
+    global_batch_size: int
+    trains_on_prompts: bool
+    """Whether the method can train on captions that have no video."""
+    takes_teacher_samples: bool
+    """Whether it needs videos, and its teacher can sample them for a source of prompts alone."""
+    guidance_prompt: str | None
+    """The text that the method steers away from, if it guides one of its models."""
+    validates: bool
+    """Whether validation will run, and so decode latents."""
+    negative_prompt: str
+    """The text that validation steers away from, if it `samples_with_guidance`."""
+    samples_with_guidance: bool
+    other_prompts: tuple[str, ...] = ()
+    """The texts, beside each sample's own, that the method runs the model on."""
+    given: frozenset[str] = frozenset()
+    """The dotted keys that the user has set. Other keys give way to what the data needs."""
+    ranks_on_host: int = 1
+
+    @property
+    def demo_clips(self) -> int:
+        """How many of the demo's clips are the training data. Pretrained weights must ask."""
+        asked = self.data.demo_clips
+        return int(self.model.pretrained is None) if asked is None else asked
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self.data.train or self.data.synthetic or self.demo_clips)

@@ -9,7 +9,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import Unusable
 from videodit.core.seeding import Slot, derive_seed
 from videodit.data.open import Split
-from videodit.data.settings import DataSettings
+from videodit.data.rules import DataSettings
 from videodit.data.shards.index import Skip
 from videodit.data.shards.reader import VISUAL_ROLES
 from videodit.data.source import Failure, SampleRef, Source

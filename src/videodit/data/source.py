@@ -12,14 +12,14 @@ from functools import partial
 from typing import Protocol
 
 from videodit.core.batch import Clip, EncodedClip
-from videodit.core.digest import digest_of
 from videodit.core.shapes import ClipShape
 from videodit.data.counts import SourceStats, count_samples
-from videodit.data.files import File
 from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Skip
 from videodit.data.shards.reader import Reader, changed_during_run
 from videodit.data.shards.store import load_index
+from videodit.files.checksums import digest_of
+from videodit.files.read import File
 from videodit.media.frames import View
 
 

@@ -14,8 +14,7 @@ from videodit.core.threads import map_in_threads
 from videodit.data.open import open_sources
 from videodit.data.source import SampleRef
 from videodit.evaluation.frechet import Features, Moments, validation_frechet
-from videodit.evaluation.loss import covering, fixed_losses, mean_losses
-from videodit.evaluation.scores import Scored, summarise
+from videodit.evaluation.scores import Scored, covering, fixed_losses, mean_losses, summarise
 from videodit.inference.model import Model
 from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
 from videodit.media.similarity import movement

@@ -6,22 +6,20 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from videodit.core import outputs
 from videodit.core.console import console, counted, print_table, warn
 from videodit.core.device import Accelerator
-from videodit.core.inventory import IN_REPORT, is_report
-from videodit.core.storage import write_text
-from videodit.evaluation.arms import Lineup
-from videodit.evaluation.charts import line_chart, smoothed
+from videodit.evaluation.candidates import Lineup
 from videodit.evaluation.compare import Comparison, Options, compare, short_name
-from videodit.evaluation.page import PLAYER, document
 from videodit.evaluation.significance import share_text
-from videodit.export.quantize import REPORT_PAGE
+from videodit.files import outputs
+from videodit.files.atomic import write_text
+from videodit.files.inventory import IN_REPORT, is_report
+from videodit.files.store import Store
 from videodit.inference.generation import Video
-from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
-from videodit.media.embed import embedded
-from videodit.runs.store import Store
+from videodit.media.html import PLAYER, document, embedded, line_chart, smoothed
+from videodit.ptq.quantize import REPORT_PAGE
+from videodit.runs.saved import SavedModel
 
 SUMMARY, PAGE = IN_REPORT, REPORT_PAGE
 
@@ -43,8 +41,8 @@ def write_report(
 
 
 def write_quantization_report(
-    dense: Saved,
-    calibrated: Saved,
+    dense: SavedModel,
+    calibrated: SavedModel,
     folder: Path,
     *,
     prompts: Sequence[str],

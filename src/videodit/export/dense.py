@@ -18,20 +18,19 @@ from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, join, lazily, read_each
 from videodit.core.console import warn
 from videodit.core.errors import UserError
-from videodit.core.tensor_files import check_finite, save_tensors
-from videodit.export.diffusers import config_of, write_index, write_model
+from videodit.export.diffusers import Checksums, config_of, write_index, write_model
 from videodit.export.model_card import write_card
-from videodit.export.verify import Checksums
+from videodit.files.chunks import open_folder
+from videodit.files.store import Store
+from videodit.files.tensor_files import check_finite, save_tensors
 from videodit.models.family import Family, file_for
 from videodit.runs.adapters import write_lora
-from videodit.runs.chunk_files import open_folder
 from videodit.runs.folder import RunFolder
 from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.published import write_record
 from videodit.runs.record import BASE, IN_EXPORT, Record
 from videodit.runs.resume import StartPoint
-from videodit.runs.role_weights import folder_for, keeper_of
-from videodit.runs.store import Store
+from videodit.runs.start_weights import folder_for, keeper_of
 
 
 class ExpertTensors(NamedTuple):

@@ -18,16 +18,14 @@ from videodit.config.serving import method_traits
 from videodit.core.console import console, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
-from videodit.core.inventory import has_mark
 from videodit.export.dense import ExpertTensors, complete_pipeline, default_dtype, write_dense
-from videodit.export.diffusers import config_of
+from videodit.export.diffusers import Checksums, config_of
 from videodit.export.model_card import single_file_usage, write_card
-from videodit.export.modelopt import for_engines
-from videodit.export.packed import PackedFormat, Packing, write_packed
-from videodit.export.verify import Checksums
-from videodit.inference.calibration import PASSES, export_scales
-from videodit.inference.packed_files import DEFAULT_STEM
-from videodit.inference.saved import Saved, SavedCheckpoint
+from videodit.export.packed import PackedFormat, Packing, for_engines, write_packed
+from videodit.files.chunks import read_header
+from videodit.files.inventory import has_mark
+from videodit.files.store import ObjectStore, Store
+from videodit.inference.activation_scales import PASSES, export_scales
 from videodit.lora.files import DIFFERENCE, SETTINGS, Change, as_changes, read_adapter
 from videodit.models.adapters import shapes_of
 from videodit.models.family import file_for
@@ -36,12 +34,11 @@ from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
 from videodit.runs.adapters import key_styles, write_lora
 from videodit.runs.checkpoints import run_of, step_folders
-from videodit.runs.chunk_files import read_header
 from videodit.runs.folder import METRICS
 from videodit.runs.lineage import has_random_base
 from videodit.runs.published import write_record
 from videodit.runs.record import ADAPTERS, BASE, FILE_MARK, IN_EXPORT, IN_FILE, Record
-from videodit.runs.store import ObjectStore, Store
+from videodit.runs.saved import DEFAULT_STEM, SavedCheckpoint, SavedModel
 
 Format = Literal["diffusers", "lora"] | PackedFormat
 
@@ -60,7 +57,7 @@ class Options:
     """Whether an earlier export may be replaced."""
 
 
-def export(saved: Saved, out: Store, form: Format, options: Options = Options()) -> Record:
+def export(saved: SavedModel, out: Store, form: Format, options: Options = Options()) -> Record:
     """Write `saved` in the place of `out`, which for `comfyui` and `lora` may name a file."""
     check = partial(check_destination, saved, out, form, options.force)
     check()
@@ -119,7 +116,7 @@ def export(saved: Saved, out: Store, form: Format, options: Options = Options())
     return record
 
 
-def _in_a_packable_precision(saved: Saved, form: Format) -> Saved:
+def _in_a_packable_precision(saved: SavedModel, form: Format) -> SavedModel:
     """Return the model as the format will hold it, which may round a dense one to nearest."""
     if form not in ("nvfp4", "modelopt"):
         return saved
@@ -131,7 +128,7 @@ def _in_a_packable_precision(saved: Saved, form: Format) -> Saved:
     return saved
 
 
-def check_destination(saved: Saved, out: Store, form: Format, force: bool) -> None:
+def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) -> None:
     """Raise UserError unless `out` may be written.
 
     Even with `force`, only an export is replaced, and never one that a model or a run needs.
@@ -160,7 +157,7 @@ def _is_export(place: Store) -> bool:
     return has_mark(Path(place.location), FILE_MARK)
 
 
-def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
+def _belongs_to_a_run(out: Store, saved: SavedModel, form: Format) -> bool:
     """Return whether a run keeps weights there. Only its own newest may replace its export."""
     if not isinstance(out, ObjectStore):
         out = Store(str(Path(out.location).resolve()))
@@ -178,7 +175,7 @@ def _belongs_to_a_run(out: Store, saved: Saved, form: Format) -> bool:
     return not out.parent.holds(saved.checkpoint.folder) or saved.record.step < max(steps)
 
 
-def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Record:
+def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> Record:
     """Return the export's `videodit.json`: the run's record, with what this export changes."""
     config, family = saved.config, saved.config.model
     record = saved.record or Record(0, 0, {}, {}, [])
@@ -206,14 +203,14 @@ def _export_record(saved: Saved, form: Format, packing: Packing | None) -> Recor
     )
 
 
-def _dense_tensors(saved: Saved, expert: str) -> ExpertTensors:
+def _dense_tensors(saved: SavedModel, expert: str) -> ExpertTensors:
     weights = saved.weights(expert)
     dense = {name: partial(lambda name: values_of(weights[name]()), name) for name in weights}
     state = saved.recipe_state(expert) | saved.weight_scales(expert)
     return ExpertTensors(dense, saved.factors(expert), state)
 
 
-def _write_adapters(folder: Path, saved: Saved, record: Record, stem: str | None) -> list[str]:
+def _write_adapters(folder: Path, saved: SavedModel, record: Record, stem: str | None) -> list[str]:
     """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back.
 
     A lone file, named `stem`, has ComfyUI's. Return what its users must know.

@@ -1,44 +1,122 @@
 """Writing the transformers of a packed export, in ModelOpt's layout or in ComfyUI's.
 
-The weights come from `Saved.packed_weights`, and the activation scales from
+The weights come from `SavedModel.packed_weights`, and the activation scales from
 `inference.calibration`. Each weight is quantized, encoded by `quant.storage` and written before the
 next is read. The file is then read back, as `inference.saved` would read it, and checked.
+
+vLLM-Omni, SGLang and TensorRT-LLM read the `quantization_config` in a transformer's `config.json`.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from videodit.assembly import meta_model
 from videodit.config.specs import Config
-from videodit.core.tensor_files import check_finite, stream_tensors
-from videodit.export import modelopt
+from videodit.core.errors import UserError
+from videodit.core.version import __version__
 from videodit.export.dense import cast_for_export
-from videodit.export.diffusers import write_config, write_model
-from videodit.export.verify import Checksums
+from videodit.export.diffusers import Checksums, write_config, write_model
+from videodit.files.store import Store
+from videodit.files.tensor_files import check_finite, stream_tensors
 from videodit.inference.loading import InputAmax
-from videodit.inference.packed_files import open_packed, packed_file
-from videodit.inference.saved import Saved
 from videodit.models.family import Family, Weights
 from videodit.quant import NVFP4QAT, NVFP4Tensor, quantize_nvfp4, storage
 from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.fused import with_fused_scales
-from videodit.quant.int8 import Int8Gemm
+from videodit.quant.int8 import Int8Tensor, group_for, quantize_int8
+from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.linear import Gemm
+from videodit.quant.nvfp4 import BLOCK
 from videodit.quant.nvfp4_qat import NVFP4Gemm
-from videodit.quant.rotated_int8 import Int8Tensor, group_for, quantize_int8
+from videodit.quant.recipe import Recipe, fused_groups
 from videodit.quant.storage import Layout, values_of
 from videodit.runs.adapters import key_styles
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
-from videodit.runs.store import Store
+from videodit.runs.saved import SavedModel, open_packed, packed_file
+
+R = TypeVar("R", bound=Recipe)
+
+_FP4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
+_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
+_SCHEMES: dict[str, dict[str, Any]] = {
+    "NVFP4": {"input_activations": _FP4, "weights": _FP4},
+    "W4A16_NVFP4": {"weights": _FP4},
+    "FP8": {"input_activations": _FP8, "weights": _FP8},
+    "FP8_PER_CHANNEL_PER_TOKEN": {
+        "input_activations": _FP8 | {"dynamic": True, "strategy": "token"},
+        "weights": _FP8 | {"strategy": "channel"},
+    },
+}
+
+
+def algorithm_of(gemm: Gemm) -> str:
+    """Return ModelOpt's name for a layer's format."""
+    if isinstance(gemm, NVFP4Gemm):
+        return "W4A16_NVFP4" if gemm.weight_only else "NVFP4"
+    assert isinstance(gemm, FP8Gemm)
+    return "FP8" if gemm.scaling == "tensor" else "FP8_PER_CHANNEL_PER_TOKEN"
+
+
+def quantization_config(model: nn.Module, gemms: Mapping[str, Gemm]) -> dict[str, Any]:
+    """Return the settings of a model whose layers of these names are packed."""
+    layers = defaultdict(list)
+    for name, gemm in gemms.items():
+        layers[algorithm_of(gemm)].append(name)
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    dense = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in gemms]
+    config: dict[str, Any] = {
+        "quant_method": "modelopt",
+        "producer": {"name": "videodit", "version": __version__},
+        "ignore": sorted(dense),
+    }
+    if len(layers) == 1:
+        (algorithm,) = layers
+        groups = {"group_0": _SCHEMES[algorithm] | {"targets": ["Linear"]}}
+        return config | _details(algorithm) | {"config_groups": groups}
+    return config | {
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {name: _details(algorithm_of(gemm)) for name, gemm in gemms.items()},
+        "config_groups": {
+            f"group_{number}": _SCHEMES[algorithm] | {"targets": sorted(names)}
+            for number, (algorithm, names) in enumerate(layers.items())
+        },
+    }
+
+
+def fused_nvfp4(family: Family, expert: str, gemms: Mapping[str, Gemm]) -> list[list[str]]:
+    """Return the groups of NVFP4 layers that engines fuse. Raise UserError for a mixed group."""
+    linears = (n for n, m in family.build(expert).named_modules() if isinstance(m, nn.Linear))
+    groups = fused_groups(linears, family.fused_layers)
+    for group in groups:
+        if len({type(gemms.get(name)) for name in group}) > 1:
+            raise UserError(
+                f"engines run {', '.join(group)} as one layer, and these have different formats: "
+                "quantize all or none of them, or use --format nvfp4"
+            )
+    return [group for group in groups if isinstance(gemms.get(group[0]), NVFP4Gemm)]
+
+
+def for_engines(recipe: R, family: Family) -> R:
+    """Return the precision with `fused_scales`, if it has NVFP4 layers that engines fuse."""
+    expert = next(iter(family.experts()))
+    if fused_nvfp4(family, expert, meta_model(family, recipe, expert)[1].gemms):
+        return recipe.model_copy(update={"fused_scales": True})
+    return recipe
+
+
+def _details(algorithm: str) -> dict[str, Any]:
+    return {"quant_algo": algorithm} | ({"group_size": BLOCK} if "NVFP4" in algorithm else {})
+
 
 PackedFormat = Literal["nvfp4", "modelopt", "comfyui"]
 _COMFYUI_FORMATS = {NVFP4Gemm: "nvfp4", FP8Gemm: "float8_e4m3fn", Int8Gemm: "int8_tensorwise"}
@@ -48,7 +126,7 @@ _COMFYUI_FORMATS = {NVFP4Gemm: "nvfp4", FP8Gemm: "float8_e4m3fn", Int8Gemm: "int
 class Packing:
     """How one format stores a saved model, given what its readers can take."""
 
-    saved: Saved
+    saved: SavedModel
     form: PackedFormat
     dtype: torch.dtype
     """The dtype of the matrices that are not quantized."""
@@ -91,7 +169,7 @@ class Packing:
         """Return the groups of layers that are stored under one global scale."""
         config = self.saved.config
         if self.form == "modelopt":
-            return modelopt.fused_nvfp4(config.model, expert, self.layers(expert))
+            return fused_nvfp4(config.model, expert, self.layers(expert))
         return meta_model(config.model, config.precision, expert)[1].fused
 
     def comfyui_formats(self) -> set[str]:
@@ -144,7 +222,7 @@ def write_packed(
         file = folder / packed_file(layout, family, expert, stem)
         metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout}
         if packing.form == "modelopt":
-            stated = modelopt.quantization_config(model, packing.layers(expert))
+            stated = quantization_config(model, packing.layers(expert))
             write_model(folder / expert, model_config | {"quantization_config": stated}, tensors)
         elif packing.form == "nvfp4":
             write_config(folder / expert, model_config)

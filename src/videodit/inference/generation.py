@@ -11,15 +11,15 @@ from torch import Tensor
 
 from videodit.core.batch import Clip, Conditions, EncodedClip, Latents, Sound, to_pixels
 from videodit.core.errors import RunError, UserError
-from videodit.core.inventory import SAMPLE_MARK
 from videodit.core.seeding import generator
-from videodit.core.storage import write_bytes
-from videodit.media.embed import LOOPING, embedded
+from videodit.files.atomic import write_bytes
+from videodit.files.inventory import SAMPLE_MARK
+from videodit.media.html import LOOPING, embedded
 from videodit.media.similarity import ms_ssim
 from videodit.media.write import encode_png, write_mp4
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
-from videodit.sampling.sampler import Sampler, sample
+from videodit.sampling import Sampler, sample
 from videodit.tasks.task import Task
 
 

@@ -1,6 +1,7 @@
 """Loading a saved model as a frozen denoiser.
 
-The weights come from `Saved.weights`, get any `--lora` files added, and go to `assembly.assemble`.
+The weights come from `SavedModel.weights`, get any `--lora` files added, and go to
+`assembly.assemble`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +14,6 @@ from videodit.assembly import assemble, meta_model
 from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import Change, as_changes
 from videodit.models.adapters import attach, shapes_of, with_merged_files
@@ -27,13 +27,14 @@ from videodit.quant import NVFP4QAT, Recipe
 from videodit.quant.fused import with_fused_scales
 from videodit.quant.packed import LazyPacked, runs_packed
 from videodit.quant.storage import Weight, values_of
+from videodit.runs.saved import SavedModel
 
 InputAmax = Mapping[str, Mapping[str, Tensor]]
 """The largest input of each quantized layer, by expert and layer."""
 
 
 def load_denoiser(
-    saved: Saved,
+    saved: SavedModel,
     compute: Compute,
     input_amax: InputAmax,
     *,
@@ -88,7 +89,7 @@ def _as_branch(change: Change, scale: float, compute: Compute) -> Callable[..., 
     return add
 
 
-def served_recipe(saved: Saved) -> Recipe:
+def served_recipe(saved: SavedModel) -> Recipe:
     """Return the precision that it runs in: a packed export takes any input scales that it has."""
     recipe = saved.config.precision
     if saved.has_input_scales and isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
@@ -96,14 +97,14 @@ def served_recipe(saved: Saved) -> Recipe:
     return recipe
 
 
-def merged_weights(saved: Saved, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
+def merged_weights(saved: SavedModel, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
     """Return an expert's parameters as ordinary tensors, with the adapters added."""
     _, merged = _chunks(saved, saved.weights(expert), adapters, expert)
     return lazily(merged)
 
 
 def _weights(
-    saved: Saved, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
+    saved: SavedModel, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
     """Yield an expert's weights unread, with the adapters added to all but the packed ones.
 
@@ -133,7 +134,7 @@ def _weights(
 
 
 def _chunks(
-    saved: Saved, weights: Lazy[Weight], adapters: Sequence[AdapterFile], expert: str
+    saved: SavedModel, weights: Lazy[Weight], adapters: Sequence[AdapterFile], expert: str
 ) -> tuple[list[LazyChunk], Iterable[LazyChunk]]:
     """Return an expert's weights as chunks: without the adapters, and with them."""
     family = saved.config.model

@@ -5,37 +5,113 @@ The weights come from `inference.saved`, through `inference.loading`.
 
 import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from videodit.config.serving import with_overrides
 from videodit.config.specs import Config
-from videodit.core.batch import EncodedClip, Preview
+from videodit.core.batch import Clip, EncodedClip, Preview
 from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Unusable, UserError
+from videodit.core.shapes import ClipShape
 from videodit.data.buckets import Grid
 from videodit.data.captions import with_trigger
+from videodit.data.counts import HEAVY_CROP
 from videodit.data.encoding.encoder import SampleEncoder
-from videodit.inference.calibration import activation_scales
+from videodit.data.shards.reader import read_extra
+from videodit.files.store import Store
+from videodit.inference.activation_scales import activation_scales
 from videodit.inference.generation import Generator, Video
 from videodit.inference.loading import load_denoiser, served_recipe
 from videodit.inference.prompts import Prompt
-from videodit.inference.request import File, Request
-from videodit.inference.saved import Saved
 from videodit.lora.adapter import AdapterFile
+from videodit.media.frames import MediaInfo, View
+from videodit.media.read import probe
 from videodit.models.adapters import warn_of_unattached
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
+from videodit.models.family import Inputs
 from videodit.quant import NVFP4QAT
 from videodit.runs.adapters import adapter_for
 from videodit.runs.checkpoints import refuse_if_pruned
-from videodit.runs.store import Store
-from videodit.sampling.sampler import Sampler
+from videodit.runs.saved import SavedModel
+from videodit.sampling import Sampler
+from videodit.tasks import ImageToVideo, Task
+
+File = str | PathLike[str]
+_WORDS = {
+    "source": "an image",
+    "control": "a control video",
+    "mask": "a mask",
+    "reference": "a reference",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The images and videos that one call of `Model.sample` is conditioned on."""
+
+    files: dict[str, list[Path]]
+    """The files of each kind: `source`, `control`, `mask` or `reference`."""
+
+    @classmethod
+    def of(
+        cls,
+        images: Sequence[File],
+        control: File | None,
+        mask: File | None,
+        references: Sequence[File],
+    ) -> "Request":
+        given = {"source": images, "control": control, "mask": mask, "reference": references}
+        listed = {r: [f] if isinstance(f, str | PathLike) else f for r, f in given.items() if f}
+        return cls(
+            {role: [Path(file).expanduser() for file in own] for role, own in listed.items()}
+        )
+
+    def task_for(self, trained: Task, inputs: Inputs) -> str | None:
+        """Return the task to switch to, for a model that does `t2v` and `i2v` alike, or None."""
+        if inputs.frames != "prefix" or trained.label not in ("t2v", "i2v"):
+            return None
+        wanted = "i2v" if "source" in self.files else "t2v"
+        return None if wanted == trained.label else wanted
+
+    def clip(self, prompt: str, shape: ClipShape, task: Task) -> Clip:
+        """Read the files into a clip with no pixels. Raise UserError if they do not suit `task`."""
+        if unused := [role for role in self.files if role not in task.reads.roles]:
+            raise UserError(f"task={task.label} has no use for {_WORDS[unused[0]]}: remove it")
+        images = len(self.files.get("source", ()))
+        if isinstance(task, ImageToVideo) and images != len(task.given):
+            raise UserError(
+                f"task={task.label} takes {len(task.given)} of --image, and has {images}"
+            )
+        if task.needs.source and not images:
+            raise UserError(f"task={task.label} needs its source: give it as --image")
+        extras = {}
+        for role, files in self.files.items():
+            for number, path in enumerate(files):
+                try:
+                    with path.open("rb") as file:
+                        info = probe(file)
+                        _warn_if_cropped(path, role, info, shape)
+                        extras[f"{role}.{number}"] = read_extra(file, info, role, shape, View(), 0)
+                except (OSError, Unusable) as reason:
+                    raise UserError(f"{path} cannot be used: {reason}") from None
+        return Clip(prompt, prompt, shape, None, extras)
+
+
+def _warn_if_cropped(path: Path, role: str, info: MediaInfo, shape: ClipShape) -> None:
+    if role == "source" and (lost := info.cropped_share(shape.height, shape.width)) > HEAVY_CROP:
+        warn(
+            f"{path} is {info.height}x{info.width}, so {lost:.0%} of it is cropped to make "
+            f"{shape.height}x{shape.width}: --height and --width set another size"
+        )
+
 
 _SIZES = ("frames", "height", "width", "fps")
 
@@ -57,7 +133,7 @@ def load(
     has one. With `offload`, only one block at a time is on the device.
     """
     adapters = adapter_files(lora)
-    saved = Saved.open(fspath(source), overrides, ema)
+    saved = SavedModel.open(fspath(source), overrides, ema)
     compute = Compute.resolve(accelerator, saved.config.precision.compute_dtype)
     return Model(saved, compute, adapters, offload)
 
@@ -92,7 +168,7 @@ class Model:
 
     def __init__(
         self,
-        saved: Saved,
+        saved: SavedModel,
         compute: Compute,
         adapters: Sequence[AdapterFile] = (),
         offload: bool = False,

@@ -6,12 +6,11 @@ from pathlib import Path
 from videodit.core.console import warn
 from videodit.core.errors import Unusable, UserError
 from videodit.data.buckets import Grid
-from videodit.data.captions import with_trigger
+from videodit.data.captions import caption_text, with_trigger
 from videodit.data.layouts.dataset import LayoutOptions, extension
 from videodit.data.layouts.detect import find_dataset
 from videodit.data.layouts.prompts import prompt_lines
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
-from videodit.data.text import caption_text
 from videodit.media.read import IMAGE_EXTENSIONS
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from videodit.core.paths import absolute
 from videodit.core.spec import Component, Pattern, Spec
+from videodit.files.paths import absolute
 
 
 class AdapterFile(Spec):

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from videodit.core.errors import UserError
-from videodit.core.tensor_files import is_whole, load_tensors, save_tensors
+from videodit.files.tensor_files import is_whole, load_tensors, save_tensors
 from videodit.lora.layer import DOWN, UP
 
 Shapes = Mapping[str, Sequence[int]]

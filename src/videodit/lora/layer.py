@@ -1,6 +1,9 @@
-"""A linear layer with a low-rank update."""
+"""The adapted linear, over a dense or a packed base weight.
 
-from collections.abc import Callable, Iterator
+The first two only save memory, since their products stay dense. INT8's forward product is in INT8.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from videodit.quant.linear import Gemm, GemmLinear
-from videodit.quant.products import as_bf16_values
+from videodit.quant.fp8_gemm import quantize_fp8
+from videodit.quant.int8 import Int8Tensor, group_for, quantize_int8
+from videodit.quant.int8_qat import Int8Gemm
+from videodit.quant.kernels.int8 import int8_kernel_for
+from videodit.quant.linear import Gemm, GemmLinear, Spread
+from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
+from videodit.quant.packed import PackedLayer
+from videodit.quant.products import Scaled, as_bf16_values, compute_dtype
 
 DOWN, UP = ".lora.down", ".lora.up"
 """What follows a layer's name in those of its factors: A [rank, in] and B [out, rank]."""
@@ -90,3 +99,86 @@ def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, *, quantized: 
     with torch.autocast(weight.device.type, enabled=False):
         base = as_bf16_values(weight) if quantized else weight.float()
         return torch.addmm(base, up, down, alpha=scale)
+
+
+_INT8 = Int8Gemm(rotates=True)
+
+
+def pack(weight: Tensor, form: str) -> list[Tensor]:
+    """Quantize a weight to `nvfp4`, to `int8`, or to `fp8` with a scale for each row.
+
+    FP8 tensors are returned as bytes, since few operators take their dtype.
+    """
+    if form == "nvfp4":
+        packed = quantize_nvfp4(weight)
+        return [packed.codes, packed.scales.view(torch.uint8), packed.global_scale]
+    if form == "int8":
+        return list(vars(quantize_int8(weight)).values())
+    rows = as_bf16_values(weight)
+    values, scale = quantize_fp8(rows, rows.abs().amax(dim=1, keepdim=True), torch.float8_e4m3fn)
+    return [values.view(torch.uint8), scale]
+
+
+def unpack(*parts: Tensor) -> Tensor:
+    """Decode what `pack` returned, to fp32."""
+    if len(parts) == 3:
+        return NVFP4Tensor(parts[0], parts[1].view(torch.float8_e4m3fn), parts[2]).dequantize()
+    if parts[0].dtype == torch.int8:
+        return Int8Tensor(*parts).dequantize()
+    return parts[0].view(torch.float8_e4m3fn).float() * parts[1]
+
+
+class PackedBase(PackedLayer):
+    """A frozen linear that holds only its rounded weight.
+
+    Any LoRA stays a separate branch, since rounding it into the weight would erase it.
+    """
+
+    form: str
+    """`fp8`, `nvfp4` or `int8`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        dtype = compute_dtype(input)
+        y = _Decoding.apply(input.to(dtype), self.bias, *self.parts)
+        if (lora := self._modules.get("lora")) is None:
+            return y
+        down, up = lora()
+        return y.add(F.linear(F.linear(input, down), up), alpha=lora.scale)
+
+
+def swap_for_base(layer: nn.Module, form: str) -> None:
+    """Make a frozen linear on the meta device a `PackedBase`, which runs once it holds parts."""
+    layer.__class__ = PackedBase
+    vars(layer)["form"] = form
+    del layer.weight
+
+
+def packed_layers(model: nn.Module) -> list[str]:
+    """Return the names of the layers whose frozen weights are packed."""
+    return [name for name, layer in model.named_modules() if isinstance(layer, PackedBase)]
+
+
+def _decoded(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    if parts[0].dtype != torch.int8:
+        return unpack(*parts).to(dtype)
+    kernel = int8_kernel_for(parts[0].device, _INT8.kernel)
+    return kernel.decode(Scaled(*parts), group_for(parts[0].shape[1]), dtype)
+
+
+class _Decoding(torch.autograd.Function):
+    """A linear whose backward pass decodes the weight again, so that no dense copy is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, *parts: Tensor) -> Tensor:
+        ctx.save_for_backward(*parts)
+        if parts[0].dtype == torch.int8 and x.numel():
+            quantized = _INT8.quantize_input(x, Spread())
+            return _INT8(x, quantized, Int8Tensor(*parts), bias, Spread())
+        return F.linear(x, _decoded(parts, x.dtype), None if bias is None else bias.to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts = ctx.saved_tensors
+        x_grad = grad @ _decoded(parts, grad.dtype) if ctx.needs_input_grad[0] else None
+        bias_grad = grad.flatten(0, -2).sum(dim=0) if ctx.needs_input_grad[1] else None
+        return x_grad, bias_grad, *[None] * len(parts)

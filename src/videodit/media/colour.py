@@ -1,13 +1,29 @@
 """Bringing HDR, wide-gamut and profiled pictures to the sRGB that models were trained on."""
 
 import io
+from collections.abc import Sequence
 from functools import cache, lru_cache
 
 import av
 import numpy as np
 from PIL import Image, ImageCms, ImageFilter
 
-from videodit.media.filters import filter_graph
+Filter = tuple[str, str]
+"""A filter's name, and its options."""
+
+
+def filter_graph(like: av.VideoFrame, filters: Sequence[Filter]) -> av.filter.Graph:
+    """Return a chain of filters for frames of the size, format and colours of this one."""
+    graph = av.filter.Graph()
+    source = graph.add(
+        "buffer",
+        f"video_size={like.width}x{like.height}:pix_fmt={like.format.name}:time_base=1/1000:"
+        f"pixel_aspect=1/1:colorspace={like.colorspace}:range={like.color_range}",
+    )
+    chain = [graph.add(name, options) for name, options in filters]
+    graph.link_nodes(source, *chain, graph.add("buffersink")).configure()
+    return graph
+
 
 # Transfer functions and primaries are numbered as in H.273.
 _PQ, _HLG = 16, 18

@@ -15,8 +15,7 @@ from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
 from videodit.core.errors import Unusable
-from videodit.media.colour import mapped_to_srgb, needs_mapping, profile_transform
-from videodit.media.filters import filter_graph
+from videodit.media.colour import filter_graph, mapped_to_srgb, needs_mapping, profile_transform
 from videodit.media.frames import View, check_pixels, cover, flatten_alpha
 
 THREADS = min(4, os.cpu_count() or 1)  # few, since several data workers decode at once

@@ -13,7 +13,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from videodit.core.batch import Sound
-from videodit.core.storage import atomic
+from videodit.files.atomic import atomic
 
 _BT709 = 1  # as H.273 numbers the matrix, the primaries and the transfer function
 

@@ -21,7 +21,7 @@ from videodit.methods.method import STUDENT, TEACHER, Method, Role
 from videodit.methods.timesteps import Window
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import SigmaWindow
-from videodit.sampling.guidance import Guidance
+from videodit.sampling import Guidance
 from videodit.tasks.task import Problem, Task
 
 CRITIC = "critic"

@@ -1,4 +1,4 @@
-"""Building a diffusers model from a config dict, whose `_class_name` names its class.
+"""What families share in building and calling a diffusers transformer.
 
 diffusers is imported late, so that a config error does not wait for it.
 """
@@ -6,7 +6,10 @@ diffusers is imported late, so that a config error does not wait for it.
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 
+from videodit.core.batch import Conditions
 from videodit.core.imports import quiet_import
 from videodit.core.seeding import derive_seed
 
@@ -36,3 +39,22 @@ def _from_config(config: dict[str, Any]) -> Any:
         model_class = getattr(diffusers, config["_class_name"])
     # The weights of a quantized folder are decoded as they are read.
     return model_class.from_config({k: v for k, v in config.items() if k != "quantization_config"})
+
+
+def with_clean_frames(
+    video: Tensor, sigma: Tensor, conditions: Conditions, patch: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Put any `prefix` before the video, and give each clean frame a sigma of 0.
+
+    The sigma returned is still [B] if no frame is clean, and otherwise [B, tokens]. `patch` is the
+    number of latents along each side of a token.
+    """
+    if not conditions.keys() & {"prefix", "given"}:
+        return video, sigma
+    by_frame = sigma[:, None].expand(-1, video.shape[2])
+    if "given" in conditions:
+        by_frame = by_frame * ~conditions["given"]
+    if (prefix := conditions.get("prefix")) is not None:
+        video, by_frame = torch.cat([prefix, video], dim=2), F.pad(by_frame, (prefix.shape[2], 0))
+    per_frame = video.shape[3] // patch * (video.shape[4] // patch)
+    return video, by_frame.repeat_interleave(per_frame, dim=1)

@@ -15,7 +15,7 @@ from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.core.spec import Component
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.quant.layers import FUSED_LAYERS
+from videodit.quant.recipe import FUSED_LAYERS
 
 Weights = Iterable[tuple[str, Tensor]]
 """Named tensors, one at a time, so that no whole second copy of a model is ever held."""

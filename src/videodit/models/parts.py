@@ -5,22 +5,22 @@ import math
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from videodit.core.cache import cached_json
 from videodit.core.device import Compute
-from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import UserError, first_line
 from videodit.core.imports import quiet_import
-from videodit.core.inventory import check_contents
-from videodit.core.nesting import flatten
-from videodit.core.storage import cache_dir
+from videodit.core.spec import flatten
+from videodit.files.atomic import cache_dir
+from videodit.files.cache import cached_json
+from videodit.files.checksums import digest_of, digest_of_file
+from videodit.files.inventory import check_contents
 from videodit.models.quantized_files import is_scale
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes, read_weights
@@ -259,3 +259,45 @@ def parameters_of(part: Callable[[], Part], released: int, is_local: bool) -> in
         if is_local and (found := part()).repository.is_local:
             return sum(map(math.prod, read_shapes(found.files()).values()))
     return released
+
+
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+"""Regular expressions with their replacements, applied in turn."""
+Shapes = dict[str, tuple[int, ...]]
+
+
+def renamed(name: str, rules: Rules) -> str:
+    """Return a tensor's name after each rule has been applied to it."""
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def count_of(shapes: Shapes, prefix: str) -> int:
+    """Return the length of the list of modules that has this name."""
+    return len({found[1] for name in shapes if (found := re.match(rf"{prefix}\.(\d+)\.", name))})
+
+
+class RenamedPart(Part):
+    """A part under its makers' tensor names, whose config is worked out from the shapes."""
+
+    label: ClassVar[str]
+    rules: ClassVar[Rules]
+
+    @abstractmethod
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        """Return the config that these shapes, under diffusers' names, imply."""
+
+    def owns(self, name: str) -> bool:
+        """Return whether a stored tensor is this part's, in a file that holds other models too."""
+        return True
+
+    def config(self) -> dict[str, Any]:
+        stored = read_shapes(self.files(), self.owns)
+        try:
+            return self._config({renamed(name, self.rules): size for name, size in stored.items()})
+        except KeyError as error:
+            raise self.repository.error(f"holds no {self.label}: it lacks {error}") from None
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        return ((renamed(n, self.rules), t) for n, t in read_weights(self.files(), self.owns))

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
-from videodit.quant.rotated_int8 import LARGEST_GROUP, rotate_exact
-from videodit.quant.swizzle import swizzled_shape, unswizzle
+from videodit.quant.int8 import LARGEST_GROUP, rotate_exact
+from videodit.quant.nvfp4 import swizzled_shape, unswizzle
 
 _SCALES = ("weight_scale", "scale_weight", "weight_scale_inv")
 """What a weight's multiplier is called. The last is the inverse of the one that encoded it."""

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from videodit.core.errors import UserError, first_line
-from videodit.core.inventory import IN_EXPORT, check_contents
-from videodit.core.tensor_files import is_whole
+from videodit.files.inventory import IN_EXPORT, check_contents
+from videodit.files.tensor_files import is_whole
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)()")
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/((?:\w[^/]*/)*[^/]+)")

@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from videodit.core.errors import UserError
-from videodit.parallel.collectives import Group, exchange
-from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.parallel.mesh import Group, Mesh, MeshShape, exchange
 from videodit.parallel.tensor import share_scales, split_inputs, split_norm, split_outputs
+from videodit.quant.int8 import LARGEST_GROUP
 from videodit.quant.products import ThreeGemms
-from videodit.quant.rotated_int8 import LARGEST_GROUP
 
 
 def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size: int) -> None:

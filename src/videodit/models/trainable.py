@@ -1,15 +1,25 @@
-"""Which of a model's parameters train, and which of its layers get an adapter."""
+"""Which of a model's parameters train, which layers get an adapter, and how the rest is held."""
 
 import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from videodit.core.chunks import Chunk, LazyChunk, fill
+from videodit.core.device import to_host
 from videodit.core.errors import UserError
 from videodit.core.spec import listed_in
 from videodit.lora import LoRA
-from videodit.lora.layer import adapt
+from videodit.lora.layer import PackedBase, adapt, pack, swap_for_base
+from videodit.models.blocks.offload import Offload, frozen_linears, leave_on_disk
 from videodit.models.family import Family
+from videodit.quant.packed import LazyPacked, PackedLayer, PackedLinear, packed_for
+from videodit.quant.storage import Weight
 
 
 @dataclass(frozen=True)
@@ -67,3 +77,121 @@ def _matching(key: str, pattern: str, names: list[str]) -> list[str]:
                 f"{key}={entry} matches nothing that can train: the names are like {examples}"
             )
     return [name for name in names if re.search(pattern, name)]
+
+
+class FrozenWeights:
+    """Decides how an expert's frozen linears hold their weights, and loads those that are special.
+
+    Constructing it changes the blocks' linears, on the meta device. They take `dtype`, to which
+    their products cast anyway. A model that trains without a LoRA keeps all of its weights in fp32,
+    since its checkpoints hold all of them.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Sequence[nn.Module],
+        trainable: Trainable | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        offload: Offload,
+    ) -> None:
+        self._model, self._dtype, self._device, self._offload = model, dtype, device, offload
+        self._in_blocks = {module for block in blocks for module in block.modules()}
+        if trainable and not trainable.lora:
+            return
+        base_format = trainable.lora.base if trainable and trainable.lora else "auto"
+        for block in blocks:
+            _cast_if_frozen(block, dtype)
+            for layer in frozen_linears(block):
+                if base_format != "auto" and layer.in_features % 16 == 0:
+                    swap_for_base(layer, base_format)
+                elif offload == "disk":
+                    layer.register_parameter("weight", None)
+
+    def shared_with(self, donors: Sequence[nn.Module]) -> dict[str, Tensor]:
+        """Return the donors' parameters that are frozen there and here, in the same dtype."""
+        own = {name: p.dtype for name, p in self._model.named_parameters() if not p.requires_grad}
+        return {
+            name: parameter
+            for donor in donors
+            for name, parameter in donor.named_parameters()
+            if not parameter.requires_grad and own.get(name) == parameter.dtype
+        }
+
+    def load(
+        self, weights: Iterable[LazyChunk | LazyPacked], donors: Sequence[nn.Module]
+    ) -> Iterator[LazyChunk]:
+        """Give the layers that are packed or on disk their weights, and yield all other chunks."""
+        waiting = _without_weight(self._model)
+        lent = {name: layer for donor in donors for name, layer in _without_weight(donor).items()}
+        arrived: dict[str, list[LazyChunk]] = defaultdict(list)
+        for stored in weights:
+            if isinstance(stored, LazyPacked):
+                packed = waiting.pop(stored.name)
+                self._place(packed, partial(self._packed, packed, stored.read))
+                continue
+            if (layer := waiting.get(name := stored.region.name)) is None:
+                yield stored
+                continue
+            if stored.region.shape != (layer.out_features, layer.in_features):
+                raise UserError(f"the weights' {name} does not fit the model: check its config")
+            arrived[name].append(stored)
+            size = sum(chunk.region.size for chunk in arrived[name])
+            if size < layer.out_features * layer.in_features:
+                continue
+            chunks, twin = arrived.pop(name), lent.get(name)
+            del waiting[name]
+            if isinstance(layer, PackedBase) and getattr(twin, "form", None) == layer.form:
+                layer.hold(twin.parts)  # type: ignore[union-attr, arg-type]
+            else:
+                self._place(layer, partial(self._read, layer, chunks))
+        if waiting:
+            raise UserError(f"the weights lack {next(iter(waiting))}: check that they are complete")
+
+    def _read(self, layer: nn.Linear, chunks: list[LazyChunk]) -> list[Tensor]:
+        """Read a layer's weight, and return it in the form that the layer holds."""
+        region = chunks[0].region
+        dtype = torch.float32 if isinstance(layer, PackedLayer) else self._dtype
+        weight = torch.empty(region.shape, dtype=dtype)
+        fill([Chunk.whole(region.name, weight)], chunks)
+        if isinstance(layer, PackedBase):
+            return pack(weight.to(self._device), layer.form)
+        if isinstance(layer, PackedLinear):
+            return self._packed(layer, lambda: weight)
+        return [weight]
+
+    def _packed(self, layer: Any, read: Callable[[], Weight]) -> list[Tensor]:
+        return list(vars(packed_for(layer.gemm, read().to(self._device))).values())
+
+    def _place(self, layer: nn.Linear, read: Callable[[], list[Tensor]]) -> None:
+        """Put a layer's weight on the device or, if its block is offloaded, where it waits."""
+        offload = self._offload if layer in self._in_blocks else "none"
+        if offload == "disk":
+            leave_on_disk(layer, read)
+            return
+        assert isinstance(layer, PackedLayer)
+        parts = [part.to(self._device) for part in read()]
+        layer.hold(parts if offload == "none" else map(to_host, parts))
+
+
+def _cast_if_frozen(block: nn.Module, dtype: torch.dtype) -> None:
+    """Cast the parameters of the block's linears, unless one trains: FSDP wants one dtype."""
+    parameters = [
+        (layer, name, parameter)
+        for layer in block.modules()
+        if isinstance(layer, nn.Linear)
+        for name, parameter in layer.named_parameters(recurse=False)
+    ]
+    if not any(parameter.requires_grad for _, _, parameter in parameters):
+        for layer, name, parameter in parameters:
+            setattr(layer, name, nn.Parameter(parameter.to(dtype), False))
+
+
+def _without_weight(model: nn.Module) -> dict[str, nn.Linear]:
+    """Return the linears that hold no dense weight, by the name that it would have."""
+    return {
+        f"{name}.weight": layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and layer._parameters.get("weight") is None
+    }

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
-from videodit.core.inventory import check_contents
+from videodit.files.inventory import check_contents
 from videodit.models.quantized_files import check_readable, decoded, is_bookkeeping, listed_layers
 
 _TORCH_SUFFIXES = (".pth", ".pt")

@@ -1,4 +1,4 @@
-"""A whole copy of the model on every device, with averaged gradients."""
+"""A whole copy of the model on one device, or on every device with averaged gradients."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,10 +9,16 @@ from typing import Any, ClassVar, TypeVar
 from torch import nn
 from torch.optim import Optimizer
 
-from videodit.parallel.learner import Learner, LossModule
+from videodit.core.errors import UserError
 from videodit.parallel.local_shards import LocalShard
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer
+from videodit.parallel.strategy import (
+    DistributedStrategy,
+    LossModule,
+    MakeOptimizer,
+    StepEngine,
+    Strategy,
+)
 
 T = TypeVar("T")
 
@@ -25,15 +31,15 @@ class DataParallel(DistributedStrategy):
     def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
         return MeshShape(replicate=devices * num_nodes)
 
-    def learner(
+    def step_engine(
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
-    ) -> Learner:
+    ) -> StepEngine:
         updated = self._trainable(model, mesh)
         optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
         return _Replicated(optimizer, updated, mesh, model)
 
 
-class _Replicated(Learner):
+class _Replicated(StepEngine):
     def __init__(
         self, optimizer: Optimizer, updated: Sequence[LocalShard], mesh: Mesh, model: nn.Module
     ) -> None:
@@ -59,3 +65,24 @@ class _Replicated(Learner):
 
     def forward(self, loss_function: Callable[..., T], *arguments: Any) -> T:
         return self._ddp(partial(loss_function, *arguments))
+
+
+class SingleDevice(Strategy):
+    """`strategy=single`: one process on one device."""
+
+    label: ClassVar[str] = "single"
+
+    def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
+        if devices != 1 or num_nodes != 1:
+            raise UserError(
+                "strategy=single runs on one device: use strategy=fsdp or strategy=ddp, or "
+                "trainer.devices=1 trainer.num_nodes=1"
+            )
+        return MeshShape()
+
+    def step_engine(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
+    ) -> StepEngine:
+        updated = self._trainable(model, mesh)
+        optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
+        return StepEngine(optimizer, updated, mesh)

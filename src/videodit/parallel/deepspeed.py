@@ -22,10 +22,18 @@ from videodit.core.chunks import Region
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import, require
-from videodit.parallel.learner import Learner, Limits, Losses, LossModule, Update
 from videodit.parallel.local_shards import LocalShard
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer, allocate
+from videodit.parallel.strategy import (
+    DistributedStrategy,
+    Limits,
+    Losses,
+    LossModule,
+    MakeOptimizer,
+    StepEngine,
+    Update,
+    allocate,
+)
 
 T = TypeVar("T")
 
@@ -103,9 +111,9 @@ class DeepSpeed(DistributedStrategy):
             for region, _ in shard.regions
         ]
 
-    def learner(
+    def step_engine(
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
-    ) -> Learner:
+    ) -> StepEngine:
         import deepspeed
 
         named = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -162,7 +170,7 @@ class _Handover(Optimizer):
         self.on_step()
 
 
-class _Zero(Learner):
+class _Zero(StepEngine):
     def __init__(
         self, optimizer: Optimizer, flat: LocalShard, mesh: Mesh, engine: Any, handover: _Handover
     ) -> None:
@@ -185,8 +193,8 @@ class _Zero(Learner):
         updates: list[Update] = []
 
         def clip_and_step() -> None:
-            Learner.clip_gradients(self, self._losses, self._limits)
-            updates.append(Learner.step(self, optimizer_step))
+            StepEngine.clip_gradients(self, self._losses, self._limits)
+            updates.append(StepEngine.step(self, optimizer_step))
 
         self._handover.on_step = clip_and_step
         self._engine.step()

@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.parallel.learner import Learner
 from videodit.parallel.local_shards import LocalShard, is_sharded, local
 from videodit.parallel.mesh import Mesh, MeshShape
-from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer
+from videodit.parallel.strategy import DistributedStrategy, MakeOptimizer, StepEngine
 
 
 def _checked_size(size: int) -> int:
@@ -102,9 +101,9 @@ class FullySharded(DistributedStrategy):
             own = model.get_parameter(name)
             getattr(own, "_local_tensor", own).data = local(tensor)
 
-    def learner(
+    def step_engine(
         self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
-    ) -> Learner:
+    ) -> StepEngine:
         updated = self._trainable(model, mesh)
         # A fused optimizer takes DTensors or plain tensors in one call, but not both.
         kinds = [[s.tensor for s in updated if is_sharded(s.tensor) == k] for k in (True, False)]
@@ -137,7 +136,7 @@ class HybridSharded(FullySharded):
         return self.replicate or (-1 if all_given else num_nodes)
 
 
-class _Sharded(Learner):
+class _Sharded(StepEngine):
     def __init__(
         self, optimizer: Optimizer, updated: Sequence[LocalShard], mesh: Mesh, experts: list[Any]
     ) -> None:

@@ -13,9 +13,8 @@ from torch.nn import functional as F
 
 from videodit.core.chunks import Region
 from videodit.lora.layer import LoRALinear
-from videodit.parallel.collectives import Group
-from videodit.quant.linear import GemmLinear
-from videodit.quant.spread import Axis
+from videodit.parallel.mesh import Group
+from videodit.quant.linear import Axis, GemmLinear
 
 _REGIONS = "tensor_parallel_regions"
 

@@ -13,13 +13,12 @@ from videodit.quant.attention import fp4_attention
 from videodit.quant.attention_qat import AttentionQAT, NVFP4AttentionQAT
 from videodit.quant.calibration.any_module import calibrate
 from videodit.quant.fp8 import FP8
-from videodit.quant.int8 import Int8QAT
-from videodit.quant.layers import Anatomy
-from videodit.quant.mxfp4_training import MXFP4
+from videodit.quant.int8_qat import Int8QAT
+from videodit.quant.mxfp4 import MXFP4
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.nvfp4_qat import NVFP4QAT
 from videodit.quant.prepared import Prepared
-from videodit.quant.recipe import Dense, Recipe
+from videodit.quant.recipe import Anatomy, Dense, Recipe
 
 __all__ = [
     "FP8", "MXFP4", "NVFP4QAT", "AttentionQAT", "Dense", "Int8QAT", "NVFP4AttentionQAT",

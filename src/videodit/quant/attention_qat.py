@@ -11,10 +11,9 @@ from torch import nn
 from videodit.core.errors import UserError
 from videodit.quant.attention import FP4Attention, Operands
 from videodit.quant.kernels.attention import AttentionChoice, select_attention
-from videodit.quant.layers import Anatomy
 from videodit.quant.nvfp4_qat import NVFP4QAT
 from videodit.quant.prepared import Prepared
-from videodit.quant.recipe import Recipe
+from videodit.quant.recipe import Anatomy, Recipe
 
 
 class AttentionQAT(Recipe):

@@ -10,9 +10,8 @@ from torch import Tensor
 from videodit.core.console import warn
 from videodit.core.errors import first_line
 from videodit.quant.kernels.scaled_mm import ProductChoice, multiply
-from videodit.quant.linear import Rounding
+from videodit.quant.linear import Axis, Rounding, Spread
 from videodit.quant.products import Scaled, ThreeGemms, as_bf16_values, by_sample, stacked
-from videodit.quant.spread import Axis, Spread
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 Scaling = Literal["tensor", "row"]

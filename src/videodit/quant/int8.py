@@ -1,100 +1,81 @@
-"""INT8 quantization-aware training: W8A8, with an absmax scale for each token and each output."""
+"""Rotated INT8, in plain PyTorch: the format that ComfyUI calls `int8_tensorwise` with `convrot`.
 
-from typing import ClassVar
+Each group of input channels is multiplied by an orthogonal matrix, in the weight and in the input
+alike. That leaves their product as it was and spreads the outliers, so one scale for a row will do.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from videodit.quant.kernels.int8 import Int8Choice, int8_kernel_for, select_int8_kernel
-from videodit.quant.linear import Rounding
-from videodit.quant.products import (
-    RowwiseGemm,
-    Scaled,
-    as_bf16_values,
-    compute_dtype,
-    some_rows,
-    straight_through,
-)
-from videodit.quant.recipe import LinearRecipe
-from videodit.quant.rotated_int8 import (
-    LARGEST_GROUP,
-    Int8Tensor,
-    group_for,
-    rotate_exact,
-    round_rows,
-)
-from videodit.quant.spread import Spread
+from videodit.quant.products import Scaled, as_bf16_values, exact_product
+
+INT8_MAX = 127
+LARGEST_GROUP = 256
+GROUPS = (LARGEST_GROUP, 64, 16, 4, 1)
 
 
-class Int8Gemm(RowwiseGemm):
-    """One layer's INT8 GEMM, symmetric from -127 to 127, on a master weight or a packed one."""
+@dataclass(frozen=True)
+class Int8Tensor:
+    """A weight [N, K] in rotated INT8. Its group is `group_for(K)`."""
 
-    bytes_per_weight = 1
+    codes: Tensor
+    """The rotated values, as int8 [N, K]."""
+    scale: Tensor
+    """The fp32 scale of each row, [N, 1]."""
 
-    def __init__(self, rotates: bool, kernel: Int8Choice = "auto") -> None:
-        self.rotates, self.kernel = rotates, kernel
+    def to(self, device: torch.device | str) -> "Int8Tensor":
+        """Return this tensor on another device."""
+        return Int8Tensor(self.codes.to(device), self.scale.to(device))
 
-    def round(self, x: Tensor, amax: Tensor) -> Scaled:
-        return round_rows(x, amax)
-
-    def quantize_input(self, x: Tensor, spread: Spread) -> Scaled:
-        rows, group = x.detach().reshape(-1, x.shape[-1]), self._group(x)
-        if spread.splits("inputs"):  # the ranks must agree on the maxima before any rounds
-            rows = rotate_exact(as_bf16_values(rows), group)
-            return self.round(rows, spread.max(rows.abs().amax(dim=1, keepdim=True), "inputs"))
-        if rows.dtype not in (torch.float32, torch.bfloat16):
-            rows = rows.bfloat16()
-        return int8_kernel_for(x.device, self.kernel).quantize(rows.contiguous(), group)
-
-    def __call__(
-        self,
-        x: Tensor,
-        quantized: Scaled,
-        weight: Tensor | Int8Tensor,
-        bias: Tensor | None,
-        spread: Spread,
-    ) -> Tensor:
-        kernel, dtype = int8_kernel_for(x.device, self.kernel), compute_dtype(x)
-        offset = None if bias is None else bias.detach()
-        if isinstance(weight, Int8Tensor):  # it is being served, and needs no gradient
-            y = kernel.matmul(quantized, Scaled(weight.codes, weight.scale), offset, dtype)
-            return y.view(*x.shape[:-1], -1)
-        y = kernel.matmul(quantized, self.quantize_input(weight, spread), offset, dtype)
-        return straight_through(y, x, weight, bias)
-
-    def rounded(self, x: Tensor) -> Tensor:
-        """Return the fp32 values that `x` is quantized to, no longer rotated."""
-        kernel, quantized = int8_kernel_for(x.device, self.kernel), self.quantize_input(x, Spread())
-        return kernel.decode(quantized, self._group(x), torch.float32).view(x.shape)
-
-    def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
-        rows = {"input": some_rows(x.reshape(-1, x.shape[-1])), "weight": some_rows(weight)}
-        return {n: Rounding(t, self.rounded(t), torch.tensor(torch.inf)) for n, t in rows.items()}
-
-    def _group(self, x: Tensor) -> int:
-        return group_for(x.shape[-1]) if self.rotates else 1
+    def dequantize(self) -> Tensor:
+        """Return the values that the tensor stands for, in fp32 and no longer rotated."""
+        return rotate_exact(self.codes, group_for(self.codes.shape[1])) * self.scale
 
 
-class Int8QAT(LinearRecipe):
-    """The precisions `int8_qat` and `int8`: INT8 operands, with straight-through gradients."""
+def quantize_int8(weight: Tensor) -> Int8Tensor:
+    """Round a matrix to bf16, rotate its rows, and quantize each under a scale of its own."""
+    rotated = rotate_exact(as_bf16_values(weight), group_for(weight.shape[1]))
+    return Int8Tensor(*round_rows(rotated, rotated.abs().amax(dim=1, keepdim=True)))
 
-    label: ClassVar[str] = "int8_qat"
 
-    rotate: bool = True
-    kernel: Int8Choice = "auto"
+def round_rows(x: Tensor, amax: Tensor) -> Scaled:
+    """Quantize fp32 rows, given the largest magnitude of each as [rows, 1].
 
-    @property
-    def block_size(self) -> int:  # type: ignore[override]
-        """How many neighbouring inputs must stay on one rank, since they rotate together."""
-        return LARGEST_GROUP if self.rotate else 1
+    A row that is not finite keeps that in its scale, since no code can say it.
+    """
+    scale = amax.clamp(min=1e-30) / INT8_MAX
+    return Scaled((x / scale).round().nan_to_num(0, 0, 0).to(torch.int8), scale)
 
-    def gemm(self) -> Int8Gemm:
-        return Int8Gemm(self.rotate, self.kernel)
 
-    def pack(self, weight: Tensor) -> Scaled | Int8Tensor:
-        quantized = self.gemm().quantize_input(weight, Spread())
-        return Int8Tensor(*quantized) if self.rotate else quantized
+def group_for(width: int) -> int:
+    """Return how many channels rotate together: the largest power of 4, to 256, that divides."""
+    return next(group for group in GROUPS if width % group == 0)
 
-    def describe_gemm(self, device: torch.device) -> str:
-        kernel = select_int8_kernel(device, self.kernel).name
-        return f"INT8 W8A8{', rotated' if self.rotate else ''}, kernel: {kernel}"
+
+def rotation(group: int, device: torch.device) -> Tensor:
+    """Return the rotation [group, group], which is symmetric and its own inverse.
+
+    It is a Kronecker power of the 4x4 matrix with -1/2 on its anti-diagonal and 1/2 elsewhere.
+    Sylvester's Hadamard matrix would load in ComfyUI too, and give noise.
+    """
+    base, matrix = 0.5 - torch.eye(4, device=device).flip(0), torch.ones(1, 1, device=device)
+    while len(matrix) < group:
+        matrix = torch.kron(matrix, base)
+    return matrix
+
+
+def rotate(x: Tensor, group: int) -> Tensor:
+    """Rotate the last axis in groups, in the dtype of `x`. Doing it again undoes it."""
+    if group == 1:
+        return x
+    return (x.reshape(-1, group) @ rotation(group, x.device).to(x.dtype)).view(x.shape)
+
+
+def rotate_exact(x: Tensor, group: int, matrix: Tensor | None = None) -> Tensor:
+    """Rotate values that bf16 holds exactly, and return fp32. `matrix` is a `rotation` at hand."""
+    if group == 1:
+        return x.float()
+    matrix = rotation(group, x.device) if matrix is None else matrix
+    return exact_product(x.reshape(-1, group), matrix).view(x.shape)

@@ -1,15 +1,73 @@
 """The one linear layer where weights and precisions meet: `gemm(x, effective_weight())`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from videodit.core.device import to_device
 from videodit.core.errors import UserError
-from videodit.quant.spread import Spread
-from videodit.quant.static_scale import StaticAmax
+
+Axis = Literal["tokens", "inputs", "outputs"]
+SharedMax: TypeAlias = Callable[[Tensor], Tensor] | None
+"""A function that all-reduces by maximum over a group of ranks, or None if there is no group."""
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Which ranks split each axis of `y[tokens, outputs] = x[tokens, inputs] @ weight.T`."""
+
+    tokens: SharedMax = None
+    inputs: SharedMax = None
+    outputs: SharedMax = None
+
+    def splits(self, *axes: Axis) -> bool:
+        """Return whether ranks split any of these axes."""
+        return any(getattr(self, axis) is not None for axis in axes)
+
+    def max(self, amax: Tensor, *axes: Axis) -> Tensor:
+        """Turn a maximum over this rank's part of these axes into the maximum over all of them."""
+        for axis in axes:
+            if (shared := getattr(self, axis)) is not None:
+                amax = shared(amax)
+        return amax
+
+
+class StaticAmax:
+    """A layer's calibrated input amax. The scale stays dynamic until this has been frozen."""
+
+    def __init__(self) -> None:
+        self.observing = False
+        self.amax: Tensor | None = None
+        self.frozen = False
+
+    def observe(self, amax: Tensor) -> None:
+        largest = amax.amax()
+        self.amax = largest if self.amax is None else torch.maximum(self.on(amax), largest)
+
+    def on(self, x: Tensor) -> Tensor:
+        """Return the amax on the device of `x`."""
+        assert self.amax is not None
+        if self.amax.device != x.device:
+            self.amax = to_device(self.amax, x.device)
+        return self.amax
+
+    def freeze(self) -> None:
+        """Fix the scale at the largest amax observed. One that saw only zeros stays dynamic."""
+        self.frozen = self.amax is not None and bool(self.amax > 0)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if self.amax is None:
+            return {}
+        return {"input_amax" if self.frozen else "observed_amax": self.amax.clone()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.amax = state.get("input_amax", state.get("observed_amax"))
+        self.frozen = "input_amax" in state
 
 
 class Rounding(NamedTuple):

@@ -12,7 +12,48 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
-from videodit.quant.e2m1 import E2M1_MAX, pack_codes, round_to_e2m1, unpack_codes
+from videodit.quant.products import pad_to
+
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+
+
+def round_to_e2m1(x: Tensor, stochastic: bool = False) -> Tensor:
+    """Round to the nearest E2M1 value, with ties to even, saturating at 6. -0 becomes 0.
+
+    `stochastic` takes either neighbour, with the chances that make the mean right.
+    """
+    x = x.clamp(-E2M1_MAX, E2M1_MAX)
+    spacing = (x.abs() / 2).floor().clamp(0.5, 2.0)  # 0.5 below 2, 1 below 4, then 2
+    steps = x / spacing
+    if stochastic:
+        return (steps.floor() + (torch.rand_like(x) < steps - steps.floor())) * spacing + 0.0
+    return steps.round() * spacing + 0.0
+
+
+def pack_codes(elements: Tensor) -> Tensor:
+    """Pack E2M1 values [..., K] into uint8 [..., K/2], with the even element in the low nibble."""
+    index = torch.bucketize(elements.abs(), _magnitudes(elements.device))
+    nibbles = (index.clamp(max=7) + 8 * (elements < 0)).to(torch.uint8)
+    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4)
+
+
+def unpack_codes(codes: Tensor) -> Tensor:
+    """Undo `pack_codes`, and return fp32 values."""
+    magnitudes = _magnitudes(codes.device)
+    values = torch.cat([magnitudes, -magnitudes])
+    # Both elements of each of the 256 bytes, as one 64-bit number, so that one lookup does.
+    pairs = torch.cartesian_prod(values, values).flip(1).contiguous().view(torch.int64).flatten()
+    return (
+        pairs.index_select(0, codes.flatten().int()).view(torch.float32).view(*codes.shape[:-1], -1)
+    )
+
+
+def _magnitudes(device: torch.device) -> Tensor:
+    """Return `E2M1_VALUES`, computed on the device: a copy from the host would wait for a GPU."""
+    code = torch.arange(8, dtype=torch.float32, device=device)
+    return (code / 2).maximum(code - 2).maximum(2 * code - 8)
+
 
 BLOCK = 16
 E4M3_MAX = 448.0
@@ -116,3 +157,20 @@ def _quantize(x: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor, Te
 
     scaled = torch.where(scales > 0, blocks * (scales * decode).reciprocal(), 0.0)
     return round_to_e2m1(scaled), scales, decode.flatten()
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    return (rows + 127) // 128 * 128, (columns + 3) // 4 * 4
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """Reorder row-major uint8 [..., rows, columns], padding it with zeros to `swizzled_shape`."""
+    padded = pad_to(pad_to(scales, 4), 128, -2)
+    tiles = padded.reshape(-1, 4, 32, padded.shape[-1] // 4, 4)
+    return tiles.transpose(1, 3).reshape(padded.shape)
+
+
+def unswizzle(scales: Tensor) -> Tensor:
+    """Undo `swizzle`'s order, and keep its padding."""
+    tiles = scales.reshape(-1, scales.shape[-1] // 4, 32, 4, 4)
+    return tiles.transpose(1, 3).reshape(scales.shape)

@@ -14,8 +14,7 @@ from videodit.core.spec import Moment, steps_until
 from videodit.quant import nvfp4
 from videodit.quant.kernels import KernelChoice, kernel_for, select_kernel
 from videodit.quant.kernels.reference import MOST_LAYERS, Kernel
-from videodit.quant.layers import Anatomy, fused_groups
-from videodit.quant.linear import Gemm, GemmLinear, Rounding
+from videodit.quant.linear import Gemm, GemmLinear, Rounding, Spread, StaticAmax
 from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX, NVFP4Tensor, quantize_nvfp4, reference_amax
 from videodit.quant.prepared import Prepared
 from videodit.quant.products import (
@@ -25,9 +24,7 @@ from videodit.quant.products import (
     straight_through,
     straight_through_group,
 )
-from videodit.quant.recipe import LinearRecipe
-from videodit.quant.spread import Spread
-from videodit.quant.static_scale import StaticAmax
+from videodit.quant.recipe import Anatomy, LinearRecipe, fused_groups
 from videodit.quant.weight_scales import WeightScales
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16)

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from videodit.quant.int8 import Int8Gemm
+from videodit.quant.int8 import Int8Tensor, quantize_int8
+from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.linear import Gemm, GemmLinear
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.nvfp4_qat import NVFP4Gemm
-from videodit.quant.rotated_int8 import Int8Tensor, quantize_int8
 from videodit.quant.storage import PackedWeight, Weight, values_of
 
 

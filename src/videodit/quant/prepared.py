@@ -12,8 +12,7 @@ from videodit.core.chunks import Chunk
 from videodit.core.errors import UserError
 from videodit.quant.attention import FP4Attention
 from videodit.quant.damping import damp
-from videodit.quant.linear import Gemm
-from videodit.quant.static_scale import StaticAmax
+from videodit.quant.linear import Gemm, StaticAmax
 from videodit.quant.weight_scales import WeightScales
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.quant.linear import Gemm, Rounding
-from videodit.quant.spread import Spread
+from videodit.quant.linear import Gemm, Rounding, Spread
 
 _PROBED_ROWS = 256
 

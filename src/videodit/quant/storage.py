@@ -13,10 +13,17 @@ from torch import Tensor
 
 from videodit.core.chunks import Lazy
 from videodit.core.errors import UserError
-from videodit.quant.nvfp4 import BLOCK, E4M3_MAX, UNIT_AMAX, NVFP4Tensor, encode_scale
+from videodit.quant.int8 import Int8Tensor
+from videodit.quant.nvfp4 import (
+    BLOCK,
+    E4M3_MAX,
+    UNIT_AMAX,
+    NVFP4Tensor,
+    encode_scale,
+    swizzle,
+    unswizzle,
+)
 from videodit.quant.products import Scaled
-from videodit.quant.rotated_int8 import Int8Tensor
-from videodit.quant.swizzle import swizzle, unswizzle
 
 Layout = Literal["modelopt", "comfyui"]
 PackedWeight = NVFP4Tensor | Int8Tensor

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
-from videodit.quant.e2m1 import pack_codes, round_to_e2m1
-from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor
+from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, pack_codes, round_to_e2m1
 from videodit.quant.products import as_bf16_values, pad_to
 
 SCALES, GLOBAL_SCALE = "weight_scales", "weight_global_scale"

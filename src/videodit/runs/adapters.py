@@ -14,7 +14,8 @@ from torch import Tensor
 
 from videodit.core.chunks import join
 from videodit.core.errors import Damaged
-from videodit.core.tensor_files import save_tensors
+from videodit.files.store import Store
+from videodit.files.tensor_files import save_tensors
 from videodit.lora.files import SETTINGS, write_adapter
 from videodit.methods.method import STUDENT
 from videodit.models.family import Family, file_for
@@ -25,7 +26,6 @@ from videodit.runs.inputs import relocated
 from videodit.runs.lineage import has_random_base, with_ids
 from videodit.runs.published import published, write_record
 from videodit.runs.record import ADAPTERS, IN_EXPORT, Record
-from videodit.runs.store import Store
 from videodit.runs.weights import is_factor, trained_tensors
 
 

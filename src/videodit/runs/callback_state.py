@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
+from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}

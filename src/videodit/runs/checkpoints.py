@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from videodit.cluster.world import World
 from videodit.config.sections import CheckpointSpec
-from videodit.core.checksums import checksum_of
 from videodit.core.chunks import Chunk, LazyChunk
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, Damaged, RunError, UserError
-from videodit.core.paths import with_paths
-from videodit.core.tensor_files import check_finite
-from videodit.core.tensor_header import Header
-from videodit.runs.chunk_files import check_whole, open_chunks, read_header, save_chunks
+from videodit.files.checksums import checksum_of
+from videodit.files.chunks import check_whole, open_chunks, read_header, save_chunks
+from videodit.files.paths import with_paths
+from videodit.files.store import ObjectStore, Store
+from videodit.files.tensor_files import check_finite
+from videodit.files.tensor_header import Header
 from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, Record
-from videodit.runs.store import ObjectStore, Store
 
 FILE_BYTES = 5 * 10**9
 _FILES = "parts.txt"

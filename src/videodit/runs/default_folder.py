@@ -13,15 +13,20 @@ from typing import Any
 
 from videodit.config.identity import BATCH, default_name, folder_keys, folder_keys_of
 from videodit.config.specs import Config
-from videodit.core import paths
 from videodit.core.console import console
 from videodit.core.errors import UserError
-from videodit.runs.advice import as_override, command
+from videodit.files import paths
+from videodit.files.store import Store
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
 from videodit.runs.record import Record
-from videodit.runs.settings import differing_keys, kept_settings, recorded_choices
-from videodit.runs.store import Store
+from videodit.runs.settings import (
+    as_override,
+    command,
+    differing_keys,
+    kept_settings,
+    recorded_choices,
+)
 
 
 def run_dir(config: Config) -> Path | str:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from videodit.core.console import warn
 from videodit.core.errors import Damaged
-from videodit.core.inventory import CHANGED_ON_PURPOSE, is_edited
-from videodit.runs.chunk_files import check_whole, read_header
+from videodit.files.chunks import check_whole, read_header
+from videodit.files.inventory import CHANGED_ON_PURPOSE, is_edited
+from videodit.files.store import ObjectStore, Store
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.store import ObjectStore, Store
 
 
 def open_export(folder: Store) -> Record | None:

@@ -1,19 +1,21 @@
 """A run's folder: what it holds, and how that gets to an object store."""
 
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from videodit.core.console import warn
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
-from videodit.core.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
-from videodit.core.storage import cache_dir, write_text
+from videodit.files.atomic import cache_dir, write_text
+from videodit.files.checksums import digest_of
+from videodit.files.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
+from videodit.files.locks import lock
+from videodit.files.store import ObjectStore, Store
 from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
-from videodit.runs.lock import lock
 from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, IN_EXPORT, Record
-from videodit.runs.store import ObjectStore, Store
 
 CONFIG, METRICS, PAGE = RUN_CONFIG, "metrics.jsonl", "index.html"
 
@@ -115,3 +117,18 @@ class RunFolder:
         for name in self.store.names():
             if not name.startswith(".") and self.store.size(name) is not None:
                 (self.path / name).write_bytes(self.store.read(name) or b"")
+
+
+def parse_rows(text: bytes | None) -> list[dict[str, Any]]:
+    """Parse the rows, leaving out a line that a kill cut short."""
+    rows = []
+    for line in (text or b"").splitlines():
+        try:
+            rows.append(json.loads(line))
+        except ValueError:
+            continue
+    return rows
+
+
+def latest_values(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    return {key: value for row in rows for key, value in row.items()}

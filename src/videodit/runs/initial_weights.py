@@ -9,7 +9,9 @@ from videodit.config.serving import saved_family
 from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, read_each
 from videodit.core.errors import UserError
-from videodit.core.paths import paths_in
+from videodit.files.chunks import open_chunks, open_folder
+from videodit.files.paths import paths_in
+from videodit.files.store import Store
 from videodit.lora import Adapter
 from videodit.lora.files import DIFFERENCE, exported_factors
 from videodit.methods.method import STUDENT
@@ -20,7 +22,6 @@ from videodit.models.family import Family, file_for
 from videodit.quant.storage import Weight, read_weights, values_of
 from videodit.quant.weight_scales import only_scales, scales_of
 from videodit.runs.checkpoints import Checkpoint, is_step, run_of
-from videodit.runs.chunk_files import open_chunks, open_folder
 from videodit.runs.exports import open_export
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
@@ -32,7 +33,6 @@ from videodit.runs.lineage import (
 )
 from videodit.runs.published import is_gone, located
 from videodit.runs.record import BASE, IN_EXPORT, Record
-from videodit.runs.store import Store
 from videodit.runs.weights import (
     BaseWeights,
     is_factor,

@@ -1,11 +1,12 @@
-"""Knowing a run's base model and adapter files by their contents, wherever they have moved.
+"""Knowing a run's base model, adapters and training files by their contents, wherever they move.
 
 Its data is known by `data_fingerprint`. A record keeps, for each path among its training keys, a
 digest of each file there.
 """
 
 import glob
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +14,14 @@ from typing import Any
 
 from videodit.config.identity import training_keys
 from videodit.config.specs import Config
-from videodit.core import paths
-from videodit.core.checksums import checksum_of
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
-from videodit.core.storage import read_range
+from videodit.data.source import Source
+from videodit.files import paths
+from videodit.files.atomic import read_range
+from videodit.files.checksums import checksum_of, digest_of
+from videodit.files.store import Store
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.store import Store
 
 Digests = dict[str, str]
 """A digest for each file at a path, by its name there."""
@@ -145,3 +146,52 @@ def _of_file(file: Path) -> str:
     starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
     samples = [checksum_of(read_range(file, at, at + _SAMPLE_BYTES)) for at in starts]
     return digest_of(size, samples)
+
+
+_LIST = "data.json"
+_MOST_FILES = 100_000
+"""Listing a larger dataset would read too many of its indexes."""
+_MOST_NAMED = 5
+
+
+def keep_list(run: Store, sources: Sequence[Source]) -> None:
+    """Store each file's name and digests, unless the run has the list of this data already."""
+    fingerprint = [source.stats.fingerprint for source in sources]
+    if _listed(run, fingerprint) is None and (files := _files(sources)):
+        run.write(_LIST, json.dumps({"fingerprint": fingerprint, "files": files}).encode())
+
+
+def changed_files(run: Store, fingerprint: list[str], sources: Sequence[Source]) -> list[str]:
+    """Return a line for each kind of change since the run's data had this fingerprint."""
+    if not (was := _listed(run, fingerprint)) or not (now := _files(sources)):
+        return []
+    both = was.keys() & now.keys()
+    kinds = {
+        "changed": [name for name in both if was[name][0] != now[name][0]],
+        "recaptioned": [name for name in both if was[name][1] != now[name][1]],
+        "added": now.keys() - both,
+        "removed": was.keys() - both,
+    }
+    lines = []
+    for kind, names in kinds.items():
+        if names:
+            more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+            lines.append(f"  {kind}: {', '.join(sorted(names)[:_MOST_NAMED])}{more}")
+    return lines
+
+
+def _files(sources: Sequence[Source]) -> dict[str, tuple[str, str]]:
+    if sum(source.stats.files for source in sources) > _MOST_FILES:
+        return {}
+    return {
+        f"{name} (source {number})" if number > 1 else name: digests
+        for number, source in enumerate(sources, start=1)
+        for name, digests in source.files().items()
+    }
+
+
+def _listed(run: Store, fingerprint: list[str]) -> dict[str, list[str]] | None:
+    with suppress(ValueError, LookupError, TypeError):  # missing or damaged: it only adds names
+        if (stored := json.loads(run.read(_LIST) or b""))["fingerprint"] == fingerprint:
+            return stored["files"]
+    return None

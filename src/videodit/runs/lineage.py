@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, UserError
-from videodit.core.paths import exists
-from videodit.core.tensor_files import checksum
+from videodit.files.checksums import digest_of
+from videodit.files.chunks import read_header
+from videodit.files.paths import exists
+from videodit.files.store import Store
+from videodit.files.tensor_files import checksum
 from videodit.lora.adapter import Adapter, AdapterFile
 from videodit.lora.files import Change, Changes
 from videodit.models.adapters import attach
 from videodit.models.family import Family
 from videodit.models.repository import Repository, without_downloads
 from videodit.runs.checkpoints import run_of
-from videodit.runs.chunk_files import read_header
 from videodit.runs.record import BASE, IN_EXPORT, IN_FILE, Record
-from videodit.runs.store import Store
 
 Ids = dict[str, list[str]]
 """The ids of some training, by expert."""

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from videodit.config.identity import LENGTH, keys_of
-from videodit.core import paths
-from videodit.core.digest import digest_of
-from videodit.core.errors import UserError
-from videodit.core.nesting import flatten, merged
+from videodit.core.errors import UserError, redact_urls
+from videodit.core.spec import flatten, merged
+from videodit.files import paths
+from videodit.files.checksums import digest_of
 
 _RELEASED = (4, 6)
 
@@ -70,7 +70,7 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
             f"{location} has format version {version}, which no release of videodit wrote: open "
             "it with the commit that made it, and give its diffusers export as model.transformer"
         )
-    record = paths.redact_urls(stored)
+    record = redact_urls(stored)
     config = record["config"]
     given = [
         key

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from videodit.config.serving import BY_CHECKSUM
-from videodit.core.digest import digest_of
-from videodit.core.paths import exists, paths_in
-from videodit.core.storage import cache_root, write_text
+from videodit.files.atomic import cache_root, write_text
+from videodit.files.checksums import digest_of
+from videodit.files.paths import exists, paths_in
 from videodit.runs.inputs import digests_at
 from videodit.runs.record import IN_EXPORT, OF_THE_EXPORT, Record
-from videodit.sampling.sampler import Sampler
+from videodit.sampling import Sampler
 
 _SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")
 _FIELDS = (

@@ -4,14 +4,12 @@ from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from typing import Any
 
-from videodit.core.checksums import seal, unseal
-from videodit.core.digest import digest_of
-from videodit.core.errors import Damaged
-from videodit.core.inventory import IN_EXPORT as IN_EXPORT
-from videodit.core.paths import redact_urls
+from videodit.core.errors import Damaged, redact_urls
 from videodit.core.version import __version__
+from videodit.files.checksums import digest_of, seal, unseal
+from videodit.files.inventory import IN_EXPORT as IN_EXPORT
+from videodit.files.store import Store
 from videodit.runs.migrate import migrate
-from videodit.runs.store import Store
 
 FORMAT = 7
 """The version of checkpoints and exports. `runs.migrate` brings earlier ones up to it."""

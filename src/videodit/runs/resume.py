@@ -1,30 +1,92 @@
 """Where a launch picks up, and whether its config may continue what is saved."""
 
+import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from videodit.cluster import slurm
+from videodit.assembly import meta_model
+from videodit.cluster import placement
 from videodit.cluster.world import World
 from videodit.config.identity import BATCH, LENGTH, keys_of, teacher_sampler, training_keys
+from videodit.config.overrides import quoted_text
 from videodit.config.specs import Config
-from videodit.core import paths
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
 from videodit.data.source import Source
-from videodit.runs.advice import as_override, command, new_run
-from videodit.runs.calibrated_start import check_calibrated_start, check_layout
+from videodit.files import paths
+from videodit.files.store import Store
+from videodit.methods.method import STUDENT
+from videodit.quant import NVFP4QAT
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
-from videodit.runs.data_files import changed_files
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.initial_weights import InitialWeights
-from videodit.runs.inputs import changed_inputs, has_only_moved, inputs_of, moved
+from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.runs.role_weights import find_role_weights
-from videodit.runs.settings import differing_keys, given_keys
-from videodit.runs.start_weights import check_adapter_start
-from videodit.runs.store import Store
+from videodit.runs.settings import as_override, command, differing_keys, given_keys, new_run
+from videodit.runs.start_weights import check_adapter_start, find_role_weights
+
+_LAYER_KEYS = (
+    "layers", "include", "exclude", "first_blocks", "last_blocks", "edge_precision", "fp8_layers",
+)  # fmt: skip
+
+
+def check_calibrated_start(config: Config, record: Record) -> None:
+    """Raise UserError unless the run's first forward pass would be the calibrated model's."""
+    recipe, family, start = config.precision, config.model, f"init_from={config.init_from}"
+    saved = record.config["precision"]
+    if "NVFP4" not in saved["_target_"]:
+        kind = "INT8" if "Int8" in saved["_target_"] else "FP8"
+        raise UserError(f"{start} is calibrated for {kind}: start from the model it was made of")
+    if not isinstance(recipe, NVFP4QAT) or recipe.dense_steps(config.trainer.max_steps):
+        raise UserError(
+            f"{start} is calibrated, which dense steps would undo: use precision=nvfp4_qat "
+            "precision.start=0"
+        )
+    theirs = recipe.model_copy(update={key: saved.get(key) for key in _LAYER_KEYS})
+    for expert in family.experts():
+        own, other = (meta_model(family, each, expert)[1] for each in (recipe, theirs))
+        if (own.gemms.keys(), own.nvfp4_layers.keys()) != (
+            other.gemms.keys(),
+            other.nvfp4_layers.keys(),
+        ):
+            keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
+            fix = " ".join(_override(key, saved.get(key)) for key in keys)
+            raise UserError(f"{start} is calibrated for other layers: use {fix}")
+    if recipe.fused_scales != (fused := saved.get("fused_scales", False)):
+        fix = _override("fused_scales", fused)
+        raise UserError(f"{start} is calibrated for other global scales: use {fix}")
+    if family.trained_experts() != list(family.experts()):
+        raise UserError(
+            f"{start} is calibrated: train all of its experts, which keeps their scales"
+        )
+    lora = config.trainable.lora
+    if config.adapter.merge or (lora and lora.init_from):
+        raise UserError(
+            f"{start} is calibrated, so a LoRA for its base no longer fits it: give that to "
+            "`videodit quantize` as --lora"
+        )
+    for name in config.method.roles():
+        if name != STUDENT and config.role(name).init_from == config.init_from:
+            raise UserError(
+                f"the {name} would start from the rounded weights of {start}: name the dense model "
+                f"in roles.{name}.init_from, as a run or as `model` for the pretrained one"
+            )
+    check_layout(config)
+
+
+def _override(key: str, value: object) -> str:
+    """Return a setting of the precision as it is typed in a shell."""
+    text = quoted_text(value) if isinstance(value, str) else json.dumps(value)
+    return shlex.quote(f"precision.{key}={text}")
+
+
+def check_layout(config: Config) -> None:
+    if config.mesh_shape.tensor > 1:
+        raise UserError("a calibrated model's scales are not split: remove strategy.tensor")
+
 
 _OTHER_WEIGHTS = ("model.", "task._target_", "init_from", "adapter.merge", "adapter.init_from")
 """Keys whose change asks for another start than the run's own weights."""
@@ -113,7 +175,7 @@ def find_start(
         )
     if not saved:
         folder.refuse_foreign_files()
-    elif config.resume == "never" and not slurm.was_requeued():
+    elif config.resume == "never" and not placement.was_requeued():
         raise UserError(f"{folder.store} holds a run: use resume=auto, or set a new run.dir")
 
     first = next(iter(saved.values()), None)

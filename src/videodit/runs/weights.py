@@ -16,12 +16,11 @@ from torch import Tensor
 
 from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, LazyChunk, as_chunks, lazily
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
+from videodit.files.checksums import digest_of
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import DIFFERENCE
-from videodit.lora.layer import DOWN, UP, merge
-from videodit.lora.packed_base import pack, unpack
+from videodit.lora.layer import DOWN, UP, merge, pack, unpack
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import (
     with_merged_files,

@@ -32,7 +32,7 @@ _REPLACED: dict[type[Callback], str] = {
 
 
 @dataclass(frozen=True)
-class Additions:
+class UserHooks:
     """The Lightning objects that `videodit.train` was given."""
 
     callbacks: Sequence[Callback] = ()

@@ -22,10 +22,10 @@ from videodit.core.console import warn
 from videodit.core.device import Compute
 from videodit.core.errors import RunError, is_out_of_memory
 from videodit.data.source import Source
+from videodit.files.store import Store
 from videodit.models.blocks.wrap import describe_level
 from videodit.parallel import SingleDevice
-from videodit.planning.workload import Workload
-from videodit.runs.store import Store
+from videodit.planning.estimate import Workload
 
 _CEILING = ".checkpointing-level"
 """A file in the run folder with the highest level that is left after running out of memory."""
@@ -123,7 +123,7 @@ def _step_down(module: Any, can_go_on: bool) -> None:
     module.checkpointing_level = level
     for denoiser in module.denoisers.values():
         rewrap(denoiser, config.block_wrapper.at_level(level))
-    for trainee in module.trainees.values():
-        trainee.learner.zero_grad()
+    for role_state in module.role_states.values():
+        role_state.step_engine.zero_grad()
     gc.collect()
     torch.cuda.empty_cache()

@@ -9,9 +9,8 @@ from torch import nn
 from videodit.config.specs import Config
 from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
-from videodit.core.storage import cache_dir
 from videodit.data.open import describe_source
-from videodit.evaluation.run_page import export_command, export_format
+from videodit.files.atomic import cache_dir
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.wrap import describe_level
@@ -19,11 +18,12 @@ from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS, PAGE, RunFolder
+from videodit.runs.page import export_command, export_format
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.training import teacher_samples
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.module import VideoModule
-from videodit.training.objective import not_logged
+from videodit.training.preflight import not_logged
 
 Rows = Iterator[tuple[str, str]]
 

@@ -1,7 +1,12 @@
-"""The LightningDataModule: each item is everything that this rank needs for one optimizer step."""
+"""The LightningDataModule: each item is everything that this rank needs for one optimizer step.
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import replace
+A failure is an item like any other, so that `VideoDataModule` can raise it on all ranks at once.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from signal import Signals
@@ -9,15 +14,17 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from torch import Tensor
 from torch.profiler import record_function
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.batch import Batch, Clip, EncodedClip
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
-from videodit.core.errors import Unusable, UserError
+from videodit.core.errors import EXPECTED, RunError, Unusable, UserError
+from videodit.core.waiting import Abandoned, waiting_for
 from videodit.data.counts import check_skips
 from videodit.data.encoding.checks import check_fresh
 from videodit.data.encoding.encoder import SampleEncoder
@@ -32,15 +39,103 @@ from videodit.data.open import (
     sampled_sources,
 )
 from videodit.data.source import Failure, SampleRef
-from videodit.data.stream import StepSamples
+from videodit.data.stream import StepSamples, Stream
 from videodit.evaluation.frechet import validation_frechet
 from videodit.inference.validation_set import ValidationSet
 from videodit.media.frames import View
 from videodit.parallel.mesh import Mesh
-from videodit.training.loader import StepLoader, Steps
 from videodit.training.module import VideoModule
 from videodit.training.teacher_samples import TeacherSamples
 from videodit.training.validation import ValidationBatch
+
+
+@dataclass(frozen=True)
+class _Unshared:
+    """What a worker sends for a step whose tensors do not fit in shared memory."""
+
+    step: int
+
+
+class Steps(Dataset[Any]):
+    """Maps the number of a step to the samples of this rank's slots."""
+
+    def __init__(
+        self, stream: Stream, slots: Sequence[int], read: Callable[[SampleRef, View], Any]
+    ) -> None:
+        self._stream, self._slots, self._read = stream, slots, read
+
+    def __getitem__(self, step: int) -> StepSamples[Any] | _Unshared | Exception:
+        try:
+            samples = self._stream.read_step(step, self._slots, self._read)
+        except EXPECTED as error:
+            return error  # raised in a worker, it would arrive with a traceback in its message
+        if get_worker_info() is not None:
+            try:
+                _Sharing(io.BytesIO()).dump(samples)
+            except RuntimeError:
+                return _Unshared(step)
+        return samples
+
+
+class _Sharing(pickle.Pickler):
+    """Moves an item's tensors to shared memory. torch would, in a thread whose errors are lost."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        return id(value.share_memory_()) if isinstance(value, Tensor) else None
+
+
+class StepLoader(DataLoader[Any]):
+    """A loader that tells Lightning that it resumes exactly. The step is all of its state."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def __iter__(self) -> Any:
+        items: Any = super().__iter__()
+        if self.num_workers:
+            # torch reports a dead worker from a signal handler, even in the middle of an update.
+            # Without that, it does so when the worker's item is due.
+            torch._C._remove_worker_pids(id(items))
+            items._worker_pids_set = False
+        return self._watched(items)
+
+    def _watched(self, items: Any) -> Iterator[Any]:
+        has_warned = False
+        while True:
+            try:
+                with waiting_for("the next step's data"):
+                    item = next(items, None)
+                    if isinstance(item, _Unshared):
+                        if not has_warned:
+                            warn(_TOO_LITTLE_SHARED_MEMORY)
+                        item, has_warned = self.dataset[item.step], True
+            except Abandoned as error:
+                item = error
+            except RuntimeError as error:
+                if "exited unexpectedly" not in str(error):
+                    raise
+                item = RunError(_DEAD_WORKER)
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                for worker in getattr(items, "_workers", ()):  # a stuck one would hold up the exit
+                    worker.kill()
+                    worker.join(1)  # one that waits for a dead mount may not end at once
+            yield item
+
+
+_TOO_LITTLE_SHARED_MEMORY = (
+    "/dev/shm is too small for the data workers' clips, so this process decodes them again, which "
+    "is slow: give Docker --shm-size=8g, or set data.num_workers=0"
+)
+_DEAD_WORKER = (
+    "a data worker has died, most often for lack of the host's memory: lower data.num_workers. "
+    "The same command resumes the run"
+)
+
 
 _SKIPS_SHOWN = 20  # for each source at start-up; `videodit inspect` lists them all
 

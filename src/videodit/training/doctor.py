@@ -14,9 +14,9 @@ import torch.distributed as dist
 from videodit.core.console import print_rows
 from videodit.core.device import Accelerator, Compute, has_bf16
 from videodit.core.imports import extras, install_hint
-from videodit.core.storage import cache_dir
 from videodit.core.version import __version__
-from videodit.models import attention_backends
+from videodit.files.atomic import cache_dir
+from videodit.models import attention
 from videodit.quant import FP8, NVFP4QAT, AttentionQAT
 
 Rows = Iterator[tuple[str, str]]
@@ -60,7 +60,7 @@ def _devices() -> Rows:
 
 
 def _kernels(compute: Compute) -> Rows:
-    yield "attention", attention_backends.choose("auto", compute, _RACED_TOKENS, _HEAD_DIM)
+    yield "attention", attention.choose("auto", compute, _RACED_TOKENS, _HEAD_DIM)
     for recipe in (NVFP4QAT(), AttentionQAT(), FP8()):
         yield recipe.label, recipe.describe(compute.device)
 

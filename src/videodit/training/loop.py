@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.logger_connector impo
 from videodit.core import signals
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.callbacks.checkpoint import Checkpointing
-from videodit.training.callbacks.metrics import Metrics
+from videodit.training.callbacks.logging import Metrics
 from videodit.training.module import VideoModule
 from videodit.training.validation import was_validated
 

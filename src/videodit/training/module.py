@@ -17,22 +17,21 @@ from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
 from videodit.core.console import warn
-from videodit.core.digest import digest_of
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed
-from videodit.lora.packed_base import packed_layers
+from videodit.files.checksums import digest_of
+from videodit.lora.layer import packed_layers
 from videodit.methods.method import STUDENT, compute_loss
-from videodit.models.blocks.compilation import eagerly
+from videodit.models.blocks.wrap import eagerly
 from videodit.models.denoiser import Denoiser
-from videodit.parallel.learner import Learner, Update
+from videodit.parallel.strategy import StepEngine, Update
 from videodit.runs.checkpoints import run_of
 from videodit.runs.lineage import joined, with_ids
 from videodit.runs.record import Record
 from videodit.runs.start_weights import start_ids
 from videodit.training.auto_checkpointing import stepping_down
-from videodit.training.launch import Launch
-from videodit.training.roles import build_role
-from videodit.training.trainee import Trainee
+from videodit.training.context import RunContext
+from videodit.training.role_state import RoleState, build_role
 from videodit.training.validation import ValidationBatch, validate
 
 _STATE = "videodit"
@@ -51,7 +50,7 @@ class VideoModule(LightningModule):
         denoisers: The model of each of the method's roles. `student` is the one that is served.
     """
 
-    launch: Launch
+    launch: RunContext
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -60,7 +59,7 @@ class VideoModule(LightningModule):
         self.automatic_optimization = False
         self.config = config
         self.denoisers: Any = nn.ModuleDict()
-        self.trainees: dict[str, Trainee] = {}
+        self.role_states: dict[str, RoleState] = {}
         self.step, self.bad_steps, self.last_step = 0, 0, config.trainer.max_steps
         self.dense_steps = config.precision.dense_steps(config.trainer.max_steps)
         self.checkpointing_level: float | None = None
@@ -97,12 +96,12 @@ class VideoModule(LightningModule):
 
     def set_next_lr(self) -> None:
         """Set the learning rates ahead of their step, so that callbacks see them in time."""
-        for trainee in self.trainees.values():
-            trainee.set_lr(self.step + 1)
+        for role_state in self.role_states.values():
+            role_state.set_lr(self.step + 1)
 
     # Setting up
 
-    def attach(self, launch: Launch) -> None:
+    def attach(self, launch: RunContext) -> None:
         """Take the device, the ranks and the starting point that this launch trains with."""
         self.launch, self.config = launch, launch.config
         self.checkpointing_level = launch.checkpointing_level
@@ -143,10 +142,10 @@ class VideoModule(LightningModule):
         for name, role in self.config.method.roles().items():
             self.denoisers[name] = build_role(self.launch, name, self.denoisers, self._base_digests)
             if role.trains:
-                self.trainees[name] = Trainee(self.launch, name, self.denoisers[name])
+                self.role_states[name] = RoleState(self.launch, name, self.denoisers[name])
 
     def configure_optimizers(self) -> list[Optimizer]:
-        return [trainee.learner.optimizer for trainee in self.trainees.values()]
+        return [role_state.step_engine.optimizer for role_state in self.role_states.values()]
 
     # One step
 
@@ -157,34 +156,34 @@ class VideoModule(LightningModule):
         self.updates = {}
         with self._step_context(step):
             for role in self.config.method.updates(step):
-                trainee, optimizer = self.trainees[role], self._optimizer(role)
-                learner, losses = trainee.learner, []
+                role_state, optimizer = self.role_states[role], self._optimizer(role)
+                step_engine, losses = role_state.step_engine, []
                 self.denoisers[role].used.clear()
                 for batch in batches:
-                    with learner.micro_batch(last=batch is batches[-1]):
+                    with step_engine.micro_batch(last=batch is batches[-1]):
                         with record_function("forward"):
-                            loss, terms = learner.forward(self._loss, role, batch)
+                            loss, terms = step_engine.forward(self._loss, role, batch)
                         with record_function("backward"):
-                            self.manual_backward(loss / len(batches), learner)
+                            self.manual_backward(loss / len(batches), step_engine)
                     losses.append(terms)
                     del loss  # and with it the graph
                 with record_function("clip and step"):
-                    learner.clip_gradients(losses, trainee.limits)
+                    step_engine.clip_gradients(losses, role_state.limits)
                     self.is_updating = True
-                    self.updates[role] = trainee.step(optimizer, step)
+                    self.updates[role] = role_state.step(optimizer, step)
                     self.is_updating = False
-                self._zero_grad(learner)
+                self._zero_grad(step_engine)
         self._count(step, self.updates)
         return self._log(self.updates)
 
-    def backward(self, loss: Tensor, learner: Learner) -> None:  # type: ignore[override]
+    def backward(self, loss: Tensor, step_engine: StepEngine) -> None:  # type: ignore[override]
         """Run the strategy's backward pass. Lightning calls it between its backward hooks."""
-        learner.backward(loss)
+        step_engine.backward(loss)
 
     def validation_step(self, batch: ValidationBatch, batch_idx: int = 0) -> dict[str, float]:
         """Sample and score all validation clips. Callbacks get the scores as `outputs`."""
         # Always with the quantized forward pass, since that is what would be served.
-        with self.trainees[STUDENT].served_weights(), self.student.quantizing(True):
+        with self.role_states[STUDENT].served_weights(), self.student.quantizing(True):
             scores = validate(self.student, batch, self.launch, self.step)
         self.log_dict(_as_tensors(scores), batch_size=1)
         return scores
@@ -239,7 +238,7 @@ class VideoModule(LightningModule):
 
     def checkpoint_parts(self) -> dict[str, Iterable[Chunk]]:
         """Return this rank's share of all that training changes. A frozen role is built anew."""
-        shares = (trainee.checkpoint_parts() for trainee in self.trainees.values())
+        shares = (role_state.checkpoint_parts() for role_state in self.role_states.values())
         return {name: part for share in shares for name, part in share.items()}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -247,15 +246,17 @@ class VideoModule(LightningModule):
         checkpoint[_STATE] = {
             "training_keys": training_keys(self.config),
             "counters": (self.step, self.bad_steps, self.dense_steps),
-            "roles": {name: trainee.state_dict() for name, trainee in self.trainees.items()},
+            "roles": {
+                name: role_state.state_dict() for name, role_state in self.role_states.items()
+            },
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if keys := changed_keys(checkpoint[_STATE]["training_keys"], self.config):
             warn(f"the checkpoint was trained with other values of {', '.join(keys)}")
         self._resume(*checkpoint[_STATE]["counters"])
-        for name, trainee in self.trainees.items():
-            trainee.load_state_dict(checkpoint[_STATE]["roles"][name])
+        for name, role_state in self.role_states.items():
+            role_state.load_state_dict(checkpoint[_STATE]["roles"][name])
 
     def _resume(self, step: int, bad_steps: int, dense_steps: int) -> None:
         self.step, self.bad_steps = step, bad_steps
@@ -296,13 +297,15 @@ class VideoModule(LightningModule):
     def _optimizer(self, role: str) -> Any:
         """Return Lightning's wrapper of a role's optimizer, whose step fires the hooks."""
         wrappers: Any = self.optimizers()  # a lone one comes without its list
-        return wrappers[list(self.trainees).index(role)] if len(self.trainees) > 1 else wrappers
+        return (
+            wrappers[list(self.role_states).index(role)] if len(self.role_states) > 1 else wrappers
+        )
 
-    def _zero_grad(self, learner: Learner) -> None:
+    def _zero_grad(self, step_engine: StepEngine) -> None:
         self.sync_global_step()  # for the hooks of the next role
         for callback in self.callbacks:  # under manual optimization, Lightning does not
-            callback.on_before_zero_grad(self.trainer, self, learner.optimizer)
-        learner.zero_grad()
+            callback.on_before_zero_grad(self.trainer, self, step_engine.optimizer)
+        step_engine.zero_grad()
 
     def _count(self, step: int, updates: Mapping[str, Update]) -> None:
         """Count the step, and stop the run if too many in a row were not finite."""
@@ -324,7 +327,7 @@ class VideoModule(LightningModule):
         self.sync_global_step()
 
     def _metrics(self, updates: Mapping[str, Update]) -> dict[str, Any]:
-        metrics: dict[str, Any] = {"train/lr": self.trainees[STUDENT].lr}
+        metrics: dict[str, Any] = {"train/lr": self.role_states[STUDENT].lr}
         for role, update in updates.items():
             values: dict[str, Any] = {"skipped": 1}
             if update.is_finite:
@@ -333,7 +336,7 @@ class VideoModule(LightningModule):
                 denoiser, labels = self.denoisers[role], self.config.model.expert_labels
                 if len(denoiser.trained) > 1:
                     values |= {f"loss/{labels[expert]}": update.loss for expert in denoiser.used}
-            values["lr"] = self.trainees[role].lr
+            values["lr"] = self.role_states[role].lr
             prefix = "train/" if role == STUDENT else f"train/{role}/"
             metrics |= {prefix + key: value for key, value in values.items()}
         return metrics

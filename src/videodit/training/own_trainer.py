@@ -22,16 +22,14 @@ from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.runs.folder import RunFolder
 from videodit.runs.resume import first_start
-from videodit.tracking import services
-from videodit.tracking.logger import hyperparameters
+from videodit.tracking import hyperparameters, keep_private
 from videodit.training.auto_checkpointing import choose_level
-from videodit.training.callbacks.diagnostics import Diagnostics, IdleExperts
+from videodit.training.callbacks.logging import Diagnostics, IdleExperts
 from videodit.training.callbacks.profiler import Profiler
+from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.journal import Journal
-from videodit.training.launch import Launch
-from videodit.training.preflight import check_adapter_files, preflight
-from videodit.training.torch_flags import arithmetic
+from videodit.training.loggers import Journal
+from videodit.training.preflight import arithmetic, check_adapter_files, preflight
 from videodit.training.trainer import without_irrelevant_warnings
 
 
@@ -41,7 +39,7 @@ def adopt(trainer: Trainer, config: Config) -> list[Callback]:
         config = config.with_epochs_of(sum(map(len, data.sources)), config.global_batch_size)
     _check(trainer, config)
     for logger in trainer.loggers:
-        services.keep_private(logger)
+        keep_private(logger)
     if trainer.max_steps == -1:
         trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps
     interval = trainer.val_check_interval
@@ -105,7 +103,7 @@ def _folder(trainer: Trainer) -> Path:
 
 
 class _SetUp(Callback):
-    """Gives the module a Launch for the Trainer's device, and holds torch's flags while it runs."""
+    """Gives the module a RunContext for the Trainer's device, and holds torch's flags."""
 
     def __init__(self) -> None:
         self._flags = ExitStack()
@@ -132,7 +130,7 @@ class _SetUp(Callback):
         models = {name: config_of(model) for name, (model, _) in experts.items()}
         start, samples = first_start(config), sum(map(len, data.sources))
         facts = (samples, data.fingerprint, models, code_digests(config))
-        launch = Launch(config, compute, mesh, folder, journal, start, *facts)
+        launch = RunContext(config, compute, mesh, folder, journal, start, *facts)
         level = choose_level(config, data.sources, compute, folder.store, mesh.world)
         module.attach(replace(launch, checkpointing_level=level, under_own_trainer=True))
 
@@ -142,7 +140,9 @@ class _SetUp(Callback):
             trainer.fit_loop.max_epochs = checkpoint["epoch"] + 2
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
-        if trainer.optimizers != [each.learner.optimizer for each in module.trainees.values()]:
+        if trainer.optimizers != [
+            each.step_engine.optimizer for each in module.role_states.values()
+        ]:
             raise UserError("configure_optimizers is the config's to decide: use optim._target_")
         module.last_step = trainer.max_steps
         if trainer.global_step != module.step and not trainer.ckpt_path:

@@ -2,7 +2,7 @@
 
 from signal import Signals
 
-from videodit.cluster import slurm
+from videodit.cluster import placement
 from videodit.cluster.world import World
 from videodit.core import signals
 from videodit.core.console import console, warn
@@ -16,7 +16,7 @@ _IDLE = ".idle-launches"
 def check_progress(module: VideoModule, cause: Signals) -> None:
     """Fail a job whose start-up outlasts its time limit, which would requeue for ever."""
     store, step = module.launch.folder.store, module.step
-    if cause in signals.REQUEUEING and slurm.job_id() and step == module.launch.start.step:
+    if cause in signals.REQUEUEING and placement.job_id() and step == module.launch.start.step:
         idle = [*(store.read(_IDLE) or b"").split(), b"%d" % step][-MAX_IDLE_LAUNCHES:]
         stuck = idle.count(idle[-1]) == MAX_IDLE_LAUNCHES
         store.write(_IDLE, b"" if stuck else b" ".join(idle))
@@ -37,18 +37,18 @@ def conclude(cause: Signals, requeue: bool, world: World) -> BaseException:
 
 
 def _requeue(cause: Signals, wanted: bool) -> bool:
-    job = slurm.job_id()
-    if job is None or slurm.state(job) in ("CANCELLED", "COMPLETING"):
+    job = placement.job_id()
+    if job is None or placement.state(job) in ("CANCELLED", "COMPLETING"):
         return False
     # Before 24.05, Slurm takes a preempted job that exits in its grace time to have just ended.
-    if cause not in signals.REQUEUEING and not slurm.is_preempted(job):
+    if cause not in signals.REQUEUEING and not placement.is_preempted(job):
         return False
     try:
         if wanted:
             console.print(f"Requeueing job {job}.")
-            slurm.requeue(job)
+            placement.requeue(job)
         elif cause not in signals.REQUEUEING:  # or the batch script would requeue it
-            slurm.forbid_requeue(job)
+            placement.forbid_requeue(job)
     except RunError as error:
         warn(f"{error}: submit the same command again to resume")
         return False

@@ -18,17 +18,15 @@ from videodit.core import signals
 from videodit.core.console import console, format_duration, warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, UserError
-from videodit.core.nesting import flatten
+from videodit.core.spec import flatten
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
-from videodit.evaluation.notebook import show
 from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
+from videodit.notebook import show
 from videodit.parallel.mesh import Mesh
-from videodit.runs.advice import as_override
-from videodit.runs.data_files import keep_list
 from videodit.runs.default_folder import note_nearest_run, run_dir
-from videodit.runs.folder import METRICS, RunFolder
-from videodit.runs.metrics import latest_values, parse_rows
+from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
+from videodit.runs.inputs import keep_list
 from videodit.runs.resume import (
     StartPoint,
     checked_start,
@@ -36,19 +34,18 @@ from videodit.runs.resume import (
     kept_batch_size,
     saved_record,
 )
-from videodit.runs.settings import kept_settings, with_settings
-from videodit.tracking.logger import hyperparameters
-from videodit.training.additions import Additions, user_callbacks
+from videodit.runs.settings import as_override, kept_settings, with_settings
+from videodit.tracking import hyperparameters
+from videodit.training.additions import UserHooks, user_callbacks
 from videodit.training.auto_checkpointing import choose_level
 from videodit.training.banner import print_banner, print_summary
 from videodit.training.callbacks.export import DiffusersExport
+from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.journal import Journal
-from videodit.training.launch import Launch
+from videodit.training.loggers import Journal
 from videodit.training.module import VideoModule
 from videodit.training.preemption import check_progress, conclude
-from videodit.training.preflight import check_adapter_files, preflight
-from videodit.training.torch_flags import arithmetic
+from videodit.training.preflight import arithmetic, check_adapter_files, preflight
 from videodit.training.trainer import fit
 
 
@@ -66,7 +63,7 @@ class TrainResult:
         return show(self).html
 
 
-def run(config: Config, compute: Compute, world: World, additions: Additions) -> TrainResult:
+def run(config: Config, compute: Compute, world: World, additions: UserHooks) -> TrainResult:
     """Run this rank's part of a launch. A signal ends it once all is saved."""
     with ExitStack() as process_state:
         try:
@@ -82,7 +79,7 @@ def _run(
     config: Config,
     compute: Compute,
     world: World,
-    additions: Additions,
+    additions: UserHooks,
     process_state: ExitStack,
     flags: ExitStack,
 ) -> tuple[TrainResult, list[DiffusersExport]]:
@@ -139,7 +136,7 @@ def _run(
         facts = (sum(map(len, data.sources)), data.fingerprint, models, code, callback_names)
         level = choose_level(config, data.sources, compute, folder.store, world)
         module = VideoModule(config)
-        module.attach(Launch(config, compute, mesh, folder, journal, start, *facts, level))
+        module.attach(RunContext(config, compute, mesh, folder, journal, start, *facts, level))
         print_banner(module, data, list(experts.values()), attention)
         if module.step < module.last_step:
             try:
@@ -231,7 +228,7 @@ def _begin(
     folder: RunFolder,
     start: StartPoint,
     journal: Journal,
-    additions: Additions,
+    additions: UserHooks,
     files: ExitStack,
 ) -> None:
     """Prepare the folder on rank 0, and open `metrics.jsonl` and the loggers until `files` ends."""

@@ -14,13 +14,13 @@ from videodit.config.identity import teacher_sampler
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.batch import EncodedClip, Latents
 from videodit.core.device import to_device
-from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, RunError
 from videodit.core.seeding import derive_seed
-from videodit.core.storage import cache_dir, write_bytes
-from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.data.shards.tensors import narrowed
 from videodit.data.source import Source
+from videodit.files.atomic import cache_dir, write_bytes
+from videodit.files.checksums import digest_of
+from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.inference.generation import Generator
 from videodit.methods.method import TEACHER
 from videodit.training.module import VideoModule

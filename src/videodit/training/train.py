@@ -17,7 +17,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.streams import harmless_output
 from videodit.parallel.strategy import DistributedStrategy
-from videodit.training.additions import Additions
+from videodit.training.additions import UserHooks
 from videodit.training.run import TrainResult, run
 
 PRELOAD = [__name__, "torch.distributed.fsdp", "videodit.models.preload"]
@@ -34,7 +34,7 @@ def train(
     this call starts each get a copy of them.
     """
     strategy, trainer = config.strategy, config.trainer
-    additions = Additions.of(callbacks, logger)
+    additions = UserHooks.of(callbacks, logger)
     with harmless_output(), signals.catching(signals.REQUEUEING):
         if not isinstance(strategy, DistributedStrategy):
             if (launcher := Launcher.detect()) and launcher.tasks > 1:
@@ -54,11 +54,11 @@ def train(
 def _run_with_copies(
     config: Config, strategy: DistributedStrategy, additions: bytes, placement: Placement
 ) -> TrainResult:
-    return _join_and_run(config, strategy, Additions.loads(additions), placement)
+    return _join_and_run(config, strategy, UserHooks.loads(additions), placement)
 
 
 def _join_and_run(
-    config: Config, strategy: DistributedStrategy, additions: Additions, placement: Placement
+    config: Config, strategy: DistributedStrategy, additions: UserHooks, placement: Placement
 ) -> TrainResult:
     compute = _compute(config, placement.local_rank or 0)
     world = World.join(placement, compute.device, strategy.backend_on(compute.device))

@@ -20,12 +20,10 @@ from torch import Tensor
 from videodit.cluster.world import World
 from videodit.core.errors import UserError
 from videodit.training.callbacks.checkpoint import Checkpointing
-from videodit.training.callbacks.diagnostics import Diagnostics, IdleExperts
-from videodit.training.callbacks.metrics import Metrics
-from videodit.training.callbacks.page import RunPage
+from videodit.training.callbacks.logging import Diagnostics, IdleExperts, Metrics, RunPage
 from videodit.training.callbacks.profiler import Profiler
+from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.launch import Launch
 from videodit.training.loop import install_loops
 from videodit.training.module import VideoModule
 
@@ -83,7 +81,7 @@ def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -
             checkpointing.close()
 
 
-def _loggers(launch: Launch) -> list[Logger]:
+def _loggers(launch: RunContext) -> list[Logger]:
     """Return the user's loggers, so that `trainer.logger` is theirs, and then the journal."""
     count = launch.world.on_rank_zero(lambda: len(launch.journal.loggers))
     return [*(launch.journal.loggers or [DummyLogger() for _ in range(count)]), launch.journal]

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from videodit import tracking
 from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
 from videodit.core.batch import Clip, EncodedClip, Latents
-from videodit.core.inventory import SAMPLE_MARK
-from videodit.core.storage import write_bytes
 from videodit.evaluation.frechet import Frechet
-from videodit.evaluation.loss import covering, fixed_losses, mean_losses
-from videodit.evaluation.scores import Scored, summarise
+from videodit.evaluation.scores import Scored, covering, fixed_losses, mean_losses, summarise
+from videodit.files.atomic import write_bytes
+from videodit.files.inventory import SAMPLE_MARK
 from videodit.inference.generation import Generator, Target, Video, label_for
 from videodit.inference.validation_set import ValidationSet
 from videodit.lora.layer import at_strength
@@ -22,8 +22,7 @@ from videodit.media.write import encode_png
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.mesh import Mesh
 from videodit.runs.checkpoints import step_name
-from videodit.tracking import logger
-from videodit.training.launch import Launch
+from videodit.training.context import RunContext
 
 _NO_PICTURES = {"fps", "sounding", "loss_mask"}
 """The conditions, besides text, that put none of a clip's pixels into its sample."""
@@ -65,12 +64,12 @@ class _Result:
     scored: Scored
     shown: Video | None
     """The sample beside its target, if it is one of those that are written."""
-    logged: logger.Video | None
+    logged: tracking.Video | None
     """What the loggers get of it."""
 
 
 def validate(
-    student: Denoiser, batch: ValidationBatch, launch: Launch, step: int
+    student: Denoiser, batch: ValidationBatch, launch: RunContext, step: int
 ) -> dict[str, float]:
     """Write the step's videos, and return its `val/` scores on every rank."""
     settings, mesh, world = launch.config.validation, launch.mesh, launch.world
@@ -97,14 +96,14 @@ def validate(
     return {f"val/{key}": value for key, value in (scores | losses).items()}
 
 
-def was_validated(launch: Launch, step: int) -> bool:
+def was_validated(launch: RunContext, step: int) -> bool:
     """Return whether an earlier launch has validated the step that this one starts from."""
     if "val/ms_ssim" in launch.journal.numbers_at(step):
         return True
     return bool((launch.folder.store / "videos" / step_name(step)).names())
 
 
-def _losses(student: Denoiser, batch: ValidationBatch, launch: Launch) -> dict[str, float]:
+def _losses(student: Denoiser, batch: ValidationBatch, launch: RunContext) -> dict[str, float]:
     """Return the mean losses over all ranks' clips, however unevenly those are shared out."""
     task, settings, world = launch.config.task, launch.config.validation, launch.world
     timesteps = covering(settings.timesteps, student, student.trained)
@@ -128,17 +127,17 @@ def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config
         shown = replace(video, pixels=torch.cat(panels, dim=2))
         if config.log.footage:
             name, caption = f"val/video/{target.label}", target.encoded.caption
-            logged = logger.Video(name, caption, shown.pixels, video.fps, video.sound)
+            logged = tracking.Video(name, caption, shown.pixels, video.fps, video.sound)
         elif number in batch.public:
             # The prompts of data.train are training captions, and those of data.val are previews.
             prompt = batch.public[number] if config.data.val else None
             name = f"val/video/{number:02d}"
-            logged = logger.Video(name, prompt, video.pixels, video.fps, video.sound)
+            logged = tracking.Video(name, prompt, video.pixels, video.fps, video.sound)
     scored = Scored.of(number, video, target, batch.frechet)
     return _Result(target.label, scored, shown, logged)
 
 
-def _write_videos(results: list[_Result], launch: Launch, step: int) -> None:
+def _write_videos(results: list[_Result], launch: RunContext, step: int) -> None:
     folder, stills = launch.folder.videos(step), []
     for result in results:
         if video := result.shown:

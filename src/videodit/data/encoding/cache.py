@@ -6,23 +6,18 @@ staging folder, whoever finds a shard's pieces complete writes its tar, and whoe
 complete moves them into place. So any number of ranks can start, stop and resume.
 """
 
+import fcntl
 import re
 import shutil
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
-from videodit.core import outputs
 from videodit.core.batch import Clip, Conditions, trim_padding
-from videodit.core.checksums import checksum_of
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
-from videodit.core.digest import digest_of, digest_of_file
-from videodit.core.errors import Damaged, Unusable, UserError
-from videodit.core.paths import redact_urls
+from videodit.core.errors import Damaged, Unusable, UserError, redact_urls
 from videodit.core.seeding import Slot
-from videodit.core.storage import atomic, remove_unfinished, write_bytes, write_text
-from videodit.core.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.core.threads import map_in_threads
 from videodit.core.waiting import locked
 from videodit.data.encoding.checks import (
@@ -33,12 +28,10 @@ from videodit.data.encoding.checks import (
     manifest_of,
     task_encoding,
 )
-from videodit.data.encoding.claim import claim, read_manifest, remove_damaged
-from videodit.data.encoding.manifest import MANIFEST, join_stored, prompt_name
-from videodit.data.files import File, read_if_present, window
+from videodit.data.encoding.manifest import MANIFEST, Manifest, join_stored, prompt_name
 from videodit.data.find_shards import STAGING
 from videodit.data.open import has_kind, has_sound, layout_options, open_sources
-from videodit.data.settings import DataSettings
+from videodit.data.rules import DataSettings
 from videodit.data.shards.index import (
     LATENT_KINDS,
     Entry,
@@ -48,11 +41,73 @@ from videodit.data.shards.index import (
     index_beside,
 )
 from videodit.data.shards.store import load_index, shards_on_disk
-from videodit.data.shards.tar import index_tar
+from videodit.data.shards.tar import OWN_SHARD, ShardWriter, index_tar, sample_key, shard_name
 from videodit.data.shards.tensors import dump_tensors, narrowed
-from videodit.data.shards.writer import OWN_SHARD, ShardWriter, sample_key, shard_name
 from videodit.data.source import SampleRef, ShardSource, Source
+from videodit.files import outputs
+from videodit.files.atomic import atomic, remove_unfinished, take_lock, write_bytes, write_text
+from videodit.files.checksums import checksum_of, digest_of, digest_of_file
+from videodit.files.read import File, read_if_present, window
+from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.models.encoders import Encoders
+
+_CLAIM = ".claim"
+
+
+def claim(folder: Path, job: str, held: ExitStack) -> bool:
+    """Join the ranks of `job`, a digest of the settings, until `held` closes.
+
+    Return whether this is the first of them. The caller holds the folder's lock. Every live rank
+    keeps a shared lock on a file that names its job.
+    """
+    file = held.enter_context((folder / _CLAIM).open("a+"))
+    file.seek(0)
+    is_first = take_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    if is_first:
+        file.truncate(0)
+        print(job, end="", file=file, flush=True)
+    elif file.read() != job:
+        raise UserError(
+            f"another process is encoding into {folder}, with other settings: wait for it, or "
+            "name another folder"
+        )
+    take_lock(file, fcntl.LOCK_SH)
+    return is_first
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    with suppress(Damaged):
+        return Manifest.load(str(folder / MANIFEST))
+    return None
+
+
+def remove_damaged(folder: Path) -> None:
+    """Delete the encoded tars that are not whole, and refuse a folder that has any other tar."""
+    manifest = read_manifest(folder)
+    for shard in shards_on_disk(folder):
+        tar, name = Path(shard.location), re.fullmatch(OWN_SHARD, shard.name)
+        index = ShardIndex.loads(read_if_present(str(index_beside(tar))), str(index_beside(tar)))
+        if name and _is_whole(shard, index):
+            continue
+        is_counted = name and manifest and int(name[1]) < manifest.shards
+        if not (is_counted or (name and index and index.made_from)):
+            raise UserError(f"{tar} was not written by `videodit encode`: move it away")
+        warn(f"{tar} is damaged, so it is encoded again")
+        (folder / STAGING).mkdir(exist_ok=True)
+        tar.unlink()
+        index_beside(tar).unlink(missing_ok=True)
+
+
+def _is_whole(shard: File, index: ShardIndex | None) -> bool:
+    """Return whether a tar holds encoded samples alone, each as its index says."""
+    try:
+        found = index_tar(shard)
+    except UserError:
+        return False
+    if index and index.entries != found.entries:
+        return False
+    return not found.skipped and all(entry.kind == "encoded" for entry in found.entries)
+
 
 _ROLES = ("latents", "text")
 

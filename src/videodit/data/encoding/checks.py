@@ -3,19 +3,19 @@
 from dataclasses import astuple
 from itertools import product
 
-from videodit.core.digest import digest_of
-from videodit.core.errors import UserError
-from videodit.core.paths import exists, redact_urls
+from videodit.core.errors import UserError, redact_urls
 from videodit.data.captions import Captions
 from videodit.data.encoding.manifest import MANIFEST, Manifest
-from videodit.data.files import is_remote
 from videodit.data.find_shards import find_files
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.pack_cache import captions_of, stamp_of
-from videodit.data.settings import DataSettings
+from videodit.data.pack import captions_of, stamp_of
+from videodit.data.rules import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.source import ShardSource, Source
 from videodit.data.spec import DataSpec
+from videodit.files.checksums import digest_of
+from videodit.files.paths import exists
+from videodit.files.read import is_remote
 
 PLAIN = "task=t2v"
 """The `Task.encoding` of latents that have no condition but text."""

@@ -8,10 +8,10 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot, derive_seed
 from videodit.data.encoding.checks import PLAIN, task_encoding
+from videodit.data.generated import SyntheticClip, with_noise_conditions
 from videodit.data.open import RAW_KINDS, has_kind, stored_prompt
-from videodit.data.settings import DataSettings
+from videodit.data.rules import DataSettings
 from videodit.data.source import Source
-from videodit.data.synthetic import SyntheticClip, with_noise_conditions
 from videodit.models.encoders import Encoders
 
 

@@ -6,14 +6,13 @@ from pathlib import Path
 from torch import Tensor
 
 from videodit.core.batch import Conditions, Latents
-from videodit.core.checksums import seal, unseal
-from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged
-from videodit.core.storage import write_bytes
-from videodit.core.tensor_files import tensors_from_bytes
-from videodit.data.files import File, read_if_present
 from videodit.data.layouts.dataset import LayoutOptions
 from videodit.data.shards.index import SHARD_FORMAT, WITH_CHECKSUMS
+from videodit.files.atomic import write_bytes
+from videodit.files.checksums import digest_of, seal, unseal
+from videodit.files.read import File, read_if_present
+from videodit.files.tensor_files import tensors_from_bytes
 
 MANIFEST = "encoded.json"
 ENCODE_AGAIN = "run the same `videodit encode` again, which repairs it"

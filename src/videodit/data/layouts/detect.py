@@ -6,20 +6,19 @@ from itertools import chain
 from pathlib import Path
 
 from videodit.core.errors import UserError
-from videodit.core.inventory import is_output, is_sample
-from videodit.core.text import read_text
 from videodit.data.layouts import folders, metadata
 from videodit.data.layouts.dataset import (
+    Base,
     Dataset,
     Item,
     LayoutOptions,
+    choose_base,
     extension,
     is_media,
     nfc,
     printable,
     visible_files,
 )
-from videodit.data.layouts.media_paths import Base, choose_base
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
 from videodit.data.layouts.prompts import prompt_lines
 from videodit.data.layouts.sidecars import (
@@ -32,6 +31,8 @@ from videodit.data.layouts.sidecars import (
 )
 from videodit.data.layouts.tables import TABLE_EXTENSIONS, read_toml
 from videodit.data.shards.index import Skip
+from videodit.files.inventory import is_output, is_sample
+from videodit.files.text import read_text
 from videodit.media.read import VIDEO_EXTENSIONS
 
 _TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from videodit.core.errors import UserError
-from videodit.core.inventory import is_sample
-from videodit.core.text import read_text
 from videodit.data.layouts.dataset import (
     Dataset,
     Item,
     LayoutOptions,
+    as_posix,
     extension,
     in_natural_order,
     is_media,
@@ -24,7 +23,6 @@ from videodit.data.layouts.dataset import (
     stem_key,
     visible_files,
 )
-from videodit.data.layouts.media_paths import as_posix
 from videodit.data.layouts.sidecars import (
     MEDIA_FOLDERS,
     TEXTS,
@@ -35,6 +33,8 @@ from videodit.data.layouts.sidecars import (
 )
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.data.shards.index import Skip
+from videodit.files.inventory import is_sample
+from videodit.files.text import read_text
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _SIDECARS = "files with .txt captions"

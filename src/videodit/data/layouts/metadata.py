@@ -9,20 +9,22 @@ from typing import Any
 
 from videodit.core.console import counted
 from videodit.core.errors import UserError
-from videodit.core.text import read_text
 from videodit.data.layouts.columns import KNOWN, Columns, choose_columns
 from videodit.data.layouts.dataset import (
     INVERTED_MASK,
+    Base,
     Dataset,
     Item,
     LayoutOptions,
+    as_posix,
+    choose_base,
     is_media,
     printable,
 )
-from videodit.data.layouts.media_paths import Base, as_posix, choose_base
 from videodit.data.layouts.prompts import OPTIONS, note_of_ignored, options_in
 from videodit.data.layouts.sidecars import text_if_any
 from videodit.data.layouts.tables import Row, read_table, tidy
+from videodit.files.text import read_text
 
 # The trainer that writes a table with these columns.
 _WRITERS = [

@@ -1,6 +1,6 @@
 """musubi-tuner's dataset TOML, which names folders and JSON Lines files, and how to cut them.
 
-`data/cuts.py` makes the samples that a section's settings ask for.
+`data/buckets.py` makes the samples that a section's settings ask for.
 """
 
 import math
@@ -19,21 +19,21 @@ from pydantic import (
 
 from videodit.core.errors import UserError
 from videodit.core.limits import MAX_PIXELS, MAX_REPEATS, MAX_SETTINGS_BYTES, MAX_SIDE
-from videodit.core.text import read_text
 from videodit.data.layouts.dataset import (
     Dataset,
     Item,
     LayoutOptions,
+    choose_base,
     extension,
     is_media,
     printable,
 )
 from videodit.data.layouts.folders import control_files, find_companions, with_control
-from videodit.data.layouts.media_paths import choose_base
 from videodit.data.layouts.metadata import table
 from videodit.data.layouts.sidecars import Sidecars, check_none_unused
 from videodit.data.layouts.tables import read_toml
 from videodit.data.shards.index import Skip
+from videodit.files.text import read_text
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _LISTS = ("video_jsonl_file", "image_jsonl_file")

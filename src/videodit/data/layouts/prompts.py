@@ -8,10 +8,9 @@ from typing import Any
 
 from videodit.core.errors import UserError
 from videodit.core.limits import MAX_PIXELS, MAX_SIDE, MAX_TEXT_BYTES
-from videodit.core.text import check_size, read_text
-from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions
-from videodit.data.layouts.media_paths import choose_base
+from videodit.data.layouts.dataset import Dataset, Item, LayoutOptions, choose_base
 from videodit.data.layouts.tables import is_remark, tidy
+from videodit.files.text import check_size, read_text
 
 OPTIONS = {
     **dict.fromkeys(["seed", "d"], "seed"),

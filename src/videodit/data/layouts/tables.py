@@ -13,8 +13,8 @@ from typing import Any
 from videodit.core.errors import UserError
 from videodit.core.imports import require
 from videodit.core.limits import MAX_METADATA_BYTES, MAX_SETTINGS_BYTES
-from videodit.core.text import check_size, read_text
 from videodit.data.layouts.dataset import extension, is_media
+from videodit.files.text import check_size, read_text
 
 TABLE_EXTENSIONS = ("csv", "tsv", "jsonl", "json", "parquet")
 _DELIMITERS = ",;\t|"

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from videodit.core.checksums import seal, unseal
 from videodit.core.errors import Damaged, Unusable
+from videodit.files.checksums import seal, unseal
 from videodit.media.frames import MediaInfo
 
 SHARD_FORMAT = 3

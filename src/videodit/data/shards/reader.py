@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from videodit.core.batch import Clip, EncodedClip, Preview, to_pixels
-from videodit.core.cache import cached_json
-from videodit.core.checksums import checksum_of
-from videodit.core.digest import digest_of
 from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.core.storage import cache_dir
+from videodit.data.buckets import Cut
 from videodit.data.captions import Captions
-from videodit.data.cuts import Cut
 from videodit.data.encoding.manifest import ENCODE_AGAIN, split_stored
-from videodit.data.files import File, window
 from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
 from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
+from videodit.files.atomic import cache_dir
+from videodit.files.cache import cached_json
+from videodit.files.checksums import checksum_of, digest_of
+from videodit.files.read import File, window
 from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
 from videodit.media.read import (

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from videodit.core.console import warn
-from videodit.core.paths import redact_urls
-from videodit.core.storage import cache_dir, write_text
+from videodit.core.errors import redact_urls
 from videodit.core.waiting import locked
-from videodit.data.files import File, read_if_present
 from videodit.data.layouts.dataset import INVERTED_MASK
-from videodit.data.remote import with_retries
 from videodit.data.shards.index import LATENT_KINDS, PACKED, SHARD_FORMAT, ShardIndex, index_name
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tfrecord import index_tfrecord
+from videodit.files.atomic import cache_dir, write_text
+from videodit.files.read import File, read_if_present
+from videodit.files.remote import with_retries
 
 _TFRECORD = (".tfrec", ".tfrecord", ".tfrecords")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.zst", ".tar.bz2")  # listed so as to be refused

@@ -1,21 +1,23 @@
-"""Indexing a WebDataset tar: ours, video2dataset's, FlowInOne's or Primus's."""
+"""Writing a WebDataset tar, and indexing ours or another tool's.
 
+It uses tarfile, since webdataset's writer needs each video whole in memory.
+"""
+
+import io
 import json
+import os
 import posixpath
 import tarfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from videodit.core.checksums import unseal
-from videodit.core.digest import digest_of, digest_of_file
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.version import check_format
-from videodit.data.captions import PLACEHOLDER
-from videodit.data.files import File, window
+from videodit.data.captions import PLACEHOLDER, check_caption_size, decode_caption
 from videodit.data.layouts.dataset import EXTRA_ROLES, printable
 from videodit.data.shards.index import (
     LATENT_KINDS,
@@ -28,7 +30,8 @@ from videodit.data.shards.index import (
     Skip,
 )
 from videodit.data.shards.tensors import load_pickled_tensor, read_tensors
-from videodit.data.text import check_caption_size, decode_caption
+from videodit.files.checksums import digest_of, digest_of_file, seal, unseal
+from videodit.files.read import File, window
 from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, MEDIA_EXTENSIONS, probe
 
@@ -285,3 +288,46 @@ def _json_object(raw: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}
+
+
+OWN_SHARD = r"shard-(\d{6,})\.tar"
+"""Matches what `shard_name` returns."""
+
+
+class ShardWriter:
+    """A tar that is being written, one member at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._archive = tarfile.open(path, "w", copybufsize=2**20)  # type: ignore[call-overload] # noqa: SIM115
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._archive.close()
+
+    @property
+    def size(self) -> int:
+        return self._archive.offset
+
+    def add(self, key: str, extension: str, content: bytes | BinaryIO) -> None:
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
+        info = tarfile.TarInfo(f"{key}.{extension}")
+        info.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._archive.addfile(info, file)
+
+    def describe(self, key: str, name: str, caption: str, record: Mapping[str, Any]) -> None:
+        """Add the caption and the JSON record, which every sample of ours has."""
+        self.add(key, "txt", caption.encode())
+        described = {"videodit_format": SHARD_FORMAT, "name": name, **record}
+        self.add(key, "json", seal(described))
+
+
+def sample_key(number: int) -> str:
+    """Return a sample's key. It is a number, since WebDataset would cut a name at its first dot."""
+    return f"{number:09d}"
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"

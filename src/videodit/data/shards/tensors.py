@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from videodit.core.checksums import checksum_of
 from videodit.core.errors import Unusable
 from videodit.core.limits import MAX_TENSOR_BYTES, MAX_TEXT_BYTES, in_mib
-from videodit.core.tensor_files import bytes_of
-from videodit.data.files import window
 from videodit.data.shards.index import Member
+from videodit.files.checksums import checksum_of
+from videodit.files.read import window
+from videodit.files.tensor_files import bytes_of
 
 DTYPES = {
     "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16,

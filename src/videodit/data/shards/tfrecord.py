@@ -11,12 +11,12 @@ from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 
-from videodit.core.digest import digest_of
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_TENSOR_BYTES, in_mib
-from videodit.data.files import File
 from videodit.data.shards.index import Entry, Member, ShardIndex, Skip
 from videodit.data.shards.tensors import DTYPES
+from videodit.files.checksums import digest_of
+from videodit.files.read import File
 
 _ROLES = {"latents": "latents", "encoder_hidden_states": "text", "conditioning_latents": "control"}
 _DTYPES = {1: "F32", 14: "BF16", 19: "F16"}  # TensorFlow's numbers

@@ -3,11 +3,12 @@
 The block's hooks, which gather weights and split tokens, stay outside the wrapper.
 """
 
+import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from videodit.core.errors import UserError
-from videodit.models.blocks import compilation
+from videodit.files.atomic import cache_dir
 from videodit.models.blocks.activation_checkpointing import (
     ATTENTION,
     INPUT,
@@ -25,6 +26,61 @@ from videodit.models.blocks.activation_checkpointing import (
     saving_on_host,
 )
 from videodit.models.blocks.offload import CPUOffload, Offload
+
+BACKEND = "inductor"
+_MOST_GRAPHS = 1024
+"""Each bucket has a few, so torch's own limit of 8 is too low."""
+_eager = False
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function with a graph for each shape. A graph break is an error."""
+    _configure()
+    return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
+
+
+def saving_kinds(kinds: frozenset[str]) -> Callable[[], Any]:
+    """Return a `context_fn` that saves these kinds of result inside a compiled function."""
+    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+    from videodit.models.blocks.activation_checkpointing import kind_of
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keeps = hasattr(operator, "overloadpacket") and kind_of(operator) in kinds
+        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return partial(create_selective_checkpoint_contexts, policy)
+
+
+@contextmanager
+def eagerly(enabled: bool = True) -> Iterator[None]:
+    """Run compiled blocks eagerly, for passes in which layers record statistics.
+
+    Keep it open over their backward passes too.
+    """
+    global _eager
+    before, _eager = _eager, _eager or enabled
+    try:
+        yield
+    finally:
+        _eager = before
+
+
+def is_eager() -> bool:
+    return _eager
+
+
+@cache
+def _configure() -> None:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Its own default is in /tmp, which a Slurm job does not find again.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_GRAPHS)
+
 
 Forward = Callable[..., Any]
 
@@ -101,9 +157,9 @@ class BlockWrapper:
 
     def _compiled(self, block: nn.Module, plain: Forward, device: torch.device) -> Forward:
         if self.saved and self.saved.has_products:  # only the compiler can split its graph
-            contexts = compilation.saving_kinds(frozenset(self.saved.on_device))
-            return partial(compilation.compiled(_checkpointed), plain, contexts)
-        return self._recomputed(block, self._offloaded(block, compilation.compiled(plain), device))
+            contexts = saving_kinds(frozenset(self.saved.on_device))
+            return partial(compiled(_checkpointed), plain, contexts)
+        return self._recomputed(block, self._offloaded(block, compiled(plain), device))
 
     def _offloaded(self, block: nn.Module, forward: Forward, device: torch.device) -> Forward:
         if self.offload not in ("blocks", "disk"):
@@ -134,4 +190,4 @@ def _checkpointed(forward: Forward, contexts: Callable[[], Any], *args: Any, **k
 
 
 def _unless_eager(eager: Forward, compiled: Forward, *args: Any, **kwargs: Any) -> Any:
-    return (eager if compilation.is_eager() else compiled)(*args, **kwargs)
+    return (eager if is_eager() else compiled)(*args, **kwargs)

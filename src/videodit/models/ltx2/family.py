@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.core.paths import absolute_if_present
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
+from videodit.files.paths import absolute_if_present
 from videodit.models.building import build_on_meta
 from videodit.models.family import Codec, Inputs, SingleFileRules, SoundCodec, TextEncoder, Weights
 from videodit.models.ltx2 import export, forward, released, state_dict_adapter
-from videodit.models.ltx2.attention import set_processors
+from videodit.models.ltx2.export import VIDEO_ONLY, usage
+from videodit.models.ltx2.forward import set_processors
 from videodit.models.ltx2.nano import REVISION, NanoPipeline
 from videodit.models.ltx2.parallel import check_split, split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
-from videodit.models.ltx2.usage import VIDEO_ONLY, usage
+from videodit.models.parts import renamed
 from videodit.models.pipelines import PipelineFamily
-from videodit.models.renaming import renamed
 from videodit.parallel.mesh import Mesh, MeshShape
 
 _BLOCK = r"^transformer_blocks\.\d+\."

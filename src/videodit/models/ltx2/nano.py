@@ -15,7 +15,7 @@ from videodit.models import nano
 from videodit.models.building import build_random
 from videodit.models.family import Weights
 from videodit.models.ltx2 import export, released
-from videodit.models.ltx2.mel import Mel
+from videodit.models.ltx2.encoders import Mel
 from videodit.models.pipelines import BaseNanoPipeline
 
 REVISION = "ltx2-nano-1"

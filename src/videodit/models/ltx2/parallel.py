@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from videodit.models.ltx2.attention import VIDEO_SIDES, VideoSide, set_processors
+from videodit.models.ltx2.forward import VIDEO_SIDES, VideoSide, set_processors
 from videodit.models.splitting import (
     attended_by_split_tokens,
     check_sizes,

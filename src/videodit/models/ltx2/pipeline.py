@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from videodit.core.device import Compute
-from videodit.core.digest import digest_of
 from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import
+from videodit.files.checksums import digest_of
 from videodit.models.family import Weights
 from videodit.models.ltx2 import encoders, export, released, single_file
 from videodit.models.parts import Part, SavedPart, parameters_of

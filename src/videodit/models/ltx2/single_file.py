@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from videodit.core.checksums import checksum_of
-from videodit.core.digest import digest_of
-from videodit.core.storage import cache_dir, write_bytes
-from videodit.core.tensor_files import checksum
+from videodit.files.atomic import cache_dir, write_bytes
+from videodit.files.checksums import checksum_of, digest_of
+from videodit.files.tensor_files import checksum
 from videodit.models.ltx2 import released, state_dict_adapter
-from videodit.models.parts import digest_once
-from videodit.models.renaming import RenamedPart, Shapes, count_of, renamed
+from videodit.models.parts import RenamedPart, Shapes, count_of, digest_once, renamed
 from videodit.models.repository import Repository
 from videodit.models.weight_files import read_metadata, read_weights
 

@@ -2,7 +2,7 @@
 
 import re
 
-from videodit.models.renaming import Rules, renamed
+from videodit.models.parts import Rules, renamed
 
 _MODEL = r"^(model\.)?diffusion_model\."
 _NORMS: Rules = [(r"\.([qk])_norm\.", r".norm_\1.")]

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
-from videodit.core.paths import absolute_if_present
 from videodit.core.shapes import ClipShape, Geometry
+from videodit.files.paths import absolute_if_present
 from videodit.models import nano
 from videodit.models.building import build_on_meta
 from videodit.models.family import (
@@ -21,12 +21,11 @@ from videodit.models.family import (
     TextEncoder,
     Weights,
 )
+from videodit.models.parts import renamed
 from videodit.models.pipelines import PipelineFamily
-from videodit.models.renaming import renamed
 from videodit.models.wan import forward, released, state_dict_adapter
-from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.models.wan.init_weights import scratch_weights
-from videodit.models.wan.nano import Form, NanoPipeline
+from videodit.models.wan.forward import WanAttentionProcessor
+from videodit.models.wan.nano import Form, NanoPipeline, scratch_weights
 from videodit.models.wan.parallel import all_blocks, check_split, split_blocks
 from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, Pipeline
 from videodit.parallel.mesh import Mesh, MeshShape

@@ -12,10 +12,9 @@ from videodit.models.splitting import (
     split_feed_forward,
     split_weights,
 )
-from videodit.models.wan.attention import WanAttentionProcessor
-from videodit.parallel.collectives import Group
+from videodit.models.wan.forward import WanAttentionProcessor
 from videodit.parallel.context import TokenSplit
-from videodit.parallel.mesh import Mesh, MeshShape
+from videodit.parallel.mesh import Group, Mesh, MeshShape
 
 
 def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from videodit.models.renaming import Rules, renamed
+from videodit.models.parts import Rules, renamed
 
 PREFIX = r"^(model\.)?diffusion_model\."
 """The prefix of the transformer's tensors in ComfyUI's files."""

@@ -2,5 +2,5 @@
 
 `stages.py` runs it, block by block (`blocks.py`): exact folds (`folds.py`), rounding with error
 feedback (`rounding.py`), and then a short tuning (`tuning.py`). `any_module.py` is the way in for
-any `nn.Module`, and `inference/calibrated.py` for a video model.
+any `nn.Module`, and `ptq/calibrate.py` for a video model.
 """

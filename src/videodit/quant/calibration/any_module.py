@@ -23,12 +23,12 @@ from videodit.quant.calibration.stages import (
 )
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error
 from videodit.quant.fp8 import FP8
-from videodit.quant.int8 import Int8QAT
-from videodit.quant.layers import choose_linears
+from videodit.quant.int8_qat import Int8QAT
 from videodit.quant.linear import run_layer_by_layer, swap_linear
 from videodit.quant.nvfp4 import NVFP4Tensor
 from videodit.quant.nvfp4_qat import NVFP4QAT, NVFP4Gemm
 from videodit.quant.prepared import Prepared
+from videodit.quant.recipe import choose_linears
 from videodit.quant.weight_scales import WeightScales
 
 _RECIPES = {"nvfp4": NVFP4QAT(), "fp8": FP8(), "int8": Int8QAT()}

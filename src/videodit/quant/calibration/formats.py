@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from videodit.quant.fp8_gemm import FP8Gemm
-from videodit.quant.int8 import Int8Gemm
+from videodit.quant.int8 import Int8Tensor
+from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.kernels import kernel_for
-from videodit.quant.linear import Gemm
+from videodit.quant.linear import Gemm, Spread
 from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor
 from videodit.quant.products import Scaled, as_bf16_values, pad_to
-from videodit.quant.rotated_int8 import Int8Tensor
-from videodit.quant.spread import Spread
 
 Packed = NVFP4Tensor | Scaled | Int8Tensor
 """A rounded weight. In NVFP4 and in FP8 its rows are padded to a multiple of 16."""

@@ -7,8 +7,8 @@ from pathlib import Path
 from torch import Tensor
 
 from videodit.core.errors import Damaged
-from videodit.core.storage import atomic
-from videodit.core.tensor_files import load_tensors, save_tensors
+from videodit.files.atomic import atomic
+from videodit.files.tensor_files import load_tensors, save_tensors
 
 
 class Progress:

@@ -15,14 +15,12 @@ from torch import Tensor
 
 from videodit.core.console import warn
 from videodit.quant.calibration.formats import Packed, rounded_input
-from videodit.quant.e2m1 import E2M1_MAX, pack_codes, round_to_e2m1
 from videodit.quant.fp8_gemm import E4M3, FP8Gemm
-from videodit.quant.int8 import Int8Gemm
-from videodit.quant.linear import Gemm
-from videodit.quant.nvfp4 import BLOCK, E4M3_MAX, NVFP4Tensor
+from videodit.quant.int8 import INT8_MAX, Int8Tensor, group_for, rotate
+from videodit.quant.int8_qat import Int8Gemm
+from videodit.quant.linear import Gemm, Spread
+from videodit.quant.nvfp4 import BLOCK, E2M1_MAX, E4M3_MAX, NVFP4Tensor, pack_codes, round_to_e2m1
 from videodit.quant.products import Scaled, pad_to
-from videodit.quant.rotated_int8 import INT8_MAX, Int8Tensor, group_for, rotate
-from videodit.quant.spread import Spread
 
 RIDGE = 0.01
 """The ridge, as a share of the inputs' mean square."""

@@ -15,16 +15,17 @@ from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import Block, Stream, find_blocks, output_sizes
 from videodit.quant.calibration.folds import (
     Fold,
+    Probe,
+    Probes,
     apply_folds,
     find_folds,
     small_parameters,
     watch_outputs,
 )
 from videodit.quant.calibration.formats import Packed, from_parts, parts_of
-from videodit.quant.calibration.gradients import sketches
-from videodit.quant.calibration.probes import Probe, Probes
 from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.rounding import round_layers
+from videodit.quant.calibration.sensitivity import sketches
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error, tune
 from videodit.quant.linear import Gemm
 from videodit.quant.nvfp4_qat import NVFP4Gemm

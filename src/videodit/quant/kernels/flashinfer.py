@@ -10,9 +10,15 @@ from torch import Tensor
 
 from videodit.core.imports import require
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, encode_scale
+from videodit.quant.nvfp4 import (
+    BLOCK,
+    NVFP4Tensor,
+    encode_scale,
+    swizzle,
+    swizzled_shape,
+    unswizzle,
+)
 from videodit.quant.products import pad_to, stacked
-from videodit.quant.swizzle import swizzle, swizzled_shape, unswizzle
 
 TOLERANCE = 0.03
 """The relative error allowed against the reference. Approximate reciprocals move a few codes by one

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
+from videodit.quant.int8 import GROUPS, rotate_exact, rotation, round_rows
 from videodit.quant.products import Scaled, as_bf16_values, pad_to, with_bias
-from videodit.quant.rotated_int8 import GROUPS, rotate_exact, rotation, round_rows
 
 Int8Choice = Literal["auto", "fused", "reference"]
 

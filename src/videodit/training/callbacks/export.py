@@ -19,20 +19,20 @@ from videodit.core.chunks import Chunk, Lazy, join
 from videodit.core.console import console, warn
 from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.evaluation.quantize import quantize_with_report
 from videodit.export.dense import ExpertTensors, default_dtype, write_dense
 from videodit.export.formats import Format, Options, export
 from videodit.export.packed import own_format
-from videodit.export.quantize import QuantizeOptions, is_unfinished
-from videodit.inference.saved import Saved
+from videodit.files.store import Store
 from videodit.methods.method import STUDENT
+from videodit.ptq.quantize import QuantizeOptions, is_unfinished
+from videodit.ptq.report import quantize_with_report
 from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record
-from videodit.runs.store import Store
+from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.callbacks.base import RunCallback
-from videodit.training.launch import Launch
+from videodit.training.context import RunContext
 from videodit.training.module import VideoModule
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -81,7 +81,7 @@ class DiffusersExport(RunCallback):
 
     def after_training(self, module: VideoModule) -> None:
         launch, record, self._is_due = module.launch, module.record(), False
-        student = module.trainees[STUDENT]
+        student = module.role_states[STUDENT]
         sharded = _ShardedTensors({e: student.served_chunks(e) for e in record.models}, launch)
         base = BaseWeights.of(module.config, launch.start.weights)
 
@@ -137,7 +137,7 @@ class DiffusersExport(RunCallback):
         for form in self.formats(config) if again is None else again:
             out = folder.store / f"export-{form}"
             try:
-                saved, made = Saved.open(source), None if again else whole_export(out)
+                saved, made = SavedModel.open(source), None if again else whole_export(out)
                 # A saved config follows no URL, and this one is the user's own.
                 data = config.data.model_copy(update={"batch_size": 1})
                 saved = replace(saved, config=saved.config.model_copy(update={"data": data}))
@@ -163,7 +163,7 @@ def _check_replaceable(module: VideoModule) -> None:
 
 
 def _convert(
-    saved: Saved,
+    saved: SavedModel,
     out: Store,
     form: Format | Literal["calibrated"],
     accelerator: Accelerator,
@@ -185,7 +185,7 @@ class _ShardedTensors:
     `finish`, or until a signal stops them all.
     """
 
-    def __init__(self, chunks: Mapping[str, Sequence[Chunk]], launch: Launch) -> None:
+    def __init__(self, chunks: Mapping[str, Sequence[Chunk]], launch: RunContext) -> None:
         self._launch, self._world = launch, launch.world
         self._local: dict[tuple[str, str], list[Chunk]] = defaultdict(list)
         for expert, own in chunks.items():

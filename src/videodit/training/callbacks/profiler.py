@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from videodit.core.batch import Batch
 from videodit.core.console import console
 from videodit.core.imports import quiet_profiler
-from videodit.core.storage import atomic
+from videodit.files.atomic import atomic
 from videodit.runs.checkpoints import step_name
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule

@@ -1,0 +1,1 @@
+"""`videodit quantize`: post-training quantization of a model on its own samples."""

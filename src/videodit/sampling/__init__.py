@@ -1,1 +1,0 @@
-"""Sampling: the denoising loop, its solvers, guidance and step caches."""

@@ -1,0 +1,261 @@
+"""What a run reports as it goes: metrics, progress, diagnostics and its page."""
+
+import time
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from rich import progress
+
+from videodit.core.batch import Batch
+from videodit.core.console import SECONDS_BETWEEN_LINES, console, format_duration, warn
+from videodit.core.device import peak_memory
+from videodit.core.errors import EXPECTED
+from videodit.core.waiting import UPLOAD_SECONDS, waiting_for
+from videodit.data.stream import Stream
+from videodit.files.atomic import write_bytes
+from videodit.files.inventory import has_mark
+from videodit.methods.method import STUDENT
+from videodit.models.blocks.wrap import eagerly
+from videodit.planning.flops import latent_frames, peak_tflops, role_flops
+from videodit.quant.diagnostics import statistics, watching
+from videodit.runs import page
+from videodit.runs.folder import PAGE
+from videodit.training.callbacks.base import RunCallback, step_metrics
+from videodit.training.datamodule import VideoDataModule
+from videodit.training.module import VideoModule
+
+
+class Metrics(Callback):
+    """Writes a step's row. It is the first callback, so that it times the step alone."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream, self._logged_step = stream, 0
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the last step. The time from now to the next one's start is the wait for data."""
+        self.latest: dict[str, Any] = {}
+        self.batches: list[Batch] = []
+        self._idle_since = time.perf_counter()
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Clipping has waited for the device. What is queued since falls into the next step's time.
+        self._seconds = time.perf_counter() - self._started
+        self.latest, self.batches = step_metrics(outputs), batch
+        self._passes = {n: (d.forwards, d.backwards) for n, d in pl_module.denoisers.items()}
+        self.log_if_due(pl_module)
+
+    def log_if_due(self, module: VideoModule) -> None:
+        if not module.logs_at(module.step) or self._logged_step == module.step:
+            return
+        self._logged_step, seconds, batches = module.step, self._seconds, self.batches
+        log, launch = module.config.log, module.launch
+        own = (
+            [name for batch in batches for name in batch.names],
+            self._started - self._idle_since,
+            peak_memory(launch.compute.device),
+        )
+        names, waits, peaks = zip(*launch.world.all_gather(own), strict=True)
+        config = module.config
+        flops = sum(
+            role_flops(config.role(name), batch.shape, latent_frames(batch), *passes)
+            * (len(batch.slots) / len(batches))
+            for name, passes in self._passes.items()
+            for batch in batches
+        )
+        tflops = flops / launch.mesh.sample.size / seconds / 1e12
+        row = self.latest | {
+            "perf/step_time": seconds,
+            "perf/data_wait": max(waits),
+            "perf/tflops": tflops,
+            "perf/peak_memory": max(peaks) / 2**30,
+        }
+        if peak := log.peak_tflops or peak_tflops(launch.compute.device_name):
+            row["perf/mfu"] = tflops / peak
+        row["data/epoch"] = self._stream.epochs(module.step)
+        read = self._stream.samples_read(module.step)
+        if len(read) > 1:
+            for number, source in enumerate(self._stream.sources):
+                row[f"data/share/{number}"] = read[number] / sum(read)
+                row[f"data/epoch/{number}"] = read[number] / len(source)
+        if log.sample_keys:
+            row["data/keys"] = [name for each in names[:: launch.mesh.sample.size] for name in each]
+        launch.journal.log(module.step, row)
+
+
+class Progress(RunCallback):
+    """Shows the step, the mean loss and the time left. A Lightning progress bar replaces it."""
+
+    def __init__(self) -> None:
+        self._losses: deque[float] = deque(maxlen=50)  # one step's loss depends mostly on its sigma
+        self._bar: progress.Progress | None = None
+
+    def before_training(self, module: VideoModule) -> None:
+        self._stream: Stream = module.trainer.datamodule.stream  # type: ignore[attr-defined]
+        self._first_step = module.step
+        self._started = self._printed = time.monotonic()
+        if console.is_terminal and not console.quiet:
+            steps = module.config.trainer.max_steps
+            status = progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(
+                progress.BarColumn(None), status, console=console, refresh_per_second=2, expand=True
+            )
+            self._task = self._bar.add_task("", total=steps, completed=module.step)
+            self._bar.start()
+        self._show(module, as_line=True)
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        if "train/loss" in metrics:
+            self._losses.append(metrics["train/loss"])
+        if module.dense_steps and module.step == module.dense_steps:
+            console.print(f"Quantization is on from step {module.step + 1}.")
+        overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
+        last = module.step == module.last_step
+        self._show(module, as_line=overdue or last or module.due(module.config.validation.every))
+
+    def after_training(self, module: VideoModule) -> None:
+        self._stop()
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self._stop()
+
+    def _show(self, module: VideoModule, as_line: bool) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=module.step, description=self._status(module))
+        elif as_line:
+            console.print(self._status(module))
+            self._printed = time.monotonic()
+
+    def _status(self, module: VideoModule) -> str:
+        steps, latest = module.config.trainer.max_steps, module.launch.journal.latest
+        parts = [f"step {module.step}/{steps}"]
+        if module.launch.samples > module.config.global_batch_size:
+            parts.append(f"epoch {self._stream.epochs(module.step):.2f}")
+        if self._losses:
+            parts.append(f"loss {fmean(self._losses):.4f}")
+        if "val/ms_ssim" in latest:
+            parts.append(f"MS-SSIM {latest['val/ms_ssim']:.3f}")
+        if done := module.step - self._first_step:
+            left = (time.monotonic() - self._started) / done * (steps - module.step)
+            parts.append(f"{format_duration(left)} left")
+        return "  ".join(parts)
+
+    def _stop(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+_FEWEST_STEPS, _MOST_STEPS = 10, 100
+"""An expert is reported as idle after the most, or at the end of a run that has the fewest."""
+
+
+class IdleExperts(Callback):
+    """Warns of an expert that should train, and that the method never calls."""
+
+    def __init__(self) -> None:
+        self._used: set[str] = set()
+        self._steps = 0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *args: Any) -> None:
+        if "train/loss" in outputs:
+            self._used |= module.student.used
+            self._steps += 1
+            if self._steps == _MOST_STEPS:
+                self._check(module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        if _FEWEST_STEPS <= self._steps < _MOST_STEPS:
+            self._check(module)
+
+    def _check(self, module: Any) -> None:
+        for expert in sorted(module.student.trained.keys() - self._used):
+            warn(
+                f"the expert {module.config.model.expert_labels[expert]} has trained in none of "
+                f"the last {self._steps} steps: a method of your own should take its expert from "
+                "self.expert_and_sigma(denoiser, batch)"
+            )
+
+
+class Diagnostics(Callback):
+    """Logs each layer's rounding error from one more forward pass, which changes no step."""
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batches: Any, batch_idx: int
+    ) -> None:
+        config = module.config
+        if not module.due(config.log.quantization_every) or module.bad_steps:
+            return
+        with (
+            torch.no_grad(),
+            module.student.quantizing(True),
+            watching(module.student) as sums,
+            eagerly(),
+        ):
+            config.method.loss(STUDENT, module.denoisers, config.task, batches[0])
+        total = sum(module.launch.world.all_gather(torch.stack(list(sums.values())).cpu()))
+        found = statistics(dict(zip(sums, torch.as_tensor(total), strict=True)))
+        module.launch.journal.log(module.step, {f"quant/{key}": v for key, v in found.items()})
+
+
+_LEAST_SECONDS = 15.0
+_TIME_SHARE = 0.005
+"""The most of a run's time that goes to the curves, which grow with every step."""
+
+
+class RunPage(RunCallback):
+    """Writes the page after each validation and save, and now and then for the curves."""
+
+    def __init__(self, data: VideoDataModule) -> None:
+        self._data, self._contents = data, page.Contents(page.export_format(data.config))
+        self._next_time, self._has_warned = 0.0, False
+
+    def before_training(self, module: VideoModule) -> None:
+        self._refresh(module)
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        config, world = module.config, module.launch.world
+        if module.due(config.validation.every) or module.due(config.checkpoint.every):
+            self._refresh(module)
+        elif world.is_rank_zero and time.monotonic() > self._next_time:
+            self._write(module, has_new_files=not module.launch.folder.is_remote)
+
+    def after_training(self, module: VideoModule) -> None:
+        self._refresh(module)
+
+    def _refresh(self, module: VideoModule) -> None:
+        """List the run's files anew, and write the page. Every rank must call this."""
+        module.launch.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
+
+    def _write(self, module: VideoModule, has_new_files: bool) -> None:
+        """Write the page. Nothing that goes wrong with it stops the run."""
+        run, started = module.launch.folder, time.monotonic()
+        file, captions = run.path / PAGE, self._data.captions
+        config, is_held_out = module.config, self._data.loss_is_held_out
+        try:
+            if file.exists() and not has_mark(file, page.MARK, within=256):
+                raise FileExistsError(f"{file} is not videodit's: move it away")
+            if has_new_files:
+                with waiting_for("the list of the run's files", UPLOAD_SECONDS):
+                    self._contents.list_files(run, config.checkpoint.resolved(is_held_out))
+            self._contents.read_metrics(run)
+            progress = (module.step, module.last_step)
+            html = page.render(run, config, self._contents, captions, progress)
+            write_bytes(file, html.encode(errors="replace"))
+        except EXPECTED as error:
+            if not self._has_warned:
+                warn(f"the run's page was not written: {error}")
+            self._has_warned = True
+        now = time.monotonic()
+        self._next_time = now + max(_LEAST_SECONDS, (now - started) / _TIME_SHARE)
