@@ -23,9 +23,9 @@ from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
 from videodit.data.open import layout_options
 from videodit.evaluation import compare
-from videodit.evaluation.candidates import Lineup
+from videodit.evaluation.candidates import Candidates
 from videodit.evaluation.report import SUMMARY, print_report, write_report
-from videodit.export.formats import Options, export
+from videodit.export.formats import ExportOptions, export
 from videodit.files import outputs
 from videodit.files.checksums import digest_of
 from videodit.files.inventory import is_report
@@ -298,7 +298,7 @@ def _pack(student: SavedModel, out: Store) -> Record:
     made = whole_export(out)
     if made and student.record and _stamp(made) == _stamp(student.record):
         return made
-    options = Options(accelerator=student.config.trainer.accelerator, force=True)
+    options = ExportOptions(accelerator=student.config.trainer.accelerator, force=True)
     return export(student, out, "nvfp4", options)
 
 
@@ -318,8 +318,10 @@ def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[
     else:  # sampled as the fine-tune validated
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = SavedModel.pretrained(finetune.model_copy(update=parts))
-    options = compare.Options(seeds, config.trainer.accelerator)
-    return write_report(Lineup.of(teacher, [student]), out, options, force=True, made_from=stamp)
+    options = compare.CompareOptions(seeds, config.trainer.accelerator)
+    return write_report(
+        Candidates.of(teacher, [student]), out, options, force=True, made_from=stamp
+    )
 
 
 def _stamp(record: Record) -> str:

@@ -131,10 +131,10 @@ class NoCache:
     """The base class of step caches. It runs every pass, where a subclass may reuse a result."""
 
     def __init__(
-        self, sigmas: Sequence[float], experts: Sequence[str], dense_steps: Collection[int]
+        self, sigmas: Sequence[float], experts: Sequence[str], unquantized_steps: Collection[int]
     ) -> None:
-        """`experts` names the expert of each step. `dense_steps` have unrounded activations."""
-        self._dense_steps = dense_steps
+        """`experts` names the expert of each step. `unquantized_steps` round no activations."""
+        self._unquantized_steps = unquantized_steps
         self._sigmas, self._experts, self._steps = sigmas, experts, len(experts)
 
     def guided(self, number: int, latents: Latents, run: Pass) -> Latents:
@@ -148,7 +148,7 @@ class NoCache:
     def _must_run(self, number: int) -> bool:
         """Return whether a step is an expert's first or is dense, and so can reuse nothing."""
         is_switch = number == 0 or self._experts[number] != self._experts[number - 1]
-        return is_switch or number in self._dense_steps
+        return is_switch or number in self._unquantized_steps
 
 
 class CFGCache(NoCache):
@@ -258,7 +258,7 @@ class Sampler(Spec):
         return self
 
     @property
-    def dense_steps(self) -> set[int]:
+    def unquantized_steps(self) -> set[int]:
         """The numbers, from 0, of the steps on which NVFP4 layers do not round their inputs."""
         first, last = self.dense_first_steps, self.dense_last_steps
         return {*range(first), *range(self.steps - last, self.steps)}
@@ -310,16 +310,16 @@ def sample(
     solver: str = "euler",
     cache: str = "none",
     fresh_noise: Callable[[], Latents] | None = None,
-    dense_steps: Collection[int] = (),
+    unquantized_steps: Collection[int] = (),
 ) -> Latents:
     """Denoise `noise` along `sigmas`, and return the clean latents.
 
     `fresh_noise` draws new noise of the same shape, for a solver that adds some between steps.
-    On `dense_steps`, counted from 0, NVFP4 layers do not round their inputs.
+    On `unquantized_steps`, counted from 0, NVFP4 layers do not round their inputs.
     """
     experts, any_modality = list(map(denoiser.expert_at, sigmas[:-1])), next(iter(noise.values()))
     solvers = {modality: SOLVERS[solver](sigmas) for modality in noise}
-    step_cache = CACHES[cache](sigmas, experts, dense_steps)
+    step_cache = CACHES[cache](sigmas, experts, unquantized_steps)
 
     def guided(number: int, latents: Latents) -> Latents:
         expert, sigma = experts[number], any_modality.new_full([len(any_modality)], sigmas[number])
@@ -332,7 +332,7 @@ def sample(
     latents = noise
     for number in range(len(experts)):
         before_step()
-        with denoiser.dense_activations() if number in dense_steps else nullcontext():
+        with denoiser.dense_activations() if number in unquantized_steps else nullcontext():
             velocity = step_cache.guided(number, latents, partial(guided, number, latents))
         latents = {m: solvers[m].step(number, x, velocity[m]) for m, x in latents.items()}
         if SOLVERS[solver].renoises and (sigma := sigmas[number + 1]):

@@ -14,7 +14,7 @@ import videodit
 from tests.support.runs import SMALL, listing
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.evaluation.compare import Trial, short_name
+from videodit.evaluation.compare import EvalSet, short_name
 from videodit.evaluation.frechet import Features
 from videodit.evaluation.report import print_report, write_quantization_report
 from videodit.evaluation.significance import likeness_verdict, verdict
@@ -73,15 +73,15 @@ def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
     dense, _, report = sweep
     assert listing(report) == ["ptq", "qat", "report.html", "report.json"]
     found = json.loads((report / "report.json").read_text())
-    for arm, source in {"dense": dense, "ptq": report / "ptq", "qat": report / "qat"}.items():
+    for key, source in {"dense": dense, "ptq": report / "ptq", "qat": report / "qat"}.items():
         settings = ["validation.seed=1", f"data.val={report.parent / 'clips'}"]
-        assert main(["evaluate", str(source), *settings, f"--out={arm}.json"]) == 0
-        expected = json.loads(Path(f"{arm}.json").read_text())
-        assert found[arm]["by_seed"]["ms_ssim"][1] == pytest.approx(expected["ms_ssim"])
-        assert found[arm]["by_seed"]["loss"][1] == pytest.approx(expected["loss"])
-        assert found[arm]["ms_ssim"] == pytest.approx(sum(found[arm]["by_seed"]["ms_ssim"]) / 2)
-    assert len({found[arm]["psnr"] for arm in found["arms"]}) == 4
-    sizes = [found[arm]["bytes"] for arm in ("qat", "ptq", "fp8", "dense")]
+        assert main(["evaluate", str(source), *settings, f"--out={key}.json"]) == 0
+        expected = json.loads(Path(f"{key}.json").read_text())
+        assert found[key]["by_seed"]["ms_ssim"][1] == pytest.approx(expected["ms_ssim"])
+        assert found[key]["by_seed"]["loss"][1] == pytest.approx(expected["loss"])
+        assert found[key]["ms_ssim"] == pytest.approx(sum(found[key]["by_seed"]["ms_ssim"]) / 2)
+    assert len({found[key]["psnr"] for key in found["arms"]}) == 4
+    sizes = [found[key]["bytes"] for key in ("qat", "ptq", "fp8", "dense")]
     assert sizes[0] == sizes[1] < sizes[2] < sizes[3]
     assert {"won_back", "verdict", "ptq_loss", "qat_gain"} <= found.keys()
     assert found["warnings"] == []
@@ -124,8 +124,8 @@ def test_packed_exports_take_their_places_by_how_they_were_made(sweep):
     found, of_runs = report_in("out"), report_in(report)
     assert found["arms"] == ["dense", "ptq", "calibrated", "calibrated_2", "qat"]
     assert listing("out") == ["report.html", "report.json"]
-    for arm in ("dense", "ptq", "qat"):
-        assert found[arm]["by_seed"] == of_runs[arm]["by_seed"]
+    for key in ("dense", "ptq", "qat"):
+        assert found[key]["by_seed"] == of_runs[key]["by_seed"]
     assert found["warnings"] == [
         "Calibrated 2 and QAT do not quantize the same layers in the same format."
     ]
@@ -151,7 +151,7 @@ def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tin
     first = {metric: values[0] for metric, values in found["calibrated"]["by_sample"].items()}
     assert first == pytest.approx(expected, rel=1e-4)
     assert found["ptq"]["psnr"] < found["fp8"]["psnr"] < found["dense"]["psnr"] == 100
-    assert [found[arm]["emulated"] for arm in found["arms"]] == [False, True, True, True]
+    assert [found[key]["emulated"] for key in found["arms"]] == [False, True, True, True]
     assert found["warnings"] == [] and "DINOv2 distance" in found["verdict"]
     page = Path("out/report.html").read_text()
     assert page.count("s, emulated</td>") == 3 and "<img src=x" not in page
@@ -173,19 +173,19 @@ def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_mode
         {f"transformer.blocks.0.attn1.to_v.{k}.weight": v for k, v in factors.items()},
         "lora.safetensors",
     )
-    denoisers, run = [], Trial.run
+    denoisers, run = [], EvalSet.run
 
     def watched(trial, model, *rest):
         assert model.offloads and not any(earlier() for earlier in denoisers)
         denoisers.append(weakref.ref(model.denoiser))
         return run(trial, model, *rest)
 
-    monkeypatch.setattr(Trial, "run", watched)
+    monkeypatch.setattr(EvalSet, "run", watched)
     common = {"seeds": 1, "accelerator": "cpu", "offload": True}
     merged = {"prompts": ["a cat", "a dog"], "adapters": [AdapterFile(path="lora.safetensors")]}
     found = write_quantization_report(dense, calibrated, Path("report"), **common, **merged)
     assert (report_in("report")["clips"], found["against"]) == (2, "dense")
-    # This export lacks the adapter, which the other three arms have.
+    # This export lacks the adapter, which the other three candidates have.
     assert found["calibrated"]["psnr"] < found["ptq"]["psnr"] < found["fp8"]["psnr"] < 100
     assert found["won_back"] is None and found["data"].endswith("pictures from clips")
     print_report(found, Path("report"))
@@ -214,7 +214,7 @@ def test_the_verdict_on_prompts_gives_shares_of_the_squared_error_and_of_the_dis
     psnr["qat"] = [db - gain + noise for db, noise in zip(ptq, [0.01, -0.01, 0], strict=True)]
     distances = {"dense": [0, 0, 0], "ptq": [0.2, 0.2, 0.2], "calibrated": [0.09, 0.1, 0.11]}
     distances["qat"] = [0.1, 0.3, 0.2]
-    scores = {arm: {"psnr": psnr[arm], "dinov2": distances[arm]} for arm in psnr}
+    scores = {key: {"psnr": psnr[key], "dinov2": distances[key]} for key in psnr}
     found = likeness_verdict(scores, {"calibrated": "Calibrated", "qat": "QAT"})
     # Student's t for 2 degrees of freedom is 4.303, and 4.303 * 0.01 / sqrt(3) / 0.2 is 12%.
     assert found["verdict"] == (

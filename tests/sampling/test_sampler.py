@@ -91,5 +91,5 @@ def test_a_dense_step_runs_both_passes_with_dense_activations_under_any_cache(ca
         dense.extend(model.calls[before:])
 
     model.dense_activations, steps = dense_activations, [*range(20), *range(40, 50)]
-    sample(model, NOISE, POSITIVE, sigmas, GUIDANCE, cache=cache, dense_steps=steps)
+    sample(model, NOISE, POSITIVE, sigmas, GUIDANCE, cache=cache, unquantized_steps=steps)
     assert dense == [(pytest.approx(sigmas[n], abs=1e-4), mean) for n in steps for mean in (1, 0.8)]

@@ -33,7 +33,7 @@ def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(ca
     assert contents("run/finetune") == earlier
 
     report = json.loads(Path("run/report/report.json").read_text())
-    assert [report[arm]["steps"] for arm in ("dense", "ptq", "qat")] == [4, 3, 3]
+    assert [report[key]["steps"] for key in ("dense", "ptq", "qat")] == [4, 3, 3]
     assert report["dense"]["model"] == "teacher/export, step 6"
     assert videodit.load("run/packed").saved.record.packed_layers == 20
     made = {path: path.stat().st_mtime_ns for path in Path("run").glob("[pr]*/*")}

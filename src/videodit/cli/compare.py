@@ -66,8 +66,8 @@ def run(options: Namespace) -> None:
         outputs.check_new(out)
 
     from videodit.config.targets import target_class
-    from videodit.evaluation.candidates import Lineup
-    from videodit.evaluation.compare import Options
+    from videodit.evaluation.candidates import Candidates
+    from videodit.evaluation.compare import CompareOptions
     from videodit.evaluation.report import print_report, write_report
     from videodit.inference.own_samples import needs_pictures
     from videodit.inference.prompts import prompt_texts
@@ -77,15 +77,19 @@ def run(options: Namespace) -> None:
         target_class({"_target_": word.partition("=")[2]}, object)
     for_dense = [word for word in overrides if not word.startswith("validation.dense_")]
     dense = SavedModel.open(options.dense, for_dense)
-    lineup = Lineup.of(dense, [SavedModel.open(m, overrides) for m in models], not options.no_fp8)
-    config = lineup.arms[lineup.subject].saved.config
+    candidates = Candidates.of(
+        dense, [SavedModel.open(m, overrides) for m in models], not options.no_fp8
+    )
+    config = candidates.by_key[candidates.subject].saved.config
     gives_pictures = needs_pictures(config) and not config.data_settings.has_training_data
     if options.prompts and not gives_pictures and any(w.startswith("data.val=") for w in overrides):
         raise UserError("--prompts takes the place of data.val: remove one of them")
-    triggers = (arm.saved.config.data.trigger for arm in lineup.arms.values())
+    triggers = (candidate.saved.config.data.trigger for candidate in candidates.by_key.values())
     prompts = prompt_texts(options.prompts, next(filter(None, triggers), None))
-    flags = Options(options.seeds, options.accelerator, prompts, options.offload, options.dinov2)
-    print_report(write_report(lineup, out, flags, options.force), out)
+    flags = CompareOptions(
+        options.seeds, options.accelerator, prompts, options.offload, options.dinov2
+    )
+    print_report(write_report(candidates, out, flags, options.force), out)
 
 
 def _is_override(word: str) -> bool:

@@ -49,7 +49,7 @@ def run(options: Namespace) -> None:
     import torch
 
     from videodit.core.console import counted, print_rows
-    from videodit.export.formats import Options, export
+    from videodit.export.formats import ExportOptions, export
     from videodit.files.store import Store
     from videodit.inference.activation_scales import PASSES
     from videodit.runs.saved import SavedModel
@@ -60,7 +60,7 @@ def run(options: Namespace) -> None:
     passes = options.calibration_passes or PASSES
     whole = not options.transformer_only
     record = export(
-        saved, out, form, Options(dtype, whole, passes, options.accelerator, options.force)
+        saved, out, form, ExportOptions(dtype, whole, passes, options.accelerator, options.force)
     )
 
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")

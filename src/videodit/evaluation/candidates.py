@@ -1,6 +1,6 @@
-"""The arms of a comparison: which models a report shows, and how each is made and sampled.
+"""The candidates of a comparison: which models a report shows, and how each is made and sampled.
 
-For a distilled student the arms are its teacher, that teacher in the student's precision and number
+For a distilled student they are its teacher, that teacher in the student's precision and number
 of steps, and the student.
 """
 
@@ -27,11 +27,11 @@ NAMES: dict[Kind, str] = {
     "qat": "QAT",
     "fp8": "FP8",
 }
-"""Each kind of arm, in the order of the report's rows."""
+"""Each kind of candidate, in the order of the report's rows."""
 
 
 @dataclass(frozen=True)
-class Arm:
+class Candidate:
     """One model of a comparison."""
 
     kind: Kind
@@ -44,16 +44,18 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Lineup:
-    """The arms by their key in `report.json`. The dense one is first."""
+class Candidates:
+    """The candidates by their key in `report.json`. The dense one is first."""
 
-    arms: dict[str, Arm]
+    by_key: dict[str, Candidate]
     subject: str
-    """The arm whose precision, sampler and data the others are given."""
+    """The candidate whose precision, sampler and data the others are given."""
     distilled: bool = False
 
     @classmethod
-    def of(cls, dense: SavedModel, others: Sequence[SavedModel], with_fp8: bool = True) -> "Lineup":
+    def of(
+        cls, dense: SavedModel, others: Sequence[SavedModel], with_fp8: bool = True
+    ) -> "Candidates":
         """Line up the models that a user gave. Raise UserError unless they can be compared."""
         if dense.record is None:  # a run's data decides whether it has sound
             has_sound = bool(others[0].config.model.geometry().latents.sound)
@@ -66,13 +68,13 @@ class Lineup:
             _check(dense, other, distilled)
         others = [_with_clips_of(dense, other) for other in others]
         if distilled:
-            return cls(_distillation_arms(dense, others[0]), "qat", distilled=True)
+            return cls(_distillation_candidates(dense, others[0]), "qat", distilled=True)
         return cls._of_kinds(dense, [(_kind(saved), saved) for saved in others], (), with_fp8)
 
     @classmethod
     def of_calibrated(
         cls, dense: SavedModel, calibrated: SavedModel, adapters: Sequence[AdapterFile]
-    ) -> "Lineup":
+    ) -> "Candidates":
         """Line up a calibrated model, and the dense one that with `adapters` it was made from."""
         given = _kind(calibrated), _with_clips_of(dense, calibrated)
         return cls._of_kinds(dense, [given], adapters, with_fp8=True)
@@ -84,12 +86,12 @@ class Lineup:
         given: Sequence[tuple[Kind, SavedModel]],
         adapters: Sequence[AdapterFile],
         with_fp8: bool,
-    ) -> "Lineup":
+    ) -> "Candidates":
         kinds = [kind for kind, _ in given]
         chief = next(kind for kind in ("qat", "calibrated", "ptq") if kind in kinds)
         subject = given[kinds.index(chief)][1]
         sampler, precision = subject.config.validation, subject.config.precision
-        arms = {"dense": Arm("dense", NAMES["dense"], dense, sampler, adapters)}
+        candidates = {"dense": Candidate("dense", NAMES["dense"], dense, sampler, adapters)}
         counts: Counter[str] = Counter()
         for kind, saved in given:
             if kind == "ptq" and type(saved.config.precision) is FP8 and type(precision) is not FP8:
@@ -98,30 +100,34 @@ class Lineup:
             key, name = f"{kind}_{counts[kind]}".removesuffix("_1"), NAMES[kind]
             if counts[kind] > 1:
                 name += f" {counts[kind]}"
-            arms[key] = Arm(
+            candidates[key] = Candidate(
                 kind, name, saved, sampler, from_run=not saved.is_packed and kind == "qat"
             )
-        if "ptq" not in arms:
-            arms["ptq"] = _rounded(dense, arms[chief], NAMES["ptq"], sampler, adapters)
+        if "ptq" not in candidates:
+            candidates["ptq"] = _rounded(dense, candidates[chief], NAMES["ptq"], sampler, adapters)
         has_yardstick = isinstance(precision, LinearRecipe) and not isinstance(precision, FP8)
-        if with_fp8 and has_yardstick and "fp8" not in arms:
+        if with_fp8 and has_yardstick and "fp8" not in candidates:
             fp8 = _served_like(subject, dense, _fp8_like(subject), sampler)
-            arms["fp8"] = Arm("fp8", NAMES["fp8"], fp8, sampler, adapters)
-        in_order = sorted(arms.items(), key=lambda item: list(NAMES).index(item[1].kind))
+            candidates["fp8"] = Candidate("fp8", NAMES["fp8"], fp8, sampler, adapters)
+        in_order = sorted(candidates.items(), key=lambda item: list(NAMES).index(item[1].kind))
         return cls(dict(in_order), chief)
 
     def differences(self) -> list[str]:
-        """Return a warning for each way in which the arms are not like for like."""
+        """Return a warning for each way in which the candidates are not like for like."""
         if self.distilled:
             return []
-        dense, subject, found = self.arms["dense"].saved, self.arms[self.subject], []
-        for arm in self.arms.values():
-            if arm.kind in ("qat", "calibrated") and (keys := _differing_keys(dense, arm.saved)):
-                found.append(f"Dense and {arm.name} differ in more than precision: {keys}.")
-            if arm.kind not in ("dense", "fp8") and _formats(arm.saved) != _formats(subject.saved):
+        dense, subject, found = self.by_key["dense"].saved, self.by_key[self.subject], []
+        for candidate in self.by_key.values():
+            if candidate.kind in ("qat", "calibrated") and (
+                keys := _differing_keys(dense, candidate.saved)
+            ):
+                found.append(f"Dense and {candidate.name} differ in more than precision: {keys}.")
+            if candidate.kind not in ("dense", "fp8") and _formats(candidate.saved) != _formats(
+                subject.saved
+            ):
                 found.append(
-                    f"{arm.name} and {subject.name} do not quantize the same layers in the same "
-                    "format."
+                    f"{candidate.name} and {subject.name} do not quantize the same layers in the "
+                    "same format."
                 )
         return found
 
@@ -165,14 +171,14 @@ def _kind(saved: SavedModel) -> Kind:
     return "ptq" if record and record.post_training and saved.is_packed else "qat"
 
 
-def _distillation_arms(teacher: SavedModel, student: SavedModel) -> dict[str, Arm]:
+def _distillation_candidates(teacher: SavedModel, student: SavedModel) -> dict[str, Candidate]:
     full, own = teacher.config.validation, student.config.validation
     few = own.model_dump(include={"steps", *NO_DENSE_STEPS}) | {"sigmas": None, "cache": "none"}
     is_dense = isinstance(student.config.precision, Dense)
-    last = Arm("qat", "Student", student, own, from_run=not (is_dense or student.is_packed))
+    last = Candidate("qat", "Student", student, own, from_run=not (is_dense or student.is_packed))
     name = f"{'Teacher' if is_dense else 'PTQ teacher'}, {own.steps} steps"
     return {
-        "dense": Arm("dense", "Teacher", teacher, full),
+        "dense": Candidate("dense", "Teacher", teacher, full),
         "ptq": _rounded(teacher, last, name, full.model_copy(update=few), ()),
         "qat": last,
     }
@@ -180,11 +186,11 @@ def _distillation_arms(teacher: SavedModel, student: SavedModel) -> dict[str, Ar
 
 def _rounded(
     dense: SavedModel,
-    subject: Arm,
+    subject: Candidate,
     name: str,
     sampler: ValidationSpec,
     adapters: Sequence[AdapterFile],
-) -> Arm:
+) -> Candidate:
     """Return the dense weights rounded to nearest by the subject's own quantizer.
 
     Beside a run, the activation scales are calibrated as its own are. Otherwise they are dynamic.
@@ -193,7 +199,7 @@ def _rounded(
     if not from_run and isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static":
         recipe = recipe.model_copy(update={"activation_scale": "dynamic"})
     saved = _served_like(subject.saved, dense, recipe, sampler)
-    return Arm("ptq", name, saved, sampler, adapters, from_run)
+    return Candidate("ptq", name, saved, sampler, adapters, from_run)
 
 
 def _served_like(

@@ -22,7 +22,7 @@ from videodit.core.console import warn, with_progress
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError, redact_urls
 from videodit.data.encoding.encoder import SampleEncoder
-from videodit.evaluation.candidates import Arm, Lineup
+from videodit.evaluation.candidates import Candidate, Candidates
 from videodit.evaluation.frechet import Features, validation_frechet
 from videodit.evaluation.scores import covering, fixed_losses, mean_losses, means
 from videodit.evaluation.significance import distillation_verdict, likeness_verdict, verdict
@@ -46,14 +46,14 @@ SHOWN_CLIPS = 4
 _DINOV2_FRAMES = 8
 
 Samples = dict[tuple[int, int], Video]
-"""An arm's videos, by clip number and seed."""
+"""A candidate's videos, by clip number and seed."""
 
 
-class Trial:
-    """The clips and seeds on which each arm of a comparison is sampled and scored.
+class EvalSet:
+    """The clips and seeds on which each candidate of a comparison is sampled and scored.
 
-    A prompt that has no video is scored against the first arm's sample. `guided` is the sampler of
-    any arm that uses guidance. Any `prompts` replace the validation clips of `config`.
+    A prompt that has no video is scored against the first candidate's sample. `guided` is the
+    sampler of any candidate that uses guidance. Any `prompts` replace the validation clips.
     """
 
     def __init__(
@@ -93,7 +93,7 @@ class Trial:
         return bool(self._real)
 
     def use_dinov2(self, location: str) -> None:
-        """Also score each sample by its DINOv2 distance from the first arm's."""
+        """Also score each sample by its DINOv2 distance from the first candidate's."""
         features = Features("dinov2", location, self._compute.device)
         if features.metric != "fd_dinov2":
             raise UserError(f"dinov2={location} is a file: give DINOv2's folder or Hub id")
@@ -102,10 +102,10 @@ class Trial:
     def run(
         self, model: Model, sampler: ValidationSpec, name: str
     ) -> tuple[dict[str, Any], Samples]:
-        """Sample one arm, and return its scores and the videos to show."""
+        """Sample one candidate, and return its scores and the videos to show."""
         served, seconds, videos = model.describe(), [], {}
-        if dense_steps := sampler.under(model.config.precision).dense_steps:
-            served += f"; dense activations on {len(dense_steps)} of {sampler.steps} steps"
+        if unquantized := sampler.under(model.config.precision).unquantized_steps:
+            served += f"; dense activations on {len(unquantized)} of {sampler.steps} steps"
         generator, features, reached = replace(self._generator, sampler=sampler), [], set()
         rows: dict[int, list[dict[str, float]]] = {seed: [] for seed in self.seeds}
         for number, seed in with_progress(self._wanted, len(self._wanted), f"Sampling {name}"):
@@ -159,7 +159,7 @@ class Trial:
         return targets
 
     def _distance(self, video: Video, number: int, seed: int) -> dict[str, float]:
-        """Return the mean cosine distance of some frames' class tokens from the first arm's."""
+        """Return the mean cosine distance of some frames' class tokens from the dense sample's."""
         if self._dinov2 is None:
             return {}
         frames = len(video.pixels)
@@ -192,7 +192,7 @@ _MEASURED_PASSES = 4
 
 
 @dataclass(frozen=True)
-class Options:
+class CompareOptions:
     """The flags of `videodit compare`."""
 
     seeds: int
@@ -213,79 +213,89 @@ class Comparison:
     targets: list[Target]
     videos: dict[str, Samples]
     curves: dict[str, list[dict[str, Any]]]
-    """The rows of the metrics of each arm that is a run."""
+    """The rows of the metrics of each candidate that is a run."""
 
 
-def compare(lineup: Lineup, folder: Path, options: Options) -> Comparison:
-    """Sample and score each arm in turn. The packed exports of runs are left in `folder`."""
-    arms, subject = lineup.arms, lineup.arms[lineup.subject]
-    config, dense = subject.saved.config, arms["dense"]
+def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Comparison:
+    """Sample and score each candidate in turn. The packed exports of runs are left in `folder`."""
+    by_key, subject = candidates.by_key, candidates.by_key[candidates.subject]
+    config, dense = subject.saved.config, by_key["dense"]
     if not (options.prompts or has_clips(config)):
         raise UserError("there is nothing to sample: add --prompts FILE or data.val=CLIPS")
     compute = Compute.resolve(options.accelerator, config.precision.compute_dtype)
     guided = dense.sampler if dense.sampler.is_guided else subject.sampler
-    trial = Trial(config, compute, options.seeds, guided, options.prompts)
-    warnings = lineup.differences()
-    if not (trial.has_videos or lineup.distilled):
-        warnings += _learned_from_clips(lineup) + _load_dinov2(trial, options.dinov2)
+    eval_set = EvalSet(config, compute, options.seeds, guided, options.prompts)
+    warnings = candidates.differences()
+    if not (eval_set.has_videos or candidates.distilled):
+        warnings += _learned_from_clips(candidates) + _load_dinov2(eval_set, options.dinov2)
     elif options.dinov2:
         raise UserError("--dinov2 scores quantized models on prompts with no video: remove it")
-    runs = {key: arm.saved for key, arm in arms.items() if arm.kind in ("dense", "qat")}
+    runs = {
+        key: candidate.saved
+        for key, candidate in by_key.items()
+        if candidate.kind in ("dense", "qat")
+    }
     curves = {key: parse_rows(saved.metrics()) for key, saved in runs.items()}
 
     summary, videos = dict[str, Any](), {}
-    for key, arm in arms.items():
-        summary[key], videos[key] = _run(arm, trial, folder / key, compute, options)
+    for key, candidate in by_key.items():
+        summary[key], videos[key] = _run(candidate, eval_set, folder / key, compute, options)
         rows = curves.get("dense" if key == "ptq" else key, [])
-        summary[key]["training_step_time"] = _step_time(arm.saved, rows)
+        summary[key]["training_step_time"] = _step_time(candidate.saved, rows)
         gc.collect()  # its model is held in reference cycles
         torch.cuda.empty_cache()
 
-    judged = {key: arm.name for key, arm in arms.items() if arm.kind in ("calibrated", "qat")}
-    if lineup.distilled:
+    judged = {
+        key: candidate.name
+        for key, candidate in by_key.items()
+        if candidate.kind in ("calibrated", "qat")
+    }
+    if candidates.distilled:
         summary |= distillation_verdict(summary)
     else:
-        summary |= verdict({key: summary[key]["by_seed"]["ms_ssim"] for key in arms}, judged)
-        if not trial.has_videos:
-            summary |= likeness_verdict({key: summary[key]["by_sample"] for key in arms}, judged)
+        summary |= verdict({key: summary[key]["by_seed"]["ms_ssim"] for key in candidates}, judged)
+        if not eval_set.has_videos:
+            summary |= likeness_verdict(
+                {key: summary[key]["by_sample"] for key in candidates}, judged
+            )
     summary |= {
-        "arms": list(arms),
-        "against": "clips" if trial.has_videos else "dense",
-        "data": _data(config, options.prompts, trial),
-        "seeds": list(trial.seeds),
-        "clips": len(trial.scored),
+        "arms": list(by_key),
+        "against": "clips" if eval_set.has_videos else "dense",
+        "data": _data(config, options.prompts, eval_set),
+        "seeds": list(eval_set.seeds),
+        "clips": len(eval_set.scored),
         "warnings": warnings,
-        "distilled": lineup.distilled,
+        "distilled": candidates.distilled,
     }
-    return Comparison(summary, trial.targets[:SHOWN_CLIPS], videos, curves)
+    return Comparison(summary, eval_set.targets[:SHOWN_CLIPS], videos, curves)
 
 
 def _run(
-    arm: Arm, trial: Trial, out: Path, compute: Compute, options: Options
+    candidate: Candidate, eval_set: EvalSet, out: Path, compute: Compute, options: CompareOptions
 ) -> tuple[dict[str, Any], Samples]:
-    """Return an arm's entry in `report.json`, and its videos."""
-    served, recipe = arm.saved, arm.saved.config.precision
-    layers = layer_errors(arm.saved, compute, _MEASURED_PASSES) if arm.from_run else {}
-    if arm.from_run and isinstance(recipe, NVFP4QAT | FP8):
-        exporting = formats.Options(accelerator=options.accelerator)
-        formats.export(arm.saved, Store.at(out), "nvfp4", exporting)
+    """Return a candidate's entry in `report.json`, and its videos."""
+    served, recipe = candidate.saved, candidate.saved.config.precision
+    layers = layer_errors(candidate.saved, compute, _MEASURED_PASSES) if candidate.from_run else {}
+    if candidate.from_run and isinstance(recipe, NVFP4QAT | FP8):
+        exporting = formats.ExportOptions(accelerator=options.accelerator)
+        formats.export(candidate.saved, Store.at(out), "nvfp4", exporting)
         served = SavedModel.open(str(out))
-    model = Model(served, compute, arm.adapters, options.offload)
-    scores, videos = trial.run(model, arm.sampler, arm.name)
-    step = arm.saved.record and arm.saved.record.step
+    model = Model(served, compute, candidate.adapters, options.offload)
+    scores, videos = eval_set.run(model, candidate.sampler, candidate.name)
+    step = candidate.saved.record and candidate.saved.record.step
     return scores | {
-        "name": arm.name,
-        "model": short_name(arm.saved.location) + (f", step {step}" if step else ""),
+        "name": candidate.name,
+        "model": short_name(candidate.saved.location) + (f", step {step}" if step else ""),
         "bytes": _size(served),
         "emulated": _is_emulated(recipe, compute.device),
         "layers": layers,
     }, videos
 
 
-def _load_dinov2(trial: Trial, location: str | None) -> list[str]:
-    """Give the trial DINOv2. If the default one cannot be had, return a warning that says so."""
+def _load_dinov2(eval_set: EvalSet, location: str | None) -> list[str]:
+    """Give the set DINOv2. If the default one cannot be had, return a warning that says so."""
     try:
-        trial.use_dinov2(location or DINOV2)
+        eval_set.use_dinov2(location or DINOV2)
     except UserError as error:
         if location:
             raise
@@ -294,20 +304,22 @@ def _load_dinov2(trial: Trial, location: str | None) -> list[str]:
     return []
 
 
-def _learned_from_clips(lineup: Lineup) -> list[str]:
+def _learned_from_clips(candidates: Candidates) -> list[str]:
     """Return a warning for each QAT run that did not set out to match the dense model."""
     found = []
-    for arm in lineup.arms.values():
-        method = arm.saved.record and arm.saved.record.config.get("method")  # an export has none
-        if arm.kind == "qat" and method and method.get("teacher_weight") != 1:
+    for candidate in candidates.by_key.values():
+        method = candidate.saved.record and candidate.saved.record.config.get(
+            "method"
+        )  # an export has none
+        if candidate.kind == "qat" and method and method.get("teacher_weight") != 1:
             found.append(
-                f"{arm.name} learned from clips, and likeness to the dense sample counts what it "
-                "learned as error: compare it on data.val=CLIPS too."
+                f"{candidate.name} learned from clips, and likeness to the dense sample counts "
+                "what it learned as error: compare it on data.val=CLIPS too."
             )
     return found
 
 
-def _data(config: Config, prompts: Sequence[str], trial: Trial) -> str:
+def _data(config: Config, prompts: Sequence[str], eval_set: EvalSet) -> str:
     """Return the name of what was sampled."""
     data = config.data
     train, val = (", ".join(map(short_name, each or ())) for each in (data.train, data.val))
@@ -315,11 +327,11 @@ def _data(config: Config, prompts: Sequence[str], trial: Trial) -> str:
         train = "synthetic data" if data.synthetic else "the demo's clip"
     if prompts:
         return "the given list" + (
-            f", with pictures from {train or val}" if trial.has_pictures else ""
+            f", with pictures from {train or val}" if eval_set.has_pictures else ""
         )
     return (
         val
-        or f"{train}, {'held out of training' if trial.is_held_out else 'which is not held out'}"
+        or f"{train}, {'held out of training' if eval_set.is_held_out else 'which is not held out'}"
     )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from videodit.core.console import console, counted, print_table, warn
 from videodit.core.device import Accelerator
-from videodit.evaluation.candidates import Lineup
-from videodit.evaluation.compare import Comparison, Options, compare, short_name
+from videodit.evaluation.candidates import Candidates
+from videodit.evaluation.compare import CompareOptions, Comparison, compare, short_name
 from videodit.evaluation.significance import share_text
 from videodit.files import outputs
 from videodit.files.atomic import write_text
@@ -25,7 +25,7 @@ SUMMARY, PAGE = IN_REPORT, REPORT_PAGE
 
 
 def write_report(
-    lineup: Lineup, out: Path, options: Options, force: bool = False, **more: Any
+    candidates: Candidates, out: Path, options: CompareOptions, force: bool = False, **more: Any
 ) -> dict[str, Any]:
     """Compare the models, and write the report in the place of `out`.
 
@@ -37,7 +37,7 @@ def write_report(
             outputs.check_new(out)
 
     with outputs.folder(out, SUMMARY, check) as folder:
-        return _write(compare(lineup, folder, options), folder, more)
+        return _write(compare(candidates, folder, options), folder, more)
 
 
 def write_quantization_report(
@@ -56,9 +56,9 @@ def write_quantization_report(
     `calibrated` was made from `dense` with `adapters` merged in. Its config gives the sampler, any
     pictures that `prompts` need and, if there are no prompts, the clips.
     """
-    lineup = Lineup.of_calibrated(dense, calibrated, adapters)
-    options = Options(seeds, accelerator, prompts, offload)
-    return _write(compare(lineup, folder, options), folder, {})
+    candidates = Candidates.of_calibrated(dense, calibrated, adapters)
+    options = CompareOptions(seeds, accelerator, prompts, offload)
+    return _write(compare(candidates, folder, options), folder, {})
 
 
 def _write(comparison: Comparison, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
@@ -128,61 +128,67 @@ def scope(summary: dict[str, Any]) -> str:
     count = counted(summary["clips"], "prompt" if on_prompts else "clip")
     text = f"Scored with {counted(len(summary['seeds']), 'seed')} on {count} of {summary['data']}"
     text += ", against the dense model's sample of the same seed." if on_prompts else "."
-    if any(own["emulated"] for own in _arms(summary).values()):
+    if any(own["emulated"] for own in _entries(summary).values()):
         text += " An emulated kernel's time says nothing of the format's speed on its own hardware."
     return text
 
 
 def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Return the table of scores as text, with its header as the first row."""
-    arms, gains = _arms(summary), summary.get("gains", {})
+    entries, gains = _entries(summary), summary.get("gains", {})
     on_prompts, distilled = summary["against"] == "dense", summary["distilled"]
     hidden = ("ssim", "psnr") if distilled else ("ms_ssim", "ssim") if on_prompts else ()
-    columns = [["", *(own["name"] for own in arms.values())]]
+    columns = [["", *(own["name"] for own in entries.values())]]
     for metric, title in _METRICS.items():
         if metric in hidden or metric not in summary["ptq"]:
             continue
-        scores = [_score(own, metric) for own in arms.values()]
+        scores = [_score(own, metric) for own in entries.values()]
         if on_prompts and metric in _LIKENESS:
             scores[0] = "-"  # the dense samples against themselves
         columns.append([title, *scores])
-        found = [gains.get(arm, {}).get(metric, {}) for arm in arms]
+        found = [gains.get(row_key, {}).get(metric, {}) for row_key in entries]
         shares = [share_text(gain.get("share"), gain.get("share_interval")) for gain in found]
         if set(shares) != {"-"}:
             columns.append(["Won back", *shares])
-    columns.append(["Size", *(_size(own["bytes"]) for own in arms.values())])
+    columns.append(["Size", *(_size(own["bytes"]) for own in entries.values())])
     if _has_training_times(summary):
-        times = (_seconds(own["training_step_time"]) for own in arms.values())
+        times = (_seconds(own["training_step_time"]) for own in entries.values())
         columns.append(["Training step", *times])
     title, key = (
         ("Sampling", "sampling_time") if distilled else ("Sampling step", "sampling_step_time")
     )
-    marks = {arm: ", emulated" if own["emulated"] else "" for arm, own in arms.items()}
-    columns.append([title, *(_seconds(own[key]) + marks[arm] for arm, own in arms.items())])
+    marks = {row_key: ", emulated" if own["emulated"] else "" for row_key, own in entries.items()}
+    columns.append(
+        [title, *(_seconds(own[key]) + marks[row_key] for row_key, own in entries.items())]
+    )
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _arms(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {arm: summary[arm] for arm in summary["arms"]}
+def _entries(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    return {row_key: summary[row_key] for row_key in summary["arms"]}
 
 
 def _has_training_times(summary: dict[str, Any]) -> bool:
     times = (
-        own["training_step_time"] for arm, own in _arms(summary).items() if _kind(arm) == "qat"
+        own["training_step_time"]
+        for row_key, own in _entries(summary).items()
+        if _kind(row_key) == "qat"
     )
     return not summary["distilled"] and any(times)
 
 
-def _kind(arm: str) -> str:
-    """Return the kind of an arm such as `qat_2`, which is also its CSS class."""
-    return arm.partition("_")[0]
+def _kind(row_key: str) -> str:
+    """Return the kind of a key such as `qat_2`, which is also its CSS class."""
+    return row_key.partition("_")[0]
 
 
 def _title(summary: dict[str, Any]) -> str:
     if summary["distilled"]:
         return "Did distillation help?"
     tried = [
-        name for arm, name in [("calibrated", "calibration"), ("qat", "QAT")] if arm in summary
+        name
+        for row_key, name in [("calibrated", "calibration"), ("qat", "QAT")]
+        if row_key in summary
     ]
     return f"Did {' and '.join(tried)} help?" if tried else "What does rounding lose?"
 
@@ -203,16 +209,16 @@ def _size(count: int) -> str:
 
 
 def _table(summary: dict[str, Any]) -> str:
-    (header, *rows), arms = score_rows(summary), _arms(summary)
+    (header, *rows), entries = score_rows(summary), _entries(summary)
     lines = ["".join(f"<th>{cell}</th>" for cell in header)]
-    for arm, (name, *cells) in zip(arms, rows, strict=True):
+    for row_key, (name, *cells) in zip(entries, rows, strict=True):
         # A cell may wrap before its spread or its interval, and not inside them.
         unbroken = (c.replace("± ", "±&nbsp;").replace(" to ", "&nbsp;to&nbsp;") for c in cells)
         scores = "".join(f"<td>{cell}</td>" for cell in unbroken)
-        lines.append(f'<th class="{_kind(arm)}">{name}</th>{scores}')
+        lines.append(f'<th class="{_kind(row_key)}">{name}</th>{scores}')
     sources = "".join(
         f"<li>{own['name']}: {escape(own['model'])}; {escape(own['served'])}</li>"
-        for own in arms.values()
+        for own in entries.values()
     )
     notes = [escape(scope(summary)), _METHOD]
     if summary["distilled"]:
@@ -245,8 +251,12 @@ def _samples(comparison: Comparison) -> str:
             figures.append(figure("Target", target.video))
         for seed in seeds:
             figures += [
-                figure(comparison.summary[arm]["name"], comparison.videos[arm][number, seed], seed)
-                for arm in comparison.videos
+                figure(
+                    comparison.summary[row_key]["name"],
+                    comparison.videos[row_key][number, seed],
+                    seed,
+                )
+                for row_key in comparison.videos
             ]
         name = escape(short_name(clip.name))
         options = "".join(f"<option>{seed}</option>" for seed in seeds)
@@ -261,9 +271,10 @@ def _samples(comparison: Comparison) -> str:
 
 def _curves(comparison: Comparison) -> str:
     def series(key: str) -> dict[str, Any]:
-        runs = {arm: comparison.curves[arm] for arm in ("dense", "qat")}.items()
+        runs = {row_key: comparison.curves[row_key] for row_key in ("dense", "qat")}.items()
         return {
-            arm: smoothed([(r["step"], r[key]) for r in rows if key in r]) for arm, rows in runs
+            row_key: smoothed([(r["step"], r[key]) for r in rows if key in r])
+            for row_key, rows in runs
         }
 
     if "qat" not in comparison.curves:
@@ -289,28 +300,36 @@ def _curves(comparison: Comparison) -> str:
 
 
 def _layers(summary: dict[str, Any]) -> str:
-    errors = {arm: summary[arm]["layers"] for arm in summary["arms"] if summary[arm]["layers"]}
+    errors = {
+        row_key: summary[row_key]["layers"]
+        for row_key in summary["arms"]
+        if summary[row_key]["layers"]
+    }
     keys = dict.fromkeys(key for own in errors.values() for key in own)
     names = [key.removesuffix("/weight_error") for key in keys if key.endswith("/weight_error")]
     if not names:
         return ""
-    columns = [(arm, operand) for operand in _OPERANDS for arm in errors]
+    columns = [(row_key, operand) for operand in _OPERANDS for row_key in errors]
     table = {
-        n: [errors[arm].get(f"{n}/{operand}_error") for arm, operand in columns] for n in names
+        n: [errors[row_key].get(f"{n}/{operand}_error") for row_key, operand in columns]
+        for n in names
     }
     largest = max(value or 1e-9 for row in table.values() for value in row)
-    titles = ["Layer", *(f"{summary[arm]['name']} {operand}" for arm, operand in columns)]
+    titles = ["Layer", *(f"{summary[row_key]['name']} {operand}" for row_key, operand in columns)]
     lines = ["".join(f"<th>{title}</th>" for title in titles)]
     for name, row in sorted(table.items(), key=lambda item: -sum(v or 0 for v in item[1])):
         cells = (
-            _bar(_kind(arm), value, largest) for (arm, _), value in zip(columns, row, strict=True)
+            _bar(_kind(row_key), value, largest)
+            for (row_key, _), value in zip(columns, row, strict=True)
         )
         lines.append(f"<th>{escape(name)}</th>{''.join(cells)}")
     note = "The relative error of rounding each layer's weight and its input, from the worst down."
     return f'<h2>Layers</h2><p class="note">{note}</p>{_rows("layers", lines)}'
 
 
-def _bar(arm: str, value: float | None, largest: float) -> str:
+def _bar(row_key: str, value: float | None, largest: float) -> str:
     if value is None:
         return "<td>-</td>"
-    return f'<td><i class="{arm}" style="width:{5 * value / largest:.2f}em"></i>{value:.3f}</td>'
+    return (
+        f'<td><i class="{row_key}" style="width:{5 * value / largest:.2f}em"></i>{value:.3f}</td>'
+    )

@@ -11,7 +11,7 @@ _STUDENT = (12.706, 4.303, 3.182, 2.776)  # its 97.5th percentile, from one degr
 
 @dataclass(frozen=True)
 class Difference:
-    """The mean difference between two arms' scores, with its confidence interval."""
+    """The mean difference between two candidates' scores, with its confidence interval."""
 
     mean: float
     margin: float | None
@@ -20,7 +20,7 @@ class Difference:
 
     @classmethod
     def paired(cls, higher: Sequence[float], lower: Sequence[float]) -> "Difference":
-        """Compare two arms' scores at the same seeds, in the same order."""
+        """Compare two candidates' scores at the same seeds, in the same order."""
         each = [a - b for a, b in zip(higher, lower, strict=True)]
         if len(each) < 2:
             return cls(fmean(each), None, True)
@@ -43,16 +43,16 @@ def student_percentile(freedom: int) -> float:
 
 @dataclass(frozen=True)
 class Gain(Difference):
-    """How much better an arm scores than rounding does."""
+    """How much better a candidate scores than rounding does."""
 
     share: float | None = None
     """The share of rounding's loss that it wins back. None if rounding loses nothing."""
     share_interval: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, arm: Sequence[float], ptq: Sequence[float], dense: Sequence[float]) -> "Gain":
+    def of(cls, candidate: Sequence[float], ptq: Sequence[float], dense: Sequence[float]) -> "Gain":
         """Compare scores of which higher is better. The share's interval is the gain's, scaled."""
-        gain, loss = Difference.paired(arm, ptq), Difference.paired(dense, ptq)
+        gain, loss = Difference.paired(candidate, ptq), Difference.paired(dense, ptq)
         if loss.mean <= 0:
             return cls(**asdict(gain))
         share = gain.mean / loss.mean
@@ -62,13 +62,13 @@ class Gain(Difference):
         return cls(**asdict(gain), share=share, share_interval=interval)
 
     @classmethod
-    def of_psnr(cls, arm: Sequence[float], ptq: Sequence[float]) -> "Gain":
+    def of_psnr(cls, candidate: Sequence[float], ptq: Sequence[float]) -> "Gain":
         """Compare PSNRs to the dense sample. The share is of the squared error."""
 
         def share(decibels: float) -> float:
             return 1 - 10 ** (-decibels / 10)
 
-        gain, interval = Difference.paired(arm, ptq), None
+        gain, interval = Difference.paired(candidate, ptq), None
         if gain.margin is not None:
             interval = share(gain.mean - gain.margin), share(gain.mean + gain.margin)
         return cls(**asdict(gain), share=share(gain.mean), share_interval=interval)
@@ -83,18 +83,23 @@ _QAT = {"qat": "QAT"}
 
 
 def verdict(scores: dict[str, list[float]], judged: Mapping[str, str] = _QAT) -> dict[str, Any]:
-    """Return how much of rounding's loss each arm wins back, from its MS-SSIM at each seed.
+    """Return how much of rounding's loss each candidate wins back, from its MS-SSIM at each seed.
 
-    `judged` names the arms that get a sentence.
+    `judged` names the candidates that get a sentence.
     """
     loss = Difference.paired(scores["dense"], scores["ptq"])
     is_lost = loss.mean > 0 and not loss.within_noise
-    gains = {arm: Gain.of(scores[arm], scores["ptq"], scores["dense"]) for arm in _rivals(scores)}
+    gains = {
+        candidate: Gain.of(scores[candidate], scores["ptq"], scores["dense"])
+        for candidate in _rivals(scores)
+    }
     if not is_lost:
-        gains = {arm: replace(g, share=None, share_interval=None) for arm, g in gains.items()}
+        gains = {
+            candidate: replace(g, share=None, share_interval=None) for candidate, g in gains.items()
+        }
     ptq, sentences = "PTQ" if judged.keys() == _QAT.keys() else "rounding", []
-    for arm, name in judged.items():
-        gain = gains[arm]
+    for candidate, name in judged.items():
+        gain = gains[candidate]
         text = f"{name} scores {_against(gain, ptq, 'MS-SSIM')}"
         if gain.won_back is not None:
             share = "more than" if gain.won_back > 1 else f"{gain.won_back:.0%} of"
@@ -123,20 +128,27 @@ def verdict(scores: dict[str, list[float]], judged: Mapping[str, str] = _QAT) ->
 def likeness_verdict(
     scores: Mapping[str, Mapping[str, list[float]]], judged: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Return how much of rounding's loss each arm wins back, by likeness to the dense samples.
+    """Return how much of rounding's loss each row wins back, by likeness to the dense samples.
 
-    `scores` holds each arm's `psnr`, and perhaps its `dinov2` distance, for each sample.
+    `scores` holds each candidate's `psnr`, and perhaps its `dinov2` distance, for each sample.
     """
-    psnr = {arm: own["psnr"] for arm, own in scores.items()}
-    gains = {"psnr": {arm: Gain.of_psnr(psnr[arm], psnr["ptq"]) for arm in _rivals(scores)}}
+    psnr = {candidate: own["psnr"] for candidate, own in scores.items()}
+    gains = {
+        "psnr": {
+            candidate: Gain.of_psnr(psnr[candidate], psnr["ptq"]) for candidate in _rivals(scores)
+        }
+    }
     if "dinov2" in scores["ptq"]:
-        near = {arm: [-distance for distance in own["dinov2"]] for arm, own in scores.items()}
+        near = {
+            candidate: [-distance for distance in own["dinov2"]]
+            for candidate, own in scores.items()
+        }
         gains["dinov2"] = {a: Gain.of(near[a], near["ptq"], near["dense"]) for a in _rivals(scores)}
     sentences = [f"Rounding leaves a PSNR of {fmean(psnr['ptq']):.1f} dB to the dense samples."]
-    for arm, name in judged.items():
-        clauses = [_share_of(gains["psnr"][arm], "rounding's squared error")]
+    for candidate, name in judged.items():
+        clauses = [_share_of(gains["psnr"][candidate], "rounding's squared error")]
         if "dinov2" in gains:
-            clauses.append(_share_of(gains["dinov2"][arm], "rounding's DINOv2 distance"))
+            clauses.append(_share_of(gains["dinov2"][candidate], "rounding's DINOv2 distance"))
         sentences.append(f"{name} {', and '.join(clauses)}.")
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(psnr["qat"], psnr["calibrated"])
@@ -155,17 +167,20 @@ def share_text(share: float | None, interval: Sequence[float] | None) -> str:
     return f"{share:.0%} ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})"
 
 
-def _rivals(arms: Iterable[str]) -> list[str]:
-    return [arm for arm in arms if arm not in ("dense", "ptq")]
+def _rivals(candidates: Iterable[str]) -> list[str]:
+    return [candidate for candidate in candidates if candidate not in ("dense", "ptq")]
 
 
 def _judgement(gains: dict[str, dict[str, Gain]], sentences: list[str]) -> dict[str, Any]:
-    """Return the keys of `report.json`. `gains` is by metric and arm, and the first decides."""
+    """Return the keys of `report.json`. `gains` is by metric and row, and the first decides."""
     first = next(iter(gains.values()))
     chief = first.get("qat") or first.get("calibrated")
     return {
         "won_back": chief.won_back if chief else None,
-        "gains": {arm: {metric: asdict(gains[metric][arm]) for metric in gains} for arm in first},
+        "gains": {
+            candidate: {metric: asdict(gains[metric][candidate]) for metric in gains}
+            for candidate in first
+        },
         "verdict": " ".join(sentences),
     }
 
@@ -186,19 +201,21 @@ def _against(difference: Difference, other: str, metric: str, unit: str = "") ->
     return f"{_amount(difference)}{unit} {side} {other} in {metric}{noise}"
 
 
-def distillation_verdict(arms: dict[str, Any]) -> dict[str, Any]:
+def distillation_verdict(candidates: dict[str, Any]) -> dict[str, Any]:
     """Return the student's speed-up, and a verdict on its samples.
 
-    The arms are the teacher (`dense`), the teacher at the student's steps (`ptq`) and the student.
+    The rows are the teacher (`dense`), the teacher at the student's steps (`ptq`) and the student.
     """
-    teacher, hurried, student = (arms[arm] for arm in ("dense", "ptq", "qat"))
+    teacher, hurried, student = (candidates[candidate] for candidate in ("dense", "ptq", "qat"))
     speed_up = teacher["sampling_time"] / student["sampling_time"]
     text = (
         f"In {student['steps']} steps the student samples {speed_up:.1f} times as fast as the "
         f"teacher in {teacher['steps']}{', on an emulated kernel' if student['emulated'] else ''}."
     )
     if "nearest_ms_ssim" in student:
-        gain = Difference.paired(*(arm["by_seed"]["nearest_ms_ssim"] for arm in (student, hurried)))
+        gain = Difference.paired(
+            *(candidate["by_seed"]["nearest_ms_ssim"] for candidate in (student, hurried))
+        )
         side = "above" if gain.mean >= 0 else "below"
         noise = ", which is within the noise" if gain.within_noise else ""
         text += (

@@ -44,7 +44,7 @@ Format = Literal["diffusers", "lora"] | PackedFormat
 
 
 @dataclass(frozen=True)
-class Options:
+class ExportOptions:
     """The flags of `videodit export`."""
 
     dtype: torch.dtype | None = None
@@ -57,7 +57,9 @@ class Options:
     """Whether an earlier export may be replaced."""
 
 
-def export(saved: SavedModel, out: Store, form: Format, options: Options = Options()) -> Record:
+def export(
+    saved: SavedModel, out: Store, form: Format, options: ExportOptions = ExportOptions()
+) -> Record:
     """Write `saved` in the place of `out`, which for `comfyui` and `lora` may name a file."""
     check = partial(check_destination, saved, out, form, options.force)
     check()

@@ -110,7 +110,7 @@ class Generator:
             solver=sampler.solver,
             cache=sampler.cache,
             fresh_noise=noise,
-            dense_steps=sampler.dense_steps,
+            unquantized_steps=sampler.unquantized_steps,
         )
 
     def negative(self, clip: EncodedClip) -> Conditions:

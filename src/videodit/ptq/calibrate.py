@@ -127,7 +127,7 @@ def _guided_step(
         [schedule[number], 0.0],
         sampler.guide(list(denoiser.windows), sampling.negative(clip)),
         signals.stop_if_received,
-        dense_steps=[0] if number in sampler.dense_steps else [],
+        unquantized_steps=[0] if number in sampler.unquantized_steps else [],
     )
     return [x - clean[modality].cpu() for modality, x in latents.items()]
 
@@ -193,7 +193,7 @@ class Requests:
 
 
 @dataclass(frozen=True)
-class Calibrated(SavedModel):
+class CalibratedModel(SavedModel):
     """A model with the codes, scales and small parameters that calibration chose."""
 
     source: SavedModel
@@ -248,7 +248,7 @@ def _memory_of(device: torch.device) -> int:
 
 def calibrate_saved(
     saved: SavedModel, settings: Settings, requests: Requests, compute: Compute, progress: Progress
-) -> Calibrated:
+) -> CalibratedModel:
     """Calibrate each expert, and keep that or plain rounding, whichever does better.
 
     They are scored as they will be served, on guided steps of samples that nothing was fitted to.
@@ -293,7 +293,7 @@ def _calibrate(
     offload: bool,
     progress: Progress,
 ) -> tuple[
-    dict[str, Calibrated], dict[str, dict[str, Any]], Callable[[Denoiser], dict[str, float]]
+    dict[str, CalibratedModel], dict[str, dict[str, Any]], Callable[[Denoiser], dict[str, float]]
 ]:
     """Return the calibrated and the rounded model, each expert's summary, and what scores them."""
     dense, family, count = dense_twin(saved), saved.config.model, settings.samples
@@ -343,7 +343,7 @@ def _calibrate(
     record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={}, base_ids=held)
     config = saved.config.model_copy(update={"precision": recipe})
     parts = (dense, settings.adapters, changed, amax)
-    calibrated = Calibrated(saved.location, config, record, *parts, in_trained_precision=False)
+    calibrated = CalibratedModel(saved.location, config, record, *parts, in_trained_precision=False)
     rounded = replace(calibrated, changed={expert: {} for expert in changed}, amax=dense_amax)
     return {"calibrated": calibrated, "rounded": rounded}, summaries, score
 

@@ -23,7 +23,7 @@ from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.core.limits import MAX_CALIBRATION_SAMPLES
 from videodit.core.version import __version__
 from videodit.export.diffusers import config_of
-from videodit.export.formats import Options, check_destination, export
+from videodit.export.formats import ExportOptions, check_destination, export
 from videodit.export.packed import PackedFormat, for_engines
 from videodit.files.atomic import UNFINISHED, cache_dir, remove_unfinished, write_text
 from videodit.files.checksums import checksum_of, digest_of
@@ -184,7 +184,9 @@ def _export(
     for folder in (parts, *parts.glob("*/")):
         remove_unfinished(folder)
     calibrated = calibrate_saved(saved, settings, requests, compute, Progress(parts))
-    export_options = Options(options.dtype, accelerator=options.accelerator, force=options.force)
+    export_options = ExportOptions(
+        options.dtype, accelerator=options.accelerator, force=options.force
+    )
     record = export(calibrated, out, options.form, export_options)
     write_text(_marker(out), json.dumps(wanted | {"checksum": _checksum_of_export(out)}))
     return record

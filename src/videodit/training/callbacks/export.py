@@ -20,7 +20,7 @@ from videodit.core.console import console, warn
 from videodit.core.device import Accelerator
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.export.dense import ExpertTensors, default_dtype, write_dense
-from videodit.export.formats import Format, Options, export
+from videodit.export.formats import ExportOptions, Format, export
 from videodit.export.packed import own_format
 from videodit.files.store import Store
 from videodit.methods.method import STUDENT
@@ -175,7 +175,7 @@ def _convert(
         )
         quantize_with_report(saved, out, options, seeds=3)
     else:
-        export(saved, out, form, Options(dtype, accelerator=accelerator, force=True))
+        export(saved, out, form, ExportOptions(dtype, accelerator=accelerator, force=True))
 
 
 class _ShardedTensors:
