@@ -253,11 +253,9 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
     if candidates.distilled:
         summary |= distillation_verdict(summary)
     else:
-        summary |= verdict({key: summary[key]["by_seed"]["ms_ssim"] for key in candidates}, judged)
+        summary |= verdict({key: summary[key]["by_seed"]["ms_ssim"] for key in by_key}, judged)
         if not eval_set.has_videos:
-            summary |= likeness_verdict(
-                {key: summary[key]["by_sample"] for key in candidates}, judged
-            )
+            summary |= likeness_verdict({key: summary[key]["by_sample"] for key in by_key}, judged)
     summary |= {
         "arms": list(by_key),
         "against": "clips" if eval_set.has_videos else "dense",
