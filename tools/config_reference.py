@@ -12,8 +12,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from videodit.config.compose import composed_settings
-from videodit.config.sections import OptimSpec
-from videodit.config.specs import Config
+from videodit.config.specs import Config, OptimSpec
 from videodit.config.targets import CONFIG_DIR, target_class
 from videodit.config.variants import Variants
 from videodit.core.spec import flatten

@@ -94,7 +94,7 @@ checkpoint:
   # Also keep the best one by this metric. auto is val/loss if clips are held out, and otherwise
   # keeps none, as null does.
   best: auto
-  best_is: auto  # max or min; auto is min for a loss or a Fréchet distance
+  best_is: auto  # max or min; auto is min for a loss, a Fréchet distance, a time or memory
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
   asynchronous: false  # copy to host memory, and write while training goes on
 

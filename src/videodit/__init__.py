@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from videodit.inference.model import Model, load
     from videodit.methods.method import Method
     from videodit.models.family import Family
-    from videodit.notebook import history, samples, show
+    from videodit.notebook import samples
+    from videodit.runs.history import history, show
     from videodit.sweeps.grid import JobResult, sweep
     from videodit.tasks.task import Task
     from videodit.training.callbacks.base import RunCallback
@@ -42,10 +43,10 @@ _HOMES = {
     "VideoDataModule": "training.datamodule",
     "VideoModule": "training.module",
     "compose": "config.compose",
-    "history": "notebook",
+    "history": "runs.history",
     "load": "inference.model",
     "samples": "notebook",
-    "show": "notebook",
+    "show": "runs.history",
     "sweep": "sweeps.grid",
     "train": "training.train",
 }

@@ -181,3 +181,31 @@ def test_a_subclass_takes_the_defaults_of_its_base(choice, own):
 def test_a_misspelt_subclass_is_named_in_place_of_the_defaults_that_it_lacks():
     with pytest.raises(UserError, match=r"method: _target_=no\.Such cannot be imported"):
         compose(["method=dmd2", "method._target_=no.Such"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (
+            "strategy=deepspeed strategy.stage=3 roles.critic.precision=nvfp4_qat "
+            "roles.critic.precision.fused_scales=true",
+            "ZeRO stage 3 gathers one at a time",
+        ),
+        (
+            "strategy=fsdp trainer.devices=2 strategy.tensor=2 roles.critic.precision=int8_qat",
+            "cannot split a width",
+        ),
+    ],
+)
+def test_a_roles_own_precision_must_suit_the_strategy(overrides, message):
+    with pytest.raises(UserError, match=message):
+        compose(["method=dmd2", *overrides.split()])
+
+
+@pytest.mark.parametrize(
+    ("metric", "is_least"),
+    [("val/loss/500", True), ("val/fid", True), ("perf/step_time", True), ("val/psnr", False)],
+)
+def test_a_metrics_name_says_whether_its_lowest_value_is_the_best(metric, is_least):
+    checkpoint = compose([f"checkpoint.best={metric}"]).checkpoint
+    assert checkpoint.best_is_least == is_least

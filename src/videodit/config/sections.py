@@ -1,12 +1,12 @@
 """The config's sections that need no torch, so that the commonest mistakes are refused at once.
 
-The whole config is checked after these. It repeats them, with the model's own geometry.
+`Config` checks them again afterwards, with the model's own geometry.
 """
 
-import inspect
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import (
     ConfigDict,
@@ -19,15 +19,10 @@ from pydantic import (
     model_validator,
 )
 
-from videodit.config.targets import target_class
 from videodit.core.shapes import Geometry
-from videodit.core.spec import Moment, Pattern, Spec, steps_until
+from videodit.core.spec import Moment, Pattern, Spec
 from videodit.data.spec import DataSpec
 from videodit.files.paths import location
-
-if TYPE_CHECKING:
-    from torch.optim import Optimizer
-
 
 _PRESETS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "auto": ((), ()),  # until a run has found what fits
@@ -94,7 +89,8 @@ class TrainerSpec(Spec):
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-_COMMON = ("lr", "betas", "eps", "weight_decay")
+COMMON_OPTIONS = ("lr", "betas", "eps", "weight_decay")
+"""The optimizer's arguments that have `optim` keys of their own."""
 
 
 class OptimSettings(Spec):
@@ -117,18 +113,6 @@ class OptimSettings(Spec):
     max_grad_value: NonNegativeFloat
     freeze: Pattern | None
 
-    def lr_at(self, step: int, max_steps: int, batch_size: int) -> float:
-        """Return the learning rate of a step, counted from 1."""
-        from videodit.optim import lr_factor  # late, since that package imports torch
-
-        warmup, decay = steps_until(self.warmup_steps, max_steps), self.decay_fraction or 0.0
-        factor = lr_factor(step, max_steps, warmup, decay, self.schedule, self.final_lr_ratio)
-        return self.peak_lr(batch_size) * factor
-
-    def peak_lr(self, batch_size: int) -> float:
-        """Return the learning rate after warm-up, scaled for this global batch size."""
-        return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
-
     @model_validator(mode="after")
     def _keys_have_an_effect(self) -> Self:
         if self.decay_fraction and self.schedule != "plateau":
@@ -137,49 +121,9 @@ class OptimSettings(Spec):
             self.decay_fraction or self.schedule in ("linear", "cosine")
         ):
             raise ValueError("optim.final_lr_ratio needs an lr that falls: set optim.schedule")
-        if own := sorted(self.options.keys() & set(_COMMON)):
+        if own := sorted(self.options.keys() & set(COMMON_OPTIONS)):
             raise ValueError(f"optim.options.{own[0]} has a key of its own: use optim.{own[0]}")
         return self
-
-
-class OptimSpec(OptimSettings):
-    """The `optim` section, checked against the optimizer class that it names."""
-
-    def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
-        return self._class()(groups, **self._arguments())
-
-    @model_validator(mode="after")
-    def _the_optimizer_takes_them(self) -> Self:
-        taken = inspect.signature(self._class()).parameters
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
-        unknown = sorted(self._arguments().keys() - taken.keys())
-        if unknown and not takes_any:
-            key = unknown[0]
-            fix = f"optim.options.{key}" if key in self.options else f"it with optim.{key}=null"
-            raise ValueError(f"optim._target_={self.target} takes no {key}: remove {fix}")
-        if self._is_adamw() and self.betas and len(self.betas) != 2:
-            raise ValueError("optim.betas should be two numbers")
-        return self
-
-    def _class(self) -> Any:
-        from torch.optim import Optimizer
-
-        return target_class({"_target_": self.target}, Optimizer)
-
-    def _is_adamw(self) -> bool:
-        from torch.optim import AdamW
-
-        return self._class() is AdamW
-
-    def _arguments(self) -> dict[str, Any]:
-        common = {key: getattr(self, key) for key in _COMMON}
-        fused = {"fused": True} if self._is_adamw() else {}
-        return fused | {k: v for k, v in common.items() if v is not None} | self.options
-
-
-def is_a_cost(metric: str) -> bool:
-    """Return whether a metric's name says that lower is better: a loss or a Fréchet distance."""
-    return any(word in metric for word in ("loss", "/fid", "/fd_"))
 
 
 class RunSpec(Spec):
@@ -196,6 +140,20 @@ class RunSpec(Spec):
         return location(str(path)) if "://" in str(path) else Path(location(str(path)))
 
 
+_BEST_IS = {
+    "min": ("*loss*", "*/fid*", "*/fd_*", "*_time", "*_wait", "*_memory"),
+    "max": ("val/ms_ssim", "val/ssim", "val/psnr", "perf/tflops", "perf/mfu"),
+}
+
+
+def best_of(metric: str) -> str | None:
+    """Return `min` if lower values of a metric are better, `max` if higher, or None if unknown."""
+    for direction, patterns in _BEST_IS.items():
+        if any(fnmatchcase(metric, pattern) for pattern in patterns):
+            return direction
+    return None
+
+
 class CheckpointSpec(Spec):
     every: NonNegativeInt
     keep: NonNegativeInt
@@ -206,7 +164,7 @@ class CheckpointSpec(Spec):
 
     @property
     def best_is_least(self) -> bool:
-        return self.best_is == "min" or (self.best_is == "auto" and is_a_cost(str(self.best)))
+        return (best_of(str(self.best)) if self.best_is == "auto" else self.best_is) == "min"
 
     def resolved(self, loss_is_held_out: bool) -> Self:
         """Return these settings with a metric, or None, in place of `best: auto`."""

@@ -1,5 +1,6 @@
 """The whole config. The YAML files in `configs/hydra` explain each key and its default."""
 
+import inspect
 import math
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,14 +17,16 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from torch.optim import AdamW, Optimizer
 
 from videodit.cluster.placement import fill_counts
 from videodit.config.messages import explain_validation
 from videodit.config.sections import (
+    COMMON_OPTIONS,
     CheckpointSpec,
     EmaSpec,
     LogSpec,
-    OptimSpec,
+    OptimSettings,
     ProfileSpec,
     RunSpec,
     SlurmSpec,
@@ -33,7 +36,7 @@ from videodit.config.targets import component, target_class
 from videodit.config.validation import ValidationSpec
 from videodit.core.errors import UserError, redact_urls
 from videodit.core.shapes import ClipShape
-from videodit.core.spec import Spec, flatten, merged
+from videodit.core.spec import Spec, flatten, merged, steps_until
 from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
 from videodit.data.rules import DataSettings
 from videodit.data.source import Source
@@ -46,6 +49,7 @@ from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.models.family import Family
 from videodit.models.trainable import Trainable
+from videodit.optim import lr_factor
 from videodit.parallel import Strategy
 from videodit.parallel.mesh import MeshShape
 from videodit.parallel.strategy import DistributedStrategy
@@ -54,8 +58,9 @@ from videodit.quant.recipe import LinearRecipe
 from videodit.tasks import Task, tasks_for
 from videodit.tracking import AnyLightningLogger, Logger
 
-OWN_WEIGHTS = "model"
+_OWN_WEIGHTS = "model"
 """The value of a role's `init_from` that means the weights which its `model` section brings."""
+_BASE_CLASSES: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
 
 
 class RoleSpec(Spec):
@@ -73,197 +78,45 @@ class RoleSpec(Spec):
     @field_validator("init_from")
     @classmethod
     def _location(cls, path: str | None) -> str | None:
-        return path if path in (None, OWN_WEIGHTS) else location(str(path))
+        return path if path in (None, _OWN_WEIGHTS) else location(str(path))
 
 
-def role_config(config: "Config", name: str) -> "Config":
-    """Return `config` with that role's sections in place of the student's."""
-    if name == STUDENT:
-        return config
-    role, given = config.method.roles()[name], config.roles.get(name, RoleSpec())
-    start = config.model_copy(update={"init_from": None})
-    if role.starts_as:
-        start = role_config(config, role.starts_as)
-    adapter: Adapter = NoAdapter(merge=start.adapter.merge)
-    if role.trains and isinstance(config.adapter, LoRA):
-        own_start = {"init_from": ()} if role.starts_as else {}
-        adapter = config.adapter.model_copy(update={"merge": adapter.merge} | own_start)
-    precision = config.precision if role.quantized else Dense(_target_="videodit.quant.Dense")
-    defaults = {"model": start.model, "precision": precision, "adapter": adapter}
+class OptimSpec(OptimSettings):
+    """The `optim` section, checked against the optimizer class that it names."""
 
-    sections: dict[str, Any] = {"init_from": start.init_from}
-    if given.init_from:
-        sections["init_from"] = None if given.init_from == OWN_WEIGHTS else given.init_from
-    elif given.model:  # another model's weights are not those of the run that init_from names
-        sections["init_from"] = None
-    for key, default in (defaults | {"optim": config.optim}).items():
-        changes = getattr(given, key)
-        sections[key] = _changed(f"roles.{name}", key, default, changes) if changes else default
-    return config.model_copy(update=sections)
+    def build(self, groups: list[dict[str, Any]]) -> Optimizer:
+        return self._class()(groups, **self._arguments())
 
+    def lr_at(self, step: int, max_steps: int, batch_size: int) -> float:
+        """Return the learning rate of a step, counted from 1."""
+        warmup, decay = steps_until(self.warmup_steps, max_steps), self.decay_fraction or 0.0
+        factor = lr_factor(step, max_steps, warmup, decay, self.schedule, self.final_lr_ratio)
+        return self.peak_lr(batch_size) * factor
 
-def check_role(config: "Config", name: str) -> None:
-    """Raise ValueError if the role's settings are wrong or would have no effect.
+    def peak_lr(self, batch_size: int) -> float:
+        """Return the learning rate after warm-up, scaled for this global batch size."""
+        return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
 
-    It reads none of a model's files, which a machine that only samples may lack.
-    """
-    key, given = f"roles.{name}", config.roles[name]
-    if name == STUDENT:
-        raise ValueError(f"{key} is what the rest of the config sets: remove it")
-    if (role := config.method.roles().get(name)) is None:
-        fix = "use method=dmd2"
-        if name == "teacher":
-            fix += ", or set method.teacher_weight"
-        raise ValueError(f"{key} has no effect, since this method has no {name}: {fix}")
-    own = role_config(config, name)
-    if not role.trains and (given.optim or isinstance(own.adapter, LoRA)):
-        fix = f"remove {key}.optim" if given.optim else f"give the file as {key}.adapter.merge"
-        raise ValueError(f"the {name} does not train: {fix}")
-    if given.precision:
-        recipe = own.precision
-        if recipe.start or recipe.damping_rate(1.0, 1.0) or recipe.calibration(2**31):
-            raise ValueError(f"{key}.precision cannot have a start, damping or static scales")
-        if recipe.compute_dtype not in ("auto", config.precision.compute_dtype):
-            raise ValueError("all roles share one compute dtype: set precision.compute_dtype")
-        if recipe.changes_attention and config.mesh_shape.ring > 1:
-            raise ValueError(f"{key}.precision has FP4 attention: use strategy.ulysses, not ring")
+    @model_validator(mode="after")
+    def _the_optimizer_takes_them(self) -> Self:
+        taken = inspect.signature(self._class()).parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in taken.values())
+        unknown = sorted(self._arguments().keys() - taken.keys())
+        if unknown and not takes_any:
+            key = unknown[0]
+            fix = f"optim.options.{key}" if key in self.options else f"it with optim.{key}=null"
+            raise ValueError(f"optim._target_={self.target} takes no {key}: remove {fix}")
+        if self._class() is AdamW and self.betas and len(self.betas) != 2:
+            raise ValueError("optim.betas should be two numbers")
+        return self
 
+    def _class(self) -> Any:
+        return target_class({"_target_": self.target}, Optimizer)
 
-def _changed(prefix: str, key: str, default: Spec, changes: dict[str, Any]) -> Spec:
-    """Return the section `key` with `changes` applied to its default, checked by its class."""
-    settings = default.model_dump(mode="json")
-    if "_target_" in changes and key != "optim":
-        settings = {"merge": settings["merge"]} if key == "adapter" else {}
-        changes = {k: v for k, v in changes.items() if not (k == "merge" and v == [])}
-    settings = merged(settings, changes)
-    base_classes: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
-    try:
-        return (component(base_classes[key]) if key in base_classes else OptimSpec.model_validate)(
-            settings
-        )
-    except ValidationError as error:
-        lines = explain_validation(error, flatten(settings)).split("\n")
-        raise ValueError("\n".join(f"{prefix}.{key}: {line}" for line in lines)) from None
-
-
-def check_model(config: "Config") -> None:
-    """Raise ValueError if the task, method, roles or validation do not suit the model."""
-    config.model.check()
-    inputs, experts = config.model.inputs(), config.model.experts()
-    if not config.task.suits(inputs):
-        raise ValueError(
-            f"{config.model.origin()} was not built for task={config.task.label}: use "
-            f"task={' or '.join(tasks_for(inputs))}, or another model.variant"
-        )
-    config.task.check(inputs)
-    if config.validation.audio_guidance is not None and not config.model.geometry().latents.sound:
-        raise ValueError("validation.audio_guidance is for a run with sound: remove it")
-    config.method.check({expert: experts[expert] for expert in config.model.trained_experts()})
-    config.method.check_task(config.task, bool(config.model.geometry().latents.sound))
-    for name in config.roles:
-        check_role(config, name)
-    if config.validation.guidance_2 is not None and len(experts) == 1:
-        raise ValueError("validation.guidance_2 is for a model with two experts: remove it")
-    if config.validation.negative_prompt and not config.task.guides_by_text:
-        raise ValueError(f"task={config.task.label} has no use for validation.negative_prompt")
-    if config.task.needs.motion and 1 in config.data.all_buckets.lengths:
-        raise ValueError(f"task={config.task.label} makes videos: use more than one of data.frames")
-    if config.validation.every and config.validation.is_guided and not config.task.can_be_guided:
-        raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
-    if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
-        raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
-    if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
-        raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
-
-
-def check_sections(config: "Config") -> None:
-    """Raise ValueError if the data, precision, validation and logging settings conflict."""
-    config.data.check_shapes(config.model.geometry())
-    if config.mesh_shape.context * config.mesh_shape.tensor > 1:
-        config.model.check_split(config.mesh_shape, config.precision.block_size)
-    if config.global_batch_size % config.batch_across_ranks:
-        raise ValueError(
-            f"data.global_batch_size={config.global_batch_size} is not a whole number of "
-            f"batches: use a multiple of {config.batch_across_ranks}"
-        )
-    if config.precision.changes_attention and config.mesh_shape.ring > 1:
-        raise ValueError(
-            "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
-            "whole row: use strategy.ulysses in place of strategy.ring"
-        )
-    if config.log.quantization_every and not isinstance(config.precision, LinearRecipe):
-        raise ValueError("log.quantization_every needs a precision with quantized linears")
-    if config.data.val and not config.validation.every:
-        raise ValueError("data.val has no effect with validation.every=0: set only one of them")
-    if config.validation.fid_network and not config.validation.every:
-        raise ValueError("validation.fid_network has no effect with validation.every=0")
-    if config.validation.tiled_decoding and config.model.pretrained is None:
-        raise ValueError("validation.tiled_decoding is for a pretrained model's VAE: remove it")
-    if config.validation.under(config.precision) != config.validation:
-        key = config.validation.changed("dense_first_steps", "dense_last_steps")[0]
-        raise ValueError(
-            f"validation.{key} has no effect, since this precision has no linear with NVFP4 "
-            "inputs: remove it"
-        )
-    if config.data.offload_text_encoder and config.model.pretrained is None:
-        raise ValueError("data.offload_text_encoder is for a pretrained model's: remove it")
-    if config.validation.cache == "sen" and config.mesh_shape.data > 1:
-        raise ValueError(
-            "validation.cache=sen skips other passes for each clip, and ranks must run the "
-            "same ones: use cfg or none"
-        )
-    if config.log.sample_keys and not config.log.every:
-        raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
-
-
-def check_length(config: "Config") -> None:
-    """Raise ValueError if the run is too short for something that starts at a later step."""
-    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
-        raise ValueError(
-            f"precision.start={config.precision.start} leaves none of the "
-            f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
-        )
-    config.precision.calibration(config.trainer.max_steps)
-    if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
-        raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
-
-
-def check_execution(config: "Config") -> None:
-    """Raise ValueError if profiling, offloading or a packed base does not suit the run."""
-    trainer, roles = config.trainer, config.method.roles()
-    if config.profile.changed("skip") and not config.profile.steps:
-        raise ValueError("profile.skip has no effect without profile.steps")
-    if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
-        raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
-    packed = [n for n in roles if (lora := config.role(n).trainable.lora) and lora.base != "auto"]
-    if (packed or trainer.changed("offload_weights")) and not config.strategy.holds_whole_weights:
-        key = "adapter.base" if packed else "trainer.offload_weights"
-        raise ValueError(f"{key} is for strategy=single or ddp, which hold whole weights")
-    if any(isinstance(config.role(name).precision, LinearRecipe) for name in packed):
-        raise ValueError(
-            "adapter.base keeps the adapter apart from a rounded base, and this precision "
-            "quantizes their sum: remove one of the two"
-        )
-    is_partitioned = getattr(config.strategy, "stage", None) == 3
-    if is_partitioned and getattr(config.precision, "fused_scales", False):
-        raise ValueError(
-            "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
-            "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
-        )
-    if is_partitioned and getattr(config.method, "preservation_weight", 0):
-        raise ValueError(
-            "method.preservation_weight takes gradients through the model twice, which ZeRO stage "
-            "3 cannot: use strategy.stage=2 or strategy=fsdp"
-        )
-    if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
-        raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
-    has_frozen_weights = (
-        config.trainable.lora or config.trainable.part or config.trainable.freeze or len(roles) > 1
-    )
-    if trainer.changed("offload_weights") and not (
-        has_frozen_weights or config.model.trained_experts() != list(config.model.experts())
-    ):
-        raise ValueError("trainer.offload_weights moves frozen weights: add adapter=lora")
+    def _arguments(self) -> dict[str, Any]:
+        common = {key: getattr(self, key) for key in COMMON_OPTIONS}
+        fused = {"fused": True} if self._class() is AdamW else {}
+        return fused | {k: v for k, v in common.items() if v is not None} | self.options
 
 
 def _logger(section: object) -> object:
@@ -272,6 +125,7 @@ def _logger(section: object) -> object:
         return section
     if issubclass(target_class(section, object, "Logger"), Logger):
         return component(Logger)(section)
+    # Late, since Lightning takes seconds to import and most commands do not need it.
     from lightning.pytorch.loggers import Logger as LightningLogger
 
     target_class(section, LightningLogger)  # type: ignore[type-abstract]
@@ -382,9 +236,33 @@ class Config(Spec):
         saved = None if trainer.kept is None else SavedActivations(*trainer.kept)
         return BlockWrapper(saved, trainer.compile, trainer.offload_weights)
 
-    def role(self, name: str) -> "Config":
+    def role(self, name: str) -> Self:
         """Return the config with a role's own model, weights, precision, adapter and optimizer."""
-        return role_config(self, name)
+        if name == STUDENT:
+            return self
+        role, given = self.method.roles()[name], self.roles.get(name, RoleSpec())
+        start = self.role(role.starts_as) if role.starts_as else self
+        init_from = start.init_from if role.starts_as else None
+        if given.init_from:
+            init_from = None if given.init_from == _OWN_WEIGHTS else given.init_from
+        elif given.model:  # another model's weights are not those of the run that init_from names
+            init_from = None
+
+        adapter: Adapter = NoAdapter(merge=start.adapter.merge)
+        if role.trains and isinstance(self.adapter, LoRA):
+            own_start = {"init_from": ()} if role.starts_as else {}
+            adapter = self.adapter.model_copy(update={"merge": adapter.merge} | own_start)
+        precision = self.precision if role.quantized else Dense(_target_="videodit.quant.Dense")
+        sections: dict[str, Spec] = {
+            "model": start.model,
+            "precision": precision,
+            "adapter": adapter,
+            "optim": self.optim,
+        }
+        for key, default in sections.items():
+            if changes := getattr(given, key):
+                sections[key] = _changed(f"roles.{name}", key, default, changes)
+        return self.model_copy(update={"init_from": init_from, **sections})
 
     def loaded_experts(self, name: str) -> list[str]:
         """Return the experts that a role loads: those that train, and any that only sample."""
@@ -417,7 +295,7 @@ class Config(Spec):
         trainer = self.trainer.model_copy(update={"max_steps": max(1, steps)})
         config = self.model_copy(update={"trainer": trainer})
         try:
-            check_length(config)
+            _check_length(config)
         except ValueError as error:
             raise UserError(f"trainer.epochs={epochs:g} is {steps:,} steps, and {error}") from None
         return config
@@ -515,9 +393,175 @@ class Config(Spec):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        check_model(self)
-        check_sections(self)
-        check_execution(self)
+        _check_model(self)
+        _check_sections(self)
+        _check_execution(self)
         if not self.trainer.epochs:
-            check_length(self)
+            _check_length(self)
         return self
+
+
+def _changed(prefix: str, key: str, default: Spec, changes: dict[str, Any]) -> Spec:
+    """Return the section `key` with `changes` applied to its default, checked by its class."""
+    settings = default.model_dump(mode="json")
+    if "_target_" in changes and key != "optim":
+        settings = {"merge": settings["merge"]} if key == "adapter" else {}
+        changes = {k: v for k, v in changes.items() if not (k == "merge" and v == [])}
+    settings = merged(settings, changes)
+    try:
+        if key == "optim":
+            return OptimSpec.model_validate(settings)
+        return component(_BASE_CLASSES[key])(settings)
+    except ValidationError as error:
+        lines = explain_validation(error, flatten(settings)).split("\n")
+        raise ValueError("\n".join(f"{prefix}.{key}: {line}" for line in lines)) from None
+
+
+def _check_model(config: Config) -> None:
+    """Raise ValueError if the task, method, roles or validation do not suit the model."""
+    config.model.check()
+    inputs, experts = config.model.inputs(), config.model.experts()
+    if not config.task.suits(inputs):
+        raise ValueError(
+            f"{config.model.origin()} was not built for task={config.task.label}: use "
+            f"task={' or '.join(tasks_for(inputs))}, or another model.variant"
+        )
+    config.task.check(inputs)
+    if config.validation.audio_guidance is not None and not config.model.geometry().latents.sound:
+        raise ValueError("validation.audio_guidance is for a run with sound: remove it")
+    config.method.check({expert: experts[expert] for expert in config.model.trained_experts()})
+    config.method.check_task(config.task, bool(config.model.geometry().latents.sound))
+    for name in config.roles:
+        _check_role(config, name)
+    if config.validation.guidance_2 is not None and len(experts) == 1:
+        raise ValueError("validation.guidance_2 is for a model with two experts: remove it")
+    if config.validation.negative_prompt and not config.task.guides_by_text:
+        raise ValueError(f"task={config.task.label} has no use for validation.negative_prompt")
+    if config.task.needs.motion and 1 in config.data.all_buckets.lengths:
+        raise ValueError(f"task={config.task.label} makes videos: use more than one of data.frames")
+    if config.validation.every and config.validation.is_guided and not config.task.can_be_guided:
+        raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
+    if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
+        raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
+    if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
+        raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
+
+
+def _check_sections(config: Config) -> None:
+    """Raise ValueError if the data, precision, validation and logging settings conflict."""
+    config.data.check_shapes(config.model.geometry())
+    if config.mesh_shape.context * config.mesh_shape.tensor > 1:
+        for role in map(config.role, config.method.roles()):
+            role.model.check_split(config.mesh_shape, role.precision.block_size)
+    if config.global_batch_size % config.batch_across_ranks:
+        raise ValueError(
+            f"data.global_batch_size={config.global_batch_size} is not a whole number of "
+            f"batches: use a multiple of {config.batch_across_ranks}"
+        )
+    if config.precision.changes_attention and config.mesh_shape.ring > 1:
+        raise ValueError(
+            "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
+            "whole row: use strategy.ulysses in place of strategy.ring"
+        )
+    if config.log.quantization_every and not isinstance(config.precision, LinearRecipe):
+        raise ValueError("log.quantization_every needs a precision with quantized linears")
+    if config.data.val and not config.validation.every:
+        raise ValueError("data.val has no effect with validation.every=0: set only one of them")
+    if config.validation.fid_network and not config.validation.every:
+        raise ValueError("validation.fid_network has no effect with validation.every=0")
+    if config.validation.tiled_decoding and config.model.pretrained is None:
+        raise ValueError("validation.tiled_decoding is for a pretrained model's VAE: remove it")
+    if config.validation.under(config.precision) != config.validation:
+        key = config.validation.changed("dense_first_steps", "dense_last_steps")[0]
+        raise ValueError(
+            f"validation.{key} has no effect, since this precision has no linear with NVFP4 "
+            "inputs: remove it"
+        )
+    if config.data.offload_text_encoder and config.model.pretrained is None:
+        raise ValueError("data.offload_text_encoder is for a pretrained model's: remove it")
+    if config.validation.cache == "sen" and config.mesh_shape.data > 1:
+        raise ValueError(
+            "validation.cache=sen skips other passes for each clip, and ranks must run the "
+            "same ones: use cfg or none"
+        )
+    if config.log.sample_keys and not config.log.every:
+        raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
+
+
+def _check_length(config: Config) -> None:
+    """Raise ValueError if the run is too short for something that starts at a later step."""
+    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
+        raise ValueError(
+            f"precision.start={config.precision.start} leaves none of the "
+            f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
+        )
+    config.precision.calibration(config.trainer.max_steps)
+    if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
+        raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
+
+
+def _check_execution(config: Config) -> None:
+    """Raise ValueError if profiling, offloading or a packed base does not suit the run."""
+    trainer, roles = config.trainer, config.method.roles()
+    if config.profile.changed("skip") and not config.profile.steps:
+        raise ValueError("profile.skip has no effect without profile.steps")
+    if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
+        raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
+    packed = [n for n in roles if (lora := config.role(n).trainable.lora) and lora.base != "auto"]
+    if (packed or trainer.changed("offload_weights")) and not config.strategy.holds_whole_weights:
+        key = "adapter.base" if packed else "trainer.offload_weights"
+        raise ValueError(f"{key} is for strategy=single or ddp, which hold whole weights")
+    if any(isinstance(config.role(name).precision, LinearRecipe) for name in packed):
+        raise ValueError(
+            "adapter.base keeps the adapter apart from a rounded base, and this precision "
+            "quantizes their sum: remove one of the two"
+        )
+    is_partitioned = getattr(config.strategy, "stage", None) == 3
+    if is_partitioned and any(
+        getattr(config.role(name).precision, "fused_scales", False) for name in roles
+    ):
+        raise ValueError(
+            "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
+            "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
+        )
+    if is_partitioned and getattr(config.method, "preservation_weight", 0):
+        raise ValueError(
+            "method.preservation_weight takes gradients through the model twice, which ZeRO stage "
+            "3 cannot: use strategy.stage=2 or strategy=fsdp"
+        )
+    if trainer.offload_weights == "idle_expert" and len(config.model.experts()) == 1:
+        raise ValueError("trainer.offload_weights=idle_expert needs two experts: use blocks")
+    has_frozen_weights = (
+        config.trainable.lora or config.trainable.part or config.trainable.freeze or len(roles) > 1
+    )
+    if trainer.changed("offload_weights") and not (
+        has_frozen_weights or config.model.trained_experts() != list(config.model.experts())
+    ):
+        raise ValueError("trainer.offload_weights moves frozen weights: add adapter=lora")
+
+
+def _check_role(config: Config, name: str) -> None:
+    """Raise ValueError if the role's settings are wrong or would have no effect.
+
+    It reads none of a model's files, which a machine that only samples may lack.
+    """
+    key, given = f"roles.{name}", config.roles[name]
+    if name == STUDENT:
+        raise ValueError(f"{key} is what the rest of the config sets: remove it")
+    if (role := config.method.roles().get(name)) is None:
+        fix = "use method=dmd2"
+        if name == "teacher":
+            fix += ", or set method.teacher_weight"
+        raise ValueError(f"{key} has no effect, since this method has no {name}: {fix}")
+    own = config.role(name)
+    if not role.trains and (given.optim or isinstance(own.adapter, LoRA)):
+        fix = f"remove {key}.optim" if given.optim else f"give the file as {key}.adapter.merge"
+        raise ValueError(f"the {name} does not train: {fix}")
+    if given.precision:
+        recipe = own.precision
+        if recipe.start or recipe.damping_rate(1.0, 1.0) or recipe.calibration(2**31):
+            raise ValueError(f"{key}.precision cannot have a start, damping or static scales")
+        if recipe.compute_dtype not in ("auto", config.precision.compute_dtype):
+            raise ValueError("all roles share one compute dtype: set precision.compute_dtype")
+        if recipe.changes_attention and config.mesh_shape.ring > 1:
+            raise ValueError(f"{key}.precision has FP4 attention: use strategy.ulysses, not ring")

@@ -320,6 +320,11 @@ def _comfyui_layers(packing: Packing, expert: str) -> dict[str, dict[str, Any]]:
     return layers
 
 
+def export_format(config: Config) -> str:
+    """Return the format of what a run is for: its packed model, its LoRA or its dense weights."""
+    return own_format(config) or ("lora" if config.trainable.lora else "diffusers")
+
+
 def own_format(config: Config) -> PackedFormat | None:
     """Return the format that holds a run's NVFP4 or INT8 layers packed, if it has such layers."""
     kinds = set(map(type, packable_layers(config, config.model.trained_experts()[0]).values()))

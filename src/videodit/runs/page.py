@@ -9,7 +9,6 @@ from urllib.parse import quote
 
 from videodit.config.sections import CheckpointSpec
 from videodit.config.specs import Config
-from videodit.export.packed import own_format
 from videodit.files.store import Store
 from videodit.media.html import PLAYER, Points, document, line_chart, smoothed
 from videodit.runs.checkpoints import Best, step_folders, step_name
@@ -26,7 +25,7 @@ class Contents:
     """What a run's folder holds, by step. It is kept, so that only what is new is read."""
 
     form: str
-    """The `export_format`, which takes a while to find."""
+    """The format in which the page offers to export a step."""
     videos: dict[int, list[str]] = field(default_factory=dict)
     """The stems of each validation's videos."""
     adapters: dict[int, list[str]] = field(default_factory=dict)
@@ -90,11 +89,6 @@ def render(
         f'<h2>Curves</h2><div class="charts">{_curves(contents.curves)}</div>'
     )
     return document(name, body, head=MARK, wide=True)
-
-
-def export_format(config: Config) -> str:
-    """Return the format of what a run is for: its packed model, its LoRA or its dense weights."""
-    return own_format(config) or ("lora" if config.trainable.lora else "diffusers")
 
 
 def export_command(source: str, name: str, form: str) -> str:

@@ -7,7 +7,7 @@ from os import PathLike
 
 from videodit.config.compose import compose
 from videodit.config.overrides import config_dir_override
-from videodit.config.sections import is_a_cost
+from videodit.config.sections import best_of
 from videodit.core import signals
 from videodit.core.errors import UserError, redact_urls
 from videodit.files.checksums import digest_of
@@ -81,7 +81,7 @@ def _print_extreme(results: list[JobResult], metric: str) -> None:
     """Name the job with the lowest value of a cost, or the highest value of any other metric."""
     scored = [result for result in results if metric_of(result, metric) is not None]
     if len(scored) > 1:
-        is_lower_better = is_a_cost(metric) or metric.endswith(("_time", "_wait", "_memory"))
+        is_lower_better = best_of(metric) == "min"
         title, choose = ("Lowest", min) if is_lower_better else ("Highest", max)
         print_best(title, choose(scored, key=lambda result: result.metrics[metric]), metric)
 

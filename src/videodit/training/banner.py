@@ -10,6 +10,7 @@ from videodit.config.specs import Config
 from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
 from videodit.data.open import describe_source
+from videodit.export.packed import export_format
 from videodit.files.atomic import cache_dir
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
@@ -18,7 +19,7 @@ from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS, PAGE, RunFolder
-from videodit.runs.page import export_command, export_format
+from videodit.runs.page import export_command
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.training import teacher_samples
 from videodit.training.datamodule import VideoDataModule

@@ -22,10 +22,10 @@ from videodit.core.spec import flatten
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
-from videodit.notebook import show
 from videodit.parallel.mesh import Mesh
 from videodit.runs.default_folder import note_nearest_run, run_dir
 from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
+from videodit.runs.history import show
 from videodit.runs.inputs import keep_list
 from videodit.runs.resume import (
     StartPoint,

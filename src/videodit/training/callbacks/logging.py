@@ -15,6 +15,7 @@ from videodit.core.device import peak_memory
 from videodit.core.errors import EXPECTED
 from videodit.core.waiting import UPLOAD_SECONDS, waiting_for
 from videodit.data.stream import Stream
+from videodit.export.packed import export_format
 from videodit.files.atomic import write_bytes
 from videodit.files.inventory import has_mark
 from videodit.methods.method import STUDENT
@@ -216,7 +217,7 @@ class RunPage(RunCallback):
     """Writes the page after each validation and save, and now and then for the curves."""
 
     def __init__(self, data: VideoDataModule) -> None:
-        self._data, self._contents = data, page.Contents(page.export_format(data.config))
+        self._data, self._contents = data, page.Contents(export_format(data.config))
         self._next_time, self._has_warned = 0.0, False
 
     def before_training(self, module: VideoModule) -> None:
