@@ -30,17 +30,6 @@ _PRIVATE = ("run", "logger", "callbacks")  # the last two may hold an account, o
 _PRIVATE_DATA = ("train", "val", "default_caption")
 
 
-@dataclass(frozen=True)
-class Video:
-    """A validation video to log. pixels: [T, H, W, 3], uint8 RGB."""
-
-    name: str
-    caption: str | None
-    pixels: Tensor
-    fps: float
-    sound: Sound | None
-
-
 def hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a config's settings as loggers get them: with no path, URL, account or caption."""
 

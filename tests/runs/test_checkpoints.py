@@ -115,7 +115,7 @@ def test_the_average_follows_its_formula_and_is_validated_and_exported(shared):
 
 class Score(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
-        module.launch.journal.log(module.step + 1, {"score": [5, 9, 1, 4, 6, 7][module.step]})
+        module.context.logger.log(module.step + 1, {"score": [5, 9, 1, 4, 6, 7][module.step]})
 
 
 @pytest.mark.parametrize(("best_is", "kept"), [("max", "256"), ("min", "356")])

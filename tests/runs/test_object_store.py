@@ -109,7 +109,7 @@ def test_a_second_live_job_is_refused_in_a_bucket(bucket):
 class Usurp(Callback):
     def on_train_batch_start(self, trainer, module, batch, index):
         if module.step == 3:
-            module.launch.folder.store.write(".lease", b"another job's")
+            module.context.folder.store.write(".lease", b"another job's")
 
 
 def test_a_job_that_has_lost_its_lease_writes_nothing_more(bucket, monkeypatch):

@@ -186,7 +186,7 @@ def test_after_step_follows_the_save_unless_its_callback_has_state():
     class Sees(videodit.RunCallback):
         def after_step(self, module, metrics, batches):
             saved = Path(f"run/checkpoints/step-{module.step:06d}").exists()
-            found.append((saved, "val/loss" in module.launch.journal.numbers_at(module.step)))
+            found.append((saved, "val/loss" in module.context.logger.numbers_at(module.step)))
 
     class Counts(videodit.RunCallback):
         steps = 0

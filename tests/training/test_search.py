@@ -216,7 +216,7 @@ class Reports(Callback):
         self.value = float(value)
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        module.launch.journal.log(module.step, {"mine/score": self.value})
+        module.context.logger.log(module.step, {"mine/score": self.value})
 
 
 def test_a_metric_that_a_users_callback_never_logs_ends_the_search_at_its_first_trial():

@@ -107,7 +107,7 @@ class Turns(RunCallback):
         self._start(module)
 
     def _plain_turn(self, module: VideoModule, batch: Batch) -> None:
-        (settings,), compute = module.launch.models.values(), module.launch.compute
+        (settings,), compute = module.context.models.values(), module.context.compute
         recomputes = bool(module.config.block_wrapper.saved)  # stock diffusers has only `full`
         plain = self._plain or plain_step(settings, batch, compute, recomputes)
         self._start(module)
@@ -129,15 +129,15 @@ class Turns(RunCallback):
     def _start(self, module: VideoModule) -> None:
         is_dense = self._arms[module.step % len(self._arms)] == DENSE
         module.dense_steps = module.config.trainer.max_steps if is_dense else 0
-        if (device := module.launch.compute.device).type == "cuda":
+        if (device := module.context.compute.device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             self._allocated = torch.cuda.memory_allocated(device)
         self._started = time.perf_counter()
 
     def _stop(self, module: VideoModule, name: str) -> None:
-        module.launch.compute.synchronize()
+        module.context.compute.synchronize()
         self._times[name].append(time.perf_counter() - self._started)
-        if (device := module.launch.compute.device).type == "cuda":
+        if (device := module.context.compute.device).type == "cuda":
             self._peaks[name] = peak_memory(device) - self._allocated
 
 

@@ -114,9 +114,9 @@ def _step_down(module: Any, can_go_on: bool) -> None:
     config, level = module.config, math.ceil(module.checkpointing_level) - 1
     problem = f"step {module.step + 1} ran out of GPU memory"
     fix = "set trainer.activation_checkpointing=full"
-    if not module.launch.under_own_trainer:
+    if not module.context.under_own_trainer:
         fix = f"the same command resumes with activation checkpointing at {describe_level(level)}"
-        module.launch.folder.store.write(_CEILING, b"%d" % level)
+        module.context.folder.store.write(_CEILING, b"%d" % level)
     if not (can_go_on and isinstance(config.strategy, SingleDevice)) or module.updates:
         raise RunError(f"{problem}: {fix}")
     warn(f"{problem}, so activation checkpointing steps down to {describe_level(level)}")

@@ -46,7 +46,7 @@ def print_banner(
         ("blocks", _blocks(module.config, attention, module.checkpointing_level)),
         *_other_roles(module),
         *_data(module, data),
-        ("run", str(module.launch.folder.store)),
+        ("run", str(module.context.folder.store)),
         *(("", line) for line in _start(module)),
     ]
     print_rows("videodit", rows)
@@ -109,7 +109,7 @@ def print_summary(
 
 
 def _start(module: VideoModule) -> Iterator[str]:
-    start, config, ranks = module.launch.start, module.config, module.launch.world.size
+    start, config, ranks = module.context.start, module.config, module.context.world.size
     if start.weights:
         yield f"starting from the weights of {config.init_from}"
     if start.checkpoint is None:
@@ -146,7 +146,7 @@ def _what_trains(config: Config, models: list[nn.Module]) -> Rows:
 
 def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
     layers, idle = sum(map(len, prepared)), sum(len(each.idle) for each in prepared)
-    compute, precision = module.launch.compute, module.config.precision
+    compute, precision = module.context.compute, module.config.precision
     note = ""
     if not has_bf16(compute.device):
         emulated = compute.dtype == torch.bfloat16
@@ -160,7 +160,7 @@ def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
         if trainer.num_nodes == 1:
             ranks = counted(trainer.devices, "rank")
         layout, backend = (
-            strategy.describe(module.launch.mesh.shape),
+            strategy.describe(module.context.mesh.shape),
             strategy.backend_on(compute.device),
         )
         yield "strategy", f"{layout} ({ranks}, {backend})"
@@ -201,7 +201,7 @@ def _other_roles(module: VideoModule) -> Rows:
         lora, lr = own.trainable.lora, own.optim.peak_lr(config.global_batch_size)
         learns = f"trains{f' a LoRA of rank {lora.rank}' if lora else ''} at lr {lr:g}"
         facts = [learns if role.trains else "frozen", f"from {own.init_from or own.model.origin()}"]
-        yield name, "; ".join([*facts, own.precision.describe(module.launch.compute.device)])
+        yield name, "; ".join([*facts, own.precision.describe(module.context.compute.device)])
         if own.trainable.untrained_base and not role.trains:
             yield "", "it is UNTRAINED, and has nothing to teach: add init_from=RUN"
         if name == TEACHER and config.teacher_samples:

@@ -1,8 +1,11 @@
-"""What one start of a run has to work with. Callbacks find it at `pl_module.launch`."""
+"""What one start of a run has to work with. Callbacks find it at `pl_module.context`."""
 
 from dataclasses import dataclass, field
+from signal import Signals
 from typing import Any
 
+from videodit.cluster import placement
+from videodit.core.errors import RunError
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core import signals
@@ -10,7 +13,10 @@ from videodit.core.device import Compute
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import RunFolder
 from videodit.runs.resume import StartPoint
-from videodit.training.loggers import Journal
+from videodit.training.loggers import JsonlLogger
+
+_MAX_IDLE_LAUNCHES = 3
+_IDLE = ".idle-launches"
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class RunContext:
     compute: Compute
     mesh: Mesh
     folder: RunFolder
-    journal: Journal
+    logger: JsonlLogger
     start: StartPoint
     samples: int
     data_fingerprint: list[str]
@@ -44,3 +50,16 @@ class RunContext:
         """Raise `Stopped` on all ranks if a signal has reached any. All ranks must call it."""
         if cause := signals.strongest(set().union(*self.world.all_gather(signals.received()))):
             raise signals.Stopped(cause)
+
+    def check_progress(self, step: int, cause: Signals) -> None:
+        """Fail a job whose start-up outlasts its time limit, which would requeue for ever."""
+        store = self.folder.store
+        if cause in signals.REQUEUEING and placement.job_id() and step == self.start.step:
+            idle = [*(store.read(_IDLE) or b"").split(), b"%d" % step][-_MAX_IDLE_LAUNCHES:]
+            stuck = idle.count(idle[-1]) == _MAX_IDLE_LAUNCHES
+            store.write(_IDLE, b"" if stuck else b" ".join(idle))
+            if stuck:
+                raise RunError(
+                    f"{_MAX_IDLE_LAUNCHES} launches in a row were stopped before they got past "
+                    f"step {step}, so the job is not requeued: submit it with a longer time limit"
+                )

@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from signal import Signals
@@ -13,18 +14,31 @@ from typing import Any, BinaryIO
 
 from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
+from torch import Tensor
 
 from videodit.core import signals
+from videodit.core.batch import Sound
 from videodit.core.console import warn
 from videodit.core.errors import redact_urls
 from videodit.core.waiting import PATIENCE_SECONDS, UPLOAD_SECONDS, Abandoned, waiting_for
 from videodit.files.atomic import naming, write_text
 from videodit.media.write import encode_gif, write_mp4
 from videodit.runs.folder import parse_rows
-from videodit.tracking import Video, keep_private
+from videodit.tracking import keep_private
 
 
-def log_video(logger: Logger, step: int, video: Video) -> None:
+@dataclass(frozen=True)
+class LoggedVideo:
+    """A validation video to log. pixels: [T, H, W, 3], uint8 RGB."""
+
+    name: str
+    caption: str | None
+    pixels: Tensor
+    fps: float
+    sound: Sound | None
+
+
+def log_video(logger: Logger, step: int, video: LoggedVideo) -> None:
     """Send a video to a logger, if it is one that can show it."""
     if isinstance(logger, WandbLogger):
         import wandb
@@ -72,7 +86,7 @@ def finish(logger: Logger, succeeded: bool) -> None:
 _CALLED_BY_LIGHTNING = ("log_metrics", "log_hyperparams", "save", "finalize")
 
 
-class Journal(Logger):
+class JsonlLogger(Logger):
     """The run's record of its metrics. Any rank may log, but only rank 0 has a file and loggers.
 
     Attributes:
@@ -147,7 +161,7 @@ class Journal(Logger):
             logger.log_metrics(_numbers(metrics), step)
             logger.save()
 
-    def log_video(self, step: int, video: Video) -> None:
+    def log_video(self, step: int, video: LoggedVideo) -> None:
         for logger in self.loggers:
             self._tolerate(log_video, logger, step, video)
 

@@ -44,7 +44,7 @@ class _RunLoop(_FitLoop):
 
     def on_run_start(self) -> None:
         module, trainer = self.epoch_loop.module, self.trainer
-        logged = module.launch.world.on_rank_zero(lambda: module.launch.journal.latest)
+        logged = module.context.world.on_rank_zero(lambda: module.context.logger.latest)
         for key, value in logged.items():
             if key != "step" and isinstance(value, int | float):
                 trainer.callback_metrics[key] = torch.tensor(value, dtype=torch.float64)
@@ -61,8 +61,8 @@ class _StepLoop(_TrainingEpochLoop):
         super().__init__(trainer, max_steps=module.config.trainer.max_steps)
         self.module, self._metrics, self._checkpointing = module, metrics, checkpointing
         self._logging = trainer._logger_connector = _Logging(trainer, module)
-        launch, self._validated_step = module.launch, -1
-        if not module.step or launch.world.on_rank_zero(lambda: was_validated(launch, module.step)):
+        context, self._validated_step = module.context, -1
+        if not module.step or context.world.on_rank_zero(lambda: was_validated(context, module.step)):
             self._validated_step = module.step  # step 0 is left to Lightning's sanity check
 
     def reset(self) -> None:
@@ -74,7 +74,7 @@ class _StepLoop(_TrainingEpochLoop):
         validated_late = self._validate_if_due()
         if self._agree_on_stopping() or validated_late:
             self._checkpointing.save_again(self.module)
-        self.module.launch.stop_if_asked()
+        self.module.context.stop_if_asked()
         self._begin_step()
 
     def on_run_start(self, data_fetcher: Any) -> None:
@@ -99,7 +99,7 @@ class _StepLoop(_TrainingEpochLoop):
             self._checkpointing.save_again(self.module)
         self._logging.update_train_step_metrics(with_earlier=True)
         try:
-            self.module.launch.stop_if_asked()
+            self.module.context.stop_if_asked()
         except signals.Stopped:
             self._logging.write_what_is_left()
             raise
@@ -132,8 +132,8 @@ class _StepLoop(_TrainingEpochLoop):
     def _agree_on_stopping(self) -> bool:
         """Make this step the run's last if any rank has set `should_stop`. True if that is new."""
         module, trainer = self.module, self.trainer
-        wishes = module.launch.world.all_gather(trainer.should_stop)
-        trainer.should_stop = any(wishes) or module.launch.start.stopped
+        wishes = module.context.world.all_gather(trainer.should_stop)
+        trainer.should_stop = any(wishes) or module.context.start.stopped
         if not trainer.should_stop or module.step == module.last_step:
             return False
         module.last_step = self._batches_that_stepped = module.step
@@ -199,4 +199,4 @@ class _Logging(_LoggerConnector):
         if metrics:
             self._logged_metrics.update(metrics)
             metrics = dict(metrics)
-            self._module.launch.journal.log(int(metrics.pop("step", self._module.step)), metrics)
+            self._module.context.logger.log(int(metrics.pop("step", self._module.step)), metrics)

@@ -50,7 +50,7 @@ class VideoModule(LightningModule):
         denoisers: The model of each of the method's roles. `student` is the one that is served.
     """
 
-    launch: RunContext
+    context: RunContext
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -101,14 +101,14 @@ class VideoModule(LightningModule):
 
     # Setting up
 
-    def attach(self, launch: RunContext) -> None:
+    def attach(self, context: RunContext) -> None:
         """Take the device, the ranks and the starting point that this launch trains with."""
-        self.launch, self.config = launch, launch.config
-        self.checkpointing_level = launch.checkpointing_level
+        self.context, self.config = context, context.config
+        self.checkpointing_level = context.checkpointing_level
         if self.config.trainer.epochs:  # whose steps only the data could tell
             self.last_step = self.config.trainer.max_steps
             self.dense_steps = self.config.precision.dense_steps(self.last_step)
-        if checkpoint := launch.start.checkpoint:
+        if checkpoint := context.start.checkpoint:
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
@@ -116,15 +116,15 @@ class VideoModule(LightningModule):
             self._run_digest, self._ids = record.run_digest, (record.base_ids, record.trained_ids)
         else:
             keys = json.dumps(training_keys(self.config), sort_keys=True)
-            self._run_digest = digest_of(keys, launch.data_fingerprint)
-            base, going_on = start_ids(self.config, launch.start.weights)
-            self._ids = base, joined(going_on, {name: [self._run_digest] for name in launch.models})
-        if launch.start.stopped:
+            self._run_digest = digest_of(keys, context.data_fingerprint)
+            base, going_on = start_ids(self.config, context.start.weights)
+            self._ids = base, joined(going_on, {name: [self._run_digest] for name in context.models})
+        if context.start.stopped:
             self.last_step = self.step
 
     def configure_callbacks(self) -> list[Callback]:
         """Under a user's own Trainer, add the callbacks that do the setting up."""
-        if hasattr(self, "launch") and not self.launch.under_own_trainer:
+        if hasattr(self, "context") and not self.context.under_own_trainer:
             return []
         from videodit.training.own_trainer import adopt  # which imports this module
 
@@ -133,16 +133,16 @@ class VideoModule(LightningModule):
     def configure_model(self) -> None:
         if self.denoisers:
             return
-        if not hasattr(self, "launch"):
+        if not hasattr(self, "context"):
             raise UserError(
                 "VideoModule builds its model inside a Trainer: give the checkpoint to "
                 "trainer.fit or trainer.validate as ckpt_path, and in a subclass's "
                 "configure_callbacks, return those of super() too"
             )
         for name, role in self.config.method.roles().items():
-            self.denoisers[name] = build_role(self.launch, name, self.denoisers, self._base_digests)
+            self.denoisers[name] = build_role(self.context, name, self.denoisers, self._base_digests)
             if role.trains:
-                self.role_states[name] = RoleState(self.launch, name, self.denoisers[name])
+                self.role_states[name] = RoleState(self.context, name, self.denoisers[name])
 
     def configure_optimizers(self) -> list[Optimizer]:
         return [role_state.step_engine.optimizer for role_state in self.role_states.values()]
@@ -184,7 +184,7 @@ class VideoModule(LightningModule):
         """Sample and score all validation clips. Callbacks get the scores as `outputs`."""
         # Always with the quantized forward pass, since that is what would be served.
         with self.role_states[STUDENT].served_weights(), self.student.quantizing(True):
-            scores = validate(self.student, batch, self.launch, self.step)
+            scores = validate(self.student, batch, self.context, self.step)
         self.log_dict(_as_tensors(scores), batch_size=1)
         return scores
 
@@ -192,37 +192,37 @@ class VideoModule(LightningModule):
 
     def record(self) -> Record:
         """Return what a checkpoint or an export of this step says about the run."""
-        launch = self.launch
+        context = self.context
         return Record(
             step=self.step,
             dense_steps=self.dense_steps,
             config=self.config.model_dump(mode="json"),
             training_keys=training_keys(self.config),
-            data_fingerprint=launch.data_fingerprint,
+            data_fingerprint=context.data_fingerprint,
             run_digest=self._run_digest,
-            given=launch.start.given,
-            models=launch.models,
-            quantized_layers={name: list(self.student.prepared[name]) for name in launch.models},
+            given=context.start.given,
+            models=context.models,
+            quantized_layers={name: list(self.student.prepared[name]) for name in context.models},
             rounded_layers={
-                name: packed_layers(self.student.get_submodule(name)) for name in launch.models
+                name: packed_layers(self.student.get_submodule(name)) for name in context.models
             },
-            ranks=launch.world.size,
-            batch_was_default=bool(launch.start.global_batch_size)
+            ranks=context.world.size,
+            batch_was_default=bool(context.start.global_batch_size)
             or self.config.data.global_batch_size is None,
             bad_steps=self.bad_steps,
-            scores=launch.journal.numbers_at(self.step),
-            origin=launch.start.origin,
-            dashboard_id=launch.journal.run_id,
-            base=launch.start.base,
+            scores=context.logger.numbers_at(self.step),
+            origin=context.start.origin,
+            dashboard_id=context.logger.run_id,
+            base=context.start.base,
             base_digests=self._base_digests,
             base_ids=self._ids[0],
             trained_ids=self._ids[1],
             method_traits=method_traits(self.config.method),
-            code=launch.code,
-            calibration=launch.start.calibration,
-            stopped_by=launch.callbacks if self.stopped_early else None,
-            folder=launch.folder.store.location,
-            inputs=launch.start.inputs,
+            code=context.code,
+            calibration=context.start.calibration,
+            stopped_by=context.callbacks if self.stopped_early else None,
+            folder=context.folder.store.location,
+            inputs=context.start.inputs,
         )
 
     @property
@@ -269,12 +269,12 @@ class VideoModule(LightningModule):
     @contextmanager
     def _step_context(self, step: int) -> Iterator[None]:
         """Seed a step, and turn on the quantization and the calibration that are due in it."""
-        config, student, world = self.config, self.student, self.launch.world
+        config, student, world = self.config, self.student, self.context.world
         for denoiser in self.denoisers.values():
             denoiser.forwards = denoiser.backwards = 0
         # For what cannot draw from a slot, such as dropout: it repeats on a resume. Ranks that
         # split the weights hold copies of the same activations, and must drop the same ones.
-        stream = world.rank // self.launch.mesh.tensor.size
+        stream = world.rank // self.context.mesh.tensor.size
         torch.manual_seed(derive_seed(config.seed, "step", step, stream))
 
         window, observed = config.precision.calibration(config.trainer.max_steps), []
@@ -322,7 +322,7 @@ class VideoModule(LightningModule):
         bad = [update for update in updates.values() if not update.is_finite]
         self.bad_steps = self.bad_steps + 1 if bad else 0
         if bad:
-            self.launch.world.on_rank_zero(report)
+            self.context.world.on_rank_zero(report)
         self.step = step
         self.sync_global_step()
 
@@ -345,7 +345,7 @@ class VideoModule(LightningModule):
         """Log the step's metrics, and return them with the `loss` that callbacks look for."""
         metrics = self._metrics(updates)
         # In a run of `videodit.train`, the Metrics callback gives these to the loggers.
-        to_loggers = None if self.launch.under_own_trainer else False
+        to_loggers = None if self.context.under_own_trainer else False
         shown = "train/loss" if self.trainer.progress_bar_callback else None
         for key, value in _as_tensors(metrics).items():
             self.log(key, value, prog_bar=key == shown, logger=to_loggers)

@@ -28,7 +28,7 @@ from videodit.training.callbacks.logging import Diagnostics, IdleExperts
 from videodit.training.callbacks.profiler import Profiler
 from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.loggers import Journal
+from videodit.training.loggers import JsonlLogger
 from videodit.training.preflight import arithmetic, check_adapter_files, preflight
 from videodit.training.trainer import without_irrelevant_warnings
 
@@ -122,17 +122,17 @@ class _SetUp(Callback):
         data.encode_ahead()
 
         folder = RunFolder(_folder(trainer))
-        journal = Journal(trainer.loggers)
+        jsonl = JsonlLogger(trainer.loggers)
         if module.denoisers:  # a second call, such as `validate` after `fit`
-            module.launch = replace(module.launch, folder=folder, journal=journal)
+            module.context = replace(module.context, folder=folder, logger=jsonl)
             return
         check_adapter_files(config, experts)
         models = {name: config_of(model) for name, (model, _) in experts.items()}
         start, samples = first_start(config), sum(map(len, data.sources))
         facts = (samples, data.fingerprint, models, code_digests(config))
-        launch = RunContext(config, compute, mesh, folder, journal, start, *facts)
+        context = RunContext(config, compute, mesh, folder, jsonl, start, *facts)
         level = choose_level(config, data.sources, compute, folder.store, mesh.world)
-        module.attach(replace(launch, checkpointing_level=level, under_own_trainer=True))
+        module.attach(replace(context, checkpointing_level=level, under_own_trainer=True))
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # The run is one epoch, and Lightning counts it as over if the checkpoint was the last.

@@ -7,24 +7,6 @@ from videodit.cluster.world import World
 from videodit.core import signals
 from videodit.core.console import console, warn
 from videodit.core.errors import RunError
-from videodit.training.module import VideoModule
-
-MAX_IDLE_LAUNCHES = 3
-_IDLE = ".idle-launches"
-
-
-def check_progress(module: VideoModule, cause: Signals) -> None:
-    """Fail a job whose start-up outlasts its time limit, which would requeue for ever."""
-    store, step = module.launch.folder.store, module.step
-    if cause in signals.REQUEUEING and placement.job_id() and step == module.launch.start.step:
-        idle = [*(store.read(_IDLE) or b"").split(), b"%d" % step][-MAX_IDLE_LAUNCHES:]
-        stuck = idle.count(idle[-1]) == MAX_IDLE_LAUNCHES
-        store.write(_IDLE, b"" if stuck else b" ".join(idle))
-        if stuck:
-            raise RunError(
-                f"{MAX_IDLE_LAUNCHES} launches in a row were stopped before they got past step "
-                f"{step}, so the job is not requeued: submit it with a longer time limit"
-            )
 
 
 def conclude(cause: Signals, requeue: bool, world: World) -> BaseException:

@@ -30,25 +30,25 @@ from videodit.training.context import RunContext
 class RoleState:
     """The training state of one role: its StepEngine and optimizer, and the student's EMA."""
 
-    def __init__(self, launch: RunContext, name: str, denoiser: Denoiser) -> None:
-        self._launch, self._name, self._denoiser = launch, name, denoiser
-        self._config = config = launch.config.role(name)
+    def __init__(self, context: RunContext, name: str, denoiser: Denoiser) -> None:
+        self._context, self._name, self._denoiser = context, name, denoiser
+        self._config = config = context.config.role(name)
         strategy = config.strategy
         experts = {expert: denoiser.get_submodule(expert) for expert in denoiser.trained}
         self.step_engine = strategy.step_engine(
-            nn.ModuleDict(experts), config.optim.build, launch.mesh, config.micro_batches
+            nn.ModuleDict(experts), config.optim.build, context.mesh, config.micro_batches
         )
         self.limits = Limits(config.optim.max_grad_value, config.optim.max_grad_norm)
         self._trained: dict[str, list[LocalShard]] = {expert: [] for expert in experts}
         self._frozen: dict[str, list[LocalShard]] = {expert: [] for expert in experts}
         for expert, model in experts.items():
-            for shard in strategy.local_shards(model, launch.mesh):
+            for shard in strategy.local_shards(model, context.mesh):
                 trains = shard.regions[0][0].name in denoiser.trained[expert]
                 (self._trained if trains else self._frozen)[expert].append(shard)
         averages = name == STUDENT and config.ema.decay
         self._ema = EMA(self._trained, config.ema.decay) if averages else None
-        if launch.start.checkpoint:
-            self._restore(launch.start.checkpoint)
+        if context.start.checkpoint:
+            self._restore(context.start.checkpoint)
 
     def set_lr(self, step: int) -> None:
         """Give the optimizer the learning rate of a step, counted from 1."""
@@ -95,7 +95,7 @@ class RoleState:
 
     def checkpoint_parts(self) -> dict[str, Iterable[Chunk]]:
         """Return this rank's share of the weights, the EMA and the optimizer's state."""
-        config, is_rank_zero = self._config, self._launch.world.is_rank_zero
+        config, is_rank_zero = self._config, self._context.world.is_rank_zero
         parts: dict[str, Iterable[Chunk]] = {}
         for expert, trained in self._trained.items():
             part = f"{self._name}/{expert}"
@@ -157,21 +157,21 @@ class RoleState:
         }
         moved = (shard for shard in self.step_engine.updated if shard.tensor.grad is not None)
         chunks = [chunk for chunk in chunks_of(moved) if chunk.region.name in names]
-        splits = self._config.strategy.splits_weights(self._launch.mesh.shape)
+        splits = self._config.strategy.splits_weights(self._context.mesh.shape)
         fixed = {f"{e}.{n}.weight": s for e, own in experts for n, s in own.weight_scales.items()}
         fused = [[f"{e}.{n}.weight" for n in group] for e, own in experts for group in own.fused]
-        damp(chunks, rate, self._launch.world.all_gather if splits else None, fixed, fused)
+        damp(chunks, rate, self._context.world.all_gather if splits else None, fixed, fused)
 
 
 def build_role(
-    launch: RunContext, name: str, built: Mapping[str, Denoiser], base_digests: dict[str, str]
+    context: RunContext, name: str, built: Mapping[str, Denoiser], base_digests: dict[str, str]
 ) -> Denoiser:
     """Build and load a role's denoiser, which shares frozen weights with those already `built`.
 
     The digests of its frozen weights are added to `base_digests`, or checked against those that a
     checkpoint has put there.
     """
-    config, role_config, start = launch.config, launch.config.role(name), launch.start
+    config, role_config, start = context.config, context.config.role(name), context.start
     weights = partial(
         starting_weights,
         config,
@@ -184,10 +184,10 @@ def build_role(
         role_config.model,
         role_config.precision,
         config.strategy,
-        launch.compute,
-        launch.mesh,
+        context.compute,
+        context.mesh,
         experts=config.trainables(name),
-        block_wrapper=config.block_wrapper.at_level(launch.checkpointing_level),
+        block_wrapper=config.block_wrapper.at_level(context.checkpointing_level),
         weights=weights,
         twins=[twin for other, twin in built.items() if config.start_alike(other, name)],
     )

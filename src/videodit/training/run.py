@@ -42,9 +42,9 @@ from videodit.training.banner import print_banner, print_summary
 from videodit.training.callbacks.export import DiffusersExport
 from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.loggers import Journal
+from videodit.training.loggers import JsonlLogger
 from videodit.training.module import VideoModule
-from videodit.training.preemption import check_progress, conclude
+from videodit.training.preemption import conclude
 from videodit.training.preflight import arithmetic, check_adapter_files, preflight
 from videodit.training.trainer import fit
 
@@ -127,8 +127,8 @@ def _run(
             world.on_rank_zero(lambda: check_adapter_files(config, experts))
 
         # 3. Open the logs, and build the model.
-        journal = Journal()
-        world.on_rank_zero(lambda: _begin(config, folder, start, journal, additions, files))
+        jsonl = JsonlLogger()
+        world.on_rank_zero(lambda: _begin(config, folder, start, jsonl, additions, files))
         world.on_rank_zero(lambda: keep_list(folder.store, data.sources))
         start = world.on_rank_zero(lambda: keep_base(folder, config, start))
         world.on_all(lambda: _check_shared(folder))
@@ -136,14 +136,14 @@ def _run(
         facts = (sum(map(len, data.sources)), data.fingerprint, models, code, callback_names)
         level = choose_level(config, data.sources, compute, folder.store, world)
         module = VideoModule(config)
-        module.attach(RunContext(config, compute, mesh, folder, journal, start, *facts, level))
+        module.attach(RunContext(config, compute, mesh, folder, jsonl, start, *facts, level))
         print_banner(module, data, list(experts.values()), attention)
         if module.step < module.last_step:
             try:
                 world.on_all(data.encode_ahead)
             except signals.Stopped as stop:
                 console.print(f"{stop.cause.name}: stopping while the data is being encoded")
-                world.on_rank_zero(partial(check_progress, module, stop.cause))
+                world.on_rank_zero(partial(module.context.check_progress, module.step, stop.cause))
                 raise
         module.configure_model()
 
@@ -157,9 +157,9 @@ def _run(
     if module.stopped_early:
         title += ", where a callback stopped the run"
     world.on_rank_zero(
-        lambda: print_summary(title, config, folder, journal.latest, data, journal.location)
+        lambda: print_summary(title, config, folder, jsonl.latest, data, jsonl.location)
     )
-    return TrainResult(location, module.step, world.on_rank_zero(lambda: journal.latest)), exporters
+    return TrainResult(location, module.step, world.on_rank_zero(lambda: jsonl.latest)), exporters
 
 
 def _say_what_is_kept(
@@ -227,7 +227,7 @@ def _begin(
     config: Config,
     folder: RunFolder,
     start: StartPoint,
-    journal: Journal,
+    jsonl: JsonlLogger,
     additions: UserHooks,
     files: ExitStack,
 ) -> None:
@@ -247,8 +247,8 @@ def _begin(
                 folder.sync()
 
     files.push(upload_what_is_left)
-    files.enter_context(journal.sending_to(logger, additions.loggers, settings))
-    files.enter_context(journal.writing(folder.path / METRICS, start.step))
+    files.enter_context(jsonl.sending_to(logger, additions.loggers, settings))
+    files.enter_context(jsonl.writing(folder.path / METRICS, start.step))
     folder.sync()
 
 

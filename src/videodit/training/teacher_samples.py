@@ -35,7 +35,7 @@ class TeacherSamples:
         self, module: VideoModule, generator: Generator, sources: Mapping[int, Source]
     ) -> None:
         """`sources` are those of `data.train` that hold prompts, by their number."""
-        self._launch, self._teacher = module.launch, module.denoisers[TEACHER]
+        self._context, self._teacher = module.context, module.denoisers[TEACHER]
         sampler = generator.sampler.model_copy(update=NO_DENSE_STEPS)  # those are the student's
         self._generator, self._sources = replace(generator, sampler=sampler), sources
         self._folder = cache_dir(CACHE) / _digest_of_teacher(module)
@@ -45,7 +45,7 @@ class TeacherSamples:
 
         `sources` has the number of each clip's source.
         """
-        mesh, world = self._launch.mesh, self._launch.world
+        mesh, world = self._context.mesh, self._context.world
         files = [self._file(clip, source) for clip, source in zip(clips, sources, strict=True)]
         prompts = {file: clip for file, clip in zip(files, clips, strict=True) if file}
         found: dict[Path, Latents] = {}
@@ -69,7 +69,7 @@ class TeacherSamples:
                 self._sample(clips[0])
                 world.on_all(lambda: None)
 
-        device, filled = self._launch.compute.device, []
+        device, filled = self._context.compute.device, []
         for clip, path in zip(clips, files, strict=True):
             if path:
                 latents = {m: to_device(found[path][m], device).float() for m in clip.latents}
@@ -88,8 +88,8 @@ class TeacherSamples:
 
     def _sample(self, clip: EncodedClip) -> Latents:
         # The name holds the line's number, so a prompt that is repeated gets another sample.
-        seed = derive_seed(self._launch.config.seed, "teacher's sample", clip.name, clip.caption)
-        return self._generator.latents(self._teacher, clip, seed, 0, self._launch.stop_if_asked)
+        seed = derive_seed(self._context.config.seed, "teacher's sample", clip.name, clip.caption)
+        return self._generator.latents(self._teacher, clip, seed, 0, self._context.stop_if_asked)
 
 
 def _store(file: Path, latents: Latents, name: str) -> None:
@@ -100,14 +100,14 @@ def _store(file: Path, latents: Latents, name: str) -> None:
 
 def _digest_of_teacher(module: VideoModule) -> str:
     """Digest all that decides a sample, apart from its prompt."""
-    own, launch = module.config.role(TEACHER), module.launch
+    own, context = module.config.role(TEACHER), module.context
     parts = (own.model, own.task, own.precision, own.adapter)
     weights = module.record().base_digests  # they tell apart two exports that had the same path
     return digest_of(
-        [(part.identity(), launch.code.get(part.target)) for part in parts],
+        [(part.identity(), context.code.get(part.target)) for part in parts],
         own.init_from,
         [weights[f"{TEACHER}/{expert}"] for expert in own.model.experts()],
         teacher_sampler(own.validation.model_dump(mode="json")),
         own.seed,
-        launch.compute.dtype_name,
+        context.compute.dtype_name,
     )

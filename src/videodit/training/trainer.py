@@ -42,20 +42,20 @@ _IRRELEVANT_WARNINGS = [
 
 def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -> None:
     """Train to the end of the run, with the built-in callbacks before the given ones."""
-    launch, config, device = module.launch, module.config, module.launch.compute.device
+    context, config, device = module.context, module.config, module.context.compute.device
     metrics, checkpointing = Metrics(data.stream), Checkpointing(module, data.loss_is_held_out)
     built_in = [metrics, checkpointing, Profiler(), Diagnostics(), IdleExperts(), RunPage(data)]
     # Lightning answers Ctrl-C by ignoring any further one and exiting with status 1.
     on_interrupt = signal.getsignal(signal.SIGINT)
-    rank_zero_only.rank = launch.world.rank  # type: ignore[attr-defined]
+    rank_zero_only.rank = context.world.rank  # type: ignore[attr-defined]
     with _quiet_lightning(), without_irrelevant_warnings():
         trainer = Trainer(
             accelerator=device.type,
-            strategy=_OwnRank(device, launch.world),
+            strategy=_OwnRank(device, context.world),
             devices=[device.index] if device.index else 1,
             precision="32-true",  # the denoiser opens its own autocast, in validation too
             callbacks=[*built_in, *callbacks],
-            logger=_loggers(launch),
+            logger=_loggers(context),
             log_every_n_steps=config.log.every,
             val_check_interval=config.validation.every or None,
             check_val_every_n_epoch=None if config.validation.every else 1,
@@ -66,7 +66,7 @@ def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -
             enable_model_summary=False,
             enable_progress_bar=any(isinstance(each, ProgressBar) for each in callbacks),
             enable_autolog_hparams=False,  # the journal has sent the config
-            default_root_dir=launch.folder.path,
+            default_root_dir=context.folder.path,
             plugins=[LightningEnvironment()],  # or inside a Slurm job it would expect srun's ranks
         )
         install_loops(trainer, module, metrics, checkpointing)
@@ -81,10 +81,10 @@ def fit(module: VideoModule, data: VideoDataModule, callbacks: list[Callback]) -
             checkpointing.close()
 
 
-def _loggers(launch: RunContext) -> list[Logger]:
+def _loggers(context: RunContext) -> list[Logger]:
     """Return the user's loggers, so that `trainer.logger` is theirs, and then the journal."""
-    count = launch.world.on_rank_zero(lambda: len(launch.journal.loggers))
-    return [*(launch.journal.loggers or [DummyLogger() for _ in range(count)]), launch.journal]
+    count = context.world.on_rank_zero(lambda: len(context.logger.loggers))
+    return [*(context.logger.loggers or [DummyLogger() for _ in range(count)]), context.logger]
 
 
 class _OwnRank(SingleDeviceStrategy):

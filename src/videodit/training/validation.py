@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit import tracking
 from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
 from videodit.core.batch import Clip, EncodedClip, Latents
@@ -23,6 +22,7 @@ from videodit.models.denoiser import Denoiser
 from videodit.parallel.mesh import Mesh
 from videodit.runs.checkpoints import step_name
 from videodit.training.context import RunContext
+from videodit.training.loggers import LoggedVideo
 
 _NO_PICTURES = {"fps", "sounding", "loss_mask"}
 """The conditions, besides text, that put none of a clip's pixels into its sample."""
@@ -64,15 +64,15 @@ class _Result:
     scored: Scored
     shown: Video | None
     """The sample beside its target, if it is one of those that are written."""
-    logged: tracking.Video | None
+    logged: LoggedVideo | None
     """What the loggers get of it."""
 
 
 def validate(
-    student: Denoiser, batch: ValidationBatch, launch: RunContext, step: int
+    student: Denoiser, batch: ValidationBatch, context: RunContext, step: int
 ) -> dict[str, float]:
     """Write the step's videos, and return its `val/` scores on every rank."""
-    settings, mesh, world = launch.config.validation, launch.mesh, launch.world
+    settings, mesh, world = context.config.validation, context.mesh, context.world
     samples, count = {}, len(batch.clips)
     # Sharded ranks must all run every forward pass, so a spare one repeats a clip.
     for first in range(0, count, mesh.shape.data):
@@ -81,35 +81,35 @@ def validate(
         strength = (clip := batch.clips[number]).preview.strength
         with at_strength(student, 1.0 if strength is None else strength):
             samples[number] = batch.generator.latents(
-                student, clip, settings.seed, number, launch.stop_if_asked
+                student, clip, settings.seed, number, context.stop_if_asked
             )
-    losses = _losses(student, batch, launch)
+    losses = _losses(student, batch, context)
 
     own: list[_Result] = []
     world.on_all(
-        lambda: own.extend(_score(batch, n, samples[n], launch.config) for n in batch.targets)
+        lambda: own.extend(_score(batch, n, samples[n], context.config) for n in batch.targets)
     )
     results = [result for share in world.gather(own) for result in share]
     results.sort(key=lambda result: result.scored.number)
-    world.on_rank_zero(lambda: _write_videos(results, launch, step))
+    world.on_rank_zero(lambda: _write_videos(results, context, step))
     scores = world.on_rank_zero(lambda: summarise((r.scored for r in results), batch.frechet))
     return {f"val/{key}": value for key, value in (scores | losses).items()}
 
 
-def was_validated(launch: RunContext, step: int) -> bool:
+def was_validated(context: RunContext, step: int) -> bool:
     """Return whether an earlier launch has validated the step that this one starts from."""
-    if "val/ms_ssim" in launch.journal.numbers_at(step):
+    if "val/ms_ssim" in context.logger.numbers_at(step):
         return True
-    return bool((launch.folder.store / "videos" / step_name(step)).names())
+    return bool((context.folder.store / "videos" / step_name(step)).names())
 
 
-def _losses(student: Denoiser, batch: ValidationBatch, launch: RunContext) -> dict[str, float]:
+def _losses(student: Denoiser, batch: ValidationBatch, context: RunContext) -> dict[str, float]:
     """Return the mean losses over all ranks' clips, however unevenly those are shared out."""
-    task, settings, world = launch.config.task, launch.config.validation, launch.world
+    task, settings, world = context.config.task, context.config.validation, context.world
     timesteps = covering(settings.timesteps, student, student.trained)
     own, rows = list(batch.loss_clips.items()), {}
     for turn in range(max(world.all_gather(len(own)))):
-        launch.stop_if_asked()
+        context.stop_if_asked()
         number, clip = own[turn] if turn < len(own) else (-1, batch.clips[0])
         rows[number] = list(fixed_losses(student, task, clip, timesteps, settings.seed, number))
     table = {n: row for share in world.all_gather(rows) for n, row in share.items() if n >= 0}
@@ -127,25 +127,25 @@ def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config
         shown = replace(video, pixels=torch.cat(panels, dim=2))
         if config.log.footage:
             name, caption = f"val/video/{target.label}", target.encoded.caption
-            logged = tracking.Video(name, caption, shown.pixels, video.fps, video.sound)
+            logged = LoggedVideo(name, caption, shown.pixels, video.fps, video.sound)
         elif number in batch.public:
             # The prompts of data.train are training captions, and those of data.val are previews.
             prompt = batch.public[number] if config.data.val else None
             name = f"val/video/{number:02d}"
-            logged = tracking.Video(name, prompt, video.pixels, video.fps, video.sound)
+            logged = LoggedVideo(name, prompt, video.pixels, video.fps, video.sound)
     scored = Scored.of(number, video, target, batch.frechet)
     return _Result(target.label, scored, shown, logged)
 
 
-def _write_videos(results: list[_Result], launch: RunContext, step: int) -> None:
-    folder, stills = launch.folder.videos(step), []
+def _write_videos(results: list[_Result], context: RunContext, step: int) -> None:
+    folder, stills = context.folder.videos(step), []
     for result in results:
         if video := result.shown:
             video.save(folder / f"{result.label}.mp4")
             stills.append(video.pixels[len(video.pixels) // 2])
         if result.logged:
-            launch.journal.log_video(step, result.logged)
-    if launch.config.task.shows_source:
+            context.logger.log_video(step, result.logged)
+    if context.config.task.shows_source:
         write_bytes(folder / "grid.png", encode_png(_grid(stills), SAMPLE_MARK))
 
 

@@ -32,7 +32,7 @@ class RunCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if pl_module.launch.under_own_trainer:  # otherwise `training/loop.py` calls it
+        if pl_module.context.under_own_trainer:  # otherwise `training/loop.py` calls it
             self.after_step(pl_module, step_metrics(outputs), batch)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:

@@ -22,7 +22,6 @@ from videodit.runs.folder import METRICS
 from videodit.runs.record import Record
 from videodit.training.callbacks.base import RunCallback
 from videodit.training.module import VideoModule
-from videodit.training.preemption import check_progress
 
 _MEETING_SECONDS = 5.0
 """How long a rank that has failed waits for the others to fail too."""
@@ -32,24 +31,24 @@ class Checkpointing(RunCallback):
     """Saves at `checkpoint.every`, a signal, an error or an early stop, and restores callbacks."""
 
     def __init__(self, module: VideoModule, loss_is_held_out: bool) -> None:
-        self._launch = module.launch
+        self._context = module.context
         self._settings = module.config.checkpoint.resolved(loss_is_held_out)
         self._saved_step = module.step
         self._pending: Future[None] | None = None
-        self._world, self._thread = module.launch.world, ThreadPoolExecutor(1, "checkpoint")
+        self._world, self._thread = module.context.world, ThreadPoolExecutor(1, "checkpoint")
         if self._settings.asynchronous:
             self._world = self._world.for_another_thread()
-        self._failing = module.launch.world.for_another_thread()
+        self._failing = module.context.world.for_another_thread()
         self._warned = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Give the callbacks their saved state. Every rank gets that of rank 0."""
-        checkpoint, world = self._launch.start.checkpoint, self._launch.world
+        checkpoint, world = self._context.start.checkpoint, self._context.world
         if checkpoint:
             world.on_rank_zero(self._keep_adapters)  # a kill may have come between the two
             stored, saved = world.on_rank_zero(checkpoint.callback_state), _header(pl_module)
             if stored:
-                saved |= callback_state.loads(stored, self._launch.compute.device)
+                saved |= callback_state.loads(stored, self._context.compute.device)
             for callback in pl_module.callbacks:
                 callback.on_load_checkpoint(trainer, pl_module, saved)
             for callback in pl_module.callbacks:
@@ -66,7 +65,7 @@ class Checkpointing(RunCallback):
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         # The ranks' threads end at different moments, and a failure must be raised at one step.
-        if self._pending and all(self._launch.world.all_gather(self._pending.done())):
+        if self._pending and all(self._context.world.all_gather(self._pending.done())):
             self.wait()
         if module.due(self._settings.every) or module.stopped_early:
             self.save(module)
@@ -80,7 +79,7 @@ class Checkpointing(RunCallback):
             self.save(pl_module)
             self.wait()
             console.print(f"{exception.cause.name}: saved and stopping at step {pl_module.step}.")
-            self._launch.world.on_rank_zero(lambda: check_progress(pl_module, exception.cause))
+            self._context.world.on_rank_zero(lambda: self._context.check_progress(pl_module.step, exception.cause))
         elif not isinstance(exception, KeyboardInterrupt):
             if self._can_save(pl_module, exception):
                 try:
@@ -104,14 +103,14 @@ class Checkpointing(RunCallback):
             return False
         if not (raised_on_all(error) or self._failing.all_arrive(_MEETING_SECONDS)):
             return False  # another rank has died, or waits for this one in a collective
-        states = self._launch.world.all_gather((module.step, module.is_sound))
+        states = self._context.world.all_gather((module.step, module.is_sound))
         return set(states) == {(module.step, True)}
 
     def save(self, module: VideoModule) -> None:
         if module.step == self._saved_step:
             return
         self.wait()
-        self._launch.world.on_rank_zero(self._secure_logs)
+        self._context.world.on_rank_zero(self._secure_logs)
         state = _callback_state(module)
         record, parts, self._saved_step = module.record(), module.checkpoint_parts(), module.step
         if self._settings.asynchronous:
@@ -122,7 +121,7 @@ class Checkpointing(RunCallback):
             self._pending = self._thread.submit(self._write, record, copies, state)
         else:
             self._write(record, parts, state)
-        self._launch.world.on_rank_zero(self._upload_logs)
+        self._context.world.on_rank_zero(self._upload_logs)
 
     def save_again(self, module: VideoModule) -> None:
         """Save, or add to this step's checkpoint what has happened since: a score, or a stop."""
@@ -130,18 +129,18 @@ class Checkpointing(RunCallback):
             self.save(module)
             return
         self.wait()
-        launch, state = self._launch, _callback_state(module)
+        context, state = self._context, _callback_state(module)
 
         def amend() -> None:
             with suppress(Damaged):  # or there is none
-                saved = Checkpoint.open(launch.folder.checkpoints.folder / step_name(module.step))
+                saved = Checkpoint.open(context.folder.checkpoints.folder / step_name(module.step))
                 self._secure_logs()
-                launch.folder.check_lock()
+                context.folder.check_lock()
                 now = module.record()
                 record = replace(saved.record, scores=now.scores, origin=now.origin)
                 saved.amend(replace(record, stopped_by=now.stopped_by), state)
 
-        launch.world.on_rank_zero(amend)
+        context.world.on_rank_zero(amend)
 
     def wait(self) -> None:
         """Wait for the save in the background, and raise its error here."""
@@ -156,35 +155,35 @@ class Checkpointing(RunCallback):
     def _secure_logs(self) -> None:
         """Store the metrics, whose rows up to a checkpoint are never logged again."""
         with suppress(*EXPECTED):  # the weights matter more
-            self._launch.journal.flush_to_disk()
-            self._launch.folder.sync(METRICS)
-        best = self._launch.config.checkpoint.best
-        if best not in (None, "auto", *self._launch.journal.latest) and not self._warned:
+            self._context.logger.flush_to_disk()
+            self._context.folder.sync(METRICS)
+        best = self._context.config.checkpoint.best
+        if best not in (None, "auto", *self._context.logger.latest) and not self._warned:
             warn(f"checkpoint.best={best} has not been logged, so no checkpoint counts as the best")
             self._warned = True
 
     def _upload_logs(self) -> None:
         try:
             with waiting_for("the upload of the run's videos and logs", UPLOAD_SECONDS):
-                self._launch.folder.sync()
+                self._context.folder.sync()
         except EXPECTED as error:
             warn(f"the run's videos and logs were not all uploaded: {error}")
 
     def _write(self, record: Record, parts: Parts, state: bytes | None) -> None:
-        folder = self._launch.folder
+        folder = self._context.folder
         folder.checkpoints.save(record, parts, self._world, folder.check_lock, state)
         self._world.on_rank_zero(lambda: self._prune(record.step))
 
     def _prune(self, step: int) -> None:
         if self._keep_adapters(step):
-            self._launch.folder.checkpoints.prune(step, self._settings)
+            self._context.folder.checkpoints.prune(step, self._settings)
 
     def _keep_adapters(self, step: int | None = None) -> bool:
         """Copy each checkpoint's LoRA to `RUN/adapters`, and return whether all are there."""
-        config = self._launch.config
+        config = self._context.config
         try:
             if config.trainable.lora:
-                keep_adapters(self._launch.folder, config.model, step)
+                keep_adapters(self._context.folder, config.model, step)
         except EXPECTED as error:
             warn(f"an adapter was not written, and so no checkpoint is pruned for now: {error}")
             return False
@@ -206,7 +205,7 @@ def _callback_state(module: VideoModule) -> bytes | None:
     for callback in module.callbacks:
         callback.on_save_checkpoint(trainer, module, checkpoint)
     has_state = checkpoint["callbacks"] or checkpoint.keys() != header.keys()
-    if not (has_state and module.launch.world.is_rank_zero):
+    if not (has_state and module.context.world.is_rank_zero):
         return None
     # The weights matter more than one callback's state, so this is no error.
     for holder in (checkpoint["callbacks"], checkpoint):

@@ -62,7 +62,7 @@ class DiffusersExport(RunCallback):
         self._is_due = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if pl_module.launch.under_own_trainer:  # `videodit.train` has checked its folder already
+        if pl_module.context.under_own_trainer:  # `videodit.train` has checked its folder already
             _check_replaceable(pl_module)
             self._is_due = True
 
@@ -80,10 +80,10 @@ class DiffusersExport(RunCallback):
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
 
     def after_training(self, module: VideoModule) -> None:
-        launch, record, self._is_due = module.launch, module.record(), False
+        context, record, self._is_due = module.context, module.record(), False
         student = module.role_states[STUDENT]
-        sharded = _ShardedTensors({e: student.served_chunks(e) for e in record.models}, launch)
-        base = BaseWeights.of(module.config, launch.start.weights)
+        sharded = _ShardedTensors({e: student.served_chunks(e) for e in record.models}, context)
+        base = BaseWeights.of(module.config, context.start.weights)
 
         def read_expert(expert: str) -> ExpertTensors:
             trained = sharded.tensors(expert)
@@ -101,23 +101,23 @@ class DiffusersExport(RunCallback):
                     "downloaded: `videodit export RUN OUT` fetches it for a whole pipeline"
                 )
             try:
-                launch.folder.check_lock()
-                record.keep_in(launch.folder.store)
+                context.folder.check_lock()
+                record.keep_in(context.folder.store)
                 dtype = self._dtype or default_dtype(module.config)
-                with launch.folder.export.replacing(IN_EXPORT) as folder:
+                with context.folder.export.replacing(IN_EXPORT) as folder:
                     write_dense(folder, module.config, record, read_expert, whole, dtype)
             except EXPECTED:
                 sharded.finish()  # or the other ranks would wait for the next request
                 raise
             sharded.finish()
 
-        launch.world.on_all(write if launch.world.is_rank_zero else sharded.answer_requests)
+        context.world.on_all(write if context.world.is_rank_zero else sharded.answer_requests)
         # `videodit.train` calibrates afterwards, when the device is free.
         formats = self.formats(module.config)
-        now = [form for form in formats if form != "calibrated" or launch.under_own_trainer]
-        launch.world.on_rank_zero(lambda: self.convert(launch.folder, module.config, now))
-        if launch.under_own_trainer:
-            console.print(f"Exported step {module.step} to {launch.folder.export}")
+        now = [form for form in formats if form != "calibrated" or context.under_own_trainer]
+        context.world.on_rank_zero(lambda: self.convert(context.folder, module.config, now))
+        if context.under_own_trainer:
+            console.print(f"Exported step {module.step} to {context.folder.export}")
 
     @property
     def converts(self) -> bool:
@@ -153,7 +153,7 @@ class DiffusersExport(RunCallback):
 
 def _check_replaceable(module: VideoModule) -> None:
     """Raise UserError if the export would replace anything but an export of the same run."""
-    out = module.launch.folder.export
+    out = module.context.folder.export
     before = Record.load(out, IN_EXPORT)
     if not out.is_empty() and (not before or changed_keys(before.training_keys, module.config)):
         raise UserError(
@@ -185,8 +185,8 @@ class _ShardedTensors:
     `finish`, or until a signal stops them all.
     """
 
-    def __init__(self, chunks: Mapping[str, Sequence[Chunk]], launch: RunContext) -> None:
-        self._launch, self._world = launch, launch.world
+    def __init__(self, chunks: Mapping[str, Sequence[Chunk]], context: RunContext) -> None:
+        self._context, self._world = context, context.world
         self._local: dict[tuple[str, str], list[Chunk]] = defaultdict(list)
         for expert, own in chunks.items():
             for chunk in own:
@@ -209,7 +209,7 @@ class _ShardedTensors:
         return tensor
 
     def _gather(self, key: tuple[str, str]) -> list[Chunk]:
-        self._launch.stop_if_asked()
+        self._context.stop_if_asked()
         # A view would be pickled with all of the buffer behind it.
         copies = [Chunk(region, values.to("cpu", copy=True)) for region, values in self._local[key]]
         return [chunk for share in self._world.gather(copies) for chunk in share]

@@ -58,13 +58,13 @@ class Metrics(Callback):
         if not module.logs_at(module.step) or self._logged_step == module.step:
             return
         self._logged_step, seconds, batches = module.step, self._seconds, self.batches
-        log, launch = module.config.log, module.launch
+        log, context = module.config.log, module.context
         own = (
             [name for batch in batches for name in batch.names],
             self._started - self._idle_since,
-            peak_memory(launch.compute.device),
+            peak_memory(context.compute.device),
         )
-        names, waits, peaks = zip(*launch.world.all_gather(own), strict=True)
+        names, waits, peaks = zip(*context.world.all_gather(own), strict=True)
         config = module.config
         flops = sum(
             role_flops(config.role(name), batch.shape, latent_frames(batch), *passes)
@@ -72,14 +72,14 @@ class Metrics(Callback):
             for name, passes in self._passes.items()
             for batch in batches
         )
-        tflops = flops / launch.mesh.sample.size / seconds / 1e12
+        tflops = flops / context.mesh.sample.size / seconds / 1e12
         row = self.latest | {
             "perf/step_time": seconds,
             "perf/data_wait": max(waits),
             "perf/tflops": tflops,
             "perf/peak_memory": max(peaks) / 2**30,
         }
-        if peak := log.peak_tflops or peak_tflops(launch.compute.device_name):
+        if peak := log.peak_tflops or peak_tflops(context.compute.device_name):
             row["perf/mfu"] = tflops / peak
         row["data/epoch"] = self._stream.epochs(module.step)
         read = self._stream.samples_read(module.step)
@@ -88,8 +88,8 @@ class Metrics(Callback):
                 row[f"data/share/{number}"] = read[number] / sum(read)
                 row[f"data/epoch/{number}"] = read[number] / len(source)
         if log.sample_keys:
-            row["data/keys"] = [name for each in names[:: launch.mesh.sample.size] for name in each]
-        launch.journal.log(module.step, row)
+            row["data/keys"] = [name for each in names[:: context.mesh.sample.size] for name in each]
+        context.logger.log(module.step, row)
 
 
 class Progress(RunCallback):
@@ -138,9 +138,9 @@ class Progress(RunCallback):
             self._printed = time.monotonic()
 
     def _status(self, module: VideoModule) -> str:
-        steps, latest = module.config.trainer.max_steps, module.launch.journal.latest
+        steps, latest = module.config.trainer.max_steps, module.context.logger.latest
         parts = [f"step {module.step}/{steps}"]
-        if module.launch.samples > module.config.global_batch_size:
+        if module.context.samples > module.config.global_batch_size:
             parts.append(f"epoch {self._stream.epochs(module.step):.2f}")
         if self._losses:
             parts.append(f"loss {fmean(self._losses):.4f}")
@@ -203,9 +203,9 @@ class Diagnostics(Callback):
             eagerly(),
         ):
             config.method.loss(STUDENT, module.denoisers, config.task, batches[0])
-        total = sum(module.launch.world.all_gather(torch.stack(list(sums.values())).cpu()))
+        total = sum(module.context.world.all_gather(torch.stack(list(sums.values())).cpu()))
         found = statistics(dict(zip(sums, torch.as_tensor(total), strict=True)))
-        module.launch.journal.log(module.step, {f"quant/{key}": v for key, v in found.items()})
+        module.context.logger.log(module.step, {f"quant/{key}": v for key, v in found.items()})
 
 
 _LEAST_SECONDS = 15.0
@@ -226,22 +226,22 @@ class RunPage(RunCallback):
     def after_step(
         self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
-        config, world = module.config, module.launch.world
+        config, world = module.config, module.context.world
         if module.due(config.validation.every) or module.due(config.checkpoint.every):
             self._refresh(module)
         elif world.is_rank_zero and time.monotonic() > self._next_time:
-            self._write(module, has_new_files=not module.launch.folder.is_remote)
+            self._write(module, has_new_files=not module.context.folder.is_remote)
 
     def after_training(self, module: VideoModule) -> None:
         self._refresh(module)
 
     def _refresh(self, module: VideoModule) -> None:
         """List the run's files anew, and write the page. Every rank must call this."""
-        module.launch.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
+        module.context.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
 
     def _write(self, module: VideoModule, has_new_files: bool) -> None:
         """Write the page. Nothing that goes wrong with it stops the run."""
-        run, started = module.launch.folder, time.monotonic()
+        run, started = module.context.folder, time.monotonic()
         file, captions = run.path / PAGE, self._data.captions
         config, is_held_out = module.config, self._data.loss_is_held_out
         try:

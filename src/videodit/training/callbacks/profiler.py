@@ -46,8 +46,8 @@ class Profiler(RunCallback):
     def _write(self, module: VideoModule) -> None:
         if self._profile is None:
             return
-        folder, name = module.launch.folder, f"profile/{step_name(self._first)}.json"
-        module.launch.compute.synchronize()
+        folder, name = module.context.folder, f"profile/{step_name(self._first)}.json"
+        module.context.compute.synchronize()
         self._scopes.close()
         with atomic(folder.path / name) as scratch:
             self._profile.export_chrome_trace(str(scratch))
@@ -55,12 +55,12 @@ class Profiler(RunCallback):
         self._profile = None
 
     def _start_if_due(self, module: VideoModule) -> None:
-        config, launch = module.config, module.launch
+        config, context = module.config, module.context
         is_due = module.step + 1 == self._first <= module.last_step
-        if not (config.profile.steps and is_due and launch.world.is_rank_zero):
+        if not (config.profile.steps and is_due and context.world.is_rank_zero):
             return
         quiet_profiler()
-        gpu = [ProfilerActivity.CUDA] if launch.compute.device.type == "cuda" else []
+        gpu = [ProfilerActivity.CUDA] if context.compute.device.type == "cuda" else []
         self._profile = self._scopes.enter_context(profile(activities=[ProfilerActivity.CPU, *gpu]))
         for role, denoiser in module.denoisers.items():
             for expert in denoiser.prepared:
