@@ -17,11 +17,9 @@ if TYPE_CHECKING:
     from videodit.runs.history import history, show
     from videodit.sweeps.grid import JobResult, sweep
     from videodit.tasks.task import Task
-    from videodit.training.callbacks.base import RunCallback
     from videodit.training.datamodule import VideoDataModule
-    from videodit.training.module import VideoModule
-    from videodit.training.run import TrainResult
-    from videodit.training.train import train
+    from videodit.training.module import RunCallback, VideoModule
+    from videodit.training.train import TrainResult, train
 
 __all__ = [
     "Config", "Family", "JobResult", "Method", "Model", "RunCallback", "RunError", "Task",
@@ -36,9 +34,9 @@ _HOMES = {
     "JobResult": "sweeps.grid",
     "Method": "methods.method",
     "Model": "inference.model",
-    "RunCallback": "training.callbacks.base",
+    "RunCallback": "training.module",
     "Task": "tasks.task",
-    "TrainResult": "training.run",
+    "TrainResult": "training.train",
     "Video": "inference.generation",
     "VideoDataModule": "training.datamodule",
     "VideoModule": "training.module",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from videodit.cluster.placement import Launcher
+from videodit.cluster.preemption import conclude
 from videodit.cluster.world import World
 from videodit.config.compose import compose
 from videodit.config.identity import default_name
@@ -36,7 +37,6 @@ from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.saved import SavedModel
-from videodit.training.preemption import conclude
 from videodit.training.train import train
 
 RECIPES = CONFIG_DIR.with_name("distill")

@@ -5,15 +5,12 @@ import os
 import uuid
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ConfigDict
-from torch import Tensor
 
-from videodit.core.batch import Sound
 from videodit.core.console import warn
 from videodit.core.errors import UserError, first_line, with_texts
 from videodit.core.imports import require

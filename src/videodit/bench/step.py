@@ -30,8 +30,7 @@ from videodit.models import attention
 from videodit.models.blocks.wrap import describe_level
 from videodit.models.wan import released
 from videodit.planning.flops import peak_tflops
-from videodit.training.callbacks.base import RunCallback
-from videodit.training.module import VideoModule
+from videodit.training.module import RunCallback, VideoModule
 from videodit.training.train import train
 
 PLAIN, DENSE, QAT = "a bare loop", "dense", "nvfp4_qat"

@@ -52,6 +52,7 @@ def run(options: Namespace) -> None:
 def _run(options: Namespace) -> None:
     import torch
 
+    from videodit.cluster.preemption import conclude
     from videodit.cluster.world import World
     from videodit.files.store import Store
     from videodit.inference.model import adapter_files
@@ -59,7 +60,6 @@ def _run(options: Namespace) -> None:
     from videodit.ptq.quantize import QuantizeOptions, check_quantizing
     from videodit.ptq.report import quantize_with_report
     from videodit.runs.saved import SavedModel
-    from videodit.training.preemption import conclude
 
     out = Store.at(checked_location(options.out))
     adapters = adapter_files(options.lora)

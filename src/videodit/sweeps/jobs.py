@@ -19,8 +19,7 @@ from videodit.files.read import is_remote
 from videodit.sweeps import submit
 from videodit.sweeps.parse import Combination, Submitit
 from videodit.training.preflight import check_optimized_metrics
-from videodit.training.run import TrainResult
-from videodit.training.train import train
+from videodit.training.train import TrainResult, train
 
 _COLUMNS = ("train/loss", "val/ms_ssim")
 

@@ -18,7 +18,7 @@ from videodit.core.errors import RunError, UserError
 from videodit.sweeps.parse import Submitit
 
 if TYPE_CHECKING:
-    from videodit.training.run import TrainResult
+    from videodit.training.train import TrainResult
 
 _POLL_SECONDS = 5.0
 _FOR_ANY_CLUSTER = {

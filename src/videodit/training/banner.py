@@ -21,8 +21,7 @@ from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS, PAGE, RunFolder
 from videodit.runs.page import export_command
 from videodit.runs.record import IN_EXPORT, Record
-from videodit.training import teacher_samples
-from videodit.training.datamodule import VideoDataModule
+from videodit.training.datamodule import TEACHER_CACHE, VideoDataModule
 from videodit.training.module import VideoModule
 from videodit.training.preflight import not_logged
 
@@ -208,7 +207,7 @@ def _other_roles(module: VideoModule) -> Rows:
             sampler = config.validation
             how = f"{counted(sampler.steps, 'step')} at guidance {sampler.guidance:g}"
             yield "", f"samples each prompt when a step first draws it, in {how}"
-            yield "", f"and keeps the samples in {cache_dir(teacher_samples.CACHE)}"
+            yield "", f"and keeps the samples in {cache_dir(TEACHER_CACHE)}"
 
 
 def _data(module: VideoModule, data: VideoDataModule) -> Rows:

@@ -5,11 +5,11 @@ from signal import Signals
 from typing import Any
 
 from videodit.cluster import placement
-from videodit.core.errors import RunError
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.device import Compute
+from videodit.core.errors import RunError
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import RunFolder
 from videodit.runs.resume import StartPoint

@@ -14,10 +14,9 @@ from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
 from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 
 from videodit.core import signals
-from videodit.training.callbacks.base import RunCallback
-from videodit.training.callbacks.checkpoint import Checkpointing
 from videodit.training.callbacks.logging import Metrics
-from videodit.training.module import VideoModule
+from videodit.training.checkpointing import Checkpointing
+from videodit.training.module import RunCallback, VideoModule
 from videodit.training.validation import was_validated
 
 
@@ -62,7 +61,9 @@ class _StepLoop(_TrainingEpochLoop):
         self.module, self._metrics, self._checkpointing = module, metrics, checkpointing
         self._logging = trainer._logger_connector = _Logging(trainer, module)
         context, self._validated_step = module.context, -1
-        if not module.step or context.world.on_rank_zero(lambda: was_validated(context, module.step)):
+        if not module.step or context.world.on_rank_zero(
+            lambda: was_validated(context, module.step)
+        ):
             self._validated_step = module.step  # step 0 is left to Lightning's sanity check
 
     def reset(self) -> None:

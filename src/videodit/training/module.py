@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.profiler import record_function
@@ -118,7 +118,10 @@ class VideoModule(LightningModule):
             keys = json.dumps(training_keys(self.config), sort_keys=True)
             self._run_digest = digest_of(keys, context.data_fingerprint)
             base, going_on = start_ids(self.config, context.start.weights)
-            self._ids = base, joined(going_on, {name: [self._run_digest] for name in context.models})
+            self._ids = (
+                base,
+                joined(going_on, {name: [self._run_digest] for name in context.models}),
+            )
         if context.start.stopped:
             self.last_step = self.step
 
@@ -140,7 +143,9 @@ class VideoModule(LightningModule):
                 "configure_callbacks, return those of super() too"
             )
         for name, role in self.config.method.roles().items():
-            self.denoisers[name] = build_role(self.context, name, self.denoisers, self._base_digests)
+            self.denoisers[name] = build_role(
+                self.context, name, self.denoisers, self._base_digests
+            )
             if role.trains:
                 self.role_states[name] = RoleState(self.context, name, self.denoisers[name])
 
@@ -358,3 +363,39 @@ class VideoModule(LightningModule):
 def _as_tensors(numbers: Mapping[str, float]) -> dict[str, Tensor]:
     """Lightning would round plain numbers to fp32, and wait for the GPU to take each of them."""
     return {key: torch.tensor(value, dtype=torch.float64) for key, value in numbers.items()}
+
+
+class RunCallback(Callback):
+    """A Lightning `Callback` whose three extra hooks take the `VideoModule` alone."""
+
+    def before_training(self, module: VideoModule) -> None:
+        """Called before a launch's first step. `module.step` is 0, or the step it resumes from."""
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        """Called when `module.step` has been taken, with its metrics and this rank's batches.
+
+        Under `videodit.train` that is after the step's validation and checkpoint. A callback that
+        has a `state_dict` is called before the checkpoint, so that the state includes the step.
+        """
+
+    def after_training(self, module: VideoModule) -> None:
+        """Called when the run has finished, and not after an error or a signal."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.before_training(pl_module)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if pl_module.context.under_own_trainer:  # otherwise `training/loop.py` calls it
+            self.after_step(pl_module, step_metrics(outputs), batch)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.after_training(pl_module)
+
+
+def step_metrics(outputs: dict[str, Any]) -> dict[str, Any]:
+    """Return the numbers among the outputs of `training_step`."""
+    return {key: value for key, value in outputs.items() if key != "loss"}

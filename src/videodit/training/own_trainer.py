@@ -24,8 +24,7 @@ from videodit.runs.folder import RunFolder
 from videodit.runs.resume import first_start
 from videodit.tracking import hyperparameters, keep_private
 from videodit.training.auto_checkpointing import choose_level
-from videodit.training.callbacks.logging import Diagnostics, IdleExperts
-from videodit.training.callbacks.profiler import Profiler
+from videodit.training.callbacks.logging import Diagnostics, IdleExperts, Profiler
 from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.loggers import JsonlLogger

@@ -19,9 +19,8 @@ from torch import Tensor
 
 from videodit.cluster.world import World
 from videodit.core.errors import UserError
-from videodit.training.callbacks.checkpoint import Checkpointing
-from videodit.training.callbacks.logging import Diagnostics, IdleExperts, Metrics, RunPage
-from videodit.training.callbacks.profiler import Profiler
+from videodit.training.callbacks.logging import Diagnostics, IdleExperts, Metrics, Profiler, RunPage
+from videodit.training.checkpointing import Checkpointing
 from videodit.training.context import RunContext
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.loop import install_loops

@@ -31,9 +31,8 @@ from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
-from videodit.training.callbacks.base import RunCallback
 from videodit.training.context import RunContext
-from videodit.training.module import VideoModule
+from videodit.training.module import RunCallback, VideoModule
 
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 

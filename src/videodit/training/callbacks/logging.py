@@ -1,32 +1,36 @@
-"""What a run reports as it goes: metrics, progress, diagnostics and its page."""
+"""What a run reports as it goes: metrics, progress, diagnostics, its page and a profile."""
 
 import time
 from collections import deque
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
 from rich import progress
+from torch import nn
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from videodit.core.batch import Batch
 from videodit.core.console import SECONDS_BETWEEN_LINES, console, format_duration, warn
 from videodit.core.device import peak_memory
 from videodit.core.errors import EXPECTED
+from videodit.core.imports import quiet_profiler
 from videodit.core.waiting import UPLOAD_SECONDS, waiting_for
 from videodit.data.stream import Stream
 from videodit.export.packed import export_format
-from videodit.files.atomic import write_bytes
+from videodit.files.atomic import atomic, write_bytes
 from videodit.files.inventory import has_mark
 from videodit.methods.method import STUDENT
 from videodit.models.blocks.wrap import eagerly
 from videodit.planning.flops import latent_frames, peak_tflops, role_flops
 from videodit.quant.diagnostics import statistics, watching
 from videodit.runs import page
+from videodit.runs.checkpoints import step_name
 from videodit.runs.folder import PAGE
-from videodit.training.callbacks.base import RunCallback, step_metrics
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.module import VideoModule
+from videodit.training.module import RunCallback, VideoModule, step_metrics
 
 
 class Metrics(Callback):
@@ -88,7 +92,9 @@ class Metrics(Callback):
                 row[f"data/share/{number}"] = read[number] / sum(read)
                 row[f"data/epoch/{number}"] = read[number] / len(source)
         if log.sample_keys:
-            row["data/keys"] = [name for each in names[:: context.mesh.sample.size] for name in each]
+            row["data/keys"] = [
+                name for each in names[:: context.mesh.sample.size] for name in each
+            ]
         context.logger.log(module.step, row)
 
 
@@ -260,3 +266,77 @@ class RunPage(RunCallback):
             self._has_warned = True
         now = time.monotonic()
         self._next_time = now + max(_LEAST_SECONDS, (now - started) / _TIME_SHARE)
+
+
+class Profiler(RunCallback):
+    """Records steps on rank 0. They count from a launch's first, since each warms up again."""
+
+    def __init__(self) -> None:
+        self._profile: profile | None = None
+        self._scopes = ExitStack()
+
+    def before_training(self, module: VideoModule) -> None:
+        self._first = module.step + module.config.profile.skip + 1
+        self._start_if_due(module)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        last = min(self._first + pl_module.config.profile.steps - 1, pl_module.last_step)
+        if pl_module.step == last:
+            self._write(pl_module)
+        super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
+
+    def after_step(
+        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+    ) -> None:
+        self._start_if_due(module)
+
+    def after_training(self, module: VideoModule) -> None:
+        self._write(module)  # a callback may have stopped the run in the middle of the recording
+
+    def on_exception(self, *args: Any, **kwargs: Any) -> None:
+        self._scopes.close()
+
+    def _write(self, module: VideoModule) -> None:
+        if self._profile is None:
+            return
+        folder, name = module.context.folder, f"profile/{step_name(self._first)}.json"
+        module.context.compute.synchronize()
+        self._scopes.close()
+        with atomic(folder.path / name) as scratch:
+            self._profile.export_chrome_trace(str(scratch))
+        console.print(f"Steps {self._first} to {module.step} are in {folder.store / name}")
+        self._profile = None
+
+    def _start_if_due(self, module: VideoModule) -> None:
+        config, context = module.config, module.context
+        is_due = module.step + 1 == self._first <= module.last_step
+        if not (config.profile.steps and is_due and context.world.is_rank_zero):
+            return
+        quiet_profiler()
+        gpu = [ProfilerActivity.CUDA] if context.compute.device.type == "cuda" else []
+        self._profile = self._scopes.enter_context(profile(activities=[ProfilerActivity.CPU, *gpu]))
+        for role, denoiser in module.denoisers.items():
+            for expert in denoiser.prepared:
+                model = denoiser.get_submodule(expert)
+                blocks = set(denoiser.family.blocks(model))
+                for name, part in model.named_modules():
+                    # A hook inside a compiled block would have it compiled again.
+                    is_inside = name.rpartition(".")[0] and _parent(model, name) in blocks
+                    if part in blocks or (is_inside and not config.trainer.compile):
+                        self._name(part, f"{role}/{name}")
+
+    def _name(self, part: nn.Module, name: str) -> None:
+        running: list[Any] = []
+
+        def enter(*_: Any) -> None:
+            running.append(record_function(name).__enter__())
+
+        def leave(*_: Any) -> None:
+            running.pop().__exit__(None, None, None)
+
+        self._scopes.enter_context(part.register_forward_pre_hook(enter))
+        self._scopes.enter_context(part.register_forward_hook(leave, always_call=True))
+
+
+def _parent(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])

@@ -1,4 +1,4 @@
-"""What follows the save when a signal has stopped a run: requeueing the job, or exiting."""
+"""What follows the save when a signal has stopped a job: requeueing it, or exiting."""
 
 from signal import Signals
 

@@ -20,8 +20,7 @@ from videodit.runs.adapters import keep_adapters
 from videodit.runs.checkpoints import Checkpoint, Parts, step_name
 from videodit.runs.folder import METRICS
 from videodit.runs.record import Record
-from videodit.training.callbacks.base import RunCallback
-from videodit.training.module import VideoModule
+from videodit.training.module import RunCallback, VideoModule
 
 _MEETING_SECONDS = 5.0
 """How long a rank that has failed waits for the others to fail too."""
@@ -79,7 +78,9 @@ class Checkpointing(RunCallback):
             self.save(pl_module)
             self.wait()
             console.print(f"{exception.cause.name}: saved and stopping at step {pl_module.step}.")
-            self._context.world.on_rank_zero(lambda: self._context.check_progress(pl_module.step, exception.cause))
+            self._context.world.on_rank_zero(
+                lambda: self._context.check_progress(pl_module.step, exception.cause)
+            )
         elif not isinstance(exception, KeyboardInterrupt):
             if self._can_save(pl_module, exception):
                 try:
