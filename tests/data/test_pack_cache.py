@@ -1,6 +1,5 @@
 """The cache of tars that loose files are packed into."""
 
-import fcntl
 import os
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from videodit.cli.main import main
 from videodit.data import pack
 from videodit.data.layouts.dataset import LayoutOptions
 from videodit.data.layouts.detect import find_dataset
+from videodit.files.locks import take_lock
 
 
 @pytest.fixture(autouse=True)
@@ -65,9 +65,9 @@ def test_over_its_cap_the_cache_keeps_only_what_live_processes_read(monkeypatch)
 
     monkeypatch.setenv("VIDEODIT_CACHE_GB", "0")
     Path("clips/clip0.txt").write_text("a third caption")
-    with Path("cache/packed/.lease-of-another-run").open("w") as lease:
+    with Path("cache/packed/.lease-of-another-run").open("w+") as lease:
         print(read_elsewhere.parent.name, file=lease, flush=True)
-        fcntl.flock(lease, fcntl.LOCK_SH)
+        assert take_lock(lease, shared=True) == "taken"
         (own,) = packed()
         assert in_cache() == {read_elsewhere, own}
     assert packed() == [own]

@@ -13,7 +13,7 @@ from tests.support.sources import names, open_source, stream
 from tests.support.videos import flat, tar_folder, write_clips, write_image, write_tar, write_video
 from videodit import UserError
 from videodit.cli.main import main
-from videodit.data import counts, source
+from videodit.data import source
 from videodit.models.wan import Wan
 from videodit.training.datamodule import Steps, _unchanged
 
@@ -143,7 +143,6 @@ def test_resuming_late_opens_only_the_indexes_that_the_step_needs(monkeypatch):
     settings = ["data.train=s-*.tar", "data.shuffle_buffer=3"]
     walked = names(stream(*settings), range(99_990, 100_001))
     opened, load_index = [], source.load_index
-    monkeypatch.setattr(counts, "load_index", None)
     monkeypatch.setattr(
         source, "load_index", lambda shard: opened.append(shard) or load_index(shard)
     )

@@ -22,9 +22,8 @@ from tests.support.pipelines import edit_json, stock_pipeline
 from tests.support.runs import QAT, SHORT, SMALL, callback, contents, listing, train, train_in_child
 from videodit.cli.main import main
 from videodit.export import dense as dense_export
-from videodit.files import chunks
 from videodit.files.store import Store
-from videodit.files.tensor_files import stream_tensors
+from videodit.files.tensor_files import read_header, stream_tensors
 from videodit.models import parts
 from videodit.quant import storage
 
@@ -384,7 +383,7 @@ def test_a_streamed_file_is_what_the_library_reads():
     }
     stream_tensors(Path("a.safetensors"), tensors.items(), {"key": "é"})
     torch.testing.assert_close(load_file("a.safetensors"), tensors)
-    assert chunks.read_header(Store("."), "a.safetensors").metadata["key"] == "é"
+    assert read_header(Store("."), "a.safetensors").metadata["key"] == "é"
 
 
 @CI

@@ -17,7 +17,7 @@ from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.core.errors import UserError
 from videodit.data.generated import demo_video
-from videodit.files.atomic import cache_dir
+from videodit.files.cache import cache_dir
 
 
 class Counts(Callback):

@@ -29,7 +29,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
-from videodit.files import locks
+from videodit.files import locks, run_lock
 from videodit.files.store import Store
 
 
@@ -102,7 +102,10 @@ def test_a_missing_bucket_is_a_mistake(bucket):
 
 
 def test_a_second_live_job_is_refused_in_a_bucket(bucket):
-    with locks.lock(Store.at(f"{bucket}/run")), pytest.raises(UserError, match="another process"):
+    with (
+        run_lock.run_lock(Store.at(f"{bucket}/run")),
+        pytest.raises(UserError, match="another process"),
+    ):
         train(f"{bucket}/run")
 
 
@@ -113,7 +116,7 @@ class Usurp(Callback):
 
 
 def test_a_job_that_has_lost_its_lease_writes_nothing_more(bucket, monkeypatch):
-    monkeypatch.setattr(locks._Lease, "_keep_beating", lambda self: None)
+    monkeypatch.setattr(run_lock._Lease, "_keep_beating", lambda self: None)
     with pytest.raises(RunError, match="another job has taken over"):
         train(f"{bucket}/run", callback(Usurp))
     assert listing(download(f"{bucket}/run") / "checkpoints") == ["step-000002"]
@@ -124,9 +127,9 @@ def test_a_file_system_without_locks_gets_a_lease(monkeypatch, tmp_path):
     def unsupported(*arguments):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
-    monkeypatch.setattr(fcntl, "lockf", unsupported)
+    monkeypatch.setattr(fcntl, "fcntl", unsupported)
     monkeypatch.setattr(locks, "BEAT_SECONDS", 0.3)
-    with locks.lock(Store.at(tmp_path / "run")):
+    with run_lock.run_lock(Store.at(tmp_path / "run")):
         assert main(["train", *SMALL, "run.dir=run"]) == 2
     Path("run/.lease").write_text("a killed job's")
     assert train("run").step == 6

@@ -3,7 +3,7 @@
 import videodit
 from tests.support.runs import SMALL
 from videodit.data.open import open_sources, open_stream
-from videodit.data.shards.reader import VISUAL_ROLES
+from videodit.data.reader import VISUAL_ROLES
 from videodit.media.frames import View
 
 

@@ -37,7 +37,7 @@ from videodit.cli.main import main
 from videodit.core import waiting
 from videodit.core.errors import RunError
 from videodit.core.signals import Stopped
-from videodit.data.encoding.cache import EncodedFolder
+from videodit.data.encode import EncodedFolder
 from videodit.data.stream import Stream
 
 UNSAVED = [*SMALL, "checkpoint.every=0", "run.dir=run"]

@@ -22,9 +22,9 @@ from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
+from videodit.data.reader import Reader
 from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
-from videodit.data.shards.reader import Reader
 from videodit.data.shards.store import shards_on_disk
 from videodit.data.shards.tar import ShardWriter, index_tar, sample_key, shard_name
 from videodit.data.shards.tensors import dump_tensors

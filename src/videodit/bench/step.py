@@ -24,7 +24,8 @@ from videodit.core.batch import Batch
 from videodit.core.console import silenced
 from videodit.core.device import Compute, peak_memory
 from videodit.core.imports import quiet_import
-from videodit.files.atomic import cache_dir, flush, write_text
+from videodit.files.atomic import flush, write_text
+from videodit.files.cache import cache_dir
 from videodit.files.tensor_files import save_tensors
 from videodit.models import attention
 from videodit.models.blocks.wrap import describe_level

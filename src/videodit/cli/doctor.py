@@ -52,7 +52,7 @@ def _devices() -> Iterator[tuple[str, str]]:
     import torch.distributed as dist
 
     from videodit.core.device import has_bf16
-    from videodit.files.atomic import cache_dir
+    from videodit.files.cache import cache_dir
 
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     bf16 = "with" if has_bf16(torch.device("cpu")) else "without"

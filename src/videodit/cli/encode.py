@@ -26,7 +26,7 @@ def run(options: Namespace) -> None:
 
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
-    from videodit.data.encoding.cache import encode
+    from videodit.data.encode import encode
     from videodit.data.open import TABLE_KEYS
 
     rank, world, local_rank = 0, 1, 0

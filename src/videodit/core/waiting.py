@@ -13,10 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
 from types import FrameType
-
-from filelock import FileLock
 
 from videodit.core import signals
 from videodit.core.errors import RunError
@@ -61,15 +58,6 @@ def waiting_for(what: str, patience: float = PATIENCE_SECONDS) -> Iterator[None]
         yield
     finally:
         del _waits[-1:]
-
-
-@contextmanager
-def locked(path: Path, work: str) -> Iterator[None]:
-    """Hold a lock file, after waiting for any other process that is doing `work`."""
-    with waiting_for(f"another process, which is {work}"):
-        lock = FileLock(path).acquire()
-    with lock:
-        yield
 
 
 @cache

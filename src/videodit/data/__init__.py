@@ -13,8 +13,8 @@ Then for each step, a DataLoader worker of `training/datamodule.py` goes through
 
     stream.py         picks the step's samples, from the seed and the step alone
     source.py         looks each one up in its shard's index
-    shards/reader.py  reads its bytes, which `media/read.py` decodes into a `Clip`
+    reader.py  reads its bytes, which `media/read.py` decodes into a `Clip`
 
-Back in the main process, `encoding/encoder.py` runs the VAE and the text encoder on each `Clip`,
+Back in the main process, `encoder.py` runs the VAE and the text encoder on each `Clip`,
 and the datamodule collates the results into the `Batch`es of `training_step`.
 """

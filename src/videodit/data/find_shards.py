@@ -4,25 +4,58 @@ Tars and TFRecord files are used where they are. Anything else is listed by `lay
 """
 
 import re
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from videodit.core.errors import UserError
+from videodit.core.errors import Damaged, UserError
 from videodit.core.threads import map_in_threads
-from videodit.data.encoding.manifest import MANIFEST, Manifest
 from videodit.data.layouts.dataset import Dataset, LayoutOptions, extension
 from videodit.data.layouts.detect import find_dataset, loose_data
 from videodit.data.layouts.folders import matched_files
-from videodit.data.shards.index import ShardIndex, index_name
+from videodit.data.shards.index import SHARD_FORMAT, WITH_CHECKSUMS, ShardIndex, index_name
 from videodit.data.shards.store import remote_shards, shards_on_disk
 from videodit.data.shards.tar import OWN_SHARD, shard_name
+from videodit.data.shards.tensors import ENCODE_AGAIN
 from videodit.data.spec import expand, missing
 from videodit.files import outputs
+from videodit.files.atomic import write_bytes
+from videodit.files.checksums import seal, unseal
 from videodit.files.read import File, is_remote, read_if_present
 from videodit.media.read import MEDIA_EXTENSIONS
 
+MANIFEST = "encoded.json"
 STAGING = ".encoding"
 """The name whose presence marks a folder that `videodit encode` has not finished."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The record of which source a folder of encoded tars was made from."""
+
+    source: str
+    options: LayoutOptions
+    stamp: str
+    """A digest of the state of the source's files when they were read."""
+    captions: str | None = None
+    """A digest of the source's caption files."""
+    shards: int = 0
+
+    def save(self, folder: Path) -> None:
+        stored = {"format_version": SHARD_FORMAT, **asdict(self)}
+        write_bytes(folder / MANIFEST, seal(stored))
+
+    @classmethod
+    def load(cls, location: str) -> "Manifest | None":
+        if (raw := read_if_present(location)) is None:
+            return None
+        try:
+            stored = unseal(raw, location, WITH_CHECKSUMS)
+            del stored["format_version"]
+            root = stored["options"].pop("root")
+            options = LayoutOptions(root=Path(root) if root else None, **stored.pop("options"))
+            return cls(options=options, **stored)
+        except (Damaged, KeyError, TypeError):
+            raise Damaged.file(location, ENCODE_AGAIN) from None
 
 
 def lists_only_prompts(pattern: str, options: LayoutOptions) -> bool:

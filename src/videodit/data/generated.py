@@ -12,12 +12,11 @@ from videodit.core.batch import Clip, EncodedClip
 from videodit.core.device import Compute
 from videodit.core.seeding import Slot, generator
 from videodit.core.shapes import ClipShape, LatentFormat
-from videodit.data.counts import SourceStats
 from videodit.data.rules import DataSettings
 from videodit.data.shards.tar import ShardWriter
-from videodit.data.source import SampleRef, Source
-from videodit.files.atomic import atomic, cache_dir, write_text
-from videodit.files.cache import cached_file
+from videodit.data.source import SampleRef, Source, SourceStats
+from videodit.files.atomic import atomic, write_text
+from videodit.files.cache import cache_dir, cached_file
 from videodit.media import demo
 from videodit.media.frames import View
 from videodit.media.write import encode_png, write_mp4

@@ -11,14 +11,13 @@ from videodit.core.batch import Sound
 from videodit.core.console import console, counted, warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError, redact_urls
-from videodit.data.counts import NothingUsable
-from videodit.data.encoding.checks import check_fresh
+from videodit.data.encoded import check_fresh
 from videodit.data.hold_out import hold_out
 from videodit.data.open import Split, describe_source, open_source, open_stream, patterns_of
 from videodit.data.order import Unshuffled
 from videodit.data.rules import DataSettings
 from videodit.data.samples import Viewer
-from videodit.data.source import Failure, SampleRef, ShardSource, Source
+from videodit.data.source import Failure, NothingUsable, SampleRef, ShardSource, Source
 from videodit.files import outputs
 from videodit.media.html import embedded
 from videodit.models.repository import without_downloads

@@ -19,17 +19,15 @@ from videodit.core.batch import Conditions
 from videodit.core.console import counted
 from videodit.core.errors import UserError
 from videodit.data.buckets import Grid
-from videodit.data.counts import NothingUsable, check_skips
-from videodit.data.encoding.checks import check_latents, framed_as
-from videodit.data.encoding.manifest import read_prompt
+from videodit.data.encoded import check_latents, framed_as, read_prompt
 from videodit.data.find_shards import find_files
 from videodit.data.generated import SyntheticSource, demo_pairs, demo_video
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
 from videodit.data.pack import pack_into_cache
+from videodit.data.reader import Reader
 from videodit.data.rules import DataSettings, Rules
 from videodit.data.shards.index import LATENT_KINDS
-from videodit.data.shards.reader import Reader
-from videodit.data.source import ShardSource, Source
+from videodit.data.source import NothingUsable, ShardSource, Source, check_skips
 from videodit.data.spec import DataSpec
 from videodit.data.stream import Stream
 

@@ -7,7 +7,6 @@ Each tar lies in `packed/FIRST/COUNT-ALL/`, named by the digests of its first it
 them. So any dataset that has those items in a row uses it again, wherever its folder now is.
 """
 
-import fcntl
 import os
 import tempfile
 import uuid
@@ -26,9 +25,7 @@ from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
-from videodit.core.waiting import locked
 from videodit.data.captions import caption_text
-from videodit.data.counts import check_skips
 from videodit.data.layouts.dataset import (
     Content,
     Dataset,
@@ -43,17 +40,12 @@ from videodit.data.rules import NO_CAPTION
 from videodit.data.shards.index import PACKED, ShardIndex, Skip, index_beside
 from videodit.data.shards.store import load_index
 from videodit.data.shards.tar import ShardWriter, index_tar, read_caption, sample_key, shard_name
+from videodit.data.source import check_skips
 from videodit.files import outputs
-from videodit.files.atomic import (
-    cache_dir,
-    discard,
-    naming,
-    remove_unfinished,
-    scratch_name,
-    take_lock,
-    write_text,
-)
+from videodit.files.atomic import discard, naming, remove_unfinished, scratch_name, write_text
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of_file, digest_of
+from videodit.files.locks import locked, take_lock
 from videodit.files.read import File, window
 from videodit.files.remote import cache_cap
 from videodit.media.frames import MediaInfo
@@ -249,7 +241,7 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
     shelf_lock = partial(locked, root / ".lock", "tidying the cache")
     with shelf_lock():
         lease = (root / f".lease-{uuid.uuid4().hex}").open("a+")
-        take_lock(lease, fcntl.LOCK_SH)
+        take_lock(lease, shared=True)
     if earlier := _LEASES.get((source, options)):
         earlier.close()
     _LEASES[source, options] = lease
@@ -315,15 +307,11 @@ def _evict(root: Path, spared: Collection[str] = ()) -> None:
     own, in_use = {lease.name for lease in _LEASES.values()}, set[str]()
     for path in root.glob(".lease-*"):
         with path.open("a+", errors="replace") as lease:
-            try:
-                if str(path) not in own:
-                    fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    path.unlink()
-                    continue
-            except OSError:  # its process lives, or else this file system cannot tell
-                pass
-            lease.seek(0)
-            in_use.update(lease.read().split())
+            if str(path) not in own and take_lock(lease) == "taken":
+                path.unlink()
+            else:  # its process lives, or else this file system cannot tell
+                lease.seek(0)
+                in_use.update(lease.read().split())
     sizes = {}
     for folder in root.glob("[!.]*/[!.]*"):
         with suppress(FileNotFoundError):  # another process is making it again

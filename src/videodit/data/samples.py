@@ -9,9 +9,9 @@ from videodit.core.device import Compute
 from videodit.core.errors import Unusable
 from videodit.core.seeding import Slot, derive_seed
 from videodit.data.open import Split
+from videodit.data.reader import VISUAL_ROLES
 from videodit.data.rules import DataSettings
 from videodit.data.shards.index import Skip
-from videodit.data.shards.reader import VISUAL_ROLES
 from videodit.data.source import Failure, SampleRef, Source
 from videodit.models.encoders import Encoders
 

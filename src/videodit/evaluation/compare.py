@@ -21,7 +21,7 @@ from videodit.core.batch import Clip
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError, redact_urls
-from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.encoder import SampleEncoder
 from videodit.evaluation.candidates import Candidate, Candidates
 from videodit.evaluation.frechet import Features, validation_frechet
 from videodit.evaluation.scores import covering, fixed_losses, mean_losses, means

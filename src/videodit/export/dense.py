@@ -20,9 +20,8 @@ from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.export.diffusers import Checksums, config_of, write_index, write_model
 from videodit.export.model_card import write_card
-from videodit.files.chunks import open_folder
 from videodit.files.store import Store
-from videodit.files.tensor_files import check_finite, save_tensors
+from videodit.files.tensor_files import check_finite, open_folder, save_tensors
 from videodit.models.family import Family, file_for
 from videodit.runs.adapters import write_lora
 from videodit.runs.folder import RunFolder

@@ -22,9 +22,9 @@ from videodit.export.dense import ExpertTensors, complete_pipeline, default_dtyp
 from videodit.export.diffusers import Checksums, config_of
 from videodit.export.model_card import single_file_usage, write_card
 from videodit.export.packed import PackedFormat, Packing, for_engines, write_packed
-from videodit.files.chunks import read_header
 from videodit.files.inventory import has_mark
 from videodit.files.store import ObjectStore, Store
+from videodit.files.tensor_files import read_header
 from videodit.inference.activation_scales import PASSES, export_scales
 from videodit.lora.files import DIFFERENCE, SETTINGS, Change, as_changes, read_adapter
 from videodit.models.adapters import shapes_of

@@ -1,29 +1,15 @@
 """Writing files so that a kill at any moment leaves the old state or the new one, never half."""
 
 import errno
-import fcntl
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
 
 UNFINISHED = ".unfinished-"
 _SCRATCH = f"{UNFINISHED}{'[0-9a-f]' * 8}-"
-
-
-def cache_root() -> Path:
-    """Return $VIDEODIT_CACHE, or else ~/.cache/videodit."""
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("VIDEODIT_CACHE") or Path(home, "videodit")).absolute()
-
-
-def cache_dir(purpose: str) -> Path:
-    """Return a folder for files that can be rebuilt."""
-    (folder := cache_root() / purpose).mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 @contextmanager
@@ -42,7 +28,7 @@ def naming(path: Path) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path. The file made there is flushed, then renamed to `path`.
 
-    It is for files in folders of videodit's own. `core.outputs` writes where a user points.
+    It is for files in folders of videodit's own. `outputs.py` writes where a user points.
     """
     path = path.resolve()  # a link to another disk stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,18 +58,6 @@ def read_range(path: Path, start: int, stop: int) -> bytearray:
         file.seek(start)
         del data[file.readinto(data) :]
     return data
-
-
-def take_lock(file: IO[Any], operation: int) -> bool:
-    """Call `flock`, and return False if another's lock is in the way.
-
-    A file system without locks, as Lustre may be mounted, lets everyone through.
-    """
-    try:
-        fcntl.flock(file, operation)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
 
 
 def files_in(folder: Path) -> list[str]:

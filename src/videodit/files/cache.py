@@ -1,5 +1,6 @@
-"""Small results that are kept in the cache, and made again if they are missing or damaged."""
+"""The cache's folder, and results in it that are made again if they are missing or damaged."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,18 @@ from typing import Any
 from videodit.core.errors import Damaged
 from videodit.files.atomic import write_bytes, write_text
 from videodit.files.checksums import checksum_of_file, seal, unseal
+
+
+def cache_root() -> Path:
+    """Return $VIDEODIT_CACHE, or else ~/.cache/videodit."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("VIDEODIT_CACHE") or Path(home, "videodit")).absolute()
+
+
+def cache_dir(purpose: str) -> Path:
+    """Return a folder for files that can be rebuilt."""
+    (folder := cache_root() / purpose).mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def cached_json(path: Path, compute: Callable[[], Any]) -> Any:

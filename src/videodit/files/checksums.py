@@ -1,6 +1,6 @@
 """Checksums that reveal damage, and short digests for cache keys and fingerprints.
 
-They are XXH3, which keeps pace with memory. `core.digest` is for identity, and far slower.
+Checksums are XXH3, which keeps pace with memory. Digests are SHA-256, which is far slower.
 """
 
 import hashlib
@@ -15,22 +15,16 @@ from videodit.core.errors import Damaged
 from videodit.core.version import check_format
 
 _KEY = "checksum"
+_DIGEST_LENGTH = 24
 
 
-def checksum_of(*pieces: bytes | bytearray | memoryview) -> str:
-    """Return the checksum of these bytes, one piece after another."""
-    state = xxhash.xxh3_64()
-    for piece in pieces:
-        state.update(piece)
-    return state.hexdigest()
+def checksum_of(data: bytes | bytearray | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
 
 
 def checksum_of_file(path: Path) -> str:
-    state = xxhash.xxh3_64()
     with path.open("rb") as file:
-        while piece := file.read(2**20):
-            state.update(piece)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
 def seal(contents: Mapping[str, Any], indent: int | None = None) -> bytes:
@@ -61,16 +55,10 @@ def unseal(raw: bytes | str, location: object, versions: range | None = None) ->
     return stored
 
 
-_LENGTH = 24
-
-
 def digest_of(*parts: object) -> str:
     """Hash values whose `repr` is stable: numbers, strings, bytes, and lists or tuples of them."""
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_LENGTH]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def digest_of_file(file: BinaryIO) -> str:
-    state = hashlib.sha256()
-    while piece := file.read(2**20):
-        state.update(piece)
-    return state.hexdigest()[:_LENGTH]
+    return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGEST_LENGTH]  # type: ignore[call-overload]

@@ -12,7 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from videodit.core.errors import Damaged
-from videodit.files.atomic import cache_root, files_in, read_range
+from videodit.files.atomic import files_in, read_range
+from videodit.files.cache import cache_root
 from videodit.files.checksums import checksum_of_file, seal, unseal
 from videodit.files.tensor_header import Header, check_tensor_file
 

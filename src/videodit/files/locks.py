@@ -1,128 +1,107 @@
-"""Keeping a second live job out of a run folder, in ways that a killed job cannot jam."""
+"""The one kind of lock between processes. It ends with its holder, so a killed job jams nothing.
+
+It is Linux's lock on an open file description. `flock` does not reach other nodes on GPFS, and
+`lockf` neither keeps threads apart nor survives when its process closes the file anywhere else.
+"""
 
 import errno
 import fcntl
+import os
+import struct
 import threading
 import time
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any, Literal
+from weakref import WeakSet
 
-from videodit.core.console import console
-from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.files.store import ObjectStore, Store
+from videodit.core.waiting import waiting_for
 
 BEAT_SECONDS = 4.0
-_MISSED_BEATS = 4
-_LEASE = ".lease"
+MISSED_BEATS = 4
+"""Where there are no locks, a holder that gives no sign of life for so many beats has died."""
+
+_lock_files = WeakSet[IO[Any]]()
 
 
 @contextmanager
-def lock(folder: Store) -> Iterator[Callable[[], None]]:
-    """Hold a run folder, or raise UserError if a live job does.
-
-    It yields a check that the folder is still ours, to be called before each lasting change.
-    """
-    if not isinstance(folder, ObjectStore):
-        with _posix_lock(folder) as locked:
-            if locked:
-                yield lambda: None
-                return
-    with _Lease(folder).held() as check:
-        yield check
+def locked(path: Path, work: str) -> Iterator[None]:
+    """Hold a lock file, after waiting for any other process that is doing `work`."""
+    with ExitStack() as held:
+        with waiting_for(f"another process, which is {work}"):
+            while not held.enter_context(try_lock(path)):
+                held.close()
+                time.sleep(0.05)
+        yield
 
 
 @contextmanager
-def _posix_lock(folder: Store) -> Iterator[bool]:
-    """Take a POSIX lock, and yield False if the file system has none.
-
-    Such a lock ends with its process, where flock would live on in the data workers.
-    """
-    try:
-        Path(folder.location).mkdir(parents=True, exist_ok=True)
-        file = Path(folder.location, ".lock").open("w")  # noqa: SIM115
-    except OSError as error:
-        raise UserError(
-            f"run.dir={folder} cannot be written to ({error.strerror}): choose another"
-        ) from None
-    with file:
-        locked = True
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise _taken(folder) from None
-            locked = False  # Lustre, for one, may be mounted without locks
-        yield locked
-
-
-class _Lease:
-    """A lock made of a file that its holder keeps changing.
-
-    No clocks are compared: a rival only watches whether the file changes.
-    """
-
-    def __init__(self, folder: Store) -> None:
-        self._folder, self._token = folder, uuid.uuid4().hex.encode()
-        self._done = threading.Event()
-
-    @contextmanager
-    def held(self) -> Iterator[Callable[[], None]]:
-        self._wait_for_holder()
-        try:
-            self._beat()
-        except FileNotFoundError:
-            raise UserError(
-                f"run.dir={self._folder} is in a bucket that does not exist: make it"
-            ) from None
-        time.sleep(BEAT_SECONDS / 4)  # of two jobs that start together, the later write wins
-        if not self._is_ours():
-            raise _taken(self._folder)
-        heart = threading.Thread(target=self._keep_beating, daemon=True)
-        heart.start()
-        try:
-            yield self._check
-        finally:
-            self._done.set()
-            heart.join()
-            with suppress(*EXPECTED):
-                if self._is_ours():
-                    self._folder.remove(_LEASE)
-
-    def _wait_for_holder(self) -> None:
-        if (before := self._folder.read(_LEASE)) is None:
+def try_lock(path: Path) -> Iterator[bool]:
+    """Hold a lock file and yield True, or yield False at once if another has it."""
+    with path.open("a") as file:
+        if (outcome := take_lock(file)) != "unsupported":
+            yield outcome == "taken"
             return
-        patience = _MISSED_BEATS * BEAT_SECONDS
-        console.print(
-            f"Waiting {patience:g} s to see whether the last job in {self._folder} lives."
-        )
-        for _ in range(4 * _MISSED_BEATS):
-            time.sleep(BEAT_SECONDS / 4)
-            if (now := self._folder.read(_LEASE)) is None:
-                return
-            if now != before:
-                raise _taken(self._folder)
-
-    def _beat(self) -> None:
-        self._folder.write(_LEASE, b"%s %d" % (self._token, time.time_ns()))
-
-    def _keep_beating(self) -> None:
-        while not self._done.wait(BEAT_SECONDS):
-            with suppress(*EXPECTED):
-                if not self._is_ours():
-                    return
-                self._beat()
-
-    def _is_ours(self) -> bool:
-        return (self._folder.read(_LEASE) or b"").startswith(self._token)
-
-    def _check(self) -> None:
-        if not self._is_ours():
-            raise RunError(f"another job has taken over {self._folder}, so this one has stopped")
+    with _try_marker(path) as is_taken:
+        yield is_taken
 
 
-def _taken(folder: Store) -> UserError:
-    return UserError(
-        f"another process is training in {folder}: wait for it, or set another run.dir"
-    )
+def take_lock(
+    file: IO[Any], shared: bool = False, wait: bool = False
+) -> Literal["taken", "busy", "unsupported"]:
+    """Lock a file until it is closed. It must be open for writing, or for reading if `shared`.
+
+    A file system may have no locks: Lustre, for one, can be mounted so.
+    """
+    _lock_files.add(file)
+    try:
+        if hasattr(fcntl, "F_OFD_SETLK"):
+            whole_file = struct.pack(
+                "hhqqi4x", fcntl.F_RDLCK if shared else fcntl.F_WRLCK, 0, 0, 0, 0
+            )
+            fcntl.fcntl(file, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, whole_file)
+        else:  # macOS, where `flock` behaves alike
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.flock(file, kind if wait else kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return "busy" if error.errno in (errno.EACCES, errno.EAGAIN) else "unsupported"
+    return "taken"
+
+
+@contextmanager
+def _try_marker(path: Path) -> Iterator[bool]:
+    """Stand in for a lock with a file that only one process can make, and that it keeps fresh."""
+    marker, done = path.with_name(f"{path.name}.held"), threading.Event()
+    path.touch()  # to read the file system's own clock, since the nodes' may differ
+    with suppress(FileNotFoundError):
+        if path.stat().st_mtime - marker.stat().st_mtime > MISSED_BEATS * BEAT_SECONDS:
+            marker.unlink()
+    try:
+        marker.touch(exist_ok=False)
+    except FileExistsError:
+        yield False
+        return
+
+    def keep_beating() -> None:
+        while not done.wait(BEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(marker)
+
+    threading.Thread(target=keep_beating, daemon=True).start()
+    try:
+        yield True
+    finally:
+        done.set()
+        marker.unlink(missing_ok=True)
+
+
+def _leave_locks_to_parent() -> None:
+    """Drop a forked child's share in each lock, or a data worker would keep a killed job's."""
+    with open(os.devnull, "r+b") as null:  # noqa: PTH123
+        for file in _lock_files:
+            if not file.closed:
+                os.dup2(null.fileno(), file.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_parent)

@@ -6,7 +6,6 @@ user's files, so the staging folder is inside it, and the files move one by one.
 with one rename, and after a kill whoever comes next finishes it.
 """
 
-import fcntl
 import filecmp
 import itertools
 import json
@@ -22,6 +21,7 @@ from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.files import atomic, inventory
 from videodit.files.checksums import checksum_of
+from videodit.files.locks import take_lock
 
 _INSIDE = f"{atomic.UNFINISHED}folder"
 _LOCK, _NEW, _READY, _OBSOLETE = "lock", "new", "ready", "obsolete.json"
@@ -138,13 +138,6 @@ def settle(out: Path) -> None:
         _release(out / _INSIDE, lock)
 
 
-def clear_leftovers(place: Path) -> None:
-    """Clear the staging folders of killed writers, for outputs that will not be written again."""
-    for staging in place.glob(atomic.UNFINISHED + "[0-9a-f]" * 16):
-        if lock := _lock(staging):
-            _release(staging, lock)
-
-
 def move_in(new: Path, out: Path, replaced: Collection[str] = ()) -> None:
     """Move the files of `new` into `out`. Any in their way but the `replaced` ones are renamed."""
     _flush(new)
@@ -187,7 +180,7 @@ def _lock(staging: Path, wait: bool = False) -> IO[str] | None:
             if not staging.parent.exists():
                 raise
             continue
-        if not atomic.take_lock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
+        if take_lock(lock, wait=wait) == "busy":
             lock.close()
             return None
         if os.fstat(lock.fileno()).st_nlink:

@@ -14,7 +14,8 @@ from urllib.parse import parse_qsl
 from videodit.core.errors import RunError, UserError, redact_urls
 from videodit.core.imports import install_hint
 from videodit.core.waiting import Abandoned, waiting_for
-from videodit.files.atomic import cache_dir, naming
+from videodit.files.atomic import naming
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import digest_of
 
 

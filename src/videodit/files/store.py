@@ -1,6 +1,5 @@
 """A folder on a disk, or a prefix on s3:// or gs://, behind one interface."""
 
-import fcntl
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
@@ -12,7 +11,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from videodit.files import atomic, inventory, outputs
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of, digest_of
+from videodit.files.locks import take_lock
 from videodit.files.read import is_remote
 from videodit.files.remote import with_retries
 
@@ -21,10 +22,6 @@ T = TypeVar("T")
 Check = Callable[[], None]
 
 _WORTH_RANGES = 16 * 2**20  # bytes; a smaller file arrives sooner whole than in many requests
-
-
-def _accept() -> None:
-    pass
 
 
 @dataclass(frozen=True)
@@ -114,7 +111,7 @@ class Store:
             atomic.flush(path)
             atomic.flush(path.parent)
 
-    def replacing(self, marker: str, check: Check = _accept) -> AbstractContextManager[Path]:
+    def replacing(self, marker: str, check: Check = lambda: None) -> AbstractContextManager[Path]:
         """Yield an empty local folder, whose files then replace those that videodit wrote here.
 
         One of them is `marker`, which gets their list. `check` runs first, and may refuse.
@@ -122,7 +119,7 @@ class Store:
         return outputs.folder(Path(self.location), marker, check)
 
     def adding(
-        self, name: str, may_replace: Callable[[Path], bool], check: Check = _accept
+        self, name: str, may_replace: Callable[[Path], bool], check: Check = lambda: None
     ) -> AbstractContextManager[Path]:
         """Yield an empty local folder for the file `name` and any others, which then move here."""
         return outputs.files(Path(self.location, name), may_replace, check)
@@ -130,12 +127,13 @@ class Store:
     @contextmanager
     def locking(self, name: str, shared: bool) -> Iterator[bool]:
         """Lock a file, and yield False if another's lock is in the way. It may lock nothing."""
-        mode, kind = ("rb", fcntl.LOCK_SH) if shared else ("rb+", fcntl.LOCK_EX)
         with ExitStack() as stack:
             is_free = True
             with suppress(OSError):  # there is no such file on a disk
-                file = stack.enter_context(Path(self.location, name).open(mode))
-                is_free = atomic.take_lock(file, kind | fcntl.LOCK_NB)
+                file = stack.enter_context(
+                    Path(self.location, name).open("rb" if shared else "rb+")
+                )
+                is_free = take_lock(file, shared) != "busy"
             yield is_free
 
     def staging(self) -> "Store":
@@ -229,7 +227,7 @@ class ObjectStore(Store):
             self._upload(scratch / "file", name)
 
     @contextmanager
-    def replacing(self, marker: str, check: Check = _accept) -> Iterator[Path]:
+    def replacing(self, marker: str, check: Check = lambda: None) -> Iterator[Path]:
         def read(name: str) -> bytes:
             return self.read(name) or b""
 
@@ -249,7 +247,7 @@ class ObjectStore(Store):
 
     @contextmanager
     def adding(
-        self, name: str, may_replace: Callable[[Path], bool], check: Check = _accept
+        self, name: str, may_replace: Callable[[Path], bool], check: Check = lambda: None
     ) -> Iterator[Path]:
         check()
         with _scratch(f"{self}/{name}") as folder:
@@ -296,7 +294,7 @@ def _scratch(url: str) -> Iterator[Path]:
 
     It is the same at every step, so that the next save clears what a killed one left.
     """
-    folder = atomic.cache_dir("uploads") / digest_of(re.sub(r"/step-\d+/", "/", url))
+    folder = cache_dir("uploads") / digest_of(re.sub(r"/step-\d+/", "/", url))
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:

@@ -1,4 +1,4 @@
-"""The header of a safetensors file, with the checksums that videodit adds to its metadata.
+"""The header of a safetensors file, with the checksums that videodit adds. It needs no torch.
 
 Each tensor has one for every block, an eighth of it or 4 MiB at most, so a rank that reads a few
 rows checks only those. They are stored as one string, in the order of the tensors' names, after a
@@ -14,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from xxhash import xxh3_64_hexdigest
-
 from videodit.core.errors import Damaged
 from videodit.files.atomic import read_range
 from videodit.files.checksums import checksum_of
@@ -25,11 +23,11 @@ _DIGITS = 8
 _KEY = "videodit_checksums"
 _MOST_BYTES = 10**8
 
-Read = Callable[[int, int], bytearray]
+Read = Callable[[int, int], bytearray | memoryview]
 """Returns a file's bytes from a start to a stop."""
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     """One tensor of a safetensors header: its dtype, shape, byte range and block checksums."""
 
     dtype: str
@@ -43,10 +41,10 @@ def block_checksums(data: memoryview, block: int | None = None) -> str:
     """Return the checksums of a whole tensor's bytes, or of some of its blocks of this size."""
     block = block or _block_of(len(data))
     starts = range(0, len(data), block)
-    return "".join(xxh3_64_hexdigest(data[at : at + block])[:_DIGITS] for at in starts)
+    return "".join(checksum_of(data[at : at + block])[:_DIGITS] for at in starts)
 
 
-def header_bytes(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+def header_bytes(entries: Mapping[str, TensorEntry], metadata: Mapping[str, str]) -> bytes:
     """Return all that precedes the data. It is as long whether or not the checksums are known."""
     metadata = {"format": "pt", **metadata}
     blocks = "".join(e.checksums.ljust(_digits(e.size), "0") for _, e in sorted(entries.items()))
@@ -70,7 +68,7 @@ class Header:
     """What a safetensors file holds, and the way to read it checked."""
 
     location: str
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: dict[str, str]
     start: int
     checksum: str
@@ -82,7 +80,7 @@ class Header:
         start = 8 + int.from_bytes(read(0, 8), "little") if size > 8 else _MOST_BYTES
         if start > size or start >= _MOST_BYTES:
             raise Damaged.file(location)
-        text = read(8, start)
+        text = bytes(read(8, start))
         try:
             stored = json.loads(text)
             metadata = stored.pop("__metadata__", None) or {}
@@ -129,9 +127,9 @@ def check_tensor_file(path: Path) -> None:
     Header.of(path).check(partial(read_range, path))
 
 
-def _entry(dtype: str, shape: list[int], data_offsets: list[int], **others: object) -> Entry:
+def _entry(dtype: str, shape: list[int], data_offsets: list[int], **others: object) -> TensorEntry:
     start, stop = map(int, data_offsets)
-    return Entry(dtype, shape, start, stop - start)
+    return TensorEntry(dtype, shape, start, stop - start)
 
 
 def _block_of(size: int) -> int:
@@ -142,7 +140,9 @@ def _digits(size: int) -> int:
     return _DIGITS * math.ceil(size / _block_of(size))
 
 
-def _own_checksum(entries: Mapping[str, Entry], metadata: Mapping[str, str], blocks: str) -> str:
+def _own_checksum(
+    entries: Mapping[str, TensorEntry], metadata: Mapping[str, str], blocks: str
+) -> str:
     """Return a header's checksum, without the offsets: a wrong one shows in its tensor's data."""
     tensors = sorted((name, e.dtype, e.shape, e.size) for name, e in entries.items())
     return checksum_of(json.dumps([tensors, sorted(metadata.items()), blocks]).encode())

@@ -37,3 +37,8 @@ def read_text(path: Path, limit: int = MAX_METADATA_BYTES) -> str:
 def check_size(name: Path | str, size: int, limit: int) -> None:
     if size > limit:
         raise UserError(f"{name} holds {in_mib(size)}, over the limit of {in_mib(limit)}: split it")
+
+
+def printable(name: str | Path) -> str:
+    """Return a name with the characters that are not valid Unicode replaced."""
+    return str(name).encode(errors="replace").decode()

@@ -19,7 +19,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
-from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.encoder import SampleEncoder
 from videodit.inference.loading import InputAmax, load_denoiser
 from videodit.inference.own_samples import has_clips, needs_pictures, open_clips, shipped_prompts
 from videodit.inference.validation_set import ReadAndEncoded, ValidationSet

@@ -22,9 +22,9 @@ from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape
 from videodit.data.buckets import Grid
 from videodit.data.captions import with_trigger
-from videodit.data.counts import HEAVY_CROP
-from videodit.data.encoding.encoder import SampleEncoder
-from videodit.data.shards.reader import read_extra
+from videodit.data.encoder import SampleEncoder
+from videodit.data.reader import read_extra
+from videodit.data.source import HEAVY_CROP
 from videodit.files.store import Store
 from videodit.inference.activation_scales import activation_scales
 from videodit.inference.generation import Generator, Video

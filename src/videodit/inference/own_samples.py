@@ -20,7 +20,7 @@ from videodit.core.console import with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed, generator
-from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.encoder import SampleEncoder
 from videodit.inference.generation import Generator
 from videodit.inference.validation_set import ValidationSet
 from videodit.models.denoiser import Denoiser

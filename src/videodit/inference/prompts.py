@@ -9,7 +9,7 @@ from videodit.data.buckets import Grid
 from videodit.data.captions import caption_text, with_trigger
 from videodit.data.layouts.dataset import LayoutOptions, extension
 from videodit.data.layouts.detect import find_dataset
-from videodit.data.layouts.prompts import prompt_lines
+from videodit.data.layouts.metadata import prompt_lines
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.media.read import IMAGE_EXTENSIONS
 

@@ -9,7 +9,7 @@ from videodit.core.batch import Clip, EncodedClip
 from videodit.core.console import silenced, warn
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError
-from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.encoder import SampleEncoder
 from videodit.data.hold_out import has_videos, held_out_of, hold_out
 from videodit.data.open import has_kind, open_sources
 from videodit.data.source import SampleRef, Source

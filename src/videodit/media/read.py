@@ -1,6 +1,6 @@
 """Decoding any video, animation or still into a clip of a chosen size and frame rate.
 
-The bytes come from `data/shards/reader.py`, as a window on a tar member. By their content they go
+The bytes come from `data/reader.py`, as a window on a tar member. By their content they go
 to `video.py` (FFmpeg) or `images.py` (Pillow), and `frames.resample` picks the frames. The pixels
 go back to the reader, which returns them in a `Clip`.
 """

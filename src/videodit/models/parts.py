@@ -17,8 +17,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError, first_line
 from videodit.core.imports import quiet_import
 from videodit.core.spec import flatten
-from videodit.files.atomic import cache_dir
-from videodit.files.cache import cached_json
+from videodit.files.cache import cache_dir, cached_json
 from videodit.files.checksums import digest_of, digest_of_file
 from videodit.files.inventory import check_contents
 from videodit.models.quantized_files import is_scale

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import filelock
 import torch
 
 from videodit.core import signals
@@ -25,9 +24,11 @@ from videodit.core.version import __version__
 from videodit.export.diffusers import config_of
 from videodit.export.formats import ExportOptions, check_destination, export
 from videodit.export.packed import PackedFormat, for_engines
-from videodit.files.atomic import UNFINISHED, cache_dir, remove_unfinished, write_text
+from videodit.files.atomic import UNFINISHED, remove_unfinished, write_text
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of, digest_of
 from videodit.files.inventory import IN_REPORT, is_report
+from videodit.files.locks import try_lock
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import checksum
 from videodit.inference.loading import merged_weights
@@ -265,13 +266,9 @@ def _work_folder(out: Store) -> Iterator[Path]:
     if place.is_mount() or (place.is_dir() and work.parent != place.parent):
         work = place / f"{UNFINISHED}quantizing"  # a container's own disk would not last
     work.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(work / "lock", timeout=0).acquire()
-    except filelock.Timeout:
-        raise UserError(
-            f"another process is writing {out}: wait for it, or choose another"
-        ) from None
-    with lock:
+    with try_lock(work / "lock") as is_taken:
+        if not is_taken:
+            raise UserError(f"another process is writing {out}: wait for it, or choose another")
         try:
             yield work
         except BaseException:

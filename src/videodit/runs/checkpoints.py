@@ -13,10 +13,15 @@ from videodit.core.chunks import Chunk, LazyChunk
 from videodit.core.console import warn
 from videodit.core.errors import EXPECTED, Damaged, RunError, UserError
 from videodit.files.checksums import checksum_of
-from videodit.files.chunks import check_whole, open_chunks, read_header, save_chunks
 from videodit.files.paths import with_paths
 from videodit.files.store import ObjectStore, Store
-from videodit.files.tensor_files import check_finite
+from videodit.files.tensor_files import (
+    check_finite,
+    check_whole,
+    open_chunks,
+    read_header,
+    save_chunks,
+)
 from videodit.files.tensor_header import Header
 from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, Record
 

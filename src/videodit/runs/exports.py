@@ -5,9 +5,9 @@ from pathlib import Path
 
 from videodit.core.console import warn
 from videodit.core.errors import Damaged
-from videodit.files.chunks import check_whole, read_header
 from videodit.files.inventory import CHANGED_ON_PURPOSE, is_edited
 from videodit.files.store import ObjectStore, Store
+from videodit.files.tensor_files import check_whole, read_header
 from videodit.runs.record import IN_EXPORT, Record
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from videodit.core.console import warn
 from videodit.core.errors import UserError
-from videodit.files.atomic import cache_dir, write_text
+from videodit.files.atomic import write_text
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import digest_of
 from videodit.files.inventory import RUN_CONFIG, RUN_HEADER, SAMPLE_MARK
-from videodit.files.locks import lock
+from videodit.files.run_lock import run_lock
 from videodit.files.store import ObjectStore, Store
 from videodit.runs.checkpoints import Checkpoints, step_folders, step_name
 from videodit.runs.record import ADAPTERS, IN_CHECKPOINT, IN_EXPORT, Record
@@ -51,7 +52,7 @@ class RunFolder:
 
     @contextmanager
     def lock(self) -> Iterator[None]:
-        with lock(self.store) as self.check_lock:
+        with run_lock(self.store) as self.check_lock:
             yield
 
     def refuse_foreign_files(self) -> None:

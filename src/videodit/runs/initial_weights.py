@@ -9,9 +9,9 @@ from videodit.config.serving import saved_family
 from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, read_each
 from videodit.core.errors import UserError
-from videodit.files.chunks import open_chunks, open_folder
 from videodit.files.paths import paths_in
 from videodit.files.store import Store
+from videodit.files.tensor_files import open_chunks, open_folder
 from videodit.lora import Adapter
 from videodit.lora.files import DIFFERENCE, exported_factors
 from videodit.methods.method import STUDENT

@@ -16,10 +16,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from videodit.core.errors import Damaged, UserError
 from videodit.files.checksums import digest_of
-from videodit.files.chunks import read_header
 from videodit.files.paths import exists
 from videodit.files.store import Store
-from videodit.files.tensor_files import checksum
+from videodit.files.tensor_files import checksum, read_header
 from videodit.lora.adapter import Adapter, AdapterFile
 from videodit.lora.files import Change, Changes
 from videodit.models.adapters import attach

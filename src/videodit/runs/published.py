@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from videodit.config.serving import BY_CHECKSUM
-from videodit.files.atomic import cache_root, write_text
+from videodit.files.atomic import write_text
+from videodit.files.cache import cache_root
 from videodit.files.checksums import digest_of
 from videodit.files.paths import exists, paths_in
 from videodit.runs.inputs import digests_at

@@ -30,10 +30,9 @@ from videodit.core.chunks import Lazy, join, lazily
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
 from videodit.files import paths
-from videodit.files.chunks import open_chunks, open_folder, read_header
 from videodit.files.inventory import check_contents, has_mark
 from videodit.files.store import Store
-from videodit.files.tensor_files import is_whole
+from videodit.files.tensor_files import is_whole, open_chunks, open_folder, read_header
 from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings

@@ -1,6 +1,6 @@
 """The base class of tasks, and the denoising problem that a task makes of a batch.
 
-A sample meets its task twice. `data/encoding/encoder.py` calls `Task.encode` to turn its pixels
+A sample meets its task twice. `data/encoder.py` calls `Task.encode` to turn its pixels
 into latents and conditions. Once those are in a `Batch`, the method (`methods/flow.py`) calls
 `Task.add_noise`, and `Problem.predict` runs the denoiser on the result.
 """

@@ -11,7 +11,7 @@ from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
 from videodit.data.open import describe_source
 from videodit.export.packed import export_format
-from videodit.files.atomic import cache_dir
+from videodit.files.cache import cache_dir
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.wrap import describe_level

@@ -33,9 +33,8 @@ from videodit.core.device import Compute, to_device
 from videodit.core.errors import EXPECTED, Damaged, RunError, Unusable, UserError
 from videodit.core.seeding import derive_seed
 from videodit.core.waiting import Abandoned, waiting_for
-from videodit.data.counts import check_skips
-from videodit.data.encoding.checks import check_fresh
-from videodit.data.encoding.encoder import SampleEncoder
+from videodit.data.encoded import check_fresh
+from videodit.data.encoder import SampleEncoder
 from videodit.data.hold_out import held_out_of, hold_out
 from videodit.data.open import (
     RAW_KINDS,
@@ -47,10 +46,11 @@ from videodit.data.open import (
     sampled_sources,
 )
 from videodit.data.shards.tensors import narrowed
-from videodit.data.source import Failure, SampleRef, Source
+from videodit.data.source import Failure, SampleRef, Source, check_skips
 from videodit.data.stream import StepSamples, Stream
 from videodit.evaluation.frechet import validation_frechet
-from videodit.files.atomic import cache_dir, write_bytes
+from videodit.files.atomic import write_bytes
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import digest_of
 from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.inference.generation import Generator

@@ -15,11 +15,6 @@ from videodit.files.paths import exists
 from videodit.files.read import File
 from videodit.media.read import MEDIA_EXTENSIONS
 
-EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
-"""The roles of the extra files that a sample may have beside its target. Each can hold several."""
-INVERTED_MASK = "video_mask"
-"""The LTX-2 trainer's column, whose white is what the model is given, and so has no loss."""
-
 
 @dataclass(frozen=True)
 class LayoutOptions:
@@ -120,11 +115,6 @@ def is_media(name: str | Path) -> bool:
     """Return whether a name is that of a video or an image."""
     stem, _, kind = str(name).rpartition(".")
     return bool(stem) and kind.lower() in MEDIA_EXTENSIONS
-
-
-def printable(name: str | Path) -> str:
-    """Return a name with the characters that are not valid Unicode replaced."""
-    return str(name).encode(errors="replace").decode()
 
 
 def in_natural_order(paths: Sequence[Path]) -> list[Path]:

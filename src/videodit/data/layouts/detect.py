@@ -16,11 +16,10 @@ from videodit.data.layouts.dataset import (
     extension,
     is_media,
     nfc,
-    printable,
     visible_files,
 )
+from videodit.data.layouts.metadata import prompt_lines
 from videodit.data.layouts.musubi import is_dataset_toml, musubi
-from videodit.data.layouts.prompts import prompt_lines
 from videodit.data.layouts.sidecars import (
     Sidecars,
     caption_tables,
@@ -32,7 +31,7 @@ from videodit.data.layouts.sidecars import (
 from videodit.data.layouts.tables import TABLE_EXTENSIONS, read_toml
 from videodit.data.shards.index import Skip
 from videodit.files.inventory import is_output, is_sample
-from videodit.files.text import read_text
+from videodit.files.text import printable, read_text
 from videodit.media.read import VIDEO_EXTENSIONS
 
 _TABLE_NAMES = ("metadata", "meta", "dataset", "videos2caption")

@@ -19,7 +19,6 @@ from videodit.data.layouts.dataset import (
     in_natural_order,
     is_media,
     nfc,
-    printable,
     stem_key,
     visible_files,
 )
@@ -34,7 +33,7 @@ from videodit.data.layouts.sidecars import (
 from videodit.data.layouts.tables import TABLE_EXTENSIONS
 from videodit.data.shards.index import Skip
 from videodit.files.inventory import is_sample
-from videodit.files.text import read_text
+from videodit.files.text import printable, read_text
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _SIDECARS = "files with .txt captions"

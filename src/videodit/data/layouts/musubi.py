@@ -26,14 +26,13 @@ from videodit.data.layouts.dataset import (
     choose_base,
     extension,
     is_media,
-    printable,
 )
 from videodit.data.layouts.folders import control_files, find_companions, with_control
 from videodit.data.layouts.metadata import table
 from videodit.data.layouts.sidecars import Sidecars, check_none_unused
 from videodit.data.layouts.tables import read_toml
 from videodit.data.shards.index import Skip
-from videodit.files.text import read_text
+from videodit.files.text import printable, read_text
 from videodit.media.read import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS
 
 _LISTS = ("video_jsonl_file", "image_jsonl_file")

@@ -11,9 +11,17 @@ from typing import Any
 
 from videodit.core.errors import Unusable, UserError
 from videodit.data.captions import caption_text
-from videodit.data.layouts.columns import CAPTIONS, KNOWN, TARGETS, is_caption_name
-from videodit.data.layouts.dataset import Item, extension, is_media, nfc, printable, stem_key
-from videodit.data.layouts.tables import TABLE_EXTENSIONS, read_table, tidy
+from videodit.data.layouts.dataset import Item, extension, is_media, nfc, stem_key
+from videodit.data.layouts.tables import (
+    CAPTIONS,
+    KNOWN,
+    TABLE_EXTENSIONS,
+    TARGETS,
+    is_caption_name,
+    read_table,
+    tidy,
+)
+from videodit.files.text import printable
 from videodit.media.read import MEDIA_EXTENSIONS
 
 TEXTS = ("txt", "caption")

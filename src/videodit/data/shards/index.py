@@ -19,6 +19,10 @@ _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
 LATENT_KINDS = ("encoded", "primus_latents", "tfrecord")
+EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
+"""The roles of the extra files that a sample may have beside its target. Each can hold several."""
+INVERTED_MASK = "video_mask"
+"""The LTX-2 trainer's column, whose white is what the model is given, and so has no loss."""
 SOUND_FILE = "audio.0"
 """The extra that takes the place of the target's own sound track."""
 

@@ -8,12 +8,19 @@ from typing import Any
 
 from videodit.core.console import warn
 from videodit.core.errors import redact_urls
-from videodit.core.waiting import locked
-from videodit.data.layouts.dataset import INVERTED_MASK
-from videodit.data.shards.index import LATENT_KINDS, PACKED, SHARD_FORMAT, ShardIndex, index_name
+from videodit.data.shards.index import (
+    INVERTED_MASK,
+    LATENT_KINDS,
+    PACKED,
+    SHARD_FORMAT,
+    ShardIndex,
+    index_name,
+)
 from videodit.data.shards.tar import index_tar
 from videodit.data.shards.tfrecord import index_tfrecord
-from videodit.files.atomic import cache_dir, write_text
+from videodit.files.atomic import write_text
+from videodit.files.cache import cache_dir
+from videodit.files.locks import locked
 from videodit.files.read import File, read_if_present
 from videodit.files.remote import with_retries
 

@@ -18,8 +18,8 @@ from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.version import check_format
 from videodit.data.captions import PLACEHOLDER, check_caption_size, decode_caption
-from videodit.data.layouts.dataset import EXTRA_ROLES, printable
 from videodit.data.shards.index import (
+    EXTRA_ROLES,
     LATENT_KINDS,
     SHARD_FORMAT,
     WITH_CHECKSUMS,
@@ -32,6 +32,7 @@ from videodit.data.shards.index import (
 from videodit.data.shards.tensors import load_pickled_tensor, read_tensors
 from videodit.files.checksums import digest_of, digest_of_file, seal, unseal
 from videodit.files.read import File, window
+from videodit.files.text import printable
 from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, MEDIA_EXTENSIONS, probe
 

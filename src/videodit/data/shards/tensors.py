@@ -1,28 +1,25 @@
 """Reading and writing the tensors inside shards. Nothing is unpickled but plain tensors."""
 
 import io
-import json
-import math
 import warnings
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import BinaryIO
 
 import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from videodit.core.errors import Unusable
-from videodit.core.limits import MAX_TENSOR_BYTES, MAX_TEXT_BYTES, in_mib
+from videodit.core.batch import Conditions, Latents
+from videodit.core.errors import Damaged, Unusable
+from videodit.core.limits import MAX_TENSOR_BYTES, in_mib
 from videodit.data.shards.index import Member
 from videodit.files.checksums import checksum_of
 from videodit.files.read import window
-from videodit.files.tensor_files import bytes_of
+from videodit.files.tensor_files import tensors_from_bytes
 
-DTYPES = {
-    "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16,
-    "BOOL": torch.bool, "I64": torch.int64,
-}  # fmt: skip
+ENCODE_AGAIN = "run the same `videodit encode` again, which repairs it"
+_CONDITION = "condition."
 
 
 def check_tensor_size(size: int) -> None:
@@ -32,43 +29,33 @@ def check_tensor_size(size: int) -> None:
         )
 
 
-def read_raw(file: BinaryIO, offset: int, dtype: str, shape: Sequence[int]) -> Tensor:
-    """Read a tensor's bytes straight from the file, with no copy in between."""
-    check_tensor_size(math.prod(shape) * DTYPES[dtype].itemsize)
-    tensor = torch.empty(tuple(shape), dtype=DTYPES[dtype])
-    if tensor.numel():
-        target = tensor.view(-1).view(torch.uint8).numpy()
-        if window(file, offset, tensor.nbytes).readinto(target) != tensor.nbytes:  # type: ignore[attr-defined]
-            raise Unusable("its tensor is cut short")
-    return tensor
+def read_bytes(file: BinaryIO, member: Member) -> memoryview:
+    """Read a member into memory that its tensors can then use, with no copy in between."""
+    check_tensor_size(member.size)
+    member.check(file)
+    data = torch.empty(member.size, dtype=torch.uint8).numpy().data
+    if window(file, member.offset, member.size).readinto(data) != member.size:  # type: ignore[attr-defined]
+        raise Unusable("its tensor is cut short")
+    return data
 
 
 def read_tensors(file: BinaryIO, member: Member, checksum: str | None = None) -> dict[str, Tensor]:
-    """Read a safetensors member directly, since the library would copy its bytes twice.
-
-    Raise `Unusable` if its bytes do not have the `checksum`.
-    """
-    member.check(file)
-    file.seek(member.offset)
-    head = file.read(8)
-    head += file.read(min(int.from_bytes(head, "little"), MAX_TEXT_BYTES))
+    """Read a safetensors member, or raise `Unusable` if its bytes do not have the `checksum`."""
+    data = read_bytes(file, member)
     try:
-        header = json.loads(head[8:])
-        header.pop("__metadata__", None)
-        start = member.offset + len(head)
-        tensors = {
-            name: read_raw(file, start + spec["data_offsets"][0], spec["dtype"], spec["shape"])
-            for name, spec in header.items()  # in the order of their bytes
-        }
-    except (ValueError, LookupError, TypeError, AttributeError, RuntimeError):
+        tensors = tensors_from_bytes(data, "its member")
+    except Damaged:
         raise Unusable("its safetensors header is damaged") from None
-    if checksum and checksum != checksum_of(head, *map(bytes_of, tensors.values())):
+    if checksum and checksum != checksum_of(data):
         raise Unusable("its tensors differ from their checksum")
     return tensors
 
 
 def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """Serialise a sample's tensors. A run knows its data by these bytes, so they cannot change."""
+    """Serialise a sample's tensors.
+
+    A run knows its data by these bytes, so they stay the library's, without our own header.
+    """
     return save(narrowed(tensors))
 
 
@@ -101,3 +88,14 @@ def load_pickled_tensor(file: BinaryIO, member: Member) -> Tensor:
         raise Unusable("it holds a pickle that is not a plain floating-point tensor")
     check_tensor_size(tensor.nbytes)  # a view can be far larger than its storage
     return tensor.detach()
+
+
+def join_stored(latents: Latents, conditions: Conditions) -> dict[str, Tensor]:
+    """Merge latents and a task's conditions, which come from the same pixels, into one file."""
+    return latents | {_CONDITION + name: tensor for name, tensor in conditions.items()}
+
+
+def split_stored(stored: dict[str, Tensor]) -> tuple[Latents, Conditions]:
+    """Undo `join_stored`."""
+    latents = {name: x for name, x in stored.items() if not name.startswith(_CONDITION)}
+    return latents, {n.removeprefix(_CONDITION): x for n, x in stored.items() if n not in latents}

@@ -14,9 +14,9 @@ import google_crc32c
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_TENSOR_BYTES, in_mib
 from videodit.data.shards.index import Entry, Member, ShardIndex, Skip
-from videodit.data.shards.tensors import DTYPES
 from videodit.files.checksums import digest_of
 from videodit.files.read import File
+from videodit.files.tensor_files import DTYPES
 
 _ROLES = {"latents": "latents", "encoder_hidden_states": "text", "conditioning_latents": "control"}
 _DTYPES = {1: "F32", 14: "BF16", 19: "F16"}  # TensorFlow's numbers

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from videodit.core.errors import UserError
-from videodit.files.atomic import cache_dir
+from videodit.files.cache import cache_dir
 from videodit.models.blocks.activation_checkpointing import (
     ATTENTION,
     INPUT,

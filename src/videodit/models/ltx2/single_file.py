@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from videodit.files.atomic import cache_dir, write_bytes
+from videodit.files.atomic import write_bytes
+from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of, digest_of
 from videodit.files.tensor_files import checksum
 from videodit.models.ltx2 import released, state_dict_adapter

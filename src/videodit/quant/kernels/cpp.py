@@ -9,8 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from videodit.files.atomic import atomic, cache_dir
-from videodit.files.cache import cached_file
+from videodit.files.atomic import atomic
+from videodit.files.cache import cache_dir, cached_file
 
 _FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC"]
 _NATIVE = ["-march=native", "-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []

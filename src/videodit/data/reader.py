@@ -13,14 +13,19 @@ from videodit.core.errors import Damaged, Unusable, UserError
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Cut
 from videodit.data.captions import Captions
-from videodit.data.encoding.manifest import ENCODE_AGAIN, split_stored
 from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
 from videodit.data.shards.tar import read_caption
-from videodit.data.shards.tensors import load_pickled_tensor, read_raw, read_tensors
-from videodit.files.atomic import cache_dir
-from videodit.files.cache import cached_json
+from videodit.data.shards.tensors import (
+    ENCODE_AGAIN,
+    load_pickled_tensor,
+    read_bytes,
+    read_tensors,
+    split_stored,
+)
+from videodit.files.cache import cache_dir, cached_json
 from videodit.files.checksums import checksum_of, digest_of
 from videodit.files.read import File, window
+from videodit.files.tensor_files import tensor_of
 from videodit.media.frames import BACKGROUND, MediaInfo, View
 from videodit.media.images import resize
 from videodit.media.read import (
@@ -153,8 +158,7 @@ def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:
     member = entry.members[role]
     if entry.kind == "primus_latents":
         return load_pickled_tensor(file, member)
-    member.check(file)
-    return read_raw(file, member.offset, member.extension, entry.details["shapes"][role])
+    return tensor_of(read_bytes(file, member), member.extension, entry.details["shapes"][role])
 
 
 def _cut_of(entry: Entry, shape: ClipShape, view: View) -> Cut:

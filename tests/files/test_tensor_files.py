@@ -7,9 +7,14 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.damage import overwrite
 from videodit.core.errors import Damaged
-from videodit.files.chunks import open_chunks
 from videodit.files.store import Store
-from videodit.files.tensor_files import DTYPES, load_tensors, save_tensors, stream_tensors
+from videodit.files.tensor_files import (
+    DTYPES,
+    load_tensors,
+    open_chunks,
+    save_tensors,
+    stream_tensors,
+)
 
 
 def test_the_library_reads_every_dtype_and_odd_shape_that_is_written():

@@ -3,19 +3,21 @@
 from dataclasses import astuple
 from itertools import product
 
-from videodit.core.errors import UserError, redact_urls
+from videodit.core.batch import Conditions
+from videodit.core.errors import Damaged, UserError, redact_urls
 from videodit.data.captions import Captions
-from videodit.data.encoding.manifest import MANIFEST, Manifest
-from videodit.data.find_shards import find_files
+from videodit.data.find_shards import MANIFEST, Manifest, find_files
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
 from videodit.data.pack import captions_of, stamp_of
 from videodit.data.rules import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
+from videodit.data.shards.tensors import ENCODE_AGAIN
 from videodit.data.source import ShardSource, Source
 from videodit.data.spec import DataSpec
 from videodit.files.checksums import digest_of
 from videodit.files.paths import exists
-from videodit.files.read import is_remote
+from videodit.files.read import File, is_remote, read_if_present
+from videodit.files.tensor_files import tensors_from_bytes
 
 PLAIN = "task=t2v"
 """The `Task.encoding` of latents that have no condition but text."""
@@ -171,3 +173,17 @@ def _encoder_ids(settings: DataSettings) -> dict[str, str | None]:
 
 def _label(part: str) -> str:
     return {"codec": "VAE", "sound": "audio VAE"}.get(part, f"{part} encoder")
+
+
+def prompt_name(prompt: str, text_encoder: str) -> str:
+    """Return the name of the file that holds a prompt's tensors from this text encoder."""
+    return f"prompt-{digest_of(prompt, text_encoder)}.safetensors"
+
+
+def read_prompt(shard: File, prompt: str, text_encoder: str) -> Conditions | None:
+    """Read a prompt's tensors from beside an encoded shard, or return None."""
+    raw = read_if_present(location := shard.sibling(prompt_name(prompt, text_encoder)))
+    try:
+        return None if raw is None else tensors_from_bytes(raw, location)
+    except Damaged:
+        raise Damaged.file(location, ENCODE_AGAIN) from None

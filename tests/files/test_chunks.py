@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support.chunks import flat_pieces
 from videodit.core.chunks import Chunk, as_chunks, fill, join
 from videodit.core.errors import Damaged, UserError
-from videodit.files.chunks import open_chunks, read_header, save_chunks
 from videodit.files.store import Store
+from videodit.files.tensor_files import open_chunks, read_header, save_chunks
 
 CUTS = st.lists(st.integers(0, 500), max_size=4)
 

@@ -6,7 +6,6 @@ staging folder, whoever finds a shard's pieces complete writes its tar, and whoe
 complete moves them into place. So any number of ranks can start, stop and resume.
 """
 
-import fcntl
 import re
 import shutil
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -19,17 +18,16 @@ from videodit.core.device import Compute
 from videodit.core.errors import Damaged, Unusable, UserError, redact_urls
 from videodit.core.seeding import Slot
 from videodit.core.threads import map_in_threads
-from videodit.core.waiting import locked
-from videodit.data.encoding.checks import (
+from videodit.data.encoded import (
     DECODING,
     PLAIN,
     encoders_origin,
     framing,
     manifest_of,
+    prompt_name,
     task_encoding,
 )
-from videodit.data.encoding.manifest import MANIFEST, Manifest, join_stored, prompt_name
-from videodit.data.find_shards import STAGING
+from videodit.data.find_shards import MANIFEST, STAGING, Manifest
 from videodit.data.open import has_kind, has_sound, layout_options, open_sources
 from videodit.data.rules import DataSettings
 from videodit.data.shards.index import (
@@ -42,11 +40,12 @@ from videodit.data.shards.index import (
 )
 from videodit.data.shards.store import load_index, shards_on_disk
 from videodit.data.shards.tar import OWN_SHARD, ShardWriter, index_tar, sample_key, shard_name
-from videodit.data.shards.tensors import dump_tensors, narrowed
+from videodit.data.shards.tensors import dump_tensors, join_stored, narrowed
 from videodit.data.source import SampleRef, ShardSource, Source
 from videodit.files import outputs
-from videodit.files.atomic import atomic, remove_unfinished, take_lock, write_bytes, write_text
+from videodit.files.atomic import atomic, remove_unfinished, write_bytes, write_text
 from videodit.files.checksums import checksum_of, digest_of, digest_of_file
+from videodit.files.locks import locked, take_lock
 from videodit.files.read import File, read_if_present, window
 from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.models.encoders import Encoders
@@ -62,7 +61,7 @@ def claim(folder: Path, job: str, held: ExitStack) -> bool:
     """
     file = held.enter_context((folder / _CLAIM).open("a+"))
     file.seek(0)
-    is_first = take_lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    is_first = take_lock(file) != "busy"
     if is_first:
         file.truncate(0)
         print(job, end="", file=file, flush=True)
@@ -71,7 +70,7 @@ def claim(folder: Path, job: str, held: ExitStack) -> bool:
             f"another process is encoding into {folder}, with other settings: wait for it, or "
             "name another folder"
         )
-    take_lock(file, fcntl.LOCK_SH)
+    take_lock(file, shared=True)
     return is_first
 
 

@@ -30,7 +30,7 @@ def texts(folder):
 
 
 def in_a_process(script):
-    header = "import os, signal\nfrom pathlib import Path\nfrom videodit.core import outputs\n"
+    header = "import os, signal\nfrom pathlib import Path\nfrom videodit.files import outputs\n"
     environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
     return subprocess.run([sys.executable, "-c", header + script], env=environment).returncode
 

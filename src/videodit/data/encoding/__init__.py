@@ -1,1 +1,0 @@
-"""Turning clips into latents and text embeddings, during training or ahead of it."""
