@@ -17,7 +17,6 @@ from torch.nn import functional as F
 
 from videodit import UserError
 from videodit.extend import (
-    ClipShape,
     Codec,
     Compute,
     Conditions,
@@ -134,13 +133,6 @@ class Hunyuan(Family):
     def encoder_ids(self) -> dict[str, str | None]:
         return {"codec": "hunyuan-nano-1", "text": "hunyuan-nano-1"}
 
-    def forward_flops(self, shape: ClipShape) -> int:
-        weights = 12 * (self.heads * self.head_dim) ** 2  # of one stream: 4 in attention, 8 in ff
-        return 2 * self.layers * self._tokens(shape) * weights + self.attention_flops(shape)
-
-    def attention_flops(self, shape: ClipShape) -> int:
-        return 4 * self.layers * self._tokens(shape) ** 2 * self.heads * self.head_dim
-
     def check_split(self, shape: MeshShape, block_size: int) -> None:
         if shape.tensor > 1:
             raise UserError("hunyuan has no tensor parallelism: use strategy.ulysses or ring")
@@ -173,9 +165,6 @@ class Hunyuan(Family):
             "image_embed_dim": IMAGE_WIDTH,
             "task_type": "t2v",
         }
-
-    def _tokens(self, shape: ClipShape) -> int:
-        return self.geometry().tokens(shape) + TEXT_TOKENS + GLYPH_TOKENS + 1
 
 
 class JointAttention:

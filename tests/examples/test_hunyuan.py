@@ -4,11 +4,11 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from diffusers import HunyuanVideo15Transformer3DModel
-from torch.utils.flop_counter import FlopCounterMode
 
 import videodit
 from tests.support.fp4 import relative_error
@@ -21,6 +21,7 @@ from videodit.config.overrides import config_dir_override
 from videodit.core.errors import Unusable
 from videodit.extend import Anatomy, ClipShape, Compute, HashedText
 from videodit.planning.estimate import Workload, estimate
+from videodit.planning.flops import forward_flops
 from videodit.quant import NVFP4QAT, Dense, NVFP4AttentionQAT
 
 CI = pytest.mark.ci
@@ -113,18 +114,15 @@ def test_the_idle_part_is_exactly_what_cannot_affect_the_velocity(family, stock)
     assert unused == {name for name in names if re.search(family.idle_part(), name)}
 
 
-def test_the_flops_are_what_torch_counts_in_the_blocks_linears(family, stock):
-    shape, model = ClipShape(5, 48, 64, 24), ours(family, stock, Dense())
-    with FlopCounterMode(display=False) as counter:
-        family.velocity(model, *inputs(family))
-    counts = counter.get_flop_counts()
-    layers = [
-        name for name in counts if re.search(r"former_blocks\.\d\.(attn|ff|ff_context)$", name)
-    ]
-    linears = sum(
-        n for name in layers for op, n in counts[name].items() if "attention" not in str(op)
-    )
-    assert linears == 3 * (family.forward_flops(shape) - family.attention_flops(shape))
+def test_the_flops_are_counted_though_the_family_states_none(family):
+    shape = ClipShape(5, 48, 64, 24)
+    latents, _, text = inputs(family)
+    batch = SimpleNamespace(shape=shape, latents=latents, conditions=text)
+    layers, width, tokens = 2, 2 * 16, 2 * 3 * 4 + 16 + 12 + 1  # video, text, glyphs, an image
+    attention = 4 * layers * tokens**2 * width
+    linears = 2 * layers * tokens * 12 * width**2  # 4 in attention, and 8 in the feed-forward
+    modulations = 2 * layers * 2 * 6 * width**2
+    assert forward_flops(family, batch) == (linears + modulations + attention, attention)
 
 
 @pytest.mark.parametrize(

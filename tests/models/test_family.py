@@ -11,7 +11,7 @@ class Least(PipelineFamily):
     """As the first release had one written: `_pipeline` returns None for `nano`."""
 
     nano_revision: ClassVar[str] = "formulas-1"
-    build = initial_weights = blocks = velocity = forward_flops = lambda self: None
+    build = initial_weights = blocks = velocity = lambda self: None
     load_codec = load_text_encoder = lambda self: None
 
     def geometry(self):

@@ -128,9 +128,9 @@ NEEDS = re.compile(r"# `videodit plan`: (\d+) GPUs? of (\d+) GiB(?: with (.*))?\
 
 @pytest.mark.parametrize(("pins", "expected"), [(True, 4096), (False, 2400)])
 def test_pinned_memory_counts_in_powers_of_two(pins, expected):
-    with MemoryTracker.faking(pins) as tally:
+    with MemoryTracker.faking(pins) as tracker:
         held = empty_on_host(torch.empty(600), torch.device("cpu"))
-        assert (held.nbytes, tally.now.host) == (2400, expected)
+        assert (held.nbytes, tracker.now.host) == (2400, expected)
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda file: file.stem)

@@ -63,10 +63,11 @@ def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> 
     with _random_wan(size, size.layers) as model:
         settings = [*model, *FULL_SIZE, "precision=nvfp4_qat", *(TUNED if tuned else ())]
         steps, config = _race(settings, compute, rounds, [DENSE, QAT])
-        flops = 3 * config.model.forward_flops(shape := config.data.shape)
+        forward = config.model.forward_flops(shape := config.data.shape)
+    assert forward is not None  # Wan states them
     if peak := peak_tflops(compute.device_name):
         for step in steps.values():
-            step["mfu"] = flops / step["seconds"] / (1e12 * peak)
+            step["mfu"] = 3 * forward / step["seconds"] / (1e12 * peak)
     targets = [
         at_most("QAT over dense", steps[QAT]["seconds"] / steps[DENSE]["seconds"], 1.05),
         at_most("QAT over a bare loop", steps[QAT]["ratio"], 1),

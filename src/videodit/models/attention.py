@@ -55,6 +55,7 @@ def using(backend: str, device: torch.device, alone: bool = False) -> Iterator[N
 
             _flash3 = flash_attn_func
         else:
+            _flash3 = None
             alone |= backend == "math"  # it serves everything, and the CPU ignores priorities
             order = sorted(_OF_SDPA, key=lambda name: name != backend)[: 1 if alone else None]
             stack.enter_context(sdpa_kernel([_OF_SDPA[name] for name in order], set_priority=True))

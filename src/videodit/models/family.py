@@ -167,10 +167,6 @@ class Family(Component):
         encoder's results do. None means that the encoder's files are absent.
         """
 
-    @abstractmethod
-    def forward_flops(self, shape: ClipShape) -> int:
-        """Return the FLOPs of the blocks' matrix products in one forward pass over one clip."""
-
     # Checks and messages.
 
     def check(self) -> None:
@@ -317,8 +313,15 @@ class Family(Component):
         """Return the memory of each loaded encoder's weights, by the keys of `encoder_ids`."""
         return {}
 
+    def forward_flops(self, shape: ClipShape) -> int | None:
+        """Return the FLOPs of the blocks' matrix products in one forward pass over one clip.
+
+        With None, torch's FLOP counter finds them and `attention_flops`, once for each clip size.
+        """
+        return None
+
     def attention_flops(self, shape: ClipShape) -> int:
-        """Return the part of `forward_flops` that involves no weight."""
+        """Return the part of a stated `forward_flops` that involves no weight."""
         return 0
 
 

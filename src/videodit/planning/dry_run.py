@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -31,80 +31,18 @@ from videodit.models.blocks.offload import frozen_linears
 from videodit.models.denoiser import Denoiser
 from videodit.models.encoders import Encoders
 from videodit.models.family import Family
+from videodit.models.trainable import Trainable
 from videodit.parallel import DataParallel, DeepSpeed, FullySharded, SingleDevice, Strategy
 from videodit.parallel.local_shards import local
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import Limits, StepEngine
-from videodit.planning.flops import forward_flops, latent_frames, role_flops
+from videodit.planning.flops import forward_flops, role_flops
 from videodit.planning.memory_tracker import Bytes, MemoryTracker
-from videodit.quant import Dense, Recipe
+from videodit.quant import Dense
 from videodit.quant.kernels import select_kernel
 from videodit.sampling import sample
 
 T = TypeVar("T")
-
-
-@contextmanager
-def first_rank(config: Config) -> Iterator[tuple[Strategy, Mesh]]:
-    """Yield the strategy and the mesh with which to rehearse rank 0.
-
-    FSDP itself runs. DDP and DeepSpeed cannot, so `unseen_state` stands in for them.
-    """
-    if not isinstance(strategy := config.strategy, FullySharded):
-        yield _AsDeepSpeed() if isinstance(strategy, DeepSpeed) else SingleDevice(), Mesh()
-        return
-    if dist.is_initialized():
-        raise UserError("plan makes ranks of its own: run it in one process, without a launcher")
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    size = config.trainer.devices * config.trainer.num_nodes
-    hook = sys.excepthook  # which it wraps
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    try:
-        mesh = Mesh(config.mesh_shape, _Echo(dist.group.WORLD))
-        mesh.for_fsdp(torch.device("cpu"))  # from real tensors
-        yield strategy, mesh
-    finally:
-        dist.destroy_process_group()
-        sys.excepthook = hook
-
-
-def unseen_state(config: Config, models: list[nn.Module], optimizer_bytes: int) -> Bytes | None:
-    """Return what DDP or DeepSpeed holds of a role that trains, less what one device would.
-
-    Both take each gradient into buffers of their own as it arrives. Other strategies give None.
-    """
-    strategy, ranks = config.strategy, config.mesh_shape.data
-    parameters = [parameter for model in models for parameter in model.parameters()]
-    trained = _size([parameter for parameter in parameters if parameter.requires_grad])
-    if not isinstance(strategy, DeepSpeed):
-        return Bytes(trained) if isinstance(strategy, DataParallel) else None
-    stepped = (2 * trained + optimizer_bytes) // ranks  # a copy of the weights, and the gradients
-    found = Bytes(stepped) if strategy.offload == "none" else Bytes(0, stepped)
-    found += Bytes(4 * strategy.bucket_size - optimizer_bytes)
-    if strategy.stage == 2:
-        return found
-    blocks = (block for model in models for block in config.model.blocks(model))
-    gathered = max(_size(list(block.parameters())) for block in blocks) + 4 * strategy.bucket_size
-    share = _size(parameters) // ranks
-    found += Bytes(0, share) if strategy.offload == "all" else Bytes(share)
-    return found + Bytes(gathered - _size(parameters))
-
-
-def _size(tensors: "list[Tensor] | list[nn.Parameter]") -> int:
-    return sum(tensor.nbytes for tensor in tensors)
-
-
-class _AsDeepSpeed(SingleDevice):
-    holds_bf16 = DeepSpeed.holds_bf16
-
-
-class _Echo(World):
-    """A world in which every rank sends what this one does."""
-
-    def all_gather(self, value: T) -> list[T]:
-        return [value] * self.size
-
 
 _STEPS_LOOKED_AT = 100
 """How many steps are searched for the busiest one, and for how often each role updates."""
@@ -113,7 +51,7 @@ _SCORED_FRAMES = 2
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class DryRunResult:
     """The memory and FLOPs of a run, without its encoders or the clips that it keeps."""
 
     at_rest: Bytes
@@ -131,7 +69,7 @@ class Rehearsal:
     """The FLOPs that full checkpointing repeats for a clip: in the linears, and in attention."""
 
 
-def rehearse(config: Config, compute: Compute, shape: ClipShape, room: int = 0) -> Rehearsal:
+def dry_run(config: Config, compute: Compute, shape: ClipShape, room: int = 0) -> DryRunResult:
     """Train and sample once on fake tensors. `compute` is the CPU, in the run's dtype.
 
     Given `room` for that many bytes, it trains again at the levels of `auto` that may fit them.
@@ -139,24 +77,24 @@ def rehearse(config: Config, compute: Compute, shape: ClipShape, room: int = 0) 
     for choice in ("auto", "emulated"):  # they test themselves, which takes real tensors
         select_kernel(compute.device, choice)
     on_gpu = config.trainer.accelerator != "cpu"
-    with first_rank(config) as (strategy, mesh), MemoryTracker.faking(pins=on_gpu) as tally:
+    with _first_rank(config) as (strategy, mesh), MemoryTracker.faking(pins=on_gpu) as tracker:
         clip = noise_clip(config, compute, shape)
-        return _Stage(config, compute, strategy, mesh, tally).play(clip, room)
+        return _DryRun(config, compute, strategy, mesh, tracker).run(clip, room)
 
 
 @cache
 def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = False) -> int:
     """Return the bytes that the VAE needs for one clip, beyond its weights."""
-    with MemoryTracker.faking() as tally:
+    with MemoryTracker.faking() as tracker:
         codec = family.outline_codec()
-        weights, _ = tally.now.device, tally.take_peak()
+        weights, _ = tracker.now.device, tracker.take_peak()
         if decodes:
             latents = torch.empty(1, *family.geometry().latents.latent_shape(shape))
             to_pixels(codec.decode(latents, tiled))
         else:
             size = (shape.frames, shape.height, shape.width, 3)
             codec.encode(to_model_range(torch.empty(size, dtype=torch.uint8)))
-        return tally.take_peak().device - weights
+        return tracker.take_peak().device - weights
 
 
 @cache
@@ -164,9 +102,9 @@ def scoring_peak(shape: ClipShape) -> int:
     """Return the host memory that scoring a sample against its target takes."""
 
     def peak(frames: int) -> int:
-        with MemoryTracker.faking() as tally:
+        with MemoryTracker.faking() as tracker:
             compare(*torch.empty(2, frames, shape.height, shape.width, 3, dtype=torch.uint8))
-            return tally.take_peak().device
+            return tracker.take_peak().device
 
     if shape.frames <= 2 * _SCORED_FRAMES:
         return peak(shape.frames)
@@ -174,24 +112,53 @@ def scoring_peak(shape: ClipShape) -> int:
     return short + (longer - short) * (shape.frames - _SCORED_FRAMES)
 
 
-class _Stage:
+def noise_clip(config: Config, compute: Compute, shape: ClipShape) -> EncodedClip:
+    """Return a clip of noise, with the conditions that the task would give it."""
+    (source,) = SyntheticSource(1, shape, config.model.geometry().latents).samples()
+    clip = source.read(View())
+    assert isinstance(clip, EncodedClip)
+    clip = with_noise_conditions(clip, config.data_settings, compute, Slot(0, 0, 0))
+    return Encoders(config.model, compute).ready(clip)
+
+
+def empty_weights(
+    family: Family, expert: str, trainable: Trainable | None = None
+) -> Iterator[LazyChunk]:
+    """Return an expert's weights for `assemble`, as host tensors that hold no values."""
+    with _disable_current_modes():  # only the shapes are needed, and this is faster
+        tensors = meta_model(family, Dense(), expert, trainable)[0].state_dict().items()
+    return as_chunks((name, empty_on_host(x, torch.device("cpu"))) for name, x in tensors)
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+class _DryRun:
+    """Rank 0's models and optimizers, which it assembles, trains and samples from."""
+
     def __init__(
-        self, config: Config, compute: Compute, strategy: Strategy, mesh: Mesh, tally: MemoryTracker
+        self,
+        config: Config,
+        compute: Compute,
+        strategy: Strategy,
+        mesh: Mesh,
+        tracker: MemoryTracker,
     ) -> None:
-        self._config, self._compute, self._tally = config, compute, tally
+        self._config, self._compute, self._tracker = config, compute, tracker
         self._strategy, self._mesh, self._unseen = strategy, mesh, Bytes()
         self._denoisers: dict[str, Denoiser] = {}
         self._step_engines: dict[str, StepEngine] = {}
         self._state: dict[str, float] = {}
 
-    def play(self, clip: EncodedClip, room: int) -> Rehearsal:
-        config, tally = self._config, self._tally
+    def run(self, clip: EncodedClip, room: int) -> DryRunResult:
+        config, tracker = self._config, self._tracker
         for name, role in config.method.roles().items():
             self._denoisers[name] = self._assembled(name)
             if role.trains:
                 self._step_engines[name] = self._step_engine(name)
         gc.collect()
-        at_rest, _ = tally.now, tally.take_peak()
+        at_rest, _ = tracker.now, tracker.take_peak()
 
         steps = [tuple(config.method.updates(n + 1)) for n in range(_STEPS_LOOKED_AT)]
         busiest = max(steps, key=len)
@@ -205,36 +172,39 @@ class _Stage:
         shares = Counter(role for roles in steps for role in roles)
         counts = [self._update(role, batches, shares[role] / len(steps)) for role in busiest]
         flops, linears, attention = map(sum, zip(*counts, strict=True))
-        peaks = [tally.take_peak()]
+        peaks = [tracker.take_peak()]
         wrapper = replace(config.block_wrapper, compile=False)
         while len(peaks) <= config.block_wrapper.highest_level and peaks[-1].device < room:
             for denoiser in self._denoisers.values():
                 rewrap(denoiser, wrapper.at_level(len(peaks)))
             for name in busiest:
                 self._update(name, batches)
-            peaks.append(tally.take_peak())
+            peaks.append(tracker.take_peak())
         del batches
-        tally.take_peak()
+        tracker.take_peak()
 
         if config.validation.every:
             sample(self._denoisers[STUDENT], clip.latents, clip.conditions, [1.0, 0.0])
-        size = sum(x.nbytes for x in (clip.latents | clip.conditions).values())
+        size = bytes_of((clip.latents | clip.conditions).values())
         more = self._unseen + Bytes(-size)
-        sampling = tally.take_peak() + more
+        sampling = tracker.take_peak() + more
         peaks, repeated = [peak + more for peak in peaks], (linears, attention)
-        return Rehearsal(at_rest + more, peaks, sampling, size, self._state, flops, repeated)
+        return DryRunResult(at_rest + more, peaks, sampling, size, self._state, flops, repeated)
 
     def _assembled(self, name: str) -> Denoiser:
         config, own = self._config, self._config.role(name)
+        trainables = config.trainables(name)
+        # The run's own kernels may not work here.
+        kernels = (key for key in type(own.precision).model_fields if key.endswith("kernel"))
         denoiser = assemble(
             own.model,
-            _portable(own.precision),
+            own.precision.model_copy(update=dict.fromkeys(kernels, "auto")),
             self._strategy,
             self._compute,
             self._mesh,
-            experts=config.trainables(name),
+            experts=trainables,
             block_wrapper=replace(config.block_wrapper, compile=False),
-            weights=partial(self._weights, name),
+            weights=lambda expert: empty_weights(own.model, expert, trainables[expert]),
             twins=[twin for n, twin in self._denoisers.items() if config.start_alike(n, name)],
         )
         self._offload(p for p in denoiser.parameters() if hasattr(p, "placements"))
@@ -242,14 +212,8 @@ class _Stage:
         if config.block_wrapper.offload != "none":
             for expert in denoiser.prepared:
                 for block in own.model.blocks(denoiser.get_submodule(expert)):
-                    self._tally.move_to_host(layer.weight for layer in frozen_linears(block))
+                    self._tracker.move_to_host(layer.weight for layer in frozen_linears(block))
         return denoiser
-
-    def _weights(self, name: str, expert: str) -> Iterator[LazyChunk]:
-        family, trainable = self._config.role(name).model, self._config.trainables(name)[expert]
-        with _disable_current_modes():  # only the shapes are needed, and this is faster
-            tensors = meta_model(family, Dense(), expert, trainable)[0].state_dict().items()
-        return as_chunks((key, empty_on_host(x, self._compute.device)) for key, x in tensors)
 
     def _step_engine(self, name: str) -> StepEngine:
         """Return a role's StepEngine, stepped once so that its optimizer has all of its state."""
@@ -269,13 +233,13 @@ class _Stage:
             for value in own.values()
             if isinstance(value, Tensor)
         ]
-        size, count = sum(x.nbytes for x in state), sum(local(p).numel() for p in parameters)
+        size, count = bytes_of(state), sum(local(p).numel() for p in parameters)
         self._state[name] = 8 if hasattr(step_engine.optimizer, "decoded_state") else size / count
         averages = [local(p).clone() for p in parameters if name == STUDENT and config.ema.decay]
         vars(step_engine)["averages"] = averages  # to keep them alive
         self._offload([*state, *averages], pinned=False)
 
-        unseen = unseen_state(config, list(experts.values()), size)
+        unseen = _unseen_state(config, list(experts.values()), size)
         self._unseen += unseen or Bytes()
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(
@@ -289,9 +253,9 @@ class _Stage:
         elif parameter.grad is not None:
             self._offload([parameter.grad])
 
-    def _offload(self, tensors: "Iterator[Tensor] | list[Tensor]", pinned: bool = True) -> None:
+    def _offload(self, tensors: Iterable[Tensor], pinned: bool = True) -> None:
         if getattr(self._strategy, "cpu_offload", False):
-            self._tally.move_to_host(tensors, pinned)
+            self._tracker.move_to_host(tensors, pinned)
 
     def _update(self, role: str, batches: list[Batch], share: float = 1) -> list[float]:
         """Update a role, and return a share of one clip's FLOPs: useful, and checkpointed by kind.
@@ -313,27 +277,69 @@ class _Stage:
             step_engine.clip_gradients(losses, Limits(optim.max_grad_value, optim.max_grad_norm))
             step_engine.step(step_engine.optimizer.step)
             step_engine.zero_grad()
-        shape, frames = run[0].shape, latent_frames(run[0])
         counts = []
         for name, each in self._denoisers.items():
-            useful = role_flops(config.role(name), shape, frames, each.forwards, each.backwards)
-            whole, attention = forward_flops(config.role(name).model, shape, frames)
+            useful = role_flops(config.role(name), run[0], each.forwards, each.backwards)
+            whole, attention = forward_flops(config.role(name).model, run[0])
             counts.append(
                 [useful, each.backwards * (whole - attention), each.backwards * attention]
             )
         return [sum(column) * share / len(run) for column in zip(*counts, strict=True)]
 
 
-def noise_clip(config: Config, compute: Compute, shape: ClipShape) -> EncodedClip:
-    """Return a clip of noise, with the conditions that the task would give it."""
-    (source,) = SyntheticSource(1, shape, config.model.geometry().latents).samples()
-    clip = source.read(View())
-    assert isinstance(clip, EncodedClip)
-    clip = with_noise_conditions(clip, config.data_settings, compute, Slot(0, 0, 0))
-    return Encoders(config.model, compute).ready(clip)
+@contextmanager
+def _first_rank(config: Config) -> Iterator[tuple[Strategy, Mesh]]:
+    """Yield the strategy and the mesh for a dry run of rank 0.
+
+    FSDP itself runs. DDP and DeepSpeed cannot, so `_unseen_state` stands in for them.
+    """
+    if not isinstance(strategy := config.strategy, FullySharded):
+        yield _AsDeepSpeed() if isinstance(strategy, DeepSpeed) else SingleDevice(), Mesh()
+        return
+    if dist.is_initialized():
+        raise UserError("plan makes ranks of its own: run it in one process, without a launcher")
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    size = config.trainer.devices * config.trainer.num_nodes
+    hook = sys.excepthook  # which it wraps
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    try:
+        mesh = Mesh(config.mesh_shape, _Echo(dist.group.WORLD))
+        mesh.for_fsdp(torch.device("cpu"))  # from real tensors
+        yield strategy, mesh
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = hook
 
 
-def _portable(recipe: Recipe) -> Recipe:
-    """Return the recipe with automatic kernels, since the run's own may not work here."""
-    kernels = (key for key in type(recipe).model_fields if key.endswith("kernel"))
-    return recipe.model_copy(update=dict.fromkeys(kernels, "auto"))
+def _unseen_state(config: Config, models: list[nn.Module], optimizer_bytes: int) -> Bytes | None:
+    """Return what DDP or DeepSpeed holds of a role that trains, less what one device would.
+
+    Both take each gradient into buffers of their own as it arrives. Other strategies give None.
+    """
+    strategy, ranks = config.strategy, config.mesh_shape.data
+    parameters = [parameter for model in models for parameter in model.parameters()]
+    trained = bytes_of(parameter for parameter in parameters if parameter.requires_grad)
+    if not isinstance(strategy, DeepSpeed):
+        return Bytes(trained) if isinstance(strategy, DataParallel) else None
+    stepped = (2 * trained + optimizer_bytes) // ranks  # a copy of the weights, and the gradients
+    found = Bytes(stepped) if strategy.offload == "none" else Bytes(0, stepped)
+    found += Bytes(4 * strategy.bucket_size - optimizer_bytes)
+    if strategy.stage == 2:
+        return found
+    blocks = (block for model in models for block in config.model.blocks(model))
+    gathered = max(bytes_of(block.parameters()) for block in blocks) + 4 * strategy.bucket_size
+    share = bytes_of(parameters) // ranks
+    found += Bytes(0, share) if strategy.offload == "all" else Bytes(share)
+    return found + Bytes(gathered - bytes_of(parameters))
+
+
+class _AsDeepSpeed(SingleDevice):
+    holds_bf16 = DeepSpeed.holds_bf16
+
+
+class _Echo(World):
+    """A world in which every rank sends what this one does."""
+
+    def all_gather(self, value: T) -> list[T]:
+        return [value] * self.size

@@ -16,12 +16,23 @@ from videodit.core.device import Compute, peak_memory
 from videodit.core.shapes import ClipShape
 from videodit.data.open import RAW_KINDS, has_kind, is_resident, keeps_on_host, open_sources
 from videodit.data.source import Source
-from videodit.export.diffusers import SHARD_BYTES
 from videodit.methods.method import STUDENT
 from videodit.models.blocks.wrap import describe_level
-from videodit.planning.dry_run import Rehearsal, codec_peak, rehearse, scoring_peak
+from videodit.planning.dry_run import DryRunResult, codec_peak, dry_run, scoring_peak
 from videodit.planning.memory_tracker import Bytes
 from videodit.runs.checkpoints import FILE_BYTES
+
+GIB = 2**30
+_CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
+"""Allowances for what no tensor holds: CUDA's context and workspaces, and the allocator's gaps."""
+_MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
+"""Allowances on a CPU: malloc's gaps, and the libraries and threads that a real step starts."""
+_AUTO_SHARE = 0.9
+"""How much of a device `auto` fills, since an estimate can be a tenth too low."""
+_STAGED_SHARE = 0.2
+"""How much of a text encoder a rank moves at once, as it loads or streams: UMT5's embedding."""
+_BATCHES_AHEAD = 2
+"""How many steps each data worker prefetches, which is the DataLoader's default."""
 
 
 @dataclass(frozen=True)
@@ -61,19 +72,6 @@ class Workload:
     @property
     def keeps_encoders(self) -> bool:
         return self.encodes and not self.kept
-
-
-GIB = 2**30
-_CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
-"""Allowances for what no tensor holds: CUDA's context and workspaces, and the allocator's gaps."""
-_MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
-"""Allowances on a CPU: malloc's gaps, and the libraries and threads that a real step starts."""
-_AUTO_SHARE = 0.9
-"""How much of a device `auto` fills, since an estimate can be a tenth too low."""
-_STAGED_SHARE = 0.2
-"""How much of a text encoder a rank moves at once, as it loads or streams: UMT5's embedding."""
-_BATCHES_AHEAD = 2
-"""How many steps each data worker prefetches, which is the DataLoader's default."""
 
 
 @dataclass(frozen=True)
@@ -122,11 +120,6 @@ class Estimate:
         return self.ranks_per_node * round(self.process_bytes + tensors)
 
 
-def with_allowances(tensor_bytes: int) -> int:
-    """Return the GPU memory that this many bytes of tensors need."""
-    return math.ceil(tensor_bytes * (1 + _ALLOCATOR_SHARE)) + _CUDA_BYTES
-
-
 def estimate(config: Config, workload: Workload, device_bytes: int | None = None) -> Estimate:
     """Estimate a run on GPUs, whatever this machine has, unless `trainer.accelerator=cpu`.
 
@@ -138,34 +131,53 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
     mode, room, level = config.trainer.activation_checkpointing, 0, 0.0
     if mode == "auto" and device_bytes:
         room = round((_AUTO_SHARE * device_bytes - _CUDA_BYTES * on_gpu) / (1 + _ALLOCATOR_SHARE))
-    played = rehearse(config, compute, workload.shape, room)
-    training = played.training_peaks[0]
+    measured = dry_run(config, compute, workload.shape, room)
+    encoders = _encoder_bytes(config, compute)
+    beside = _beside_the_model(config, workload, encoders, measured.clip_bytes)
+    training = measured.training_peaks[0]
     if room:
-        encoders = _encoder_bytes(config, compute)
-        beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
-        level, training = _highest_level(played.training_peaks, room - beside.device)
-    checkpoint = _checkpoint_bytes(config, roles, played)
-    saving = _saving(config, roles, checkpoint)
+        level, training = _highest_level(measured.training_peaks, room - beside.device)
+    checkpoint = _checkpoint_bytes(config, roles, measured)
+
+    family, shape, validation = config.model, workload.shape, config.validation
+    at_rest, phases = measured.at_rest + beside, {}
+    if workload.encodes:
+        others = at_rest if workload.keeps_encoders else sum(encoders.values(), Bytes())
+        staged = round(_STAGED_SHARE * encoders.get("text", Bytes()).device)
+        phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False), staged)
+    phases["training"] = training + beside
+    if validation.every:
+        decoding = codec_peak(family, shape, decodes=True, tiled=validation.tiled_decoding)
+        shown = 2 * _pixels(shape) * min(validation.clips, validation.videos)
+        phases["sampling"] = measured.sampling + beside
+        phases["decoding"] = at_rest + Bytes(decoding)
+        phases["scoring"] = at_rest + Bytes(0, shown + scoring_peak(shape))
+    phases["saving"] = at_rest + Bytes(0, _saving(config, roles, checkpoint))
     return Estimate(
         compute_dtype=compute.dtype_name,
         on_gpu=on_gpu,
         roles=roles,
-        tokens=config.model.geometry().tokens(workload.shape),
-        step_flops=played.flops * config.global_batch_size,
+        tokens=family.geometry().tokens(shape),
+        step_flops=measured.flops * config.global_batch_size,
         checkpoint_bytes=checkpoint,
-        at_rest=played.at_rest,
-        phases=_phases(config, compute, workload, played, training, saving),
+        at_rest=measured.at_rest,
+        phases=phases,
         process_bytes=process,
         ranks_per_node=config.trainer.devices,
         checkpointing=describe_level(level) if mode == "auto" else mode,
         level=level,
-        recomputed_flops=_recomputed(config, level, played) * config.global_batch_size,
+        recomputed_flops=_recomputed(config, level, measured) * config.global_batch_size,
     )
 
 
 def print_level() -> None:
     """Print the level of `auto` for the arguments of `estimate`, which the parent run pipes in."""
     print(estimate(*pickle.load(sys.stdin.buffer)).level)
+
+
+def with_allowances(tensor_bytes: int) -> int:
+    """Return the GPU memory that this many bytes of tensors need."""
+    return math.ceil(tensor_bytes * (1 + _ALLOCATOR_SHARE)) + _CUDA_BYTES
 
 
 def _highest_level(peaks: Sequence[Bytes], room: int) -> tuple[float, Bytes]:
@@ -180,40 +192,13 @@ def _highest_level(peaks: Sequence[Bytes], room: int) -> tuple[float, Bytes]:
     return len(peaks) - 1, peaks[-1]
 
 
-def _recomputed(config: Config, level: float, played: Rehearsal) -> float:
+def _recomputed(config: Config, level: float, measured: DryRunResult) -> float:
     """Return the FLOPs that one clip's step computes twice, counting no layer as kept by name."""
     if (kept := config.trainer.kept) is None:
         return 0.0
-    (linears, attention), kinds = played.checkpointed_flops, {*kept[0], *kept[1]}
+    (linears, attention), kinds = measured.checkpointed_flops, {*kept[0], *kept[1]}
     attention *= max(0, 1 - level) * ("attention" not in kinds)
     return attention + linears * min(1, max(0, 2 - level)) * ("matmul" not in kinds)
-
-
-def _phases(
-    config: Config,
-    compute: Compute,
-    workload: Workload,
-    played: Rehearsal,
-    training: Bytes,
-    saving: int,
-) -> dict[str, Bytes]:
-    family, shape, settings = config.model, workload.shape, config.validation
-    encoders, phases = _encoder_bytes(config, compute), {}
-    beside = _beside_the_model(config, workload, encoders, played.clip_bytes)
-    if workload.encodes:
-        alone = sum(encoders.values(), Bytes())
-        others = played.at_rest + beside if workload.keeps_encoders else alone
-        staged = round(_STAGED_SHARE * encoders.get("text", Bytes()).device)
-        phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False), staged)
-    phases["training"] = training + beside
-    if settings.every:
-        decoding = played.at_rest + Bytes(codec_peak(family, shape, True, settings.tiled_decoding))
-        shown = 2 * _pixels(shape) * min(settings.clips, settings.videos)
-        phases["sampling"] = played.sampling + beside
-        phases["decoding"] = decoding + beside
-        phases["scoring"] = played.at_rest + beside + Bytes(0, shown + scoring_peak(shape))
-    phases["saving"] = played.at_rest + beside + Bytes(0, saving)
-    return phases
 
 
 def _encoder_bytes(config: Config, compute: Compute) -> dict[str, Bytes]:
@@ -234,15 +219,15 @@ def _beside_the_model(
     loaded = (n for name, n in encoders.items() if workload.keeps_encoders or name in staying)
     found = sum(loaded, Bytes())
     val_clips = max(settings.clips, settings.loss_clips) if settings.every else 0
+    own = config.global_batch_size // config.mesh_shape.data
     if workload.kept:
         val_clips, encoded = min(val_clips, workload.kept), workload.kept
         if config.data.val:  # otherwise validation's clips are among those that are kept
             encoded += val_clips
         if keeps_on_host(config.data_settings, workload.kept):
-            in_use = (val_clips + config.global_batch_size // config.mesh_shape.data) * clip_bytes
+            in_use = (val_clips + own) * clip_bytes
             return found + Bytes(in_use, encoded * clip_bytes + val_clips * pixels)
         return found + Bytes(encoded * clip_bytes, val_clips * pixels)
-    own = config.global_batch_size // config.mesh_shape.data
     ahead = own * (1 + _BATCHES_AHEAD * config.data.num_workers)
     read = ahead * (pixels if workload.encodes else clip_bytes)
     return found + Bytes((own + val_clips) * clip_bytes, read + val_clips * pixels)
@@ -265,9 +250,9 @@ def _sizes(config: Config, name: str) -> Sizes:
     )
 
 
-def _checkpoint_bytes(config: Config, roles: dict[str, Sizes], played: Rehearsal) -> int:
+def _checkpoint_bytes(config: Config, roles: dict[str, Sizes], measured: DryRunResult) -> int:
     total = 0.0
-    for name, state in played.state_per_parameter.items():
+    for name, state in measured.state_per_parameter.items():
         sizes, trainables = roles[name], config.trainables(name)
         if config.role(name).trainable.lora:
             total += 4 * sizes.trained
@@ -286,7 +271,7 @@ def _saving(config: Config, roles: dict[str, Sizes], checkpoint: int) -> int:
     share = checkpoint // (config.trainer.devices * config.trainer.num_nodes)
     export = 0
     if config.callbacks.get("export"):
-        export = min(SHARD_BYTES, 4 * roles[STUDENT].parameters)
+        export = min(FILE_BYTES, 4 * roles[STUDENT].parameters)
     if config.checkpoint.asynchronous:
         return max(share, export)
     if config.trainer.accelerator == "cpu":  # a checkpoint is written from the tensors themselves
@@ -296,5 +281,5 @@ def _saving(config: Config, roles: dict[str, Sizes], checkpoint: int) -> int:
 
 @cache
 def _process() -> int:
-    """Return a rank's host bytes without tensors: this process's, before its first rehearsal."""
+    """Return a rank's host bytes without tensors: this process's, before its first dry run."""
     return peak_memory(torch.device("cpu")) + _RUNNING_BYTES

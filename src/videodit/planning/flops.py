@@ -3,34 +3,82 @@
 from dataclasses import replace
 from functools import cache
 
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
 from videodit.config.specs import Config
 from videodit.core.batch import Batch
+from videodit.core.errors import UserError, first_line
 from videodit.core.shapes import ClipShape
 from videodit.lora import LoRA
+from videodit.models.attention import using
 from videodit.models.family import Family
 
+_Layout = tuple[tuple[str, torch.Size, torch.dtype], ...]
+"""The name, the shape for one clip and the dtype of each tensor of a batch."""
 
-def role_flops(config: Config, shape: ClipShape, frames: int, forwards: int, backwards: int) -> int:
-    """Return a role's FLOPs for one clip of this many latent frames. `config` is the role's.
+
+def role_flops(config: Config, batch: Batch, forwards: int, backwards: int) -> int:
+    """Return a role's FLOPs for one clip of the batch. `config` is the role's.
 
     A backward pass costs two forwards, less the gradients of the weights that an adapter freezes.
     """
-    forward, attention = forward_flops(config.model, shape, frames)
+    forward, attention = forward_flops(config.model, batch)
     backward = forward + attention if isinstance(config.adapter, LoRA) else 2 * forward
     return forwards * forward + backwards * backward
 
 
-def latent_frames(batch: Batch) -> int:
-    """Return a clip's latent frames, with the source or reference frames that a task adds."""
-    parts = (batch.latents["video"], batch.conditions.get("prefix"))
-    return sum(part.shape[2] for part in parts if part is not None)
+def forward_flops(family: Family, batch: Batch) -> tuple[int, int]:
+    """Return the FLOPs of one clip's forward pass, and the part of them that is attention."""
+
+    def layout(tensors: dict[str, Tensor]) -> _Layout:
+        return tuple((name, x.shape[1:], x.dtype) for name, x in tensors.items())
+
+    return _forward_flops(family, batch.shape, layout(batch.latents), layout(batch.conditions))
 
 
 @cache
-def forward_flops(family: Family, shape: ClipShape, frames: int) -> tuple[int, int]:
-    """Return the FLOPs of one forward pass, and the part of them that is attention."""
+def _forward_flops(
+    family: Family, shape: ClipShape, latents: _Layout, conditions: _Layout
+) -> tuple[int, int]:
+    # A task's source or reference frames lengthen the clip.
+    frames = sum(size[1] for name, size, _ in latents + conditions if name in ("video", "prefix"))
     shape = replace(shape, frames=(frames - 1) * family.geometry().latents.frames_per_latent + 1)
-    return family.forward_flops(shape), family.attention_flops(shape)
+    if (stated := family.forward_flops(shape)) is not None:
+        return stated, family.attention_flops(shape)
+    try:
+        return _counted(family, latents, conditions)
+    except RuntimeError as error:
+        raise UserError(
+            f"the FLOPs of {family.family} cannot be counted on tensors with no data "
+            f"({first_line(error)}): give its Family a forward_flops"
+        ) from error
+
+
+def _counted(family: Family, latents: _Layout, conditions: _Layout) -> tuple[int, int]:
+    """Run the model under torch's FLOP counter, and return the blocks' total and their attention.
+
+    Fake tensors serve where the meta device would not: models index by masks, and branch on values.
+    """
+    from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+    from videodit.planning.memory_tracker import MemoryTracker
+
+    def empty(layout: _Layout) -> dict[str, Tensor]:
+        return {name: torch.empty(1, *size, dtype=dtype) for name, size, dtype in layout}
+
+    sdpa = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # which it does not know
+    formulas = {sdpa: lambda q, k, v, *_, **__: sdpa_flop_count(q, k, v)}
+    with _disable_current_modes(), using("flash", torch.device("cpu")), MemoryTracker.faking():
+        model = family.build(next(iter(family.experts())))
+        model.to_empty(device="cpu").requires_grad_(False).eval()
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            family.velocity(model, empty(latents), torch.ones(1), empty(conditions))
+    counts, blocks = counter.get_flop_counts(), family.blocks(model)
+    modules = model.named_modules(prefix=type(model).__name__)
+    by_block = [counts.get(name, {}) for name, module in modules if module in blocks]
+    return sum(sum(own.values()) for own in by_block), sum(own.get(sdpa, 0) for own in by_block)
 
 
 _PEAK_TFLOPS = {

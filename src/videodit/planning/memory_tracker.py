@@ -1,8 +1,4 @@
-"""Counting the bytes of the tensors that are alive, as an allocator would.
-
-A model's blocks all run the same operators on the same shapes. FakeTensorMode's own cache makes use
-of that too, but it allows for symbolic shapes, and takes several times as long.
-"""
+"""Counting the bytes of the fake tensors that are alive, as an allocator would."""
 
 import gc
 import weakref
@@ -24,6 +20,142 @@ from videodit.core.device import ALLOCATING_ON_HOST
 from videodit.parallel.local_shards import local
 
 
+@dataclass(frozen=True)
+class Bytes:
+    """One rank's memory on its device and on the host."""
+
+    device: int = 0
+    host: int = 0
+
+    def __add__(self, other: "Bytes") -> "Bytes":
+        return Bytes(self.device + other.device, self.host + other.host)
+
+
+class MemoryTracker(TorchDispatchMode):
+    """A dispatch mode that tracks the current and the peak bytes of live fake tensors.
+
+    All are on the CPU. They count as the device's unless they are made on the host or moved there.
+    """
+
+    def __init__(self, mode: FakeTensorMode, pins: bool) -> None:
+        super().__init__()
+        self._cache, self._pins = _OperatorCache(mode), pins
+        self._alive: dict[int, tuple[int, bool, bool]] = {}
+        """Each live storage's size, whether it is on the host, and whether it is pinned there."""
+        self._now, self._peak = [0, 0], [0, 0]
+        self._is_counting = True
+        self._negated: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        """The masks that `~` made."""
+
+    @classmethod
+    @contextmanager
+    def faking(cls, pins: bool = False) -> Iterator["MemoryTracker"]:
+        """Make every new tensor a fake one, and yield the tracker that counts them.
+
+        With `pins` the device is a GPU, so what travels to it is in pinned memory, which torch
+        hands out in powers of two.
+        """
+        mode, resize = FakeTensorMode(allow_non_fake_inputs=True), UntypedStorage.resize_
+        tracker = cls(mode, pins)
+
+        def resized(storage: UntypedStorage, size: int) -> Any:
+            """Count a resize, by which FSDP frees gathered weights. It is not an operator."""
+            result = resize(storage, size)
+            tracker._count(storage)
+            return result
+
+        propagate = ShardingPropagator._propagate_tensor_meta_non_cached
+
+        def uncounted(*args: Any) -> Any:
+            """Leave out the unsharded fake tensors with which DTensor finds a result's shape."""
+            with patch.object(tracker, "_is_counting", False):
+                return propagate(*args)
+
+        with (
+            _older_objects_frozen(),
+            mode,
+            tracker,
+            patch.object(UntypedStorage, "resize_", resized),
+            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted),
+            # `to_empty` refuses a tensor that has weak references, as every fake one does.
+            patch.object(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda tensor: [])),
+        ):
+            yield tracker
+
+    @property
+    def now(self) -> Bytes:
+        return Bytes(*self._now)
+
+    def take_peak(self) -> Bytes:
+        """Return the peak since the last call, and start a new one."""
+        peak, self._peak = self._peak, list(self._now)
+        return Bytes(*peak)
+
+    def move_to_host(self, tensors: Iterable[Tensor], pinned: bool = True) -> None:
+        for tensor in tensors:
+            self._count(local(tensor).untyped_storage(), True, pinned)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
+            return args[0].fake_device
+        if any(kind is not FakeTensor and kind is not Tensor for kind in types):
+            return NotImplemented  # a DTensor comes back as its local tensors
+        if func is torch.ops.aten._local_scalar_dense.default and (
+            isinstance(args[0], FakeTensor) and args[0].constant is None
+        ):
+            return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
+        if func is torch.ops.aten.index.Tensor:
+            args = args[0], [index for each in args[1] for index in self._as_positions(each)]
+        result = self._cache.call(func, args, kwargs or {})
+        if func in (torch.ops.aten.bitwise_not.default, torch.ops.aten.logical_not.default):
+            self._negated.add(result.untyped_storage())
+        if not self._is_counting:
+            return result
+        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
+            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
+                on_host = ALLOCATING_ON_HOST.get()
+                self._count(tensor.untyped_storage(), on_host, pinned=on_host)
+        return result
+
+    def _as_positions(self, index: Tensor | None) -> list[Tensor | None]:
+        """Replace a boolean index by positions, since a fake mask has no values to count.
+
+        A mask selects everything and its negation nothing, so the two parts make up the whole.
+        """
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        count = 0 if index.untyped_storage() in self._negated else index.numel()
+        return [index.new_empty(count, dtype=torch.int64)] * index.ndim
+
+    def _count(self, storage: UntypedStorage, on_host: bool = False, pinned: bool = False) -> None:
+        if (key := id(storage)) in self._alive:
+            on_host |= self._alive[key][1]
+            pinned |= self._alive[key][2]
+            self._release(key)
+        else:
+            weakref.finalize(storage, self._release, key)
+        size = storage.nbytes()
+        if size and pinned and self._pins:
+            size = 2 ** (size - 1).bit_length()
+        self._alive[key] = size, on_host, pinned
+        self._now[on_host] += size
+        self._peak[on_host] = max(self._peak[on_host], self._now[on_host])
+
+    def _release(self, key: int) -> None:
+        size, on_host, _ = self._alive.pop(key)
+        self._now[on_host] -= size
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector from visiting the libraries' millions of objects again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 class _Layout(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
@@ -36,8 +168,12 @@ class _Irregular(Exception):
     """The call has something that a layout does not describe."""
 
 
-class Memo:
-    """A caller of operators that builds a repeated call's fake results without running it."""
+class _OperatorCache:
+    """A caller of operators that builds a repeated call's fake results without running it.
+
+    A model's blocks all run the same operators on the same shapes. FakeTensorMode's own cache makes
+    use of that too, but it allows for symbolic shapes, and takes several times as long.
+    """
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
@@ -95,141 +231,3 @@ def _described(x: Any) -> Any:
     if not _is_regular(x):
         raise _Irregular
     return _layout(x)
-
-
-@dataclass(frozen=True)
-class Bytes:
-    """One rank's memory on its device and on the host."""
-
-    device: int = 0
-    host: int = 0
-
-    def __add__(self, other: "Bytes") -> "Bytes":
-        return Bytes(self.device + other.device, self.host + other.host)
-
-
-class MemoryTracker(TorchDispatchMode):
-    """A dispatch mode that tracks the current and the peak bytes of live fake tensors.
-
-    All are on the CPU. They count as the device's unless they are made on the host or moved there.
-    """
-
-    def __init__(self, mode: FakeTensorMode, pins: bool) -> None:
-        super().__init__()
-        self._memo, self._pins = Memo(mode), pins
-        self._alive: dict[int, tuple[int, bool, bool]] = {}
-        """Each live storage's size, whether it is on the host, and whether it is pinned there."""
-        self._now, self._peak = [0, 0], [0, 0]
-        self._is_counting = True
-        self._negated: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
-        """The masks that `~` made."""
-
-    @classmethod
-    @contextmanager
-    def faking(cls, pins: bool = False) -> Iterator["MemoryTracker"]:
-        """Make every new tensor a fake one, and yield the tally that counts them.
-
-        With `pins` the device is a GPU, so what travels to it is in pinned memory, which torch
-        hands out in powers of two.
-        """
-        mode, resize = FakeTensorMode(allow_non_fake_inputs=True), UntypedStorage.resize_
-        tally = cls(mode, pins)
-
-        def resized(storage: UntypedStorage, size: int) -> Any:
-            """Count a resize, by which FSDP frees gathered weights. It is not an operator."""
-            result = resize(storage, size)
-            tally._count(storage)
-            return result
-
-        propagate = ShardingPropagator._propagate_tensor_meta_non_cached
-
-        def uncounted(*args: Any) -> Any:
-            """Leave out the unsharded fake tensors with which DTensor finds a result's shape."""
-            with patch.object(tally, "_is_counting", False):
-                return propagate(*args)
-
-        with (
-            _older_objects_frozen(),
-            mode,
-            tally,
-            patch.object(UntypedStorage, "resize_", resized),
-            patch.object(ShardingPropagator, "_propagate_tensor_meta_non_cached", uncounted),
-            # `to_empty` refuses a tensor that has weak references, as every fake one does.
-            patch.object(torch.utils, "weakref", SimpleNamespace(getweakrefs=lambda tensor: [])),
-        ):
-            yield tally
-
-    @property
-    def now(self) -> Bytes:
-        return Bytes(*self._now)
-
-    def take_peak(self) -> Bytes:
-        """Return the peak since the last call, and start a new one."""
-        peak, self._peak = self._peak, list(self._now)
-        return Bytes(*peak)
-
-    def move_to_host(self, tensors: Iterable[Tensor], pinned: bool = True) -> None:
-        for tensor in tensors:
-            self._count(local(tensor).untyped_storage(), True, pinned)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
-            return args[0].fake_device
-        if any(kind is not FakeTensor and kind is not Tensor for kind in types):
-            return NotImplemented  # a DTensor comes back as its local tensors
-        if func is torch.ops.aten._local_scalar_dense.default and _is_unknown(args[0]):
-            return 1.0 if args[0].is_floating_point() else 1  # any finite value will do
-        if func is torch.ops.aten.index.Tensor:
-            args = args[0], [index for each in args[1] for index in self._as_positions(each)]
-        result = self._memo.call(func, args, kwargs or {})
-        if func in (torch.ops.aten.bitwise_not.default, torch.ops.aten.logical_not.default):
-            self._negated.add(result.untyped_storage())
-        if not self._is_counting:
-            return result
-        for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):
-            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
-                on_host = ALLOCATING_ON_HOST.get()
-                self._count(tensor.untyped_storage(), on_host, pinned=on_host)
-        return result
-
-    def _as_positions(self, index: Tensor | None) -> list[Tensor | None]:
-        """Replace a boolean index by positions, since a fake mask has no values to count.
-
-        A mask selects everything and its negation nothing, so the two parts make up the whole.
-        """
-        if index is None or index.dtype != torch.bool:
-            return [index]
-        count = 0 if index.untyped_storage() in self._negated else index.numel()
-        return [index.new_empty(count, dtype=torch.int64)] * index.ndim
-
-    def _count(self, storage: UntypedStorage, on_host: bool = False, pinned: bool = False) -> None:
-        if (key := id(storage)) in self._alive:
-            on_host |= self._alive[key][1]
-            pinned |= self._alive[key][2]
-            self._release(key)
-        else:
-            weakref.finalize(storage, self._release, key)
-        size = storage.nbytes()
-        if size and pinned and self._pins:
-            size = 2 ** (size - 1).bit_length()
-        self._alive[key] = size, on_host, pinned
-        self._now[on_host] += size
-        self._peak[on_host] = max(self._peak[on_host], self._now[on_host])
-
-    def _release(self, key: int) -> None:
-        size, on_host, _ = self._alive.pop(key)
-        self._now[on_host] -= size
-
-
-@contextmanager
-def _older_objects_frozen() -> Iterator[None]:
-    """Keep the garbage collector from visiting the libraries' millions of objects again."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def _is_unknown(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor) and tensor.constant is None

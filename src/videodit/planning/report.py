@@ -13,91 +13,7 @@ from videodit.planning.estimate import GIB, Estimate, Workload, estimate
 from videodit.planning.flops import peak_tflops
 
 _WORTHWHILE = 0.01
-"""The least share of a phase's memory that a remedy must save."""
-
-
-@dataclass(frozen=True)
-class Advice:
-    """The overrides that `videodit plan` suggests for a run that does not fit."""
-
-    overrides: list[str]
-    encode_first: bool
-    """Whether it counts on data from `videodit encode`, which leaves no encoder on the GPU."""
-    estimate: Estimate
-    """The estimate once the advice is followed. It may still not fit."""
-
-
-def advise(
-    overrides: Sequence[str], config: Config, workload: Workload, found: Estimate, gpu_bytes: int
-) -> Advice:
-    """Try each remedy in turn until the run fits `gpu_bytes`, and keep those that help."""
-    advice, remedies = Advice([], False, found), list(_remedies(config))
-    has_sound = bool(config.model.geometry().latents.sound)
-    for phase, remedy in with_progress(remedies, len(remedies), "Trying overrides"):
-        best = advice.estimate
-        over = [name for name in best.phases if best.gpu_bytes(name) > gpu_bytes]
-        if not over or phase not in (*over, None):
-            continue
-        added, data = _with(advice.overrides, remedy), workload
-        if not remedy or advice.encode_first:
-            data = replace(workload, encodes=False)
-        try:
-            changed = compose(_with(overrides, added)).with_sound(has_sound)
-        except UserError:  # it does not suit this model or these settings
-            continue
-        changed = changed.with_teacher_samples(config.teacher_samples)
-        if changed == config and data.encodes == (workload.encodes and not advice.encode_first):
-            continue
-        tried = estimate(changed, data)
-        gone = [name for name in over if name not in tried.phases]
-        saves = (1 - tried.gpu_bytes(n) / best.gpu_bytes(n) for n in over if n not in gone)
-        if (gone or max(saves) >= _WORTHWHILE) and tried.gpu_bytes() <= best.gpu_bytes():
-            advice, config = Advice(added, data.encodes != workload.encodes, tried), changed
-    return advice
-
-
-def _remedies(config: Config) -> Iterator[tuple[str | None, list[str]]]:
-    """Yield the phase that each remedy helps, or None for several, and its overrides.
-
-    The remedy with no overrides is to run `videodit encode` first.
-    """
-    trainer, shape = config.trainer, config.mesh_shape
-    batch, ranks = f"data.global_batch_size={config.global_batch_size}", shape.data * shape.context
-    if config.data.batch_size > 1:
-        yield "training", ["data.batch_size=1", batch]
-    if trainer.activation_checkpointing not in ("auto", "full", "offload"):
-        lists = [
-            f"trainer.{key}=[]"
-            for key in trainer.changed("keep_activations", "offload_activations")
-        ]
-        yield "training", ["trainer.activation_checkpointing=full", *lists]
-    yield None, []
-    if ranks > 1 and config.strategy.holds_whole_weights:
-        yield None, ["strategy=fsdp"]
-    yield "decoding", ["validation.tiled_decoding=true"]
-    if config.strategy.label != "deepspeed":
-        for size in (2, 4, 8):
-            if shape.ulysses < size <= trainer.devices:
-                yield "training", [f"strategy.ulysses={size}", batch]
-    yield "training", ["trainer.activation_checkpointing=offload"]
-    if config.trainable.lora is None:
-        sharding = ["strategy=fsdp"] if config.strategy.holds_whole_weights else []
-        offload = "strategy.offload=optimizer" if config.strategy.label == "deepspeed" else None
-        yield None, [*sharding, offload or "strategy.cpu_offload=true"]
-    else:
-        whole = ["strategy=single"] if ranks == 1 and config.strategy.label != "single" else []
-        yield None, [*whole, "trainer.offload_weights=idle_expert"]
-        yield None, [*whole, "trainer.offload_weights=blocks"]
-        yield None, ["strategy.cpu_offload=true"]
-    yield None, ["validation.every=0"]
-
-
-def _with(overrides: Sequence[str], more: Sequence[str]) -> list[str]:
-    """Add `more` to the overrides, in place of equal keys and of a replaced strategy's keys."""
-    keys = set(map(key_of, more))
-    stale = ("strategy.",) if "strategy" in keys else ()
-    return [*(o for o in overrides if key_of(o) not in keys and not o.startswith(stale)), *more]
-
+"""The least share of a phase's memory that a suggestion must save."""
 
 _SHARE_OF_PEAK = 0.425
 """What Wan 1.3B reached on an H100, counting its recomputation as work."""
@@ -135,16 +51,26 @@ def plan(
     }
     if gpu_gib is None:
         return summary
-    summary["fits"] = found.gpu_bytes() <= gpu_gib * GIB
-    verdict = "fits" if summary["fits"] else "does not fit"
-    console.print(f"It {verdict} a GPU of {gpu_gib:g} GiB.", style="bold")
+    summary["fits"] = print_verdict(found.gpu_bytes(), gpu_gib)
     if not summary["fits"]:
-        advice = advise(overrides, config, workload, found, round(gpu_gib * GIB))
+        advice = _advise(overrides, config, workload, found, round(gpu_gib * GIB))
         fits = advice.estimate.gpu_bytes() <= gpu_gib * GIB
         _print_advice(config, advice, fits)
         changes = {"overrides": advice.overrides, "encode_first": advice.encode_first}
         summary["advice"] = changes | {"fits": fits} | _summary(advice.estimate)
     return summary
+
+
+def print_verdict(needed_bytes: int, gpu_gib: float) -> bool:
+    """Print whether this much fits the GPU, and return that."""
+    fits = needed_bytes <= gpu_gib * GIB
+    verdict = "fits" if fits else "does not fit"
+    console.print(f"It {verdict} a GPU of {gpu_gib:g} GiB.", style="bold")
+    return fits
+
+
+def in_gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"
 
 
 def _summary(found: Estimate) -> dict[str, Any]:
@@ -196,7 +122,90 @@ def _print_memory(found: Estimate) -> None:
     print_table("Peak memory", header, rows)
 
 
-def _print_advice(config: Config, advice: Advice, fits: bool) -> None:
+@dataclass(frozen=True)
+class _Advice:
+    """The overrides that `videodit plan` suggests for a run that does not fit."""
+
+    overrides: list[str]
+    encode_first: bool
+    """Whether it counts on data from `videodit encode`, which leaves no encoder on the GPU."""
+    estimate: Estimate
+    """The estimate once the advice is followed. It may still not fit."""
+
+
+def _advise(
+    overrides: Sequence[str], config: Config, workload: Workload, found: Estimate, gpu_bytes: int
+) -> _Advice:
+    """Try each suggestion in turn until the run fits `gpu_bytes`, and keep those that help."""
+    advice, suggestions = _Advice([], False, found), list(_suggestions(config))
+    has_sound = bool(config.model.geometry().latents.sound)
+    for phase, suggestion in with_progress(suggestions, len(suggestions), "Trying overrides"):
+        best = advice.estimate
+        over = [name for name in best.phases if best.gpu_bytes(name) > gpu_bytes]
+        if not over or phase not in (*over, None):
+            continue
+        added, data = _with(advice.overrides, suggestion), workload
+        if not suggestion or advice.encode_first:
+            data = replace(workload, encodes=False)
+        try:
+            changed = compose(_with(overrides, added)).with_sound(has_sound)
+        except UserError:  # it does not suit this model or these settings
+            continue
+        changed = changed.with_teacher_samples(config.teacher_samples)
+        if changed == config and data.encodes == (workload.encodes and not advice.encode_first):
+            continue
+        tried = estimate(changed, data)
+        gone = [name for name in over if name not in tried.phases]
+        saves = (1 - tried.gpu_bytes(n) / best.gpu_bytes(n) for n in over if n not in gone)
+        if (gone or max(saves) >= _WORTHWHILE) and tried.gpu_bytes() <= best.gpu_bytes():
+            advice, config = _Advice(added, data.encodes != workload.encodes, tried), changed
+    return advice
+
+
+def _suggestions(config: Config) -> Iterator[tuple[str | None, list[str]]]:
+    """Yield the phase that each suggestion helps, or None for several, and its overrides.
+
+    The suggestion with no overrides is to run `videodit encode` first.
+    """
+    trainer, shape = config.trainer, config.mesh_shape
+    batch, ranks = f"data.global_batch_size={config.global_batch_size}", shape.data * shape.context
+    if config.data.batch_size > 1:
+        yield "training", ["data.batch_size=1", batch]
+    if trainer.activation_checkpointing not in ("auto", "full", "offload"):
+        lists = [
+            f"trainer.{key}=[]"
+            for key in trainer.changed("keep_activations", "offload_activations")
+        ]
+        yield "training", ["trainer.activation_checkpointing=full", *lists]
+    yield None, []
+    if ranks > 1 and config.strategy.holds_whole_weights:
+        yield None, ["strategy=fsdp"]
+    yield "decoding", ["validation.tiled_decoding=true"]
+    if config.strategy.label != "deepspeed":
+        for size in (2, 4, 8):
+            if shape.ulysses < size <= trainer.devices:
+                yield "training", [f"strategy.ulysses={size}", batch]
+    yield "training", ["trainer.activation_checkpointing=offload"]
+    if config.trainable.lora is None:
+        sharding = ["strategy=fsdp"] if config.strategy.holds_whole_weights else []
+        offload = "strategy.offload=optimizer" if config.strategy.label == "deepspeed" else None
+        yield None, [*sharding, offload or "strategy.cpu_offload=true"]
+    else:
+        whole = ["strategy=single"] if ranks == 1 and config.strategy.label != "single" else []
+        yield None, [*whole, "trainer.offload_weights=idle_expert"]
+        yield None, [*whole, "trainer.offload_weights=blocks"]
+        yield None, ["strategy.cpu_offload=true"]
+    yield None, ["validation.every=0"]
+
+
+def _with(overrides: Sequence[str], more: Sequence[str]) -> list[str]:
+    """Add `more` to the overrides, in place of equal keys and of a replaced strategy's keys."""
+    keys = set(map(key_of, more))
+    stale = ("strategy.",) if "strategy" in keys else ()
+    return [*(o for o in overrides if key_of(o) not in keys and not o.startswith(stale)), *more]
+
+
+def _print_advice(config: Config, advice: _Advice, fits: bool) -> None:
     rows = []
     if advice.encode_first:
         rows.append(("first", "run `videodit encode`, and train on its tars"))
@@ -210,7 +219,3 @@ def _print_advice(config: Config, advice: Advice, fits: bool) -> None:
             ("try", f"{lora}more trainer.devices, or fewer data.frames or a smaller picture")
         )
     print_rows("This would" if fits else "Nothing that leaves the training the same would", rows)
-
-
-def in_gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.0f} MiB"

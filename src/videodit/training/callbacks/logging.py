@@ -24,7 +24,7 @@ from videodit.files.atomic import atomic, write_bytes
 from videodit.files.inventory import has_mark
 from videodit.methods.method import STUDENT
 from videodit.models.blocks.wrap import eagerly
-from videodit.planning.flops import latent_frames, peak_tflops, role_flops
+from videodit.planning.flops import peak_tflops, role_flops
 from videodit.quant.diagnostics import statistics, watching
 from videodit.runs import page
 from videodit.runs.checkpoints import step_name
@@ -71,8 +71,7 @@ class Metrics(Callback):
         names, waits, peaks = zip(*context.world.all_gather(own), strict=True)
         config = module.config
         flops = sum(
-            role_flops(config.role(name), batch.shape, latent_frames(batch), *passes)
-            * (len(batch.slots) / len(batches))
+            role_flops(config.role(name), batch, *passes) * (len(batch.slots) / len(batches))
             for name, passes in self._passes.items()
             for batch in batches
         )
