@@ -6,7 +6,7 @@ import videodit
 from videodit.assembly import assemble
 from videodit.core.device import Compute
 from videodit.parallel.mesh import Mesh
-from videodit.runs.initial_weights import InitialWeights
+from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights
 from videodit.training.datamodule import VideoDataModule
 
@@ -15,7 +15,7 @@ FP32 = Compute(torch.device("cpu"), torch.float32)
 
 def denoiser(*overrides):
     config = videodit.compose(overrides)
-    initial = config.init_from and InitialWeights.find(config.init_from)
+    initial = config.init_from and SavedModel.for_run(config)
     return assemble(
         config.model, config.precision, config.strategy, FP32, Mesh(),
         experts=dict.fromkeys(config.model.experts(), config.trainable),

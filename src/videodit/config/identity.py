@@ -3,13 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from videodit.config.specs import Config
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.errors import redact_urls
 from videodit.core.spec import flatten
+from videodit.files.checksums import digest_of
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.sampling import Sampler
 
@@ -41,6 +42,11 @@ def keys_of(settings: Mapping[str, Any], global_batch_size: int | str) -> dict[s
         if type(value) is int and isinstance(keys.get(key.split(".", 2)[-1]), float):
             keys[key] = float(value)
     return redact_urls(keys) | {BATCH: global_batch_size}
+
+
+def run_digest(keys: Mapping[str, Any], data_fingerprint: Sequence[str]) -> str:
+    """Name a run by its training keys and its data, in a way that reveals neither."""
+    return digest_of(json.dumps(keys, sort_keys=True), data_fingerprint)
 
 
 def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:

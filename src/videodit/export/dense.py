@@ -25,10 +25,10 @@ from videodit.files.tensor_files import check_finite, open_folder, save_tensors
 from videodit.models.family import Family, file_for
 from videodit.runs.adapters import write_lora
 from videodit.runs.folder import RunFolder
-from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.published import write_record
 from videodit.runs.record import BASE, IN_EXPORT, Record
 from videodit.runs.resume import StartPoint
+from videodit.runs.saved import SavedModel
 from videodit.runs.start_weights import folder_for, keeper_of
 
 
@@ -152,18 +152,15 @@ def keep_base(folder: RunFolder, config: Config, start: StartPoint) -> StartPoin
     out = folder.store / BASE
     if start.weights is None or not _copy_experts(start.weights, frozen, family, out):
         return start
-    if not checkpointed and (record := Record.load(out, IN_EXPORT)):
-        # The export reads it again.
-        start = replace(start, weights=replace(start.weights, source=out, record=record))
+    if not checkpointed:  # the export reads it again
+        start = replace(start, weights=start.weights.with_copy(out))
     return replace(start, base=out.location)
 
 
-def _copy_experts(
-    initial: InitialWeights, wanted: Iterable[str], family: Family, out: Store
-) -> bool:
+def _copy_experts(initial: SavedModel, wanted: Iterable[str], family: Family, out: Store) -> bool:
     """Copy those of the wanted experts that `initial` has, and return whether it has any."""
     experts = list(filter(initial.has, wanted))
-    if experts and not (isinstance(initial.source, Store) and initial.source.is_same(out)):
+    if experts and initial.record and not initial.is_at(out):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
         record = replace(record, layout="diffusers", packed_layers=0, files={})

@@ -33,12 +33,13 @@ from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
 from videodit.runs.adapters import key_styles, write_lora
-from videodit.runs.checkpoints import run_of, step_folders
+from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS
 from videodit.runs.lineage import has_random_base
 from videodit.runs.published import write_record
 from videodit.runs.record import ADAPTERS, BASE, FILE_MARK, IN_EXPORT, IN_FILE, Record
-from videodit.runs.saved import DEFAULT_STEM, SavedCheckpoint, SavedModel
+from videodit.runs.saved import SavedModel
+from videodit.runs.weights import DEFAULT_STEM
 
 Format = Literal["diffusers", "lora"] | PackedFormat
 
@@ -90,8 +91,7 @@ def export(
         writing = out.parent.adding(out.name, lambda file: _is_export(Store.at(file)), check)
     else:
         writing = out.replacing(IN_EXPORT, check)
-    if isinstance(saved, SavedCheckpoint) and out.parent.is_same(run_of(saved.checkpoint.folder)):
-        saved.checkpoint.record.keep_in(out.parent)
+    saved.keep_record_in(out.parent)
     with saved.held(), writing as folder:
         if form == "diffusers":
             read_expert = partial(_dense_tensors, saved)
@@ -169,12 +169,12 @@ def _belongs_to_a_run(out: Store, saved: SavedModel, form: Format) -> bool:
         return False
     if out.parent.size(METRICS) is None:
         return False
-    if out.name != "export" or form != "diffusers" or not isinstance(saved, SavedCheckpoint):
+    if out.name != "export" or form != "diffusers" or not saved.is_checkpoint_in(out.parent):
         return True
     steps = list(step_folders(out.parent / "checkpoints"))
     if record := Record.load_if_whole(out, IN_EXPORT):
         steps.append(record.step)
-    return not out.parent.holds(saved.checkpoint.folder) or saved.record.step < max(steps)
+    return saved.record is None or saved.record.step < max(steps)
 
 
 def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> Record:

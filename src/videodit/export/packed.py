@@ -42,7 +42,8 @@ from videodit.quant.storage import Layout, values_of
 from videodit.runs.adapters import key_styles
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
-from videodit.runs.saved import SavedModel, open_packed, packed_file
+from videodit.runs.saved import SavedModel
+from videodit.runs.weights import open_packed, packed_file
 
 R = TypeVar("R", bound=Recipe)
 

@@ -38,9 +38,9 @@ from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Inputs
 from videodit.quant import NVFP4QAT
-from videodit.runs.adapters import adapter_for
 from videodit.runs.checkpoints import refuse_if_pruned
 from videodit.runs.saved import SavedModel
+from videodit.runs.weights import adapter_for
 from videodit.sampling import Sampler
 from videodit.tasks import ImageToVideo, Task
 

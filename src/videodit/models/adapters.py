@@ -69,8 +69,23 @@ def with_merged_files(
 ) -> Iterable[LazyChunk]:
     """Add the files to the weights as they are read. A chunk that none changes is passed as is."""
     for file, changes in attach(files, family, expert):
-        weights = map(partial(_changed, changes.by_tensor, file.scale), weights)
+        weights = with_changes(weights, changes.by_tensor, file.scale)
     return weights
+
+
+def with_changes(
+    weights: Iterable[LazyChunk], changes: Mapping[str, Change], scale: float
+) -> Iterator[LazyChunk]:
+    """Add `scale` times the changes to the weights, as they are read."""
+
+    def read(stored: LazyChunk, change: Change, rows: slice) -> Tensor:
+        columns = slice(stored.region.columns.start, stored.region.columns.stop)
+        update = change.rows(stored.region.rows[rows])[:, columns]
+        return stored.read(rows).float() + scale * update
+
+    for stored in weights:
+        change = changes.get(stored.region.name)
+        yield stored if change is None else LazyChunk(stored.region, partial(read, stored, change))
 
 
 class Given(NamedTuple):
@@ -79,20 +94,6 @@ class Given(NamedTuple):
     name: str
     changes: Mapping[str, Change]
     scale: float = 1.0
-
-
-def given_files(lora: LoRA, family: Family, expert: str) -> list[Given]:
-    """Read those of the files of `adapter.init_from` that are for this expert."""
-    files = attach(lora.init_from, family, expert)
-    return [Given(file.path, changes.by_tensor, file.scale) for file, changes in files]
-
-
-def with_differences(weights: Iterable[LazyChunk], sources: Sequence[Given]) -> Iterable[LazyChunk]:
-    """Add to the weights what trained whole beside the LoRAs that a new one goes on from."""
-    for source in sources:
-        whole = {name: change for name, change in source.changes.items() if change.down is None}
-        weights = map(partial(_changed, whole, source.scale), weights)
-    return weights
 
 
 def initial_factors(
@@ -134,16 +135,6 @@ def initial_factors(
         parts.append((down, torch.zeros(layer.out_features, len(down))))
         yield name + DOWN, torch.cat([down for down, _ in parts])
         yield name + UP, torch.cat([up for _, up in parts], dim=1)
-
-
-def _changed(changes: Mapping[str, Change], scale: float, stored: LazyChunk) -> LazyChunk:
-    def read(change: Change, rows: slice) -> Tensor:
-        columns = slice(stored.region.columns.start, stored.region.columns.stop)
-        update = change.rows(stored.region.rows[rows])[:, columns]
-        return stored.read(rows).float() + scale * update
-
-    change = changes.get(stored.region.name)
-    return stored if change is None else LazyChunk(stored.region, partial(read, change))
 
 
 def _says(text: str, label: str) -> bool:

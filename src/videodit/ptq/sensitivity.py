@@ -11,7 +11,6 @@ import yaml
 from torch import Tensor
 
 from videodit.assembly import assemble
-from videodit.config.serving import serving_config
 from videodit.core.batch import Batch
 from videodit.core.chunks import as_chunks, read_each
 from videodit.core.console import with_progress
@@ -19,6 +18,7 @@ from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
 from videodit.core.flow import shift_for, shift_sigma
 from videodit.core.seeding import Slot, generator
+from videodit.inference.loading import merged_weights
 from videodit.inference.validation_set import ValidationSet
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
@@ -26,7 +26,7 @@ from videodit.quant import Prepared
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.saved import SavedCheckpoint
+from videodit.runs.saved import SavedModel
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,8 @@ def rank_layers(
     location: str, samples: int, keep: int, accelerator: Accelerator, overrides: Sequence[str] = ()
 ) -> Ranking:
     """Rank a checkpoint's layers on its own data. One with none quantized is tried in NVFP4."""
-    checkpoint = Checkpoint.required(location)
-    record = checkpoint.record
-    config = serving_config(record.config, record.method_traits, {}, overrides)
-    saved = SavedCheckpoint(location, config, record, checkpoint, ema=True)
+    saved = SavedModel.open(Checkpoint.required(location).folder.location, overrides)
+    config = saved.config
     recipe = config.precision
     if not isinstance(recipe, LinearRecipe):
         recipe = with_nvfp4_linears(recipe)
@@ -88,7 +86,7 @@ def rank_layers(
         compute,
         mesh,
         experts=dict.fromkeys(config.model.experts()),
-        weights=lambda expert: as_chunks(read_each(saved.weights(expert))),
+        weights=lambda expert: as_chunks(read_each(merged_weights(saved, (), expert))),
     )
     ((expert, prepared),) = denoiser.prepared.items()
     prepared.load_state_dict(saved.recipe_state(expert))

@@ -12,21 +12,18 @@ from pathlib import Path
 
 from torch import Tensor
 
-from videodit.core.chunks import join
 from videodit.core.errors import Damaged
 from videodit.files.store import Store
 from videodit.files.tensor_files import save_tensors
 from videodit.lora.files import SETTINGS, write_adapter
-from videodit.methods.method import STUDENT
 from videodit.models.family import Family, file_for
 from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
-from videodit.runs.initial_weights import InitialWeights, rest_file
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import has_random_base, with_ids
 from videodit.runs.published import published, write_record
-from videodit.runs.record import ADAPTERS, IN_EXPORT, Record
-from videodit.runs.weights import is_factor, trained_tensors
+from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.weights import CheckpointReader, is_factor, rest_file
 
 
 def lora_metadata(record: Record, family: Family, expert: str) -> dict[str, str]:
@@ -79,28 +76,19 @@ def keep_adapters(run: RunFolder, family: Family, anew: int | None = None) -> No
                 _keep(Checkpoint.open(folder), family, run.store, out)
 
 
-def adapter_for(place: Store) -> Store | None:
-    """Return the kept adapter of a checkpoint, pruned or not, or the newest one of a run."""
-    if place.parent.name == "checkpoints":
-        found = [place.parent.parent / ADAPTERS / place.name]
-    else:
-        found = list(step_folders(place / ADAPTERS).values())
-    return next((each for each in reversed(found) if each.size(IN_EXPORT) is not None), None)
-
-
 def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> None:
     record = replace(with_ids(checkpoint.record, run, family), layout="lora", files={})
-    weights = InitialWeights(checkpoint, relocated(record, run))
+    reader = CheckpointReader(checkpoint.folder, relocated(record, run), checkpoint, ema=True)
     record.keep_in(run)
     with out.replacing(IN_EXPORT) as folder:
         for expert in record.models:
-            factors = weights.factors(family, expert, ema=True)
+            factors = reader.factors(family, expert)
             for style in key_styles(family):
                 file = folder / file_for(style, family, expert)
                 write_lora(file, style, family, expert, factors, record)
-            trained = trained_tensors(checkpoint, expert, ema=True).items()
+            trained = reader.trained(expert).items()
             if rest := [(name, read()) for name, read in trained if not is_factor(name)]:
                 save_tensors(folder / rest_file(expert), rest)
-            if state := list(join(checkpoint.read(f"{STUDENT}/{expert}.recipe"))):
-                save_tensors(folder / f"{expert}.recipe.safetensors", state)
+            if state := reader.recipe_state(family, expert):
+                save_tensors(folder / f"{expert}.recipe.safetensors", state.items())
         write_record(folder, record)

@@ -8,6 +8,7 @@ from videodit.core.errors import Damaged
 from videodit.files.inventory import CHANGED_ON_PURPOSE, is_edited
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import check_whole, read_header
+from videodit.runs.migrate import unlisted_files
 from videodit.runs.record import IN_EXPORT, Record
 
 
@@ -46,14 +47,11 @@ def whole_export(folder: Store) -> Record | None:
 
 def _weight_files(folder: Store, record: Record) -> list[str]:
     """List the files of what trained. A user may well delete the encoders, or the adapters."""
-    names = record.files or [f"{e}/{name}" for e in record.models for name in (folder / e).names()]
-    return [
-        name
-        for name in names
-        if name.endswith(".safetensors")
-        and (name.partition("/")[0] in record.models or _is_needed_at_top(name, record))
-    ]
+    names = record.files or unlisted_files(folder, record.models)
+    return [name for name in names if name.endswith(".safetensors") and _is_needed(name, record)]
 
 
-def _is_needed_at_top(name: str, record: Record) -> bool:
-    return "/" not in name and (record.layout != "diffusers" or ".recipe." in name)
+def _is_needed(name: str, record: Record) -> bool:
+    if "/" in name:
+        return name.partition("/")[0] in record.models
+    return record.layout != "diffusers" or ".recipe." in name

@@ -1,19 +1,23 @@
-"""Bringing the records of earlier releases up to today's format.
+"""Bringing the records and files of earlier releases up to today's format.
 
 A record may come from a download, so nothing that it names is imported.
 """
 
 import copy
-import json
 import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from videodit.config.identity import LENGTH, keys_of
+from torch import Tensor
+
+from videodit.config.identity import LENGTH, keys_of, run_digest
+from videodit.core.chunks import LazyChunk, lazily
 from videodit.core.errors import UserError, redact_urls
 from videodit.core.spec import flatten, merged
 from videodit.files import paths
-from videodit.files.checksums import digest_of
+from videodit.files.store import Store
+from videodit.lora.files import DIFFERENCE
 
 _RELEASED = (4, 6)
 
@@ -93,7 +97,7 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
     if record["training_keys"]:  # an export of a pretrained model has none
         keys = keys_of(config, record["training_keys"]["data.global_batch_size"])
         lasting = {key: value for key, value in keys.items() if key != LENGTH}
-        digest = digest_of(json.dumps(lasting, sort_keys=True), record["data_fingerprint"])
+        digest = run_digest(lasting, record["data_fingerprint"])
     return record | {
         "format_version": 7,
         "config": config,
@@ -109,6 +113,28 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
             if key not in ("source", "lora")
         },
     }
+
+
+def unlisted_files(export: Store, experts: Iterable[str]) -> list[str]:
+    """Return the experts' files in an export of format 4, whose record lists none."""
+    return [f"{expert}/{name}" for expert in experts for name in (export / expert).names()]
+
+
+def with_differences_of_rest(
+    factors: dict[str, Tensor],
+    read_rest: Callable[[], dict[str, Tensor]],
+    read_base: Callable[[], Iterable[LazyChunk]],
+) -> dict[str, Tensor]:
+    """Complete the file of a LoRA beside which whole weights trained. Return nothing if none can.
+
+    Before format 7, only a kept adapter had those weights, and in a file of their own.
+    """
+    if any(name.endswith(DIFFERENCE) for name in factors):
+        return factors
+    if not (rest := read_rest()):
+        return {}
+    base = lazily(read_base())
+    return factors | {name + DIFFERENCE: t - base[name]().float() for name, t in rest.items()}
 
 
 def _completed(settings: dict[str, Any]) -> dict[str, Any]:

@@ -22,11 +22,11 @@ from videodit.quant import NVFP4QAT
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
-from videodit.runs.initial_weights import InitialWeights
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
 from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.saved import SavedModel
 from videodit.runs.settings import as_override, command, differing_keys, given_keys, new_run
-from videodit.runs.start_weights import check_adapter_start, find_role_weights
+from videodit.runs.start_weights import find_init_from, find_role_weights
 
 _LAYER_KEYS = (
     "layers", "include", "exclude", "first_blocks", "last_blocks", "edge_precision", "fp8_layers",
@@ -97,7 +97,7 @@ class StartPoint:
     """Where a launch begins: at a checkpoint, at given weights, or at the model's own."""
 
     checkpoint: Checkpoint | None = None
-    weights: InitialWeights | None = None
+    weights: SavedModel | None = None
     exported_step: int = 0
     origin: str | None = None
     redo_from: int | None = None
@@ -106,9 +106,9 @@ class StartPoint:
     """The run's first global batch size, if the config leaves it to the number of devices."""
     base: str | None = None
     """Where the run keeps the initial weights that its checkpoints leave out."""
-    roles: dict[str, InitialWeights] = field(default_factory=dict)
+    roles: dict[str, SavedModel] = field(default_factory=dict)
     """The initial weights of the roles other than the student."""
-    calibrated: InitialWeights | None = None
+    calibrated: SavedModel | None = None
     """The calibrated model that a new run starts from, whose scales its weights keep."""
     stopped: bool = False
     """Whether a callback ended the run at this checkpoint, so that no step is left to take."""
@@ -127,7 +127,7 @@ class StartPoint:
     def calibration(self) -> dict[str, Any]:
         """How the model that the run began with was calibrated, if it was."""
         source = self.checkpoint or self.calibrated
-        return source.record.calibration if source else {}
+        return source.record.calibration if source and source.record else {}
 
 
 def saved_record(folder: RunFolder, config: Config) -> Record | None:
@@ -213,7 +213,7 @@ def find_start(
             _check_inputs(config, start.checkpoint, folder.store)
         if start.checkpoint.record.calibration:
             check_layout(config)
-        weights = InitialWeights(start.checkpoint, start.checkpoint.record).base()
+        weights = SavedModel.base_of(start.checkpoint, config)
         roles = find_role_weights(config, start.checkpoint, weights)
         return replace(start, weights=weights, roles=roles)
     if start.exported_step == config.trainer.max_steps:
@@ -224,14 +224,12 @@ def find_start(
 
 def first_start(config: Config) -> StartPoint:
     """Return the start of a new run: step 0, with the weights of `init_from` if it is set."""
-    weights = InitialWeights.find(config.init_from, config) if config.init_from else None
-    if weights:
-        weights.check(config)
-    check_adapter_start(config, weights)
+    weights = find_init_from(config)
     roles = find_role_weights(config, None, weights)
-    calibrated = weights if weights and weights.record.calibration else None
-    if calibrated:
-        check_calibrated_start(config, calibrated.record)
+    calibrated = None
+    if weights and weights.record and weights.record.calibration:
+        check_calibrated_start(config, weights.record)
+        calibrated = weights
     given = given_keys(config, None)
     return StartPoint(weights=weights, roles=roles, calibrated=calibrated, given=given)
 

@@ -1,19 +1,16 @@
 """A saved model, wherever it is kept: a run, a checkpoint, an export or a pretrained model.
 
-`SavedModel.open` finds which of those a location is. Its `weights` then go to `inference.loading`
-for sampling, or to `export.formats`.
-
-`export.packed` writes these files. `quant.storage` says what is in them, and decodes it.
+`SavedModel.open` is for sampling, exporting, quantizing and comparing, and `SavedModel.for_run`
+for `init_from`. Which files hold the weights is known only to its reader, in `runs.weights`.
 """
 
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -26,27 +23,22 @@ from videodit.config.serving import (
     without_data,
 )
 from videodit.config.specs import Config
-from videodit.core.chunks import Lazy, join, lazily
+from videodit.core.chunks import Lazy, LazyChunk, lazily
 from videodit.core.console import warn
-from videodit.core.errors import Damaged, UserError
+from videodit.core.errors import UserError
 from videodit.files import paths
-from videodit.files.inventory import check_contents, has_mark
+from videodit.files.inventory import check_contents
 from videodit.files.store import Store
-from videodit.files.tensor_files import is_whole, open_chunks, open_folder, read_header
+from videodit.files.tensor_files import is_whole
 from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings
-from videodit.methods.method import STUDENT
-from videodit.models.family import Family, file_for
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
-from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
+from videodit.quant.storage import Weight, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
-from videodit.runs.adapters import adapter_for
-from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of
-from videodit.runs.exports import open_export
+from videodit.runs.checkpoints import Checkpoint, run_of
 from videodit.runs.folder import METRICS
-from videodit.runs.initial_weights import InitialWeights, read_file
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
     Ids,
@@ -58,83 +50,84 @@ from videodit.runs.lineage import (
     with_ids,
 )
 from videodit.runs.published import is_gone, located
-from videodit.runs.record import FILE_MARK, IN_CHECKPOINT, IN_EXPORT, IN_FILE, Record
-from videodit.runs.weights import BaseWeights, served_weights, trained_tensors
-
-DEFAULT_STEM = "model"
-
-
-def packed_file(layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM) -> str:
-    """Return the path of an expert's file within an export. `stem` names a ComfyUI file."""
-    if layout == "modelopt":
-        return f"{expert}/{DEFAULT_STEM}.safetensors"
-    return file_for(stem, family, expert)
-
-
-def open_packed(
-    folder: Store, layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM
-) -> Lazy[Tensor]:
-    """Return an expert's stored tensors, still encoded, under diffusers' names."""
-    if layout == "modelopt":  # one file, or the shards of a pipeline
-        return lazily(open_folder(folder / expert))
-    stored = lazily(open_chunks(folder, packed_file(layout, family, expert, stem)))
-    # A ComfyUI file has the makers' own names, and may hold other models too.
-    modules = {name for name, _ in family.build(expert).named_modules()}
-    renamed = {family.adapted_name(key): read for key, read in stored.items()}
-    return {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
+from videodit.runs.record import Record
+from videodit.runs.weights import BaseWeights, CheckpointReader, Reader, export_reader, find_reader
 
 
 @dataclass(frozen=True)
-class SavedModel(ABC):
+class SavedModel:
     """A model's config and the way to its weights. Opening one reads no weights."""
 
     location: str
     config: Config
-    """The config for serving it: on one device, and with the user's overrides."""
+    """What it is used under: its own config on one device, or that of a run that starts from it."""
     record: Record | None
     """What its run recorded. A pretrained model has none."""
+    _reader: Reader | None = field(default=None, kw_only=True)
+    """A pretrained model has none: its family reads it."""
     in_trained_precision: bool = field(default=True, kw_only=True)
     """Whether `config.precision` computes what the run's own precision did."""
+    continued: tuple[str, ...] = field(default=(), kw_only=True)
+    """The experts whose LoRA a new run goes on training. `read` gives only the base of these."""
+    _copy: Reader | None = field(default=None, kw_only=True)
+    """A new run's own copy of all that `read` gives."""
+
+    # Opening
 
     @staticmethod
     def open(location: str, overrides: Sequence[str] = (), ema: bool = True) -> "SavedModel":
         """Open whatever is at `location`. With `ema`, a checkpoint's EMA replaces its weights."""
-        if (found := _find(location)) is None:
-            return Pretrained(location, compose_for_pretrained(location, overrides), None)
-        place, record = found
-        run = run_of(place.folder if isinstance(place, Checkpoint) else place)
-        record = located(relocated(record, run))
-        if isinstance(place, Store) and run.size(METRICS) is None:  # it may be a download
+        if (reader := find_reader(location, ema=ema)) is None:
+            given = Store.at(paths.location(location))
+            is_run = "://" in location or (
+                paths.exists(location) and given.size(METRICS) is not None
+            )
+            if is_run and not given.is_file():
+                raise UserError(
+                    f"{given} is not a checkpoint, or a run that has one: check the path"
+                )
+            return SavedModel(location, compose_for_pretrained(location, overrides), None)
+        run, is_checkpoint = run_of(reader.place), isinstance(reader, CheckpointReader)
+        record = located(relocated(reader.record, run))
+        if not is_checkpoint and run.size(METRICS) is None:  # it may be a download
             record = replace(record, config=without_data(record.config))
-        changes = _portable_kernels(record) | _own_pipeline(place, record)
+        # The run's kernels may not run here.
+        kernels = [key for key in record.config["precision"] if key.endswith("kernel")]
+        changes = {f"precision.{key}": "auto" for key in kernels}
+        changes |= _own_pipeline(reader.place, record)
         config = serving_config(record.config, record.method_traits, changes, overrides)
-        if not ema and not (isinstance(place, Checkpoint) and config.ema.decay):
+        if not ema and not (is_checkpoint and config.ema.decay):
             warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
         record = with_ids(record, run, config.model)
-        saved: SavedModel
-        if isinstance(place, Checkpoint):
-            saved = SavedCheckpoint(location, config, record, place, ema)
-        elif record.layout == "lora" and is_step(place):
-            saved = KeptAdapter(location, config, record, place)
-        else:
-            saved = SavedExport(location, config, record, place)
+        saved = SavedModel(
+            location,
+            config,
+            record,
+            _reader=replace(reader, record=record),
+            in_trained_precision=_trained_in(config.precision, record),
+        )
+        saved._check_precision(record, overrides)
+        return saved
+
+    def _check_precision(self, record: Record, overrides: Sequence[str]) -> None:
+        """Raise UserError if the overrides would round weights that are rounded already."""
+        location, config = self.location, self.config
         keys = [key for key in map(key_of, overrides) if key.startswith("precision")]
         if config.precision.target == record.config["precision"]["_target_"]:
             keys = [key for key in keys if key != "precision._target_"]  # it only vouches for it
         keeps = all(key.endswith(("kernel", "compute_dtype")) for key in keys)
         through_int8 = isinstance(config.precision, Int8QAT) and config.precision.rotate
-        if saved.is_packed and not (keeps or through_int8):
+        if self.is_packed and not (keeps or through_int8):
             raise UserError(
                 f"{location} is packed already: change the precision of its run, or use "
                 "precision=int8, which runs its weights on 8-bit units"
             )
-        is_same = _trained_in(config.precision, record)
+        is_same = self.in_trained_precision
         if record.calibration and not is_same and isinstance(config.precision, NVFP4QAT):
             raise UserError(
                 f"{location} was calibrated for its own precision, and another would round it a "
                 "second time: give those settings to `videodit quantize`, with the dense model"
             )
-        return replace(saved, in_trained_precision=is_same)
 
     @staticmethod
     def pretrained(config: Config) -> "SavedModel":
@@ -143,7 +136,50 @@ class SavedModel(ABC):
         no_lora = {"adapter": NoAdapter(merge=config.adapter.merge).model_dump(mode="json")}
         settings = config.model_dump(mode="json")
         served = serving_config(settings, method_traits(config.method), no_lora, dense)
-        return Pretrained(config.model.origin(), served, None)
+        return SavedModel(config.model.origin(), served, None)
+
+    @staticmethod
+    def for_run(config: Config) -> "SavedModel":
+        """Open `config.init_from`, or raise UserError if the run cannot start from it.
+
+        A checkpoint gives its weights, and not their EMA. The classes that trained it are not
+        needed, but for the family of a LoRA's base.
+        """
+        location, family = str(config.init_from), config.model
+        if (reader := find_reader(location, ema=False, to_train=True)) is None:
+            raise UserError(
+                f"init_from={location} is not a run, checkpoint or export of videodit's: check the "
+                "path, or use model.pretrained for a diffusers pipeline"
+            )
+        run = run_of(reader.place)
+        record = with_ids(located(relocated(reader.record, run)), run, family)
+        # The new run says where each part of the model that is gone is now. `check_digest` checks.
+        model, own = record.config["model"], family.model_dump(mode="json")
+        found = {key: own[key] for key, value in model.items() if is_gone(value) and own.get(key)}
+        record = replace(record, config=record.config | {"model": model | found})
+        reader = replace(reader, record=record)
+        continued = _continued_experts(reader, config)
+        saved = SavedModel(location, config, record, _reader=reader, continued=continued)
+
+        if not continued and (fix := reader.instead_of_training()):
+            raise UserError(f"init_from={location} has no weights to train: {fix}")
+        if not (continued or any(map(saved.has, family.experts()))):
+            raise UserError(f"init_from={location} has none of this model's experts")
+        _check_channels(record, config)
+        return saved
+
+    @staticmethod
+    def base_of(checkpoint: Checkpoint, config: Config) -> "SavedModel | None":
+        """Open the copy that a checkpoint's run keeps of the student's `init_from`, if any."""
+        reader = CheckpointReader(checkpoint.folder, checkpoint.record, checkpoint, False).base()
+        return _own_copy(reader, config)
+
+    @staticmethod
+    def copy_in(folder: Store, config: Config) -> "SavedModel | None":
+        """Open the copy that a run keeps in `folder` of a role's `init_from`, if it is there."""
+        return _own_copy(export_reader(folder), config)
+
+    # What it is
 
     def with_precision(self, recipe: Recipe) -> "SavedModel":
         """Return the same weights, served in another precision."""
@@ -202,6 +238,14 @@ class SavedModel(ABC):
         data = self.config.data.model_copy(update={"trigger": str(*found), "synthetic": 0})
         return replace(self, config=self.config.model_copy(update={"data": data}))
 
+    # Its tensors, for serving
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        """Return an expert's parameters by name, with any LoRA merged in."""
+        if self._reader is None:
+            return lazily(BaseWeights.of(self.config, None).read(expert))
+        return self._reader.weights(self.config.model, expert)
+
     def packed_weights(self, expert: str) -> Lazy[Weight]:
         """Return `weights`, with those that trained on calibrated scales packed under those."""
         weights = dict(self.weights(expert))
@@ -219,17 +263,15 @@ class SavedModel(ABC):
             return scales_of(self.weights(expert))
         return only_scales(self.recipe_state(expert))
 
-    @abstractmethod
-    def weights(self, expert: str) -> Lazy[Weight]:
-        """Return an expert's parameters by name, with any LoRA merged in."""
-
     def factors(self, expert: str) -> dict[str, Tensor]:
         """Return the `lora_factors` of the LoRA that it trained, if any."""
-        return {}
+        return self._reader.factors(self.config.model, expert) if self._reader else {}
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         """Return the state of its run's precision, unless it is served in another."""
-        return self._stored_recipe_state(expert) if self.in_trained_precision else {}
+        if not (self._reader and self.in_trained_precision):
+            return {}
+        return self._reader.recipe_state(self.config.model, expert)
 
     def input_amax(self, expert: str) -> dict[str, Tensor]:
         """Return the input amax of each layer that has a static activation scale."""
@@ -238,12 +280,49 @@ class SavedModel(ABC):
             name.removesuffix(".input_amax"): t for name, t in state if name.endswith(".input_amax")
         }
 
+    # Its tensors, for a run that starts from it
+
+    def has(self, expert: str) -> bool:
+        """Return whether the run takes the expert from here, and not from its own model."""
+        if self._copy or expert not in self.continued:
+            return self._source.has(expert)
+        record = self._source.record
+        return bool(record.base or record.config["adapter"]["merge"])
+
+    def read(self, expert: str) -> Iterator[LazyChunk]:
+        """Read an expert, with any LoRA merged in that the run does not continue."""
+        if self._copy or expert not in self.continued:
+            yield from self._source.read(expert)
+        else:
+            yield from self._source.recorded_base().read(expert)
+
+    def with_copy(self, folder: Store) -> "SavedModel":
+        """Return the model that reads from the run's copy, which outlasts the original."""
+        return replace(self, _copy=export_reader(folder))
+
+    @property
+    def _source(self) -> Reader:
+        source = self._copy or self._reader
+        assert source, "a run reads a pretrained model through its family"
+        return source
+
+    # Where it is
+
     def describe(self) -> str:
-        return self.location
+        if self._reader is None:
+            return self.location
+        uses_ema = self._checkpoint and self._checkpoint.ema and self.config.ema.decay
+        return f"{self._reader.place}{', the EMA of its weights' if uses_ema else ''}"
 
     def settings(self) -> dict[str, Any]:
         """Return the config for an export's record."""
-        return self.config.model_dump(mode="json")
+        settings = self.config.model_dump(mode="json")
+        if self._reader and self.config.model.pretrained == self._reader.place.location:
+            # Name its base on the Hub, if it has one, and not this folder, which may not last.
+            model = self._reader.record.config["model"]
+            if not any(str(value).startswith(("/", BY_CHECKSUM)) for value in model.values()):
+                settings["model"] = model
+        return settings
 
     def depends_on(self) -> list[str]:
         """Return the files and folders that its weights are read from, or would be on a resume."""
@@ -251,169 +330,73 @@ class SavedModel(ABC):
         parts = [value for value in config.model.model_dump().values() if isinstance(value, str)]
         files = [file.path for file in config.adapter.merge + (lora.init_from if lora else ())]
         base = [self.record.base] if self.record and self.record.base else []
-        return [*(part for part in parts if part.startswith("/")), *files, *base]
+        own = [self._reader.place.location] if self._reader else []
+        return [*(part for part in parts if part.startswith("/")), *files, *base, *own]
 
     def held(self) -> AbstractContextManager[object]:
         """Keep a live run from pruning the weights while they are read."""
-        return nullcontext()
+        return self._checkpoint.checkpoint.held() if self._checkpoint else nullcontext()
 
     def metrics(self) -> bytes | None:
         """Return its run's `metrics.jsonl`, if it is still in that run's folder."""
-        return None
+        return run_of(self._reader.place).read(METRICS) if self._reader else None
 
-    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
-        return {}
+    def is_at(self, folder: Store) -> bool:
+        return bool(self._reader and self._reader.place.is_same(folder))
 
+    def is_checkpoint_in(self, run: Store) -> bool:
+        return bool(self._checkpoint and run.holds(self._checkpoint.place))
 
-class Pretrained(SavedModel):
-    """A model that videodit did not train."""
-
-    def weights(self, expert: str) -> Lazy[Weight]:
-        return lazily(BaseWeights.of(self.config, None).read(expert))
-
-
-@dataclass(frozen=True)
-class SavedCheckpoint(SavedModel):
-    """The student of a checkpoint, which any strategy and number of ranks may have written."""
-
-    record: Record
-    checkpoint: Checkpoint
-    ema: bool
-
-    def weights(self, expert: str) -> Lazy[Tensor]:
-        trained = trained_tensors(self.checkpoint, expert, ema=self.ema)
-        needs_base = not trained or expert in self.record.base_digests
-        init_from = InitialWeights(self.checkpoint, self.record).base() if needs_base else None
-        return served_weights(BaseWeights.of(self.config, init_from), trained, self.record, expert)
-
-    def factors(self, expert: str) -> dict[str, Tensor]:
-        weights = InitialWeights(self.checkpoint, self.record)
-        return weights.factors(self.config.model, expert, ema=self.ema)
-
-    def describe(self) -> str:
-        uses_ema = self.ema and self.config.ema.decay
-        return f"{self.checkpoint.folder}{', the EMA of its weights' if uses_ema else ''}"
-
-    def depends_on(self) -> list[str]:
-        return [*super().depends_on(), self.checkpoint.folder.location]
-
-    def held(self) -> AbstractContextManager[object]:
-        return self.checkpoint.held()
-
-    def metrics(self) -> bytes | None:
-        return self.checkpoint.folder.parent.parent.read(METRICS)
-
-    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
-        return dict(join(self.checkpoint.read(f"{STUDENT}/{expert}.recipe")))
-
-
-@dataclass(frozen=True)
-class SavedExport(SavedModel):
-    """An export of any format."""
-
-    record: Record
-    place: Store
-    """Its folder, or a lone ComfyUI file."""
-
-    def weights(self, expert: str) -> Lazy[Weight]:
-        if self.record.layout == "lora":
-            raise UserError(
-                f"{self.location} holds only an adapter: give it as --lora, beside its base model"
-            )
-        if self.record.layout != "diffusers":
-            return read_weights(self._open_packed(expert), cast(Layout, self.record.layout))
-        if (self.place / expert).names():
-            return lazily(open_folder(self.place / expert))
-        return lazily(self._stored.recorded_base(self.config.model).read(expert))
-
-    def factors(self, expert: str) -> dict[str, Tensor]:
-        return self._stored.factors(self.config.model, expert)
-
-    def describe(self) -> str:
-        return str(self.place)
-
-    def settings(self) -> dict[str, Any]:
-        """Name its base on the Hub, if it has one, and not this folder, which may not last."""
-        model = self.record.config["model"]
-        is_on_the_hub = not any(str(v).startswith(("/", BY_CHECKSUM)) for v in model.values())
-        if self.config.model.pretrained == self.place.location and is_on_the_hub:
-            return super().settings() | {"model": model}
-        return super().settings()
-
-    def depends_on(self) -> list[str]:
-        return [*super().depends_on(), self.place.location]
-
-    def metrics(self) -> bytes | None:
-        return run_of(self.place).read(METRICS)
-
-    def _stored_recipe_state(self, expert: str) -> dict[str, Tensor]:
-        if self.is_packed:
-            amax = read_input_amax(self._open_packed(expert))
-            return {f"{layer}.input_amax": value for layer, value in amax.items()}
-        return read_file(self.place, f"{expert}.recipe.safetensors")
+    def keep_record_in(self, folder: Store) -> None:
+        """If `folder` is this checkpoint's run, store its whole record for an export there."""
+        if self._checkpoint and folder.is_same(run_of(self._checkpoint.place)):
+            self._checkpoint.checkpoint.record.keep_in(folder)
 
     @property
-    def _stored(self) -> InitialWeights:
-        return InitialWeights(self.place, self.record)
-
-    def _open_packed(self, expert: str) -> Lazy[Tensor]:
-        family, layout = self.config.model, cast(Layout, self.record.layout)
-        if not self.place.is_file():
-            return open_packed(self.place, layout, family, expert)
-        stem = self.place.name.removesuffix(".safetensors")
-        if len(family.experts()) > 1:  # either expert's file stands for both
-            for label in family.expert_labels.values():
-                stem = stem.removesuffix(f"_{label}")
-        return open_packed(self.place.parent, layout, family, expert, stem)
-
-
-class KeptAdapter(SavedExport):
-    """A step in `RUN/adapters`, which is a whole model together with its run's base."""
-
-    def weights(self, expert: str) -> Lazy[Weight]:
-        return self._stored.served(self._stored.recorded_base(self.config.model), expert, ema=True)
+    def _checkpoint(self) -> CheckpointReader | None:
+        return self._reader if isinstance(self._reader, CheckpointReader) else None
 
 
 def _packed(scales: WeightScales, read: Callable[[], Weight]) -> NVFP4Tensor:
     return scales.pack(values_of(read()))
 
 
-def _find(location: str) -> tuple[Checkpoint | Store, Record] | None:
-    """Return the checkpoint or export at `location`, or a run's newest. None may be pretrained."""
-    folder = Store.at(paths.location(location))
-    if is_step(folder) and folder.size(IN_CHECKPOINT) is None:
-        folder = adapter_for(folder) or folder
-        refuse_if_pruned(folder)
-    if "://" not in location and not paths.exists(folder.location):
+def _own_copy(reader: Reader | None, config: Config) -> SavedModel | None:
+    if reader is None:
         return None
-    location = folder.location
-    if folder.is_file():
-        return _in_one_file(folder)
-    if record := open_export(folder):
-        return folder, record
-    checkpoint, export = Checkpoint.find(location), folder / "export"
-    exported = Record.load_if_whole(export, IN_EXPORT)
-    is_newest = checkpoint is None or (exported and exported.step > checkpoint.record.step)
-    if is_newest and (record := open_export(export)):
-        return export, record
-    if checkpoint is None and ("://" in location or folder.size(METRICS) is not None):
-        raise UserError(f"{location} is not a checkpoint, or a run that has one: check the path")
-    return None if checkpoint is None else (checkpoint, checkpoint.record)
+    return SavedModel(reader.place.location, config, reader.record, _reader=reader)
 
 
-def _in_one_file(file: Store) -> tuple[Store, Record] | None:
-    try:
-        text = read_header(file.parent, file.name).metadata.get(IN_FILE)
-    except Damaged:
-        if has_mark(Path(file.location), FILE_MARK):
-            raise
-        return None  # it may be another program's weights, in another format
-    return None if text is None else (file, Record.loads(text, file.location))
+def _continued_experts(reader: Reader, config: Config) -> tuple[str, ...]:
+    """Return the experts whose saved LoRA a new run of `config` goes on training."""
+    family, record = config.model, reader.record
+    # A teacher that starts from the same weights needs them merged, and shares the run's copy.
+    starts = [config.role(name).init_from for name in config.method.roles()]
+    if not config.trainable.lora or starts.count(config.init_from) > 1:
+        return ()
+    had_random_base = family.starts_random() and record.base is None
+    if had_random_base or not record.base_digests or not reader.has_lora(family):
+        return ()
+    return tuple(expert for expert in family.trained_experts() if expert in record.base_digests)
 
 
-def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
+def _check_channels(record: Record, config: Config) -> None:
+    """Name the usual cause of weights that do not fit: they were made for another task."""
+    for expert in (each for each in record.models if each in config.model.experts()):
+        saved = record.models[expert].get("in_channels")
+        wanted = getattr(config.model.build(expert), "config", {}).get("in_channels")
+        if saved and wanted and saved != wanted:
+            task = record.config["task"]["_target_"].rpartition(".")[2]
+            raise UserError(
+                f"init_from={config.init_from} was trained for {task} and takes {saved} input "
+                f"channels, but this model, for task={config.task.label}, takes {wanted}: start "
+                "from weights made for this task, or use a ti2v variant, which does both"
+            )
+
+
+def _own_pipeline(place: Store, record: Record) -> dict[str, Any]:
     """Return the config changes that make a whole exported pipeline its own `model.pretrained`."""
-    if isinstance(place, Checkpoint) or not Path(place.location, INDEX).is_file():
+    if not Path(place.location, INDEX).is_file():
         return {}
     model = record.config["model"]
     if paths.exists(model["pretrained"] or "") and not any(map(is_gone, model.values())):
@@ -429,13 +412,6 @@ def _own_pipeline(place: Checkpoint | Store, record: Record) -> dict[str, Any]:
         "pretrained": place.location,
     }
     return {f"model.{key}": value for key, value in own.items() if key in model}
-
-
-def _portable_kernels(record: Record) -> dict[str, Any]:
-    """Return the config changes that choose kernels anew, since the run's may not run here."""
-    return {
-        f"precision.{key}": "auto" for key in record.config["precision"] if key.endswith("kernel")
-    }
 
 
 def _trained_in(recipe: Recipe, record: Record) -> bool:

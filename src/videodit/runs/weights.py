@@ -1,34 +1,366 @@
-"""The one place where a model's base weights, trained weights, EMA and LoRA are put together.
+"""Reading saved weights: a `Reader` for each layout, and how a model's parts are put together.
 
 The *base* is what a run starts from: the pretrained or `init_from` weights, with any
 `adapter.merge` files added. A checkpoint holds only what trains, so a LoRA run's base, and an
 expert that did not train, are read again from where they came.
 
-`served_weights` goes to sampling and to every export, with the EMA chosen and the LoRA merged in.
+Other packages reach a reader only through `runs.saved.SavedModel`.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor
 
+from videodit.config.serving import saved_family
 from videodit.config.specs import Config
-from videodit.core.chunks import Lazy, LazyChunk, as_chunks, lazily
-from videodit.core.errors import UserError
+from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, read_each
+from videodit.core.errors import Damaged, UserError
+from videodit.files import paths
 from videodit.files.checksums import digest_of
-from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import DIFFERENCE
+from videodit.files.inventory import has_mark
+from videodit.files.store import Store
+from videodit.files.tensor_files import open_chunks, open_folder, read_header
+from videodit.lora.adapter import Adapter, AdapterFile
+from videodit.lora.files import DIFFERENCE, exported_factors
 from videodit.lora.layer import DOWN, UP, merge, pack, unpack
 from videodit.methods.method import STUDENT
-from videodit.models.adapters import (
-    with_merged_files,
+from videodit.models.adapters import shapes_of, with_merged_files
+from videodit.models.family import Family, file_for
+from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
+from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of, step_folders
+from videodit.runs.exports import open_export
+from videodit.runs.lineage import has_random_base, ids_of_family, joined
+from videodit.runs.migrate import with_differences_of_rest
+from videodit.runs.record import (
+    ADAPTERS,
+    BASE,
+    FILE_MARK,
+    IN_CHECKPOINT,
+    IN_EXPORT,
+    IN_FILE,
+    Record,
 )
-from videodit.models.family import Family
-from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.lineage import has_random_base
-from videodit.runs.record import Record
+
+DEFAULT_STEM = "model"
+
+
+def find_reader(location: str, *, ema: bool, to_train: bool = False) -> "Reader | None":
+    """Return the reader of the checkpoint or export at `location`, or of a run's newest.
+
+    Exports and kept adapters hold the EMA, so with `to_train` neither stands in for a checkpoint.
+    """
+    place = Store.at(paths.location(location))
+    if is_step(place) and place.size(IN_CHECKPOINT) is None:
+        if not to_train:
+            place = adapter_for(place) or place
+        refuse_if_pruned(place)
+    if "://" not in location and not paths.exists(place.location):
+        return None
+    if place.is_file():
+        return _file_reader(place)
+    if reader := export_reader(place):
+        return reader
+    checkpoint = Checkpoint.find(place.location)
+    if checkpoint is None:
+        return export_reader(place / "export")
+    exported = None if to_train else Record.load_if_whole(place / "export", IN_EXPORT)
+    if exported and exported.step > checkpoint.record.step:
+        return export_reader(place / "export")
+    return CheckpointReader(checkpoint.folder, checkpoint.record, checkpoint, ema)
+
+
+def export_reader(folder: Store) -> "Reader | None":
+    """Return the reader of the export in a folder, or None if there is none."""
+    record = open_export(folder)
+    return _reader_of(folder, record) if record else None
+
+
+def adapter_for(place: Store) -> Store | None:
+    """Return the kept adapter of a checkpoint, pruned or not, or the newest one of a run."""
+    if place.parent.name == "checkpoints":
+        found = [place.parent.parent / ADAPTERS / place.name]
+    else:
+        found = list(step_folders(place / ADAPTERS).values())
+    return next((each for each in reversed(found) if each.size(IN_EXPORT) is not None), None)
+
+
+def _file_reader(file: Store) -> "Reader | None":
+    try:
+        text = read_header(file.parent, file.name).metadata.get(IN_FILE)
+    except Damaged:
+        if has_mark(Path(file.location), FILE_MARK):
+            raise
+        return None  # it may be another program's weights, in another format
+    return None if text is None else _reader_of(file, Record.loads(text, file.location))
+
+
+def _reader_of(place: Store, record: Record) -> "Reader":
+    if record.layout not in _READERS:
+        raise Damaged.file(place)
+    return _READERS[record.layout](place, record)
+
+
+# The readers
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    """Reads the tensors of one checkpoint or export, each when it is asked for.
+
+    A `family` argument says where the pretrained model is now, for a base that is read again.
+    """
+
+    place: Store
+    record: Record
+
+    @abstractmethod
+    def weights(self, family: Family, expert: str) -> Lazy[Weight]:
+        """Return an expert's parameters by name, with any LoRA merged in."""
+
+    def factors(self, family: Family, expert: str) -> dict[str, Tensor]:
+        """Return the `lora_factors` of the LoRA that an expert trained, if any."""
+        return {}
+
+    def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return self._read_file(f"{expert}.recipe.safetensors")
+
+    def has(self, expert: str) -> bool:
+        """Return whether a new run takes the expert from here, and not from its own model."""
+        return self._has_own(expert) or bool((base := self.base()) and base.has(expert))
+
+    def read(self, expert: str) -> Iterator[LazyChunk]:
+        """Read an expert for a new run to train, with any LoRA merged in."""
+        if not self._has_own(expert) and (base := self.base()):
+            yield from base.read(expert)
+        else:
+            yield from self._read_own(expert)
+
+    def instead_of_training(self) -> str | None:
+        """Return what to do if a run cannot start from these weights, or None if it can."""
+        return None
+
+    def has_lora(self, family: Family) -> bool:
+        """Return whether each expert's LoRA can be read apart from its base, and the base too."""
+        is_at_hand = self._knows_its_base(family)
+        return is_at_hand and all(self.factors(family, expert) for expert in self.record.models)
+
+    def base(self) -> "Reader | None":
+        """Return the `RUN/base` of the run that saved this, whose folder may have moved since."""
+        if self.record.base is None:
+            return None
+        for folder in (run_of(self.place) / BASE, *map(Store.at, paths.paths_in(self.record.base))):
+            if reader := export_reader(folder):
+                return reader
+        raise UserError(
+            f"{self.place} needs the frozen weights in {self.record.base}: put them back"
+        )
+
+    def recorded_base(self, family: Family | None = None) -> "BaseWeights":
+        """Return the weights that its run began with. The family defaults to the recorded one."""
+        family, settings = family or self._recorded_family(), self.record.config
+        if not self._knows_its_base(family):
+            raise UserError(
+                f"{self.place} needs the fine-tuned model or the adapters that it was trained on, "
+                "which only its run has: use the run, or give this as --lora on such a model"
+            )
+        merged_files = Adapter(merge=settings["adapter"]["merge"]).merge
+        return BaseWeights(family, settings["seed"], merged_files, self.base())
+
+    def _has_own(self, expert: str) -> bool:
+        return bool((self.place / expert).names())
+
+    def _read_own(self, expert: str) -> Iterable[LazyChunk]:
+        return open_folder(self.place / expert)
+
+    def _recorded_family(self) -> Family:
+        return saved_family(self.record.config["model"], "init_from needs the base of its LoRA")
+
+    def _knows_its_base(self, family: Family) -> bool:
+        """Return False for an export outside its run whose base held more than `family` does."""
+        own = ids_of_family(family) if self.record.is_published else self.record.base_ids
+        return joined(own, self.record.base_ids) == joined(own)
+
+    def _read_file(self, name: str) -> dict[str, Tensor]:
+        """Return the tensors of one of an export's small files, or none if it has no such file."""
+        return {} if self.place.size(name) is None else dict(join(open_chunks(self.place, name)))
+
+
+@dataclass(frozen=True)
+class CheckpointReader(Reader):
+    """Reads the student of a checkpoint, which any strategy and number of ranks may have saved."""
+
+    checkpoint: Checkpoint
+    ema: bool
+    """Whether each tensor that has an EMA is replaced by it."""
+
+    def trained(self, expert: str) -> Lazy[Tensor]:
+        """Return what the checkpoint holds of an expert, which is nothing if it did not train."""
+        tensors = dict(lazily(self.checkpoint.read(f"{STUDENT}/{expert}")))
+        if self.ema:
+            tensors.update(lazily(self.checkpoint.read(f"{STUDENT}/{expert}.ema")))
+        return tensors
+
+    def weights(self, family: Family, expert: str) -> Lazy[Tensor]:
+        def read_base() -> Iterable[LazyChunk]:
+            return self.recorded_base(family).read(expert)
+
+        return served_weights(self.trained(expert), self.record, expert, read_base)
+
+    def factors(self, family: Family, expert: str) -> dict[str, Tensor]:
+        def read_base() -> Iterable[LazyChunk]:
+            return self.recorded_base(family).read(expert)
+
+        return lora_factors(self.trained(expert), self.record, family, read_base)
+
+    def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return dict(join(self.checkpoint.read(f"{STUDENT}/{expert}.recipe")))
+
+    def has_lora(self, family: Family) -> bool:
+        return True
+
+    def _has_own(self, expert: str) -> bool:
+        return self.checkpoint.has(f"{STUDENT}/{expert}")
+
+    def _read_own(self, expert: str) -> Iterable[LazyChunk]:
+        if expert in self.record.base_digests:
+            return as_chunks(read_each(self.weights(self._recorded_family(), expert)))
+        return self.checkpoint.read(f"{STUDENT}/{expert}")  # each rank reads only its own chunks
+
+
+class _DiffusersReader(Reader):
+    """Reads a dense export, or a run's copy of its base."""
+
+    def weights(self, family: Family, expert: str) -> Lazy[Tensor]:
+        if self._has_own(expert):
+            return lazily(self._read_own(expert))
+        return lazily(self.recorded_base(family).read(expert))
+
+    def factors(self, family: Family, expert: str) -> dict[str, Tensor]:
+        if not (tensors := self._read_file(file_for("adapter", family, expert))):
+            return {}
+        factors = exported_factors(tensors, shapes_of(family, expert))
+        trained_more = self.record.config["adapter"].get("also_train")
+        if not trained_more or has_random_base(self.record, family):
+            return factors
+        rest = partial(self._read_file, rest_file(expert))
+        return with_differences_of_rest(
+            factors, rest, lambda: self.recorded_base(family).read(expert)
+        )
+
+
+class _LoRAReader(_DiffusersReader):
+    """Reads an export of a LoRA. One in `RUN/adapters` is a whole model with its run's base."""
+
+    def weights(self, family: Family, expert: str) -> Lazy[Tensor]:
+        if not is_step(self.place):
+            raise UserError(
+                f"{self.place} holds only an adapter: give it as --lora, beside its base model"
+            )
+        return self._over_base(family, expert)
+
+    def instead_of_training(self) -> str | None:
+        # Only a kept adapter has the weights that trained whole beside the LoRA.
+        lacks_weights = self.record.config["adapter"].get("also_train") and not is_step(self.place)
+        if self.record.is_published or lacks_weights:
+            return "use its run, or give it as adapter.init_from"
+        return None
+
+    def _has_own(self, expert: str) -> bool:
+        return expert in self.record.models
+
+    def _read_own(self, expert: str) -> Iterable[LazyChunk]:
+        return as_chunks(read_each(self._over_base(self._recorded_family(), expert)))
+
+    def _over_base(self, family: Family, expert: str) -> Lazy[Tensor]:
+        base = self.recorded_base(family)
+        stored = self._read_file(file_for("adapter", family, expert))
+        stored = exported_factors(stored, shapes_of(family, expert))
+        tensors = {n: t for n, t in stored.items() if is_factor(n)}
+        trained = lazily(as_chunks((tensors | self._read_file(rest_file(expert))).items()))
+        lora = self.record.config["adapter"] | {"alpha": None}  # the factors hold the scale
+        record = replace(self.record, config=self.record.config | {"adapter": lora})
+        return served_weights(trained, record, expert, partial(base.read, expert))
+
+
+class _ModelOptReader(Reader):
+    """Reads an export in ModelOpt's layout, which `quant.storage` decodes."""
+
+    def weights(self, family: Family, expert: str) -> Lazy[Weight]:
+        return read_weights(self._stored(family, expert), "modelopt")
+
+    def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        amax = read_input_amax(self._stored(family, expert))
+        return {f"{layer}.input_amax": value for layer, value in amax.items()}
+
+    def instead_of_training(self) -> str | None:
+        return None if self.record.calibration else "use its run"
+
+    def _read_own(self, expert: str) -> Iterable[LazyChunk]:
+        weights = read_weights(lazily(open_folder(self.place / expert)), "modelopt")
+        return as_chunks((name, values_of(read())) for name, read in weights.items())
+
+    def _stored(self, family: Family, expert: str) -> Lazy[Tensor]:
+        return open_packed(self.place, "modelopt", family, expert)
+
+
+class _ComfyUIReader(_ModelOptReader):
+    """Reads ComfyUI's files: those in an export's folder, or a lone one."""
+
+    def weights(self, family: Family, expert: str) -> Lazy[Weight]:
+        return read_weights(self._stored(family, expert), "comfyui")
+
+    def instead_of_training(self) -> str | None:
+        return "quantize without --format" if self.record.calibration else "use its run"
+
+    def _stored(self, family: Family, expert: str) -> Lazy[Tensor]:
+        if not self.place.is_file():
+            return open_packed(self.place, "comfyui", family, expert)
+        stem = self.place.name.removesuffix(".safetensors")
+        if len(family.experts()) > 1:  # either expert's file stands for both
+            for label in family.expert_labels.values():
+                stem = stem.removesuffix(f"_{label}")
+        return open_packed(self.place.parent, "comfyui", family, expert, stem)
+
+
+_READERS: dict[str, Callable[[Store, Record], Reader]] = {
+    "diffusers": _DiffusersReader,
+    "lora": _LoRAReader,
+    "modelopt": _ModelOptReader,
+    "comfyui": _ComfyUIReader,
+}
+
+
+def rest_file(expert: str) -> str:
+    """Name a kept adapter's file of the weights that trained whole beside an expert's LoRA."""
+    return f"{expert}.rest.safetensors"
+
+
+def packed_file(layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM) -> str:
+    """Return the path of an expert's file within an export. `stem` names a ComfyUI file."""
+    if layout == "modelopt":
+        return f"{expert}/{DEFAULT_STEM}.safetensors"
+    return file_for(stem, family, expert)
+
+
+def open_packed(
+    folder: Store, layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM
+) -> Lazy[Tensor]:
+    """Return an expert's stored tensors, still encoded, under diffusers' names."""
+    if layout == "modelopt":  # one file, or the shards of a pipeline
+        return lazily(open_folder(folder / expert))
+    stored = lazily(open_chunks(folder, packed_file(layout, family, expert, stem)))
+    # A ComfyUI file has the makers' own names, and may hold other models too.
+    modules = {name for name, _ in family.build(expert).named_modules()}
+    renamed = {family.adapted_name(key): read for key, read in stored.items()}
+    return {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
+
+
+# Putting a model together
 
 
 class Experts(Protocol):
@@ -61,31 +393,19 @@ class BaseWeights:
         return with_merged_files(weights, self.merged_files, self.family, expert)
 
 
-def trained_tensors(checkpoint: Checkpoint, expert: str, *, ema: bool) -> Lazy[Tensor]:
-    """Return what a checkpoint holds of a student's expert, which is nothing if it did not train.
-
-    With `ema`, each tensor that has an EMA is replaced by it.
-    """
-    part = f"{STUDENT}/{expert}"
-    tensors = dict(lazily(checkpoint.read(part)))
-    if ema:
-        tensors.update(lazily(checkpoint.read(f"{part}.ema")))
-    return tensors
-
-
 def served_weights(
-    base: BaseWeights, trained: Lazy[Tensor], record: Record, expert: str
+    trained: Lazy[Tensor], record: Record, expert: str, read_base: Callable[[], Iterable[LazyChunk]]
 ) -> Lazy[Tensor]:
-    """Return an expert as an ordinary model's parameters: `trained` over `base`, LoRA merged in.
+    """Return an expert as an ordinary model's parameters: `trained` over its base, LoRA merged in.
 
-    `trained` comes from `trained_tensors`, or from the ranks of a running job. Only the LoRA
-    factors are read here. A quantized layer's weight is the very one that training quantized.
+    `trained` comes from a reader, or from the ranks of a running job. Only the LoRA factors are
+    read here. A quantized layer's weight is the very one that training quantized.
     """
     if not trained:
-        return lazily(base.read(expert))
+        return lazily(read_base())
     tensors = dict(trained)
     if expert in record.base_digests:  # it trained a LoRA, and so left its base out
-        checked = check_digest(base.read(expert), dict(record.base_digests), expert)
+        checked = check_digest(read_base(), dict(record.base_digests), expert)
         tensors = {**lazily(checked), **trained}
     factors = {name: tensors.pop(name)() for name in trained if is_factor(name)}
     quantized = set(record.quantized_layers.get(expert, ()))

@@ -1,6 +1,5 @@
 """The LightningModule. One `training_step` is one optimizer step, and reads from top to bottom."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,16 +18,13 @@ from videodit.core.chunks import Chunk
 from videodit.core.console import warn
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed
-from videodit.files.checksums import digest_of
 from videodit.lora.layer import packed_layers
 from videodit.methods.method import STUDENT, compute_loss
 from videodit.models.blocks.wrap import eagerly
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.strategy import StepEngine, Update
-from videodit.runs.checkpoints import run_of
-from videodit.runs.lineage import joined, with_ids
 from videodit.runs.record import Record
-from videodit.runs.start_weights import start_ids
+from videodit.runs.start_weights import run_ids
 from videodit.training.auto_checkpointing import stepping_down
 from videodit.training.context import RunContext
 from videodit.training.role_state import RoleState, build_role
@@ -112,16 +108,11 @@ class VideoModule(LightningModule):
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
-            record = with_ids(record, run_of(checkpoint.folder), self.config.model)
-            self._run_digest, self._ids = record.run_digest, (record.base_ids, record.trained_ids)
-        else:
-            keys = json.dumps(training_keys(self.config), sort_keys=True)
-            self._run_digest = digest_of(keys, context.data_fingerprint)
-            base, going_on = start_ids(self.config, context.start.weights)
-            self._ids = (
-                base,
-                joined(going_on, {name: [self._run_digest] for name in context.models}),
-            )
+        start = context.start
+        digest, base, trained = run_ids(
+            self.config, start.checkpoint, start.weights, context.data_fingerprint
+        )
+        self._run_digest, self._ids = digest, (base, trained)
         if context.start.stopped:
             self.last_step = self.step
 

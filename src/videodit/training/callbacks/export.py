@@ -85,10 +85,10 @@ class DiffusersExport(RunCallback):
         base = BaseWeights.of(module.config, context.start.weights)
 
         def read_expert(expert: str) -> ExpertTensors:
-            trained = sharded.tensors(expert)
+            trained, read_base = sharded.tensors(expert), partial(base.read, expert)
             return ExpertTensors(
-                served_weights(base, trained, record, expert),
-                lora_factors(trained, record, module.config.model, partial(base.read, expert)),
+                served_weights(trained, record, expert, read_base),
+                lora_factors(trained, record, module.config.model, read_base),
                 module.student.prepared[expert].state_dict() if trained else {},
             )
 
