@@ -17,9 +17,9 @@ from tests.support.runs import ROOT, listing, series, train
 from tests.support.sources import captions
 from videodit import UserError
 from videodit.config.compose import checked
-from videodit.runs.default_folder import run_dir
 from videodit.runs.migrate import migrate
 from videodit.runs.record import FORMAT, Record
+from videodit.runs.settings import run_dir
 
 FIXTURES = ROOT / "tests" / "fixtures"
 PROJECTS = sorted(folder.name for folder in FIXTURES.glob("format-*-project"))

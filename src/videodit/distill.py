@@ -32,11 +32,10 @@ from videodit.files.checksums import digest_of
 from videodit.files.inventory import is_report
 from videodit.files.paths import absolute
 from videodit.files.store import Store
-from videodit.runs.default_folder import stages_dir
-from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
+from videodit.runs.settings import stages_dir
 from videodit.training.train import train
 
 RECIPES = CONFIG_DIR.with_name("distill")

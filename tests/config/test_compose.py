@@ -15,7 +15,7 @@ from videodit.core.shapes import Geometry
 from videodit.core.spec import Spec, flatten
 from videodit.methods import DMD2
 from videodit.models.family import Family
-from videodit.runs.default_folder import run_dir
+from videodit.runs.settings import run_dir
 from videodit.tasks import ImageToVideo
 
 

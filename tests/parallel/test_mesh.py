@@ -5,7 +5,7 @@ import videodit
 from tests.support.runs import SMALL, train
 from videodit import UserError
 from videodit.core.device import Compute
-from videodit.runs.default_folder import run_dir
+from videodit.runs.settings import run_dir
 
 
 def compose(text):

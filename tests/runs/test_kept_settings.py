@@ -15,8 +15,7 @@ from tests.support.videos import write_clips
 from videodit import UserError
 from videodit.config.identity import training_keys
 from videodit.core.spec import merged, nest
-from videodit.runs.default_folder import run_dir, stages_dir
-from videodit.runs.settings import as_override
+from videodit.runs.settings import as_override, run_dir, stages_dir
 
 BRIEF = [*SMALL, "trainer.max_steps=2", "model.layers=1"]
 SYNTHETIC = [*BRIEF, "data=synthetic", "callbacks.export=null"]

@@ -26,7 +26,7 @@ from videodit import RunError, UserError
 from videodit.cli.main import main
 from videodit.config.overrides import config_dir_override
 from videodit.core.signals import Stopped
-from videodit.runs.default_folder import run_dir
+from videodit.runs.settings import run_dir
 from videodit.sweeps import submit
 from videodit.sweeps.parse import read_sweep
 from videodit.training.preflight import check_optimized_metrics

@@ -18,12 +18,12 @@ from videodit.config.specs import Config
 from videodit.core.chunks import Lazy, join, lazily, read_each
 from videodit.core.console import warn
 from videodit.core.errors import UserError
+from videodit.export.adapters import write_lora
 from videodit.export.diffusers import Checksums, config_of, write_index, write_model
 from videodit.export.model_card import write_card
 from videodit.files.store import Store
 from videodit.files.tensor_files import check_finite, open_folder, save_tensors
 from videodit.models.family import Family, file_for
-from videodit.runs.adapters import write_lora
 from videodit.runs.folder import RunFolder
 from videodit.runs.published import write_record
 from videodit.runs.record import BASE, IN_EXPORT, Record

@@ -18,6 +18,7 @@ from videodit.config.serving import method_traits
 from videodit.core.console import console, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
+from videodit.export.adapters import key_styles, write_lora
 from videodit.export.dense import ExpertTensors, complete_pipeline, default_dtype, write_dense
 from videodit.export.diffusers import Checksums, config_of
 from videodit.export.model_card import single_file_usage, write_card
@@ -32,7 +33,6 @@ from videodit.models.family import file_for
 from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
-from videodit.runs.adapters import key_styles, write_lora
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS
 from videodit.runs.lineage import has_random_base

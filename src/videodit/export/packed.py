@@ -23,6 +23,7 @@ from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core.errors import UserError
 from videodit.core.version import __version__
+from videodit.export.adapters import key_styles
 from videodit.export.dense import cast_for_export
 from videodit.export.diffusers import Checksums, write_config, write_model
 from videodit.files.store import Store
@@ -39,7 +40,6 @@ from videodit.quant.nvfp4 import BLOCK
 from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.quant.recipe import Recipe, fused_groups
 from videodit.quant.storage import Layout, values_of
-from videodit.runs.adapters import key_styles
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.saved import SavedModel

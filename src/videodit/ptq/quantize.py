@@ -53,8 +53,7 @@ from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.stages import EFFORTS
 from videodit.quant.recipe import LinearRecipe
-from videodit.runs.exports import whole_export
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
 
 SAMPLES = {"quick": 8, "thorough": 24}

@@ -10,8 +10,8 @@ from videodit.config.specs import Config
 from videodit.core.errors import UserError
 from videodit.files.paths import location
 from videodit.media.html import LOOPING, line_chart, smoothed, video_tag
-from videodit.runs.default_folder import run_dir
 from videodit.runs.folder import METRICS, RunFolder, parse_rows
+from videodit.runs.settings import run_dir
 
 _COLOURS = ("#1d63d8", "#c2570c", "#1a8a4a", "#8a3ac4", "#c42b4b", "#0e8f9c", "#8a7a12", "#4b5563")
 _CURVES = ("train/loss", "val/loss", "val/ms_ssim")

@@ -20,10 +20,9 @@ from videodit.files.store import Store
 from videodit.methods.method import STUDENT
 from videodit.quant import NVFP4QAT
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
-from videodit.runs.exports import check_export
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import IN_EXPORT, Record, check_export
 from videodit.runs.saved import SavedModel
 from videodit.runs.settings import as_override, command, differing_keys, given_keys, new_run
 from videodit.runs.start_weights import find_init_from, find_role_weights

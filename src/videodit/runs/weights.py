@@ -33,7 +33,6 @@ from videodit.models.adapters import shapes_of, with_merged_files
 from videodit.models.family import Family, file_for
 from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
 from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of, step_folders
-from videodit.runs.exports import open_export
 from videodit.runs.lineage import has_random_base, ids_of_family, joined
 from videodit.runs.migrate import with_differences_of_rest
 from videodit.runs.record import (
@@ -44,6 +43,7 @@ from videodit.runs.record import (
     IN_EXPORT,
     IN_FILE,
     Record,
+    open_export,
 )
 
 DEFAULT_STEM = "model"

@@ -12,8 +12,8 @@ from videodit.core import signals
 from videodit.core.errors import UserError, redact_urls
 from videodit.files.checksums import digest_of
 from videodit.files.store import Store
-from videodit.runs.default_folder import run_dir
 from videodit.runs.folder import CONFIG
+from videodit.runs.settings import run_dir
 from videodit.sweeps.jobs import (
     Job,
     compose_job,

@@ -19,9 +19,9 @@ from videodit.files.atomic import write_text
 from videodit.files.checksums import digest_of
 from videodit.files.paths import absolute
 from videodit.files.store import ObjectStore, Store
-from videodit.runs.default_folder import refuse_renamed_search
-from videodit.runs.exports import whole_export
 from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
+from videodit.runs.record import whole_export
+from videodit.runs.settings import refuse_renamed_search
 from videodit.sweeps.hydra_sweeper import Outcome, SweeperPlugin
 from videodit.sweeps.jobs import (
     Job,

@@ -15,8 +15,8 @@ from videodit.core.chunks import Chunk
 from videodit.core.console import console, counted, warn
 from videodit.core.errors import EXPECTED, Damaged, UserError, first_line
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
+from videodit.export.adapters import keep_adapters
 from videodit.runs import callback_state
-from videodit.runs.adapters import keep_adapters
 from videodit.runs.checkpoints import Checkpoint, Parts, step_name
 from videodit.runs.folder import METRICS
 from videodit.runs.record import Record

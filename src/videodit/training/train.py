@@ -32,7 +32,6 @@ from videodit.export.dense import keep_base
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import DistributedStrategy
-from videodit.runs.default_folder import note_nearest_run, run_dir
 from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
 from videodit.runs.history import show
 from videodit.runs.inputs import keep_list
@@ -43,7 +42,13 @@ from videodit.runs.resume import (
     kept_batch_size,
     saved_record,
 )
-from videodit.runs.settings import as_override, kept_settings, with_settings
+from videodit.runs.settings import (
+    as_override,
+    kept_settings,
+    note_nearest_run,
+    run_dir,
+    with_settings,
+)
 from videodit.tracking import hyperparameters
 from videodit.training.additions import UserHooks, user_callbacks
 from videodit.training.auto_checkpointing import choose_level

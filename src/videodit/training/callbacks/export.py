@@ -26,9 +26,8 @@ from videodit.files.store import Store
 from videodit.methods.method import STUDENT
 from videodit.ptq.quantize import QuantizeOptions, is_unfinished
 from videodit.ptq.report import quantize_with_report
-from videodit.runs.exports import whole_export
 from videodit.runs.folder import RunFolder
-from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record
+from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.context import RunContext
