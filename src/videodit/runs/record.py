@@ -1,4 +1,4 @@
-"""What a checkpoint or an export says about the run that made it, and checking an export by that."""
+"""What a checkpoint or an export says about its run, and checking an export against that."""
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
