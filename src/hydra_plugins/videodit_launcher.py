@@ -1,4 +1,4 @@
-"""The Hydra launcher that videodit gives to a sweeper plugin. See `videodit.sweeps.hydra_sweeper`.
+"""The Hydra launcher that videodit gives to a sweeper plugin. See `videodit.sweeps.search`.
 
 Hydra takes plugins only from this namespace package, and imports all of it in every program that
 uses Hydra. So this file imports nothing of videodit's, and adds no `hydra/launcher` choice.

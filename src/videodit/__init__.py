@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from videodit.models.family import Family
     from videodit.notebook import samples
     from videodit.runs.history import history, show
-    from videodit.sweeps.grid import JobResult, sweep
+    from videodit.sweeps.runner import JobResult
+    from videodit.sweeps.sweep import sweep
     from videodit.tasks.task import Task
     from videodit.training.datamodule import VideoDataModule
     from videodit.training.module import RunCallback, VideoModule
@@ -31,7 +32,7 @@ __all__ = [
 _HOMES = {
     "Config": "config.specs",
     "Family": "models.family",
-    "JobResult": "sweeps.grid",
+    "JobResult": "sweeps.runner",
     "Method": "methods.method",
     "Model": "inference.model",
     "RunCallback": "training.module",
@@ -45,7 +46,7 @@ _HOMES = {
     "load": "inference.model",
     "samples": "notebook",
     "show": "runs.history",
-    "sweep": "sweeps.grid",
+    "sweep": "sweeps.sweep",
     "train": "training.train",
 }
 

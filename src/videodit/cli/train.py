@@ -43,13 +43,14 @@ def run(options: Namespace) -> None:
     options.overrides = _from_file(options) if has_file else overrides_of(options)
     # Listen before torch is imported: Slurm's warning, if uncaught, would end the job for good.
     with signals.catching(signals.REQUEUEING):
+        if options.multirun:
+            _sweep(options)
+            return
+        config = videodit.compose(options.overrides)  # before `train` imports torch
         if options.cfg:
-            _print_configs(options.overrides, options.multirun)
-        elif not options.multirun:
-            config = videodit.compose(options.overrides)  # before `train` imports torch
-            videodit.train(config)
+            print(config.to_yaml(), end="")
         else:
-            _sweep(options.overrides)
+            videodit.train(config)
 
 
 def _from_file(options: Namespace) -> list[str]:
@@ -73,27 +74,15 @@ def _from_file(options: Namespace) -> list[str]:
     return [folders, f"experiment={quoted_text(file.stem)}", *options.overrides]
 
 
-def _sweep(overrides: list[str]) -> None:
+def _sweep(options: Namespace) -> None:
     from videodit.sweeps.parse import read_sweep
 
-    sweep = read_sweep(overrides)  # before `run_sweep` imports torch
-    from videodit.sweeps.grid import run_sweep
+    sweep = read_sweep(options.overrides)  # before the next import, which brings in torch
+    from videodit.sweeps.sweep import run_sweep, sweep_configs
 
+    if options.cfg:
+        print("---\n".join(config.to_yaml() for config in sweep_configs(sweep)), end="")
+        return
     failed = sum(job.error is not None for job in run_sweep(sweep))
-    if failed and sweep.sweeper is None:  # a sweeper plugin has its own limit for failed trials
+    if failed and sweep.plugin is None:  # a sweeper plugin has its own limit for failed trials
         raise RunError(f"{failed} of the sweep's jobs failed. The same command tries them again")
-
-
-def _print_configs(overrides: list[str], multirun: bool) -> None:
-    jobs = [overrides]
-    if multirun:
-        from videodit.sweeps.grid import plan_jobs
-        from videodit.sweeps.parse import read_sweep
-        from videodit.sweeps.search import Search
-
-        sweep = read_sweep(overrides)
-        if sweep.sweeper is not None:
-            print(Search(sweep, sweep.sweeper).example.to_yaml(), end="")
-            return
-        jobs = [job.overrides for job in plan_jobs(sweep.overrides, sweep.launcher)]
-    print("---\n".join(videodit.compose(job).to_yaml() for job in jobs), end="")

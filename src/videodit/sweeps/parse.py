@@ -23,7 +23,6 @@ from videodit.core.errors import UserError
 from videodit.core.imports import require
 from videodit.core.limits import MAX_SWEEP_RUNS
 from videodit.core.spec import flatten
-from videodit.sweeps.hydra_sweeper import SweeperPlugin
 
 _CLUSTERS = {"BasicLauncher": None, "SlurmLauncher": "slurm", "LocalLauncher": "local"}
 
@@ -49,6 +48,27 @@ class Submitit:
     settings: dict[str, Any]
     """The keys of `hydra.launcher`. `submitit_folder` is empty unless the user gave one."""
 
+    def rank_counts(self) -> list[str]:
+        """Return overrides for the ranks that a job will have, which a login node cannot detect."""
+        devices = self.settings["tasks_per_node"]
+        if self.cluster == "local" and devices > 1:
+            raise UserError("submitit_local does not number its tasks: use trainer.devices instead")
+        if devices == 1:
+            devices = self.settings["gpus_per_node"] or self.settings.get("gpus_per_task") or 1
+        counts = {"trainer.devices": devices, "trainer.num_nodes": self.settings["nodes"]}
+        return [f"{key}={count}" for key, count in counts.items() if count > 1]
+
+
+@dataclass(frozen=True)
+class SweeperPlugin:
+    """The sweeper that `hydra/sweeper` chose, and what the command line gives it."""
+
+    config: DictConfig
+    """The whole config, with its `hydra` section."""
+    fixed: list[str]
+    """The command's overrides that are the same in every trial."""
+    swept: list[str]
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -58,7 +78,7 @@ class Sweep:
     """`hydra.sweeper.params` and then the command's own overrides, without Hydra's settings."""
     launcher: Submitit | None
     """None if the jobs run here, one after another."""
-    sweeper: SweeperPlugin | None
+    plugin: SweeperPlugin | None
     """None if every combination runs."""
 
 
@@ -69,14 +89,26 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
     settings = [text for text in overrides if is_for_hydra(text) and text not in choices]
     first = first_combination(for_jobs)
     # Which settings are allowed depends on the plugins, which a YAML file may choose.
-    config = _compose_with_hydra(first, choices)
+    with _explained():
+        try:
+            config = _compose(first.overrides + choices)
+        except HydraException:
+            try:
+                composed_settings(first.overrides)  # which explains a job's own mistake better
+            except UserError as error:
+                raise first.blame(error) from None
+            raise
     for text in [*choices, *settings]:
         _check_has_effect(key_of(text), config)
     keys = list(flatten(_plain(config.hydra, resolve=False), "hydra."))
     with _explained(keys):
         if settings:
             config = _compose(first.overrides + choices + settings)
-        params = _params(config)
+        params = [
+            f"{key}={'null' if value is None else value}"
+            for key, value in (config.hydra.sweeper.get("params") or {}).items()
+            if not isinstance(value, DictConfig)  # a plugin's own, nested form
+        ]
         launcher = _submitit(config)
     if not _has_sweeper_plugin(config):
         return Sweep([*params, *for_jobs], launcher, None)
@@ -152,18 +184,6 @@ def _parse(text: str) -> Override:
         return OverridesParser.create().parse_override(text if is_choice else quote_text(text))
 
 
-def _compose_with_hydra(job: Combination, choices: list[str]) -> DictConfig:
-    with _explained():
-        try:
-            return _compose(job.overrides + choices)
-        except HydraException:
-            try:
-                composed_settings(job.overrides)  # which explains a job's own mistake better
-            except UserError as error:
-                raise job.blame(error) from None
-            raise
-
-
 def _compose(overrides: list[str]) -> DictConfig:
     quoted = [quote_text(text) for text in overrides if not is_inside_a_role(text)]
     with own_hydra():
@@ -183,16 +203,6 @@ def _check_has_effect(key: str, config: DictConfig) -> None:
         raise UserError(f"{key} needs a launcher: add hydra/launcher=submitit_slurm")
     elif key == "hydra.launcher.max_num_timeout":
         raise UserError(f"{key} is not needed, since a job always requeues itself: remove it")
-
-
-def _params(config: DictConfig) -> list[str]:
-    """Return `hydra.sweeper.params` as overrides, but for a plugin's own, nested form of them."""
-    params = config.hydra.sweeper.get("params") or {}
-    return [
-        f"{key}={'null' if value is None else value}"
-        for key, value in params.items()
-        if not isinstance(value, DictConfig)
-    ]
 
 
 def _has_sweeper_plugin(config: DictConfig) -> bool:

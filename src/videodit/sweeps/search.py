@@ -1,20 +1,34 @@
 """A hyperparameter search: the trials that a Hydra sweeper plugin proposes, as resumable runs."""
 
+import copy
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 import yaml
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from videodit.config.compose import compose
 from videodit.config.identity import default_name, training_keys
-from videodit.config.overrides import key_of
+from videodit.config.isolation import own_hydra
+from videodit.config.messages import explain_composition
+from videodit.config.overrides import SEARCH_PATH, is_inside_a_role, key_of, quote_text
+from videodit.config.sections import best_of
 from videodit.core.console import console, silenced, warn
 from videodit.core.errors import RunError, UserError, first_line, redact_urls
+from videodit.core.spec import flatten
 from videodit.files.atomic import write_text
 from videodit.files.checksums import digest_of
 from videodit.files.paths import absolute
@@ -22,27 +36,16 @@ from videodit.files.store import ObjectStore, Store
 from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
 from videodit.runs.record import whole_export
 from videodit.runs.settings import refuse_renamed_search
-from videodit.sweeps.hydra_sweeper import Outcome, SweeperPlugin
-from videodit.sweeps.jobs import (
-    Job,
-    JobResult,
-    compose_job,
-    has_peers,
-    is_first_task,
-    job_in,
-    metric_of,
-    print_best,
-    print_results,
-    run_jobs,
-)
 from videodit.sweeps.parse import Combination, Sweep, first_combination, swept_overrides
+from videodit.sweeps.runner import Job, JobResult, Runner, has_peers, is_first_task, print_best
 from videodit.training.preflight import not_logged
 
 TRIALS = "trials.jsonl"
 RESULTS = "optimization_results.yaml"
 """The file in which Hydra's sweepers leave what they found."""
 
-_HIGHER_IS_BETTER = ("val/ms_ssim", "val/ssim", "val/psnr", "perf/tflops", "perf/mfu")
+_Outcome = float | tuple[float, ...] | Exception
+"""A trial's value of each optimized metric, or the reason why it has none."""
 
 
 class Search:
@@ -52,9 +55,15 @@ class Search:
     again: the finished ones return their metric at once, and the interrupted one resumes.
     """
 
-    def __init__(self, sweep: Sweep, sweeper: SweeperPlugin) -> None:
-        self._sweeper, self._launcher = sweeper, sweep.launcher
-        self.example = compose_job(first_combination(sweep.overrides), sweep.launcher)
+    def __init__(self, sweep: Sweep) -> None:
+        assert sweep.plugin is not None
+        self._plugin, self._is_submitted = sweep.plugin, sweep.launcher is not None
+        hydra = self._plugin.config.hydra
+        self._name = f"hydra/sweeper={hydra.runtime.choices['hydra/sweeper']}"
+        self._settings = flatten(cast(Any, OmegaConf.to_container(hydra.sweeper, enum_to_str=True)))
+        """The keys of `hydra.sweeper`, dotted, with their interpolations unresolved."""
+        self._runner = Runner(sweep.launcher, self._review)
+        self.example = self._runner.checked_config(first_combination(sweep.overrides))
         """The config of one point in the search space, which shows most mistakes at the start."""
         self._metrics = self.example.optimized_metrics
         space = swept_overrides(sweep.overrides)
@@ -63,8 +72,7 @@ class Search:
         self._folder = Store.at(self.example.run.dir or absolute(f"runs/sweep-{name}"))
         if self.example.run.dir is None:  # its name changes with the defaults, and on a move
             refuse_renamed_search(Path(self._folder.location), self.example, [*map(key_of, space)])
-        self._results: dict[Path | str, JobResult] = {}
-        """The results by folder, so that a trial which is proposed twice runs once."""
+        self._has_launched = False
         self._failures: list[Exception] = []
         """The failures in the last batch of trials. It is empty while a batch runs."""
         self._rows = {Path(row["dir"]).name: row for row in parse_rows(self._folder.read(TRIALS))}
@@ -72,9 +80,10 @@ class Search:
 
     def run(self) -> list[JobResult]:
         """Run the search to its end, print what it found, and return every trial that ran."""
+        results = self._runner.results
         try:
             with self._plugin_folder() as folder:
-                self._sweeper.run(self._run_trials, folder, self.example.seed)
+                self._run_plugin(folder)
                 found = None
                 if (file := folder / RESULTS).exists():
                     write_text(file, found := redact_urls(file.read_text()))
@@ -83,30 +92,29 @@ class Search:
                 raise self._gave_up(error) from None
             raise
         finally:
-            if self._results:
-                print_results(list(self._results.values()), self._metrics)
+            if results:
+                self._runner.print_table(self._metrics)
         if found is not None:
             self._print_found(found)
-        return list(self._results.values())
+        return list(results.values())
 
     def _check(self, space: list[str]) -> None:
-        sweeper, settings = self._sweeper, self._sweeper.settings
         if not self._metrics:
             raise UserError(
-                f"{sweeper.name} needs a metric to optimize: add optimized_metric=val/loss, or "
+                f"{self._name} needs a metric to optimize: add optimized_metric=val/loss, or "
                 "another key of metrics.jsonl such as val/ms_ssim or train/loss"
             )
         if shared := {"run.dir", "optimized_metric"} & set(map(key_of, space)):
             raise UserError(
                 f"{shared.pop()} is the same for all trials of a search: give one value"
             )
-        if self._launcher is None and has_peers(self.example) and not sweeper.is_repeatable:
+        if not self._is_submitted and has_peers(self.example) and not self._seed_keys():
             raise UserError(
-                f"every process that runs this command has its own {sweeper.name}, and they would "
+                f"every process that runs this command has its own {self._name}, and they would "
                 "propose different trials: use a sampler with a seed and no storage, or start "
                 "one process with hydra/launcher=submitit_slurm"
             )
-        if (direction := settings.get("direction")) is None:  # a key of Optuna's
+        if (direction := self._settings.get("direction")) is None:  # a key of Optuna's
             return
         directions = direction if isinstance(direction, list) else [direction]
         if len(directions) != len(self._metrics) or {*directions} - {"minimize", "maximize"}:
@@ -115,11 +123,26 @@ class Search:
                 f"optimized_metric ({', '.join(self._metrics)}), and has {', '.join(directions)}"
             )
         for metric, direction in zip(self._metrics, directions, strict=True):
-            if direction == "minimize" and metric in _HIGHER_IS_BETTER:
+            if direction == "minimize" and best_of(metric) == "max":
                 raise UserError(
                     f"a higher {metric} is better, and hydra.sweeper.direction=minimize would find "
                     "the worst trial: use maximize for that metric"
                 )
+
+    def _seed_keys(self) -> list[str]:
+        """Return the keys, such as Optuna's `sampler.seed`, that make the sweeper repeat itself.
+
+        A study with `storage` has none: it goes on from the trials that it holds, and a seed would
+        only make it propose those again.
+        """
+        if self._settings.get("storage"):
+            return []
+        return [
+            key
+            for key in self._settings
+            if key.rpartition(".")[2] in ("seed", "random_seed")
+            and not key.startswith(("params.", "parametrization."))  # a `seed` that is searched
+        ]
 
     @contextmanager
     def _plugin_folder(self) -> Iterator[Path]:
@@ -134,48 +157,75 @@ class Search:
             Path(self._folder.location).mkdir(parents=True, exist_ok=True)
             yield Path(self._folder.location)
 
-    def _run_trials(self, batch: list[list[str]]) -> list[Outcome]:
-        self._failures = []
-        trials = [self._plan(varied) for varied in batch]
-        new = {job.dir: job for job in trials if isinstance(job, Job)}
-        jobs = []
-        for job in new.values():
-            if job.dir in self._results:
+    def _run_plugin(self, folder: Path) -> None:
+        """Let the plugin propose trials until it is done. It writes its own files in `folder`."""
+        config = copy.deepcopy(self._plugin.config)
+        config.hydra.sweep.dir = str(folder)
+        config.hydra.launcher = {"_target_": "hydra_plugins.videodit_launcher.BatchLauncher"}
+        for key in self._seed_keys():
+            if self._settings[key] is None:
+                OmegaConf.update(config.hydra.sweeper, key, self.example.seed)
+        with own_hydra():
+            loader = _ConfigLoader(GlobalHydra.instance().config_loader().get_search_path())
+        try:
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=HydraContext(loader, Callbacks()),
+                task_function=self._run_trials,
+                config=config,
+            )
+        except (HydraException, OmegaConfBaseException, ImportError) as error:
+            raise self._cannot_start(error) from None
+        fixed = [quote_text(text) for text in self._plugin.fixed if key_of(text) != SEARCH_PATH]
+        try:
+            sweeper.sweep([*fixed, *self._plugin.swept])
+        except HydraException as error:
+            raise UserError(explain_composition(error)) from None
+        except (ValueError, NotImplementedError) as error:
+            if self._has_launched:
+                raise
+            raise self._cannot_start(error) from None
+
+    def _run_trials(self, batch: Sequence[Sequence[str]]) -> list[_Outcome]:
+        """Run a batch of the plugin's trials. One that it proposes twice runs once."""
+        self._has_launched, self._failures = True, []
+        trials, jobs = [self._plan(overrides) for overrides in batch], []
+        for job in {trial.dir: trial for trial in trials if isinstance(trial, Job)}.values():
+            if job.dir in self._runner.results:
                 continue
             # A finished trial takes no step, but as a job it would still wait in the queue.
-            if self._launcher is not None and (result := _finished_earlier(job)):
-                self._record(result)
+            if self._is_submitted and (result := _finished_earlier(job)):
+                self._runner.keep(result)
             else:
                 jobs.append(job)
         if jobs:
-            titles = [f"Trial {len(self._results) + n + 1}" for n in range(len(jobs))]
-            for result in run_jobs(jobs, titles, self._launcher):
-                self._record(result)
+            self._runner.run(jobs, "Trial {}")
         outcomes = [self._outcome(trial) for trial in trials]
         self._failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         return outcomes
 
-    def _plan(self, varied: list[str]) -> Job | UserError:
+    def _plan(self, overrides: Sequence[str]) -> Job | UserError:
         """Return a trial's job, or the reason why its values do not go together."""
-        if not varied:
+        # A plugin prints each fixed value again in its own way, which may not be the user's.
+        fixed_keys = set(map(key_of, self._plugin.fixed))
+        if not (varied := [text for text in overrides if key_of(text) not in fixed_keys]):
             raise UserError(
-                f"{self._sweeper.name} has nothing to search: add a key such as "
+                f"{self._name} has nothing to search: add a key such as "
                 "'optim.lr=interval(1e-4,1e-2)', or hydra.sweeper.params in a YAML file"
             )
-        combination = Combination([*self._sweeper.fixed, *varied], varied)
+        combination = Combination([*self._plugin.fixed, *varied], varied)
         try:
-            compose_job(combination, self._launcher)
+            self._runner.checked_config(combination)
         except UserError as error:
             with silenced(not is_first_task()):
                 warn(f"a trial cannot run, and counts as failed: {error}")
             return error
         folder = self._folder / f"trial-{digest_of(redact_urls(sorted(varied)))[:8]}"
-        return job_in(folder.location, combination, self._launcher)
+        return self._runner.job(combination, folder.location)
 
-    def _record(self, result: JobResult) -> None:
-        """Keep a trial's result. Raise UserError if it lacks the metric, or loses its score."""
-        values = {metric: metric_of(result, metric) for metric in self._metrics}
-        for metric, value in values.items():
+    def _review(self, result: JobResult) -> JobResult:
+        """Write a trial's row. Raise UserError if it lacks the metric, or loses its score."""
+        for metric in self._metrics:
+            value = result.number(metric)
             if value is None and result.error is None:
                 raise UserError(not_logged(metric, result.metrics))
             if value is not None and not math.isfinite(value):
@@ -190,30 +240,35 @@ class Search:
             )
         else:
             row["error"] = result.error
-        self._results[result.dir], self._rows[name] = result, redact_urls(row)
+        self._rows[name] = redact_urls(row)
         if is_first_task():
             lines = [json.dumps(each) + "\n" for each in self._rows.values()]
             self._folder.write(TRIALS, "".join(lines).encode())
+        return result
 
-    def _outcome(self, trial: Job | UserError) -> Outcome:
+    def _outcome(self, trial: Job | UserError) -> _Outcome:
         if isinstance(trial, UserError):
             return trial
-        result = self._results[trial.dir]
+        result = self._runner.results[trial.dir]
         if result.error is not None:
             return RunError(f"{' '.join(result.varied)}: {result.error}")
         values = tuple(float(result.metrics[metric]) for metric in self._metrics)
         return values[0] if len(values) == 1 else values
 
+    def _cannot_start(self, error: BaseException) -> UserError:
+        reason = first_line(error.__cause__ or error)
+        return UserError(f"{self._name} cannot start ({reason}): check its settings and the sweeps")
+
     def _gave_up(self, error: Exception) -> Exception:
         """Return the error for a sweeper that has stopped because its trials failed."""
         if error not in self._failures:
             failure = self._failures[-1]
-            if all(result.error is not None for result in self._results.values()):
+            if all(result.error is not None for result in self._runner.results.values()):
                 return type(failure)(f"every trial failed. The last: {failure}")
             reason = first_line(error)
-            return RunError(f"{self._sweeper.name} failed ({reason}) on the trial {failure}")
-        message = f"{self._sweeper.name} stopped at a failed trial, {error}"
-        for key in self._sweeper.settings:
+            return RunError(f"{self._name} failed ({reason}) on the trial {failure}")
+        message = f"{self._name} stopped at a failed trial, {error}"
+        for key in self._settings:
             if key.endswith("max_failure_rate"):
                 message += f"\nTo search on past failed trials, add hydra.sweeper.{key}=1"
         return type(error)(message)
@@ -226,7 +281,7 @@ class Search:
         metric = self._metrics[0]
         best = [
             result
-            for result in self._results.values()
+            for result in self._runner.results.values()
             if result.error is None and repr(float(result.metrics[metric])) in reported
         ]
         with silenced(not is_first_task()):
@@ -235,6 +290,17 @@ class Search:
             else:
                 console.print(text.rstrip())
             console.print(f"The results are in {self._folder / RESULTS} and {TRIALS} beside it.")
+
+
+class _ConfigLoader(ConfigLoaderImpl):
+    """Hydra's loader, with which some sweepers compose each trial before they launch it."""
+
+    def load_sweep_config(
+        self, master_config: DictConfig, sweep_overrides: list[str]
+    ) -> DictConfig:
+        quoted = [quote_text(text) for text in sweep_overrides if not is_inside_a_role(text)]
+        with own_hydra():
+            return super().load_sweep_config(master_config, quoted)
 
 
 def _finished_earlier(job: Job) -> JobResult | None:

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import videodit
 from videodit.cluster import placement
+from videodit.config.compose import compose
 from videodit.core import signals
 from videodit.core.console import console, counted
-from videodit.core.errors import RunError, UserError
+from videodit.core.errors import RunError
 from videodit.sweeps.parse import Submitit
 
 if TYPE_CHECKING:
@@ -25,18 +25,6 @@ _FOR_ANY_CLUSTER = {
     "cpus_per_task", "gpus_per_node", "mem_gb", "name", "nodes", "stderr_to_stdout",
     "tasks_per_node", "timeout_min",
 }  # fmt: skip
-
-
-def rank_counts(launcher: Submitit) -> list[str]:
-    """Return overrides for the ranks that a job will have, which a login node cannot detect."""
-    settings = launcher.settings
-    if launcher.cluster == "local" and settings["tasks_per_node"] > 1:
-        raise UserError("submitit_local does not number its tasks: use trainer.devices instead")
-    devices = settings["tasks_per_node"]
-    if devices == 1:
-        devices = settings["gpus_per_node"] or settings.get("gpus_per_task") or 1
-    counts = {"trainer.devices": devices, "trainer.num_nodes": settings["nodes"]}
-    return [f"{key}={count}" for key, count in counts.items() if count > 1]
 
 
 def submit_and_wait(
@@ -55,7 +43,7 @@ def submit_and_wait(
     try:
         executor = submitit.AutoExecutor(logs, cluster=launcher.cluster)
         executor.update_parameters(**settings, slurm_srun_args=["--kill-on-bad-exit=1"])
-        submitted = executor.map_array(run_job, jobs, [Path.cwd()] * len(jobs))
+        submitted = executor.map_array(_run_job, jobs, [Path.cwd()] * len(jobs))
     except RuntimeError as error:
         raise RunError(f"the sweep could not be submitted: {error}") from None
     ids = " ".join(job.job_id for job in submitted)
@@ -76,7 +64,7 @@ def submit_and_wait(
             yield f"job {job.job_id} did not finish: see {first.paths.stderr}"
 
 
-def run_job(overrides: list[str], folder: Path) -> "TrainResult":
+def _run_job(overrides: list[str], folder: Path) -> "TrainResult":
     """Train inside a submitit job.
 
     It replaces submitit's signal handlers, which would requeue without saving and ignore SIGTERM.
@@ -84,7 +72,10 @@ def run_job(overrides: list[str], folder: Path) -> "TrainResult":
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with signals.catching(signals.REQUEUEING):
         os.chdir(folder)
-        return videodit.train(videodit.compose(overrides))
+        config = compose(overrides)
+        from videodit.training.train import train
+
+        return train(config)
 
 
 def _has_ended(job: Any, launcher: Submitit) -> bool:

@@ -1,4 +1,4 @@
-"""A sweep: several runs, each in a resumable folder of its own, and a table of how they ended."""
+"""`videodit.sweep`, and its grid: a resumable run for each combination of the swept values."""
 
 import re
 from collections import Counter
@@ -8,23 +8,15 @@ from os import PathLike
 from videodit.config.compose import compose
 from videodit.config.overrides import config_dir_override
 from videodit.config.sections import best_of
+from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.errors import UserError, redact_urls
 from videodit.files.checksums import digest_of
 from videodit.files.store import Store
 from videodit.runs.folder import CONFIG
 from videodit.runs.settings import run_dir
-from videodit.sweeps.jobs import (
-    Job,
-    compose_job,
-    job_in,
-    metric_of,
-    print_best,
-    print_results,
-    run_jobs,
-)
-from videodit.sweeps.jobs import JobResult as JobResult
-from videodit.sweeps.parse import Submitit, Sweep, combinations, read_sweep
+from videodit.sweeps.parse import Sweep, combinations, read_sweep
+from videodit.sweeps.runner import Job, JobResult, Runner, print_best
 from videodit.sweeps.search import Search
 
 
@@ -45,24 +37,33 @@ def sweep(
 
 def run_sweep(sweep: Sweep) -> list[JobResult]:
     """Run a sweeper plugin's trials, or else every combination, and print the results."""
-    if sweep.sweeper is not None:
-        with signals.catching(signals.REQUEUEING):
-            return Search(sweep, sweep.sweeper).run()
-    jobs = plan_jobs(sweep.overrides, sweep.launcher)
-    optimized = compose(jobs[0].overrides).optimized_metrics
-    titles = [f"Job {number + 1} of {len(jobs)}" for number in range(len(jobs))]
     with signals.catching(signals.REQUEUEING):
-        results = list(run_jobs(jobs, titles, sweep.launcher))
-    print_results(results, optimized)
+        if sweep.plugin is not None:
+            return Search(sweep).run()
+        runner = Runner(sweep.launcher)
+        jobs = _grid(sweep, runner)
+        runner.run(jobs, f"Job {{}} of {len(jobs)}")
+    results, optimized = list(runner.results.values()), compose(jobs[0].overrides).optimized_metrics
+    runner.print_table(optimized)
     for metric in optimized:
-        _print_extreme(results, metric)
+        scored = [result for result in results if result.number(metric) is not None]
+        if len(scored) > 1:
+            title, choose = ("Lowest", min) if best_of(metric) == "min" else ("Highest", max)
+            print_best(title, choose(scored, key=lambda result: result.metrics[metric]), metric)
     return results
 
 
-def plan_jobs(overrides: Sequence[str], launcher: Submitit | None = None) -> list[Job]:
+def sweep_configs(sweep: Sweep) -> list[Config]:
+    """Return the config of each job of a grid, or of one point in a search's space."""
+    if sweep.plugin is not None:
+        return [Search(sweep).example]
+    return [compose(job.overrides) for job in _grid(sweep, Runner(sweep.launcher))]
+
+
+def _grid(sweep: Sweep, runner: Runner) -> list[Job]:
     """Return a job for each combination of the swept values, having checked all their configs."""
-    chosen = combinations(overrides)
-    configs = [compose_job(combination, launcher) for combination in chosen]
+    chosen = combinations(sweep.overrides)
+    configs = [runner.checked_config(combination) for combination in chosen]
     folders = [str(run_dir(config)) for config in configs]
     # Default folders collide when the jobs differ in keys that do not affect training.
     sharing = Counter(folders)
@@ -73,17 +74,8 @@ def plan_jobs(overrides: Sequence[str], launcher: Submitit | None = None) -> lis
             folder = f"{folder}{'/' if config.run.dir else '-'}{label}"
         elif config.run.dir:
             _refuse_sweep_root(Store.at(folder))
-        jobs.append(job_in(folder, combination, launcher))
+        jobs.append(runner.job(combination, folder))
     return jobs
-
-
-def _print_extreme(results: list[JobResult], metric: str) -> None:
-    """Name the job with the lowest value of a cost, or the highest value of any other metric."""
-    scored = [result for result in results if metric_of(result, metric) is not None]
-    if len(scored) > 1:
-        is_lower_better = best_of(metric) == "min"
-        title, choose = ("Lowest", min) if is_lower_better else ("Highest", max)
-        print_best(title, choose(scored, key=lambda result: result.metrics[metric]), metric)
 
 
 def _refuse_sweep_root(folder: Store) -> None:

@@ -27,7 +27,6 @@ from videodit.cli.main import main
 from videodit.config.overrides import config_dir_override
 from videodit.core.signals import Stopped
 from videodit.runs.settings import run_dir
-from videodit.sweeps import submit
 from videodit.sweeps.parse import read_sweep
 from videodit.training.preflight import check_optimized_metrics
 
@@ -326,7 +325,7 @@ def test_submitit_runs_a_searchs_trials_and_gets_no_finished_one_again(monkeypat
     jobs = videodit.sweep(search)
     assert len(list(Path("s/.submitit").rglob("*_result.pkl"))) == 2
     assert found("s")["best_value"] == min(series(job.dir)[2] for job in jobs)
-    monkeypatch.setattr(submit, "submit_and_wait", None)
+    monkeypatch.setattr("submitit.AutoExecutor", None)
     assert videodit.sweep(search) == jobs
 
 

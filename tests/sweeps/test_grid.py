@@ -1,13 +1,13 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 import videodit
 from tests.support.runs import SMALL, listing, series, signal_at, train
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.signals import Stopped
-from videodit.sweeps.grid import plan_jobs
 
 pytestmark = pytest.mark.ci
 
@@ -43,11 +43,11 @@ def test_a_job_that_fails_does_not_stop_the_rest(capsys):
         videodit.sweep([*SMALL, "optim.lr=1e-3", "run.dir=sweep"])
 
 
-def folders(*overrides):
-    return [Path(job.dir).name for job in plan_jobs(overrides)]
+def test_folders_never_collide_and_data_paths_never_sweep(capsys):
+    def folders(*overrides):
+        assert main(["train", "-m", "--cfg=job", *overrides]) == 0
+        return [Path(job["run"]["dir"]).name for job in yaml.safe_load_all(capsys.readouterr().out)]
 
-
-def test_folders_never_collide_and_data_paths_never_sweep():
     assert folders("run.dir=a,b", "data.train=x{0,1}.tar, y.tar", "seed=range(2)") == [
         "seed-0",
         "seed-1",
