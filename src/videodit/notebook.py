@@ -21,4 +21,4 @@ def samples(config: Config, split: Split = "train") -> Samples:
     with without_downloads():
         numbers = range(len(patterns_of(settings, split)))
         sources = [open_source(settings, split, number, max_skip_share=1) for number in numbers]
-    return Samples(sources, Viewer(settings, split, compute))
+    return Samples(sources, split, Viewer(settings, compute))

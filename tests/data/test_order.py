@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from videodit import UserError
+from videodit.data.find_shards import spell_out
 from videodit.data.order import OnePass, Resampled, Unshuffled
-from videodit.data.spec import spell_out, split_sources
+from videodit.data.spec import split_sources
 from videodit.data.stream import Mixer
 
 seeds = st.integers(0, 2**32)

@@ -3,7 +3,7 @@
 import videodit
 from tests.support.runs import SMALL
 from videodit.data.open import open_sources, open_stream
-from videodit.data.reader import VISUAL_ROLES
+from videodit.data.reader import VISUAL_EXTRAS
 from videodit.media.frames import View
 
 
@@ -14,7 +14,7 @@ def open_source(pattern, *overrides, split="train", base=SMALL):
 
 
 def read_all(source):
-    return {sample.name: sample.read(View(), VISUAL_ROLES) for sample in source.samples()}
+    return {sample.name: sample.read(View(), VISUAL_EXTRAS) for sample in source.samples()}
 
 
 def captions(pattern, *overrides):

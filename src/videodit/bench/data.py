@@ -22,10 +22,9 @@ from videodit.core.console import console
 from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
-from videodit.data.reader import Reader
+from videodit.data.find_shards import shards_on_disk
 from videodit.data.rules import Rules
 from videodit.data.shards.index import Entry, Member, ShardIndex, index_beside
-from videodit.data.shards.store import shards_on_disk
 from videodit.data.shards.tar import ShardWriter, index_tar, sample_key, shard_name
 from videodit.data.shards.tensors import dump_tensors
 from videodit.data.source import ShardSource
@@ -195,7 +194,8 @@ def _write_encoded(
 
 
 def _stream(tars: list[File], shape: ClipShape, batch: int = 1) -> Stream:
-    source = ShardSource("bench", tars, Rules(Buckets.of(shape), _WAN), Reader(_WAN), window=1000)
+    buckets = Buckets(((shape.height, shape.width),), (shape.frames,), shape.fps)
+    source = ShardSource("bench", tars, Rules(buckets, _WAN), shuffle_buffer=1000)
     return Stream([source], seed=0, global_batch_size=batch, shuffle_buffer=1000)
 
 

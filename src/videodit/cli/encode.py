@@ -35,13 +35,13 @@ def run(options: Namespace) -> None:
     compute = Compute.resolve(
         config.trainer.accelerator, config.precision.compute_dtype, local_rank
     )
-    tally = encode(config.data_settings, options.out.absolute(), compute, rank, world)
+    result = encode(config.data_settings, options.out.absolute(), compute, rank, world)
     who = f"Rank {rank} of {world} encoded" if world > 1 else "Encoded"
-    cut = f", {tally.truncated:,} of them cut at the token limit" if tally.truncated else ""
+    cut = f", {result.truncated:,} of them cut at the token limit" if result.truncated else ""
     console.print(
-        f"{who} {counted(tally.latents, 'clip')} and {counted(tally.text, 'caption')}{cut}."
+        f"{who} {counted(result.latents, 'clip')} and {counted(result.text, 'caption')}{cut}."
     )
-    if not tally.finished:
+    if not result.finished:
         console.print("The last rank to finish completes the folder.")
         return
     spent = ["data.train"]
@@ -50,5 +50,5 @@ def run(options: Namespace) -> None:
     kept = [override for override in options.overrides if override.partition("=")[0] not in spent]
     if options.config_dir:
         kept += ["--config-dir", options.config_dir]
-    train = f"data.train={','.join(map(str, tally.folders))}"
+    train = f"data.train={','.join(map(str, result.folders))}"
     console.print(f"Train on it with: videodit train {shlex.join([*kept, train])}")

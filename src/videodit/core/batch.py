@@ -80,11 +80,11 @@ class Clip:
         pixels = None if self.pixels is None else self.pixels.pin_memory()
         return replace(self, pixels=pixels, extras=_pinned(self.extras))
 
-    def all_of(self, role: str) -> list[Tensor]:
+    def all_of(self, kind: str) -> list[Tensor]:
         """Return the extras of one kind, such as `reference`, in order."""
         numbered = (name.partition(".") for name in self.extras)
-        numbers = sorted(int(number) for kind, _, number in numbered if kind == role)
-        return [self.extras[f"{role}.{number}"] for number in numbers]
+        numbers = sorted(int(number) for own, _, number in numbered if own == kind)
+        return [self.extras[f"{kind}.{number}"] for number in numbers]
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Grid:
 
 
 @cache
-def sizes_at(size: Size, grid: Grid) -> tuple[Size, ...]:
+def _sizes_at(size: Size, grid: Grid) -> tuple[Size, ...]:
     """Return sizes of every shape, each as near to the area of `size` as it can be from below."""
     area, found = size[0] * size[1], {size}
     side = math.isqrt(area)
@@ -73,14 +73,10 @@ class Buckets:
     is_auto: bool = False
 
     @classmethod
-    def of(cls, shape: ClipShape) -> "Buckets":
-        return cls(((shape.height, shape.width),), (shape.frames,), shape.fps)
-
-    @classmethod
     def auto(cls, shape: ClipShape, grid: Grid) -> "Buckets":
         """Return every bucket of the area of `shape`, and of up to its length."""
         lengths = tuple(range(shape.frames, 0, -grid.frames))
-        return cls(sizes_at((shape.height, shape.width), grid), lengths, shape.fps, True)
+        return cls(_sizes_at((shape.height, shape.width), grid), lengths, shape.fps, True)
 
     @property
     def main(self) -> ClipShape:
@@ -154,7 +150,7 @@ def musubi_size(own: Mapping[str, Any], info: MediaInfo, grid: Grid) -> Size:
         return size
     if own.get("bucket_no_upscale") and info.height * info.width <= size[0] * size[1]:
         return grid.size(info.height, info.width)
-    return nearest_size(sizes_at(size, grid), info.height, info.width)
+    return nearest_size(_sizes_at(size, grid), info.height, info.width)
 
 
 def musubi_cuts(

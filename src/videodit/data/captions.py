@@ -1,11 +1,13 @@
 """Reading a caption, and what `data.trigger` and `data.default_caption` make of it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from videodit.core.errors import Unusable, UserError
 from videodit.core.limits import MAX_TEXT_BYTES, in_mib
+from videodit.files.checksums import checksum_of_file
 from videodit.files.text import decode_text
 
 PLACEHOLDER = re.compile(r"\[trigger\]|\{trigger\}", re.IGNORECASE)
@@ -70,3 +72,11 @@ def caption_text(caption: str | Path) -> str:
         return decode_caption(caption.read_bytes())
     check_caption_size(len(caption.encode()))
     return caption
+
+
+def caption_checksum(caption: Path) -> str | None:
+    """Return the checksum of a caption's file, or None if it cannot be read or is too large."""
+    with suppress(OSError):  # packing says why
+        if caption.is_file() and caption.stat().st_size <= MAX_TEXT_BYTES:
+            return checksum_of_file(caption)
+    return None

@@ -1,4 +1,4 @@
-"""Filling one source's folder of encoded tars.
+"""`videodit encode`: filling a folder of encoded tars for each source.
 
 Each source shard becomes one tar with the same samples in the same order, which keeps a run's
 batches the same. Ranks share only the file system. Each writes the pieces of its own samples into a
@@ -27,18 +27,20 @@ from videodit.data.encoded import (
     prompt_name,
     task_encoding,
 )
-from videodit.data.find_shards import MANIFEST, STAGING, Manifest
+from videodit.data.find_shards import MANIFEST, STAGING, Manifest, shards_on_disk
 from videodit.data.open import has_kind, has_sound, layout_options, open_sources
+from videodit.data.reader import final_caption, misplaced_stills
 from videodit.data.rules import DataSettings
 from videodit.data.shards.index import (
     LATENT_KINDS,
+    TENSOR_PARTS,
     Entry,
     Member,
     ShardIndex,
     Skip,
     index_beside,
 )
-from videodit.data.shards.store import load_index, shards_on_disk
+from videodit.data.shards.store import load_index
 from videodit.data.shards.tar import OWN_SHARD, ShardWriter, index_tar, sample_key, shard_name
 from videodit.data.shards.tensors import dump_tensors, join_stored, narrowed
 from videodit.data.source import SampleRef, ShardSource, Source
@@ -46,73 +48,15 @@ from videodit.files import outputs
 from videodit.files.atomic import atomic, remove_unfinished, write_bytes, write_text
 from videodit.files.checksums import checksum_of, digest_of, digest_of_file
 from videodit.files.locks import locked, take_lock
-from videodit.files.read import File, read_if_present, window
+from videodit.files.read import File, window
 from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.models.encoders import Encoders
 
 _CLAIM = ".claim"
 
 
-def claim(folder: Path, job: str, held: ExitStack) -> bool:
-    """Join the ranks of `job`, a digest of the settings, until `held` closes.
-
-    Return whether this is the first of them. The caller holds the folder's lock. Every live rank
-    keeps a shared lock on a file that names its job.
-    """
-    file = held.enter_context((folder / _CLAIM).open("a+"))
-    file.seek(0)
-    is_first = take_lock(file) != "busy"
-    if is_first:
-        file.truncate(0)
-        print(job, end="", file=file, flush=True)
-    elif file.read() != job:
-        raise UserError(
-            f"another process is encoding into {folder}, with other settings: wait for it, or "
-            "name another folder"
-        )
-    take_lock(file, shared=True)
-    return is_first
-
-
-def read_manifest(folder: Path) -> Manifest | None:
-    with suppress(Damaged):
-        return Manifest.load(str(folder / MANIFEST))
-    return None
-
-
-def remove_damaged(folder: Path) -> None:
-    """Delete the encoded tars that are not whole, and refuse a folder that has any other tar."""
-    manifest = read_manifest(folder)
-    for shard in shards_on_disk(folder):
-        tar, name = Path(shard.location), re.fullmatch(OWN_SHARD, shard.name)
-        index = ShardIndex.loads(read_if_present(str(index_beside(tar))), str(index_beside(tar)))
-        if name and _is_whole(shard, index):
-            continue
-        is_counted = name and manifest and int(name[1]) < manifest.shards
-        if not (is_counted or (name and index and index.made_from)):
-            raise UserError(f"{tar} was not written by `videodit encode`: move it away")
-        warn(f"{tar} is damaged, so it is encoded again")
-        (folder / STAGING).mkdir(exist_ok=True)
-        tar.unlink()
-        index_beside(tar).unlink(missing_ok=True)
-
-
-def _is_whole(shard: File, index: ShardIndex | None) -> bool:
-    """Return whether a tar holds encoded samples alone, each as its index says."""
-    try:
-        found = index_tar(shard)
-    except UserError:
-        return False
-    if index and index.entries != found.entries:
-        return False
-    return not found.skipped and all(entry.kind == "encoded" for entry in found.entries)
-
-
-_ROLES = ("latents", "text")
-
-
 @dataclass
-class Tally:
+class EncodeResult:
     """How many latents and captions this rank encoded, and whether every folder is complete."""
 
     folders: list[Path]
@@ -120,6 +64,44 @@ class Tally:
     text: int = 0
     truncated: int = 0
     finished: bool = True
+
+
+def encode(
+    settings: DataSettings, out: Path, compute: Compute, rank: int = 0, world: int = 1
+) -> EncodeResult:
+    """Encode `data.train` into `out`, or into `out/source-N` for each of several sources."""
+    if settings.data.views.is_random:
+        raise UserError(
+            "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
+            "data.window, and use data.window=all for more of a long video"
+        )
+    if settings.task.draws_inputs:
+        raise UserError("encoding fixes one mask for each clip: add task.masks=[]")
+    sources = open_sources(settings, "train")
+    if has_kind(sources, "synthetic", *LATENT_KINDS):
+        raise UserError("data.train holds latents already: train on it as it is")
+    if has_kind(sources, "prompt"):
+        raise UserError("data.train holds prompts with no video to encode: train on it as it is")
+    settings = replace(settings, model=settings.model.with_sound(has_sound(sources)))
+    settings.model.check_files(encoders=("codec", "text", "image", "sound"))
+    folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
+    for folder in folders:
+        outputs.check_writable(folder, folder)
+        visible = any(not name.startswith(".") for name in outputs.names_in(folder))
+        if (folder.is_file() or visible) and not (folder / MANIFEST).exists():
+            raise UserError(
+                f"{folder} holds files that `videodit encode` did not write: name another"
+            )
+    result = EncodeResult(folders)
+    encoders = Encoders(settings.model, compute, settings.data.offload_text_encoder)
+    writers = [
+        EncodedFolder(settings, source, number, folders[number], encoders, result)
+        for number, source in enumerate(sources)
+    ]
+    with ExitStack() as held:
+        for writer in writers:
+            writer.fill(rank, world, held)
+    return result
 
 
 @dataclass(frozen=True)
@@ -144,11 +126,11 @@ class EncodedFolder:
         number: int,
         path: Path,
         encoders: Encoders,
-        tally: Tally,
+        result: EncodeResult,
     ) -> None:
         assert isinstance(source, ShardSource)
         self._settings, self._source, self._path = settings, source, path
-        self._encoders, self._tally, self._staging = encoders, tally, path / STAGING
+        self._encoders, self._result, self._staging = encoders, result, path / STAGING
         ids = {part: str(value) for part, value in settings.model.encoder_ids().items()}
         self._encoding = ids | {
             "framing": framing(settings, settings.data, number),
@@ -157,7 +139,7 @@ class EncodedFolder:
         }
         if settings.data.captions:
             self._encoding["captions"] = str(settings.data.captions)
-        self._roles, self._for_task = settings.task.needs.roles, []
+        self._extra_kinds, self._for_task = settings.task.needs.roles, []
         if (task := task_encoding(settings)) != PLAIN:
             self._encoding["task"], self._for_task = task, [task, ids.get("image")]
         self._truncates = settings.model.caption_overflow()
@@ -170,9 +152,9 @@ class EncodedFolder:
         """Encode this rank's share of what is missing, and publish the tars once all is there."""
         source = self._source
         with self._lock():
-            if claim(self._path, digest_of(source.stats.fingerprint, self._encoding), held):
+            if _claim(self._path, digest_of(source.stats.fingerprint, self._encoding), held):
                 remove_unfinished(self._path)
-                remove_damaged(self._path)
+                _remove_damaged(self._path)
             self._earlier = self._find_earlier()
             self._refuse_other_data()
         if rank == 0:
@@ -190,11 +172,11 @@ class EncodedFolder:
             if not self._is_done(shard, plan):
                 self._write_pieces(shard, plan, mine)
                 self._write_tar(shard, plan, jobs)
-        self._tally.finished &= self._publish(plans)
+        self._result.finished &= self._publish(plans)
 
     def _refuse_other_data(self) -> None:
         """Refuse to replace the encoding of an unrelated dataset."""
-        before = read_manifest(self._path)
+        before = _read_manifest(self._path)
         if before is None:
             self._manifest.save(self._path)
         elif self._earlier and redact_urls(before.source) != self._manifest.source:
@@ -215,9 +197,9 @@ class EncodedFolder:
                 more.append(self._encoding["sound"])
             if cut := entry.details.get("cut"):
                 more.append(tuple(cut[1:]))
-            if entry.info and (entry.info.special or entry.extras(self._roles)):
+            if entry.info and (entry.info.special or entry.extras(self._extra_kinds)):
                 more += [2, entry.own.get("inverts_mask")]  # `DECODING` 1 misread these
-            if misplaced := self._source.reader.misplaced_stills(entry, shape, view):
+            if misplaced := misplaced_stills(self._source.rules, entry, shape, view):
                 more.append(misplaced)
             keys = {
                 "latents": digest_of(entry.digest, shape, view, self._encoding["codec"], *more),
@@ -231,7 +213,7 @@ class EncodedFolder:
         return "sound" in self._encoding and entry.may_sound
 
     def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
-        if not (extras := entry.extras(self._source.rules.roles)):
+        if not (extras := entry.extras(self._source.rules.extra_kinds)):
             return []
         with self._source.shards[shard].open() as file:
             return [(n, digest_of_file(window(file, m.offset, m.size))) for n, m in extras.items()]
@@ -241,7 +223,9 @@ class EncodedFolder:
         earlier: dict[str, tuple[File, Member]] = {}
         for shard in shards_on_disk(self._path):
             for entry in load_index(shard).entries:
-                earlier |= {entry.details["keys"][r]: (shard, entry.members[r]) for r in _ROLES}
+                earlier |= {
+                    entry.details["keys"][r]: (shard, entry.members[r]) for r in TENSOR_PARTS
+                }
         return earlier
 
     def _write_prompts(self) -> None:
@@ -261,11 +245,11 @@ class EncodedFolder:
     def _write_pieces(self, shard: int, plan: str, jobs: list[_Job]) -> None:
         def read(job: _Job) -> tuple[_Job, str, Clip | Unusable | None]:
             with self._source.shards[shard].open() as file:
-                caption = self._source.reader.caption(file, job.entry)
+                caption = final_caption(self._source.rules, file, job.entry)
             if not self._lacks(plan, job, "latents"):
                 return job, caption, None
             try:
-                clip = job.sample.read(self._settings.data.views.fixed, self._roles)
+                clip = job.sample.read(self._settings.data.views.fixed, self._extra_kinds)
             except Unusable as reason:
                 return job, caption, reason
             assert isinstance(clip, Clip)
@@ -281,31 +265,31 @@ class EncodedFolder:
             if clip is not None:
                 encoded = self._settings.task.encode(clip, self._encoders, Slot(0, 0, 0))
                 write_bytes(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
-                self._tally.latents += 1
+                self._result.latents += 1
             if self._lacks(plan, job, "text"):
                 write_bytes(
                     self._piece(plan, job, "text"), dump_tensors(self._encode_text(caption))
                 )
-                self._tally.text += 1
-                self._tally.truncated += self._truncates(caption)
+                self._result.text += 1
+                self._result.truncated += self._truncates(caption)
 
     def _write_tar(self, shard: int, plan: str, jobs: list[_Job]) -> None:
         with self._lock():
             if self._is_done(shard, plan) or not all(self._is_ready(plan, job) for job in jobs):
                 return
             tar, skipped = self._staged(plan), []
-            source, reader = self._source.shards[shard], self._source.reader
+            source, rules = self._source.shards[shard], self._source.rules
             with atomic(tar) as scratch, ShardWriter(scratch) as writer, source.open() as file:
                 for job in jobs:
                     if (failure := self._piece(plan, job, "failed")).exists():
                         skipped.append(Skip(str(job.sample), failure.read_text()))
                         continue
-                    key, caption = sample_key(job.number), reader.caption(file, job.entry)
+                    key, caption = sample_key(job.number), final_caption(rules, file, job.entry)
                     checksums = {"caption": checksum_of(caption.encode())}
-                    for role in _ROLES:
-                        piece = self._read_piece(plan, job, role)
-                        writer.add(key, f"{role}.safetensors", piece)
-                        checksums[role] = checksum_of(piece)
+                    for part in TENSOR_PARTS:
+                        piece = self._read_piece(plan, job, part)
+                        writer.add(key, f"{part}.safetensors", piece)
+                        checksums[part] = checksum_of(piece)
                     details = {
                         "shape": astuple(job.sample.shape),
                         "encoding": self._encoding,
@@ -343,8 +327,7 @@ class EncodedFolder:
         if index_beside(self._staged(plan)).exists():
             return True
         tar = self._path / shard_name(shard)
-        location = str(index_beside(tar))
-        index = ShardIndex.loads(read_if_present(location), location)
+        index = ShardIndex.load(index_beside(tar))
         return bool(
             index
             and index.made_from == plan
@@ -354,21 +337,21 @@ class EncodedFolder:
 
     def _is_ready(self, plan: str, job: _Job) -> bool:
         failed = self._piece(plan, job, "failed").exists()
-        return failed or not any(self._lacks(plan, job, role) for role in _ROLES)
+        return failed or not any(self._lacks(plan, job, part) for part in TENSOR_PARTS)
 
-    def _lacks(self, plan: str, job: _Job, role: str) -> bool:
-        return job.keys[role] not in self._earlier and not self._piece(plan, job, role).exists()
+    def _lacks(self, plan: str, job: _Job, part: str) -> bool:
+        return job.keys[part] not in self._earlier and not self._piece(plan, job, part).exists()
 
     def _staged(self, plan: str) -> Path:
         return self._staging / f"{plan}.tar"
 
-    def _piece(self, plan: str, job: _Job, role: str) -> Path:
-        return self._staging / plan / f"{job.first}.{role}"
+    def _piece(self, plan: str, job: _Job, part: str) -> Path:
+        return self._staging / plan / f"{job.first}.{part}"
 
-    def _read_piece(self, plan: str, job: _Job, role: str) -> bytes:
-        if job.keys[role] not in self._earlier:
-            return self._piece(plan, job, role).read_bytes()
-        shard, member = self._earlier[job.keys[role]]
+    def _read_piece(self, plan: str, job: _Job, part: str) -> bytes:
+        if job.keys[part] not in self._earlier:
+            return self._piece(plan, job, part).read_bytes()
+        shard, member = self._earlier[job.keys[part]]
         with shard.open() as file:
             return member.read(file)
 
@@ -377,39 +360,56 @@ class EncodedFolder:
         return locked(self._path / ".lock", f"writing in {self._path}")
 
 
-def encode(
-    settings: DataSettings, out: Path, compute: Compute, rank: int = 0, world: int = 1
-) -> Tally:
-    """Encode `data.train` into `out`, or into `out/source-N` for each of several sources."""
-    if settings.data.views.is_random:
+def _claim(folder: Path, job: str, held: ExitStack) -> bool:
+    """Join the ranks of `job`, a digest of the settings, until `held` closes.
+
+    Return whether this is the first of them. The caller holds the folder's lock. Every live rank
+    keeps a shared lock on a file that names its job.
+    """
+    file = held.enter_context((folder / _CLAIM).open("a+"))
+    file.seek(0)
+    is_first = take_lock(file) != "busy"
+    if is_first:
+        file.truncate(0)
+        print(job, end="", file=file, flush=True)
+    elif file.read() != job:
         raise UserError(
-            "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
-            "data.window, and use data.window=all for more of a long video"
+            f"another process is encoding into {folder}, with other settings: wait for it, or "
+            "name another folder"
         )
-    if settings.task.draws_inputs:
-        raise UserError("encoding fixes one mask for each clip: add task.masks=[]")
-    sources = open_sources(settings, "train")
-    if has_kind(sources, "synthetic", *LATENT_KINDS):
-        raise UserError("data.train holds latents already: train on it as it is")
-    if has_kind(sources, "prompt"):
-        raise UserError("data.train holds prompts with no video to encode: train on it as it is")
-    settings = replace(settings, model=settings.model.with_sound(has_sound(sources)))
-    settings.model.check_files(encoders=("codec", "text", "image", "sound"))
-    folders = [out / f"source-{n}" for n in range(len(sources))] if len(sources) > 1 else [out]
-    for folder in folders:
-        outputs.check_writable(folder, folder)
-        visible = any(not name.startswith(".") for name in outputs.names_in(folder))
-        if (folder.is_file() or visible) and not (folder / MANIFEST).exists():
-            raise UserError(
-                f"{folder} holds files that `videodit encode` did not write: name another"
-            )
-    tally = Tally(folders)
-    encoders = Encoders(settings.model, compute, settings.data.offload_text_encoder)
-    writers = [
-        EncodedFolder(settings, source, number, folders[number], encoders, tally)
-        for number, source in enumerate(sources)
-    ]
-    with ExitStack() as held:
-        for writer in writers:
-            writer.fill(rank, world, held)
-    return tally
+    take_lock(file, shared=True)
+    return is_first
+
+
+def _read_manifest(folder: Path) -> Manifest | None:
+    with suppress(Damaged):
+        return Manifest.load(str(folder / MANIFEST))
+    return None
+
+
+def _remove_damaged(folder: Path) -> None:
+    """Delete the encoded tars that are not whole, and refuse a folder that has any other tar."""
+    manifest = _read_manifest(folder)
+    for shard in shards_on_disk(folder):
+        tar, name = Path(shard.location), re.fullmatch(OWN_SHARD, shard.name)
+        index = ShardIndex.load(index_beside(tar))
+        if name and _is_whole(shard, index):
+            continue
+        is_counted = name and manifest and int(name[1]) < manifest.shards
+        if not (is_counted or (name and index and index.made_from)):
+            raise UserError(f"{tar} was not written by `videodit encode`: move it away")
+        warn(f"{tar} is damaged, so it is encoded again")
+        (folder / STAGING).mkdir(exist_ok=True)
+        tar.unlink()
+        index_beside(tar).unlink(missing_ok=True)
+
+
+def _is_whole(shard: File, index: ShardIndex | None) -> bool:
+    """Return whether a tar holds encoded samples alone, each as its index says."""
+    try:
+        found = index_tar(shard)
+    except UserError:
+        return False
+    if index and index.entries != found.entries:
+        return False
+    return not found.skipped and all(entry.kind == "encoded" for entry in found.entries)

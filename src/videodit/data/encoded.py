@@ -1,14 +1,15 @@
 """Whether stored latents suit a run: its model, task and framing, and the files they came from."""
 
 from dataclasses import astuple
-from itertools import product
+from itertools import chain, product
+from pathlib import Path
 
 from videodit.core.batch import Conditions
 from videodit.core.errors import Damaged, UserError, redact_urls
-from videodit.data.captions import Captions
+from videodit.core.threads import map_in_threads
+from videodit.data.captions import Captions, caption_checksum
 from videodit.data.find_shards import MANIFEST, Manifest, find_files
-from videodit.data.layouts.dataset import Dataset, LayoutOptions
-from videodit.data.pack import captions_of, stamp_of
+from videodit.data.layouts.dataset import Content, Dataset, LayoutOptions, visible_files
 from videodit.data.rules import DataSettings
 from videodit.data.shards.index import LATENT_KINDS
 from videodit.data.shards.tensors import ENCODE_AGAIN
@@ -16,7 +17,7 @@ from videodit.data.source import ShardSource, Source
 from videodit.data.spec import DataSpec
 from videodit.files.checksums import digest_of
 from videodit.files.paths import exists
-from videodit.files.read import File, is_remote, read_if_present
+from videodit.files.read import is_remote, read_if_present
 from videodit.files.tensor_files import tensors_from_bytes
 
 PLAIN = "task=t2v"
@@ -24,56 +25,6 @@ PLAIN = "task=t2v"
 DECODING = 3
 """Numbers the rules of reading samples. Encoded tars record it, and those that do not had 1."""
 _AGAIN = "run `videodit encode` again with these settings"
-
-
-def framing(settings: DataSettings, data: DataSpec, number: int | None) -> str:
-    """Describe what decides which pixels of a source are encoded. Encoded tars record this text."""
-    window = f"from the {data.window}"
-    if data.window == "all":
-        window = "in all windows, to the last frame" if data.overlap else "in all windows"
-    return f"{data.buckets_of(number, settings.model.geometry())}, {window}"
-
-
-def task_encoding(settings: DataSettings) -> str:
-    return settings.task.encoding(settings.model.inputs())
-
-
-def encoders_origin(settings: DataSettings) -> str:
-    """Return a digest of the settings that say where the encoders come from."""
-    model = settings.model
-    parts = (part for part in getattr(model, "swappable", ()) if "transformer" not in part)
-    places = [getattr(model, key, None) for key in ("revision", *parts)]
-    return digest_of(redact_urls([model.origin(), *places]))
-
-
-def manifest_of(pattern: str, options: LayoutOptions) -> Manifest | None:
-    """Return a source's manifest as it is now, or None if the source holds nothing."""
-    found, name = find_files(pattern, options), redact_urls(pattern)
-    if not isinstance(found, Dataset):
-        return Manifest(name, options, digest_of(redact_urls(list(map(astuple, found)))))
-    return Manifest(name, options, stamp_of(found), captions_of(found)) if found.items else None
-
-
-def framed_as(settings: DataSettings, encoded: str, number: int | None) -> DataSpec | None:
-    """Return the `data` section that gives an encoding's framing, or None if none does.
-
-    It differs from the config's only in defaults that choose shapes and windows.
-    """
-    data, buckets = settings.data, settings.data.buckets
-    choices: dict[str, list[object]] = {
-        "window": [data.window, "all", "start", "center"],
-        "overlap": [data.overlap, not data.overlap],
-        "buckets.auto": [buckets.auto, not (buckets.auto or buckets.sizes or buckets.frames)],
-    }
-    free = (each[:1] if f"data.{key}" in settings.given else each for key, each in choices.items())
-    for window, overlap, auto in product(*free):
-        changes = {"window": window, "overlap": overlap}
-        other = data.model_copy(
-            update=changes | {"buckets": buckets.model_copy(update={"auto": auto})}
-        )
-        if framing(settings, other, number) == encoded:
-            return other
-    return None
 
 
 def check_latents(settings: DataSettings, source: ShardSource, number: int | None) -> None:
@@ -99,7 +50,7 @@ def check_latents(settings: DataSettings, source: ShardSource, number: int | Non
             f"{source.pattern} holds text embeddings, to which nothing can be added: remove "
             "data.trigger and data.default_caption"
         )
-    if source.rules.latents.mean is None and not all(map(source.reader.is_normalized, kinds)):
+    if source.rules.latents.mean is None and not all(map(source.rules.is_normalized, kinds)):
         raise UserError(
             f"{source.pattern} is taken to hold raw VAE latents, and this model has no such VAE: "
             "set model.pretrained, or data.latents_normalized=true"
@@ -167,6 +118,79 @@ def _why_stale(settings: DataSettings, source: ShardSource) -> str | None:
     return None
 
 
+def framing(settings: DataSettings, data: DataSpec, number: int | None) -> str:
+    """Describe what decides which pixels of a source are encoded. Encoded tars record this text."""
+    window = f"from the {data.window}"
+    if data.window == "all":
+        window = "in all windows, to the last frame" if data.overlap else "in all windows"
+    return f"{data.buckets_of(number, settings.model.geometry())}, {window}"
+
+
+def task_encoding(settings: DataSettings) -> str:
+    return settings.task.encoding(settings.model.inputs())
+
+
+def encoders_origin(settings: DataSettings) -> str:
+    """Return a digest of the settings that say where the encoders come from."""
+    model = settings.model
+    parts = (part for part in getattr(model, "swappable", ()) if "transformer" not in part)
+    places = [getattr(model, key, None) for key in ("revision", *parts)]
+    return digest_of(redact_urls([model.origin(), *places]))
+
+
+def manifest_of(pattern: str, options: LayoutOptions) -> Manifest | None:
+    """Return a source's manifest as it is now, or None if the source holds nothing."""
+    found, name = find_files(pattern, options), redact_urls(pattern)
+    if not isinstance(found, Dataset):
+        return Manifest(name, options, digest_of(redact_urls(list(map(astuple, found)))))
+    if not found.items:
+        return None
+    # The captions' contents count too, since an edit can keep a file's stamp.
+    files = (item.caption for item in found.items if isinstance(item.caption, Path))
+    captions = digest_of(list(map_in_threads(caption_checksum, filter(Path.is_file, files))))
+    return Manifest(name, options, _stamp_of(found), captions)
+
+
+def _stamp_of(dataset: Dataset) -> str:
+    """Return a digest that changes when a caption or a file does. No file's contents are read."""
+
+    def stamp(content: Content | str | None) -> object:
+        if not isinstance(content, Path) or not content.exists():
+            return None
+        files = visible_files(content) if content.is_dir() else [content]
+        # The mode counts, since a file that could not be read may be repaired by chmod alone.
+        return [(s.st_size, s.st_mtime_ns, s.st_mode) for s in map(Path.stat, files)]
+
+    stamps = []
+    for item in dataset.items:
+        files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
+        own = [item.own] if item.own else []
+        stamps.append(digest_of(item, [stamp(file) for file in files], *own))
+    return digest_of(dataset.layout, dataset.has_captions, stamps)
+
+
+def framed_as(settings: DataSettings, encoded: str, number: int | None) -> DataSpec | None:
+    """Return the `data` section that gives an encoding's framing, or None if none does.
+
+    It differs from the config's only in defaults that choose shapes and windows.
+    """
+    data, buckets = settings.data, settings.data.buckets
+    choices: dict[str, list[object]] = {
+        "window": [data.window, "all", "start", "center"],
+        "overlap": [data.overlap, not data.overlap],
+        "buckets.auto": [buckets.auto, not (buckets.auto or buckets.sizes or buckets.frames)],
+    }
+    free = (each[:1] if f"data.{key}" in settings.given else each for key, each in choices.items())
+    for window, overlap, auto in product(*free):
+        changes = {"window": window, "overlap": overlap}
+        other = data.model_copy(
+            update=changes | {"buckets": buckets.model_copy(update={"auto": auto})}
+        )
+        if framing(settings, other, number) == encoded:
+            return other
+    return None
+
+
 def _encoder_ids(settings: DataSettings) -> dict[str, str | None]:
     return settings.model.encoder_ids_at_hand(["codec", "sound"] if settings.validates else [])
 
@@ -180,10 +204,15 @@ def prompt_name(prompt: str, text_encoder: str) -> str:
     return f"prompt-{digest_of(prompt, text_encoder)}.safetensors"
 
 
-def read_prompt(shard: File, prompt: str, text_encoder: str) -> Conditions | None:
-    """Read a prompt's tensors from beside an encoded shard, or return None."""
-    raw = read_if_present(location := shard.sibling(prompt_name(prompt, text_encoder)))
-    try:
-        return None if raw is None else tensors_from_bytes(raw, location)
-    except Damaged:
-        raise Damaged.file(location, ENCODE_AGAIN) from None
+def stored_prompt(sources: list[Source], prompt: str) -> Conditions | None:
+    """Return a prompt's text tensors, if `videodit encode` stored them with one of the sources."""
+    for source in sources:
+        for made in source.stats.encodings:
+            assert isinstance(source, ShardSource)
+            location = source.shards[0].sibling(prompt_name(prompt, made["text"]))
+            if (raw := read_if_present(location)) is not None:
+                try:
+                    return tensors_from_bytes(raw, location)
+                except Damaged:
+                    raise Damaged.file(location, ENCODE_AGAIN) from None
+    return None

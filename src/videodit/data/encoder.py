@@ -7,9 +7,9 @@ from videodit.core.batch import Clip, Conditions, EncodedClip
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot, derive_seed
-from videodit.data.encoded import PLAIN, task_encoding
+from videodit.data.encoded import PLAIN, stored_prompt, task_encoding
 from videodit.data.generated import SyntheticClip, with_noise_conditions
-from videodit.data.open import RAW_KINDS, has_kind, stored_prompt
+from videodit.data.open import RAW_KINDS, has_kind
 from videodit.data.rules import DataSettings
 from videodit.data.source import Source
 from videodit.models.encoders import Encoders

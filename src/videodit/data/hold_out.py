@@ -6,7 +6,7 @@ tars lose the same files, and adding files seldom changes the choice.
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -14,14 +14,13 @@ from videodit.core.errors import UserError
 from videodit.data.find_shards import find_files
 from videodit.data.layouts.dataset import Dataset
 from videodit.data.open import Split, layout_options
-from videodit.data.rules import DataSettings, Rules, Sample
-from videodit.data.shards.index import ShardIndex, Skip
+from videodit.data.rules import DataSettings
 from videodit.data.source import SampleRef, ShardSource, Source
 from videodit.files.checksums import digest_of
 
-AUTO_FROM = 50
-"""`data.hold_out=auto` holds out `AUTO_FILES` of a dataset with at least this many files."""
-AUTO_FILES = 4
+_AUTO_FROM = 50
+"""`data.hold_out=auto` holds out `_AUTO_FILES` of a dataset with at least this many files."""
+_AUTO_FILES = 4
 
 
 def hold_out(
@@ -30,9 +29,9 @@ def hold_out(
     """Return the training sources without the files of `data.hold_out`, and sources of those."""
     count, share = settings.data.hold_out, 2
     if count == "auto":
-        if sum(len(source.stats.first_by_hash) for source in sources) < AUTO_FROM:
+        if sum(len(source.stats.first_by_hash) for source in sources) < _AUTO_FROM:
             return sources, []
-        count = AUTO_FILES if settings.validates and not has_videos(val) else 0
+        count = _AUTO_FILES if settings.validates and not has_videos(val) else 0
         share = 10  # a small source beside a large one keeps all of its files
     offers = (source.stats.first_by_hash for source in sources)
     offered = {name for names in offers for name in names[: len(names) // share]}
@@ -45,7 +44,8 @@ def hold_out(
     kept, held = list[Source](), list[Source]()
     for source in sources:
         if isinstance(source, ShardSource) and set(names) & set(source.stats.first_by_hash):
-            held.append(_HeldOut(source, names))
+            rules = replace(source.rules, held_out=names, only_held_out=True)
+            held.append(_HeldOut(source.pattern, source.shards, rules, source.shuffle_buffer))
             source = _Kept(source, names)
         source.held_out = names
         kept.append(source)
@@ -73,32 +73,12 @@ def has_videos(sources: list[Source]) -> bool:
     return any(kind != "prompt" for source in sources for kind in source.stats.kinds)
 
 
-@dataclass(frozen=True)
-class _Part(Rules):
-    """The rules of a source, for the files of these names alone, or for all the others."""
-
-    names: tuple[str, ...] = ()
-    are_held_out: bool = False
-
-    @classmethod
-    def of(cls, rules: Rules, names: tuple[str, ...], are_held_out: bool) -> "_Part":
-        own = {field.name: getattr(rules, field.name) for field in fields(rules)}
-        return cls(**own, names=names, are_held_out=are_held_out)
-
-    def sort(self, index: ShardIndex) -> tuple[list[Sample], list[Skip]]:
-        usable, skipped = super().sort(index)
-        usable = [
-            sample for sample in usable if (sample[1].name in self.names) == self.are_held_out
-        ]
-        return usable, [] if self.are_held_out else skipped
-
-
 class _Kept(ShardSource):
     """What is left of a source for training. A run still knows its data by all of the files."""
 
     def __init__(self, whole: ShardSource, names: tuple[str, ...]) -> None:
-        rules, remarks = _Part.of(whole.rules, names, False), (whole.unused_files, whole.notes)
-        super().__init__(whole.pattern, whole.shards, rules, whole.reader, whole.window, *remarks)
+        rules, remarks = replace(whole.rules, held_out=names), (whole.unused_files, whole.notes)
+        super().__init__(whole.pattern, whole.shards, rules, whole.shuffle_buffer, *remarks)
         if not len(self):
             raise UserError(f"{self.pattern} has only files that are held out: set data.hold_out=0")
         self.stats.fingerprint, self._whole = whole.stats.fingerprint, whole
@@ -111,10 +91,6 @@ class _Kept(ShardSource):
 
 class _HeldOut(ShardSource):
     """The held-out files of a source."""
-
-    def __init__(self, whole: ShardSource, names: tuple[str, ...]) -> None:
-        rules = _Part.of(whole.rules, names, True)
-        super().__init__(whole.pattern, whole.shards, rules, whole.reader, whole.window)
 
     def samples(self) -> Iterator[SampleRef]:
         """Yield a sample of each file in turn, so that the first few are of different files."""

@@ -15,6 +15,7 @@ from videodit.data.encoded import check_fresh
 from videodit.data.hold_out import hold_out
 from videodit.data.open import Split, describe_source, open_source, open_stream, patterns_of
 from videodit.data.order import Unshuffled
+from videodit.data.reader import final_caption
 from videodit.data.rules import DataSettings
 from videodit.data.samples import Viewer
 from videodit.data.source import Failure, NothingUsable, SampleRef, ShardSource, Source
@@ -123,8 +124,8 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
         check_fresh(settings, opened["train"] + opened["val"])
     except UserError as error:
         errors.append(error)
+    viewer = Viewer(settings, compute)
     for split, sources in opened.items():
-        viewer = Viewer(settings, split, compute)
         for number, source in enumerate(sources):
             share = shares[number] if split == "train" and len(shares) > 1 else None
             sections.append(_section(settings, split, source, share, viewer, per_bucket))
@@ -154,7 +155,7 @@ def _section(
     cards, failed = [], dict[SampleRef, Failure]()
     for number, sample in enumerate(_spread(source, per_bucket)):
         try:
-            clip, remark = viewer.read(sample, number)
+            clip, remark = viewer.read(sample, split, number)
         except Unusable as reason:
             failed[sample] = Failure.of(sample, reason)
             continue
@@ -166,7 +167,7 @@ def _section(
         for sample in source.samples():  # the other windows of those files may be unusable too
             try:
                 if sample.name in damaged and sample not in failed:
-                    viewer.read(sample, 0)
+                    viewer.read(sample, split, 0)
             except Unusable as reason:
                 failed[sample] = Failure.of(sample, reason)
 
@@ -203,6 +204,6 @@ def _about_long_captions(settings: DataSettings, source: Source) -> list[str]:
     for shard in with_progress(range(len(source.shards)), len(source.shards), "Reading captions"):
         with source.shards[shard].open() as file:
             count += sum(
-                overflows(source.reader.caption(file, e)) for _, e in source.entries(shard)
+                overflows(final_caption(source.rules, file, e)) for _, e in source.entries(shard)
             )
     return [f"{counted(count, 'caption')} past the token limit, and cut there"] if count else []

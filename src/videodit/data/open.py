@@ -15,19 +15,17 @@ from typing import Literal
 
 import psutil
 
-from videodit.core.batch import Conditions
 from videodit.core.console import counted
 from videodit.core.errors import UserError
 from videodit.data.buckets import Grid
-from videodit.data.encoded import check_latents, framed_as, read_prompt
+from videodit.data.encoded import check_latents, framed_as
 from videodit.data.find_shards import find_files
 from videodit.data.generated import SyntheticSource, demo_pairs, demo_video
 from videodit.data.layouts.dataset import Dataset, LayoutOptions
 from videodit.data.pack import pack_into_cache
-from videodit.data.reader import Reader
 from videodit.data.rules import DataSettings, Rules
 from videodit.data.shards.index import LATENT_KINDS
-from videodit.data.source import NothingUsable, ShardSource, Source, check_skips
+from videodit.data.source import ShardSource, Source, check_skips
 from videodit.data.spec import DataSpec
 from videodit.data.stream import Stream
 
@@ -86,26 +84,22 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
         overlap=data.overlap,
         captions=data.captions,
         previews=is_val,
+        latents_normalized=data.latents_normalized,
     )
-    gives_frames = rules.needs.motion and not rules.needs.source
-    reader = Reader(geometry.latents, data.latents_normalized, data.captions, is_val, gives_frames)
     try:
         found = find_files(pattern, options := layout_options(settings, split))
         if not isinstance(found, Dataset):
-            source = ShardSource(pattern, found, rules, reader, data.shuffle_buffer)
+            source = ShardSource(pattern, found, rules, data.shuffle_buffer)
         elif found.unread and rules.needs.roles:  # pictures that this task may need
             raise UserError(found.unread[0])
         else:
             shards, remarks = pack_into_cache(found, pattern, options), (found.unused, found.notes)
-            source = ShardSource(pattern, shards, rules, reader, data.shuffle_buffer, *remarks)
+            source = ShardSource(pattern, shards, rules, data.shuffle_buffer, *remarks)
         if not is_val and settings.takes_teacher_samples and not len(source):
             source = _for_the_teacher(settings, source)
         skipped = sum(source.stats.skips)
-        try:
-            check_skips(pattern, len(source) + skipped, skipped, source.skips(), max_skip_share)
-        except NothingUsable as error:
-            error.unused = list(source.unused())
-            raise
+        total = len(source) + skipped
+        check_skips(pattern, total, skipped, source.skips(), max_skip_share, source.unused())
         if data.allow_empty_captions is None and 2 * source.stats.uncaptioned > source.stats.files:
             raise UserError(
                 f"most files of {pattern} have no caption, such as "
@@ -120,6 +114,58 @@ def open_source(settings: DataSettings, split: Split, number: int, max_skip_shar
         error.args = (f"data.{split}: {error}",)
         raise
     return source
+
+
+def _for_the_teacher(settings: DataSettings, source: ShardSource) -> ShardSource:
+    """Open a source that has no video again, as prompts for the teacher to sample."""
+    data, needs = settings.data, source.rules.needs
+    if needs.motion and "source" in needs.roles:  # there is no video to take the picture from
+        needs = replace(needs, source=True)
+    rules = replace(source.rules, allow_prompts=True, needs=needs)
+    source = ShardSource(source.pattern, source.shards, rules, data.shuffle_buffer)
+    if len(source) and data.views.is_random:
+        raise UserError(
+            f"{source.pattern} holds prompts, whose samples cannot be cropped, flipped or cut: "
+            "remove data.crop, data.flip and data.window"
+        )
+    return source
+
+
+def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
+    data = settings.data
+    takes_uncaptioned = data.allow_empty_captions is not False or bool(data.captions)
+    return LayoutOptions(
+        data.video_column, data.caption_column, data.root, takes_uncaptioned, split
+    )
+
+
+def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
+    """Mix the training sources into a stream. A setting with no effect on them is an error."""
+    data = settings.data
+    if data.latents_normalized is not None and not has_kind(sources, "primus_latents", "tfrecord"):
+        raise UserError(
+            "data.latents_normalized is only for Primus's or MaxDiffusion's latents: remove it"
+        )
+    if given := [key for key in TABLE_KEYS if getattr(data, key) is not None]:
+        splits: dict[Split, Sequence[str]] = {"train": data.train or (), "val": data.val or ()}
+        found = (find_files(p, layout_options(settings, s)) for s in splits for p in splits[s])
+        if not any(isinstance(files, Dataset) and files.listed for files in found):
+            raise UserError(
+                f"data.{given[0]} is for a metadata file, and no source has one: remove it"
+            )
+    has_masks = any("mask" in s.stats.extra_kinds or s.stats.encodings for s in sources)
+    if settings.task.loss_mask and not (has_masks or settings.task.draws_inputs):
+        raise UserError("task.loss_mask=true has no effect, since no sample has a mask: remove it")
+    return Stream(
+        sources,
+        data.weights,
+        seed=settings.seed,
+        global_batch_size=settings.global_batch_size,
+        order=data.order,
+        shuffle_buffer=data.shuffle_buffer,
+        views=data.views,
+        repeat_batch=data.repeat_batch,
+    )
 
 
 def as_opened(settings: DataSettings, sources: list[Source]) -> DataSpec:
@@ -149,39 +195,6 @@ def sampled_sources(settings: DataSettings, sources: list[Source]) -> dict[int, 
 
 def has_sound(sources: list[Source]) -> bool:
     return any(source.stats.sounding for source in sources)
-
-
-def stored_prompt(sources: list[Source], prompt: str) -> Conditions | None:
-    """Return a prompt's text tensors, if `videodit encode` stored them with one of the sources."""
-    for source in sources:
-        for made in source.stats.encodings:
-            assert isinstance(source, ShardSource)
-            if stored := read_prompt(source.shards[0], prompt, made["text"]):
-                return stored
-    return None
-
-
-def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
-    """Mix the training sources into a stream. A setting with no effect on them is an error."""
-    data = settings.data
-    if data.latents_normalized is not None and not has_kind(sources, "primus_latents", "tfrecord"):
-        raise UserError(
-            "data.latents_normalized is only for Primus's or MaxDiffusion's latents: remove it"
-        )
-    _check_table_keys(settings)
-    has_masks = any("mask" in s.stats.roles or s.stats.encodings for s in sources)
-    if settings.task.loss_mask and not (has_masks or settings.task.draws_inputs):
-        raise UserError("task.loss_mask=true has no effect, since no sample has a mask: remove it")
-    return Stream(
-        sources,
-        data.weights,
-        seed=settings.seed,
-        global_batch_size=settings.global_batch_size,
-        order=data.order,
-        shuffle_buffer=data.shuffle_buffer,
-        views=data.views,
-        repeat_batch=data.repeat_batch,
-    )
 
 
 def is_resident(settings: DataSettings, sources: list[Source]) -> bool:
@@ -220,47 +233,6 @@ def has_kind(sources: list[Source], *kinds: str) -> bool:
     return any(kind in source.stats.kinds for source in sources for kind in kinds)
 
 
-def layout_options(settings: DataSettings, split: Split) -> LayoutOptions:
-    data = settings.data
-    takes_uncaptioned = data.allow_empty_captions is not False or bool(data.captions)
-    return LayoutOptions(
-        data.video_column, data.caption_column, data.root, takes_uncaptioned, split
-    )
-
-
-def _for_the_teacher(settings: DataSettings, source: ShardSource) -> ShardSource:
-    """Open a source that has no video again, as prompts for the teacher to sample."""
-    data, needs = settings.data, source.rules.needs
-    if needs.motion and "source" in needs.roles:  # there is no video to take the picture from
-        needs = replace(needs, source=True)
-    rules = replace(source.rules, allow_prompts=True, needs=needs)
-    source = ShardSource(source.pattern, source.shards, rules, source.reader, data.shuffle_buffer)
-    if len(source) and data.views.is_random:
-        raise UserError(
-            f"{source.pattern} holds prompts, whose samples cannot be cropped, flipped or cut: "
-            "remove data.crop, data.flip and data.window"
-        )
-    return source
-
-
-def _check_table_keys(settings: DataSettings) -> None:
-    data = settings.data
-    if given := [key for key in TABLE_KEYS if getattr(data, key) is not None]:
-        named: list[tuple[Split, tuple[str, ...]]] = [
-            ("train", data.train or ()),
-            ("val", data.val or ()),
-        ]
-        found = (
-            find_files(p, layout_options(settings, split))
-            for split, patterns in named
-            for p in patterns
-        )
-        if not any(isinstance(files, Dataset) and files.listed for files in found):
-            raise UserError(
-                f"data.{given[0]} is for a metadata file, and no source has one: remove it"
-            )
-
-
 def describe_source(source: Source, share: float | None = None, buckets: int = 12) -> Iterator[str]:
     """Yield the lines about a source that the banner and `videodit inspect` print.
 
@@ -291,7 +263,7 @@ def describe_source(source: Source, share: float | None = None, buckets: int = 1
     yield from dict.fromkeys(f"encoded as {made['framing']}" for made in stats.encodings)
     for kind in stats.kinds:
         if kind in LATENT_KINDS and kind != "encoded" and isinstance(source, ShardSource):
-            state = "already" if source.reader.is_normalized(kind) else "not yet"
+            state = "already" if source.rules.is_normalized(kind) else "not yet"
             yield f"its latents are taken as {state} normalised (data.latents_normalized)"
 
 

@@ -10,6 +10,8 @@ from videodit.core.seeding import Slot, derive_seed
 from videodit.media.frames import View
 
 OrderName = Literal["one_pass", "resampled", "unshuffled"]
+Crop = Literal["center", "random"]
+Window = Literal["start", "center", "random", "all"]
 
 
 class Unshuffled:
@@ -73,10 +75,6 @@ ORDERS: dict[OrderName, type[Unshuffled]] = {
 def _permutation(size: int, *key: int | str) -> list[int]:
     """Permute `range(size)` by sorting hashes, which no upgrade of a library's RNG can change."""
     return sorted(range(size), key=lambda n: derive_seed(*key, n))
-
-
-Crop = Literal["center", "random"]
-Window = Literal["start", "center", "random", "all"]
 
 
 @dataclass(frozen=True)

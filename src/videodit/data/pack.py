@@ -1,10 +1,10 @@
 """Packing a dataset in any known layout into indexed tars, on request or into the cache.
 
-`layouts/detect.py` lists the samples, and `shards/writer.py` writes them. Files are copied as they
-are, not re-encoded. `videodit pack` calls `pack`, and `pack_cache.py` calls `pack_shard`.
+`layouts/detect.py` lists the samples, and `shards/tar.py` writes them. Files are copied as they
+are, not re-encoded. `videodit pack` calls `pack`, and a run on loose files `pack_into_cache`.
 
-Each tar lies in `packed/FIRST/COUNT-ALL/`, named by the digests of its first item and of all of
-them. So any dataset that has those items in a row uses it again, wherever its folder now is.
+Each cached tar lies in `packed/FIRST/COUNT-ALL/`, named by the digests of its first item and of all
+of them. So any dataset that has those items in a row uses it again, wherever its folder now is.
 """
 
 import os
@@ -22,10 +22,10 @@ from typing import IO, BinaryIO, cast
 
 from videodit.core.console import warn, with_progress
 from videodit.core.errors import Unusable, UserError
-from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
+from videodit.core.limits import MAX_MEDIA_BYTES, in_mib
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
-from videodit.data.captions import caption_text
+from videodit.data.captions import caption_checksum, caption_text
 from videodit.data.layouts.dataset import (
     Content,
     Dataset,
@@ -44,7 +44,7 @@ from videodit.data.source import check_skips
 from videodit.files import outputs
 from videodit.files.atomic import discard, naming, remove_unfinished, scratch_name, write_text
 from videodit.files.cache import cache_dir
-from videodit.files.checksums import checksum_of_file, digest_of
+from videodit.files.checksums import digest_of
 from videodit.files.locks import locked, take_lock
 from videodit.files.read import File, window
 from videodit.files.remote import cache_cap
@@ -52,10 +52,12 @@ from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, probe
 
 SHARD_BYTES = 2**30
+_LEASES: dict[object, IO[str]] = {}
+"""The lease of each source: a file, locked until exit, that lists the cached tars in use."""
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackResult:
     """How many shards and samples `pack` wrote, and what it skipped."""
 
     shards: int
@@ -72,22 +74,24 @@ class _Checked:
 
 def pack(
     dataset: Dataset, source: str, out: Path, max_skip_share: float, shard_bytes: int = SHARD_BYTES
-) -> Packed:
+) -> PackResult:
     """Write `out/shard-000000.tar` and so on. The folder appears only when it is complete."""
     indexes, done, total = list[ShardIndex](), 0, len(dataset.items)
     with outputs.folder(out) as folder:
         while done < total:
-            index, count = pack_shard(dataset, done, folder / shard_name(len(indexes)), shard_bytes)
+            index, count = _pack_shard(
+                dataset, done, folder / shard_name(len(indexes)), shard_bytes
+            )
             indexes.append(index)
             done += count
         skipped = [skip for index in indexes for skip in index.skipped]
         check_skips(source, total, len(skipped), skipped, max_skip_share)
         first = replace(indexes[0], shards=len(indexes))
         index_beside(folder / shard_name(0)).write_text(first.dumps())
-    return Packed(len(indexes), total - len(skipped), skipped)
+    return PackResult(len(indexes), total - len(skipped), skipped)
 
 
-def pack_shard(
+def _pack_shard(
     dataset: Dataset, first: int, tar: Path, limit: int, skips_uncaptioned: bool = False
 ) -> tuple[ShardIndex, int]:
     """Write a tar and its index, of the items from `first` on, until it holds `limit` bytes.
@@ -137,8 +141,8 @@ def _check(needs_caption: bool, item: Item) -> _Checked | Skip:
 def _write_sample(writer: ShardWriter, key: str, sample: _Checked, has_captions: bool) -> None:
     item = sample.item
     members = {
-        f"{role}.{number}.{_extension(content)}": content
-        for role, contents in item.extras.items()
+        f"{extra}.{number}.{_extension(content)}": content
+        for extra, contents in item.extras.items()
         for number, content in enumerate(contents)
     }
     if item.target is not None:
@@ -218,19 +222,15 @@ def from_shards(shards: Sequence[File]) -> Dataset:
                         "give them to data.train as they are"
                     )
                 parts = defaultdict(list)
-                for role, member in entry.members.items():
+                for name, member in entry.members.items():
                     part = Slice(shard, member.offset, member.size, member.extension)
-                    parts[role.split(".")[0]].append(part)
+                    parts[name.split(".")[0]].append(part)
                 parts.pop("caption", None)
                 target = next(iter(parts.pop("target", [])), None)
                 caption = read_caption(file, entry.members)
                 items.append(Item(entry.name, target, caption, parts, own=entry.own))
                 has_captions |= not entry.details.get("caption_optional")
     return Dataset(layout, items, has_captions, unused=unused)
-
-
-_LEASES: dict[object, IO[str]] = {}
-"""The lease of each source: a file, locked until exit, that lists the cached tars in use."""
 
 
 def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> list[File]:
@@ -268,7 +268,7 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
                 (scratch := scratch_name(versions / "tar")).mkdir()
                 with naming(root):
                     tar = scratch / shard_name(0)
-                    _, count = pack_shard(dataset, done, tar, SHARD_BYTES, skips_uncaptioned)
+                    _, count = _pack_shard(dataset, done, tar, SHARD_BYTES, skips_uncaptioned)
                 write_text(scratch / ".state", _state_of(scratch))
                 with shelf_lock():
                     print(name_of(done, count), file=lease, flush=True)
@@ -293,8 +293,8 @@ def _key_of(common: object, item: Item) -> str:
         return [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_mode) for name, s in found]
 
     caption = item.caption
-    text = (state(caption), _checksum(caption)) if isinstance(caption, Path) else caption
-    extras = {role: list(map(state, files)) for role, files in item.extras.items()}
+    text = (state(caption), caption_checksum(caption)) if isinstance(caption, Path) else caption
+    extras = {kind: list(map(state, files)) for kind, files in item.extras.items()}
     facts = (item.name, item.columns, item.own, item.problem)
     return digest_of(common, facts, state(item.target), extras, text)
 
@@ -331,37 +331,6 @@ def _count(folder: Path) -> int:
 def _is_intact(folder: Path) -> bool:
     note = folder / ".state"
     return note.is_file() and note.read_bytes() == _state_of(folder).encode()
-
-
-def stamp_of(dataset: Dataset) -> str:
-    """Return a digest that changes when a caption or a file does. No file's contents are read."""
-
-    def stamp(content: Content | str | None) -> object:
-        if not isinstance(content, Path) or not content.exists():
-            return None
-        files = visible_files(content) if content.is_dir() else [content]
-        # The mode counts, since a file that could not be read may be repaired by chmod alone.
-        return [(s.st_size, s.st_mtime_ns, s.st_mode) for s in map(Path.stat, files)]
-
-    stamps = []
-    for item in dataset.items:
-        files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
-        own = [item.own] if item.own else []
-        stamps.append(digest_of(item, [stamp(file) for file in files], *own))
-    return digest_of(dataset.layout, dataset.has_captions, stamps)
-
-
-def captions_of(dataset: Dataset) -> str:
-    """Return a digest of the caption files' contents, since an edit can keep a file's stamp."""
-    files = (item.caption for item in dataset.items if isinstance(item.caption, Path))
-    return digest_of(list(map_in_threads(_checksum, filter(Path.is_file, files))))
-
-
-def _checksum(caption: Path) -> str | None:
-    with suppress(OSError):  # packing says why
-        if caption.is_file() and caption.stat().st_size <= MAX_TEXT_BYTES:
-            return checksum_of_file(caption)
-    return None
 
 
 def _state_of(copy: Path) -> str:

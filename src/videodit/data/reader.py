@@ -1,7 +1,7 @@
-"""Reading one sample from its shard."""
+"""Reading one sample from its shard: decoding raw media, or loading stored latents."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import BinaryIO
 
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from videodit.core.batch import Clip, EncodedClip, Preview, to_pixels
 from videodit.core.errors import Damaged, Unusable, UserError
-from videodit.core.shapes import ClipShape, LatentFormat
+from videodit.core.shapes import ClipShape
 from videodit.data.buckets import Cut
-from videodit.data.captions import Captions
-from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, Entry, Member
+from videodit.data.rules import Rules
+from videodit.data.shards.index import LATENT_KINDS, SOUND_FILE, TENSOR_PARTS, Entry, Member
 from videodit.data.shards.tar import read_caption
 from videodit.data.shards.tensors import (
     ENCODE_AGAIN,
@@ -39,112 +39,113 @@ from videodit.media.read import (
     stack,
 )
 
-VISUAL_ROLES = ("source", "control", "mask", "reference")
+VISUAL_EXTRAS = ("source", "control", "mask", "reference")
 _SHORT_FRAMES = 256
 """A video of no more frames is counted from its start, which spares the cache a file."""
 
 
-@dataclass(frozen=True)
-class Reader:
-    """Reads a sample from its shard: it decodes raw media, and loads stored latents."""
+def read_sample(
+    rules: Rules,
+    shard: File,
+    entry: Entry,
+    shape: ClipShape,
+    view: View,
+    extras: Collection[str] = (),
+) -> Clip | EncodedClip:
+    """Read one sample. `extras` are the kinds of picture to decode beside the target.
 
-    latents: LatentFormat
-    latents_normalized: bool | None = None
-    """Whether others' latents are normalised. None means MaxDiffusion's are and Primus's not."""
-    captions: Captions = field(default_factory=Captions)
-    previews: bool = False
-    """Whether the samples are only validated on."""
-    gives_frames: bool = False
-    """Whether a sample's source pictures stand for its file's first and last frames."""
+    A sample that has changed or been damaged is an error, since skipping it would change a run.
+    """
 
-    def read(
-        self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str] = ()
-    ) -> Clip | EncodedClip:
-        """Read one sample. `extras` are the kinds of picture to decode beside the target.
-
-        A sample that has changed or been damaged is an error, since skipping it would change a run.
-        """
-        try:
-            return self._read(shard, entry, shape, view, extras)
-        except Unusable:
-            if shard.has_changed():
-                raise changed_during_run(shard) from None
-            if "checksums" not in entry.details:
-                raise
-        shard.forget()  # the damage may be in the local copy alone
-        try:
-            return self._read(shard, entry, shape, view, extras)
-        except Unusable:
-            raise Damaged.file(shard.location, ENCODE_AGAIN) from None
-
-    def _read(
-        self, shard: File, entry: Entry, shape: ClipShape, view: View, extras: Collection[str]
-    ) -> Clip | EncodedClip:
+    def read() -> Clip | EncodedClip:
         with shard.open() as file:
-            caption = self.caption(file, entry)
             if entry.kind in LATENT_KINDS:
-                return self._encoded(file, entry, caption, shape)
-            cut = _cut_of(entry, shape, view)
-            first = cut.first or 0
-            others = {
-                role: _extra(shard, file, entry, role, cut, view) for role in entry.extras(extras)
-            }
-            pixels, sound = _target(shard, file, entry, cut, view), None
-            for name, frame in self.misplaced_stills(entry, shape, view).items():
-                if pixels is not None and name in others and len(others[name]) == 1:
-                    others[name] = pixels[[frame]]
-            if self.latents.sound and entry.may_sound:
-                apart, rate = SOUND_FILE in entry.members, self.latents.sound.rate
-                content = _content(file, entry.members[SOUND_FILE if apart else "target"])
-                sound = read_clip_sound(content, shape, view, first, rate, apart)
-            preview = Preview(entry.own.get("seed"), entry.own.get("strength"))
-            return Clip(entry.name, caption, shape, pixels, others, sound, preview)
+                return _load_latents(rules, file, entry, shape)
+            return _decode(rules, shard, file, entry, shape, view, extras)
 
-    def misplaced_stills(self, entry: Entry, shape: ClipShape, view: View) -> dict[str, int]:
-        """Return the sources that show an end of the file which this sample does not reach.
+    try:
+        return read()
+    except Unusable:
+        if shard.has_changed():
+            raise changed_during_run(shard) from None
+        if "checksums" not in entry.details:
+            raise
+    shard.forget()  # the damage may be in the local copy alone
+    try:
+        return read()
+    except Unusable:
+        raise Damaged.file(shard.location, ENCODE_AGAIN) from None
 
-        Each comes with the sample's own frame that takes its place.
-        """
-        if not (self.gives_frames and entry.info and "source.0" in entry.members):
-            return {}
-        cut = _cut_of(entry, shape, view)
-        first, numbers = cut.first or 0, cut.numbers()
-        after = entry.info.frames_at(shape.fps) - first - shape.frames
-        after = entry.info.frames - 1 - numbers[-1] if numbers else after
-        ends = {"source.0": (first, 0), "source.1": (after, -1)}
-        return {name: own for name, (gap, own) in ends.items() if gap > 0 and name in entry.members}
 
-    def caption(self, file: BinaryIO, entry: Entry) -> str:
-        """Return a sample's caption as the model gets it. That of latents is final already."""
-        stored = read_caption(file, entry.members)
-        if entry.kind in LATENT_KINDS:
-            return stored
-        return self.captions.of(stored, is_preview=self.previews and entry.kind == "prompt")
+def _load_latents(rules: Rules, file: BinaryIO, entry: Entry, shape: ClipShape) -> EncodedClip:
+    caption, members = final_caption(rules, file, entry), entry.members
+    if entry.kind == "encoded":
+        sums = entry.details.get("checksums", {})
+        stored, texts = (read_tensors(file, members[part], sums.get(part)) for part in TENSOR_PARTS)
+        if sums and sums["caption"] != checksum_of(caption.encode()):
+            raise Unusable("its caption differs from its checksum")
+        latents, conditions = split_stored(stored)
+        return EncodedClip(entry.name, caption, shape, latents, conditions | texts)
 
-    def is_normalized(self, kind: str) -> bool:
-        if kind == "encoded" or self.latents_normalized is None:
-            return kind != "primus_latents"
-        return self.latents_normalized
+    def load(part: str) -> Tensor:
+        if entry.kind == "primus_latents":
+            return load_pickled_tensor(file, members[part])
+        data = read_bytes(file, members[part])
+        return tensor_of(data, members[part].extension, entry.details["shapes"][part])
 
-    def _encoded(self, file: BinaryIO, entry: Entry, caption: str, shape: ClipShape) -> EncodedClip:
-        if entry.kind == "encoded":
-            sums = entry.details.get("checksums", {})
-            stored, texts = (
-                read_tensors(file, entry.members[role], sums.get(role))
-                for role in ("latents", "text")
-            )
-            if sums and sums["caption"] != checksum_of(caption.encode()):
-                raise Unusable("its caption differs from its checksum")
-            latents, conditions = split_stored(stored)
-            conditions |= texts
-        else:
-            video, text = (_foreign(file, entry, role) for role in ("latents", "text"))
-            if not (video.isfinite().all() and text.isfinite().all()):
-                raise Unusable("its tensors hold an inf or a NaN")
-            if not self.is_normalized(entry.kind):
-                video = self.latents.normalise(video.float())
-            latents, conditions = {"video": video[None]}, {"text": text[None]}
-        return EncodedClip(entry.name, caption, shape, latents, conditions)
+    video, text = map(load, TENSOR_PARTS)
+    if not (video.isfinite().all() and text.isfinite().all()):
+        raise Unusable("its tensors hold an inf or a NaN")
+    if not rules.is_normalized(entry.kind):
+        video = rules.latents.normalise(video.float())
+    return EncodedClip(entry.name, caption, shape, {"video": video[None]}, {"text": text[None]})
+
+
+def _decode(
+    rules: Rules,
+    shard: File,
+    file: BinaryIO,
+    entry: Entry,
+    shape: ClipShape,
+    view: View,
+    extras: Collection[str],
+) -> Clip:
+    caption, cut = final_caption(rules, file, entry), _cut_of(entry, shape, view)
+    others = {name: _extra(shard, file, entry, name, cut, view) for name in entry.extras(extras)}
+    pixels, sound = _target(shard, file, entry, cut, view), None
+    for name, frame in misplaced_stills(rules, entry, shape, view).items():
+        if pixels is not None and name in others and len(others[name]) == 1:
+            others[name] = pixels[[frame]]
+    if rules.latents.sound and entry.may_sound:
+        apart, rate = SOUND_FILE in entry.members, rules.latents.sound.rate
+        content = _content(file, entry.members[SOUND_FILE if apart else "target"])
+        sound = read_clip_sound(content, shape, view, cut.first or 0, rate, apart)
+    preview = Preview(entry.own.get("seed"), entry.own.get("strength"))
+    return Clip(entry.name, caption, shape, pixels, others, sound, preview)
+
+
+def final_caption(rules: Rules, file: BinaryIO, entry: Entry) -> str:
+    """Return a sample's caption as the model gets it. That of latents is final already."""
+    stored = read_caption(file, entry.members)
+    if entry.kind in LATENT_KINDS:
+        return stored
+    return rules.captions.of(stored, is_preview=rules.previews and entry.kind == "prompt")
+
+
+def misplaced_stills(rules: Rules, entry: Entry, shape: ClipShape, view: View) -> dict[str, int]:
+    """Return the source pictures that show an end of the file which this sample does not reach.
+
+    Each comes with the sample's own frame that takes its place.
+    """
+    are_first_and_last_frames = rules.needs.motion and not rules.needs.source
+    if not (are_first_and_last_frames and entry.info and "source.0" in entry.members):
+        return {}
+    cut = _cut_of(entry, shape, view)
+    first, numbers = cut.first or 0, cut.numbers()
+    after = entry.info.frames_at(shape.fps) - first - shape.frames
+    after = entry.info.frames - 1 - numbers[-1] if numbers else after
+    ends = {"source.0": (first, 0), "source.1": (after, -1)}
+    return {name: own for name, (gap, own) in ends.items() if gap > 0 and name in entry.members}
 
 
 def changed_during_run(shard: File) -> UserError:
@@ -152,13 +153,6 @@ def changed_during_run(shard: File) -> UserError:
         f"{shard.location} has changed during the run: put it back and resume, or set a new "
         "run.dir to train on what it holds now"
     )
-
-
-def _foreign(file: BinaryIO, entry: Entry, role: str) -> Tensor:
-    member = entry.members[role]
-    if entry.kind == "primus_latents":
-        return load_pickled_tensor(file, member)
-    return tensor_of(read_bytes(file, member), member.extension, entry.details["shapes"][role])
 
 
 def _cut_of(entry: Entry, shape: ClipShape, view: View) -> Cut:
@@ -184,21 +178,21 @@ def _target(shard: File, file: BinaryIO, entry: Entry, cut: Cut, view: View) -> 
 
 
 def _extra(shard: File, file: BinaryIO, entry: Entry, name: str, cut: Cut, view: View) -> Tensor:
-    role, first = name.partition(".")[0], cut.first or 0
+    kind, first = name.partition(".")[0], cut.first or 0
     content = _content(file, member := entry.members[name])
     try:
         info = _surveyed(shard, member)[0] if _is_long(entry) else probe(content)
-        if role != "reference" and entry.info and _goes_frame_by_frame(entry.info, info, cut):
+        if kind != "reference" and entry.info and _goes_frame_by_frame(entry.info, info, cut):
             target = entry.members["target"]
             numbers = cut.numbers() or frame_numbers(
                 _content(file, target), cut.shape, first, _marks(shard, entry, target)
             )
             pixels = read_frames(content, cut.shape, view, numbers, _marks(shard, entry, member))
         else:
-            pixels = read_extra(content, info, role, cut.shape, view, first)
+            pixels = read_extra(content, info, kind, cut.shape, view, first)
     except Unusable as reason:
-        raise Unusable(f"its {role} is unusable: {reason}") from None
-    return 255 - pixels if role == "mask" and entry.own.get("inverts_mask") else pixels
+        raise Unusable(f"its {kind} is unusable: {reason}") from None
+    return 255 - pixels if kind == "mask" and entry.own.get("inverts_mask") else pixels
 
 
 def _is_long(entry: Entry) -> bool:
@@ -237,21 +231,17 @@ def _content(file: BinaryIO, member: Member) -> BinaryIO:
 
 
 def read_extra(
-    content: BinaryIO, info: MediaInfo, role: str, shape: ClipShape, view: View, first: int
+    content: BinaryIO, info: MediaInfo, kind: str, shape: ClipShape, view: View, first: int
 ) -> Tensor:
     """Decode an extra picture or video, cut in space and time as the target is.
 
-    A reference is letterboxed instead, and a still stays one frame.
+    A still stays one frame. Of a reference, the whole first frame is fitted to the clip's size
+    instead, on a white background.
     """
-    if role == "reference":
-        return _letterboxed(content, info, shape)
-    if info.frames == 1:
-        shape, first = replace(shape, frames=1), 0
-    return read_clip(content, shape, view, first)
-
-
-def _letterboxed(content: BinaryIO, info: MediaInfo, shape: ClipShape) -> Tensor:
-    """Return the whole first frame, fitted to the clip's size on a white background."""
+    if kind != "reference":
+        if info.frames == 1:
+            shape, first = replace(shape, frames=1), 0
+        return read_clip(content, shape, view, first)
     scale = min(shape.height / info.height, shape.width / info.width)
     height, width = (max(1, round(side * scale)) for side in (info.height, info.width))
     top, left = (shape.height - height) // 2, (shape.width - width) // 2

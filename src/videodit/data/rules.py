@@ -32,8 +32,45 @@ Sample = tuple[ClipShape, Entry]
 
 
 @dataclass(frozen=True)
+class DataSettings:
+    """The part of a run's config that the data code needs. `Config.data_settings` makes it."""
+
+    data: DataSpec
+    model: Family
+    task: Task
+    seed: int
+    global_batch_size: int
+    trains_on_prompts: bool
+    """Whether the method can train on captions that have no video."""
+    takes_teacher_samples: bool
+    """Whether it needs videos, and its teacher can sample them for a source of prompts alone."""
+    guidance_prompt: str | None
+    """The text that the method steers away from, if it guides one of its models."""
+    validates: bool
+    """Whether validation will run, and so decode latents."""
+    negative_prompt: str
+    """The text that validation steers away from, if it `samples_with_guidance`."""
+    samples_with_guidance: bool
+    other_prompts: tuple[str, ...] = ()
+    """The texts, beside each sample's own, that the method runs the model on."""
+    given: frozenset[str] = frozenset()
+    """The dotted keys that the user has set. Other keys give way to what the data needs."""
+    ranks_on_host: int = 1
+
+    @property
+    def demo_clips(self) -> int:
+        """How many of the demo's clips are the training data. Pretrained weights must ask."""
+        asked = self.data.demo_clips
+        return int(self.model.pretrained is None) if asked is None else asked
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self.data.train or self.data.synthetic or self.demo_clips)
+
+
+@dataclass(frozen=True)
 class Rules:
-    """The settings that decide whether a file is used, for which samples, and in which buckets."""
+    """The settings that decide which samples a file gives, in which buckets, and how they read."""
 
     buckets: Buckets
     latents: LatentFormat
@@ -48,23 +85,41 @@ class Rules:
     """Whether the samples are only validated on."""
     overlap: bool = False
     """Whether a video's last window may overlap the one before it, so that its end is seen."""
+    latents_normalized: bool | None = None
+    """Whether others' latents are normalised. None means MaxDiffusion's are and Primus's not."""
+    held_out: tuple[str, ...] = ()
+    """The names of the files that are left out, or with `only_held_out`, of the only ones used."""
+    only_held_out: bool = False
 
     @property
-    def roles(self) -> tuple[str, ...]:
-        """The roles of the extra files that training reads."""
+    def extra_kinds(self) -> tuple[str, ...]:
+        """The kinds of extra file that training reads, such as `mask`."""
         return (*self.needs.roles, "audio") if self.latents.sound else self.needs.roles
+
+    def is_normalized(self, kind: str) -> bool:
+        """Return whether the latents of this kind of entry are stored as the model takes them."""
+        if kind == "encoded" or self.latents_normalized is None:
+            return kind != "primus_latents"
+        return self.latents_normalized
+
+    def lacks_caption(self, entry: Entry) -> bool:
+        """Return whether an entry would go without the caption that its layout expects."""
+        return not (entry.caption_digest or entry.details.get("caption_optional") or self.captions)
 
     def sort(self, index: ShardIndex) -> tuple[list[Sample], list[Skip]]:
         """Split a shard's entries into the usable samples, each with its bucket, and the skips."""
         usable, skipped = [], list(index.skipped)
         for entry in index.entries:
             try:
-                usable += self.samples(entry)
+                samples = self._samples(entry)
             except Unusable as reason:
                 skipped.append(Skip(entry.name, str(reason)))
-        return usable, skipped
+            else:
+                if (entry.name in self.held_out) == self.only_held_out:
+                    usable += samples
+        return usable, [] if self.only_held_out else skipped
 
-    def samples(self, entry: Entry) -> list[Sample]:
+    def _samples(self, entry: Entry) -> list[Sample]:
         """Return an entry's samples, or raise `Unusable` with the reason to skip it."""
         if entry.details.get("placeholder") and entry.kind != "encoded":
             try:
@@ -76,8 +131,7 @@ class Rules:
         if shapes := entry.details.get("shapes"):
             shape = self.latents.clip_shape(shapes["latents"], shapes["text"], self.buckets.fps)
             return [(shape, entry)]
-        has_caption = entry.caption_digest or entry.details.get("caption_optional") or self.captions
-        if not (has_caption or self.allow_empty_captions):
+        if self.lacks_caption(entry) and not self.allow_empty_captions:
             raise Unusable(NO_CAPTION)
         if self.needs.source and "source.0" not in entry.members:
             raise Unusable(
@@ -137,43 +191,6 @@ def _cut_to(entry: Entry, cut: Cut) -> Entry:
 
 def _as_a_first_frame(entry: Entry, info: MediaInfo) -> Entry:
     """Return a captioned still as a prompt whose video is to start from that picture."""
-    members = {"source.0" if role == "target" else role: m for role, m in entry.members.items()}
+    members = {"source.0" if name == "target" else name: m for name, m in entry.members.items()}
     details = entry.details | {"picture": [info.height, info.width]}
     return replace(entry, kind="prompt", members=members, info=None, details=details)
-
-
-@dataclass(frozen=True)
-class DataSettings:
-    """The part of a run's config that the data code needs. `Config.data_settings` makes it."""
-
-    data: DataSpec
-    model: Family
-    task: Task
-    seed: int
-    global_batch_size: int
-    trains_on_prompts: bool
-    """Whether the method can train on captions that have no video."""
-    takes_teacher_samples: bool
-    """Whether it needs videos, and its teacher can sample them for a source of prompts alone."""
-    guidance_prompt: str | None
-    """The text that the method steers away from, if it guides one of its models."""
-    validates: bool
-    """Whether validation will run, and so decode latents."""
-    negative_prompt: str
-    """The text that validation steers away from, if it `samples_with_guidance`."""
-    samples_with_guidance: bool
-    other_prompts: tuple[str, ...] = ()
-    """The texts, beside each sample's own, that the method runs the model on."""
-    given: frozenset[str] = frozenset()
-    """The dotted keys that the user has set. Other keys give way to what the data needs."""
-    ranks_on_host: int = 1
-
-    @property
-    def demo_clips(self) -> int:
-        """How many of the demo's clips are the training data. Pretrained weights must ask."""
-        asked = self.data.demo_clips
-        return int(self.model.pretrained is None) if asked is None else asked
-
-    @property
-    def has_training_data(self) -> bool:
-        return bool(self.data.train or self.data.synthetic or self.demo_clips)

@@ -2,6 +2,9 @@
 
 `open.py` makes one from the shards that `find_shards.py` found. `stream.py` asks it for samples. It
 looks each up in its shard's index, and returns a `SampleRef` whose `read` is `reader.py`.
+
+Its counts by shard and bucket are all that planning a step needs. They are cached, so that starting
+or resuming on ten thousand shards reads one small file rather than every index.
 """
 
 import heapq
@@ -20,7 +23,7 @@ from videodit.core.shapes import ClipShape
 from videodit.core.threads import map_in_threads
 from videodit.core.version import __version__
 from videodit.data.buckets import Cut
-from videodit.data.reader import Reader, changed_during_run
+from videodit.data.reader import changed_during_run, read_sample
 from videodit.data.rules import Rules, Sample
 from videodit.data.shards.index import LATENT_KINDS, Entry, Skip
 from videodit.data.shards.store import load_index
@@ -36,11 +39,11 @@ HEAVY_CROP = 0.2
 _EXAMPLES = 5
 
 
-class Read(Protocol):
+class ReadSample(Protocol):
     """The function that decodes one particular sample."""
 
     def __call__(self, view: View, extras: Collection[str] = ()) -> Clip | EncodedClip:
-        """Decode the sample, and its extra files of the roles in `extras`, or raise `Unusable`."""
+        """Decode the sample, and its extra files of the kinds in `extras`, or raise `Unusable`."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class SampleRef:
     """The shard's location, the sample's offset in it, and what else tells it from another."""
     name: str
     shape: ClipShape
-    read: Read = field(compare=False)
+    read: ReadSample = field(compare=False)
     is_prompt: bool = False
     """Whether the sample is a prompt, with no video."""
     start: float | None = None
@@ -87,8 +90,8 @@ class SourceStats:
     kinds: list[str] = field(default_factory=list)
     encodings: list[dict[str, str]] = field(default_factory=list)
     """The distinct settings and encoders with which `videodit encode` made its samples."""
-    roles: list[str] = field(default_factory=list)
-    """The roles of the extra files that the task reads and that some sample has."""
+    extra_kinds: list[str] = field(default_factory=list)
+    """The kinds of extra file that the task reads and that some sample has."""
     files: int = 0
     """The number of entries that give samples. A long or a repeated one gives several."""
     unused: int = 0
@@ -156,26 +159,32 @@ class ShardSource(Source):
         pattern: str,
         shards: Sequence[File],
         rules: Rules,
-        reader: Reader,
-        window: int,
+        shuffle_buffer: int,
         unused_files: Sequence[Skip] = (),
         notes: Sequence[str] = (),
     ) -> None:
-        """`window` is the shuffle buffer's size, which decides how many indexes stay loaded.
+        """`shuffle_buffer` decides how many indexes stay loaded.
 
         `unused_files` and `notes` are those of the `Dataset` that the shards were packed from.
         """
-        self.window, self.unused_files, self.notes = window, unused_files, notes
-        self.pattern, self.shards, self.rules, self.reader = pattern, shards, rules, reader
-        self.stats = count_samples(shards, rules)
+        self.pattern, self.shards, self.rules = pattern, shards, rules
+        self.shuffle_buffer, self.unused_files, self.notes = shuffle_buffer, unused_files, notes
+        self.stats = _cached_stats(shards, rules)
         self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
         self._most_loaded = sum(
-            2 + window * sum(map(bool, counts)) // sum(counts)
+            2 + shuffle_buffer * sum(map(bool, counts)) // sum(counts)
             for counts in self.stats.counts.values()
         )
 
     def sample(self, bucket: ClipShape, shard: int, number: int) -> SampleRef:
-        return self.reference(shard, bucket, self._by_bucket(shard)[bucket][number])
+        if (buckets := self._loaded.pop(shard, None)) is None:
+            buckets = defaultdict(list)
+            for shape, entry in self.entries(shard):
+                buckets[shape].append(entry)
+        self._loaded[shard] = buckets  # the most recently used comes last
+        if len(self._loaded) > self._most_loaded:
+            del self._loaded[next(iter(self._loaded))]
+        return self.reference(shard, bucket, buckets[bucket][number])
 
     def samples(self) -> Iterator[SampleRef]:
         for shard in range(len(self.shards)):
@@ -186,9 +195,7 @@ class ShardSource(Source):
         found: dict[str, tuple[str, str]] = {}
         for shard in range(len(self.shards)):
             for entry in {id(e.members): e for _, e in self.entries(shard)}.values():
-                extras = [
-                    (m.size, m.head_checksum) for m in entry.extras(self.rules.roles).values()
-                ]
+                extras = _extras_state(entry, self.rules)
                 media, caption = found.get(entry.name, ("", ""))  # a name may be listed twice
                 media = digest_of(media, entry.digest, extras, entry.own)
                 found[entry.name] = media, digest_of(caption, entry.caption_digest)
@@ -211,30 +218,20 @@ class ShardSource(Source):
             raise changed_during_run(file)
         usable, _ = self.rules.sort(load_index(file))
         if len(usable) != sum(counts[shard] for counts in self.stats.counts.values()):
-            raise changed_during_run(self.shards[shard])
+            raise changed_during_run(file)
         return usable
 
     def reference(self, shard: int, shape: ClipShape, entry: Entry) -> SampleRef:
         file = self.shards[shard]
         offset = min((member.offset for member in entry.members.values()), default=0)
-        read = partial(self.reader.read, file, entry, shape)
+        read = partial(read_sample, self.rules, file, entry, shape)
         place = (file.key, offset, entry.caption_digest, cut := entry.details.get("cut"))
         start = cut.first / shape.fps if cut and entry.info and entry.info.frames > 1 else None
         repeats = entry.own.get("num_repeats", 1)
         return SampleRef(place, entry.name, shape, read, entry.kind == "prompt", start, repeats)
 
-    def _by_bucket(self, shard: int) -> dict[ClipShape, list[Entry]]:
-        if (buckets := self._loaded.pop(shard, None)) is None:
-            buckets = defaultdict(list)
-            for shape, entry in self.entries(shard):
-                buckets[shape].append(entry)
-        self._loaded[shard] = buckets  # the most recently used comes last
-        if len(self._loaded) > self._most_loaded:
-            del self._loaded[next(iter(self._loaded))]
-        return buckets
 
-
-def count_samples(shards: Sequence[File], rules: Rules) -> SourceStats:
+def _cached_stats(shards: Sequence[File], rules: Rules) -> SourceStats:
     """Return the shards' statistics from the cache, or else index and count them."""
 
     def count() -> dict[str, Any]:
@@ -264,8 +261,8 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
             _note(stats.kinds, entry.kind)
             if entry.kind == "encoded":
                 _note(stats.encodings, entry.details["encoding"])
-            for role in entry.extras(rules.needs.roles):
-                _note(stats.roles, role.partition(".")[0])
+            for name in entry.extras(rules.needs.roles):
+                _note(stats.extra_kinds, name.partition(".")[0])
             stats.has_strengths |= "strength" in entry.own
             if rules.latents.sound:
                 stats.sounding += entry.may_sound
@@ -279,7 +276,7 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
             (
                 entry.digest,
                 entry.caption_digest,
-                *((m.size, m.head_checksum) for m in entry.extras(rules.roles).values()),
+                *_extras_state(entry, rules),
                 *([entry.own] if entry.own else []),
             )
             for _, entry in usable
@@ -293,8 +290,7 @@ def _count_file(stats: SourceStats, samples: list[Sample], rules: Rules) -> None
     """Count one file, and how much of its footage its samples leave out."""
     stats.files += 1
     shape, entry = samples[0]
-    has_caption = entry.caption_digest or rules.captions or entry.details.get("caption_optional")
-    if entry.kind not in LATENT_KINDS and not has_caption:
+    if entry.kind not in LATENT_KINDS and rules.lacks_caption(entry):
         stats.uncaptioned += 1
         stats.first_uncaptioned = [*stats.first_uncaptioned, entry.name][:_EXAMPLES]
     if entry.info is None or entry.info.frames == 1:
@@ -305,6 +301,10 @@ def _count_file(stats: SourceStats, samples: list[Sample], rules: Rules) -> None
     stats.seconds += (seconds := entry.info.seconds or frames / shape.fps)
     if rules.window != "random" or cuts[0].first is not None:
         stats.unseen_seconds += seconds * max(0, 1 - len(seen) / frames)
+
+
+def _extras_state(entry: Entry, rules: Rules) -> list[tuple[int, int]]:
+    return [(m.size, m.head_checksum) for m in entry.extras(rules.extra_kinds).values()]
 
 
 def _note(seen: list[T], value: T) -> None:
@@ -319,28 +319,35 @@ class NothingUsable(UserError):
     unused: Sequence[Skip] = ()
 
 
-def check_skips(source: str, total: int, skipped: int, skips: Iterable[Skip], limit: float) -> None:
+def check_skips(
+    source: str,
+    total: int,
+    skipped: int,
+    skips: Iterable[Skip],
+    limit: float,
+    unused: Iterable[Skip] = (),
+) -> None:
     """Raise UserError if a source has no usable sample, or skips more than the share `limit`.
 
-    `total` counts the skipped samples too. `skips` is read only to make the message.
+    `total` counts the skipped samples too. `skips` and `unused` are read only for the error.
     """
     if total == 0:
         raise UserError(f"{source} holds no videos, images, shards or metadata file")
     if skipped < total and skipped <= limit * total:
         return
-    if skipped >= total:
-        skips = list(skips)
-        heading = f"{source} has no usable sample:"
-    else:
-        heading = (
-            f"{skipped:,} of the {total:,} samples of {source} are unusable, which is over "
-            f"data.max_skip_share={limit:g}: repair them, or raise that"
-        )
-    lines = [str(skip) for skip in islice(skips, _EXAMPLES)]
-    if skipped > len(lines):
-        lines.append(f"and {skipped - len(lines):,} more, which `videodit inspect` lists")
     if skipped < total:
-        raise UserError("\n  ".join([heading, *lines]))
-    error = NothingUsable("\n  ".join([heading, *lines]))
-    error.skips = list(skips)
+        raise UserError(
+            f"{skipped:,} of the {total:,} samples of {source} are unusable, which is over "
+            f"data.max_skip_share={limit:g}: repair them, or raise that{_examples(skips, skipped)}"
+        )
+    skips = list(skips)
+    error = NothingUsable(f"{source} has no usable sample:{_examples(skips, skipped)}")
+    error.skips, error.unused = skips, list(unused)
     raise error
+
+
+def _examples(skips: Iterable[Skip], count: int) -> str:
+    lines = [str(skip) for skip in islice(skips, _EXAMPLES)]
+    if count > len(lines):
+        lines.append(f"and {count - len(lines):,} more, which `videodit inspect` lists")
+    return "".join(f"\n  {line}" for line in lines)

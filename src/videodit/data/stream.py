@@ -1,6 +1,6 @@
 """The samples of every optimizer step, as a function of the seed and the step alone.
 
-The DataLoader of `training/datamodule.py` calls `Stream.read_step`. For each slot, `mixing.py`
+The DataLoader of `training/datamodule.py` calls `Stream.read_step`. For each slot, a `Mixer`
 picks the bucket and the source, and `order.py` the shard and the sample in it. `source.py` returns
 that sample's `SampleRef`, which reads it. The `StepSamples` go back to the datamodule, which
 encodes them and collates `Batch`es.
@@ -17,43 +17,7 @@ from videodit.data.order import ORDERS, OrderName, Views
 from videodit.data.source import Failure, SampleRef, Source
 from videodit.media.frames import View
 
-
-class Mixer:
-    """A sequence that deals positions to choices in proportion to their weights, evenly spread.
-
-    The first choice takes every position at which its running share passes a whole number, the
-    second does the same among those left, and so on. Unlike independent draws, this tells in closed
-    form how many positions each has had, so any step is found without replaying the stream.
-    """
-
-    def __init__(self, weights: Sequence[float | Fraction], seed: int) -> None:
-        exact = [Fraction(weight) for weight in weights]
-        self._lines = []
-        for number, weight in enumerate(exact):
-            share, phase = weight and weight / sum(exact[number:]), uniform(seed, "mixing", number)
-            self._lines.append(
-                (share.numerator, int(Fraction(phase) * share.denominator), share.denominator)
-            )
-
-    def locate(self, position: int) -> tuple[int, int]:
-        """Return the choice at this position, and how many earlier positions it has had."""
-        for choice, (slope, phase, scale) in enumerate(self._lines):
-            taken = (position * slope + phase) // scale
-            if ((position + 1) * slope + phase) // scale > taken:
-                return choice, taken
-            position -= taken
-        raise ValueError("no weight is positive")
-
-    def counts(self, positions: int) -> list[int]:
-        """Return how many of the first `positions` each choice has had."""
-        counts = []
-        for slope, phase, scale in self._lines:
-            counts.append((positions * slope + phase) // scale)
-            positions -= counts[-1]
-        return counts
-
-
-MAX_DRAWS = 50
+_MAX_DRAWS = 50
 
 T = TypeVar("T")
 
@@ -157,7 +121,7 @@ class Stream:
             earlier_steps * self.global_batch_size + slot.index
         )
         source, bucket = self.sources[s], self.buckets[b]
-        for draw in range(MAX_DRAWS):
+        for draw in range(_MAX_DRAWS):
             sample = source.sample(bucket, *self._orders[b, s].locate(position))
             try:
                 return read(sample, self.views.draw(slot)), s
@@ -166,6 +130,41 @@ class Stream:
             # Draw again from the same source and bucket, to keep the mix. No other slot moves.
             position = derive_seed(slot.seed, "redraw", slot.step, slot.index, draw)
         raise UserError(
-            f"{MAX_DRAWS} draws in a row of {bucket} from {source.pattern} were unusable, the last "
-            f"being {skipped[-1][1]}. Repair or remove the damaged samples"
+            f"{_MAX_DRAWS} draws in a row of {bucket} from {source.pattern} were unusable, the "
+            f"last being {skipped[-1][1]}. Repair or remove the damaged samples"
         )
+
+
+class Mixer:
+    """A sequence that deals positions to choices in proportion to their weights, evenly spread.
+
+    The first choice takes every position at which its running share passes a whole number, the
+    second does the same among those left, and so on. Unlike independent draws, this tells in closed
+    form how many positions each has had, so any step is found without replaying the stream.
+    """
+
+    def __init__(self, weights: Sequence[float | Fraction], seed: int) -> None:
+        exact = [Fraction(weight) for weight in weights]
+        self._lines = []
+        for number, weight in enumerate(exact):
+            share, phase = weight and weight / sum(exact[number:]), uniform(seed, "mixing", number)
+            self._lines.append(
+                (share.numerator, int(Fraction(phase) * share.denominator), share.denominator)
+            )
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """Return the choice at this position, and how many earlier positions it has had."""
+        for choice, (slope, phase, scale) in enumerate(self._lines):
+            taken = (position * slope + phase) // scale
+            if ((position + 1) * slope + phase) // scale > taken:
+                return choice, taken
+            position -= taken
+        raise ValueError("no weight is positive")
+
+    def counts(self, positions: int) -> list[int]:
+        """Return how many of the first `positions` each choice has had."""
+        counts = []
+        for slope, phase, scale in self._lines:
+            counts.append((positions * slope + phase) // scale)
+            positions -= counts[-1]
+        return counts

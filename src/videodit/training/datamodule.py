@@ -118,7 +118,7 @@ class TeacherSamples:
         if source not in self._sources:
             return None
         stats = self._sources[source].stats
-        pictures = stats.fingerprint if stats.roles else None
+        pictures = stats.fingerprint if stats.extra_kinds else None
         name = digest_of(clip.name, clip.caption, clip.shape, pictures)
         return self._folder / f"{name}.safetensors"
 

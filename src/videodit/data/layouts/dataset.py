@@ -1,4 +1,4 @@
-"""`Dataset`, the list of samples that every layout is read into, and rules for file names."""
+"""`Dataset`, the list of samples that every layout is read into, and finding the files it names."""
 
 import os
 import re
@@ -14,6 +14,9 @@ from videodit.files.inventory import is_output, is_run
 from videodit.files.paths import exists
 from videodit.files.read import File
 from videodit.media.read import MEDIA_EXTENSIONS
+
+_ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
+_NAMES_TRIED = 200
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Dataset:
     notes: Sequence[str] = ()
     """What the user should know of how it was read."""
     unread: Sequence[str] = ()
-    """The columns and lists that name pictures in no known role, each with what to do about it."""
+    """The columns and lists that name pictures of no known kind, each with what to do about it."""
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -84,18 +87,15 @@ def visible_files(folder: Path) -> list[Path]:
     """
     found, seen = [], set()
     for parent, folders, files in os.walk(folder, followlinks=True):
+        is_ours = is_output(here := Path(parent)) or (here.name == "videos" and is_run(here.parent))
         is_seen = (real := os.path.realpath(parent)) in seen
         seen.add(real)
-        if is_seen or (Path(parent) != folder and _is_ours(Path(parent))):
+        if is_seen or (here != folder and is_ours):
             folders.clear()
             continue
         folders[:] = sorted(name for name in folders if name[0] != "." and name != "__MACOSX")
         found += [Path(parent, name) for name in files if name[0] != "."]
     return sorted(found)
-
-
-def _is_ours(folder: Path) -> bool:
-    return is_output(folder) or (folder.name == "videos" and is_run(folder.parent))
 
 
 def nfc(name: str | Path) -> str:
@@ -125,10 +125,6 @@ def in_natural_order(paths: Sequence[Path]) -> list[Path]:
         return [int(part) if n % 2 else part for n, part in enumerate(parts)]
 
     return sorted(paths, key=key)
-
-
-_ON_WINDOWS = re.compile(r"[A-Za-z]:/|//")
-_NAMES_TRIED = 200
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,8 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     prompts = [f for f in files if f.name == "validation.json" and options.split == "val"]
     tomls = [f for f in files if is_dataset_toml(f)]
     tables = [f for f in files if _is_table(f) and not is_record(f)]
-    merges = [f for f in files if f.name == "merge.txt" and not _is_caption(f, files)]
+    captioned = {f.stem for f in files if is_media(f)}  # merge.txt may be merge.mp4's caption
+    merges = [f for f in files if f.name == "merge.txt" and "merge" not in captioned]
     if listing := prompts or tomls or tables or merges:
         dataset = find_dataset(listed := _only(listing), options)
         return _with_the_rest(dataset, listed) if listed in tables and dataset.listed else dataset
@@ -98,7 +99,11 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
     if (folder / "input").is_dir() and (folder / "output").is_dir():
         return folders.pairs(folder, options)
     if _is_split(folder, files):
-        return _in_split(folder, options)
+        split = next((name for name in _SPLITS[options.split] if (folder / name).is_dir()), None)
+        if split is None:
+            raise UserError(f"{folder} has train/ but no validation/ or test/: name a subfolder")
+        dataset = _in_folder(folder / split, options)
+        return replace(dataset, layout=f"{dataset.layout}, in {split}/")
     for file in (file for file in files if file.name.lower() == "captions.json"):
         if found := folders.listed_captions(file, options):
             return found
@@ -195,18 +200,6 @@ def _holds_only_outputs(folder: Path) -> bool:
         return True
     inside = list(folder.glob("[!.]*"))
     return bool(inside) and all(path.is_dir() and _holds_only_outputs(path) for path in inside)
-
-
-def _in_split(folder: Path, options: LayoutOptions) -> Dataset:
-    split = next((name for name in _SPLITS[options.split] if (folder / name).is_dir()), None)
-    if split is None:
-        raise UserError(f"{folder} has train/ but no validation/ or test/: name a subfolder")
-    dataset = _in_folder(folder / split, options)
-    return replace(dataset, layout=f"{dataset.layout}, in {split}/")
-
-
-def _is_caption(file: Path, files: list[Path]) -> bool:
-    return any(f.stem == file.stem and is_media(f) for f in files)
 
 
 def _two_lists(folder: Path, options: LayoutOptions, named: str = "") -> Dataset | None:

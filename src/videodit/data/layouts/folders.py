@@ -5,7 +5,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from videodit.data.layouts.dataset import (
     LayoutOptions,
     as_posix,
     extension,
-    in_natural_order,
     is_media,
     nfc,
     stem_key,
@@ -41,7 +39,7 @@ _THUMBNAILS = set(IMAGE_EXTENSIONS) - {"heic", "heif", "hif"}  # those are a Liv
 _COMPANION = "masklabel|mask|matte|control|conditioning|condlabel|depth|canny|reference"
 _COMPANION_NAME = re.compile(rf"(.+)[-_. ]({_COMPANION})", re.IGNORECASE)
 _COMPANION_FOLDER = re.compile(rf"_?({_COMPANION}|pose)s?(_images|_videos)?", re.IGNORECASE)
-_ROLES = {
+_EXTRA_OF_WORD = {
     "masklabel": "mask",
     "mask": "mask",
     "matte": "mask",
@@ -50,11 +48,11 @@ _ROLES = {
 }
 
 
-class Companion(NamedTuple):
+class _Companion(NamedTuple):
     """A picture that another trainer keeps beside a sample, such as its mask."""
 
-    role: str | None
-    """None for one that no task reads."""
+    kind: str | None
+    """The kind of extra that it is, or None for one that no task reads."""
     sample: Path | None
     """None if it is not clear whose it is."""
 
@@ -127,9 +125,9 @@ def _samples(
     )
     extras: dict[Path, dict[str, list[Path]]] = defaultdict(dict)
     companions = find_companions({file: captions[file][0] for file in files}, top)
-    for file, (role, sample) in companions.items():
-        if role and sample:
-            extras[sample].setdefault(role, []).append(file)
+    for file, (kind, sample) in companions.items():
+        if kind and sample:
+            extras[sample].setdefault(kind, []).append(file)
         else:
             left_out[file] = "its name makes it a mask or a control (a caption makes it a sample)"
     items = [
@@ -141,7 +139,7 @@ def _samples(
     return items, [Skip(printable(f.relative_to(top)), why) for f, why in sorted(left_out.items())]
 
 
-def find_companions(captions: Mapping[Path, str | Path], top: Path) -> dict[Path, Companion]:
+def find_companions(captions: Mapping[Path, str | Path], top: Path) -> dict[Path, _Companion]:
     """Return the files such as `a-masklabel.png`, `a_mask.png` and `control/a.mp4`, beside `a`."""
     marked: dict[Path, tuple[str, str, bool]] = {}
     for file, caption in captions.items():
@@ -151,7 +149,7 @@ def find_companions(captions: Mapping[Path, str | Path], top: Path) -> dict[Path
         kind = (named[2] if named else folder[1] if folder else "").lower()
         is_certain = kind.endswith("label")  # OneTrainer's, which a captioner may have gone over
         if is_certain or (kind and not text_if_any(caption)):
-            is_certain |= bool(folder) and _ROLES.get(kind) == "mask"
+            is_certain |= bool(folder) and _EXTRA_OF_WORD.get(kind) == "mask"
             marked[file] = kind, nfc(named[1] if named else file.stem), is_certain
 
     def place(file: Path, stem: str) -> tuple[str, ...]:
@@ -168,7 +166,9 @@ def find_companions(captions: Mapping[Path, str | Path], top: Path) -> dict[Path
         namesakes = by_stem.get(stem, [])
         if namesakes or (is_certain and by_place):
             only = namesakes[0] if len(namesakes) == 1 else None
-            found[file] = Companion(_ROLES.get(kind), by_place.get(place(file, stem), only))
+            found[file] = _Companion(
+                _EXTRA_OF_WORD.get(kind), by_place.get(place(file, stem), only)
+            )
     return found
 
 
@@ -195,14 +195,6 @@ def listed_captions(file: Path, options: LayoutOptions) -> Dataset | None:
     return Dataset(f"diffusion-pipe ({file.name})", found.items + lost, unused=unused)
 
 
-def with_control(item: Item, file: Path, folder: Path, by_stem: Mapping[str, list[Path]]) -> Item:
-    """Give a sample its files in a folder of controls, or a folder of frames of its name there."""
-    frames = [folder / file.stem] if (folder / file.stem).is_dir() else None
-    if control := by_stem.get(stem_key(Path(file.name))) or frames:
-        return replace(item, extras={"control": control})
-    return replace(item, problem=f"it has no control in {folder}")
-
-
 def pairs(folder: Path, options: LayoutOptions) -> Dataset:
     """List FlowInOne's pairs: each file in `output/`, with its source from `input/`."""
     inputs, outputs = folder / "input", folder / "output"
@@ -219,22 +211,12 @@ def pairs(folder: Path, options: LayoutOptions) -> Dataset:
     for source in sources.values():
         name = source.relative_to(inputs)
         items.append(Item(printable(name), None, problem="it has no partner in output/"))
-    used = beside.taken
-    others = (f for f in [*visible_files(inputs), *files] if f not in used and not _media([f]))
+    others = (
+        f for f in [*visible_files(inputs), *files] if f not in beside.taken and not is_media(f)
+    )
     unused = [Skip(printable(f.relative_to(folder)), "it belongs to no pair") for f in others]
     return Dataset("FlowInOne pairs", items, has_captions=False, unused=unused)
 
 
 def _media(files: Iterable[Path]) -> list[Path]:
     return [file for file in files if is_media(file)]
-
-
-def control_files(folder: Path) -> dict[str, list[Path]]:
-    """Return musubi-tuner's controls by sample: `name.png`, or `name_0.png` and `name_1.png`."""
-    exact, numbered = defaultdict(list), defaultdict(list)
-    for file in in_natural_order(_media(folder.glob("[!.]*"))):
-        stem = stem_key(Path(file.name))
-        exact[stem].append(file)
-        if match := re.fullmatch(r"(.+)_\d+", stem):
-            numbered[match[1]].append(file)
-    return {**numbered, **exact}

@@ -1,4 +1,4 @@
-"""Layouts that list their samples: in a table, or in two files of lines."""
+"""Layouts that list their samples: in a table, in two files of lines, or in a file of prompts."""
 
 import math
 import re
@@ -22,6 +22,7 @@ from videodit.data.layouts.dataset import (
 )
 from videodit.data.layouts.sidecars import text_if_any
 from videodit.data.layouts.tables import (
+    IMAGES,
     KNOWN,
     OPTIONS,
     Columns,
@@ -62,7 +63,8 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
     columns = choose_columns(path, present, options)
     writer = _writer(path, set(present))
     for number, row in enumerate(rows, start=1):
-        if (cell := row.get(columns.caption or "")) and _is_nested(cell):
+        cell = row.get(columns.caption or "")
+        if cell and isinstance(cell[0] if isinstance(cell, list) else cell, dict | list):
             raise UserError(f"{path}, row {number}, has an object as {columns.caption}: write text")
 
     # FastVideo's paths start in videos/, and Primus's in data/.
@@ -71,8 +73,8 @@ def table(path: Path, options: LayoutOptions) -> Dataset:
     base = choose_base(names, [path.parent / folder for folder in folders], options.root)
     # A column that names no file at all, such as audio=yes, is just another column.
     extras = {
-        column: role
-        for column, role in columns.extras.items()
+        column: kind
+        for column, kind in columns.extras.items()
         if any(base.locate(text) for row in rows for text in _texts(row.get(column)))
     }
     columns = replace(columns, extras=extras)
@@ -105,12 +107,12 @@ def _as_previews(
     previews, unscored = [], []
     for number, (row, item) in enumerate(zip(rows, items, strict=True), start=1):
         if item.problem:
-            rest = {c: v for c, v in row.items() if c not in columns.targets or columns.is_image(c)}
+            rest = {c: v for c, v in row.items() if c not in columns.targets or c in IMAGES}
             prompt = _item(rest, number, columns, base, prompts=True)
             if prompt.caption and not prompt.problem:
                 unscored.append(item.name)
                 item = prompt
-        asked = options_in(row, f"{path}, row {number}") if not item.problem else {}
+        asked = _options_in(row, f"{path}, row {number}") if not item.problem else {}
         previews.append(replace(item, own={**item.own, **asked}))
     some = ", ".join(unscored[:3]) + (" and others" if unscored[3:] else "")
     note = f"{counted(len(unscored), 'prompt')} will be sampled and not scored, for want of {some}"
@@ -144,7 +146,7 @@ def two_lists(
     base = choose_base(
         names, [videos.parent, videos.parent / videos.stem, videos.parent / "videos"], options.root
     )
-    columns = Columns(["video"], "prompt", {role: role for role in list(lists)[2:]})
+    columns = Columns(["video"], "prompt", {column: column for column in list(lists)[2:]})
     rows = (dict(zip(cells, line, strict=True)) for line in zip(*cells.values(), strict=True))
     items = [_item(row, n, columns, base, prompts=False) for n, row in enumerate(rows, start=1)]
     firsts = {
@@ -173,11 +175,11 @@ def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) ->
     """Make a sample of a row. With `prompts`, an image is its source, and it needs no target."""
     named: dict[str, list[str]] = defaultdict(list)
     for column in columns.targets:
-        is_source = columns.is_image(column) and (prompts or bool(named["target"]))
+        is_source = column in IMAGES and (prompts or bool(named["target"]))
         if is_source or not named["target"]:
             named["source" if is_source else "target"] += _texts(row.get(column))
-    for column, role in columns.extras.items():
-        named[role] += _texts(row.get(column))
+    for column, kind in columns.extras.items():
+        named[kind] += _texts(row.get(column))
     target, *more = named.pop("target", None) or [""]
     named["reference"] += more
 
@@ -196,22 +198,15 @@ def _item(row: Row, number: int, columns: Columns, base: Base, prompts: bool) ->
         caption = base.locate(written) or caption
         if caption == written and " " not in written:
             return Item(name, None, problem=base.not_found(written))
+    is_inverted = INVERTED_MASK in columns.extras and _texts(row.get(INVERTED_MASK))
     return Item(
         name,
         paths.get(target),
         caption,
-        extras={role: [paths[text] for text in texts] for role, texts in named.items() if texts},
+        extras={kind: [paths[text] for text in texts] for kind, texts in named.items() if texts},
         columns={column: value for column, value in row.items() if column not in used},
-        own={"inverts_mask": True} if _is_inverted(row, columns) else {},
+        own={"inverts_mask": True} if is_inverted else {},
     )
-
-
-def _is_nested(cell: Any) -> bool:
-    return isinstance(cell[0] if isinstance(cell, list) else cell, dict | list)
-
-
-def _is_inverted(row: Row, columns: Columns) -> bool:
-    return INVERTED_MASK in columns.extras and bool(_texts(row.get(INVERTED_MASK)))
 
 
 def _texts(cell: Any) -> list[str]:
@@ -230,17 +225,17 @@ def prompt_lines(file: Path, options: LayoutOptions) -> Dataset:
         where = f"{file}, line {number}"
         check_size(f"{where},", len(line.encode()), MAX_TEXT_BYTES)
         prompt, flags = _without_flags(line)
-        own = options_in(flags, where)
+        own = _options_in(flags, where)
         if options.split == "train":  # where the run sets the seed and the size
             own = {}
         ignored |= {flag for flag in flags if OPTIONS.get(flag) not in own} - set(_PICTURE)
         extras, problem = {}, None
         if picture := next((flags[flag].strip("\"'") for flag in _PICTURE if flag in flags), None):
             base = choose_base([picture], [file.parent, Path.cwd()], options.root)
-            found = base.locate(picture)
-            extras, problem = (
-                ({"source": [found]}, None) if found else ({}, base.not_found(picture))
-            )
+            if found := base.locate(picture):
+                extras = {"source": [found]}
+            else:
+                problem = base.not_found(picture)
         items.append(Item(f"line {number}", None, prompt, extras, problem=problem, own=own))
     if not items:
         raise UserError(f"{file} has no prompts: write one on each line")
@@ -266,7 +261,7 @@ def _without_flags(line: str) -> tuple[str, dict[str, str]]:
     return line[:end_of_prompt].strip(), flags
 
 
-def options_in(row: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _options_in(row: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Return the numbers that a row's columns ask for. `where` is for the message."""
     found = {
         OPTIONS[name]: _number(OPTIONS[name], str(value).strip(), f"{where}: {name}")

@@ -4,6 +4,8 @@
 """
 
 import math
+import re
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,10 +27,12 @@ from videodit.data.layouts.dataset import (
     LayoutOptions,
     choose_base,
     extension,
+    in_natural_order,
     is_media,
+    stem_key,
 )
-from videodit.data.layouts.folders import control_files, find_companions, with_control
-from videodit.data.layouts.metadata import table
+from videodit.data.layouts.folders import find_companions
+from videodit.data.layouts.metadata import note_of_ignored, table
 from videodit.data.layouts.sidecars import Sidecars, check_none_unused
 from videodit.data.layouts.tables import read_toml
 from videodit.data.shards.index import Skip
@@ -41,16 +45,15 @@ _OF_FILES = (*_LISTS, *_FOLDERS, "control_directory", "caption_extension")
 _OF_VIDEOS = {"target_frames", "frame_extraction", "frame_stride", "frame_sample", "max_frames"}
 _INSTEAD = {"batch_size": " (use data.batch_size)", "cache_directory": " (see videodit encode)"}
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-
-
-def _square_if_one(size: object) -> object:
-    return [size, size] if isinstance(size, int) else size
+_Size = Annotated[
+    tuple[_Side, _Side], BeforeValidator(lambda n: [n, n] if isinstance(n, int) else n)
+]
 
 
 class _Cutting(BaseModel):
     """The settings of a section that go with each of its files. Those left out are the run's."""
 
-    resolution: Annotated[tuple[_Side, _Side], BeforeValidator(_square_if_one)] = (1, 1)
+    resolution: _Size = (1, 1)
     enable_bucket: bool = False
     bucket_no_upscale: bool = False
     num_repeats: int = Field(default=1, ge=0, le=MAX_REPEATS)
@@ -87,15 +90,14 @@ def musubi(path: Path, options: LayoutOptions) -> Dataset:
     check_none_unused(items, files)
 
     known = {*_OF_FILES, *_Cutting.model_fields, "general", "datasets"}
-    ignored = sorted({key for keys in [settings, *sections] for key in keys} - known)
-    listed = ", ".join(key + _INSTEAD.get(key, "") for key in ignored)
+    ignored = {key for keys in [settings, *sections] for key in keys} - known
     used = {file for item in items for file in (item.target, item.caption)}
     unused = [
         Skip(printable(other), f"it is no sample of {path.name}")
         for other in files
         if other not in used and other not in (path, *folders)
     ]
-    notes = [f"{path.name} has keys that are ignored: {listed}"] if ignored else []
+    notes = note_of_ignored(path, "keys", (key + _INSTEAD.get(key, "") for key in ignored))
     return Dataset(
         f"musubi-tuner ({path.name})", items, listed=True, unused=unused, notes=notes, unread=unread
     )
@@ -143,9 +145,26 @@ def _files(
         file: own if (own := folder / f"{file.stem}{suffix}").is_file() else "" for file in files
     }
     companions = find_companions(captions, folder)
-    items, by_stem = [], control_files(controls) if controls else {}
+    items, by_stem = [], _control_files(controls) if controls else {}
     for file in files:  # and none in its subfolders
         if extension(file) in _FOLDERS[key] and file not in companions:
             item = Item(printable(file.name), file, captions[file])
-            items.append(with_control(item, file, controls, by_stem) if controls else item)
+            if controls:  # its files there, or a folder of frames of its name
+                frames = [controls / file.stem] if (controls / file.stem).is_dir() else None
+                if control := by_stem.get(stem_key(Path(file.name))) or frames:
+                    item = replace(item, extras={"control": control})
+                else:
+                    item = replace(item, problem=f"it has no control in {controls}")
+            items.append(item)
     return Dataset(key, items)
+
+
+def _control_files(folder: Path) -> dict[str, list[Path]]:
+    """Return musubi-tuner's controls by sample: `name.png`, or `name_0.png` and `name_1.png`."""
+    exact, numbered = defaultdict(list), defaultdict(list)
+    for file in in_natural_order([f for f in folder.glob("[!.]*") if is_media(f)]):
+        stem = stem_key(Path(file.name))
+        exact[stem].append(file)
+        if match := re.fullmatch(r"(.+)_\d+", stem):
+            numbered[match[1]].append(file)
+    return {**numbered, **exact}

@@ -1,4 +1,4 @@
-"""Reading CSV, JSON, JSON Lines, TOML and Parquet files as rows, with normalised column names."""
+"""Reading CSV, JSON, TOML and Parquet files as rows, and telling what each column holds."""
 
 import csv
 import io
@@ -27,12 +27,12 @@ _REMARK = re.compile(
 # Within each, a row's first non-empty one is taken. A row with a video and an image has the image
 # as its source.
 _VIDEOS = ("video", "video_path", "media_path", "video_file_name", "output_file_name")
-_IMAGES = ("image", "image_path", "image_file_name")
+IMAGES = ("image", "image_path", "image_file_name")
 _UNTYPED = ("file_name", "file_names", "path", "filename", "file", "file_path")
-TARGETS = _VIDEOS + _UNTYPED + _IMAGES
+TARGETS = _VIDEOS + _UNTYPED + IMAGES
 CAPTIONS = ("caption", "prompt", "text", "cap", "captions", "description")
 KNOWN = (*TARGETS, *CAPTIONS)
-NO_COLUMN = "none"
+_NO_COLUMN = "none"
 """The `caption_column` which says that no column of an unknown name holds captions."""
 _OF_A_FILE = "(_video|_image|_file)?(_path)?"
 _EXTRAS = {
@@ -48,7 +48,6 @@ _EXTRAS = {
 _NUMBERS = re.compile(
     "|id|index|seed|frames|(lora_)?strength|lora_scale|fps|duration|size|resolution|width|height|num_.*|unnamed.*"
 )
-
 _OF_SAMPLING = r"negative_prompt|(sample|num_inference)_steps|\w+_(scale|shift)"
 OPTIONS = {
     **dict.fromkeys(["seed", "d"], "seed"),
@@ -219,10 +218,7 @@ class Columns:
     targets: list[str]
     caption: str | None
     extras: dict[str, str]
-    """The role of each column that names an extra file, such as `mask`."""
-
-    def is_image(self, column: str) -> bool:
-        return column in _IMAGES
+    """The kind of extra file, such as `mask`, that each of some columns names."""
 
 
 def is_caption_name(column: str) -> bool:
@@ -246,7 +242,7 @@ def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -
             f"--{kind}-column NAME for `videodit pack`"
         )
 
-    has_none = options.caption_column == NO_COLUMN
+    has_none = options.caption_column == _NO_COLUMN
     captions = given("caption", None if has_none else options.caption_column)
     captions = captions or [column for column in CAPTIONS if column in present]
     targets = given("video", options.video_column) or [c for c in TARGETS if c in present]
@@ -260,9 +256,9 @@ def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -
             raise ask("does not say which column holds the videos", "video")
     extras = {}
     for column in present:
-        role = next((role for role, names in _EXTRAS.items() if re.fullmatch(names, column)), None)
-        if role and column not in targets + captions:
-            extras[column] = role
+        kind = next((kind for kind, names in _EXTRAS.items() if re.fullmatch(names, column)), None)
+        if kind and column not in targets + captions:
+            extras[column] = kind
 
     if not (captions or has_none):
         taken = [*targets, *extras, *TARGETS, *OPTIONS]
@@ -272,7 +268,7 @@ def choose_columns(path: Path, present: Sequence[str], options: LayoutOptions) -
             raise UserError(
                 f"{path} does not say which column holds the captions: choose among "
                 f"{', '.join(unknown)} with data.caption_column=NAME, or if none does, set "
-                f"data.caption_column={NO_COLUMN} (--caption-column for `videodit pack`)"
+                f"data.caption_column={_NO_COLUMN} (--caption-column for `videodit pack`)"
             )
     if len(captions) > 1:
         raise ask("has more than one column that could be the caption", "caption")

@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from videodit.core.errors import Damaged, Unusable
 from videodit.files.checksums import seal, unseal
+from videodit.files.read import read_if_present
 from videodit.media.frames import MediaInfo
 
 SHARD_FORMAT = 3
@@ -19,8 +20,10 @@ _HEAD_BYTES = 4096
 
 Kind = Literal["media", "prompt", "primus_frames", "encoded", "primus_latents", "tfrecord"]
 LATENT_KINDS = ("encoded", "primus_latents", "tfrecord")
-EXTRA_ROLES = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
-"""The roles of the extra files that a sample may have beside its target. Each can hold several."""
+TENSOR_PARTS = ("latents", "text")
+"""The members that a sample of those kinds has in place of a target."""
+EXTRA_KINDS = ("source", "control", "mask", "reference", "audio", "reference_audio", "audio_mask")
+"""The kinds of extra file that a sample may have beside its target. It may have several of each."""
 INVERTED_MASK = "video_mask"
 """The LTX-2 trainer's column, whose white is what the model is given, and so has no loss."""
 SOUND_FILE = "audio.0"
@@ -70,7 +73,7 @@ class Entry:
     name: str
     kind: Kind
     members: dict[str, Member]
-    """Its files by role: target, or latents and text; caption; and extras such as `mask.0`."""
+    """Its files: target, or latents and text; caption; and extras such as `mask.0`."""
     digest: str
     """The digest of the target's bytes, or of the latents' and the text's."""
     caption_digest: str
@@ -90,9 +93,9 @@ class Entry:
             return bool(self.details.get("sound"))
         return bool(self.info.sound) or SOUND_FILE in self.members
 
-    def extras(self, roles: Collection[str]) -> dict[str, Member]:
-        """Return its extra files of these roles, by names such as `mask.0`."""
-        return {name: m for name, m in self.members.items() if name.partition(".")[0] in roles}
+    def extras(self, kinds: Collection[str]) -> dict[str, Member]:
+        """Return its extra files of these kinds, by names such as `mask.0`."""
+        return {name: m for name, m in self.members.items() if name.partition(".")[0] in kinds}
 
 
 @dataclass(frozen=True)
@@ -115,12 +118,12 @@ class ShardIndex:
         return seal(asdict(self)).decode()
 
     @classmethod
-    def loads(cls, raw: bytes | None, location: str) -> "ShardIndex | None":
-        """Parse an index. Return None if it is missing or damaged, and so must be built again."""
+    def load(cls, location: str | Path) -> "ShardIndex | None":
+        """Read an index. Return None if it is missing or damaged, and so must be built again."""
         try:
-            stored = unseal(raw or b"", location, WITH_CHECKSUMS)
+            stored = unseal(read_if_present(str(location)) or b"", location, WITH_CHECKSUMS)
             for entry in stored["entries"]:
-                entry["members"] = {role: Member(*each) for role, each in entry["members"].items()}
+                entry["members"] = {name: Member(*each) for name, each in entry["members"].items()}
                 entry["info"] = entry["info"] and MediaInfo(**entry["info"])
             stored["entries"] = [Entry(**entry) for entry in stored["entries"]]
             for key in ("skipped", "unused"):

@@ -1,10 +1,7 @@
-"""Listing the shards in a folder or a bucket, and loading or building each one's index."""
+"""Loading a shard's index, or building it once and keeping it in the cache."""
 
-import glob
 import re
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 from videodit.core.console import warn
 from videodit.core.errors import redact_urls
@@ -22,40 +19,8 @@ from videodit.files.atomic import write_text
 from videodit.files.cache import cache_dir
 from videodit.files.locks import locked
 from videodit.files.read import File, read_if_present
-from videodit.files.remote import with_retries
 
-_TFRECORD = (".tfrec", ".tfrecord", ".tfrecords")
-_COMPRESSED = (".tar.gz", ".tgz", ".tar.xz", ".tar.zst", ".tar.bz2")  # listed so as to be refused
-
-
-def is_shard(name: str) -> bool:
-    return name.lower().endswith((".tar", *_COMPRESSED, *_TFRECORD)) and not name.startswith(".")
-
-
-def shards_on_disk(path: Path) -> list[File]:
-    """Return the shard at `path`, or those directly in that folder except backups such as .tgz."""
-    if path.is_dir():
-        files = [f for f in sorted(path.iterdir()) if not f.name.lower().endswith(_COMPRESSED)]
-    else:
-        files = [path]
-    return [File.at(file) for file in files if is_shard(file.name) and file.is_file()]
-
-
-def remote_shards(url: str) -> list[File]:
-    """Return the shard at `url`, or those that it lists as a folder or a glob."""
-    over_http = url.startswith("http")
-    if over_http or (is_shard(url.rpartition("/")[2]) and not glob.has_magic(url)):
-        return [File.at(url)]
-    pattern = url if glob.has_magic(url) else f"{url.rstrip('/')}/*"
-
-    def listing(store: Any) -> list[File]:
-        store.invalidate_cache()
-        found = sorted(store.glob(pattern, detail=True).items())
-        files = [(name, info) for name, info in found if info["type"] == "file"]
-        protocol = url.partition("://")[0]
-        return [File.described(f"{protocol}://{name}", info) for name, info in files]
-
-    return [file for file in with_retries(url, listing) if is_shard(file.name)]
+TFRECORD_SUFFIXES = (".tfrec", ".tfrecord", ".tfrecords")
 
 
 def load_index(shard: File) -> ShardIndex:
@@ -63,19 +28,22 @@ def load_index(shard: File) -> ShardIndex:
 
     Nothing is written to the shard's folder, which may be read-only.
     """
-    cached, earlier = cache_dir("indexes") / f"{shard.key}.json", None
-    for location in (str(cached), shard.sibling(index_name(shard.name))):
-        index = ShardIndex.loads(raw := read_if_present(location), location)
+    cached, beside = (
+        cache_dir("indexes") / f"{shard.key}.json",
+        shard.sibling(index_name(shard.name)),
+    )
+    earlier = None
+    for index in map(ShardIndex.load, (str(cached), beside)):
         if index and index.shard_size == shard.size:
             if index.format_version == SHARD_FORMAT:
                 return index
             earlier = index
     with locked(cached.with_suffix(".lock"), f"indexing {redact_urls(shard.location)}"):
-        index = ShardIndex.loads(read_if_present(str(cached)), str(cached))
+        index = ShardIndex.load(cached)
         if index and index.format_version == SHARD_FORMAT:
             return index
-        if raw is not None and not earlier:
-            warn(f"{location} is damaged or out of date, so the shard is indexed again")
+        if not earlier and read_if_present(beside) is not None:
+            warn(f"{beside} is damaged or out of date, so the shard is indexed again")
         index = upgrade_index(earlier, shard) if earlier else _scan(shard)
         write_text(cached, index.dumps())
         return index
@@ -101,4 +69,8 @@ def upgrade_index(earlier: ShardIndex, shard: File) -> ShardIndex:
 
 
 def _scan(shard: File) -> ShardIndex:
-    return index_tfrecord(shard) if shard.name.lower().endswith(_TFRECORD) else index_tar(shard)
+    return (
+        index_tfrecord(shard)
+        if shard.name.lower().endswith(TFRECORD_SUFFIXES)
+        else index_tar(shard)
+    )

@@ -19,9 +19,10 @@ from videodit.core.limits import MAX_MEDIA_BYTES, MAX_TEXT_BYTES, in_mib
 from videodit.core.version import check_format
 from videodit.data.captions import PLACEHOLDER, check_caption_size, decode_caption
 from videodit.data.shards.index import (
-    EXTRA_ROLES,
+    EXTRA_KINDS,
     LATENT_KINDS,
     SHARD_FORMAT,
+    TENSOR_PARTS,
     WITH_CHECKSUMS,
     Entry,
     Kind,
@@ -36,8 +37,49 @@ from videodit.files.text import printable
 from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, MEDIA_EXTENSIONS, probe
 
+OWN_SHARD = r"shard-(\d{6,})\.tar"
+"""Matches what `shard_name` returns."""
 _TARGETS = (*MEDIA_EXTENSIONS, FRAME_FOLDER_EXTENSION)
 _MOST_LINKS = 16
+
+
+class ShardWriter:
+    """A tar that is being written, one member at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._archive = tarfile.open(path, "w", copybufsize=2**20)  # type: ignore[call-overload] # noqa: SIM115
+
+    def __enter__(self) -> "ShardWriter":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._archive.close()
+
+    @property
+    def size(self) -> int:
+        return self._archive.offset
+
+    def add(self, key: str, extension: str, content: bytes | BinaryIO) -> None:
+        file = io.BytesIO(content) if isinstance(content, bytes) else content
+        info = tarfile.TarInfo(f"{key}.{extension}")
+        info.size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        self._archive.addfile(info, file)
+
+    def describe(self, key: str, name: str, caption: str, record: Mapping[str, Any]) -> None:
+        """Add the caption and the JSON record, which every sample of ours has."""
+        self.add(key, "txt", caption.encode())
+        described = {"videodit_format": SHARD_FORMAT, "name": name, **record}
+        self.add(key, "json", seal(described))
+
+
+def sample_key(number: int) -> str:
+    """Return a sample's key. It is a number, since WebDataset would cut a name at its first dot."""
+    return f"{number:09d}"
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
 
 
 def index_tar(shard: File, probed: Mapping[str, MediaInfo] | None = None) -> ShardIndex:
@@ -183,9 +225,9 @@ class _Sample:
         """Return the name of the sample's layout and its index entry, or raise `Unusable`."""
         found, record = self._found, self._record
         if "latents.safetensors" in found and self._ours:
-            tensors = {role: self._need(f"{role}.safetensors") for role in ("latents", "text")}
-            for role, member in tensors.items():
-                read_tensors(self._file, member, record["encoded"].get("checksums", {}).get(role))
+            tensors = {part: self._need(f"{part}.safetensors") for part in TENSOR_PARTS}
+            for part, member in tensors.items():
+                read_tensors(self._file, member, record["encoded"].get("checksums", {}).get(part))
             return "videodit's encoded tars", self._entry(
                 "encoded", tensors, None, record["encoded"]
             )
@@ -228,7 +270,7 @@ class _Sample:
             "text": self._need("encoder_hidden_states.pth"),
         }
         shapes = {
-            role: list(load_pickled_tensor(self._file, m).shape) for role, m in members.items()
+            part: list(load_pickled_tensor(self._file, m).shape) for part, m in members.items()
         }
         return self._entry("primus_latents", members, None, {"shapes": shapes})
 
@@ -246,7 +288,7 @@ class _Sample:
         info: MediaInfo | None,
         details: dict[str, Any],
     ) -> Entry:
-        content = [members[role] for role in ("target", "latents", "text") if role in members]
+        content = [members[part] for part in ("target", *TENSOR_PARTS) if part in members]
         digests = [digest_of_file(window(self._file, m.offset, m.size)) for m in content]
         texts = (self._found.get(name) for name in ("txt", "caption.txt", "caption"))
         if text := next((text for text in texts if text and text.size), None):
@@ -264,8 +306,8 @@ class _Sample:
         )
 
     def _extras(self) -> dict[str, Member]:
-        """Return the extra files by ROLE.NUMBER. `pack` names them ROLE.NUMBER.EXTENSION."""
-        names = [name for name in self._found if self._ours and name.split(".")[0] in EXTRA_ROLES]
+        """Return the extra files by KIND.NUMBER. `pack` names them KIND.NUMBER.EXTENSION."""
+        names = [name for name in self._found if self._ours and name.split(".")[0] in EXTRA_KINDS]
         return {name.rpartition(".")[0]: self._found[name] for name in names}
 
     def _first(self, prefix: str) -> Member | None:
@@ -289,46 +331,3 @@ def _json_object(raw: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return record if isinstance(record, dict) else {}
-
-
-OWN_SHARD = r"shard-(\d{6,})\.tar"
-"""Matches what `shard_name` returns."""
-
-
-class ShardWriter:
-    """A tar that is being written, one member at a time."""
-
-    def __init__(self, path: Path) -> None:
-        self._archive = tarfile.open(path, "w", copybufsize=2**20)  # type: ignore[call-overload] # noqa: SIM115
-
-    def __enter__(self) -> "ShardWriter":
-        return self
-
-    def __exit__(self, *details: object) -> None:
-        self._archive.close()
-
-    @property
-    def size(self) -> int:
-        return self._archive.offset
-
-    def add(self, key: str, extension: str, content: bytes | BinaryIO) -> None:
-        file = io.BytesIO(content) if isinstance(content, bytes) else content
-        info = tarfile.TarInfo(f"{key}.{extension}")
-        info.size = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        self._archive.addfile(info, file)
-
-    def describe(self, key: str, name: str, caption: str, record: Mapping[str, Any]) -> None:
-        """Add the caption and the JSON record, which every sample of ours has."""
-        self.add(key, "txt", caption.encode())
-        described = {"videodit_format": SHARD_FORMAT, "name": name, **record}
-        self.add(key, "json", seal(described))
-
-
-def sample_key(number: int) -> str:
-    """Return a sample's key. It is a number, since WebDataset would cut a name at its first dot."""
-    return f"{number:09d}"
-
-
-def shard_name(number: int) -> str:
-    return f"shard-{number:06d}.tar"

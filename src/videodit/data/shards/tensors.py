@@ -22,16 +22,9 @@ ENCODE_AGAIN = "run the same `videodit encode` again, which repairs it"
 _CONDITION = "condition."
 
 
-def check_tensor_size(size: int) -> None:
-    if size > MAX_TENSOR_BYTES:
-        raise Unusable(
-            f"its tensor is {in_mib(size)}, over the limit of {in_mib(MAX_TENSOR_BYTES)}"
-        )
-
-
 def read_bytes(file: BinaryIO, member: Member) -> memoryview:
     """Read a member into memory that its tensors can then use, with no copy in between."""
-    check_tensor_size(member.size)
+    _check_size(member.size)
     member.check(file)
     data = torch.empty(member.size, dtype=torch.uint8).numpy().data
     if window(file, member.offset, member.size).readinto(data) != member.size:  # type: ignore[attr-defined]
@@ -72,11 +65,11 @@ def _narrowed(tensor: Tensor) -> Tensor:
 
 def load_pickled_tensor(file: BinaryIO, member: Member) -> Tensor:
     """Load a member that `torch.save` wrote. Raise `Unusable` unless it is one float tensor."""
-    check_tensor_size(member.size)
+    _check_size(member.size)
     data = io.BytesIO(member.read(file))
     try:
         if zipfile.is_zipfile(data):
-            check_tensor_size(sum(part.file_size for part in zipfile.ZipFile(data).infolist()))
+            _check_size(sum(part.file_size for part in zipfile.ZipFile(data).infolist()))
         data.seek(0)
         with warnings.catch_warnings(action="ignore"):
             tensor = torch.load(data, map_location="cpu", weights_only=True)
@@ -86,7 +79,7 @@ def load_pickled_tensor(file: BinaryIO, member: Member) -> Tensor:
         tensor = None
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.is_sparse:
         raise Unusable("it holds a pickle that is not a plain floating-point tensor")
-    check_tensor_size(tensor.nbytes)  # a view can be far larger than its storage
+    _check_size(tensor.nbytes)  # a view can be far larger than its storage
     return tensor.detach()
 
 
@@ -99,3 +92,10 @@ def split_stored(stored: dict[str, Tensor]) -> tuple[Latents, Conditions]:
     """Undo `join_stored`."""
     latents = {name: x for name, x in stored.items() if not name.startswith(_CONDITION)}
     return latents, {n.removeprefix(_CONDITION): x for n, x in stored.items() if n not in latents}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_TENSOR_BYTES:
+        raise Unusable(
+            f"its tensor is {in_mib(size)}, over the limit of {in_mib(MAX_TENSOR_BYTES)}"
+        )

@@ -18,23 +18,23 @@ from videodit.files.checksums import digest_of
 from videodit.files.read import File
 from videodit.files.tensor_files import DTYPES
 
-_ROLES = {"latents": "latents", "encoder_hidden_states": "text", "conditioning_latents": "control"}
+_PARTS = {"latents": "latents", "encoder_hidden_states": "text", "conditioning_latents": "control"}
 _DTYPES = {1: "F32", 14: "BF16", 19: "F16"}  # TensorFlow's numbers
 
 
-class Span(NamedTuple):
+class _Span(NamedTuple):
     """A range of bytes in a record's payload."""
 
     start: int
     end: int
 
 
-class TensorSpan(NamedTuple):
+class _TensorSpan(NamedTuple):
     """A serialised tensor's dtype and shape, and where its values lie."""
 
     dtype: str
     shape: list[int]
-    data: Span
+    data: _Span
 
 
 def index_tfrecord(shard: File) -> ShardIndex:
@@ -51,14 +51,14 @@ def index_tfrecord(shard: File) -> ShardIndex:
     return ShardIndex(shard.size, "MaxDiffusion TFRecords", entries, skipped)
 
 
-def parse_example(data: bytes) -> tuple[dict[str, TensorSpan], dict[str, int]]:
+def parse_example(data: bytes) -> tuple[dict[str, _TensorSpan], dict[str, int]]:
     """Return where an Example's known tensors lie, and its features that are one integer."""
     tensors, integers = {}, {}
-    for features in _messages(data, Span(0, len(data)), 1):
+    for features in _messages(data, _Span(0, len(data)), 1):
         for pair in _messages(data, features, 1):
             name = data[slice(*_only(data, pair, 1))].decode(errors="replace")
             feature = _only(data, pair, 2)
-            if name in _ROLES:
+            if name in _PARTS:
                 tensors[name] = _tensor(data, _only(data, _only(data, feature, 1), 1))
             for numbers in _messages(data, feature, 3):
                 for _, value in _fields(data, numbers):
@@ -97,24 +97,24 @@ def _entry(name: str, file: BinaryIO, offset: int, payload: bytes) -> Entry:
             raise Unusable(f"it has no {needed}")
     members, shapes = {}, {}
     for feature, (dtype, shape, (start, end)) in tensors.items():
-        members[_ROLES[feature]] = Member.at(file, offset + start, end - start, dtype)
-        shapes[_ROLES[feature]] = shape
+        members[_PARTS[feature]] = Member.at(file, offset + start, end - start, dtype)
+        shapes[_PARTS[feature]] = shape
     details: dict[str, Any] = {"shapes": shapes, **({"integers": integers} if integers else {})}
     return Entry(
         name, "tfrecord", members, digest_of(len(payload), _checksum(payload)), "", None, details
     )
 
 
-def _tensor(data: bytes, proto: Span) -> TensorSpan:
+def _tensor(data: bytes, proto: _Span) -> _TensorSpan:
     dtype = _DTYPES.get(_integer(data, proto, 1))
     shape = [_integer(data, axis, 1) for axis in _messages(data, _only(data, proto, 2), 2)]
     content = _only(data, proto, 4)
     if dtype is None or content.end - content.start != math.prod(shape) * DTYPES[dtype].itemsize:
         raise Unusable("it holds a tensor that is not floating-point, or not as long as its shape")
-    return TensorSpan(dtype, shape, content)
+    return _TensorSpan(dtype, shape, content)
 
 
-def _fields(data: bytes, message: Span) -> Iterator[tuple[int, int | Span]]:
+def _fields(data: bytes, message: _Span) -> Iterator[tuple[int, int | _Span]]:
     """Yield each field of a protobuf message: its number, and its integer or its bytes' span."""
     position, end = message
     while position < end:
@@ -128,7 +128,7 @@ def _fields(data: bytes, message: Span) -> Iterator[tuple[int, int | Span]]:
             value = {1: 8, 5: 4}.get(tag & 7, end)
         if position + value > end:
             raise Unusable("it is not a tf.train.Example")
-        yield tag >> 3, Span(position, position + value)
+        yield tag >> 3, _Span(position, position + value)
         position += value
 
 
@@ -141,15 +141,15 @@ def _varint(data: bytes, start: int, end: int) -> tuple[int, int]:
     raise Unusable("it is not a tf.train.Example")
 
 
-def _messages(data: bytes, message: Span, number: int) -> list[Span]:
-    return [v for n, v in _fields(data, message) if n == number and isinstance(v, Span)]
+def _messages(data: bytes, message: _Span, number: int) -> list[_Span]:
+    return [v for n, v in _fields(data, message) if n == number and isinstance(v, _Span)]
 
 
-def _only(data: bytes, message: Span, number: int) -> Span:
+def _only(data: bytes, message: _Span, number: int) -> _Span:
     if len(found := _messages(data, message, number)) != 1:
         raise Unusable("it is not a tf.train.Example of serialised tensors")
     return found[0]
 
 
-def _integer(data: bytes, message: Span, number: int) -> int:
+def _integer(data: bytes, message: _Span, number: int) -> int:
     return next((v for n, v in _fields(data, message) if n == number and isinstance(v, int)), 0)
