@@ -19,10 +19,10 @@ import numpy as np
 import torch
 
 import videodit
+from videodit import Model
 from videodit.core.console import print_table, silenced
 from videodit.evaluation.frechet import Features, Moments, Statistics
 from videodit.files.checksums import digest_of
-from videodit.inference.model import Model
 from videodit.inference.validation_set import ValidationSet
 from videodit.media.similarity import nearest
 from videodit.media.write import write_mp4

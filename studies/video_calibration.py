@@ -32,7 +32,7 @@ from videodit.cluster.world import World
 from videodit.core.console import print_table, silenced
 from videodit.evaluation.evaluate import evaluate
 from videodit.files.atomic import atomic
-from videodit.inference.own_samples import shipped_prompts
+from videodit.inference.prompts import shipped_prompts
 from videodit.media.write import write_mp4
 from videodit.runs.checkpoints import step_name
 

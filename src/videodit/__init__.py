@@ -7,13 +7,15 @@ from videodit.core.errors import RunError, UserError
 from videodit.core.version import __version__
 
 if TYPE_CHECKING:
+    from videodit.api import Model, compare, load
     from videodit.config.compose import compose
     from videodit.config.specs import Config
+    from videodit.evaluation.report import Report
     from videodit.inference.generation import Video
-    from videodit.inference.model import Model, load
     from videodit.methods.method import Method
     from videodit.models.family import Family
     from videodit.notebook import samples
+    from videodit.ptq.quantize import QuantizeResult
     from videodit.runs.history import history, show
     from videodit.sweeps.runner import JobResult
     from videodit.sweeps.sweep import sweep
@@ -23,9 +25,10 @@ if TYPE_CHECKING:
     from videodit.training.train import TrainResult, train
 
 __all__ = [
-    "Config", "Family", "JobResult", "Method", "Model", "RunCallback", "RunError", "Task",
-    "TrainResult", "UserError", "Video", "VideoDataModule", "VideoModule", "__version__", "compose",
-    "extend", "history", "load", "quant", "samples", "show", "sweep", "train",
+    "Config", "Family", "JobResult", "Method", "Model", "QuantizeResult", "Report", "RunCallback",
+    "RunError", "Task", "TrainResult", "UserError", "Video", "VideoDataModule", "VideoModule",
+    "__version__", "compare", "compose", "extend", "history", "load", "quant", "samples", "show",
+    "sweep", "train",
 ]  # fmt: skip
 
 # Imported on first use, so that `videodit --help` does not wait for torch.
@@ -34,16 +37,19 @@ _HOMES = {
     "Family": "models.family",
     "JobResult": "sweeps.runner",
     "Method": "methods.method",
-    "Model": "inference.model",
+    "Model": "api",
+    "QuantizeResult": "ptq.quantize",
+    "Report": "evaluation.report",
     "RunCallback": "training.module",
     "Task": "tasks.task",
     "TrainResult": "training.train",
     "Video": "inference.generation",
     "VideoDataModule": "training.datamodule",
     "VideoModule": "training.module",
+    "compare": "api",
     "compose": "config.compose",
     "history": "runs.history",
-    "load": "inference.model",
+    "load": "api",
     "samples": "notebook",
     "show": "runs.history",
     "sweep": "sweeps.sweep",

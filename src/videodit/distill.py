@@ -24,7 +24,7 @@ from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
 from videodit.data.open import layout_options
 from videodit.evaluation import compare
-from videodit.evaluation.candidates import Candidates
+from videodit.evaluation.candidates import Candidates, GivenModel
 from videodit.evaluation.report import SUMMARY, print_report, write_report
 from videodit.export.formats import ExportOptions, export
 from videodit.files import outputs
@@ -297,8 +297,8 @@ def _pack(student: SavedModel, out: Store) -> Record:
     made = whole_export(out)
     if made and student.record and _stamp(made) == _stamp(student.record):
         return made
-    options = ExportOptions(accelerator=student.config.trainer.accelerator, force=True)
-    return export(student, out, "nvfp4", options)
+    accelerator = student.config.trainer.accelerator
+    return export(student, out, ExportOptions(format="nvfp4", accelerator=accelerator, force=True))
 
 
 def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[str, Any]:
@@ -317,10 +317,11 @@ def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[
     else:  # sampled as the fine-tune validated
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = SavedModel.pretrained(finetune.model_copy(update=parts))
-    options = compare.CompareOptions(seeds, config.trainer.accelerator)
-    return write_report(
-        Candidates.of(teacher, [student]), out, options, force=True, made_from=stamp
+    options = compare.CompareOptions(
+        seeds=seeds, accelerator=config.trainer.accelerator, force=True
     )
+    candidates = Candidates.of(GivenModel(teacher), [GivenModel(student)])
+    return write_report(candidates, out, options, made_from=stamp)
 
 
 def _stamp(record: Record) -> str:

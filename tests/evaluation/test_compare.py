@@ -14,13 +14,11 @@ import videodit
 from tests.support.runs import SMALL, listing
 from tests.support.videos import write_clips
 from videodit.cli.main import main
-from videodit.evaluation.compare import EvalSet, short_name
+from videodit.evaluation.compare import short_name
+from videodit.evaluation.eval_set import EvalSet
 from videodit.evaluation.frechet import Features
-from videodit.evaluation.report import print_report, write_quantization_report
 from videodit.evaluation.significance import likeness_verdict, verdict
-from videodit.lora.adapter import AdapterFile
 from videodit.media.similarity import compare, movement
-from videodit.runs.saved import SavedModel
 
 HOSTILE = '<img src=x onerror="document.title=1"> & </script>'
 SIZE = ["data.frames=5", "data.height=32", "data.width=32", "validation.steps=2"]
@@ -158,16 +156,13 @@ def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tin
 
 
 @pytest.mark.ci
-def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_model(
+def test_a_comparison_of_models_merges_adapters_takes_pictures_and_holds_one_model(
     tiny, monkeypatch, capsys
 ):
     source, clips = str(tiny("ti2v")), write_clips(Path("clips"), 1)
     settings = [*SIZE_IN_FP32, "task=i2v", f"data.train={clips}"]
-    dense, calibrated = (
-        SavedModel.open(source, settings),
-        SavedModel.open(packed(source, "out", *settings)),
-    )
-    width = dense.config.model.build("transformer").blocks[0].attn1.to_q.in_features
+    calibrated = videodit.load(packed(source, "out", *settings), offload=True)
+    width = calibrated.config.model.build("transformer").blocks[0].attn1.to_q.in_features
     factors = {"lora_A": torch.randn(2, width), "lora_B": torch.randn(width, 2)}
     save_file(
         {f"transformer.blocks.0.attn1.to_v.{k}.weight": v for k, v in factors.items()},
@@ -175,25 +170,25 @@ def test_a_quantization_report_merges_adapters_takes_pictures_and_holds_one_mode
     )
     denoisers, run = [], EvalSet.run
 
-    def watched(trial, model, *rest):
+    def watched(eval_set, model, *rest):
         assert model.offloads and not any(earlier() for earlier in denoisers)
         denoisers.append(weakref.ref(model.denoiser))
-        return run(trial, model, *rest)
+        return run(eval_set, model, *rest)
 
     monkeypatch.setattr(EvalSet, "run", watched)
-    common = {"seeds": 1, "accelerator": "cpu", "offload": True}
-    merged = {"prompts": ["a cat", "a dog"], "adapters": [AdapterFile(path="lora.safetensors")]}
-    found = write_quantization_report(dense, calibrated, Path("report"), **common, **merged)
+    dense = videodit.load(source, settings, lora=["lora.safetensors"])
+    denoisers.append(weakref.ref(dense.denoiser))
+    common = {"seeds": 1, "accelerator": "cpu", "out": "report"}
+    found = videodit.compare(dense, calibrated, prompts=["a cat", "a dog"], **common).summary
     assert (report_in("report")["clips"], found["against"]) == (2, "dense")
     # This export lacks the adapter, which the other three candidates have.
     assert found["calibrated"]["psnr"] < found["ptq"]["psnr"] < found["fp8"]["psnr"] < 100
     assert found["won_back"] is None and found["data"].endswith("pictures from clips")
-    print_report(found, Path("report"))
     for text in (capsys.readouterr().out, Path("report/report.html").read_text()):
         assert "There is no DINOv2 distance" in text
 
-    found = write_quantization_report(dense, calibrated, Path("report"), **common, prompts=[])
-    assert (found["against"], found["warnings"], len(denoisers)) == ("clips", [], 8)
+    found = videodit.compare(dense, calibrated, force=True, **common).summary
+    assert (found["against"], found["warnings"], len(denoisers)) == ("clips", [], 9)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +221,18 @@ def test_the_verdict_on_prompts_gives_shares_of_the_squared_error_and_of_the_dis
     assert found["won_back"] is None
     del scores["qat"]
     assert likeness_verdict(scores, {"calibrated": "C"})["won_back"] == pytest.approx(0.75)
+
+
+def test_shares_are_of_what_a_chosen_baseline_loses():
+    scores = {"dense": [0.9, 0.8], "ptq": [0.5, 0.4], "qat": [0.8, 0.7], "qat_2": [0.85, 0.75]}
+    found = verdict(scores, {"qat_2": "Mine"}, ("qat", "QAT"))
+    assert found["won_back"] == pytest.approx(0.5) and "that QAT loses" in found["verdict"]
+    assert found["ptq_loss"]["mean"] == pytest.approx(0.4)
+    psnr = {"dense": 100.0, "ptq": 20.0, "qat": 30.0, "qat_2": 40.0}
+    found = likeness_verdict(
+        {key: {"psnr": [db, db + 1]} for key, db in psnr.items()}, {"qat_2": "Mine"}, ("qat", "QAT")
+    )
+    assert "Mine wins back 90% (90 to 90) of QAT's squared error" in found["verdict"]
 
 
 @pytest.mark.parametrize(

@@ -19,11 +19,10 @@ from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.evaluation import report
-from videodit.inference import own_samples
 from videodit.models.nano import CosineCodec
-from videodit.ptq import calibrate
-from videodit.ptq.calibrate import channel_weights, repeats
-from videodit.ptq.quantize import SAMPLES
+from videodit.ptq import calibrate, own_samples
+from videodit.ptq.own_samples import channel_weights, repeats
+from videodit.ptq.settings import SAMPLES
 from videodit.quant.calibration import stages, tuning
 from videodit.quant.calibration.progress import Progress
 
@@ -148,12 +147,13 @@ def test_the_score_is_that_of_the_guided_velocity_on_prompts_that_were_not_fitte
     tiny_wan, monkeypatch
 ):
     kept, sample = [], own_samples.sample_passes
-    spy = lambda *arguments: kept.extend([*arguments[1:3], sample(*arguments)]) or kept[-1]  # noqa: E731
+    spy = lambda *arguments: kept.extend([arguments[2], sample(*arguments)]) or kept[-1]  # noqa: E731
     monkeypatch.setattr(calibrate, "sample_passes", spy)
     Path("prompts.txt").write_text("# a list\n[trigger] one --seed 7\ntwo\nthree\nfour\n")
     settings = [*TINY, "validation.guidance=4", "validation.negative_prompt=blurred"]
     out = quantize(tiny_wan, "out", "--prompts=prompts.txt", "data.trigger=ohwx", *settings)
-    sampling, clips, samples = kept
+    requests, samples = kept
+    sampling, clips = requests.sampling, requests.clips
     assert [clip.caption for clip in clips] == ["ohwx one", "two", "three", "four", "four"]
 
     @torch.no_grad()
@@ -282,8 +282,9 @@ def test_a_longer_step_is_used_more_often():
     assert repeats([1.0, 0.9, 0.9, 0.7], [1.0, 0.9, 0.7, 0.0]) == [1, 1, 1, 4]
 
 
-def test_its_codes_survive_every_later_export(packed):
+def test_its_codes_survive_every_later_export(packed, capsys):
     assert main(["export", str(packed), "dense"]) == 0
+    assert "layers, calibrated" in capsys.readouterr().out
     assert main(["export", "dense", "again", "--format=nvfp4"]) == 0
     assert main(["export", str(packed), "comfy", "--format=comfyui"]) == 0
     assert_same_weights("again", packed)
@@ -543,3 +544,14 @@ def test_distillation_refuses_a_calibrated_teacher_before_it_trains(packed, caps
     assert main(["distill", *SMALL, f"init_from={packed}", "run.dir=run"]) == 2
     assert "name the dense model in roles.teacher.init_from" in capsys.readouterr().err
     assert not Path("run").exists()
+
+
+def test_sensitivity_ranks_a_model_with_no_run_near_what_each_layer_really_costs(tiny_wan):
+    four = ["precision=nvfp4_qat", "precision.layers=ffn"]
+    assert main(["sensitivity", str(tiny_wan), *TINY, *four, "--keep=3", "--out=out"]) == 0
+    found = json.loads(Path("out/sensitivity.json").read_text())
+    # One layer is left, so its measured error stands beside its estimate.
+    (last,) = found["layers"].keys() - found["kept"]
+    assert found["layers"][last] == pytest.approx(found["without_worst"], rel=0.4)
+    total = sum(error**2 for error in found["layers"].values()) ** 0.5
+    assert total == pytest.approx(found["everything"], rel=0.4)

@@ -17,7 +17,7 @@ from tests.support.runs import SMALL, listing, series, train
 from tests.support.sounds import sound_track
 from tests.support.videos import decode, write_clips, write_image, write_video
 from videodit.cli.main import main
-from videodit.inference.activation_scales import activation_scales
+from videodit.inference.activation_scales import ActivationMeter
 from videodit.inference.loading import load_denoiser
 from videodit.lora.adapter import AdapterFile
 from videodit.media.similarity import movement
@@ -79,7 +79,7 @@ def test_offloaded_blocks_give_the_same_bits_with_an_adapter_in_bf16(run, form, 
     model = videodit.load("out", ["precision.compute_dtype=bf16"], lora="lora.safetensors")
     expected = model.sample("a cat").pixels
 
-    scales = activation_scales(model.saved, model.compute) if form == "nvfp4" else {}
+    scales = ActivationMeter(model.saved, model.compute).scales() if form == "nvfp4" else {}
     adapters = [AdapterFile(path="lora.safetensors")]
     model.denoiser = load_denoiser(
         model.saved, model.compute, scales, adapters=adapters, offload=offload

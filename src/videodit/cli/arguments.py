@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import videodit
 from videodit.core.errors import UserError
 from videodit.files.paths import location
 
@@ -84,3 +85,17 @@ def _adapter(text: str) -> dict[str, Any]:
         with suppress(ValueError):
             return {"path": path, "scale": float(scale), "expert": expert[0] if expert else None}
     raise ArgumentTypeError(f"{text} is not a file, FILE:SCALE or FILE:SCALE:EXPERT")
+
+
+def load_source(options: Namespace) -> "videodit.Model":
+    """Open the model that the arguments of `add_source` name, with any `--lora` and `--offload`."""
+    more = {name: getattr(options, name) for name in ("lora", "offload") if name in options}
+    ema, accelerator = not options.no_ema, options.accelerator
+    return videodit.load(
+        options.source, options.overrides, ema=ema, accelerator=accelerator, **more
+    )
+
+
+def flags(options: Namespace, *names: str) -> dict[str, Any]:
+    """Return the values of these flags, as keyword arguments."""
+    return {name: getattr(options, name) for name in names}

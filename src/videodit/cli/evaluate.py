@@ -34,7 +34,7 @@ def run(options: Namespace) -> None:
     from videodit.core.device import Compute
     from videodit.evaluation.evaluate import evaluate
     from videodit.files import outputs
-    from videodit.inference.model import Model
+    from videodit.inference.model import ServedModel
     from videodit.runs.saved import SavedModel
 
     saved = SavedModel.open(options.source, options.overrides, not options.no_ema)
@@ -52,7 +52,7 @@ def run(options: Namespace) -> None:
             videos = world.on_rank_zero(
                 lambda: writing.enter_context(outputs.folder(options.videos))
             )
-        model = Model(saved, compute, offload=options.offload)
+        model = ServedModel(saved, compute, offload=options.offload)
         scores = evaluate(model, world, videos, {*map(key_of, options.overrides)})
         rows = [[key, f"{value:.5g}"] for key, value in scores.items()]
         print_table(f"{saved.describe()}; {model.describe()}", ["measure", "value"], rows)

@@ -2,8 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from videodit.cli.arguments import add_source, checked_location, positive
-from videodit.core.errors import UserError
+from videodit.cli.arguments import add_lora, add_source, flags, load_source, positive
 
 EXAMPLES = """\
   videodit export runs/my-run exported/
@@ -20,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         parser, then=("out", "OUT", "a new folder; for comfyui and lora, also NAME.safetensors")
     )
     formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "lora"]
-    parser.add_argument("--format", choices=formats, default=formats[0], help="default: diffusers")
+    parser.add_argument("--format", choices=formats, help="default: diffusers")
     parser.add_argument(
         "--dtype",
         choices=["fp32", "bf16"],
@@ -32,47 +31,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--calibration-passes", type=positive, metavar="N", help="for input scales; default: 16"
     )
+    add_lora(parser)
     parser.add_argument("--force", action="store_true", help="replace an export that is there")
 
 
 def run(options: Namespace) -> None:
-    form = options.format
-    unused = {
-        "--dtype": options.dtype and form == "lora",
-        "--transformer-only": options.transformer_only and form not in ("diffusers", "modelopt"),
-        "--calibration-passes": options.calibration_passes and form in ("diffusers", "lora"),
-    }
-    for flag, is_unused in unused.items():
-        if is_unused:
-            raise UserError(f"{flag} has no effect on --format {form}: remove it")
-
-    import torch
-
-    from videodit.core.console import counted, print_rows
-    from videodit.export.formats import ExportOptions, export
-    from videodit.files.store import Store
-    from videodit.inference.activation_scales import PASSES
-    from videodit.runs.saved import SavedModel
-
-    out = Store.at(checked_location(options.out))
-    saved = SavedModel.open(options.source, options.overrides, not options.no_ema)
-    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(options.dtype)
-    passes = options.calibration_passes or PASSES
-    whole = not options.transformer_only
-    record = export(
-        saved, out, form, ExportOptions(dtype, whole, passes, options.accelerator, options.force)
-    )
-
-    layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
-    recipe = record.config["precision"]["_target_"].rpartition(".")[2]
-    after = ", after training (PTQ)" if record.post_training else ""
-    if record.is_calibrated:
-        after = ", calibrated"
-    stored = (
-        f"{counted(record.packed_layers, 'layer')} packed" if record.packed_layers else "not packed"
-    )
-    rows = [("from", saved.describe()), ("precision", f"{recipe}, {layers}{after}")]
-    rows += [("format", f"{form}, {stored}, and read back equal"), ("export", str(out))]
-    if record.packed_layers and record.post_training and not record.calibration:
-        rows.append(("", "these weights were rounded to nearest: `videodit quantize` loses less"))
-    print_rows(f"Exported step {record.step}", rows)
+    given = flags(options, "format", "dtype", "transformer_only", "calibration_passes", "force")
+    load_source(options).export(options.out, **given)

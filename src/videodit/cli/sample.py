@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-import videodit
-from videodit.cli.arguments import add_lora, add_source, positive
+from videodit.cli.arguments import add_lora, add_source, load_source, positive
 from videodit.core.errors import UserError
 
 EXAMPLES = """\
@@ -79,14 +78,7 @@ def run(options: Namespace) -> None:
     has_pictures = options.image or options.control or options.reference
     if options.prompts is None and options.prompt is None and not has_pictures:
         raise UserError("there is nothing to generate from: add --prompt TEXT or --prompts FILE")
-    model = videodit.load(
-        options.source,
-        options.overrides,
-        lora=options.lora,
-        ema=not options.no_ema,
-        offload=options.offload,
-        accelerator=options.accelerator,
-    )
+    model = load_source(options)
     data, grid = model.config.data, Grid.of(model.config.model.geometry())
     prompts = [Prompt(with_trigger(options.prompt or "", data.trigger))]
     if options.prompts:

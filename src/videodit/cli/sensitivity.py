@@ -1,4 +1,4 @@
-"""Rank a run's layers by the output error that quantizing each causes, and spare the worst."""
+"""Rank a model's layers by the output error that quantizing each causes, and spare the worst."""
 
 import json
 import shlex
@@ -6,18 +6,18 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
 
-from videodit.cli.arguments import add_accelerator, checked_location, positive
+from videodit.cli.arguments import add_source, load_source, positive
 
 EXAMPLES = """\
   videodit sensitivity runs/my-run --keep 8 --out spared/
   videodit train --config-dir spared/ precision=spared
+  videodit sensitivity t2v-1.3b data.frames=17 validation.steps=10
 """
 _SHOWN = 20
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("source", metavar="RUN", help="a run folder, or one of its checkpoints")
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to its config")
+    add_source(parser)
     parser.add_argument("--keep", type=positive, default=4, help="layers to spare; default: 4")
     parser.add_argument(
         "--samples", type=positive, default=4, help="passes, each at its own sigma; default: 4"
@@ -25,7 +25,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("sensitivity"), help="a new folder; default: sensitivity"
     )
-    add_accelerator(parser)
 
 
 def run(options: Namespace) -> None:
@@ -37,14 +36,10 @@ def run(options: Namespace) -> None:
     from videodit.files.atomic import write_text
     from videodit.ptq.sensitivity import rank_layers
 
-    source = checked_location(options.source)
     with outputs.folder(options.out) as folder:
-        ranking = rank_layers(
-            source, options.samples, options.keep, options.accelerator, options.overrides
-        )
-        found = ranking.sensitivity
+        found, precision = rank_layers(load_source(options), options.samples, options.keep)
         write_text(folder / "sensitivity.json", json.dumps(asdict(found), indent=2))
-        write_text(folder / "precision" / "spared.yaml", ranking.precision_yaml)
+        write_text(folder / "precision" / "spared.yaml", precision)
 
     worst = list(found.layers.items())[: max(_SHOWN, options.keep)]
     rows = [[name, f"{error:.4f}", "spared" if name in found.kept else ""] for name, error in worst]

@@ -8,19 +8,20 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from itertools import chain, count
+from typing import Literal, NamedTuple
 
 from videodit.assembly import meta_model
 from videodit.config.validation import NO_DENSE_STEPS, ValidationSpec
 from videodit.core.errors import UserError
-from videodit.inference.own_samples import has_clips
+from videodit.inference.validation_set import has_clips
 from videodit.lora.adapter import AdapterFile
 from videodit.quant import FP8, NVFP4QAT, Dense, Recipe
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.saved import SavedModel
 
 Kind = Literal["dense", "ptq", "calibrated", "qat", "fp8"]
-NAMES: dict[Kind, str] = {
+_NAMES: dict[Kind, str] = {
     "dense": "Dense",
     "ptq": "Rounded (PTQ)",
     "calibrated": "Calibrated",
@@ -30,15 +31,23 @@ NAMES: dict[Kind, str] = {
 """Each kind of candidate, in the order of the report's rows."""
 
 
+class GivenModel(NamedTuple):
+    """A model that the user gave, with its LoRAs and any name for its row."""
+
+    saved: SavedModel
+    adapters: Sequence[AdapterFile] = ()
+    name: str | None = None
+
+
 @dataclass(frozen=True)
 class Candidate:
-    """One model of a comparison."""
+    """One model of a comparison, which is a row of its report."""
 
     kind: Kind
     name: str
     saved: SavedModel
     sampler: ValidationSpec
-    adapters: Sequence[AdapterFile] = ()
+    adapters: Sequence[AdapterFile]
     from_run: bool = False
     """Whether it is exported before it is sampled, and has its layers measured, on a run's data."""
 
@@ -49,85 +58,115 @@ class Candidates:
 
     by_key: dict[str, Candidate]
     subject: str
-    """The candidate whose precision, sampler and data the others are given."""
+    """The key of the one whose precision, sampler and data the others are given."""
     distilled: bool = False
+
+    def __post_init__(self) -> None:
+        ((name, uses),) = Counter(each.name for each in self.by_key.values()).most_common(1)
+        if uses > 1:
+            raise UserError(f"two rows are named {name!r}: give each its own name")
 
     @classmethod
     def of(
-        cls, dense: SavedModel, others: Sequence[SavedModel], with_fp8: bool = True
+        cls, dense: GivenModel, others: Sequence[GivenModel], with_fp8: bool = True
     ) -> "Candidates":
         """Line up the models that a user gave. Raise UserError unless they can be compared."""
-        if dense.record is None:  # a run's data decides whether it has sound
-            has_sound = bool(others[0].config.model.geometry().latents.sound)
-            dense = replace(dense, config=dense.config.with_sound(has_sound))
-        is_student = [saved.config.method.shortens_sampling for saved in others]
-        distilled = any(is_student) and not dense.config.method.shortens_sampling
+        config = dense.saved.config
+        if dense.saved.record is None:  # a run's data decides whether it has sound
+            has_sound = bool(others[0].saved.config.model.geometry().latents.sound)
+            dense = dense._replace(saved=replace(dense.saved, config=config.with_sound(has_sound)))
+        has_student = any(other.saved.config.method.shortens_sampling for other in others)
+        distilled = has_student and not config.method.shortens_sampling
         if distilled and len(others) > 1:
             raise UserError("a distilled student is compared with its teacher alone: give just two")
         for other in others:
-            _check(dense, other, distilled)
-        others = [_with_clips_of(dense, other) for other in others]
+            _check(dense.saved, other.saved, distilled)
         if distilled:
-            return cls(_distillation_candidates(dense, others[0]), "qat", distilled=True)
-        return cls._of_kinds(dense, [(_kind(saved), saved) for saved in others], (), with_fp8)
+            return cls._of_student(dense, _with_clips_of(dense, others[0]))
+        return cls.of_quantized(dense, others, with_fp8)
 
     @classmethod
-    def of_calibrated(
-        cls, dense: SavedModel, calibrated: SavedModel, adapters: Sequence[AdapterFile]
+    def of_quantized(
+        cls, dense: GivenModel, others: Sequence[GivenModel], with_fp8: bool = True
     ) -> "Candidates":
-        """Line up a calibrated model, and the dense one that with `adapters` it was made from."""
-        given = _kind(calibrated), _with_clips_of(dense, calibrated)
-        return cls._of_kinds(dense, [given], adapters, with_fp8=True)
-
-    @classmethod
-    def _of_kinds(
-        cls,
-        dense: SavedModel,
-        given: Sequence[tuple[Kind, SavedModel]],
-        adapters: Sequence[AdapterFile],
-        with_fp8: bool,
-    ) -> "Candidates":
-        kinds = [kind for kind, _ in given]
+        """Line up quantized versions of a model, unchecked, and add rounding and FP8."""
+        others = [_with_clips_of(dense, other) for other in others]
+        kinds = [_kind(other.saved) for other in others]
         chief = next(kind for kind in ("qat", "calibrated", "ptq") if kind in kinds)
-        subject = given[kinds.index(chief)][1]
+        subject = others[kinds.index(chief)].saved
         sampler, precision = subject.config.validation, subject.config.precision
-        candidates = {"dense": Candidate("dense", NAMES["dense"], dense, sampler, adapters)}
-        counts: Counter[str] = Counter()
-        for kind, saved in given:
+        taken = {given.name for given in (dense, *others) if given.name}
+
+        def free(name: str) -> str:
+            numbered = chain([name], (f"{name} {number}" for number in count(2)))
+            taken.add(name := next(each for each in numbered if each not in taken))
+            return name
+
+        name = dense.name or free(_NAMES["dense"])
+        by_key = {"dense": Candidate("dense", name, dense.saved, sampler, dense.adapters)}
+        for kind, (saved, adapters, given_name) in zip(kinds, others, strict=True):
             if kind == "ptq" and type(saved.config.precision) is FP8 and type(precision) is not FP8:
                 kind = "fp8"
-            counts[kind] += 1
-            key, name = f"{kind}_{counts[kind]}".removesuffix("_1"), NAMES[kind]
-            if counts[kind] > 1:
-                name += f" {counts[kind]}"
-            candidates[key] = Candidate(
-                kind, name, saved, sampler, from_run=not saved.is_packed and kind == "qat"
-            )
-        if "ptq" not in candidates:
-            candidates["ptq"] = _rounded(dense, candidates[chief], NAMES["ptq"], sampler, adapters)
+            earlier = sum(each.kind == kind for each in by_key.values())
+            name = given_name or free(_default_name(kind, saved.config.precision))
+            from_run = kind == "qat" and not saved.is_packed
+            key = f"{kind}_{earlier + 1}" if earlier else kind
+            by_key[key] = Candidate(kind, name, saved, sampler, adapters, from_run)
+        if "ptq" not in by_key:
+            by_key["ptq"] = _rounded(dense, by_key[chief], free(_NAMES["ptq"]), sampler)
         has_yardstick = isinstance(precision, LinearRecipe) and not isinstance(precision, FP8)
-        if with_fp8 and has_yardstick and "fp8" not in candidates:
-            fp8 = _served_like(subject, dense, _fp8_like(subject), sampler)
-            candidates["fp8"] = Candidate("fp8", NAMES["fp8"], fp8, sampler, adapters)
-        in_order = sorted(candidates.items(), key=lambda item: list(NAMES).index(item[1].kind))
+        if with_fp8 and has_yardstick and "fp8" not in by_key:
+            layers = sorted({layer for _, layer in _formats(subject)})
+            recipe = FP8(
+                _target_="videodit.quant.FP8",
+                include=f"^({'|'.join(map(re.escape, layers))})$",
+                compute_dtype=precision.compute_dtype,
+            )
+            fp8 = _served_like(subject, dense.saved, recipe, sampler)
+            by_key["fp8"] = Candidate("fp8", free(_NAMES["fp8"]), fp8, sampler, dense.adapters)
+        in_order = sorted(by_key.items(), key=lambda item: list(_NAMES).index(item[1].kind))
         return cls(dict(in_order), chief)
+
+    @classmethod
+    def _of_student(cls, teacher: GivenModel, student: GivenModel) -> "Candidates":
+        full, own = teacher.saved.config.validation, student.saved.config.validation
+        few = own.model_dump(include={"steps", *NO_DENSE_STEPS}) | {"sigmas": None, "cache": "none"}
+        is_dense = isinstance(student.saved.config.precision, Dense)
+        from_run = not (is_dense or student.saved.is_packed)
+        first = Candidate("dense", teacher.name or "Teacher", teacher.saved, full, teacher.adapters)
+        last = Candidate(
+            "qat", student.name or "Student", student.saved, own, student.adapters, from_run
+        )
+        name = f"{'Teacher' if is_dense else 'PTQ teacher'}, {own.steps} steps"
+        hurried = _rounded(teacher, last, name, full.model_copy(update=few))
+        return cls({"dense": first, "ptq": hurried, "qat": last}, "qat", distilled=True)
+
+    def baseline(self, name: str | None) -> str:
+        """Return the key of the row with this name or key. By default it is plain rounding's."""
+        if name is None:
+            return "ptq"
+        if self.distilled:
+            raise UserError("a student's baseline is its teacher at few steps: remove --baseline")
+        keys = {each.name: key for key, each in self.by_key.items() if key != "dense"}
+        if (key := keys.get(name, name)) not in keys.values():
+            raise UserError(f"--baseline={name} is no quantized row: use {', '.join(keys)}")
+        return key
 
     def differences(self) -> list[str]:
         """Return a warning for each way in which the candidates are not like for like."""
         if self.distilled:
             return []
-        dense, subject, found = self.by_key["dense"].saved, self.by_key[self.subject], []
-        for candidate in self.by_key.values():
-            if candidate.kind in ("qat", "calibrated") and (
-                keys := _differing_keys(dense, candidate.saved)
-            ):
-                found.append(f"Dense and {candidate.name} differ in more than precision: {keys}.")
-            if candidate.kind not in ("dense", "fp8") and _formats(candidate.saved) != _formats(
-                subject.saved
-            ):
+        dense, subject, found = self.by_key["dense"], self.by_key[self.subject], []
+        formats = _formats(subject.saved)
+        for each in self.by_key.values():
+            is_made = each.kind in ("qat", "calibrated")
+            if is_made and (keys := _differing_keys(dense.saved, each.saved)):
+                found.append(f"{dense.name} and {each.name} differ in more than precision: {keys}.")
+            is_rival = each.kind not in ("dense", "fp8") and each is not subject
+            if is_rival and _formats(each.saved) != formats:
                 found.append(
-                    f"{candidate.name} and {subject.name} do not quantize the same layers in the "
-                    "same format."
+                    f"{each.name} and {subject.name} do not quantize the same layers in the same "
+                    "format."
                 )
         return found
 
@@ -155,13 +194,16 @@ def _check(dense: SavedModel, other: SavedModel, distilled: bool) -> None:
         )
 
 
-def _with_clips_of(dense: SavedModel, other: SavedModel) -> SavedModel:
+def _with_clips_of(dense: GivenModel, other: GivenModel) -> GivenModel:
     """Return `other`, with the dense model's data if it names none, as an export does not."""
-    if has_clips(other.config) or not has_clips(dense.config):
+    config = other.saved.config
+    if has_clips(config) or not has_clips(dense.saved.config):
         return other
-    size = other.config.data.model_dump(include={"frames", "height", "width", "fps"})
-    data = dense.config.data.model_copy(update=size)
-    return replace(other, config=other.config.model_copy(update={"data": data}))
+    size = config.data.model_dump(include={"frames", "height", "width", "fps"})
+    data = dense.saved.config.data.model_copy(update=size)
+    return other._replace(
+        saved=replace(other.saved, config=config.model_copy(update={"data": data}))
+    )
 
 
 def _kind(saved: SavedModel) -> Kind:
@@ -171,25 +213,17 @@ def _kind(saved: SavedModel) -> Kind:
     return "ptq" if record and record.post_training and saved.is_packed else "qat"
 
 
-def _distillation_candidates(teacher: SavedModel, student: SavedModel) -> dict[str, Candidate]:
-    full, own = teacher.config.validation, student.config.validation
-    few = own.model_dump(include={"steps", *NO_DENSE_STEPS}) | {"sigmas": None, "cache": "none"}
-    is_dense = isinstance(student.config.precision, Dense)
-    last = Candidate("qat", "Student", student, own, from_run=not (is_dense or student.is_packed))
-    name = f"{'Teacher' if is_dense else 'PTQ teacher'}, {own.steps} steps"
-    return {
-        "dense": Candidate("dense", "Teacher", teacher, full),
-        "ptq": _rounded(teacher, last, name, full.model_copy(update=few), ()),
-        "qat": last,
-    }
+def _default_name(kind: Kind, recipe: Recipe) -> str:
+    """Return the name of a row. A user's own precision goes by its label, or else by its class."""
+    own = type(recipe)
+    if own.__module__.startswith("videodit."):
+        return _NAMES[kind]
+    name = vars(own).get("label", own.__name__)
+    return name if kind == "qat" else f"{_NAMES[kind]}, {name}"
 
 
 def _rounded(
-    dense: SavedModel,
-    subject: Candidate,
-    name: str,
-    sampler: ValidationSpec,
-    adapters: Sequence[AdapterFile],
+    dense: GivenModel, subject: Candidate, name: str, sampler: ValidationSpec
 ) -> Candidate:
     """Return the dense weights rounded to nearest by the subject's own quantizer.
 
@@ -198,8 +232,8 @@ def _rounded(
     recipe, from_run = subject.saved.config.precision, subject.from_run
     if not from_run and isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static":
         recipe = recipe.model_copy(update={"activation_scale": "dynamic"})
-    saved = _served_like(subject.saved, dense, recipe, sampler)
-    return Candidate("ptq", name, saved, sampler, adapters, from_run)
+    saved = _served_like(subject.saved, dense.saved, recipe, sampler)
+    return Candidate("ptq", name, saved, sampler, dense.adapters, from_run)
 
 
 def _served_like(
@@ -209,16 +243,6 @@ def _served_like(
     own = {key: getattr(dense.config, key) for key in ("model", "adapter", "seed")}
     own |= {"precision": recipe, "validation": sampler}
     return replace(dense.with_precision(recipe), config=subject.config.model_copy(update=own))
-
-
-def _fp8_like(saved: SavedModel) -> FP8:
-    """Return FP8 for exactly the linears that a model quantizes."""
-    layers = sorted({layer for _, layer in _formats(saved)})
-    return FP8(
-        _target_="videodit.quant.FP8",
-        include=f"^({'|'.join(map(re.escape, layers))})$",
-        compute_dtype=saved.config.precision.compute_dtype,
-    )
 
 
 def _formats(saved: SavedModel) -> dict[tuple[str, str], type]:

@@ -3,205 +3,56 @@
 import gc
 import math
 import re
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import cycle
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from statistics import fmean, median, stdev
+from statistics import median
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+from pydantic import PositiveInt
 
 from videodit.config.specs import Config
-from videodit.config.validation import ValidationSpec
-from videodit.core.batch import Clip
-from videodit.core.console import warn, with_progress
+from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError, redact_urls
-from videodit.data.encoder import SampleEncoder
+from videodit.core.spec import Spec
 from videodit.evaluation.candidates import Candidate, Candidates
-from videodit.evaluation.frechet import Features, validation_frechet
-from videodit.evaluation.scores import covering, fixed_losses, mean_losses, means
+from videodit.evaluation.eval_set import SHOWN_CLIPS, EvalSet, Samples
 from videodit.evaluation.significance import distillation_verdict, likeness_verdict, verdict
-from videodit.export import formats
+from videodit.export.formats import ExportOptions, export
 from videodit.export.packed import packable_layers
 from videodit.files.store import Store
-from videodit.inference.activation_scales import layer_errors
-from videodit.inference.generation import Target, Video
-from videodit.inference.model import Model
-from videodit.inference.own_samples import has_clips, open_clips
-from videodit.inference.validation_set import ValidationSet
-from videodit.media import similarity
-from videodit.media.similarity import movement, nearest
-from videodit.quant import FP8, NVFP4QAT, Recipe
+from videodit.inference.activation_scales import ActivationMeter
+from videodit.inference.generation import Target
+from videodit.inference.loading import with_adapters
+from videodit.inference.model import ServedModel
+from videodit.inference.prompts import prompt_texts
+from videodit.inference.validation_set import has_clips
+from videodit.quant import FP8, NVFP4QAT
 from videodit.runs.folder import parse_rows
 from videodit.runs.saved import SavedModel
-from videodit.sampling import Sampler
-from videodit.tasks import ImageToVideo
-
-SHOWN_CLIPS = 4
-_DINOV2_FRAMES = 8
-
-Samples = dict[tuple[int, int], Video]
-"""A candidate's videos, by clip number and seed."""
-
-
-class EvalSet:
-    """The clips and seeds on which each candidate of a comparison is sampled and scored.
-
-    A prompt that has no video is scored against the first candidate's sample. `guided` is the
-    sampler of any candidate that uses guidance. Any `prompts` replace the validation clips.
-    """
-
-    def __init__(
-        self,
-        config: Config,
-        compute: Compute,
-        seeds: int,
-        guided: Sampler,
-        prompts: Sequence[str],
-    ) -> None:
-        self._config, self._compute = config, compute
-        settings, task = config.validation, config.task
-        needs_pictures = task.needs.source or isinstance(task, ImageToVideo)
-        self.has_pictures = needs_pictures or bool(task.reads.roles and has_clips(config))
-        config = config.model_copy(update={"validation": guided})
-        if not prompts:
-            clips = ValidationSet.open(config, compute)
-        elif self.has_pictures:
-            clips = open_clips(config, compute)
-        else:
-            clips = ValidationSet(config, [], SampleEncoder(config.data_settings, compute, []))
-        self._generator, self.is_held_out = clips.generator, clips.loss_is_held_out
-        self.targets = self._prompted(clips, prompts) if prompts else _first(clips, settings.clips)
-        clips.encoder.encoders.release("text")
-        clips.encoder.encoders.release("image")
-
-        self._frechet = validation_frechet(settings, compute.device)
-        self._dinov2: Features | None = None
-        self._wanted_features: dict[tuple[int, int], Tensor] = {}
-        self.seeds = range(settings.seed, settings.seed + seeds)
-        self._wanted = {(n, s): t.video for n, t in enumerate(self.targets) for s in self.seeds}
-        self._real = {n: t.video.pixels for n, t in enumerate(self.targets) if t.video}
-        self.scored = set(self._real or range(len(self.targets)))
-
-    @property
-    def has_videos(self) -> bool:
-        return bool(self._real)
-
-    def use_dinov2(self, location: str) -> None:
-        """Also score each sample by its DINOv2 distance from the first candidate's."""
-        features = Features("dinov2", location, self._compute.device)
-        if features.metric != "fd_dinov2":
-            raise UserError(f"dinov2={location} is a file: give DINOv2's folder or Hub id")
-        self._dinov2 = features
-
-    def run(
-        self, model: Model, sampler: ValidationSpec, name: str
-    ) -> tuple[dict[str, Any], Samples]:
-        """Sample one candidate, and return its scores and the videos to show."""
-        served, seconds, videos = model.describe(), [], {}
-        if unquantized := sampler.under(model.config.precision).unquantized_steps:
-            served += f"; dense activations on {len(unquantized)} of {sampler.steps} steps"
-        generator, features, reached = replace(self._generator, sampler=sampler), [], set()
-        rows: dict[int, list[dict[str, float]]] = {seed: [] for seed in self.seeds}
-        for number, seed in with_progress(self._wanted, len(self._wanted), f"Sampling {name}"):
-            clip, started = self.targets[number].encoded, time.perf_counter()
-            latents = generator.latents(model.denoiser, clip, seed, number)
-            model.compute.synchronize()
-            seconds.append(time.perf_counter() - started)
-            video = generator.decode(latents, clip)
-            self._wanted[number, seed] = wanted = self._wanted[number, seed] or video
-            if number in self.scored:
-                rows[seed].append(row := similarity.compare(video.pixels, wanted.pixels))
-            if not self._real:
-                row |= movement(video.pixels) | self._distance(video, number, seed)
-            elif number in self._real and self._config.method.shortens_sampling:
-                match, row["nearest_ms_ssim"] = nearest(video.pixels, self._real)
-                reached.add(match)
-            elif number in self._real:
-                row["loss"] = self._loss(model, number, seed)
-            if self._frechet:
-                features.append(self._frechet.features(video.pixels))
-            if number < SHOWN_CLIPS:
-                videos[number, seed] = video
-        every = [row for own in rows.values() for row in own]
-        found = _over_seeds([means(own) for own in rows.values()]) | {
-            "by_sample": {metric: [row.get(metric) for row in every] for metric in means(every)},
-            "served": served,
-            "steps": sampler.steps,
-            "sampling_time": median(seconds),
-            "sampling_step_time": median(seconds) / sampler.steps,
-        }
-        if reached:
-            found["clips_reached"] = len(reached)
-        if self._frechet:
-            found |= self._frechet.score(features)
-        return found, videos
-
-    def _prompted(self, clips: ValidationSet, prompts: Sequence[str]) -> list[Target]:
-        """Return a target with no video for each prompt. Any pictures are those of `clips`."""
-        encoder, targets = clips.encoder, []
-        pictures = cycle(_first(clips, len(prompts)) if self.has_pictures else [None])
-        for number, (prompt, target) in enumerate(zip(prompts, pictures, strict=False)):
-            name = f"Prompt {number + 1}"
-            if target is None:
-                clip = Clip(name, prompt, self._config.data.shape, None)
-                target = clips.generator.target(number, clip, encoder.encode(clip))
-            else:
-                conditions = target.encoded.conditions | encoder.embed(prompt)
-                encoded = replace(target.encoded, name=name, caption=prompt, conditions=conditions)
-                target = replace(target, encoded=encoded, video=None, ceiling=None)
-            targets.append(target)
-        return targets
-
-    def _distance(self, video: Video, number: int, seed: int) -> dict[str, float]:
-        """Return the mean cosine distance of some frames' class tokens from the dense sample's."""
-        if self._dinov2 is None:
-            return {}
-        frames = len(video.pixels)
-        chosen = torch.linspace(0, frames - 1, min(frames, _DINOV2_FRAMES)).round().long()
-        own = F.normalize(self._dinov2(video.pixels[chosen]).double())
-        wanted = self._wanted_features.setdefault((number, seed), own)
-        # This is 1 - cosine, in a form that is exactly 0 for equal frames.
-        return {"dinov2": (own - wanted).square().sum(dim=1).mean().item() / 2}
-
-    def _loss(self, model: Model, number: int, seed: int) -> float:
-        config, clip = self._config, self.targets[number].encoded
-        trained = config.model.trained_experts()
-        timesteps = covering(config.validation.timesteps, model.denoiser, trained)
-        row = list(fixed_losses(model.denoiser, config.task, clip, timesteps, seed, number))
-        return mean_losses(model.denoiser, timesteps, [row], trained)["loss"]
-
-
-def _first(clips: ValidationSet, count: int) -> list[Target]:
-    return [clips.generator.target(n, *both) for n, both in enumerate(clips.clips(count))]
-
-
-def _over_seeds(by_seed: list[dict[str, float]]) -> dict[str, Any]:
-    series = {metric: [row[metric] for row in by_seed] for metric in by_seed[0]}
-    spread = {metric: stdev(values) if values[1:] else None for metric, values in series.items()}
-    return {m: fmean(values) for m, values in series.items()} | {"std": spread, "by_seed": series}
-
 
 DINOV2 = "facebook/dinov2-small"
 _MEASURED_PASSES = 4
+_MOST_SEEDS = 1000
 
 
-@dataclass(frozen=True)
-class CompareOptions:
-    """The flags of `videodit compare`."""
+class CompareOptions(Spec):
+    """The flags of `videodit compare`, and the keyword arguments of `videodit.compare`."""
 
-    seeds: int
-    accelerator: Accelerator = "auto"
-    prompts: Sequence[str] = ()
+    seeds: PositiveInt = 5
+    prompts: Path | tuple[str, ...] = ()
     """What to sample in place of `data.val`."""
-    offload: bool = False
-    dinov2: str | None = None
+    baseline: str | None = None
+    """The name or key of the row that the others are tested against. None is plain rounding."""
+    fp8: bool = True
+    """Whether to add the dense model in FP8."""
+    dinov2: str | Path | None = None
     """DINOv2's folder or Hub id. With None it is `DINOV2`, if that can be had."""
+    offload: bool = False
+    accelerator: Accelerator = "auto"
+    force: bool = False
+    """Whether an earlier report may be replaced."""
 
 
 @dataclass
@@ -220,21 +71,22 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
     """Sample and score each candidate in turn. The packed exports of runs are left in `folder`."""
     by_key, subject = candidates.by_key, candidates.by_key[candidates.subject]
     config, dense = subject.saved.config, by_key["dense"]
-    if not (options.prompts or has_clips(config)):
+    baseline = candidates.baseline(options.baseline)
+    if options.seeds > _MOST_SEEDS:
+        raise UserError(f"--seeds={options.seeds}: use at most {_MOST_SEEDS}")
+    triggers = (each.saved.config.data.trigger for each in by_key.values())
+    prompts = prompt_texts(options.prompts, next(filter(None, triggers), None))
+    if not (prompts or has_clips(config)):
         raise UserError("there is nothing to sample: add --prompts FILE or data.val=CLIPS")
     compute = Compute.resolve(options.accelerator, config.precision.compute_dtype)
     guided = dense.sampler if dense.sampler.is_guided else subject.sampler
-    eval_set = EvalSet(config, compute, options.seeds, guided, options.prompts)
+    eval_set = EvalSet(config, compute, options.seeds, guided, prompts)
     warnings = candidates.differences()
     if not (eval_set.has_videos or candidates.distilled):
         warnings += _learned_from_clips(candidates) + _load_dinov2(eval_set, options.dinov2)
     elif options.dinov2:
         raise UserError("--dinov2 scores quantized models on prompts with no video: remove it")
-    runs = {
-        key: candidate.saved
-        for key, candidate in by_key.items()
-        if candidate.kind in ("dense", "qat")
-    }
+    runs = {key: each.saved for key, each in by_key.items() if each.kind in ("dense", "qat")}
     curves = {key: parse_rows(saved.metrics()) for key, saved in runs.items()}
 
     summary, videos = dict[str, Any](), {}
@@ -242,24 +94,23 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
         summary[key], videos[key] = _run(candidate, eval_set, folder / key, compute, options)
         rows = curves.get("dense" if key == "ptq" else key, [])
         summary[key]["training_step_time"] = _step_time(candidate.saved, rows)
-        gc.collect()  # its model is held in reference cycles
-        torch.cuda.empty_cache()
 
-    judged = {
-        key: candidate.name
-        for key, candidate in by_key.items()
-        if candidate.kind in ("calibrated", "qat")
-    }
     if candidates.distilled:
         summary |= distillation_verdict(summary)
     else:
-        summary |= verdict({key: summary[key]["by_seed"]["ms_ssim"] for key in by_key}, judged)
+        judged = {k: each.name for k, each in by_key.items() if each.kind in ("calibrated", "qat")}
+        judged.pop(baseline, None)
+        against = None if baseline == "ptq" else (baseline, by_key[baseline].name)
+        by_seed = {key: summary[key]["by_seed"]["ms_ssim"] for key in by_key}
+        summary |= verdict(by_seed, judged, against)
         if not eval_set.has_videos:
-            summary |= likeness_verdict({key: summary[key]["by_sample"] for key in by_key}, judged)
+            by_sample = {key: summary[key]["by_sample"] for key in by_key}
+            summary |= likeness_verdict(by_sample, judged, against)
     summary |= {
         "arms": list(by_key),
+        "baseline": baseline,
         "against": "clips" if eval_set.has_videos else "dense",
-        "data": _data(config, options.prompts, eval_set),
+        "data": _data(config, prompts, eval_set),
         "seeds": list(eval_set.seeds),
         "clips": len(eval_set.scored),
         "warnings": warnings,
@@ -272,28 +123,35 @@ def _run(
     candidate: Candidate, eval_set: EvalSet, out: Path, compute: Compute, options: CompareOptions
 ) -> tuple[dict[str, Any], Samples]:
     """Return a candidate's entry in `report.json`, and its videos."""
-    served, recipe = candidate.saved, candidate.saved.config.precision
-    layers = layer_errors(candidate.saved, compute, _MEASURED_PASSES) if candidate.from_run else {}
-    if candidate.from_run and isinstance(recipe, NVFP4QAT | FP8):
-        exporting = formats.ExportOptions(accelerator=options.accelerator)
-        formats.export(candidate.saved, Store.at(out), "nvfp4", exporting)
-        served = SavedModel.open(str(out))
-    model = Model(served, compute, candidate.adapters, options.offload)
+    saved, adapters, layers = candidate.saved, candidate.adapters, {}
+    recipe, step = saved.config.precision, saved.record and saved.record.step
+    if candidate.from_run:
+        saved, adapters = with_adapters(saved, adapters), ()
+        meter = ActivationMeter(saved, compute)
+        layers = meter.layer_errors(_MEASURED_PASSES)
+        if isinstance(recipe, NVFP4QAT | FP8):
+            exporting = ExportOptions(format="nvfp4", accelerator=options.accelerator)
+            export(saved, Store.at(out), exporting, meter)
+            saved = SavedModel.open(str(out))
+        del meter  # and with it the model and the encoders
+        gc.collect()
+    model = ServedModel(saved, compute, adapters, options.offload)
     scores, videos = eval_set.run(model, candidate.sampler, candidate.name)
-    step = candidate.saved.record and candidate.saved.record.step
+    model.unload()
     return scores | {
         "name": candidate.name,
         "model": short_name(candidate.saved.location) + (f", step {step}" if step else ""),
-        "bytes": _size(served),
-        "emulated": _is_emulated(recipe, compute.device),
+        "bytes": _size(saved),
+        # FP4 attention is always emulated.
+        "emulated": recipe.changes_attention or "emulat" in recipe.describe(compute.device),
         "layers": layers,
     }, videos
 
 
-def _load_dinov2(eval_set: EvalSet, location: str | None) -> list[str]:
+def _load_dinov2(eval_set: EvalSet, location: str | Path | None) -> list[str]:
     """Give the set DINOv2. If the default one cannot be had, return a warning that says so."""
     try:
-        eval_set.use_dinov2(location or DINOV2)
+        eval_set.use_dinov2(str(location or DINOV2))
     except UserError as error:
         if location:
             raise
@@ -341,11 +199,6 @@ def short_name(location: str) -> str:
     path = redact_urls(location).replace("\\", "/").rstrip("/")
     in_a_run = re.search(r"[^/]+/(export(-\w+)?|(checkpoints|adapters)/step-\d+)$", path)
     return in_a_run[0] if in_a_run else PurePosixPath(path).name
-
-
-def _is_emulated(recipe: Recipe, device: torch.device) -> bool:
-    """Return whether a precision's arithmetic is emulated here. FP4 attention always is."""
-    return recipe.changes_attention or "emulat" in recipe.describe(device)
 
 
 def _size(saved: SavedModel) -> int:

@@ -14,14 +14,14 @@ from videodit.core.threads import map_in_threads
 from videodit.data.open import open_sources
 from videodit.data.source import SampleRef
 from videodit.evaluation.frechet import Features, Moments, validation_frechet
-from videodit.evaluation.scores import Scored, covering, fixed_losses, mean_losses, summarise
-from videodit.inference.model import Model
+from videodit.evaluation.scores import FixedLoss, Scored, summarise
+from videodit.inference.model import ServedModel
 from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
 from videodit.media.similarity import movement
 
 
 def evaluate(
-    model: Model, world: World, videos: Path | None = None, given: Collection[str] = ()
+    model: ServedModel, world: World, videos: Path | None = None, given: Collection[str] = ()
 ) -> dict[str, float]:
     """Return validation's scores, and the flicker and motion of any prompts.
 
@@ -41,7 +41,7 @@ def evaluate(
     count = min(count, len(validation_set))
     console.print(f"Sampling {counted(count, 'clip')}; validation.clips=N sets how many")
 
-    def own_share() -> tuple[list[Scored], dict[int, list[float]], list[int]]:
+    def own_share() -> tuple[list[Scored], list[dict[int, float]]]:
         clips = validation_set.with_videos(loss_count, world.rank, world.size).items()
         own: Iterable[tuple[int, ReadAndEncoded]] = validation_set.share(
             count, world.rank, world.size
@@ -61,20 +61,14 @@ def evaluate(
             if videos is not None:
                 video.save(videos / f"{target.label}.mp4")
             validation_set.kept.clear()
-        timesteps = covering(settings.timesteps, model.denoiser, trained)
-        losses = {
-            n: list(fixed_losses(model.denoiser, config.task, clip, timesteps, settings.seed, n))
-            for n, clip in clips
-        }
-        return scored, losses, timesteps
+        loss = FixedLoss(model.denoiser, config)
+        return scored, [loss.of(clip, settings.seed, number) for number, clip in clips]
 
-    trained = config.model.trained_experts()
     shares = world.on_all(own_share)
     scored = [sample for share in shares for sample in share[0]]
     if not scored:
         raise UserError("no sample can be validated on: see the warnings")
-    rows = [row for share in shares for row in share[1].values()]
-    losses = mean_losses(model.denoiser, shares[0][2], rows, trained)
+    losses = FixedLoss(model.denoiser, config).means([row for share in shares for row in share[1]])
     return {"clips": len(scored)} | world.on_rank_zero(lambda: summarise(scored, frechet)) | losses
 
 

@@ -1,13 +1,15 @@
 """Writing a comparison as `report.html` and `report.json`, and printing its table."""
 
 import json
+import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
 from videodit.core.console import console, counted, print_table, warn
-from videodit.core.device import Accelerator
+from videodit.core.errors import UserError
 from videodit.evaluation.candidates import Candidates
 from videodit.evaluation.compare import CompareOptions, Comparison, compare, short_name
 from videodit.evaluation.significance import share_text
@@ -16,56 +18,75 @@ from videodit.files.atomic import write_text
 from videodit.files.inventory import IN_REPORT, is_report
 from videodit.files.store import Store
 from videodit.inference.generation import Video
-from videodit.lora.adapter import AdapterFile
 from videodit.media.html import PLAYER, document, embedded, line_chart, smoothed
-from videodit.ptq.quantize import REPORT_PAGE
-from videodit.runs.saved import SavedModel
 
-SUMMARY, PAGE = IN_REPORT, REPORT_PAGE
+SUMMARY, PAGE = IN_REPORT, "report.html"
+_OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `videodit.compare` returns. A notebook shows its page."""
+
+    dir: Path | str
+    """The folder of `report.html` and `report.json`."""
+    summary: dict[str, Any]
+    """What `report.json` holds."""
+
+    @property
+    def verdict(self) -> str:
+        return self.summary["verdict"]
+
+    @property
+    def scores(self) -> dict[str, dict[str, float]]:
+        """The mean of each score, by the name of its row."""
+        rows = (self.summary[key] for key in self.summary["arms"])
+        return {row["name"]: {m: row[m] for m in _METRICS if m in row} for row in rows}
+
+    def _repr_html_(self) -> str:
+        # In a frame, the page's styles and script stay out of the notebook's.
+        page = escape((Store.at(self.dir).read(PAGE) or b"").decode())
+        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"<Report in {self.dir}: {self.verdict}>"
 
 
 def write_report(
-    candidates: Candidates, out: Path, options: CompareOptions, force: bool = False, **more: Any
+    candidates: Candidates, out: Path, options: CompareOptions, **more: Any
 ) -> dict[str, Any]:
     """Compare the models, and write the report in the place of `out`.
 
-    With `force` an earlier report is replaced. Return what `report.json` holds, with `more` in it.
+    Return what `report.json` holds, with `more` in it.
     """
 
     def check() -> None:
-        if not (force and is_report(out)):
+        if not (options.force and is_report(out)):
             outputs.check_new(out)
 
     with outputs.folder(out, SUMMARY, check) as folder:
-        return _write(compare(candidates, folder, options), folder, more)
+        return write_report_in(folder, candidates, options, **more)
 
 
-def write_quantization_report(
-    dense: SavedModel,
-    calibrated: SavedModel,
-    folder: Path,
-    *,
-    prompts: Sequence[str],
-    seeds: int,
-    accelerator: Accelerator,
-    adapters: Sequence[AdapterFile] = (),
-    offload: bool = False,
+def write_report_in(
+    folder: Path, candidates: Candidates, options: CompareOptions, **more: Any
 ) -> dict[str, Any]:
-    """Write `report.html` and `report.json` in `folder`, and return the latter.
-
-    `calibrated` was made from `dense` with `adapters` merged in. Its config gives the sampler, any
-    pictures that `prompts` need and, if there are no prompts, the clips.
-    """
-    candidates = Candidates.of_calibrated(dense, calibrated, adapters)
-    options = CompareOptions(seeds, accelerator, prompts, offload)
-    return _write(compare(candidates, folder, options), folder, {})
-
-
-def _write(comparison: Comparison, folder: Path, more: dict[str, Any]) -> dict[str, Any]:
+    """Do the work of `write_report` in an empty folder, which the caller moves into place."""
+    comparison = compare(candidates, folder, options)
     comparison.summary |= more
     write_text(folder / PAGE, render(comparison))
     write_text(folder / SUMMARY, json.dumps(comparison.summary, indent=2))
     return comparison.summary
+
+
+def check_report_folder(out: Path, force: bool, models: Sequence[str]) -> None:
+    """Raise UserError unless `out` is new or, with `force`, a report with none of `models`."""
+    if not (all(map(_OURS.fullmatch, outputs.names_in(out))) and is_report(out)):
+        outputs.check_new(out)
+    elif not force:
+        raise UserError(f"{out} holds a report: choose another --out, or add --force")
+    elif inside := [m for m in models if Path(m).resolve().is_relative_to(out.resolve())]:
+        raise UserError(f"replacing {out} would delete {inside[0]}: choose another --out")
 
 
 def print_report(summary: dict[str, Any], out: Path | Store) -> None:
@@ -128,6 +149,8 @@ def scope(summary: dict[str, Any]) -> str:
     count = counted(summary["clips"], "prompt" if on_prompts else "clip")
     text = f"Scored with {counted(len(summary['seeds']), 'seed')} on {count} of {summary['data']}"
     text += ", against the dense model's sample of the same seed." if on_prompts else "."
+    if (baseline := summary.get("baseline", "ptq")) != "ptq":
+        text += f" The baseline is {summary[baseline]['name']}: shares are of what it loses."
     if any(own["emulated"] for own in _entries(summary).values()):
         text += " An emulated kernel's time says nothing of the format's speed on its own hardware."
     return text

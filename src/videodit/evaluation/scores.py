@@ -1,19 +1,19 @@
 """Scoring a model: its samples against their clips, and its loss at fixed sigmas."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from videodit.config.specs import Config
 from videodit.core.batch import Batch, EncodedClip
 from videodit.core.seeding import Slot, derive_seed
 from videodit.evaluation.frechet import Frechet
 from videodit.inference.generation import Target, Video
 from videodit.media.similarity import compare
 from videodit.models.denoiser import Denoiser
-from videodit.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -45,39 +45,37 @@ def means(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {key: fmean(row[key] for row in rows if key in row) for key in keys}
 
 
-def covering(timesteps: Sequence[int], denoiser: Denoiser, trained: Collection[str]) -> list[int]:
-    """Return the timesteps, plus the middle of the window of any trained expert that has none."""
-    served = {denoiser.expert_at(timestep / 1000) for timestep in timesteps}
-    middles = (round(500 * sum(denoiser.windows[e])) for e in trained if e not in served)
-    return sorted({*timesteps, *middles})
+class FixedLoss:
+    """A model's unweighted loss at `validation.timesteps`, each 1000 times an unshifted sigma.
 
-
-@torch.no_grad()
-def fixed_losses(
-    denoiser: Denoiser, task: Task, clip: EncodedClip, timesteps: Sequence[int], *seed: int
-) -> Iterator[float]:
-    """Yield the clip's unweighted loss at each timestep, which is 1000 times sigma, unshifted."""
-    for timestep in timesteps:
-        batch = Batch.collate([Slot(derive_seed(*seed), 0, timestep)], [clip])
-        sigma = timestep / 1000
-        problem = task.add_noise(
-            batch, batch.noise(), torch.tensor([sigma]).to(denoiser.compute.device)
-        )
-        yield problem.squared_error(problem.predict(denoiser, denoiser.expert_at(sigma))).item()
-
-
-def mean_losses(
-    denoiser: Denoiser,
-    timesteps: Sequence[int],
-    rows: Sequence[Sequence[float]],
-    trained: Collection[str],
-) -> dict[str, float]:
-    """Return the mean loss at each timestep, and over those of the trained experts.
-
-    `rows` holds the `fixed_losses` of each clip.
+    A trained expert that would get no timestep gets the middle of its window.
     """
-    if not rows:
-        return {}
-    means = {t: fmean(row[n] for row in rows) for n, t in enumerate(timesteps)}
-    overall = fmean(v for t, v in means.items() if denoiser.expert_at(t / 1000) in trained)
-    return {"loss": overall} | {f"loss/{t}": mean for t, mean in means.items()}
+
+    def __init__(self, denoiser: Denoiser, config: Config) -> None:
+        self._denoiser, self._task = denoiser, config.task
+        self._trained, given = config.model.trained_experts(), config.validation.timesteps
+        served = {denoiser.expert_at(timestep / 1000) for timestep in given}
+        middles = (round(500 * sum(denoiser.windows[e])) for e in self._trained if e not in served)
+        self._timesteps = sorted({*given, *middles})
+
+    @torch.no_grad()
+    def of(self, clip: EncodedClip, seed: int, number: int) -> dict[int, float]:
+        """Return a clip's loss by timestep. The noise depends on the seed and the clip's number."""
+        denoiser, losses = self._denoiser, {}
+        for timestep in self._timesteps:
+            batch = Batch.collate([Slot(derive_seed(seed, number), 0, timestep)], [clip])
+            sigma = timestep / 1000
+            problem = self._task.add_noise(batch, batch.noise(), denoiser.compute.tensor([sigma]))
+            velocity = problem.predict(denoiser, denoiser.expert_at(sigma))
+            losses[timestep] = problem.squared_error(velocity).item()
+        return losses
+
+    def means(self, rows: Collection[Mapping[int, float]]) -> dict[str, float]:
+        """Return the clips' mean loss at each timestep, and over those of the trained experts."""
+        if not rows:
+            return {}
+        means = {t: fmean(row[t] for row in rows) for t in self._timesteps}
+        trained = [
+            v for t, v in means.items() if self._denoiser.expert_at(t / 1000) in self._trained
+        ]
+        return {"loss": fmean(trained)} | {f"loss/{t}": mean for t, mean in means.items()}

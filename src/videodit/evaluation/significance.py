@@ -1,7 +1,7 @@
 """Whether a comparison's differences exceed the noise, and its verdict in a sentence or two."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import NormalDist, fmean, stdev
 from typing import Any
@@ -43,16 +43,16 @@ def student_percentile(freedom: int) -> float:
 
 @dataclass(frozen=True)
 class Gain(Difference):
-    """How much better a candidate scores than rounding does."""
+    """How much better a candidate scores than the baseline, which by default is rounding."""
 
     share: float | None = None
-    """The share of rounding's loss that it wins back. None if rounding loses nothing."""
+    """The share of the baseline's loss that it wins back. None if that loses nothing."""
     share_interval: tuple[float, float] | None = None
 
     @classmethod
-    def of(cls, candidate: Sequence[float], ptq: Sequence[float], dense: Sequence[float]) -> "Gain":
+    def of(cls, own: Sequence[float], baseline: Sequence[float], dense: Sequence[float]) -> "Gain":
         """Compare scores of which higher is better. The share's interval is the gain's, scaled."""
-        gain, loss = Difference.paired(candidate, ptq), Difference.paired(dense, ptq)
+        gain, loss = Difference.paired(own, baseline), Difference.paired(dense, baseline)
         if loss.mean <= 0:
             return cls(**asdict(gain))
         share = gain.mean / loss.mean
@@ -62,13 +62,13 @@ class Gain(Difference):
         return cls(**asdict(gain), share=share, share_interval=interval)
 
     @classmethod
-    def of_psnr(cls, candidate: Sequence[float], ptq: Sequence[float]) -> "Gain":
+    def of_psnr(cls, own: Sequence[float], baseline: Sequence[float]) -> "Gain":
         """Compare PSNRs to the dense sample. The share is of the squared error."""
 
         def share(decibels: float) -> float:
             return 1 - 10 ** (-decibels / 10)
 
-        gain, interval = Difference.paired(candidate, ptq), None
+        gain, interval = Difference.paired(own, baseline), None
         if gain.margin is not None:
             interval = share(gain.mean - gain.margin), share(gain.mean + gain.margin)
         return cls(**asdict(gain), share=share(gain.mean), share_interval=interval)
@@ -80,80 +80,82 @@ class Gain(Difference):
 
 
 _QAT = {"qat": "QAT"}
+Baseline = tuple[str, str] | None
+"""The key and name of the row that the others are tested against, or None for plain rounding."""
 
 
-def verdict(scores: dict[str, list[float]], judged: Mapping[str, str] = _QAT) -> dict[str, Any]:
-    """Return how much of rounding's loss each candidate wins back, from its MS-SSIM at each seed.
+def verdict(
+    scores: dict[str, list[float]], judged: Mapping[str, str] = _QAT, baseline: Baseline = None
+) -> dict[str, Any]:
+    """Return how much of the baseline's loss each row wins back, from its MS-SSIM at each seed.
 
-    `judged` names the candidates that get a sentence.
+    `judged` names the rows that get a sentence.
     """
-    loss = Difference.paired(scores["dense"], scores["ptq"])
+    base, other = baseline or ("ptq", "PTQ" if judged.keys() == _QAT.keys() else "rounding")
+    loss = Difference.paired(scores["dense"], scores[base])
     is_lost = loss.mean > 0 and not loss.within_noise
-    gains = {
-        candidate: Gain.of(scores[candidate], scores["ptq"], scores["dense"])
-        for candidate in _rivals(scores)
-    }
+    rivals = [key for key in scores if key not in ("dense", base)]
+    gains = {key: Gain.of(scores[key], scores[base], scores["dense"]) for key in rivals}
     if not is_lost:
-        gains = {
-            candidate: replace(g, share=None, share_interval=None) for candidate, g in gains.items()
-        }
-    ptq, sentences = "PTQ" if judged.keys() == _QAT.keys() else "rounding", []
-    for candidate, name in judged.items():
-        gain = gains[candidate]
-        text = f"{name} scores {_against(gain, ptq, 'MS-SSIM')}"
-        if gain.won_back is not None:
-            share = "more than" if gain.won_back > 1 else f"{gain.won_back:.0%} of"
-            text += f", and wins back {share} the {_amount(loss)} that {ptq} loses"
+        gains = {key: replace(g, share=None, share_interval=None) for key, g in gains.items()}
+    sentences = []
+    for key, name in judged.items():
+        text = f"{name} scores {_against(gains[key], other, 'MS-SSIM')}"
+        if (won_back := gains[key].won_back) is not None:
+            share = "more than" if won_back > 1 else f"{won_back:.0%} of"
+            text += f", and wins back {share} the {_amount(loss)} that {other} loses"
         sentences.append(f"{text}.")
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(scores["qat"], scores["calibrated"])
-        sentences.append(f"QAT scores {_against(added, 'calibration', 'MS-SSIM')}.")
+        sentences.append(f"{judged['qat']} scores {_against(added, 'calibration', 'MS-SSIM')}.")
     if not judged and (is_lost or loss.margin is None):
-        rounded = Difference.paired(scores["ptq"], scores["dense"])
-        sentences.append(f"Rounding scores {_against(rounded, 'dense', 'MS-SSIM')}.")
+        lost, name = (
+            Difference.paired(scores[base], scores["dense"]),
+            other if baseline else "Rounding",
+        )
+        sentences.append(f"{name} scores {_against(lost, 'dense', 'MS-SSIM')}.")
     if loss.margin is None:
         sentences.append("One seed cannot tell whether that is within the noise: use several.")
     elif not is_lost:
-        where = "within the noise" if loss.within_noise else f"in {ptq}'s favour"
+        where = "within the noise" if loss.within_noise else f"in {other}'s favour"
         sentences.append(
-            f"The gap between dense and {ptq}, {_amount(loss)}, is {where}, so there is no share "
+            f"The gap between dense and {other}, {_amount(loss)}, is {where}, so there is no share "
             "to win back."
         )
-    found = _judgement({"ms_ssim": gains}, sentences) | {"ptq_loss": asdict(loss)}
+    found = _judgement({"ms_ssim": gains}, sentences)
+    found["ptq_loss"] = asdict(Difference.paired(scores["dense"], scores["ptq"]))
     if "qat" in scores:
         found["qat_gain"] = asdict(Difference.paired(scores["qat"], scores["ptq"]))
     return found
 
 
 def likeness_verdict(
-    scores: Mapping[str, Mapping[str, list[float]]], judged: Mapping[str, str]
+    scores: Mapping[str, Mapping[str, list[float]]],
+    judged: Mapping[str, str],
+    baseline: Baseline = None,
 ) -> dict[str, Any]:
-    """Return how much of rounding's loss each row wins back, by likeness to the dense samples.
+    """Return how much of the baseline's loss each row wins back, by likeness to the dense samples.
 
-    `scores` holds each candidate's `psnr`, and perhaps its `dinov2` distance, for each sample.
+    `scores` holds each row's `psnr`, and perhaps its `dinov2` distance, for each sample.
     """
-    psnr = {candidate: own["psnr"] for candidate, own in scores.items()}
-    gains = {
-        "psnr": {
-            candidate: Gain.of_psnr(psnr[candidate], psnr["ptq"]) for candidate in _rivals(scores)
-        }
-    }
-    if "dinov2" in scores["ptq"]:
-        near = {
-            candidate: [-distance for distance in own["dinov2"]]
-            for candidate, own in scores.items()
-        }
-        gains["dinov2"] = {a: Gain.of(near[a], near["ptq"], near["dense"]) for a in _rivals(scores)}
-    sentences = [f"Rounding leaves a PSNR of {fmean(psnr['ptq']):.1f} dB to the dense samples."]
-    for candidate, name in judged.items():
-        clauses = [_share_of(gains["psnr"][candidate], "rounding's squared error")]
+    base, other = baseline or ("ptq", "rounding")
+    psnr = {key: own["psnr"] for key, own in scores.items()}
+    rivals = [key for key in scores if key not in ("dense", base)]
+    gains = {"psnr": {key: Gain.of_psnr(psnr[key], psnr[base]) for key in rivals}}
+    if "dinov2" in scores[base]:
+        near = {key: [-distance for distance in own["dinov2"]] for key, own in scores.items()}
+        gains["dinov2"] = {key: Gain.of(near[key], near[base], near["dense"]) for key in rivals}
+    name = other if baseline else "Rounding"
+    sentences = [f"{name} leaves a PSNR of {fmean(psnr[base]):.1f} dB to the dense samples."]
+    for key, name in judged.items():
+        clauses = [_share_of(gains["psnr"][key], f"{other}'s squared error")]
         if "dinov2" in gains:
-            clauses.append(_share_of(gains["dinov2"][candidate], "rounding's DINOv2 distance"))
+            clauses.append(_share_of(gains["dinov2"][key], f"{other}'s DINOv2 distance"))
         sentences.append(f"{name} {', and '.join(clauses)}.")
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(psnr["qat"], psnr["calibrated"])
-        sentences.append(f"QAT scores {_against(added, 'calibration', 'PSNR', ' dB')}.")
-    if len(psnr["ptq"]) == 1:
+        sentences.append(f"{judged['qat']} scores {_against(added, 'calibration', 'PSNR', ' dB')}.")
+    if len(psnr[base]) == 1:
         sentences.append("One sample cannot tell whether that is within the noise: use several.")
     return _judgement(gains, sentences)
 
@@ -167,20 +169,13 @@ def share_text(share: float | None, interval: Sequence[float] | None) -> str:
     return f"{share:.0%} ({100 * interval[0]:.0f} to {100 * interval[1]:.0f})"
 
 
-def _rivals(candidates: Iterable[str]) -> list[str]:
-    return [candidate for candidate in candidates if candidate not in ("dense", "ptq")]
-
-
 def _judgement(gains: dict[str, dict[str, Gain]], sentences: list[str]) -> dict[str, Any]:
     """Return the keys of `report.json`. `gains` is by metric and row, and the first decides."""
     first = next(iter(gains.values()))
-    chief = first.get("qat") or first.get("calibrated")
+    chief = (first[key] for kind in ("qat", "calibrated") for key in first if key.startswith(kind))
     return {
-        "won_back": chief.won_back if chief else None,
-        "gains": {
-            candidate: {metric: asdict(gains[metric][candidate]) for metric in gains}
-            for candidate in first
-        },
+        "won_back": next((gain.won_back for gain in chief), None),
+        "gains": {key: {metric: asdict(gains[metric][key]) for metric in gains} for key in first},
         "verdict": " ".join(sentences),
     }
 
@@ -201,21 +196,19 @@ def _against(difference: Difference, other: str, metric: str, unit: str = "") ->
     return f"{_amount(difference)}{unit} {side} {other} in {metric}{noise}"
 
 
-def distillation_verdict(candidates: dict[str, Any]) -> dict[str, Any]:
+def distillation_verdict(rows: dict[str, Any]) -> dict[str, Any]:
     """Return the student's speed-up, and a verdict on its samples.
 
     The rows are the teacher (`dense`), the teacher at the student's steps (`ptq`) and the student.
     """
-    teacher, hurried, student = (candidates[candidate] for candidate in ("dense", "ptq", "qat"))
+    teacher, hurried, student = rows["dense"], rows["ptq"], rows["qat"]
     speed_up = teacher["sampling_time"] / student["sampling_time"]
     text = (
         f"In {student['steps']} steps the student samples {speed_up:.1f} times as fast as the "
         f"teacher in {teacher['steps']}{', on an emulated kernel' if student['emulated'] else ''}."
     )
     if "nearest_ms_ssim" in student:
-        gain = Difference.paired(
-            *(candidate["by_seed"]["nearest_ms_ssim"] for candidate in (student, hurried))
-        )
+        gain = Difference.paired(*(row["by_seed"]["nearest_ms_ssim"] for row in (student, hurried)))
         side = "above" if gain.mean >= 0 else "below"
         noise = ", which is within the noise" if gain.within_noise else ""
         text += (

@@ -5,17 +5,27 @@ with its base it is the whole model of that step, long after the checkpoint has 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
-from videodit.core.errors import Damaged
+from videodit.core.console import console
+from videodit.core.errors import Damaged, UserError
+from videodit.export.diffusers import Checksums
 from videodit.files.store import Store
 from videodit.files.tensor_files import save_tensors
-from videodit.lora.files import SETTINGS, write_adapter
+from videodit.lora.files import (
+    DIFFERENCE,
+    SETTINGS,
+    Change,
+    as_changes,
+    read_adapter,
+    write_adapter,
+)
+from videodit.models.adapters import shapes_of
 from videodit.models.family import Family, file_for
 from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
@@ -23,6 +33,7 @@ from videodit.runs.inputs import relocated
 from videodit.runs.lineage import has_random_base, with_ids
 from videodit.runs.published import published, write_record
 from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.saved import SavedModel
 from videodit.runs.weights import CheckpointReader, is_factor, rest_file
 
 
@@ -92,3 +103,46 @@ def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> Non
             if state := reader.recipe_state(family, expert):
                 save_tensors(folder / f"{expert}.recipe.safetensors", state.items())
         write_record(folder, record)
+
+
+def export_adapters(folder: Path, saved: SavedModel, record: Record, stem: str | None) -> list[str]:
+    """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back.
+
+    A lone file, named `stem`, has ComfyUI's. Return what its users must know.
+    """
+    family = saved.config.model
+    if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
+        raise UserError(
+            f"{saved.location} has no adapter: export a run that trained with adapter=lora, or "
+            "use another --format"
+        )
+    notes = []
+    if record.base_ids:
+        notes.append(
+            "this LoRA was trained on top of a fine-tuned model or another adapter, and needs that "
+            "beneath it; `--format diffusers` writes them as one model"
+        )
+    if has_random_base(record, family):
+        notes.append("this LoRA trained on random weights, so it is of use only inside its run")
+    if any(name.endswith(DIFFERENCE) for factors in by_expert.values() for name in factors):
+        notes.append(
+            "whole weights trained beside this LoRA. Its files hold their changes, which ComfyUI "
+            "and videodit apply. diffusers refuses such a file: use `--format diffusers` for it"
+        )
+    for note in notes:
+        console.print(f"Note: {note}.")
+    for expert, factors in by_expert.items():
+        shapes = shapes_of(family, expert)
+        for style in key_styles(family)[-1 if stem else 0 :]:
+            file, checksums = folder / file_for(stem or style, family, expert), Checksums()
+            for name, tensor in _parts(as_changes(factors)):
+                checksums.expect(name, tensor)
+            write_lora(file, style, family, expert, factors, record)
+            found = read_adapter(file, family.adapted_name, shapes)
+            checksums.check(_parts(found.by_tensor))
+    return notes
+
+
+def _parts(changes: Mapping[str, Change]) -> Iterator[tuple[str, Tensor]]:
+    for name, change in changes.items():
+        yield from ((f"{name}.{part}", t) for part, t in vars(change).items() if t is not None)

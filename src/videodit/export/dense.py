@@ -31,6 +31,8 @@ from videodit.runs.resume import StartPoint
 from videodit.runs.saved import SavedModel
 from videodit.runs.start_weights import folder_for, keeper_of
 
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
 
 class ExpertTensors(NamedTuple):
     """Everything that a dense export stores of one expert."""
@@ -67,18 +69,17 @@ def write_dense(
 
     def read_expert(expert: str) -> ExpertTensors:
         exact = read_exact(expert)
-        weights = {n: partial(_cast, n, read, dtype) for n, read in exact.weights.items()}
-        return exact._replace(weights=weights)
+
+        def cast(name: str) -> Tensor:
+            return cast_for_export(name, exact.weights[name](), dtype)
+
+        return exact._replace(weights={name: partial(cast, name) for name in exact.weights})
 
     for expert in record.models:
         _write_expert(folder, family, expert, record, read_expert(expert))
     absent = complete_pipeline(folder, config, record, read_expert, whole_pipeline)
     write_card(folder, config, record, "diffusers", absent)
     write_record(folder, record)
-
-
-def _cast(name: str, read: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
-    return cast_for_export(name, read(), dtype)
 
 
 def complete_pipeline(

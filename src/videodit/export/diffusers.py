@@ -15,9 +15,9 @@ from videodit.files.tensor_files import checksum, save_tensors
 from videodit.models.family import Family, Weights
 from videodit.models.parts import without_origin
 from videodit.models.repository import INDEX
+from videodit.runs.checkpoints import FILE_BYTES
 from videodit.sampling import Sampler
 
-SHARD_BYTES = 5 * 10**9
 _STEM = "diffusion_pytorch_model"
 
 
@@ -32,7 +32,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 
 
 def write_model(
-    folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = SHARD_BYTES
+    folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = FILE_BYTES
 ) -> None:
     """Write a transformer's folder, holding one shard of its weights at a time."""
     write_config(folder, config)

@@ -1,41 +1,45 @@
 """`videodit export`: a saved model in the format that another tool loads.
 
-The weights come from `inference.saved`, and go to `export.dense` or `export.packed`.
+The weights come from a `SavedModel`, and go to `export.dense` or `export.packed`.
 """
 
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-import torch
-from torch import Tensor
+from pydantic import PositiveInt
 
 from videodit.assembly import meta_model
 from videodit.config.serving import method_traits
-from videodit.core.console import console, warn
+from videodit.core.console import console, counted, print_rows, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
-from videodit.export.adapters import key_styles, write_lora
-from videodit.export.dense import ExpertTensors, complete_pipeline, default_dtype, write_dense
-from videodit.export.diffusers import Checksums, config_of
+from videodit.core.spec import Spec
+from videodit.export.adapters import export_adapters
+from videodit.export.dense import (
+    DTYPES,
+    ExpertTensors,
+    complete_pipeline,
+    default_dtype,
+    write_dense,
+)
+from videodit.export.diffusers import config_of
 from videodit.export.model_card import single_file_usage, write_card
 from videodit.export.packed import PackedFormat, Packing, for_engines, write_packed
 from videodit.files.inventory import has_mark
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import read_header
-from videodit.inference.activation_scales import PASSES, export_scales
-from videodit.lora.files import DIFFERENCE, SETTINGS, Change, as_changes, read_adapter
-from videodit.models.adapters import shapes_of
-from videodit.models.family import file_for
+from videodit.inference.activation_scales import PASSES, ActivationMeter
+from videodit.inference.loading import MergedModel
+from videodit.lora.files import SETTINGS
+from videodit.models.family import Family, file_for
 from videodit.quant import FP8, NVFP4QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.storage import values_of
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS
-from videodit.runs.lineage import has_random_base
 from videodit.runs.published import write_record
 from videodit.runs.record import ADAPTERS, BASE, FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.saved import SavedModel
@@ -44,43 +48,49 @@ from videodit.runs.weights import DEFAULT_STEM
 Format = Literal["diffusers", "lora"] | PackedFormat
 
 
-@dataclass(frozen=True)
-class ExportOptions:
-    """The flags of `videodit export`."""
+class ExportOptions(Spec):
+    """The flags of `videodit export`, and the keyword arguments of `Model.export`."""
 
-    dtype: torch.dtype | None = None
+    format: Literal["diffusers", "nvfp4", "modelopt", "comfyui", "lora"] = "diffusers"
+    dtype: Literal["bf16", "fp32"] | None = None
     """The dtype of the matrices that are not quantized. None is the `default_dtype`."""
-    whole_pipeline: bool = True
-    passes: int = PASSES
+    transformer_only: bool = False
+    calibration_passes: PositiveInt = PASSES
     """How many forward passes of each expert calibrate its activation scales."""
     accelerator: Accelerator = "auto"
     force: bool = False
     """Whether an earlier export may be replaced."""
 
+    def check_all_are_used(self) -> None:
+        """Raise UserError if an option was given that the format has no use for."""
+        form, has_passes = self.format, "calibration_passes" in self.model_fields_set
+        unused = {
+            "--dtype": self.dtype and form == "lora",
+            "--transformer-only": self.transformer_only and form not in ("diffusers", "modelopt"),
+            "--calibration-passes": has_passes and form in ("diffusers", "lora"),
+        }
+        for flag, is_unused in unused.items():
+            if is_unused:
+                raise UserError(f"{flag} has no effect on --format {form}: remove it")
+
 
 def export(
-    saved: SavedModel, out: Store, form: Format, options: ExportOptions = ExportOptions()
+    saved: SavedModel, out: Store, options: ExportOptions, meter: ActivationMeter | None = None
 ) -> Record:
-    """Write `saved` in the place of `out`, which for `comfyui` and `lora` may name a file."""
+    """Write `saved` in the place of `out`, which for `comfyui` and `lora` may name a file.
+
+    A caller that has measured this model already gives its `meter`, to save loading it again.
+    """
+    form, whole = options.format, not options.transformer_only
     check = partial(check_destination, saved, out, form, options.force)
     check()
     saved = _in_a_packable_precision(saved, form)
-    dtype = options.dtype or (form == "comfyui" and saved.config.model.single_file.dtype)
-    dtype = dtype or default_dtype(saved.config)
+    makers_dtype = saved.config.model.single_file.dtype if form == "comfyui" else None
+    dtype = DTYPES[options.dtype] if options.dtype else makers_dtype or default_dtype(saved.config)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
     record = _export_record(saved, form, packing)
-    if record.packed_layers and any(record.rounded_layers.values()):
-        raise UserError(
-            f"{saved.location} trained an adapter beside a base in "
-            f"{record.config['adapter']['base']}, and rounding their sum would erase most of what "
-            "it learned: use --format lora or diffusers, or train with precision=nvfp4_qat"
-        )
-    keeps_codes = saved.in_trained_precision if saved.is_packed else saved.has_own_codes
-    if record.packed_layers and record.calibration and not keeps_codes:
-        raise UserError(
-            f"{saved.location} was calibrated for its own precision, and another would round it a "
-            "second time: export it in that precision, or quantize the dense model anew"
-        )
+    if record.packed_layers:
+        _check_rounding(saved, record)
     is_file = out.name.endswith(".safetensors")
     if is_file and form not in ("comfyui", "lora"):
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
@@ -95,27 +105,61 @@ def export(
     with saved.held(), writing as folder:
         if form == "diffusers":
             read_expert = partial(_dense_tensors, saved)
-            write_dense(folder, saved.config, record, read_expert, options.whole_pipeline, dtype)
+            write_dense(folder, saved.config, record, read_expert, whole, dtype)
             return record
         usage, absent = None, list[str]()
         stem = out.name.removesuffix(".safetensors") if is_file else None
         if packing is None:
-            caveats = _write_adapters(folder, saved, record, stem)
+            caveats = export_adapters(folder, saved, record, stem)
         else:
             compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
-            input_amax = export_scales(saved, compute, options.passes, packing.static_inputs)
+            meter = meter or ActivationMeter(saved, compute, options.calibration_passes)
+            input_amax = meter.scales(packing.static_inputs)
+            del meter  # and with it the model and the encoders
             stem = stem or DEFAULT_STEM
             write_packed(folder, packing, record, input_amax, stem)
             if form == "comfyui":
                 usage = single_file_usage(saved.config.model, stem, packing.comfyui_formats())
         if form == "modelopt":
-            absent = complete_pipeline(folder, saved.config, record, None, options.whole_pipeline)
+            absent = complete_pipeline(folder, saved.config, record, None, whole)
         if not is_file:
             write_card(folder, saved.config, record, form, absent, usage, caveats)
             write_record(folder, record)
     if is_file and usage:  # which has no card
         console.print(usage)
     return record
+
+
+def print_export(saved: SavedModel, out: Store, form: Format, record: Record) -> None:
+    """Print what `export` has written."""
+    layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
+    recipe = record.config["precision"]["_target_"].rpartition(".")[2]
+    after = ", after training (PTQ)" if record.post_training else ""
+    if record.is_calibrated:
+        after = ", calibrated"
+    packed = record.packed_layers
+    stored = f"{counted(packed, 'layer')} packed" if packed else "not packed"
+    rows = [("from", saved.describe()), ("precision", f"{recipe}, {layers}{after}")]
+    rows += [("format", f"{form}, {stored}, and read back equal"), ("export", str(out))]
+    if packed and record.post_training and not record.calibration:
+        rows.append(("", "these weights were rounded to nearest: `videodit quantize` loses less"))
+    print_rows(f"Exported step {record.step}", rows)
+
+
+def _check_rounding(saved: SavedModel, record: Record) -> None:
+    """Raise UserError if packing would undo what the model learned, or what calibration chose."""
+    if any(record.rounded_layers.values()):
+        raise UserError(
+            f"{saved.location} trained an adapter beside a base in "
+            f"{record.config['adapter']['base']}, and rounding their sum would erase most of what "
+            "it learned: use --format lora or diffusers, or train with precision=nvfp4_qat"
+        )
+    keeps_codes = saved.in_trained_precision if saved.is_packed else saved.has_own_codes
+    if record.calibration and not keeps_codes:
+        raise UserError(
+            f"{saved.location} was calibrated for its own precision, and another would round it a "
+            "second time: export it in that precision, or quantize the dense model anew"
+        )
 
 
 def _in_a_packable_precision(saved: SavedModel, form: Format) -> SavedModel:
@@ -130,15 +174,20 @@ def _in_a_packable_precision(saved: SavedModel, form: Format) -> SavedModel:
     return saved
 
 
+def places_of(out: Store, family: Family) -> list[Store]:
+    """Return what an export to `out` writes: that folder, or a file for each expert."""
+    if not out.name.endswith(".safetensors"):
+        return [out]
+    stem = out.name.removesuffix(".safetensors")
+    return [out.parent / file_for(stem, family, expert) for expert in family.experts()]
+
+
 def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) -> None:
     """Raise UserError unless `out` may be written.
 
     Even with `force`, only an export is replaced, and never one that a model or a run needs.
     """
-    places = [out]
-    if out.name.endswith(".safetensors"):
-        stem, family = out.name.removesuffix(".safetensors"), saved.config.model
-        places = [out.parent / file_for(stem, family, expert) for expert in family.experts()]
+    places = places_of(out, saved.config.model)
     if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
         raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
     for place in places:
@@ -182,7 +231,8 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
     config, family = saved.config, saved.config.model
     record = saved.record or Record(0, 0, {}, {}, [])
     # Only the dense export can do without an expert that did not train.
-    trained_only = form in ("diffusers", "lora") and saved.record is not None
+    has_run = saved.record is not None and not isinstance(saved, MergedModel)
+    trained_only = form in ("diffusers", "lora") and has_run
     experts = family.trained_experts() if trained_only else list(family.experts())
     meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}
     layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
@@ -210,46 +260,3 @@ def _dense_tensors(saved: SavedModel, expert: str) -> ExpertTensors:
     dense = {name: partial(lambda name: values_of(weights[name]()), name) for name in weights}
     state = saved.recipe_state(expert) | saved.weight_scales(expert)
     return ExpertTensors(dense, saved.factors(expert), state)
-
-
-def _write_adapters(folder: Path, saved: SavedModel, record: Record, stem: str | None) -> list[str]:
-    """Write each expert's LoRA in diffusers' keys and in ComfyUI's, and read both back.
-
-    A lone file, named `stem`, has ComfyUI's. Return what its users must know.
-    """
-    family = saved.config.model
-    if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
-        raise UserError(
-            f"{saved.location} has no adapter: export a run that trained with adapter=lora, or "
-            "use another --format"
-        )
-    notes = []
-    if record.base_ids:
-        notes.append(
-            "this LoRA was trained on top of a fine-tuned model or another adapter, and needs that "
-            "beneath it; `--format diffusers` writes them as one model"
-        )
-    if has_random_base(record, family):
-        notes.append("this LoRA trained on random weights, so it is of use only inside its run")
-    if any(name.endswith(DIFFERENCE) for factors in by_expert.values() for name in factors):
-        notes.append(
-            "whole weights trained beside this LoRA. Its files hold their changes, which ComfyUI "
-            "and videodit apply. diffusers refuses such a file: use `--format diffusers` for it"
-        )
-    for note in notes:
-        console.print(f"Note: {note}.")
-    for expert, factors in by_expert.items():
-        shapes = shapes_of(family, expert)
-        for style in key_styles(family)[-1 if stem else 0 :]:
-            file, checksums = folder / file_for(stem or style, family, expert), Checksums()
-            for name, tensor in _parts(as_changes(factors)):
-                checksums.expect(name, tensor)
-            write_lora(file, style, family, expert, factors, record)
-            found = read_adapter(file, family.adapted_name, shapes)
-            checksums.check(_parts(found.by_tensor))
-    return notes
-
-
-def _parts(changes: Mapping[str, Change]) -> Iterator[tuple[str, Tensor]]:
-    for name, change in changes.items():
-        yield from ((f"{name}.{part}", t) for part, t in vars(change).items() if t is not None)

@@ -42,6 +42,11 @@ class Store:
         return self.location
 
     @property
+    def path_or_url(self) -> Path | str:
+        """The location as users are given it: a `Path`, or the URL of an object store."""
+        return self.location if is_remote(self.location) else Path(self.location)
+
+    @property
     def name(self) -> str:
         return self.location.rpartition("/")[2]
 

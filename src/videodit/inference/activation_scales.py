@@ -3,29 +3,37 @@
 The activation scales go to `export.packed`, or to `inference.loading` for sampling.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from videodit.assembly import meta_model
 from videodit.config.specs import Config
-from videodit.core.batch import Batch, Clip, Latents
+from videodit.core.batch import Batch, Clip, Conditions, EncodedClip, Latents
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 from videodit.data.encoder import SampleEncoder
+from videodit.inference.generation import Generator
 from videodit.inference.loading import InputAmax, load_denoiser
-from videodit.inference.own_samples import has_clips, needs_pictures, open_clips, shipped_prompts
-from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
+from videodit.inference.prompts import shipped_prompts
+from videodit.inference.validation_set import (
+    ReadAndEncoded,
+    ValidationSet,
+    has_clips,
+    needs_pictures,
+    open_clips,
+)
 from videodit.models.denoiser import Denoiser
 from videodit.quant.diagnostics import statistics, watching
-from videodit.quant.linear import Gemm
+from videodit.quant.linear import Gemm, StaticAmax
 from videodit.quant.nvfp4 import E4M3_MAX, UNIT_AMAX, reference_amax
 from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.runs.saved import SavedModel
@@ -38,103 +46,124 @@ _FP8_HEADROOM = 2
 """FP8's range has room to spare, so its static scale covers this many times the largest input."""
 
 
-def activation_scales(saved: SavedModel, compute: Compute, passes: int = PASSES) -> InputAmax:
-    """Return each NVFP4 layer's input amax: the one that it trained with, or a measured one."""
-    return export_scales(saved, compute, passes, (NVFP4Gemm,))
+class DenoiserInput(NamedTuple):
+    """The arguments of one forward pass."""
+
+    expert: str
+    latents: Latents
+    sigma: Tensor
+    conditions: Conditions
 
 
-def export_scales(
-    saved: SavedModel, compute: Compute, passes: int, kinds: tuple[type[Gemm], ...]
-) -> InputAmax:
-    """Return the input amax of each layer of these kinds, of which NVFP4 and FP8 have one."""
-    family, recipe = saved.config.model, saved.config.precision
-    is_unit = getattr(recipe, "activation_scale", None) == "unit"
-    found: dict[str, dict[str, Tensor]] = {}
-    missing: dict[str, dict[str, Gemm]] = {}
-    for expert in family.experts():
-        gemms, known = meta_model(family, recipe, expert)[1].gemms, saved.input_amax(expert)
-        wanted = {name: gemm for name, gemm in gemms.items() if isinstance(gemm, kinds)}
-        if is_unit:
-            units = (name for name, gemm in wanted.items() if isinstance(gemm, NVFP4Gemm))
-            known = dict.fromkeys(units, torch.tensor(UNIT_AMAX)) | known
-        found[expert] = {name: known[name] for name in wanted if name in known}
-        missing[expert] = {name: gemm for name, gemm in wanted.items() if name not in known}
-    measured = _measure_amax(saved, compute, passes) if any(missing.values()) else {}
-    for expert, gemms in missing.items():
-        for name, gemm in gemms.items():
-            # A layer that met only zeros needs some scale all the same.
-            amax = measured.get(f"{expert}.{name}") or None
-            if isinstance(gemm, NVFP4Gemm):
-                found[expert][name] = amax or torch.tensor(UNIT_AMAX)
-            else:
-                found[expert][name] = _FP8_HEADROOM * amax if amax else torch.tensor(E4M3_MAX)
-    return found
+class ActivationMeter:
+    """Runs a model on its noised clips. It loads the weights and the clips once, and only if asked.
+
+    `passes` is the number of forward passes of each expert that measure the scales.
+    """
+
+    def __init__(self, saved: SavedModel, compute: Compute, passes: int = PASSES) -> None:
+        self._saved, self._compute, self._passes = saved, compute, passes
+
+    def scales(self, kinds: tuple[type[Gemm], ...] = (NVFP4Gemm,)) -> InputAmax:
+        """Return the input amax of each layer of these kinds: as it trained, or else measured."""
+        family, recipe = self._saved.config.model, self._saved.config.precision
+        is_unit = getattr(recipe, "activation_scale", None) == "unit"
+        found: dict[str, dict[str, Tensor]] = {}
+        for expert in family.experts():
+            gemms, known = (
+                meta_model(family, recipe, expert)[1].gemms,
+                self._saved.input_amax(expert),
+            )
+            found[expert] = own = {}
+            for name, gemm in gemms.items():
+                if not isinstance(gemm, kinds):
+                    continue
+                if name in known:
+                    own[name] = known[name]
+                elif isinstance(gemm, NVFP4Gemm):
+                    # A layer that met only zeros needs some scale all the same.
+                    amax = None if is_unit else self._largest[f"{expert}.{name}"]
+                    own[name] = amax or torch.tensor(UNIT_AMAX)
+                else:
+                    amax = self._largest[f"{expert}.{name}"]
+                    own[name] = _FP8_HEADROOM * amax if amax else torch.tensor(E4M3_MAX)
+        return found
+
+    def layer_errors(self, passes: int) -> dict[str, float]:
+        """Return each quantized layer's rounding errors, as `log.quantization_every` logs them."""
+        inputs = self.inputs(passes)
+        with watching(self._denoiser) as sums:
+            self._run(inputs, "Measuring each layer")
+        return statistics(sums)
+
+    @torch.no_grad()
+    def inputs(self, count: int) -> list[DenoiserInput]:
+        """Return `count` inputs for each expert, spread over the sampler's sigmas."""
+        config, denoiser, inputs = self._saved.config, self._denoiser, []
+        generator, clips = self._clips
+        for expert, window in denoiser.windows.items():
+            for number in range(count):
+                clip = clips[number % len(clips)]
+                schedule = config.validation.schedule(denoiser.geometry.tokens(clip.shape))[:-1]
+                own = [s for s in schedule if denoiser.expert_at(s) == expert] or [sum(window) / 2]
+                sigma = own[round(number * (len(own) - 1) / max(1, count - 1))]
+                batch = Batch.collate([Slot(config.seed, 0, number)], [clip])
+                problem = config.task.add_noise(batch, batch.noise(), self._compute.tensor([sigma]))
+                is_negative = config.validation.is_guided and number % 3 == 1
+                conditions = problem.conditions | (generator.negative(clip) if is_negative else {})
+                inputs.append(DenoiserInput(expert, problem.latents, problem.sigma, conditions))
+        return inputs
+
+    @cached_property
+    def _denoiser(self) -> Denoiser:
+        return load_denoiser(self._saved, self._compute, {}, offload="disk")
+
+    @cached_property
+    def _clips(self) -> tuple[Generator, list[EncodedClip]]:
+        config, clips = self._saved.config, []
+        validation_set, found = _read_clips(config, self._compute, min(self._passes, _CLIPS))
+        generator, sampled = validation_set.generator, dict[tuple[ClipShape, int], Latents]()
+        validation_set.encoder.encoders.release("text")
+        for number, (read, encoded) in enumerate(found):
+            if isinstance(read, Clip) and read.pixels is None:  # a prompt has no latents of its own
+                if (key := (read.shape, number % _SAMPLED)) not in sampled:
+                    sampled[key] = generator.latents(self._denoiser, encoded, config.seed, number)
+                encoded = replace(encoded, latents=sampled[key])
+            clips.append(encoded)
+        return generator, clips
+
+    @cached_property
+    def _largest(self) -> dict[str, Tensor]:
+        """The largest input that each quantized layer meets, by `EXPERT.LAYER`."""
+        denoiser = self._denoiser
+        names = [f"{e}.{n}" for e, prepared in denoiser.prepared.items() for n in prepared.gemms]
+        with largest_inputs({name: denoiser.get_submodule(name) for name in names}) as largest:
+            self._run(self.inputs(self._passes), "Calibrating")
+        return largest
+
+    @torch.no_grad()
+    def _run(self, inputs: list[DenoiserInput], doing: str) -> None:
+        for each in with_progress(inputs, len(inputs), doing):
+            self._denoiser(*each)
 
 
-def layer_errors(saved: SavedModel, compute: Compute, passes: int) -> dict[str, float]:
-    """Return each quantized layer's rounding errors, as `log.quantization_every` logs them."""
-    denoiser = load_denoiser(saved, compute, {}, offload="disk")
-    runs = _passes(saved, compute, denoiser, passes)
-    with watching(denoiser) as sums:
-        _run(runs, "Measuring each layer")
-    return statistics(sums)
-
-
-def _measure_amax(saved: SavedModel, compute: Compute, passes: int) -> dict[str, Tensor]:
-    """Return the largest input that each quantized layer meets, by `EXPERT.LAYER`."""
-    denoiser = load_denoiser(saved, compute, {}, offload="disk")
-    largest: dict[str, Tensor] = {}
+@contextmanager
+def largest_inputs(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that on leaving has each layer's input amax, or 0 if the layer never ran."""
+    observers, largest = {name: StaticAmax() for name in layers}, dict[str, Tensor]()
 
     def observe(name: str, layer: nn.Module, arguments: Any) -> None:
-        amax = reference_amax(arguments[0]).amax().cpu()
-        largest[name] = amax.maximum(largest.get(name, amax))
+        observers[name].observe(reference_amax(arguments[0]))
 
-    for expert, prepared in denoiser.prepared.items():
-        for name in (f"{expert}.{layer}" for layer in prepared.gemms):
-            denoiser.get_submodule(name).register_forward_pre_hook(partial(observe, name))
-    _run(_passes(saved, compute, denoiser, passes), "Calibrating")
-    return largest
-
-
-@torch.no_grad()
-def _run(passes: Sequence[Callable[[], Any]], doing: str) -> None:
-    for run in with_progress(passes, len(passes), doing):
-        run()
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_pre_hook(partial(observe, name)))
+        yield largest
+    for name, observer in observers.items():
+        largest[name] = torch.zeros(()) if observer.amax is None else observer.amax.cpu()
 
 
-@torch.no_grad()
-def _passes(
-    saved: SavedModel, compute: Compute, denoiser: Denoiser, count: int
-) -> list[Callable[[], Any]]:
-    """Return `count` forward passes of each expert, spread over the sampler's sigmas."""
-    config, clips = saved.config, []
-    validation_set, found = _clips(config, compute, min(count, _CLIPS))
-    generator, sampled = validation_set.generator, dict[tuple[ClipShape, int], Latents]()
-    validation_set.encoder.encoders.release("text")
-    for number, (read, encoded) in enumerate(found):
-        if isinstance(read, Clip) and read.pixels is None:  # a prompt has no latents of its own
-            if (key := (read.shape, number % _SAMPLED)) not in sampled:
-                sampled[key] = generator.latents(denoiser, encoded, config.seed, number)
-            encoded = replace(encoded, latents=sampled[key])
-        clips.append(encoded)
-    passes: list[Callable[[], Any]] = []
-    for expert, window in denoiser.windows.items():
-        for number in range(count):
-            clip = clips[number % len(clips)]
-            schedule = config.validation.schedule(denoiser.geometry.tokens(clip.shape))[:-1]
-            own = [s for s in schedule if denoiser.expert_at(s) == expert] or [sum(window) / 2]
-            sigma = own[round(number * (len(own) - 1) / max(1, count - 1))]
-            batch = Batch.collate([Slot(config.seed, 0, number)], [clip])
-            problem = config.task.add_noise(
-                batch, batch.noise(), torch.tensor([sigma]).to(compute.device)
-            )
-            is_negative = config.validation.is_guided and number % 3 == 1
-            conditions = problem.conditions | (generator.negative(clip) if is_negative else {})
-            passes.append(partial(denoiser, expert, problem.latents, problem.sigma, conditions))
-    return passes
-
-
-def _clips(
+def _read_clips(
     config: Config, compute: Compute, count: int
 ) -> tuple[ValidationSet, list[ReadAndEncoded]]:
     """Return the model's own clips or, if it has none and needs no pictures, shipped prompts."""

@@ -5,13 +5,17 @@ The weights come from `SavedModel.weights`, get any `--lora` files added, and go
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.assembly import assemble, meta_model
 from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
+from videodit.core.console import counted
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.lora.adapter import AdapterFile
@@ -27,6 +31,7 @@ from videodit.quant import NVFP4QAT, Recipe
 from videodit.quant.fused import with_fused_scales
 from videodit.quant.packed import LazyPacked, runs_packed
 from videodit.quant.storage import Weight, values_of
+from videodit.runs.lineage import Ids, ids_of_files, joined
 from videodit.runs.saved import SavedModel
 
 InputAmax = Mapping[str, Mapping[str, Tensor]]
@@ -101,6 +106,53 @@ def merged_weights(saved: SavedModel, adapters: Sequence[AdapterFile], expert: s
     """Return an expert's parameters as ordinary tensors, with the adapters added."""
     _, merged = _chunks(saved, saved.weights(expert), adapters, expert)
     return lazily(merged)
+
+
+def with_adapters(saved: SavedModel, adapters: Sequence[AdapterFile]) -> SavedModel:
+    """Return the model that has these LoRAs merged into its weights, for an export."""
+    if not adapters:
+        return saved
+    if saved.is_packed:
+        raise UserError(
+            f"{saved.location} is packed, and rounding its sum with a LoRA would erase most of "
+            "that: give the LoRA to the dense model, and export or quantize that"
+        )
+    held = joined(saved.base_ids(), ids_of_files(adapters, saved.config.model))
+    record = saved.record and replace(saved.record, base_ids=held, scores={})
+    as_trained = saved.in_trained_precision
+    return MergedModel(
+        saved.location, saved.config, record, saved, adapters, held, in_trained_precision=as_trained
+    )
+
+
+@dataclass(frozen=True)
+class MergedModel(SavedModel):
+    """A saved model whose weights have LoRA files added to them."""
+
+    source: SavedModel
+    adapters: Sequence[AdapterFile]
+    held_ids: Ids
+
+    def weights(self, expert: str) -> Lazy[Weight]:
+        return merged_weights(self.source, self.adapters, expert)
+
+    def recipe_state(self, expert: str) -> dict[str, Tensor]:
+        return self.source.recipe_state(expert) if self.in_trained_precision else {}
+
+    def base_ids(self) -> Ids:
+        return self.held_ids
+
+    def describe(self) -> str:
+        return f"{self.source.describe()}, with {counted(len(self.adapters), 'LoRA file')} merged"
+
+    def settings(self) -> dict[str, Any]:
+        return self.source.settings() | {"precision": self.config.precision.model_dump(mode="json")}
+
+    def depends_on(self) -> list[str]:
+        return [*self.source.depends_on(), *(file.path for file in self.adapters)]
+
+    def held(self) -> AbstractContextManager[object]:
+        return self.source.held()
 
 
 def _weights(

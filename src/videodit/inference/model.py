@@ -1,9 +1,7 @@
-"""`videodit.load`, and the `Model` that it returns.
-
-The weights come from `inference.saved`, through `inference.loading`.
-"""
+"""Sampling from a saved model. `videodit.Model` adds exporting and quantizing to this."""
 
 import fnmatch
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +9,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import TypeAdapter, ValidationError
 
 from videodit.config.serving import with_overrides
@@ -26,7 +25,7 @@ from videodit.data.encoder import SampleEncoder
 from videodit.data.reader import read_extra
 from videodit.data.source import HEAVY_CROP
 from videodit.files.store import Store
-from videodit.inference.activation_scales import activation_scales
+from videodit.inference.activation_scales import ActivationMeter
 from videodit.inference.generation import Generator, Video
 from videodit.inference.loading import load_denoiser, served_recipe
 from videodit.inference.prompts import Prompt
@@ -53,118 +52,11 @@ _WORDS = {
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    """The images and videos that one call of `Model.sample` is conditioned on."""
-
-    files: dict[str, list[Path]]
-    """The files of each kind: `source`, `control`, `mask` or `reference`."""
-
-    @classmethod
-    def of(
-        cls,
-        images: Sequence[File],
-        control: File | None,
-        mask: File | None,
-        references: Sequence[File],
-    ) -> "Request":
-        given = {"source": images, "control": control, "mask": mask, "reference": references}
-        listed = {r: [f] if isinstance(f, str | PathLike) else f for r, f in given.items() if f}
-        return cls(
-            {role: [Path(file).expanduser() for file in own] for role, own in listed.items()}
-        )
-
-    def task_for(self, trained: Task, inputs: Inputs) -> str | None:
-        """Return the task to switch to, for a model that does `t2v` and `i2v` alike, or None."""
-        if inputs.frames != "prefix" or trained.label not in ("t2v", "i2v"):
-            return None
-        wanted = "i2v" if "source" in self.files else "t2v"
-        return None if wanted == trained.label else wanted
-
-    def clip(self, prompt: str, shape: ClipShape, task: Task) -> Clip:
-        """Read the files into a clip with no pixels. Raise UserError if they do not suit `task`."""
-        if unused := [role for role in self.files if role not in task.reads.roles]:
-            raise UserError(f"task={task.label} has no use for {_WORDS[unused[0]]}: remove it")
-        images = len(self.files.get("source", ()))
-        if isinstance(task, ImageToVideo) and images != len(task.given):
-            raise UserError(
-                f"task={task.label} takes {len(task.given)} of --image, and has {images}"
-            )
-        if task.needs.source and not images:
-            raise UserError(f"task={task.label} needs its source: give it as --image")
-        extras = {}
-        for role, files in self.files.items():
-            for number, path in enumerate(files):
-                try:
-                    with path.open("rb") as file:
-                        info = probe(file)
-                        _warn_if_cropped(path, role, info, shape)
-                        extras[f"{role}.{number}"] = read_extra(file, info, role, shape, View(), 0)
-                except (OSError, Unusable) as reason:
-                    raise UserError(f"{path} cannot be used: {reason}") from None
-        return Clip(prompt, prompt, shape, None, extras)
-
-
-def _warn_if_cropped(path: Path, role: str, info: MediaInfo, shape: ClipShape) -> None:
-    if role == "source" and (lost := info.cropped_share(shape.height, shape.width)) > HEAVY_CROP:
-        warn(
-            f"{path} is {info.height}x{info.width}, so {lost:.0%} of it is cropped to make "
-            f"{shape.height}x{shape.width}: --height and --width set another size"
-        )
-
-
 _SIZES = ("frames", "height", "width", "fps")
 
 
-def load(
-    source: File,
-    overrides: Sequence[str] = (),
-    *,
-    lora: Sequence[File | Mapping[str, Any]] = (),
-    ema: bool = True,
-    offload: bool = False,
-    accelerator: Accelerator = "auto",
-) -> "Model":
-    """Open a model to sample from. Its weights load when it first samples.
-
-    `source` is a run, a checkpoint, an export of any format, or a pretrained model's id, folder or
-    variant. `overrides` change its saved config, as in `["precision=nvfp4_qat"]`. Each of `lora` is
-    a file, or a dict of `path`, `scale` and `expert`. With `ema`, a checkpoint's EMA is used if it
-    has one. With `offload`, only one block at a time is on the device.
-    """
-    adapters = adapter_files(lora)
-    saved = SavedModel.open(fspath(source), overrides, ema)
-    compute = Compute.resolve(accelerator, saved.config.precision.compute_dtype)
-    return Model(saved, compute, adapters, offload)
-
-
-def adapter_files(lora: Sequence[File | Mapping[str, Any]]) -> list[AdapterFile]:
-    """Check the `lora` argument of `load`."""
-    given = [lora] if isinstance(lora, str | PathLike | Mapping) else lora
-    try:
-        files = [each if isinstance(each, Mapping) else fspath(each) for each in given]
-        checked = TypeAdapter(list[AdapterFile]).validate_python(files)
-    except ValidationError as error:
-        raise UserError(f"lora takes paths, or dicts of path, scale and expert: {error}") from None
-    return [each for file in checked for each in _inside(file)]
-
-
-def _inside(file: AdapterFile) -> list[AdapterFile]:
-    """Return the adapter of each expert in a run, a checkpoint or an export, or else the file."""
-    folder = adapter_for(given := Store.at(file.path)) or given
-    refuse_if_pruned(folder)
-    names = fnmatch.filter(folder.names(), "adapter*.safetensors")
-    if not names or (file.expert and len(names) > 1):
-        return [file]
-    return [file.model_copy(update={"path": str(folder / name)}) for name in names]
-
-
-class Model:
-    """A trained or pretrained model that generates videos. `videodit.load` returns one.
-
-    `config` is its run's, for one device. The sections that only training reads (`method`, `optim`,
-    `logger`, `callbacks`, `roles` and `strategy`) hold placeholders.
-    """
+class ServedModel:
+    """A saved model and its LoRAs on one device. Its weights load when it first samples."""
 
     def __init__(
         self,
@@ -174,11 +66,15 @@ class Model:
         offload: bool = False,
     ) -> None:
         saved = saved.with_trigger_of(adapters)
-        self.saved, self.compute, self._adapters, self.offloads = saved, compute, adapters, offload
+        self.saved, self.compute, self.adapters, self.offloads = saved, compute, adapters, offload
         self.config: Config = saved.config
         self._strength = 1.0
         saved.check_takes_adapters(adapters)
         warn_of_unattached(adapters, self.config.model)
+
+    @property
+    def accelerator(self) -> Accelerator:
+        return "cuda" if self.compute.device.type == "cuda" else "cpu"
 
     @cached_property
     def denoiser(self) -> Denoiser:
@@ -190,12 +86,12 @@ class Model:
         recipe.describe(self.compute.device)  # which refuses a kernel that cannot run
         is_static = isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static"
         needs_scales = is_static or self.saved.has_input_scales
-        scales = activation_scales(self.saved, self.compute) if needs_scales else {}
+        scales = ActivationMeter(self.saved, self.compute).scales() if needs_scales else {}
         return load_denoiser(
             self.saved,
             self.compute,
             scales,
-            adapters=self._adapters,
+            adapters=self.adapters,
             offload=offload,
             strength=self._strength,
         )
@@ -236,7 +132,7 @@ class Model:
         for prompt in (Prompt(each) if isinstance(each, str) else each for each in prompts):
             if prompt.strength is not None:
                 self._check_has_lora()
-            request = Request.of(prompt.images or images, control, mask, references)
+            request = _Request.of(prompt.images or images, control, mask, references)
             size = prompt.size_on(grid)
             if (key := (bool(prompt.images), *size.items())) not in setups:
                 config = self._configured(request, settings | size)
@@ -258,9 +154,16 @@ class Model:
             for n, (generator, clip) in enumerate(jobs)
         )
 
+    def unload(self) -> None:
+        """Free the weights and the encoders. They load again when it next samples."""
+        for name in ("denoiser", "_encoder"):
+            vars(self).pop(name, None)
+        gc.collect()  # the blocks are held in reference cycles
+        torch.cuda.empty_cache()
+
     def _check_has_lora(self) -> None:
         has_own = any(map(self.saved.factors, self.config.model.experts()))
-        if not (self._adapters or has_own) or (has_own and self.saved.has_own_codes):
+        if not (self.adapters or has_own) or (has_own and self.saved.has_own_codes):
             raise UserError(
                 f"a prompt asks for a LoRA's strength, and {self.saved.location} has none to "
                 "scale: sample a LoRA run, add --lora, or remove the strength"
@@ -277,7 +180,7 @@ class Model:
     def _encoder(self) -> SampleEncoder:
         return SampleEncoder(self.config.data_settings, self.compute, [])
 
-    def _configured(self, request: Request, settings: dict[str, Any]) -> Config:
+    def _configured(self, request: "_Request", settings: dict[str, Any]) -> Config:
         """Return the config with one call's settings, and with the task that its files ask for."""
         if unknown := sorted(settings.keys() - {*_SIZES, *Sampler.model_fields}):
             raise UserError(
@@ -296,7 +199,7 @@ class Model:
         return with_overrides(saved, changes, [f"task={task}"] if task else [])
 
     def _encode(
-        self, encoder: SampleEncoder, request: Request, config: Config, prompt: str
+        self, encoder: SampleEncoder, request: "_Request", config: Config, prompt: str
     ) -> EncodedClip:
         prompt = with_trigger(prompt, config.data.trigger)
         try:
@@ -306,3 +209,85 @@ class Model:
         if clip.name in encoder.truncated:
             warn(f"a prompt is cut at the token limit: {prompt[:40]}...")
         return clip
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The images and videos that one call of `Model.sample` is conditioned on."""
+
+    files: dict[str, list[Path]]
+    """The files of each kind: `source`, `control`, `mask` or `reference`."""
+
+    @classmethod
+    def of(
+        cls,
+        images: Sequence[File],
+        control: File | None,
+        mask: File | None,
+        references: Sequence[File],
+    ) -> "_Request":
+        given = {"source": images, "control": control, "mask": mask, "reference": references}
+        listed = {r: [f] if isinstance(f, str | PathLike) else f for r, f in given.items() if f}
+        return cls(
+            {role: [Path(file).expanduser() for file in own] for role, own in listed.items()}
+        )
+
+    def task_for(self, trained: Task, inputs: Inputs) -> str | None:
+        """Return the task to switch to, for a model that does `t2v` and `i2v` alike, or None."""
+        if inputs.frames != "prefix" or trained.label not in ("t2v", "i2v"):
+            return None
+        wanted = "i2v" if "source" in self.files else "t2v"
+        return None if wanted == trained.label else wanted
+
+    def clip(self, prompt: str, shape: ClipShape, task: Task) -> Clip:
+        """Read the files into a clip with no pixels. Raise UserError if they do not suit `task`."""
+        if unused := [role for role in self.files if role not in task.reads.roles]:
+            raise UserError(f"task={task.label} has no use for {_WORDS[unused[0]]}: remove it")
+        images = len(self.files.get("source", ()))
+        if isinstance(task, ImageToVideo) and images != len(task.given):
+            raise UserError(
+                f"task={task.label} takes {len(task.given)} of --image, and has {images}"
+            )
+        if task.needs.source and not images:
+            raise UserError(f"task={task.label} needs its source: give it as --image")
+        extras = {}
+        for role, files in self.files.items():
+            for number, path in enumerate(files):
+                try:
+                    with path.open("rb") as file:
+                        info = probe(file)
+                        if role == "source":
+                            _warn_if_cropped(path, info, shape)
+                        extras[f"{role}.{number}"] = read_extra(file, info, role, shape, View(), 0)
+                except (OSError, Unusable) as reason:
+                    raise UserError(f"{path} cannot be used: {reason}") from None
+        return Clip(prompt, prompt, shape, None, extras)
+
+
+def _warn_if_cropped(path: Path, info: MediaInfo, shape: ClipShape) -> None:
+    if (lost := info.cropped_share(shape.height, shape.width)) > HEAVY_CROP:
+        warn(
+            f"{path} is {info.height}x{info.width}, so {lost:.0%} of it is cropped to make "
+            f"{shape.height}x{shape.width}: --height and --width set another size"
+        )
+
+
+def adapter_files(lora: Sequence[File | Mapping[str, Any]]) -> list[AdapterFile]:
+    """Check the `lora` argument of `load`."""
+    given = [lora] if isinstance(lora, str | PathLike | Mapping) else lora
+    try:
+        files = [each if isinstance(each, Mapping) else fspath(each) for each in given]
+        checked = TypeAdapter(list[AdapterFile]).validate_python(files)
+    except ValidationError as error:
+        raise UserError(f"lora takes paths, or dicts of path, scale and expert: {error}") from None
+    return [each for file in checked for each in _inside(file)]
+
+
+def _inside(file: AdapterFile) -> list[AdapterFile]:
+    """Return the adapter of each expert in a run, a checkpoint or an export, or else the file."""
+    folder = adapter_for(given := Store.at(file.path)) or given
+    refuse_if_pruned(folder)
+    names = fnmatch.filter(folder.names(), "adapter*.safetensors")
+    if not names or (file.expert and len(names) > 1):
+        return [file]
+    return [file.model_copy(update={"path": str(folder / name)}) for name in names]

@@ -1,6 +1,8 @@
-"""The prompts of `--prompts`, read as those of `data.val` are."""
+"""The prompts of `--prompts`, read as those of `data.val` are, and the shipped ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 
 from videodit.core.console import warn
@@ -54,9 +56,20 @@ def read_prompts(path: Path, trigger: str | None) -> list[Prompt]:
     return prompts
 
 
-def prompt_texts(path: Path | None, trigger: str | None) -> list[str]:
-    """Return the texts of any file of prompts, for a command that sets the seeds and the size."""
-    prompts = read_prompts(path, trigger) if path else []
+def prompt_texts(given: Path | Sequence[str], trigger: str | None) -> list[str]:
+    """Return the texts of a file or list of prompts, for a command that sets the seeds and size."""
+    if not isinstance(given, Path):
+        return [with_trigger(text, trigger) for text in given]
+    prompts = read_prompts(given.expanduser(), trigger)
     if any(prompt != Prompt(prompt.text) for prompt in prompts):
-        warn(f"only the texts of {path} are used here: `sample` and data.val follow its options")
+        warn(f"only the texts of {given} are used here: `sample` and data.val follow its options")
     return [prompt.text for prompt in prompts]
+
+
+def shipped_prompts(trigger: str | None = None) -> list[str]:
+    """Return a varied list. Every other one has a LoRA's `trigger`, so that both uses are seen."""
+    file = resources.files(__package__) / "prompts.txt"
+    prompts = file.read_text(encoding="utf-8").splitlines()
+    if trigger:
+        prompts[::2] = [f"{trigger}, {prompt}" for prompt in prompts[::2]]
+    return prompts

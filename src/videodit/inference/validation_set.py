@@ -140,3 +140,27 @@ class ValidationSet:
 def _in_turn(sources: list[Source]) -> Iterator[SampleRef]:
     rows = zip_longest(*(source.samples() for source in sources))
     return (sample for row in rows for sample in row if sample is not None)
+
+
+def needs_pictures(config: Config) -> bool:
+    return bool(config.task.reads.roles)
+
+
+def has_clips(config: Config) -> bool:
+    """Return whether a model knows any clips or prompts. An export does not know its run's."""
+    return bool(config.data.val) or config.data_settings.has_training_data
+
+
+def open_clips(config: Config, compute: Compute) -> ValidationSet:
+    """Open the clips that a model trained on or, if it knows none, those of `data.val`."""
+    check_pictures(config)
+    return ValidationSet.open(config, compute, training=config.data_settings.has_training_data)
+
+
+def check_pictures(config: Config) -> None:
+    """Raise UserError if the task needs pictures, and there are no clips to take them from."""
+    if needs_pictures(config) and not has_clips(config):
+        raise UserError(
+            f"task={config.task.label} needs pictures to sample from, and this model does not name "
+            "any: add data.val=CLIPS"
+        )

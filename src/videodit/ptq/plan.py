@@ -14,7 +14,6 @@ from videodit.core.chunks import LazyChunk, as_chunks
 from videodit.core.console import console, print_table
 from videodit.core.device import Compute, empty_on_host
 from videodit.core.shapes import ClipShape
-from videodit.inference.own_samples import Pass
 from videodit.models.blocks.offload import frozen_linears
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.parallel import SingleDevice
@@ -23,7 +22,8 @@ from videodit.planning.dry_run import codec_peak, noise_clip
 from videodit.planning.estimate import GIB, with_allowances
 from videodit.planning.memory_tracker import Bytes, MemoryTracker
 from videodit.planning.report import in_gib
-from videodit.ptq.calibrate import RECOMPUTED, example_of
+from videodit.ptq.calibrate import RECOMPUTED
+from videodit.ptq.own_samples import Pass, example_of
 from videodit.quant import NVFP4QAT, Dense, NVFP4Tensor
 from videodit.quant.calibration.blocks import floats_in
 from videodit.quant.calibration.rounding import ROWS_AT_ONCE

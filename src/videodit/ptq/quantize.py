@@ -1,29 +1,29 @@
-"""`videodit quantize`: a saved model, calibrated on its own samples, as a packed export.
+"""`videodit quantize` from start to report: the checks, calibration, the export and its scores.
 
-`inference.calibrated` does the work, and keeps each finished part in a folder beside the output.
+Each finished part of the calibration is kept in a folder beside the output, so that it resumes.
 """
 
 import gc
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-import torch
 
 from videodit.core import signals
-from videodit.core.console import counted, warn
-from videodit.core.device import Accelerator, Compute
+from videodit.core.console import counted, print_rows, warn
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.core.limits import MAX_CALIBRATION_SAMPLES
 from videodit.core.version import __version__
+from videodit.evaluation.candidates import Candidates, GivenModel
+from videodit.evaluation.compare import CompareOptions
+from videodit.evaluation.report import PAGE, Report, print_report, write_report_in
+from videodit.export.dense import DTYPES
 from videodit.export.diffusers import config_of
 from videodit.export.formats import ExportOptions, check_destination, export
-from videodit.export.packed import PackedFormat, for_engines
+from videodit.export.packed import for_engines
 from videodit.files.atomic import UNFINISHED, remove_unfinished, write_text
 from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of, digest_of
@@ -32,22 +32,13 @@ from videodit.files.locks import try_lock
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import checksum
 from videodit.inference.loading import merged_weights
-from videodit.inference.own_samples import (
-    check_pictures,
-    needs_pictures,
-    shipped_prompts,
-    split_off,
-)
-from videodit.lora.adapter import AdapterFile
-from videodit.models.adapters import warn_of_unattached
-from videodit.ptq.calibrate import (
-    Requests,
-    Settings,
-    calibrate_saved,
-    dense_twin,
-    is_large,
-    unspent_bytes,
-)
+from videodit.inference.model import ServedModel
+from videodit.inference.prompts import prompt_texts, shipped_prompts
+from videodit.inference.validation_set import check_pictures, needs_pictures
+from videodit.ptq.budget import unspent_bytes
+from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
+from videodit.ptq.own_samples import Requests, split_off
+from videodit.ptq.settings import SAMPLES, QuantizeOptions, Settings
 from videodit.quant import FP8, NVFP4QAT, Int8QAT
 from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.calibration.progress import Progress
@@ -56,116 +47,99 @@ from videodit.quant.recipe import LinearRecipe
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
 
-SAMPLES = {"quick": 8, "thorough": 24}
-"""How many videos each effort samples."""
-REPORT_PAGE = "report.html"
 _LAYER_CHOICE = {"compute_dtype", "layers", "include", "exclude", "first_blocks", "last_blocks"}
 
 
 @dataclass(frozen=True)
-class QuantizeOptions:
-    """The flags of `videodit quantize`."""
+class QuantizeResult:
+    """What `Model.quantize` returns. A notebook shows its report."""
 
-    prompts: Sequence[str] = ()
-    to: Literal["nvfp4", "fp8", "int8"] = "nvfp4"
-    form: PackedFormat = "nvfp4"
-    effort: str = "thorough"
-    samples: int | None = None
-    size: int | None = None
-    adapters: Sequence[AdapterFile] = ()
-    dtype: torch.dtype = torch.bfloat16
-    offload: bool = False
-    accelerator: Accelerator = "auto"
-    force: bool = False
+    dir: Path | str
+    """The export, which is a string if it is in an object store."""
+    errors: dict[str, dict[str, float | None]]
+    """Each expert's relative squared error on held-out steps, `calibrated` and `rounded`."""
+    report: Report | None
+
+    def _repr_html_(self) -> str | None:
+        return self.report._repr_html_() if self.report else None
 
 
-Report = Callable[[SavedModel, SavedModel, Path, Sequence[str], bool], object]
-"""Writes a report from the dense model, the packed one, a new folder, prompts, and `offload`."""
+def quantize(model: ServedModel, out: Store, options: QuantizeOptions) -> QuantizeResult:
+    """Calibrate a model, write it in the place of `out`, and then write its report beside that."""
+    settings = _checked_settings(model, out, options)
+    if options.check:
+        return QuantizeResult(out.path_or_url, {}, None)
+    model.unload()  # each phase loads the weights in the way that it needs them
+    with model.saved.held():
+        with _work_folder(out) as work:
+            record = _export(model, out, options, settings, work)
+        gc.collect()  # the model is held in reference cycles
+        report = _report(model, out, options, settings)
+    _marker(out).unlink(missing_ok=True)
+    _print_summary(model.saved, out, options, record)
+    if report:
+        print_report(report.summary, _report_folder(out))
+    errors = {name: each["guided_error"] for name, each in record.calibration["experts"].items()}
+    return QuantizeResult(out.path_or_url, errors, report)
 
 
-def check_quantizing(
-    saved: SavedModel, out: Store, options: QuantizeOptions, reports: bool
-) -> Settings:
+def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) -> Settings:
     """Return the calibration's settings, having made every check that needs no weights."""
+    saved, config, family = model.saved, model.config, model.config.model
+    if out.name.endswith(".safetensors"):
+        raise UserError(f"quantize writes a folder: name one, not {out.name}")
     if options.to == "int8" and options.form != "comfyui":
         raise UserError("only ComfyUI's layout holds rotated INT8: use --format comfyui")
-    if not 2 <= (count := options.samples or SAMPLES[options.effort]) <= MAX_CALIBRATION_SAMPLES:
+    count = SAMPLES[options.effort] if options.samples is None else options.samples
+    if not 2 <= count <= MAX_CALIBRATION_SAMPLES:
         raise UserError(f"--samples={count}: use at least 2, and at most {MAX_CALIBRATION_SAMPLES}")
     if not is_unfinished(out):
         check_destination(saved, out, options.form, options.force)
-    if reports:
+    if options.seeds:
         _check_report_folder(out, options.force)
-    saved.check_takes_adapters(options.adapters)
-    warn_of_unattached(options.adapters, saved.config.model)
-    check_pictures(saved.config)
-    recipe, family = _recipe(saved, options), saved.config.model
+    check_pictures(config)
+    recipe = _recipe(saved, options)
     if saved.is_packed or (saved.record and saved.record.calibration):
-        if saved.in_trained_precision and type(recipe) is type(saved.config.precision):
+        if saved.in_trained_precision and type(recipe) is type(config.precision):
             raise UserError(
                 f"{saved.location} is in {options.to} already, and rounding it again would only "
                 "lose more: quantize the dense model, or change the format with `videodit export`"
             )
         warn(f"{saved.location} is rounded already, so its dense source would do better")
-    if options.form == "modelopt":
-        recipe = for_engines(recipe, family)
-    prompts = options.prompts
-    if not (prompts or needs_pictures(saved.config)):  # pictures have captions of their own
-        prompts = shipped_prompts(saved.config.data.trigger)
-    others = (options.adapters, options.size, options.dtype, options.offload)
-    mixes = options.form != "comfyui" or family.single_file.mixes_formats
-    settings = Settings(recipe, EFFORTS[options.effort], prompts, count, *others, mixes)
-    unspent_bytes(family, settings)
+
+    if prompts := prompt_texts(options.prompts, config.data.trigger):
+        fitted, _ = split_off(prompts)
+        if (unused := len(fitted) - count) > 0:
+            warn(f"{counted(unused, 'prompt')} will not be sampled: raise --samples to use more")
+        if len(fitted) == len(prompts):
+            warn(
+                "with fewer than 4 prompts, the result is scored on calibration's own, on other "
+                "noise"
+            )
+    elif not needs_pictures(config):  # pictures have captions of their own
+        prompts = shipped_prompts(config.data.trigger)
+    settings = Settings(
+        recipe=for_engines(recipe, family) if options.form == "modelopt" else recipe,
+        effort=EFFORTS[options.effort],
+        prompts=prompts,
+        samples=count,
+        adapters=model.adapters,
+        size=options.size,
+        dtype=DTYPES[options.dtype],
+        offload=options.offload or model.offloads or is_large(family, model.compute.device),
+        mixes_formats=options.form != "comfyui" or family.single_file.mixes_formats,
+    )
+    unspent_bytes(family, settings)  # which refuses a size that is too small
     return settings
 
 
-def quantize(
-    saved: SavedModel, out: Store, options: QuantizeOptions, report: Report | None
-) -> Record:
-    """Calibrate `saved`, write it in the place of `out`, and then write its report beside that."""
-    settings = check_quantizing(saved, out, options, report is not None)
-    fitted, reported = split_off(settings.prompts)
-    if options.prompts and (unused := len(fitted) - settings.samples) > 0:
-        warn(f"{counted(unused, 'prompt')} will not be sampled: raise --samples to use more")
-    if options.prompts and len(fitted) == len(options.prompts):
-        warn("with fewer than 4 prompts, the result is scored on calibration's own, on other noise")
-    compute = Compute.resolve(options.accelerator, saved.config.precision.compute_dtype)
-
-    with saved.held():
-        with _work_folder(out) as work:
-            record = _export(saved, out, options, settings, compute, work)
-        gc.collect()  # the model is held in reference cycles
-        place = report_folder(out)
-        if report is None:
-            if options.force and _is_report(place):  # which is of the export that has been replaced
-                place.delete([IN_REPORT, REPORT_PAGE])
-        else:
-            offload = options.offload or is_large(saved.config.model, compute.device)
-            writing = place.replacing(IN_REPORT, lambda: _check_report_folder(out, options.force))
-            try:
-                with writing as folder, signals.interrupting():
-                    report(
-                        dense_twin(saved), SavedModel.open(out.location), folder, reported, offload
-                    )
-            except EXPECTED as error:
-                raise RunError(
-                    f"{out} is written, but its report is not: {error}\nThe same command tries the "
-                    "report again, and --seeds=0 does without."
-                ) from None
-    _marker(out).unlink(missing_ok=True)
-    return record
-
-
 def _export(
-    saved: SavedModel,
-    out: Store,
-    options: QuantizeOptions,
-    settings: Settings,
-    compute: Compute,
-    work: Path,
+    model: ServedModel, out: Store, options: QuantizeOptions, settings: Settings, work: Path
 ) -> Record:
     """Write the export from any parts of it that are in `work`, unless it is in `out` already."""
-    dense, family = dense_twin(saved), saved.config.model
-    requests = Requests.encode(dense, settings, compute)
+    saved, compute, family = model.saved, model.compute, model.config.model
+    dense = dense_twin(saved)
+    requests = Requests.encode(dense.config, settings, compute)
     made_from: list[object] = [__version__, saved.config.to_yaml(), repr(settings), str(compute)]
     made_from += [saved.record and saved.record.step, requests.digest()]
     for expert in family.experts():
@@ -184,12 +158,64 @@ def _export(
     for folder in (parts, *parts.glob("*/")):
         remove_unfinished(folder)
     calibrated = calibrate_saved(saved, settings, requests, compute, Progress(parts))
-    export_options = ExportOptions(
-        options.dtype, accelerator=options.accelerator, force=options.force
+    exporting = ExportOptions(
+        format=options.form,
+        dtype=options.dtype,
+        accelerator=model.accelerator,
+        force=options.force,
     )
-    record = export(calibrated, out, options.form, export_options)
+    record = export(calibrated, out, exporting)
     write_text(_marker(out), json.dumps(wanted | {"checksum": _checksum_of_export(out)}))
     return record
+
+
+def _report(
+    model: ServedModel, out: Store, options: QuantizeOptions, settings: Settings
+) -> Report | None:
+    """Compare the export with the dense model, rounding and FP8, on the held-out prompts."""
+    place = _report_folder(out)
+    if not options.seeds:
+        if options.force and _is_report(place):  # which is of the export that has been replaced
+            place.delete([IN_REPORT, PAGE])
+        return None
+    comparing = CompareOptions(
+        seeds=options.seeds,
+        prompts=tuple(split_off(settings.prompts)[1]),
+        offload=settings.offload,
+        accelerator=model.accelerator,
+    )
+    dense = GivenModel(dense_twin(model.saved), model.adapters)
+    writing = place.replacing(IN_REPORT, lambda: _check_report_folder(out, options.force))
+    try:
+        with writing as folder, signals.interrupting():
+            candidates = Candidates.of_quantized(dense, [GivenModel(SavedModel.open(out.location))])
+            summary = write_report_in(folder, candidates, comparing)
+    except EXPECTED as error:
+        raise RunError(
+            f"{out} is written, but its report is not: {error}\nThe same command tries the "
+            "report again, and --seeds=0 does without."
+        ) from None
+    return Report(place.path_or_url, summary)
+
+
+def _print_summary(saved: SavedModel, out: Store, options: QuantizeOptions, record: Record) -> None:
+    facts, precision = record.calibration, record.config["precision"]
+    rows = [("from", saved.describe()), ("calibrated", f"on {facts['samples']} of its own samples")]
+    for expert, found in facts["experts"].items():
+        errors = (
+            f"{name} {'not finite' if error is None else f'{error:.3g}'}"
+            for name, error in found["guided_error"].items()
+        )
+        rows.append((expert, f"relative squared error on held-out steps: {', '.join(errors)}"))
+        if found["exported"] == "rounded":
+            rows.append(
+                ("", "calibration did not help, so its weights are only rounded to nearest")
+            )
+    layers = f"{counted(record.packed_layers, 'layer')} packed, and read back equal"
+    rows.append(("format", f"{options.to}, {layers}"))
+    if options.size:
+        rows += [(key, precision[key]) for key in ("fp8_layers", "exclude") if precision.get(key)]
+    print_rows("Quantized", [*rows, ("export", str(out))])
 
 
 def is_unfinished(out: Store) -> bool:
@@ -197,7 +223,7 @@ def is_unfinished(out: Store) -> bool:
     return _marked(out) is not None
 
 
-def report_folder(out: Store) -> Store:
+def _report_folder(out: Store) -> Store:
     """Return where the report on `out` goes. It shows prompts and clips, so it is never inside."""
     if isinstance(out, ObjectStore) and "/" in out.location.partition("://")[2]:
         return Store.at(f"{out}-report")
@@ -205,7 +231,7 @@ def report_folder(out: Store) -> Store:
 
 
 def _check_report_folder(out: Store, force: bool) -> None:
-    place = report_folder(out)
+    place = _report_folder(out)
     if not place.is_empty() and not (force and _is_report(place)):
         fix = "add --force" if _is_report(place) else "add --seeds=0"
         raise UserError(f"{place}, where the report goes, is not empty: move it away, or {fix}")

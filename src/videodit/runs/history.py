@@ -26,12 +26,12 @@ _STYLE = (
 )
 
 
-class _HasFolder(Protocol):
+class HasFolder(Protocol):
     @property
     def dir(self) -> Path | str: ...
 
 
-Run = Config | _HasFolder | str | PathLike[str]
+Run = Config | HasFolder | str | PathLike[str]
 """A run's config or folder, or what `train` or `sweep` returned for it."""
 
 

@@ -11,7 +11,7 @@ from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
 from videodit.core.batch import Clip, EncodedClip, Latents
 from videodit.evaluation.frechet import Frechet
-from videodit.evaluation.scores import Scored, covering, fixed_losses, mean_losses, summarise
+from videodit.evaluation.scores import FixedLoss, Scored, summarise
 from videodit.files.atomic import write_bytes
 from videodit.files.inventory import SAMPLE_MARK
 from videodit.inference.generation import Generator, Target, Video, label_for
@@ -105,15 +105,18 @@ def was_validated(context: RunContext, step: int) -> bool:
 
 def _losses(student: Denoiser, batch: ValidationBatch, context: RunContext) -> dict[str, float]:
     """Return the mean losses over all ranks' clips, however unevenly those are shared out."""
-    task, settings, world = context.config.task, context.config.validation, context.world
-    timesteps = covering(settings.timesteps, student, student.trained)
+    loss, seed, world = (
+        FixedLoss(student, context.config),
+        context.config.validation.seed,
+        context.world,
+    )
     own, rows = list(batch.loss_clips.items()), {}
     for turn in range(max(world.all_gather(len(own)))):
         context.stop_if_asked()
         number, clip = own[turn] if turn < len(own) else (-1, batch.clips[0])
-        rows[number] = list(fixed_losses(student, task, clip, timesteps, settings.seed, number))
+        rows[number] = loss.of(clip, seed, number)
     table = {n: row for share in world.all_gather(rows) for n, row in share.items() if n >= 0}
-    return mean_losses(student, timesteps, list(table.values()), student.trained)
+    return loss.means(table.values())
 
 
 def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config) -> _Result:

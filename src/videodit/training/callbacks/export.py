@@ -10,30 +10,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from videodit.config.identity import changed_keys
 from videodit.config.specs import Config
 from videodit.core.chunks import Chunk, Lazy, join
 from videodit.core.console import console, warn
-from videodit.core.device import Accelerator
+from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import EXPECTED, RunError, UserError
-from videodit.export.dense import ExpertTensors, default_dtype, write_dense
+from videodit.export.dense import DTYPES, ExpertTensors, default_dtype, write_dense
 from videodit.export.formats import ExportOptions, Format, export
 from videodit.export.packed import own_format
 from videodit.files.store import Store
+from videodit.inference.model import ServedModel
 from videodit.methods.method import STUDENT
-from videodit.ptq.quantize import QuantizeOptions, is_unfinished
-from videodit.ptq.report import quantize_with_report
+from videodit.ptq.quantize import is_unfinished, quantize
+from videodit.ptq.settings import QuantizeOptions
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.context import RunContext
 from videodit.training.module import RunCallback, VideoModule
-
-_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class DiffusersExport(RunCallback):
@@ -53,10 +51,10 @@ class DiffusersExport(RunCallback):
             raise UserError(
                 f"callbacks.export.formats should be a list of {', '.join(FORMATS_OF_A_RUN)}"
             )
-        if dtype not in (None, *_DTYPES):
+        if dtype not in (None, *DTYPES):
             raise UserError("callbacks.export.dtype should be bf16, fp32 or null")
         self._formats, self._whole_pipeline = formats, whole_pipeline
-        self._dtype = dtype and _DTYPES[dtype]
+        self._dtype = dtype
         self._is_due = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -101,7 +99,7 @@ class DiffusersExport(RunCallback):
             try:
                 context.folder.check_lock()
                 record.keep_in(context.folder.store)
-                dtype = self._dtype or default_dtype(module.config)
+                dtype = DTYPES[self._dtype] if self._dtype else default_dtype(module.config)
                 with context.folder.export.replacing(IN_EXPORT) as folder:
                     write_dense(folder, module.config, record, read_expert, whole, dtype)
             except EXPECTED:
@@ -165,15 +163,17 @@ def _convert(
     out: Store,
     form: Format | Literal["calibrated"],
     accelerator: Accelerator,
-    dtype: torch.dtype | None,
+    dtype: Literal["bf16", "fp32"] | None,
 ) -> None:
     if form == "calibrated":
-        options = QuantizeOptions(
-            dtype=dtype or torch.bfloat16, accelerator=accelerator, force=True
+        model = ServedModel(
+            saved, Compute.resolve(accelerator, saved.config.precision.compute_dtype)
         )
-        quantize_with_report(saved, out, options, seeds=3)
+        quantize(model, out, QuantizeOptions(dtype=dtype or "bf16", force=True))
     else:
-        export(saved, out, form, ExportOptions(dtype, accelerator=accelerator, force=True))
+        export(
+            saved, out, ExportOptions(format=form, dtype=dtype, accelerator=accelerator, force=True)
+        )
 
 
 class _ShardedTensors:

@@ -1,0 +1,89 @@
+"""`quantize --size`: the size of the smallest file, and which layers the rest is spent on."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from videodit.assembly import meta_model
+from videodit.core.errors import UserError
+from videodit.models.denoiser import Denoiser
+from videodit.models.family import Family
+from videodit.ptq.settings import Settings
+from videodit.quant.calibration.sensitivity import DENSE, Costs, sensitivities, spend
+from videodit.quant.calibration.tuning import Example
+from videodit.quant.fp8_gemm import FP8Gemm
+from videodit.quant.nvfp4 import BLOCK
+from videodit.quant.recipe import LinearRecipe
+
+_RANKING_PASSES = 8
+_HEADER_BYTES, _RECORD_BYTES = 214, 40_000
+"""Allowances for what a file says of each tensor, with eight checksums, and of the run."""
+_CHECKSUM_SHARE = 2e-6
+"""What the further checksums of large tensors take of a file."""
+
+
+def unspent_bytes(family: Family, settings: Settings) -> float | None:
+    """Return how much of the budget the smallest model leaves. Raise UserError if it is too big."""
+    smallest = 0.0
+    for expert in family.experts():
+        model, prepared = meta_model(family, settings.recipe, expert)
+        for name, parameter in model.named_parameters():
+            gemm = prepared.gemms.get(name.removesuffix(".weight"))
+            if gemm and parameter.shape[1] % BLOCK:
+                raise UserError(
+                    f"{name} has {parameter.shape[1]} inputs, which a packed file cannot hold: "
+                    "leave it out with precision.exclude"
+                )
+            is_matrix = parameter.ndim > 1 and name.endswith(".weight")
+            if isinstance(gemm, FP8Gemm) and prepared.nvfp4_layers and not settings.mixes_formats:
+                gemm = None
+            each = gemm.bytes_per_weight if gemm else settings.dtype.itemsize if is_matrix else 4
+            smallest += parameter.numel() * each + _HEADER_BYTES
+            if gemm:  # FP8's scale for each row, and the headers of the scales
+                smallest += 4 * len(parameter) + 4 * _HEADER_BYTES
+        smallest += _RECORD_BYTES
+    smallest += _CHECKSUM_SHARE * (settings.size or 0)
+    if settings.size is not None and settings.size < smallest:
+        raise UserError(f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB")
+    return None if settings.size is None else settings.size - smallest
+
+
+def within_budget(
+    denoiser: Denoiser, examples: Mapping[str, Sequence[Example]], settings: Settings
+) -> LinearRecipe:
+    """Return the recipe that spares the costliest layers. A layer has one format in all experts."""
+    if (spare_bytes := unspent_bytes(denoiser.family, settings)) is None:
+        return settings.recipe
+    recipe, costs, sizes = settings.recipe, Costs(), Counter[str]()
+    formats, leaders = {recipe.label: recipe.gemm()}, dict[str, str]()
+    if settings.mixes_formats and recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight:
+        formats["fp8"] = FP8Gemm()
+    for expert, fit in examples.items():
+        _, prepared = meta_model(denoiser.family, recipe, expert)
+        own = [name for name, gemm in prepared.gemms.items() if gemm.kin]  # and so no edge layer
+        layers: dict[str, Any] = {n: denoiser.get_submodule(f"{expert}.{n}") for n in own}
+        # Layers that an engine fuses have one format, and count as the first of them.
+        leaders |= {n: n for n in own} | {n: group[0] for group in prepared.fused for n in group}
+        for name, layer in layers.items():
+            sizes[leaders[name]] += layer.in_features * layer.out_features
+        for (name, label), cost in sensitivities(layers, formats, fit[:_RANKING_PASSES]).items():
+            costs[leaders[name], label] += cost
+    prices = {label: gemm.bytes_per_weight for label, gemm in formats.items()}
+    chosen = spend(costs, sizes, prices | {DENSE: settings.dtype.itemsize}, spare_bytes)
+    if set(chosen.values()) == {DENSE}:
+        raise UserError("--size leaves room for every layer to stay dense: lower it")
+
+    def adding(pattern: str | None, label: str) -> str | None:
+        return with_layers(pattern, [name for name, n in leaders.items() if chosen[n] == label])
+
+    changes = {"exclude": adding(recipe.exclude, DENSE)}
+    if len(formats) > 1:
+        changes["fp8_layers"] = adding(recipe.fp8_layers, "fp8")
+    return recipe.model_copy(update=changes)
+
+
+def with_layers(pattern: str | None, layers: Sequence[str]) -> str | None:
+    """Return a pattern that also matches exactly these layers."""
+    exact = f"^({'|'.join(map(re.escape, layers))})$" if layers else None
+    return "|".join(filter(None, [pattern, exact])) or None
