@@ -80,6 +80,7 @@ def test_it_trains_in_an_empty_folder_outside_the_checkout(source, tmp_path):
     assert result.returncode == 0, result.stderr
     assert ("kernel: plain PyTorch" in result.stdout) != has_compiler
     assert list(work.glob("runs/*/export/transformer/config.json"))
+    assert list(work.glob("runs/*/index.html"))  # from the templates
     if source is as_wheel:
         assert videodit("distill", "--recipe=wan_1_3b", "--cfg=job").returncode == 0
     else:

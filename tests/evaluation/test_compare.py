@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import weakref
 from pathlib import Path
@@ -88,6 +89,16 @@ def test_the_report_scores_the_dense_run_and_the_two_packed_exports(sweep):
 
 
 @pytest.mark.ci
+def test_each_trained_row_has_curves_in_a_colour_of_its_own(sweep):
+    dense, qat, _ = sweep
+    shutil.copytree(qat, "again")
+    assert main(["compare", dense, qat, "again", "--seeds=1", "--out=o"]) == 0
+    page = Path("o/report.html").read_text()
+    legend = re.findall('<b class="(.*?)">', page)
+    assert len(set(legend)) == 3
+    assert re.findall('<polyline class="(.*?)"', page) == legend * 3
+
+
 def test_it_warns_of_other_differences_and_scores_prompts_against_dense(sweep, capsys):
     dense, qat, report = sweep
     Path("prompts.txt").write_text("a cat")

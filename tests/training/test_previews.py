@@ -116,6 +116,16 @@ def test_the_pages_command_exports_a_step_whose_checkpoint_is_gone(watched, monk
     assert Path("it's $mine-2.safetensors").is_file()
 
 
+def test_previews_of_one_prompt_are_labelled_with_the_options_that_set_them_apart(watched):
+    labels = findall("<th><p>(.*?)</p>", (watched / "index.html").read_text())
+    assert list(map(unescape, labels)) == [
+        "ohwx waves (seed 3)",
+        "ohwx waves (seed 3, strength 0)",
+        "ohwx waves (seed 4)",
+        HOSTILE,
+    ]
+
+
 def test_the_page_is_current_during_the_run_and_leaves_a_users_own_alone(capsys):
     pages = {}
 

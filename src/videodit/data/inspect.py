@@ -2,12 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
-from torch import Tensor
-
-from videodit.core.batch import Sound
 from videodit.core.console import console, counted, warn, with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import Unusable, UserError, redact_urls
@@ -20,83 +16,33 @@ from videodit.data.rules import DataSettings
 from videodit.data.samples import Viewer
 from videodit.data.source import Failure, NothingUsable, SampleRef, ShardSource, Source
 from videodit.files import outputs
-from videodit.media.html import embedded
+from videodit.media.html import Media, render
 from videodit.models.repository import without_downloads
 
-_STYLE = """
-body { font: 15px/1.4 system-ui, sans-serif; margin: 2rem; color: #1c1c1e; background: #fafafa }
-h2 { margin-top: 2.5rem; overflow-wrap: anywhere }
-.cards { display: flex; flex-wrap: wrap; gap: 1rem; align-items: flex-start }
-article { background: #fff; border: 1px solid #ddd; border-radius: 6px; padding: .6rem }
-article p { margin: .3rem 0 0; width: 0; min-width: max(100%, 13rem); overflow-wrap: anywhere }
-.views { display: flex; gap: .4rem }
-figure { margin: 0 }
-video, img { display: block; height: 200px }
-figcaption, small { color: #666; font-size: 12px }
-.caption { white-space: pre-wrap; max-height: 9em; overflow-y: auto }
-"""
+_MARK = "<title>videodit inspect</title>"
 
 
 @dataclass(frozen=True)
-class Card:
+class _Card:
     """One sample on the page."""
 
     name: str
     caption: str
     note: str
-    fps: float
-    views: Mapping[str, Tensor]
-    """The target and each extra, by role, as [T, H, W, 3] uint8 RGB."""
-    sound: Sound | None = None
+    views: Mapping[str, Media]
+    """The target and each extra, by kind."""
 
 
 @dataclass(frozen=True)
-class Section:
+class _Section:
     """One source on the page."""
 
     title: str
     facts: Sequence[str]
-    cards: Sequence[Card]
+    cards: Sequence[_Card]
     skipped: Sequence[str]
     unused: Sequence[str] = ()
     """The files that are not samples at all."""
-
-
-def render(sections: Sequence[Section]) -> str:
-    body = "".join(map(_section_html, sections))
-    return (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><title>videodit inspect</title>'
-        f"<style>{_STYLE}</style><h1>The data as the model will see it</h1>{body}</html>\n"
-    )
-
-
-def _section_html(section: Section) -> str:
-    cards = "".join(map(_card, section.cards))
-    skipped = f"<h3>Skipped</h3>{_list(section.skipped)}" if section.skipped else ""
-    skipped += f"<h3>Not used</h3>{_list(section.unused)}" if section.unused else ""
-    heading = f"<h2>{escape(section.title)}</h2>{_list(section.facts)}"
-    return f'{heading}<div class="cards">{cards}</div>{skipped}'
-
-
-def _list(lines: Sequence[str]) -> str:
-    return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>"
-
-
-def _card(card: Card) -> str:
-    labelled, flags = len(card.views) > 1, "autoplay loop muted playsinline"
-    views = "".join(
-        f"<figure>{embedded(pixels, card.fps, card.sound if role == 'target' else None, flags, 23)}"
-        f"<figcaption>{escape(role) if labelled else ''}</figcaption></figure>"
-        for role, pixels in card.views.items()
-    )
-    caption = escape(card.caption) or "<i>no caption</i>"
-    return (
-        f'<article><div class="views">{views}</div><p><b>{escape(card.name)}</b><br>'
-        f'<small>{escape(card.note)}</small></p><p class="caption">{caption}</p></article>'
-    )
-
-
-_MARK = "<title>videodit inspect</title>"
 
 
 @without_downloads()
@@ -107,7 +53,7 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
     """
     outputs.check_file(page, _MARK)
     opened: dict[Split, list[Source]] = {"train": [], "val": []}
-    sections, errors, shares = list[Section](), list[UserError](), list[float]()
+    sections, errors, shares = list[_Section](), list[UserError](), list[float]()
     for split, sources in opened.items():
         if split == "train" and settings.data.val and not settings.has_training_data:
             continue
@@ -129,17 +75,17 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
         for number, source in enumerate(sources):
             share = shares[number] if split == "train" and len(shares) > 1 else None
             sections.append(_section(settings, split, source, share, viewer, per_bucket))
-    outputs.write_text(page, render(sections), _MARK)
+    outputs.write_text(page, render("inspect.html", sections=sections), _MARK)
     console.print(f"Open {page}")
     if errors:
         raise errors[0]
 
 
-def _refused(title: str, error: UserError) -> Section:
+def _refused(title: str, error: UserError) -> _Section:
     if isinstance(error, NothingUsable):
         skipped, unused = (list(map(str, each)) for each in (error.skips, error.unused))
-        return Section(title, ["it has no usable sample"], [], skipped, unused)
-    return Section(title, [redact_urls(str(error))], [], [])
+        return _Section(title, ["it has no usable sample"], [], skipped, unused)
+    return _Section(title, [redact_urls(str(error))], [], [])
 
 
 def _section(
@@ -149,7 +95,7 @@ def _section(
     share: float | None,
     viewer: Viewer,
     per_bucket: int,
-) -> Section:
+) -> _Section:
     title, *facts = redact_urls(list(describe_source(source, share, len(source.stats.counts))))
     facts += _about_long_captions(settings, source)
     cards, failed = [], dict[SampleRef, Failure]()
@@ -159,10 +105,12 @@ def _section(
         except Unusable as reason:
             failed[sample] = Failure.of(sample, reason)
             continue
-        pictures = {} if clip.pixels is None else {"target": clip.pixels}
+        views, fps = {}, clip.shape.fps
+        if clip.pixels is not None:
+            views["target"] = Media.encode(clip.pixels, fps, clip.sound, crf=23)
+        views |= {kind: Media.encode(pixels, fps, crf=23) for kind, pixels in clip.extras.items()}
         note = ", ".join(filter(None, [str(clip.shape), remark]))
-        shown = (clip.shape.fps, pictures | clip.extras, clip.sound)
-        cards.append(Card(str(sample), clip.caption, note, *shown))
+        cards.append(_Card(str(sample), clip.caption, note, views))
     if damaged := {sample.name for sample in failed if sample.start is not None}:
         for sample in source.samples():  # the other windows of those files may be unusable too
             try:
@@ -183,7 +131,7 @@ def _section(
             f"training would stop, since {count:,} of the {total:,} samples are unusable, which is "
             f"over data.max_skip_share={limit:g}"
         )
-    return Section(f"data.{split}: {title}", facts, cards, skipped, unused)
+    return _Section(f"data.{split}: {title}", facts, cards, skipped, unused)
 
 
 def _spread(source: Source, per_bucket: int) -> Iterator[SampleRef]:

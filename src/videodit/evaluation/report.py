@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from videodit.files.atomic import write_text
 from videodit.files.inventory import IN_REPORT, is_report
 from videodit.files.store import Store
 from videodit.inference.generation import Video
-from videodit.media.html import PLAYER, document, embedded, line_chart, smoothed
+from videodit.media import html
 
 SUMMARY, PAGE = IN_REPORT, "report.html"
 _OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
@@ -44,9 +43,8 @@ class Report:
         return {row["name"]: {m: row[m] for m in _METRICS if m in row} for row in rows}
 
     def _repr_html_(self) -> str:
-        # In a frame, the page's styles and script stay out of the notebook's.
-        page = escape((Store.at(self.dir).read(PAGE) or b"").decode())
-        return f'<iframe srcdoc="{page}" style="width:100%;height:48rem;border:0"></iframe>'
+        page = (Store.at(self.dir).read(PAGE) or b"").decode()
+        return html.render("notebook_page.html", page=page)
 
     def __repr__(self) -> str:
         return f"<Report in {self.dir}: {self.verdict}>"
@@ -74,7 +72,7 @@ def write_report_in(
     """Do the work of `write_report` in an empty folder, which the caller moves into place."""
     comparison = compare(candidates, folder, options)
     comparison.summary |= more
-    write_text(folder / PAGE, render(comparison))
+    write_text(folder / PAGE, _page(comparison))
     write_text(folder / SUMMARY, json.dumps(comparison.summary, indent=2))
     return comparison.summary
 
@@ -109,38 +107,8 @@ _STYLES = {
     "fid": ".1f", "fd_dinov2": ".1f",
 }  # fmt: skip
 _LIKENESS = ("ms_ssim", "psnr", "dinov2")
-_OPERANDS = ("weight", "input")
-_METHOD = (
-    "± in the table is the standard deviation over the sampler's seeds. In the verdict, and in "
-    "brackets, is the 95% interval of the paired difference. Neither covers the luck of training "
-    "or the choice of clips. PTQ is the dense model rounded to nearest by the same quantizer. "
-    "Sizes count whatever is not packed in bf16."
-)
-_ON_PROMPTS = (
-    "Won back is the share of rounding's squared error, or of its DINOv2 distance, that is gone. "
-    "Flicker is the change between frames that the next frame takes back, and motion the change "
-    "that lasts, in levels of 255: both are best near the dense model's."
-)
-_TRAINING = (
-    "The runs timed their own training steps, where a quantized one is emulated too unless its "
-    "device had units for the format."
-)
-_NEAREST = (
-    "Nearest MS-SSIM scores each sample against the real clip that it is most like, and clips "
-    "reached counts the different ones. The speed-up is on the device that made this report."
-)
-
-
-def render(comparison: Comparison) -> str:
-    """Return the report as one HTML page that loads nothing."""
-    summary = comparison.summary
-    warnings = "".join(f'<p class="warning">{escape(text)}</p>' for text in summary["warnings"])
-    body = (
-        f'<p class="verdict">{escape(summary["verdict"])}</p>{warnings}'
-        f"<h2>Scores</h2>{_table(summary)}<h2>Samples</h2>{_samples(comparison)}"
-        f"{_curves(comparison)}{_layers(summary)}"
-    )
-    return document(_title(summary), body)
+_MORE_COLOURS = 6
+"""How many classes page.css has for rows that are not the first of their kind."""
 
 
 def scope(summary: dict[str, Any]) -> str:
@@ -205,17 +173,6 @@ def _kind(row_key: str) -> str:
     return row_key.partition("_")[0]
 
 
-def _title(summary: dict[str, Any]) -> str:
-    if summary["distilled"]:
-        return "Did distillation help?"
-    tried = [
-        name
-        for row_key, name in [("calibrated", "calibration"), ("qat", "QAT")]
-        if row_key in summary
-    ]
-    return f"Did {' and '.join(tried)} help?" if tried else "What does rounding lose?"
-
-
 def _score(own: dict[str, Any], metric: str) -> str:
     style, std = _STYLES.get(metric, ".4f"), own["std"].get(metric)
     return f"{own[metric]:{style}}" + ("" if std is None else f" ± {std:{style}}")
@@ -231,128 +188,72 @@ def _size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
 
 
-def _table(summary: dict[str, Any]) -> str:
-    (header, *rows), entries = score_rows(summary), _entries(summary)
-    lines = ["".join(f"<th>{cell}</th>" for cell in header)]
-    for row_key, (name, *cells) in zip(entries, rows, strict=True):
-        # A cell may wrap before its spread or its interval, and not inside them.
-        unbroken = (c.replace("± ", "±&nbsp;").replace(" to ", "&nbsp;to&nbsp;") for c in cells)
-        scores = "".join(f"<td>{cell}</td>" for cell in unbroken)
-        lines.append(f'<th class="{_kind(row_key)}">{name}</th>{scores}')
-    sources = "".join(
-        f"<li>{own['name']}: {escape(own['model'])}; {escape(own['served'])}</li>"
-        for own in entries.values()
-    )
-    notes = [escape(scope(summary)), _METHOD]
+def _page(comparison: Comparison) -> str:
+    """Return the report as one HTML page that loads nothing."""
+    summary = comparison.summary
+    tried = [n for key, n in [("calibrated", "calibration"), ("qat", "QAT")] if key in summary]
     if summary["distilled"]:
-        notes.append(_NEAREST)
-    elif summary["against"] == "dense":
-        notes.append(_ON_PROMPTS)
-    if _has_training_times(summary):
-        notes.append(_TRAINING)
-    note = f'<p class="note">{" ".join(notes)}</p>'
-    return f'{_rows("scores", lines)}{note}<ul class="note">{sources}</ul>'
+        tried = ["distillation"]
+    colours = {key: key for key in summary["arms"]}
+    for number, key in enumerate(key for key in summary["arms"] if key != _kind(key)):
+        colours[key] = f"more{number % _MORE_COLOURS}"
+
+    errors = {key: own["layers"] for key, own in _entries(summary).items() if own["layers"]}
+    columns = [(key, operand) for operand in ("weight", "input") for key in errors]
+    measured = dict.fromkeys(key for own in errors.values() for key in own)
+    names = [key.removesuffix("/weight_error") for key in measured if key.endswith("/weight_error")]
+    layers = [(n, [errors[key].get(f"{n}/{part}_error") for key, part in columns]) for n in names]
+    return html.render(
+        "report.html",
+        title=f"Did {' and '.join(tried)} help?" if tried else "What does rounding lose?",
+        summary=summary,
+        colours=colours,
+        scores=score_rows(summary),
+        scope=scope(summary),
+        has_training_times=_has_training_times(summary),
+        clips=[_clip(comparison, number) for number in range(len(comparison.targets))],
+        trained=[key for key, rows in comparison.curves.items() if rows],
+        charts=[chart for chart in _charts(comparison, colours) if chart],
+        columns=columns,
+        layers=sorted(layers, key=lambda layer: -sum(error or 0 for error in layer[1])),
+        largest_error=max((error or 1e-9 for _, row in layers for error in row), default=1),
+    )
 
 
-def _rows(name: str, lines: list[str]) -> str:
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f'<div class="scroll"><table id="{name}">{body}</table></div>'
+def _clip(comparison: Comparison, number: int) -> dict[str, Any]:
+    """Return one clip of the page. Each of its figures is a name, any seed, and a video."""
+    summary, target = comparison.summary, comparison.targets[number]
+    clip, videos = target.encoded, list[tuple[str, int | None, Video]]()
+    if target.source is not None:
+        videos.append(("Source", None, Video(target.source, clip.shape.fps)))
+    if target.video is not None:
+        videos.append(("Target", None, target.video))
+    for seed in summary["seeds"]:
+        for key, samples in comparison.videos.items():
+            videos.append((summary[key]["name"], seed, samples[number, seed]))
+    figures = [(n, seed, html.Media.encode(v.pixels, v.fps, v.sound)) for n, seed, v in videos]
+    name, frames = short_name(clip.name), clip.shape.frames
+    return {"name": name, "caption": clip.caption, "frames": frames, "figures": figures}
 
 
-def _samples(comparison: Comparison) -> str:
-    def figure(name: str, video: Video, seed: int | None = None) -> str:
-        media = embedded(video.pixels, video.fps, video.sound, "muted playsinline")
-        own = "" if seed is None else f' data-seed="{seed}"'
-        return f"<figure{own}>{media}<figcaption>{name}</figcaption></figure>"
+def _charts(comparison: Comparison, colours: dict[str, str]) -> list[html.Chart | None]:
+    """Return the charts of how the runs trained, or none if only the dense model is a run."""
 
-    seeds, sections = comparison.summary["seeds"], []
-    for number, target in enumerate(comparison.targets):
-        clip, figures = target.encoded, []
-        if target.source is not None:
-            figures.append(figure("Source", Video(target.source, clip.shape.fps)))
-        if target.video is not None:
-            figures.append(figure("Target", target.video))
-        for seed in seeds:
-            figures += [
-                figure(
-                    comparison.summary[row_key]["name"],
-                    comparison.videos[row_key][number, seed],
-                    seed,
-                )
-                for row_key in comparison.videos
-            ]
-        name = escape(short_name(clip.name))
-        options = "".join(f"<option>{seed}</option>" for seed in seeds)
-        player = PLAYER if clip.shape.frames > 1 else ""
-        controls = f"{player}<label>Seed <select>{options}</select></label>"
-        sections.append(
-            f'<section class="clip"><p><b>{name}</b> {escape(clip.caption)}</p>'
-            f'<div class="row">{"".join(figures)}</div><p class="controls">{controls}</p></section>'
-        )
-    return "".join(sections)
+    def curves(metric: str) -> list[tuple[str, html.Points]]:
+        return [(colours[key], html.curve(rows, metric)) for key, rows in runs.items() if rows]
 
-
-def _curves(comparison: Comparison) -> str:
-    def series(key: str) -> dict[str, Any]:
-        runs = {row_key: comparison.curves[row_key] for row_key in ("dense", "qat")}.items()
-        return {
-            row_key: smoothed([(r["step"], r[key]) for r in rows if key in r])
-            for row_key, rows in runs
-        }
-
-    if "qat" not in comparison.curves:
-        return ""
-    charts = [
-        line_chart("Training loss", series("train/loss"), logarithmic=True),
-        line_chart("Validation loss", series("val/loss"), logarithmic=True),
-        line_chart("Validation MS-SSIM", series("val/ms_ssim")),
-    ]
+    runs = comparison.curves
+    if not runs.keys() - {"dense"}:
+        return []
     if comparison.summary["distilled"]:  # the two runs' losses and steps have nothing in common
-        critic = {"dense": series("train/critic/loss")["qat"]}
-        charts = [
-            line_chart("The critic's loss", critic, logarithmic=True),
-            line_chart("The student's validation MS-SSIM", {"qat": series("val/ms_ssim")["qat"]}),
+        student = runs.get("qat", [])
+        critic, score = html.curve(student, "train/critic/loss"), html.curve(student, "val/ms_ssim")
+        return [
+            html.line_chart("The critic's loss", [("dense", critic)], logarithmic=True),
+            html.line_chart("The student's validation MS-SSIM", [("qat", score)]),
         ]
-    both = '<p class="note"><b class="dense">Dense</b> and <b class="qat">QAT</b>, by step.</p>'
-    legend = "" if comparison.summary["distilled"] else both
-    return (
-        f'<h2>Training</h2>{legend}<div class="charts">{"".join(charts)}</div>'
-        if any(charts)
-        else ""
-    )
-
-
-def _layers(summary: dict[str, Any]) -> str:
-    errors = {
-        row_key: summary[row_key]["layers"]
-        for row_key in summary["arms"]
-        if summary[row_key]["layers"]
-    }
-    keys = dict.fromkeys(key for own in errors.values() for key in own)
-    names = [key.removesuffix("/weight_error") for key in keys if key.endswith("/weight_error")]
-    if not names:
-        return ""
-    columns = [(row_key, operand) for operand in _OPERANDS for row_key in errors]
-    table = {
-        n: [errors[row_key].get(f"{n}/{operand}_error") for row_key, operand in columns]
-        for n in names
-    }
-    largest = max(value or 1e-9 for row in table.values() for value in row)
-    titles = ["Layer", *(f"{summary[row_key]['name']} {operand}" for row_key, operand in columns)]
-    lines = ["".join(f"<th>{title}</th>" for title in titles)]
-    for name, row in sorted(table.items(), key=lambda item: -sum(v or 0 for v in item[1])):
-        cells = (
-            _bar(_kind(row_key), value, largest)
-            for (row_key, _), value in zip(columns, row, strict=True)
-        )
-        lines.append(f"<th>{escape(name)}</th>{''.join(cells)}")
-    note = "The relative error of rounding each layer's weight and its input, from the worst down."
-    return f'<h2>Layers</h2><p class="note">{note}</p>{_rows("layers", lines)}'
-
-
-def _bar(row_key: str, value: float | None, largest: float) -> str:
-    if value is None:
-        return "<td>-</td>"
-    return (
-        f'<td><i class="{row_key}" style="width:{5 * value / largest:.2f}em"></i>{value:.3f}</td>'
-    )
+    return [
+        html.line_chart("Training loss", curves("train/loss"), logarithmic=True),
+        html.line_chart("Validation loss", curves("val/loss"), logarithmic=True),
+        html.line_chart("Validation MS-SSIM", curves("val/ms_ssim")),
+    ]

@@ -14,7 +14,7 @@ from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import generator
 from videodit.files.atomic import write_bytes
 from videodit.files.inventory import SAMPLE_MARK
-from videodit.media.html import LOOPING, embedded
+from videodit.media.html import Media, render
 from videodit.media.similarity import ms_ssim
 from videodit.media.write import encode_png, write_mp4
 from videodit.models.denoiser import Denoiser
@@ -42,7 +42,7 @@ class Video:
             write_bytes(path, encode_png(self.pixels[0], SAMPLE_MARK))
 
     def _repr_html_(self) -> str:
-        return embedded(self.pixels, self.fps, self.sound, LOOPING)
+        return render("notebook_video.html", media=Media.encode(self.pixels, self.fps, self.sound))
 
     def __repr__(self) -> str:
         frames, height, width, _ = self.pixels.shape

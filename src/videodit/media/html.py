@@ -1,107 +1,112 @@
-"""Self-contained HTML pages, with their videos and charts."""
+"""Self-contained HTML pages from the Jinja files in `templates`, with their videos and charts."""
 
 import base64
 import io
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
-from html import escape
-from importlib.resources import files
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
+import jinja2
 from PIL import Image
 from torch import Tensor
 
 from videodit.core.batch import Sound
 from videodit.media.write import encode_png, write_mp4
 
-LOOPING = "controls autoplay loop muted playsinline"
+Points = Sequence[tuple[float, float]]
+_MOST_POINTS = 80
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("videodit.media"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
+_TEMPLATES.filters["commas"] = "{:,}".format
+# Jinja's own `urlencode` fails on a file name that is not UTF-8.
+_TEMPLATES.filters["url"] = partial(quote, errors="surrogateescape")
 
 
-def embedded(pixels: Tensor, fps: float, sound: Sound | None, flags: str, crf: int = 14) -> str:
-    """Return an `img` tag for a still, or else a `video` tag with the attributes in `flags`.
-
-    pixels: [T, H, W, 3], uint8 RGB.
-    """
-    if len(pixels) == 1:
-        return f'<img src="{_data_url("image/png", encode_png(pixels[0]))}" alt="">'
-    Image.fromarray(pixels[0].numpy()).save(still := io.BytesIO(), "JPEG", quality=92)
-    with tempfile.TemporaryDirectory() as folder:
-        write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf, sound)
-        mp4 = path.read_bytes()
-    poster = _data_url("image/jpeg", still.getvalue())
-    if sound:
-        flags += " controls"
-    return video_tag(mp4, f'poster="{poster}" {flags}')
+def render(template: str, /, **values: Any) -> str:
+    """Return a template's HTML, in which every value is escaped."""
+    return _TEMPLATES.get_template(template).render(values)
 
 
-def video_tag(mp4: bytes, flags: str) -> str:
-    return f'<video src="{_data_url("video/mp4", mp4)}" {flags}></video>'
+@dataclass(frozen=True)
+class Media:
+    """A video or a picture as `data:` URLs, for the macro `embedded`."""
+
+    url: str
+    is_still: bool = False
+    poster: str | None = None
+    has_sound: bool = False
+
+    @classmethod
+    def encode(
+        cls, pixels: Tensor, fps: float, sound: Sound | None = None, crf: int = 14
+    ) -> "Media":
+        """Return one frame as a PNG, and more as an MP4. pixels: [T, H, W, 3], uint8 RGB."""
+        if len(pixels) == 1:
+            return cls(data_url("image/png", encode_png(pixels[0])), is_still=True)
+        Image.fromarray(pixels[0].numpy()).save(still := io.BytesIO(), "JPEG", quality=92)
+        with tempfile.TemporaryDirectory() as folder:
+            write_mp4(path := Path(folder, "clip.mp4"), pixels, fps, crf, sound)
+            url = data_url("video/mp4", path.read_bytes())
+        return cls(url, poster=data_url("image/jpeg", still.getvalue()), has_sound=bool(sound))
 
 
-def _data_url(kind: str, data: bytes) -> str:
+def data_url(kind: str, data: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
-PLAYER = '<button>Pause</button><input type="range" max="1" step="any" aria-label="Time">'
-"""The controls that play the videos of the `.clip` around them in step."""
+@dataclass(frozen=True)
+class Chart:
+    """Curves over steps, for the macro `line_chart`."""
+
+    title: str
+    lines: list[tuple[str, Points]]
+    """Each line's CSS class, and its points as shares of the two axes."""
+    ticks: list[tuple[float, int, float]]
+    """Shares of the axes, each with the step and the value that lie there."""
+    last_step: float
 
 
-def document(title: str, body: str, head: str = "", wide: bool = False) -> str:
-    """Return a page with our style and script."""
-    style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("css", "js")
-    )
-    return (
-        f'<!doctype html><html lang="en"><meta charset="utf-8">{head}'
-        '<meta name="viewport" content="width=device-width">'
-        f"<title>{escape(title)}</title><style>{style}</style>"
-        f"<body{' class=wide' if wide else ''}><h1>{escape(title)}</h1>{body}"
-        f"<script>{script}</script></html>\n"
-    )
-
-
-Points = Sequence[tuple[float, float]]
-_WIDTH, _HEIGHT, _LEFT, _EDGE = 460, 240, 66, 26
-
-
-def line_chart(title: str, lines: Mapping[str, Points], logarithmic: bool = False) -> str:
-    """Return an SVG of lines over steps, or nothing if they are empty. Keys are CSS classes."""
+def line_chart(
+    title: str, curves: Iterable[tuple[str, Points]], logarithmic: bool = False
+) -> Chart | None:
+    """Return a chart of smoothed curves, each with its CSS class, or None if they are empty."""
     scale = (lambda y: math.log10(max(y, 1e-12))) if logarithmic else float
-    lines = {
-        name: [(x, scale(y)) for x, y in own if math.isfinite(y)] for name, own in lines.items()
-    }
-    if not (everything := [point for own in lines.values() for point in own]):
-        return ""
+    lines = [
+        (colour, [(x, scale(y)) for x, y in _smoothed(points) if math.isfinite(y)])
+        for colour, points in curves
+    ]
+    if not (everything := [point for _, points in lines for point in points]):
+        return None
     last = max(max(x for x, _ in everything), 1)
-    low, high = min(y for _, y in everything), max(y for _, y in everything)
-    high = high if high > low else low + 1
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        across, up = x / last, (y - low) / (high - low)
-        return _LEFT + across * (_WIDTH - _LEFT - _EDGE), _EDGE + (1 - up) * (_HEIGHT - 2 * _EDGE)
-
-    parts = [f'<text x="{_LEFT}" y="14" class="title">{escape(title)}</text>']
+    low = min(y for _, y in everything)
+    span = max(y for _, y in everything) - low or 1
+    ticks = []
     for share in (0, 0.25, 0.5, 0.75, 1):
-        level = low + share * (high - low)
-        (x, y), label = (
-            place(step := round(share * last), level),
-            10**level if logarithmic else level,
-        )
-        parts += [
-            f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH - _EDGE}"/>',
-            f'<text x="{_LEFT - 6}" y="{y + 4:.1f}" text-anchor="end">{label:.3g}</text>',
-            f'<text x="{x:.1f}" y="{_HEIGHT - 8}" text-anchor="middle">{step:,}</text>',
-        ]
-    for name, own in lines.items():
-        points = " ".join("{:.1f},{:.1f}".format(*place(*point)) for point in own)
-        parts.append(f'<polyline class="{escape(name)}" points="{points}"/>')
-    role = f'role="img" aria-label="{escape(title)}"'
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" {role}>{"".join(parts)}</svg>'
+        level = low + share * span
+        ticks.append((share, round(share * last), 10**level if logarithmic else level))
+    shares: list[tuple[str, Points]] = [
+        (colour, [(x / last, (y - low) / span) for x, y in points]) for colour, points in lines
+    ]
+    return Chart(title, shares, ticks, last)
 
 
-def smoothed(points: Points, most: int = 80) -> Points:
-    """Return the means of neighbouring points, so that at most `most` are left."""
-    size = math.ceil(len(points) / most) or 1
+def curve(rows: Iterable[dict[str, Any]], key: str) -> Points:
+    """Return the steps and values of one key, from rows of `metrics.jsonl`."""
+    return [(row["step"], row[key]) for row in rows if key in row]
+
+
+def _smoothed(points: Points) -> Points:
+    """Return the means of neighbouring points, so that at most `_MOST_POINTS` are left."""
+    size = math.ceil(len(points) / _MOST_POINTS) or 1
     groups = (points[first : first + size] for first in range(0, len(points), size))
     return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]

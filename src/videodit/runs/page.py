@@ -3,21 +3,19 @@
 import re
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from html import escape
-from urllib.parse import quote
+from dataclasses import asdict, dataclass, field
 
 from videodit.config.sections import CheckpointSpec
 from videodit.config.specs import Config
+from videodit.core.batch import EncodedClip
 from videodit.files.store import Store
-from videodit.media.html import PLAYER, Points, document, line_chart, smoothed
+from videodit.media import html
 from videodit.runs.checkpoints import Best, step_folders, step_name
 from videodit.runs.folder import METRICS, RunFolder, parse_rows
 from videodit.runs.record import ADAPTERS
 
 MARK = '<meta name="generator" content="videodit run">'
 _CHARTED = ("train", "val")
-_LAST = ("train/lr",)
 
 
 @dataclass
@@ -65,86 +63,64 @@ def render(
     run: RunFolder,
     config: Config,
     contents: Contents,
-    captions: Mapping[str, str],
+    labels: Mapping[str, str],
     progress: tuple[int, int],
 ) -> str:
-    """Return the page. `progress` is the step and the last step."""
-    (step, last), name = progress, run.store.name
-    model = re.sub(r"(^|=)/.*/", r"\1", config.model.origin())  # of a path, only its last name
-    facts = [f"Step {step:,} of {last:,}", model]
-    if lora := config.trainable.lora:
-        facts.append(f"a LoRA of rank {lora.rank}")
-    if config.data.trigger:
-        facts.append(f"trigger: {config.data.trigger}")
-    reloads = " data-unfinished" if step < last else ""
-    body = f"<p{reloads}>{escape(' · '.join(facts))}</p>"
-    if best := contents.best:
-        body += f"<p>The best is {escape(str(best))}."
-        if step == last != best.step and config.callbacks.get("export"):
-            body += f" The run's export is of step {last:,}. In the run's folder, export the best: "
-            body += "".join(_commands(run, contents, best.step)[:1])
-        body += "</p>"
-    body += (
-        f"<h2>Previews</h2>{_grid(run, contents, captions)}"
-        f'<h2>Curves</h2><div class="charts">{_curves(contents.curves)}</div>'
+    """Return the page. `labels` are the previews', and `progress` is the step and the last step."""
+    # Both kinds of save can be exported, and an adapter outlasts its step's checkpoint.
+    saves = dict.fromkeys(contents.checkpoints, "checkpoints")
+    saves |= {step: ADAPTERS for step, files in contents.adapters.items() if files}
+    commands = {}
+    for step, parent in saves.items():
+        source, name = f"{parent}/{step_name(step)}", f"{run.store.name}-{step}"
+        if run.is_remote:
+            source = f"{run.store}/{source}"
+        quantize = shlex.join(["videodit", "quantize", source, f"./{name}-fp4"])
+        commands[step] = [export_command(source, name, contents.form), quantize]
+
+    stems = list({stem for own in contents.videos.values() for stem in own})
+    stems.sort(key=lambda stem: (len(stem.partition("-")[0]), stem))  # so that 100 follows 99
+    curves = contents.curves
+    changing = [key for key, points in curves.items() if any(y != points[0][1] for _, y in points)]
+    changing.sort(key=lambda key: (not key.endswith("/loss"), key == "train/lr"))
+    return html.render(
+        "run.html",
+        name=run.store.name,
+        step=progress[0],
+        last=progress[1],
+        model=re.sub(r"(^|=)/.*/", r"\1", config.model.origin()),  # of a path, only its last name
+        lora=config.trainable.lora,
+        trigger=config.data.trigger,
+        best=contents.best,
+        exports=bool(config.callbacks.get("export")),
+        steps=sorted({*contents.videos, *contents.adapters, *contents.checkpoints}, reverse=True),
+        step_name=step_name,
+        labels={stem: labels.get(stem) or stem for stem in stems},
+        videos=contents.videos,
+        adapters=contents.adapters,
+        commands=commands,
+        charts=[html.line_chart(k, [("qat", curves[k])], k.endswith("/loss")) for k in changing],
     )
-    return document(name, body, head=MARK, wide=True)
+
+
+def preview_labels(clips: Mapping[str, EncodedClip]) -> dict[str, str]:
+    """Return each preview's caption, with its options, as in `a fox (seed 3, strength 0)`.
+
+    A size is named only where it sets apart previews of the same caption.
+    """
+    labels = {}
+    for stem, clip in clips.items():
+        options: dict[str, float | None] = asdict(clip.preview)
+        alike = [other.shape for other in clips.values() if other.caption == clip.caption]
+        for side in ("frames", "height", "width"):
+            if len({getattr(shape, side) for shape in alike}) > 1:
+                options[side] = getattr(clip.shape, side)
+        named = [f"{k} {v}".removesuffix(".0") for k, v in options.items() if v is not None]
+        labels[stem] = (clip.caption or stem) + (f" ({', '.join(named)})" if named else "")
+    return labels
 
 
 def export_command(source: str, name: str, form: str) -> str:
     """Return the command that exports a saved step as `name`."""
     out = f"./{name}.safetensors" if form == "lora" else f"./{name}"
     return shlex.join(["videodit", "export", source, out, "--format", form])
-
-
-def _grid(run: RunFolder, contents: Contents, captions: Mapping[str, str]) -> str:
-    """Return a table with a row for each prompt and a column for each step, the newest first."""
-    steps = sorted({*contents.videos, *contents.adapters, *contents.checkpoints}, reverse=True)
-    if not steps:
-        return "<p>Nothing has been sampled or saved yet.</p>"
-    stems = {stem for own in contents.videos.values() for stem in own}
-    lines = ["<tr><th>" + "".join(f"<th>Step {step:,}" for step in steps)]
-    for stem in sorted(stems, key=lambda stem: (len(stem.partition("-")[0]), stem)):
-        cells = (
-            _video(step, stem) if stem in contents.videos.get(step, ()) else "" for step in steps
-        )
-        head = f'<p>{escape(captions.get(stem) or stem)}</p><p class="controls">{PLAYER}</p>'
-        lines.append(f'<tr class="clip"><th>{head}<td>{"<td>".join(cells)}')
-    lines.append("<tr><th>To keep it, in the run's folder")
-    for step in steps:
-        links = (
-            f'<a href="{quote(f"{ADAPTERS}/{step_name(step)}/{file}")}">{escape(file)}</a> '
-            for file in contents.adapters.get(step, ())
-        )
-        shown = _commands(run, contents, step)
-        none = '<p class="note">The run has no weights of this step.</p>'
-        lines.append(f"<td>{''.join([*links, *shown]) or none}")
-    hint = "" if stems else "<p>There are none yet: validation.every says how often.</p>"
-    return f'{hint}<div class="steps"><table>{"".join(lines)}</table></div>'
-
-
-def _video(step: int, stem: str) -> str:
-    source = quote(f"videos/{step_name(step)}/{stem}.mp4", errors="surrogateescape")
-    return f'<figure><video data-src="{source}" muted playsinline></video></figure>'
-
-
-def _commands(run: RunFolder, contents: Contents, step: int) -> list[str]:
-    """Return the commands that export and quantize a step, as HTML, if the run has its weights."""
-    if not (contents.adapters.get(step) or step in contents.checkpoints):
-        return []
-    source = f"{ADAPTERS if contents.adapters.get(step) else 'checkpoints'}/{step_name(step)}"
-    if run.is_remote:
-        source = f"{run.store}/{source}"
-    name = f"{run.store.name}-{step}"
-    quantize = shlex.join(["videodit", "quantize", source, f"./{name}-fp4"])
-    commands = (export_command(source, name, contents.form), quantize)
-    return [f"<code>{escape(command)}</code>" for command in commands]
-
-
-def _curves(lines: Mapping[str, Points]) -> str:
-    """Return a chart of each number that changes, the losses first."""
-    keys = [key for key, points in lines.items() if any(y != points[0][1] for _, y in points)]
-    keys.sort(key=lambda key: (not key.endswith("/loss"), key in _LAST))
-    return "".join(
-        line_chart(key, {"qat": smoothed(lines[key])}, key.endswith("/loss")) for key in keys
-    )

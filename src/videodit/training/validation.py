@@ -21,6 +21,7 @@ from videodit.media.write import encode_png
 from videodit.models.denoiser import Denoiser
 from videodit.parallel.mesh import Mesh
 from videodit.runs.checkpoints import step_name
+from videodit.runs.page import preview_labels
 from videodit.training.context import RunContext
 from videodit.training.loggers import LoggedVideo
 
@@ -37,7 +38,7 @@ class ValidationBatch:
         self.generator: Generator = clips.generator
         self.frechet = frechet
         self.clips: list[EncodedClip] = []
-        self.captions: dict[str, str] = {}
+        by_stem: dict[str, EncodedClip] = {}
         self.targets: dict[int, Target] = {}
         """The targets of the clips that this rank scores, by their number."""
         self.public: dict[int, str | None] = {}
@@ -48,9 +49,11 @@ class ValidationBatch:
             if is_prompt or encoded.conditions.keys() <= text | _NO_PICTURES:
                 self.public[number] = clip.caption if is_prompt else None
             self.clips.append(encoded)
-            self.captions[label_for(number, clip)] = clip.caption
+            by_stem[label_for(number, clip)] = encoded
             if number % mesh.shape.data == mesh.data_rank and mesh.sample.rank == 0:
                 self.targets[number] = self.generator.target(number, clip, encoded)
+        self.captions = preview_labels(by_stem)
+        """The label of each preview on the run's page, by the stem of its video."""
         self.loss_clips = clips.with_videos(settings.loss_clips, mesh.data_rank, mesh.shape.data)
 
     def __iter__(self) -> Iterator[Latents]:
