@@ -14,6 +14,7 @@ from videodit.cluster.world import World
 from videodit.config.compose import compose
 from videodit.config.identity import default_name
 from videodit.config.overrides import key_of, quoted_text
+from videodit.config.serving import classes_of
 from videodit.config.specs import Config
 from videodit.config.targets import CONFIG_DIR
 from videodit.config.yaml_files import read_yaml, yaml_files
@@ -165,7 +166,7 @@ def distill(stages: Stages, seeds: int) -> None:
         return
 
     config, packed, report = stages.configs[DMD2], stages.dir / "packed", stages.dir / "report"
-    student = SavedModel.open(str(stages.dir / DMD2 / "export"))
+    student = SavedModel.open(str(stages.dir / DMD2 / "export"), classes=classes_of(config))
     with _requeueing(config.slurm.requeue):
         console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
         record = _pack(student, Store.at(packed))
@@ -313,7 +314,7 @@ def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[
         raise UserError(f"{out} holds files that are not a report: move them away")
     own, finetune = config.role("teacher"), stages.configs[FINETUNE]
     if own.init_from:
-        teacher = SavedModel.open(own.init_from)
+        teacher = SavedModel.open(own.init_from, classes=classes_of(own))
     else:  # sampled as the fine-tune validated
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = SavedModel.pretrained(finetune.model_copy(update=parts))

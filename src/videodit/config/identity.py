@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from videodit.config.specs import Config
+from videodit.config.targets import has_moved
 from videodit.config.validation import NO_DENSE_STEPS
 from videodit.core.errors import redact_urls
 from videodit.core.spec import flatten
@@ -53,7 +54,12 @@ def changed_keys(before: Mapping[str, Any], config: Config) -> list[str]:
     """Return the training keys in which a config differs from earlier ones, but for its length."""
     now = training_keys(config)
     keys = (before.keys() | (now.keys() & config.given)) - {LENGTH}
-    return sorted(key for key in keys if before.get(key) != now.get(key))
+    return sorted(key for key in keys if differs(key, before.get(key), now.get(key)))
+
+
+def differs(key: str, was: object, now: object) -> bool:
+    """Return whether a setting has changed. A class that has moved to another module has not."""
+    return was != now and not (key.endswith("_target_") and has_moved(str(was), str(now)))
 
 
 def teacher_sampler(validation: Mapping[str, Any]) -> dict[str, Any]:

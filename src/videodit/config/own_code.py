@@ -13,11 +13,12 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from videodit.config.specs import Config
+from videodit.config.targets import LIBRARIES, has_moved
 from videodit.files.checksums import digest_of
 
-_LIBRARIES = {"videodit", "torch", "pydantic", *sys.stdlib_module_names} - {"__main__"}
-_PYTHON = sys.implementation.cache_tag
-"""Another version of Python compiles the same source to other code."""
+_KIND = f"{sys.implementation.cache_tag}-2:"
+"""What comparable digests begin with: the version of Python's compiler, and of this formula."""
+_WITHOUT_EFFECT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
 
 
 def code_digests(config: Config) -> dict[str, str]:
@@ -28,15 +29,19 @@ def code_digests(config: Config) -> dict[str, str]:
         classes = {component.target: type(component) for component in components}
         classes[role.optim.target] = resolve_name(role.optim.target)
         for target, kind in classes.items():
-            if packages := set(map(_package, kind.__mro__)) - _LIBRARIES:
-                digests[target] = f"{_PYTHON}:{digest_of(*_facts(kind, packages, set()))}"
+            if packages := set(map(_package, kind.__mro__)) - LIBRARIES:
+                digests[target] = _KIND + digest_of(*_facts(kind, packages, set()))
     return digests
 
 
 def edited(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Return the `_target_`s whose digests can be compared, and differ."""
-    comparable = (target for target in now if before.get(target, "").startswith(f"{_PYTHON}:"))
-    return [target for target in comparable if before[target] != now[target]]
+    """Return the `_target_`s whose digests can be compared, and differ. A class may have moved."""
+    return [
+        new
+        for new in now
+        for old, digest in before.items()
+        if digest.startswith(_KIND) and digest != now[new] and (old == new or has_moved(old, new))
+    ]
 
 
 def _package(thing: type | FunctionType) -> str:
@@ -48,7 +53,7 @@ def _is_own(module: str, packages: set[str]) -> bool:
     if (package := module.partition(".")[0]) in packages:
         return True
     file = getattr(sys.modules.get(module), "__file__", None)
-    return bool(file) and package not in _LIBRARIES and "-packages" not in str(file)
+    return bool(file) and package not in LIBRARIES and "-packages" not in str(file)
 
 
 def _facts(thing: Any, packages: set[str], seen: set[int]) -> Iterator[object]:
@@ -66,8 +71,9 @@ def _facts(thing: Any, packages: set[str], seen: set[int]) -> Iterator[object]:
         yield items if isinstance(thing, tuple) else sorted(items)
     elif isinstance(thing, CodeType):
         for instruction in dis.get_instructions(thing):
-            if instruction.opname != "NOP":
-                yield instruction.opname
+            if instruction.opname not in _WITHOUT_EFFECT:
+                # `torch.abs(x)` compiles one way in a module, and another in a notebook's cell.
+                yield instruction.opname.replace("LOAD_METHOD", "LOAD_ATTR")
                 if instruction.opcode not in dis.hasjrel:  # a jump's length follows the layout
                     yield from _facts(instruction.argval, packages, seen)
     elif isinstance(thing, list | dict | type | FunctionType) and id(thing) not in seen:

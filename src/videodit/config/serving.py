@@ -15,6 +15,7 @@ from videodit.config.targets import (
     CONFIG_DIR,
     check_named_class,
     component,
+    has_moved,
     shipped_targets,
     target_class,
 )
@@ -110,6 +111,26 @@ def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return a saved config that names no files of data. The demo's clip stays."""
     data = settings["data"]
     return {**settings, "data": data | {"val": None} | (_NO_DATA if data.get("train") else {})}
+
+
+def classes_of(config: Config) -> list[str]:
+    """Return the overrides that name those classes of a config which a saved model needs."""
+    return [f"{name}._target_={getattr(config, name).target}" for name in _COMPONENTS]
+
+
+def with_moved_classes(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return a saved config with the new `_target_` that `overrides` give any moved class."""
+    given = [(key_of(text), text.partition("=")[2]) for text in overrides]
+    changed = dict(settings)
+    for name in _COMPONENTS:
+        key, old = f"{name}._target_", str(settings[name].get("_target_"))
+        named = {value for each, value in given if each == key}
+        moved = sorted(new for new in named if old not in named and has_moved(old, new))
+        if len(moved) > 1:
+            raise UserError(f"{old} may now be {' or '.join(moved)}: give {key} only one of them")
+        if moved:
+            changed[name] = settings[name] | {"_target_": moved[0]}
+    return changed
 
 
 def saved_family(section: Mapping[str, Any], need: str) -> Family:

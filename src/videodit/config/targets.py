@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -15,6 +16,10 @@ from videodit.core.spec import Component
 
 _IN_WHEEL = Path(__file__).with_name("hydra")
 CONFIG_DIR = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[3] / "configs" / "hydra"
+LIBRARIES = {"videodit", "torch", "pydantic", *sys.stdlib_module_names} - {"__main__"}
+"""The packages whose classes are not the user's own."""
+
+T = TypeVar("T")
 
 
 @cache
@@ -39,9 +44,6 @@ def shipped_targets(group: str) -> dict[str, str]:
     files = sorted((CONFIG_DIR / group).glob("*.yaml")) if group in groups() else []
     named = {f.stem: re.search(rb"^_target_: (videodit\S+)", f.read_bytes(), re.M) for f in files}
     return {choice: target[1].decode() for choice, target in named.items() if target}
-
-
-T = TypeVar("T")
 
 
 def component(base: type[Component]) -> Callable[[object], Component]:
@@ -74,10 +76,12 @@ def target_class(section: object, base: type[T], kind: str | None = None) -> typ
     try:
         found = resolve_name(target)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"_target_={target} cannot be imported ({error}): install its module, or put that in "
-            "the working folder or in --config-dir"
-        ) from None
+        group = {"Family": "model", "Recipe": "precision"}.get(kind, kind.lower())
+        key = f"{group}._target_" if group in groups() else "_target_"
+        fix = _after_a_move(key, target)
+        if not target.startswith("__main__."):
+            fix = f"install its module, or put that in the working folder or in --config-dir. {fix}"
+        raise UserError(f"_target_={target} cannot be imported ({error}): {fix}") from None
     if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
         raise UserError(f"_target_={target} {_objection(found, kind)}")
     return found
@@ -91,11 +95,54 @@ def check_named_class(key: str, section: Mapping[str, Any]) -> None:
     """
     module, _, name = (target := str(section.get("_target_"))).rpartition(".")
     is_imported = module in sys.modules and name in vars(sys.modules[module])
-    if not (is_imported or target in shipped_targets(key).values()):
-        raise UserError(
-            f"this model's {key} is the class {target}, which is not part of videodit. Importing "
-            f"it runs its code: if you trust that, add {key}._target_={shlex.quote(target)}"
+    if is_imported or target in shipped_targets(key).values():
+        return
+    fix = _after_a_move(f"{key}._target_", target)
+    if module != "__main__":
+        trust = f"if you trust that, add {key}._target_={shlex.quote(target)}"
+        fix = f"Importing it runs its code: {trust}. {fix}"
+    raise UserError(
+        f"this model's {key} is the class {target}, which is not part of videodit. {fix}"
+    )
+
+
+def has_moved(old: str, new: str) -> bool:
+    """Return whether the `_target_` `new` is where the user has moved their class `old`.
+
+    It must have kept its name, and have left a script, or a module that no longer defines it.
+    So `v1.Mine` and `v2.Mine` stay two classes. `old` may be from a download, and is not imported.
+    """
+    (source, _, name), (destination, _, new_name) = old.rpartition("."), new.rpartition(".")
+    packages = {source.partition(".")[0], destination.partition(".")[0]}
+    if old == new or name != new_name or packages & {"", *LIBRARIES}:
+        return False
+    if source == "__main__":
+        return True
+    if source in sys.modules:  # which may import it back from its new place
+        left = vars(sys.modules[source]).get(name)
+        return left is None or getattr(left, "__module__", None) == destination
+    module = source
+    while (package := module.rpartition(".")[0]) and package not in sys.modules:
+        module = package  # looking inside a package would import it
+    try:
+        spec = find_spec(module)
+    except (ImportError, ValueError):
+        return True
+    if spec is None:
+        return True
+    is_readable = module == source and (spec.origin or "").endswith(".py")
+    return is_readable and name.encode() not in Path(str(spec.origin)).read_bytes()
+
+
+def _after_a_move(key: str, target: str) -> str:
+    """Say what to type once a class is in another module."""
+    module, _, name = target.rpartition(".")
+    if module == "__main__":
+        return (
+            "It was defined in a script or notebook. Copy it into a module in the working folder, "
+            f"such as my_code.py, and use {key}={shlex.quote(f'my_code.{name}')}"
         )
+    return f"If it has moved to another module, use {key}={shlex.quote(f'MODULE.{name}')}"
 
 
 def _objection(found: object, kind: str) -> str:

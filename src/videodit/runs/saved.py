@@ -15,14 +15,18 @@ from typing import Any
 from torch import Tensor
 
 from videodit.config.overrides import key_of
+from videodit.config.own_code import code_digests, edited
 from videodit.config.serving import (
     BY_CHECKSUM,
+    classes_of,
     compose_for_pretrained,
     method_traits,
     serving_config,
+    with_moved_classes,
     without_data,
 )
 from videodit.config.specs import Config
+from videodit.config.targets import target_class
 from videodit.core.chunks import Lazy, LazyChunk, lazily
 from videodit.core.console import warn
 from videodit.core.errors import UserError
@@ -75,8 +79,16 @@ class SavedModel:
     # Opening
 
     @staticmethod
-    def open(location: str, overrides: Sequence[str] = (), ema: bool = True) -> "SavedModel":
-        """Open whatever is at `location`. With `ema`, a checkpoint's EMA replaces its weights."""
+    def open(
+        location: str, overrides: Sequence[str] = (), ema: bool = True, classes: Sequence[str] = ()
+    ) -> "SavedModel":
+        """Open whatever is at `location`. With `ema`, a checkpoint's EMA replaces its weights.
+
+        `classes` are `_target_` overrides for a command on several models. Each one applies only
+        to a model that has that class, though it may have been in another module then.
+        """
+        for key, _, target in (text.partition("=") for text in classes):
+            target_class({"_target_": target}, object, key.partition(".")[0])  # the user trusts it
         if (reader := find_reader(location, ema=ema)) is None:
             given = Store.at(paths.location(location))
             is_run = "://" in location or (
@@ -91,6 +103,8 @@ class SavedModel:
         record = located(relocated(reader.record, run))
         if not is_checkpoint and run.size(METRICS) is None:  # it may be a download
             record = replace(record, config=without_data(record.config))
+        settings = with_moved_classes(record.config, [*overrides, *classes])
+        has_moved, record = settings != record.config, replace(record, config=settings)
         # The run's kernels may not run here.
         kernels = [key for key in record.config["precision"] if key.endswith("kernel")]
         changes = {f"precision.{key}": "auto" for key in kernels}
@@ -98,6 +112,8 @@ class SavedModel:
         config = serving_config(record.config, record.method_traits, changes, overrides)
         if not ema and not (is_checkpoint and config.ema.decay):
             warn(f"{location} has no checkpoint with an EMA, so --no-ema changes nothing")
+        for target in edited(record.code, code_digests(config)) if has_moved else ():
+            warn(f"the code of {target} has been edited since {location} was trained with it")
         record = with_ids(record, run, config.model)
         saved = SavedModel(
             location,
@@ -156,7 +172,8 @@ class SavedModel:
         # The new run says where each part of the model that is gone is now. `check_digest` checks.
         model, own = record.config["model"], family.model_dump(mode="json")
         found = {key: own[key] for key, value in model.items() if is_gone(value) and own.get(key)}
-        record = replace(record, config=record.config | {"model": model | found})
+        settings = record.config | {"model": model | found}
+        record = replace(record, config=with_moved_classes(settings, classes_of(config)))
         reader = replace(reader, record=record)
         continued = _continued_experts(reader, config)
         saved = SavedModel(location, config, record, _reader=reader, continued=continued)

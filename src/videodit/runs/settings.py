@@ -19,6 +19,7 @@ from videodit.config.identity import (
     BATCH,
     LENGTH,
     default_name,
+    differs,
     folder_keys,
     folder_keys_of,
     training_keys,
@@ -111,7 +112,7 @@ def differing_keys(config: Config, was: Mapping[str, Any], now: Mapping[str, Any
     """Return the keys whose values differ, but for any that a user's class has gained since."""
     new = {key for key in now.keys() - was.keys() if not key.startswith(("roles.", "optim."))}
     gained = {key for key in new if config.choices and not _is_given(key, config.given)}
-    return sorted(key for key in {*was, *now} - gained if was.get(key) != now.get(key))
+    return sorted(key for key in {*was, *now} - gained if differs(key, was.get(key), now.get(key)))
 
 
 def kept_settings(config: Config, record: Record) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from videodit.config.identity import changed_keys
+from videodit.config.serving import classes_of
 from videodit.config.specs import Config
 from videodit.core.chunks import Chunk, Lazy, join
 from videodit.core.console import console, warn
@@ -133,7 +134,8 @@ class DiffusersExport(RunCallback):
         for form in self.formats(config) if again is None else again:
             out = folder.store / f"export-{form}"
             try:
-                saved, made = SavedModel.open(source), None if again else whole_export(out)
+                saved = SavedModel.open(source, classes=classes_of(config))
+                made = None if again else whole_export(out)
                 # A saved config follows no URL, and this one is the user's own.
                 data = config.data.model_copy(update={"batch_size": 1})
                 saved = replace(saved, config=saved.config.model_copy(update={"data": data}))
