@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from videodit.config.messages import explain_validation
 from videodit.config.overrides import key_of
 from videodit.config.serving import with_overrides
-from videodit.config.targets import target_class
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
 from videodit.core.spec import Spec
@@ -115,11 +114,10 @@ def compare(
         raise UserError("--prompts samples every line: remove validation.clips")
     check_report_folder(folder, chosen.force, [_location_of(source) for _, source in named])
 
-    for word in classes:  # a saved model may name a user's class once that is imported
-        target_class({"_target_": word.partition("=")[2]}, object)
     for_dense = [word for word in overrides if not word.startswith("validation.dense_")]
-    dense = _open(*named[0], for_dense)
-    candidates = Candidates.of(dense, [_open(*each, overrides) for each in named[1:]], chosen.fp8)
+    dense = _open(*named[0], for_dense, classes)
+    others = [_open(*each, overrides, classes) for each in named[1:]]
+    candidates = Candidates.of(dense, others, chosen.fp8)
     config = candidates.by_key[candidates.subject].saved.config
     gives_pictures = needs_pictures(config) and not config.data_settings.has_training_data
     if chosen.prompts and not gives_pictures and "data.val" in keys:
@@ -133,9 +131,12 @@ def compare(
     return Report(folder, summary)
 
 
-def _open(name: str | None, source: Source, overrides: Sequence[str]) -> GivenModel:
+def _open(
+    name: str | None, source: Source, overrides: Sequence[str], classes: Sequence[str]
+) -> GivenModel:
     if not isinstance(source, Model):
-        return GivenModel(SavedModel.open(_location_of(source), overrides), (), name)
+        saved = SavedModel.open(_location_of(source), overrides, classes=classes)
+        return GivenModel(saved, (), name)
     saved = source.saved
     if overrides:
         config = with_overrides(saved.config.model_dump(mode="json"), {}, overrides)

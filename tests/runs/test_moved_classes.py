@@ -114,7 +114,8 @@ def test_a_moved_lora_run_is_evaluated_quantized_compared_and_started_from(noteb
     moved = classes("my_code")
     assert main(["sample", "run", "--prompt=a cat", "--out=cat.mp4", *moved]) == 0
     assert main(["evaluate", "run", *moved]) == 0
-    assert main(["quantize", "run", "small", "--effort=quick", "--no-report", *moved]) == 0
+    quick = ["--effort=quick", "--samples=3", "--seeds=0"]
+    assert main(["quantize", "run", "small", *quick, *moved]) == 0
     assert main(["compare", "dense", "shipped", "run", *moved, "--out=report", "--seeds=1"]) == 0
     named = [json.loads(f.read_text())["config"] for f in Path("report").glob("qat*/videodit.json")]
     assert {(each["model"]["_target_"], each["precision"]["_target_"]) for each in named} == {
