@@ -1,8 +1,4 @@
-"""The 8-bit AdamW, the learning rate's schedule and the EMA of the weights.
-
-It works on whatever elements a rank holds, so every strategy can use it. bitsandbytes takes no
-sharded tensor, and torchao's state is a tensor subclass, which a checkpoint's chunks cannot hold.
-"""
+"""The learning rate's schedule, the EMA of the weights and the 8-bit AdamW."""
 
 import math
 from collections import defaultdict
@@ -18,6 +14,11 @@ from torch.optim import Optimizer
 from videodit.core.chunks import Chunk
 from videodit.parallel.local_shards import LocalShard, local
 from videodit.quant.products import stacked
+
+BLOCK = 256
+"""How many neighbouring elements share a scale, which is their largest magnitude."""
+_CHUNK = BLOCK * 2**16  # how many elements are decoded at once
+_CODES_PER_OCTAVE = 8
 
 
 def lr_factor(
@@ -89,17 +90,14 @@ class EMA:
             value.copy_(before)
 
 
-BLOCK = 256
-"""How many neighbouring elements share a scale, which is their largest magnitude."""
-_CHUNK = BLOCK * 2**16  # how many elements are decoded at once
-_CODES_PER_OCTAVE = 8
-
-
 class AdamW8bit(Optimizer):
     """AdamW with both moments quantized to 8 bits, in blocks of 256 that share a scale.
 
     The arguments are those of `torch.optim.AdamW`. Each step decodes the moments, updates them, and
     rounds them stochastically. Checkpoints hold them decoded, under AdamW's names.
+
+    It works on whatever elements a rank holds, so every strategy can use it. bitsandbytes takes no
+    sharded tensor, and torchao's state is a tensor subclass that a checkpoint's chunks cannot hold.
     """
 
     def __init__(

@@ -25,7 +25,7 @@ from videodit import UserError
 from videodit.assembly import meta_model
 from videodit.models import parts, repository
 from videodit.models.encoders import Encoders
-from videodit.models.ltx2 import single_file
+from videodit.models.ltx2 import state_dict_adapter
 
 
 def full_size(*overrides):
@@ -167,8 +167,9 @@ def test_the_real_sizes_are_worked_out_from_a_single_file(monkeypatch, later):
     monkeypatch.setattr(
         parts, "read_shapes", lambda _, wanted: {n: s for n, s in shapes.items() if wanted(n)}
     )
+    file = repository.Repository("", "ltx.safetensors")
     for part, model in models.items():
-        found = single_file.PARTS[part](repository.Repository("", "ltx.safetensors"), "").config()
+        found = state_dict_adapter.PARTS[part](file, "").config()
         with torch.device("meta"):
             found, expected = (
                 json.loads(each.to_json_string())

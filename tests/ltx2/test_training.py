@@ -21,7 +21,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.batch import Batch, Sound
 from videodit.core.seeding import Slot
-from videodit.models.ltx2.nano import HashedText, MelCodec
+from videodit.models.ltx2.nano import MelCodec, SharedText
 from videodit.parallel.mesh import Mesh
 from videodit.training.callbacks.logging import Metrics
 from videodit.training.datamodule import VideoDataModule
@@ -115,8 +115,8 @@ def test_animations_empty_tracks_and_older_shards_without_sound_are_silent(mixed
 
 
 def test_the_text_encoder_is_freed_once_a_small_dataset_is_encoded(mixed, monkeypatch):
-    loaded, encode = [], HashedText.encode
-    monkeypatch.setattr(HashedText, "encode", lambda s, c: loaded.append(ref(s)) or encode(s, c))
+    loaded, encode = [], SharedText.encode
+    monkeypatch.setattr(SharedText, "encode", lambda s, c: loaded.append(ref(s)) or encode(s, c))
     monkeypatch.setattr(Metrics, "log_if_due", lambda *_: loaded.append(loaded[0]() is None))
     train("run", "data.caption_dropout=0.5", "model.audio=false", base=mixed)
     assert loaded[4:] == [True] * 4  # after three captions and the empty one

@@ -1,10 +1,13 @@
 """What a family gets from its base classes."""
 
+import shutil
 from typing import ClassVar
 
 import torch
+from diffusers import AutoencoderKLWan
 
-from videodit.extend import Geometry, LatentFormat, PipelineFamily
+import videodit
+from videodit.extend import BasePipeline, Geometry, LatentFormat, PipelineFamily, SavedPart
 
 
 class Least(PipelineFamily):
@@ -36,3 +39,25 @@ def test_the_default_banner_says_where_the_weights_come_from():
     real = Least(family="least", variant="7b", pretrained="someone/least-7b")
     assert nano.describe() == ["Least nano, from scratch"]
     assert real.describe() == ["Least 7b, fine-tuning someone/least-7b"]
+
+
+def test_a_family_reads_its_configs_once_and_a_changed_copy_reads_its_own(tiny, tmp_path):
+    shutil.copytree(tiny("t2v"), tmp_path / "wan")
+    settings = [f"model.pretrained={tmp_path / 'wan'}"]
+    family, fresh = (videodit.compose(settings).model for _ in range(2))
+    geometry = family.geometry()
+    shutil.rmtree(tmp_path / "wan/transformer")
+    assert family.geometry() == geometry and family.inputs().frames is None
+    assert family == fresh and family.model_dump().keys() == fresh.model_dump().keys()
+    assert family.model_copy(update={"pretrained": str(tiny("i2v"))}).inputs().frames == "channels"
+
+
+def test_a_pipeline_in_diffusers_layout_needs_only_to_find_its_parts(tiny_wan):
+    class Folders(BasePipeline):
+        def part(self, name):
+            return SavedPart(self._repository, name)
+
+    pipeline = Folders(str(tiny_wan), None, {})
+    vae = AutoencoderKLWan.from_pretrained(tiny_wan / "vae")
+    assert pipeline.parameters("vae") == vae.num_parameters()
+    assert pipeline.digest(["text_encoder"]) and pipeline.digest(["image_encoder"]) is None

@@ -8,67 +8,6 @@ from dataclasses import dataclass
 from videodit.core.errors import RunError, UserError
 
 
-def job_id() -> str | None:
-    """Return the id of this Slurm job, or None outside one.
-
-    In an array it is the id of this one task, since the last task's plain id stands for them all.
-    """
-    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
-        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ.get("SLURM_JOB_ID")
-
-
-def was_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
-
-
-def first_host() -> str:
-    return _run("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
-
-
-def port() -> int:
-    """Return a port that differs between jobs on a node, below those that Linux hands out."""
-    job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return 20000 + (job + 1009 * step) % 12000
-
-
-def state(job: str) -> str | None:
-    """Return a job's state, such as RUNNING.
-
-    It is empty if the job has left the queue, and None if Slurm does not answer.
-    """
-    try:
-        return _run("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip()
-    except RunError as error:
-        return "" if "Invalid job id" in str(error) else None
-
-
-def is_preempted(job: str) -> bool:
-    """Return whether Slurm has chosen this launch of the job for preemption."""
-    try:
-        return bool(re.search(r"\sPreemptTime=\d", _run("scontrol", "show", "job", job)))
-    except RunError:
-        return False
-
-
-def requeue(job: str) -> None:
-    _run("scontrol", "requeue", job)
-
-
-def forbid_requeue(job: str) -> None:
-    _run("scontrol", "update", f"JobId={job}", "Requeue=0")
-
-
-def _run(*command: str) -> str:
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RunError(f"`{' '.join(command)}` failed ({error})") from None
-    if done.returncode:
-        raise RunError(f"`{' '.join(command)}` failed ({done.stderr.strip() or done.returncode})")
-    return done.stdout
-
-
 @dataclass(frozen=True)
 class Launcher:
     """The torchrun or srun command that has started this process as one of `tasks`."""
@@ -170,9 +109,14 @@ def _in_interactive_shell() -> bool:
 
 
 def _meeting_point(nodes: int) -> str:
-    host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if nodes == 1 else first_host())
-    host = f"[{host}]" if ":" in host else host
-    return f"tcp://{host}:{_number('MASTER_PORT') or port()}"
+    host = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if nodes == 1 else None)
+    if host is None:
+        host = _run("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+    if not (port := _number("MASTER_PORT")):
+        # One that differs between the jobs on a node, below those that Linux hands out.
+        job, step = (int(os.environ.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+        port = 20000 + (job + 1009 * step) % 12000
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 def _number(variable: str) -> int | None:
@@ -180,3 +124,54 @@ def _number(variable: str) -> int | None:
     if text and not text.isdecimal():
         raise UserError(f"{variable}={text} in the environment should be a whole number")
     return int(text) if text else None
+
+
+def job_id() -> str | None:
+    """Return the id of this Slurm job, or None outside one.
+
+    In an array it is the id of this one task, since the last task's plain id stands for them all.
+    """
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def was_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def state(job: str) -> str | None:
+    """Return a job's state, such as RUNNING.
+
+    It is empty if the job has left the queue, and None if Slurm does not answer.
+    """
+    try:
+        return _run("squeue", "--noheader", "--format=%T", f"--jobs={job}").strip()
+    except RunError as error:
+        return "" if "Invalid job id" in str(error) else None
+
+
+def is_preempted(job: str) -> bool:
+    """Return whether Slurm has chosen this launch of the job for preemption."""
+    try:
+        return bool(re.search(r"\sPreemptTime=\d", _run("scontrol", "show", "job", job)))
+    except RunError:
+        return False
+
+
+def requeue(job: str) -> None:
+    _run("scontrol", "requeue", job)
+
+
+def forbid_requeue(job: str) -> None:
+    _run("scontrol", "update", f"JobId={job}", "Requeue=0")
+
+
+def _run(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise RunError(f"`{' '.join(command)}` failed ({error})") from None
+    if done.returncode:
+        raise RunError(f"`{' '.join(command)}` failed ({done.stderr.strip() or done.returncode})")
+    return done.stdout

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
@@ -92,7 +93,8 @@ def _supervise(ranks: dict[Connection, Any]) -> dict[Connection, _Outcome]:
         for number in signals.received() - passed_on:
             passed_on.add(number)
             for process in live:
-                _signal(process, number)
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
         waiting = [reader for reader in ranks if reader not in outcomes]
         wait([*waiting, *(process.sentinel for process in live)], timeout=0.1)
         outcomes |= _read(ranks, waiting)
@@ -127,13 +129,6 @@ def _how_it_died(process: Any) -> str:
         f"{process.name} exited with status {process.exitcode}. Each rank imports the main script, "
         'so one that calls videodit must do so under `if __name__ == "__main__":`'
     )
-
-
-def _signal(process: Any, number: int) -> None:
-    try:
-        os.kill(process.pid, number)
-    except ProcessLookupError:
-        return
 
 
 def _rank(

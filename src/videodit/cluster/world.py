@@ -1,7 +1,4 @@
-"""Small messages between all of a run's ranks. They travel on the CPU, apart from the tensors.
-
-By itself gloo binds whatever the host's name resolves to, which is loopback on many machines.
-"""
+"""Small messages between all of a run's ranks. They travel on the CPU, apart from the tensors."""
 
 import ipaddress
 import math
@@ -26,42 +23,13 @@ from videodit.core.waiting import waiting_for
 
 _LAST_ADDRESS = "videodit/last-address"
 
-
-def interface_to_others(placement: Placement, store: Any) -> str | None:
-    """Return the interface that routes to the meeting point. Every rank must call it.
-
-    On the meeting point's own node that may be loopback, so there it is the one to the last rank.
-    """
-    host = urlsplit(placement.meeting_point or "").hostname or os.environ["MASTER_ADDR"]
-    own = _own_address_towards(host)
-    if placement.first_rank == placement.world_size - 1:
-        store.set(_LAST_ADDRESS, own)
-    if ipaddress.ip_address(own).is_loopback:
-        own = _own_address_towards(store.get(_LAST_ADDRESS).decode())
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, has in interfaces if own in (a.address for a in has)), None)
-
-
-def _own_address_towards(host: str) -> str:
-    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(address)  # it only looks up the route, and sends nothing
-        return str(probe.getsockname()[0])
-
-
 T = TypeVar("T")
 
 # One rank may pack a dataset while the others wait. A rank that dies is noticed at once anyway.
 _PATIENCE = timedelta(days=1)
 _MEETING = timedelta(minutes=30)
 
-
 _ON_ALL = "raised_on_all_ranks"
-
-
-def raised_on_all(error: BaseException) -> bool:
-    """Return whether every rank raised this error, so that they can go on together."""
-    return hasattr(error, _ON_ALL)
 
 
 class World:
@@ -166,3 +134,32 @@ class World:
         self.on_rank_zero(lambda: own.append(work()))
         self.on_all(lambda: None if own else own.append(work()))
         return own[0]
+
+
+def raised_on_all(error: BaseException) -> bool:
+    """Return whether every rank raised this error, so that they can go on together."""
+    return hasattr(error, _ON_ALL)
+
+
+def interface_to_others(placement: Placement, store: Any) -> str | None:
+    """Return the interface that routes to the meeting point. Every rank must call it.
+
+    By itself gloo binds whatever the host's name resolves to, which is loopback on many machines.
+    On the meeting point's own node the route may be loopback too, so there it is the one to the
+    last rank.
+    """
+    host = urlsplit(placement.meeting_point or "").hostname or os.environ["MASTER_ADDR"]
+    own = _own_address_towards(host)
+    if placement.first_rank == placement.world_size - 1:
+        store.set(_LAST_ADDRESS, own)
+    if ipaddress.ip_address(own).is_loopback:
+        own = _own_address_towards(store.get(_LAST_ADDRESS).decode())
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, has in interfaces if own in (a.address for a in has)), None)
+
+
+def _own_address_towards(host: str) -> str:
+    family, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(address)  # it only looks up the route, and sends nothing
+        return str(probe.getsockname()[0])

@@ -8,7 +8,6 @@ go back to the reader, which returns them in a `Clip`.
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import dropwhile, islice
 from typing import BinaryIO, cast
@@ -22,26 +21,15 @@ from videodit.core.errors import RunError, Unusable, UserError, first_line, is_o
 from videodit.core.shapes import ClipShape
 from videodit.media import images
 from videodit.media.frames import Frame, MediaInfo, View, resample
-from videodit.media.sound import has_sound, read_sound
-from videodit.media.video import frame_times, probe_video, video_frames
+from videodit.media.video import frame_times, probe_video, read_sound, video_frames
 
 VIDEO_EXTENSIONS = (
     *("mp4", "m4v", "mov", "3gp", "mkv", "webm", "avi", "flv", "wmv", "ogv"),
     *("mpg", "mpeg", "ts", "mts", "m2ts"),
 )
 IMAGE_EXTENSIONS = (
-    "png",
-    "jpg",
-    "jpeg",
-    "webp",
-    "gif",
-    "bmp",
-    "tif",
-    "tiff",
-    "avif",
-    "heic",
-    "heif",
-    "hif",
+    *("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif"),
+    *("heic", "heif", "hif"),
 )
 MEDIA_EXTENSIONS = VIDEO_EXTENSIONS + IMAGE_EXTENSIONS
 FRAME_FOLDER_EXTENSION = "zip"
@@ -73,8 +61,7 @@ def probe(file: BinaryIO) -> MediaInfo:
         return images.probe_frame_folder(file)
     if images.is_image(head):
         return images.probe_image(file)
-    info = probe_video(file)
-    return replace(info, sound=info.sound and has_sound(file))
+    return probe_video(file)
 
 
 def first_frame(info: MediaInfo, shape: ClipShape, view: View) -> int:
@@ -93,9 +80,7 @@ def read_clip(file: BinaryIO, shape: ClipShape, view: View = View(), first: int 
 @_failures_as_unusable()
 def frame_marks(file: BinaryIO) -> list[float]:
     """Return when every `_MARK_STRIDE`th frame of a video appears, for seeking by frame number."""
-    head = _head(file)
-    is_video = not (images.is_frame_folder(head) or images.is_image(head))
-    return frame_times(file)[::_MARK_STRIDE] if is_video else []
+    return frame_times(file)[::_MARK_STRIDE] if _is_video(file) else []
 
 
 @_failures_as_unusable()
@@ -165,7 +150,7 @@ def read_clip_sound(
 
     `apart` says that the file is the sample's audio file, and not its video.
     """
-    if not apart and (images.is_frame_folder(head := _head(file)) or images.is_image(head)):
+    if not (apart or _is_video(file)):
         return None
     samples = read_sound(file, first / shape.fps, shape.seconds, rate, apart)
     return Sound(samples.flip(0) if view.flip else samples, rate) if samples.any() else None
@@ -179,6 +164,11 @@ def stack(pictures: Iterator[np.ndarray], shape: ClipShape, view: View) -> Tenso
     if count < shape.frames:
         raise Unusable(f"only {count} of {shape.frames} frames could be decoded")
     return torch.from_numpy(clip)
+
+
+def _is_video(file: BinaryIO) -> bool:
+    head = _head(file)
+    return not (images.is_frame_folder(head) or images.is_image(head))
 
 
 def _head(file: BinaryIO) -> bytes:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from videodit.core.batch import Batch, Latents
 from videodit.core.flow import Shift, shift_for, shift_sigma, unshift_sigma
-from videodit.core.seeding import Slot, uniform
+from videodit.core.seeding import uniform
 from videodit.methods.method import STUDENT, TEACHER, Method, Role
 from videodit.methods.timesteps import Window
 from videodit.models.denoiser import Denoiser
@@ -115,9 +115,10 @@ class DMD2(Method):
         for modality, x in fake.latents.items():
             # For each sample apart, so that the result does not depend on how a batch is split.
             error = problem.mean(modality, (x - real[modality]).abs())
-            step = (criticised[modality] - real[modality]) / error.view(-1, *[1] * (x.ndim - 1))
+            error = error.view(-1, *[1] * (x.ndim - 1))
+            step = (criticised[modality] - real[modality]) / error
             # Only 0/0 is forgiven: a role that has diverged must show as a loss that is not finite.
-            targets[modality] = x - step.where(error.view(-1, *[1] * (x.ndim - 1)) != 0, 0)
+            targets[modality] = x - step.where(error != 0, 0)
         return replace(problem, target=targets).squared_error(sample).mean() / 2
 
     @property
@@ -126,7 +127,11 @@ class DMD2(Method):
 
     def _generate(self, student: Denoiser, task: Task, batch: Batch, role: str) -> Latents:
         """Return the student's estimate of the data at one of its steps, the one with a graph."""
-        expert, steps = self._steps_of_one_expert(student, batch.slots[0], role)
+        # One expert serves the whole update, and is drawn as often as its steps come up.
+        experts, first = [student.expert_at(sigma) for sigma in self.sigmas], batch.slots[0]
+        trained = [name for name in experts if name in student.trained]
+        expert = trained[int(uniform(first.seed, f"{role}'s expert", first.step) * len(trained))]
+        steps = [step for step, name in enumerate(experts) if name == expert]
         drawn = [steps[int(slot.uniform(f"{role}'s step") * len(steps))] for slot in batch.slots]
         if self.rollout == "simulate":
             batch = self._simulated(student, task, batch, role, drawn, max(steps))
@@ -157,15 +162,6 @@ class DMD2(Method):
             }
         return replace(batch, latents=kept)
 
-    def _steps_of_one_expert(
-        self, student: Denoiser, slot: Slot, role: str
-    ) -> tuple[str, list[int]]:
-        """Draw the expert of a whole update, as often as its steps come up, and list its steps."""
-        experts = [student.expert_at(sigma) for sigma in self.sigmas]
-        trained = [expert for expert in experts if expert in student.trained]
-        chosen = trained[int(uniform(slot.seed, f"{role}'s expert", slot.step) * len(trained))]
-        return chosen, [step for step, expert in enumerate(experts) if expert == chosen]
-
     def _score_sigma(self, critic: Denoiser, batch: Batch, role: str) -> tuple[str, Tensor]:
         """Draw one expert for the whole update, and shifted, clamped sigmas in its window."""
         shift = shift_for(self.shift, critic.geometry.tokens(batch.shape), "method.shift")
@@ -189,10 +185,10 @@ class DMD2(Method):
     def _guided(
         self, teacher: Denoiser, expert: str, task: Task, problem: Problem, batch: Batch
     ) -> Latents:
-        ask = partial(teacher, expert, problem.latents, problem.sigma)
+        predict = partial(teacher, expert, problem.latents, problem.sigma)
         if not self._is_guided:
-            return ask(problem.conditions)
+            return predict(problem.conditions)
         audio = {} if self.audio_guidance is None else {"audio": self.audio_guidance}
         negative = problem.conditions | batch.negative | task.negative(problem.conditions)
         guidance = Guidance(self.guidance, by_modality=audio)
-        return guidance.mix(expert, ask(problem.conditions), ask(negative))
+        return guidance.mix(expert, predict(problem.conditions), predict(negative))

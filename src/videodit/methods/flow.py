@@ -92,9 +92,8 @@ class FlowMatching(Method, Timesteps):
             weights = tensor([shifted.weight(s, denoiser.windows[expert]) for s in sigmas])
         drift: Tensor | float = 0.0
         if self.preservation_weight:
-            drift = self.preservation_weight * self._drift(
-                problem, denoiser, expert, batch, weights
-            )
+            drift = self._drift(problem, denoiser, expert, batch, weights)
+            drift = self.preservation_weight * drift
         return (problem.squared_error(problem.predict(denoiser, expert)) * weights).mean() + drift
 
     def _with_guided_target(

@@ -30,6 +30,39 @@ _flash3: Callable[..., Any] | None = None
 """FlashAttention 3's function while it is the backend in use, and None otherwise."""
 
 
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    split: TokenSplit | None = None,
+    core: FP4Attention | None = None,
+) -> Tensor:
+    """Return scaled dot-product attention. q, k, v and the result: [B, tokens, heads, head width].
+
+    Args:
+        mask: As SDPA takes it. With `split` or `core` it must be a key padding mask: bool
+            [B, 1, 1, keys], false for padding, and over the keys of all ranks.
+        split: Under context parallelism, which of the tokens q, k and v hold on this rank.
+        core: The `core` attribute of the calling module, which a precision sets if it quantizes
+            that module's attention.
+    """
+    q, k, keep = q.to(v.dtype), k.to(v.dtype), None  # under CUDA's autocast, any norm returns fp32
+    if mask is not None and (split is not None or core is not None):
+        # Checked even while `core` is off, so that a run does not fail only once it quantizes.
+        keep = key_mask(mask, len(k), k.shape[1] if split is None else split.length)
+    local = partial(_local, mask=mask, core=core)
+    return local(q, k, v) if split is None else split.attend(q, k, v, local, keep)
+
+
+def _local(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, core: FP4Attention | None
+) -> Tensor:
+    if core is None or not core.enabled:
+        return attend(q, k, v, mask)
+    return core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """Run dense attention on the backend in use. Each tensor is [B, tokens, heads, head width]."""
     if _flash3 is not None and mask is None:
@@ -143,36 +176,3 @@ def _seconds(backend: str, compute: Compute, shape: tuple[int, ...]) -> float:
         compute.synchronize()
         times.append(time.perf_counter() - started)
     return min(times)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None = None,
-    split: TokenSplit | None = None,
-    core: FP4Attention | None = None,
-) -> Tensor:
-    """Return scaled dot-product attention. q, k, v and the result: [B, tokens, heads, head width].
-
-    Args:
-        mask: As SDPA takes it. With `split` or `core` it must be a key padding mask: bool
-            [B, 1, 1, keys], false for padding, and over the keys of all ranks.
-        split: Under context parallelism, which of the tokens q, k and v hold on this rank.
-        core: The `core` attribute of the calling module, which a precision sets if it quantizes
-            that module's attention.
-    """
-    q, k, keep = q.to(v.dtype), k.to(v.dtype), None  # under CUDA's autocast, any norm returns fp32
-    if mask is not None and (split is not None or core is not None):
-        # Checked even while `core` is off, so that a run does not fail only once it quantizes.
-        keep = key_mask(mask, len(k), k.shape[1] if split is None else split.length)
-    local = partial(_local, mask=mask, core=core)
-    return local(q, k, v) if split is None else split.attend(q, k, v, local, keep)
-
-
-def _local(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, core: FP4Attention | None
-) -> Tensor:
-    if core is None or not core.enabled:
-        return attend(q, k, v, mask)
-    return core(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask).transpose(1, 2)

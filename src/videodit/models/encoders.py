@@ -11,7 +11,6 @@ from torch.nn import functional as F
 from videodit.core.batch import Conditions, EncodedClip, Latents, Sound, to_model_range
 from videodit.core.device import Compute, to_device
 from videodit.core.errors import UserError
-from videodit.core.shapes import TextTensor
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
 
@@ -82,7 +81,14 @@ class Encoders:
         """
         dtypes = {}
         for extra in self.format.extra_text:
-            _check_text_tensor(extra, stored)
+            found, wanted = stored.get(extra.name), [1, *extra.shape]
+            if found is None or list(found.shape) != wanted:
+                has = "none" if found is None else f"one of shape {list(found.shape)}"
+                raise UserError(
+                    f"the model's extra_text declares {extra.name} of shape {wanted}, and a "
+                    f"caption has {has}: make the text encoder return that, and encode any stored "
+                    "data again"
+                )
             dtypes[extra.name] = getattr(torch, extra.dtype)
         ready = {
             name: to_device(x, self.compute.device).to(dtypes.get(name, torch.float32))
@@ -92,13 +98,3 @@ class Encoders:
             ready.pop("audio_text", None)
         padding = self.format.text_tokens - ready["text"].shape[1]
         return ready | {"text": F.pad(ready["text"], (0, 0, 0, padding))}
-
-
-def _check_text_tensor(declared: TextTensor, stored: Conditions) -> None:
-    found, wanted = stored.get(declared.name), [1, *declared.shape]
-    if found is None or list(found.shape) != wanted:
-        has = "none" if found is None else f"one of shape {list(found.shape)}"
-        raise UserError(
-            f"the model's extra_text declares {declared.name} of shape {wanted}, and a caption has "
-            f"{has}: make the text encoder return that, and encode any stored data again"
-        )

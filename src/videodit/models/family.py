@@ -24,6 +24,39 @@ SigmaWindow = tuple[float, float]
 """The lowest and highest shifted sigma that an expert serves."""
 
 
+@dataclass(frozen=True)
+class Inputs:
+    """The `Conditions` that a model was built to take beside text. They decide its tasks."""
+
+    frames: Literal["channels", "prefix"] | None = None
+    """How it is given some of the video's frames: as the channels of `frames`, or as `prefix`."""
+    images: int = 0
+    """How many of those frames it also takes from the image encoder."""
+    image_shape: tuple[int, int] = (0, 0)
+    """The tokens and width of each encoded image."""
+    control_branch: str | None = None
+    """A regular expression for the parameters that read `control`, if the model takes that."""
+    takes_prefix: bool = True
+    """Whether `velocity` reads a `prefix` of clean frames, which `task=pairs` gives any model."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model can run on text alone."""
+        return self.frames != "channels" and self.control_branch is None
+
+
+@dataclass(frozen=True)
+class SingleFileRules:
+    """What the programs that read a family's `comfyui` export ask of it."""
+
+    dtype: torch.dtype | None = None
+    """The one dtype of all tensors but tables and scales, if a reader runs them as they are."""
+    needs_input_scale: bool = False
+    """Whether a reader has no dynamic activation scales for NVFP4."""
+    mixes_formats: bool = True
+    """Whether every reader takes FP8 layers beside NVFP4 ones."""
+
+
 class Codec(Protocol):
     """A video VAE, or a formula that stands in for one."""
 
@@ -59,39 +92,6 @@ class ImageEncoder(Protocol):
 
     def encode(self, picture: Tensor) -> Tensor:
         """Turn a uint8 picture [H, W, 3] into fp32 tokens [1, tokens, width]."""
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """The `Conditions` that a model was built to take beside text. They decide its tasks."""
-
-    frames: Literal["channels", "prefix"] | None = None
-    """How it is given some of the video's frames: as the channels of `frames`, or as `prefix`."""
-    images: int = 0
-    """How many of those frames it also takes from the image encoder."""
-    image_shape: tuple[int, int] = (0, 0)
-    """The tokens and width of each encoded image."""
-    control_branch: str | None = None
-    """A regular expression for the parameters that read `control`, if the model takes that."""
-    takes_prefix: bool = True
-    """Whether `velocity` reads a `prefix` of clean frames, which `task=pairs` gives any model."""
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether the model can run on text alone."""
-        return self.frames != "channels" and self.control_branch is None
-
-
-@dataclass(frozen=True)
-class SingleFileRules:
-    """What the programs that read a family's `comfyui` export ask of it."""
-
-    dtype: torch.dtype | None = None
-    """The one dtype of all tensors but tables and scales, if a reader runs them as they are."""
-    needs_input_scale: bool = False
-    """Whether a reader has no dynamic activation scales for NVFP4."""
-    mixes_formats: bool = True
-    """Whether every reader takes FP8 layers beside NVFP4 ones."""
 
 
 class Family(Component):
@@ -171,25 +171,6 @@ class Family(Component):
 
     def check(self) -> None:
         """Raise ValueError if the settings do not fit the model's configs."""
-
-    def check_source(self, example: str, for_real: Sequence[str], sizes: Sequence[str]) -> None:
-        """Raise ValueError if the settings mix a `nano` variant, which has no weights, with others.
-
-        `example` is a real variant to suggest. Only real variants may set the keys `for_real`, and
-        only `nano` ones may set the keys `sizes`, which they must.
-        """
-        variant = f"model.variant={self.variant}"
-        if not self.variant.startswith("nano"):
-            if self.pretrained is None:
-                raise ValueError(f"{variant} needs model.pretrained: set it, or use {example}")
-            if keys := self.changed(*sizes):
-                raise ValueError(f"model.{keys[0]} comes from the pretrained model: remove it")
-        elif self.pretrained is not None:
-            raise ValueError(f"{variant} has no pretrained weights: set only one of the two")
-        elif keys := self.changed(*for_real):
-            raise ValueError(f"model.{keys[0]} needs model.pretrained or a real model.variant")
-        elif keys := [key for key in sizes if getattr(self, key) is None]:
-            raise ValueError(f"model.{keys[0]} must be given for nano")
 
     def check_files(self, *, experts: Sequence[str] = (), encoders: Sequence[str] = ()) -> None:
         """Raise UserError, before anything loads, if one of these parts could not be loaded."""
@@ -272,11 +253,14 @@ class Family(Component):
         """Apply context and tensor parallelism to the model, which is still on the meta device."""
         raise NotImplementedError
 
-    # Other tools' files.
+    # Exports: whole pipelines, ComfyUI's file and the model card.
 
-    def adapted_name(self, name: str) -> str:
-        """Return a tensor's diffusers name, given its name in any trainer's LoRA file."""
-        return name
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        """Return an export's `model_index.json`, with a (library, class) tuple for each part."""
+        return {}
+
+    def save_encoders(self, folder: Path) -> None:
+        """Save each part of `pipeline_index` that is not an expert, in diffusers' layout."""
 
     def original_name(self, name: str) -> str:
         """Return a tensor's name in the files of the model's makers, which ComfyUI reads."""
@@ -294,12 +278,11 @@ class Family(Component):
         """Return Markdown on what any other program must do to sample as videodit does."""
         return ""
 
-    def pipeline_index(self, task: str) -> dict[str, Any]:
-        """Return an export's `model_index.json`, with a (library, class) tuple for each part."""
-        return {}
+    # Other trainers' LoRA files.
 
-    def save_encoders(self, folder: Path) -> None:
-        """Save each part of `pipeline_index` that is not an expert, in diffusers' layout."""
+    def adapted_name(self, name: str) -> str:
+        """Return a tensor's diffusers name, given its name in any trainer's LoRA file."""
+        return name
 
     # `videodit plan` and throughput.
 

@@ -1,7 +1,6 @@
 """One model of a pipeline, such as its VAE, wherever and in whichever layout it is stored."""
 
 import json
-import math
 import re
 import shutil
 from abc import ABC, abstractmethod
@@ -25,6 +24,10 @@ from videodit.models.repository import Repository
 from videodit.models.weight_files import read_shapes, read_weights
 
 _CPU = torch.device("cpu")
+
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+"""Regular expressions with their replacements, applied in turn."""
+Shapes = dict[str, tuple[int, ...]]
 
 
 class Part(ABC):
@@ -168,6 +171,50 @@ class SavedPart(Part):
         return self._frozen(model, sorted(report["missing_keys"]))
 
 
+class RenamedPart(Part):
+    """A part under its makers' tensor names, whose config is worked out from the shapes."""
+
+    label: ClassVar[str]
+    """Its name in messages."""
+    rules: ClassVar[Rules]
+    """From the makers' names to those of diffusers or transformers."""
+    tied: ClassVar[dict[str, str]] = {}
+    """The second name of each weight that is stored once and used twice."""
+
+    @abstractmethod
+    def _config(self, shapes: Shapes) -> dict[str, Any]:
+        """Return the config that these shapes, under diffusers' names, imply."""
+
+    def owns(self, name: str) -> bool:
+        """Return whether a stored tensor is this part's, in a file that holds other models too."""
+        return True
+
+    def config(self) -> dict[str, Any]:
+        stored = read_shapes(self.files(), self.owns)
+        try:
+            return self._config({renamed(name, self.rules): size for name, size in stored.items()})
+        except KeyError as error:
+            raise self.repository.error(f"holds no {self.label}: it lacks {error}") from None
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        for stored, tensor in read_weights(self.files(), self.owns):
+            yield (name := renamed(stored, self.rules)), tensor
+            if name in self.tied:
+                yield self.tied[name], tensor
+
+
+def renamed(name: str, rules: Rules) -> str:
+    """Return a tensor's name after each rule has been applied to it."""
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def count_of(shapes: Shapes, prefix: str) -> int:
+    """Return the length of the list of modules that has this name."""
+    return len({found[1] for name in shapes if (found := re.match(rf"{prefix}\.(\d+)\.", name))})
+
+
 @contextmanager
 def tiling(vae: Any, enabled: bool) -> Iterator[None]:
     """Turn a VAE's tiling on only inside the context, since it also changes encoded latents."""
@@ -211,18 +258,6 @@ def without_origin(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _copy(files: Iterable[Path], folder: Path) -> None:
-    """Copy files. Weights are linked where the disk allows, but not configs, which get edited."""
-    folder.mkdir()
-    for file in files:
-        check_contents(file)
-        if file.suffix == ".safetensors":
-            with suppress(OSError):
-                (folder / file.name).hardlink_to(file.resolve())
-                continue
-        shutil.copyfile(file, folder / file.name)
-
-
 def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = None) -> str:
     """Digest a file, or one `part` of it, and cache that: a text encoder is many gigabytes."""
 
@@ -234,6 +269,18 @@ def digest_once(path: Path, part: str = "", compute: Callable[[], str] | None = 
     status = path.stat()
     key = digest_of(str(path.resolve()), status.st_size, status.st_mtime_ns)
     return cached_json(cache_dir("digests") / f"{key}{part}.json", compute or of_file)
+
+
+def _copy(files: Iterable[Path], folder: Path) -> None:
+    """Copy files. Weights are linked where the disk allows, but not configs, which get edited."""
+    folder.mkdir()
+    for file in files:
+        check_contents(file)
+        if file.suffix == ".safetensors":
+            with suppress(OSError):
+                (folder / file.name).hardlink_to(file.resolve())
+                continue
+        shutil.copyfile(file, folder / file.name)
 
 
 @contextmanager
@@ -250,53 +297,3 @@ def _quietly() -> Iterator[None]:
         restoring.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
         yield
-
-
-def parameters_of(part: Callable[[], Part], released: int, is_local: bool) -> int:
-    """Count a local part's parameters. If its files are not here, return `released`."""
-    with suppress(UserError):
-        if is_local and (found := part()).repository.is_local:
-            return sum(map(math.prod, read_shapes(found.files()).values()))
-    return released
-
-
-Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
-"""Regular expressions with their replacements, applied in turn."""
-Shapes = dict[str, tuple[int, ...]]
-
-
-def renamed(name: str, rules: Rules) -> str:
-    """Return a tensor's name after each rule has been applied to it."""
-    for pattern, replacement in rules:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-def count_of(shapes: Shapes, prefix: str) -> int:
-    """Return the length of the list of modules that has this name."""
-    return len({found[1] for name in shapes if (found := re.match(rf"{prefix}\.(\d+)\.", name))})
-
-
-class RenamedPart(Part):
-    """A part under its makers' tensor names, whose config is worked out from the shapes."""
-
-    label: ClassVar[str]
-    rules: ClassVar[Rules]
-
-    @abstractmethod
-    def _config(self, shapes: Shapes) -> dict[str, Any]:
-        """Return the config that these shapes, under diffusers' names, imply."""
-
-    def owns(self, name: str) -> bool:
-        """Return whether a stored tensor is this part's, in a file that holds other models too."""
-        return True
-
-    def config(self) -> dict[str, Any]:
-        stored = read_shapes(self.files(), self.owns)
-        try:
-            return self._config({renamed(name, self.rules): size for name, size in stored.items()})
-        except KeyError as error:
-            raise self.repository.error(f"holds no {self.label}: it lacks {error}") from None
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return ((renamed(n, self.rules), t) for n, t in read_weights(self.files(), self.owns))

@@ -94,8 +94,9 @@ class Repository:
         if self.is_local:
             return Path(self.location)
         try:
-            fetch = _download if _MAY_DOWNLOAD.get() else _downloaded
-            return fetch(self._hub_id, self._revision, pattern)
+            if _MAY_DOWNLOAD.get():
+                return _download(self._hub_id, self._revision, pattern)
+            return _snapshot(self._hub_id, self._revision, pattern, local_files_only=True)
         except Exception as error:  # the Hub's errors and its HTTP client's share no base class
             reason = first_line(error)
             revision = "model.revision, " if self._revision else ""
@@ -115,15 +116,10 @@ def without_downloads() -> Iterator[None]:
         _MAY_DOWNLOAD.reset(token)
 
 
-def _downloaded(repository: str, revision: str | None, pattern: str) -> Path:
+def _snapshot(repository: str, revision: str | None, pattern: str, **more: Any) -> Path:
     from huggingface_hub import snapshot_download
 
-    options: dict[str, Any] = {"allow_patterns": [pattern], "local_files_only": True}
-    return Path(snapshot_download(repository, revision=revision, **options))
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=[pattern], **more))
 
 
-@functools.cache
-def _download(repository: str, revision: str | None, pattern: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(repository, revision=revision, allow_patterns=[pattern]))
+_download = functools.cache(_snapshot)

@@ -32,7 +32,13 @@ class ImageToVideo(Task):
         return f"{super().encoding(inputs)}, as {inputs.frames}{images}"
 
     def condition(self, clip: Clip, encoders: Encoders) -> tuple[Latents, Conditions]:
-        pictures, video = self._pictures(clip), encode_target(clip, encoders)
+        # The given pictures are the sample's source images, or else its own frames.
+        given = [source[0] for source in clip.all_of("source")][: len(self.given)]
+        if missing := self.given[len(given) :]:
+            if clip.pixels is None:
+                raise Unusable(f"task={self.label} needs a video, or an image for each given frame")
+            given += [clip.pixels[frame] for frame in missing]
+        pictures, video = torch.stack(given), encode_target(clip, encoders)
         if encoders.inputs.frames == "prefix":
             first = encoders.codec.encode(encoders.on_device(pictures))
             return {"video": video[:, :, 1:]}, {"prefix": first}
@@ -45,15 +51,6 @@ class ImageToVideo(Task):
         if "prefix" in conditions:
             return torch.cat([conditions["prefix"], latents["video"]], dim=2)
         return latents["video"]
-
-    def _pictures(self, clip: Clip) -> Tensor:
-        """Return [given, H, W, 3]: the sample's source images, or else its own frames."""
-        pictures = [source[0] for source in clip.all_of("source")][: len(self.given)]
-        if missing := self.given[len(pictures) :]:
-            if clip.pixels is None:
-                raise Unusable(f"task={self.label} needs a video, or an image for each given frame")
-            pictures += [clip.pixels[frame] for frame in missing]
-        return torch.stack(pictures)
 
     def _channels(self, pictures: Tensor, frames: int, encoders: Encoders) -> Tensor:
         """Return flags for the given frames, then the latents of a clip that is grey elsewhere.

@@ -126,8 +126,12 @@ class Task(Component):
         latents, conditions = self.condition(clip, encoders)
         if self.loss_mask:
             conditions["loss_mask"] = _latent_mask(clip, latents["video"], encoders)
-        if (audio := _encode_sound(clip, encoders)) is not None:
-            latents["audio"] = audio
+        if sound := encoders.format.sound:
+            tokens, channels = sound.latent_shape(clip.shape)
+            if clip.pixels is None:  # a prompt
+                latents["audio"] = torch.zeros(1, tokens, channels, device=encoders.compute.device)
+            elif clip.sound is not None:
+                latents["audio"] = encoders.sound.encode(clip.sound)[:, :tokens]
         return latents, conditions
 
     def start(self, noise: Latents, conditions: Conditions) -> Latents:
@@ -175,15 +179,6 @@ def encode_target(clip: Clip, encoders: Encoders) -> Tensor:
         shape = encoders.format.latent_shape(clip.shape)
         return torch.zeros(1, *shape, device=encoders.compute.device)
     return encoders.codec.encode(encoders.on_device(clip.pixels))
-
-
-def _encode_sound(clip: Clip, encoders: Encoders) -> Tensor | None:
-    if (sound := encoders.format.sound) is None:
-        return None
-    shape = sound.latent_shape(clip.shape)
-    if clip.pixels is None:
-        return torch.zeros(1, *shape, device=encoders.compute.device)
-    return None if clip.sound is None else encoders.sound.encode(clip.sound)[:, : shape[0]]
 
 
 def mask_of(clip: Clip, device: torch.device) -> Tensor:

@@ -22,34 +22,6 @@ INPUT, ATTENTION, MATMUL = "input", "attention", "matmul"
 """What a list can name, beside layers: the block's own inputs, and two kinds of product."""
 
 
-@cache
-def kinds() -> dict[Any, str]:
-    """Return the kind of each operator whose result is costly enough to save."""
-    import videodit.quant.kernels.traceable  # noqa: F401  it defines ours
-
-    aten, ours = torch.ops.aten, torch.ops.videodit
-    matmuls = [aten.mm, aten.addmm, aten._scaled_mm]
-    matmuls += [ours.nvfp4_matmul, ours.nvfp4_group, ours.flashinfer_mm, ours.int8_matmul]
-    backends = (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-    )
-    attentions = [
-        ours.fp4_attention,
-        *(getattr(aten, f"_scaled_dot_product_{b}") for b in backends),
-    ]
-    return dict.fromkeys(matmuls, MATMUL) | dict.fromkeys(attentions, ATTENTION)
-
-
-def kind_of(operator: Any) -> str | None:
-    """Return `attention` or `matmul` for an operator whose result can be saved, or else None."""
-    if operator.namespace == "flash_attn_3":
-        return ATTENTION if "forward" in operator.name() else None
-    return kinds().get(operator.overloadpacket)
-
-
 @dataclass(frozen=True)
 class SavedActivations:
     """What a checkpointed block saves from its forward pass, and where.
@@ -100,6 +72,51 @@ class SelectiveCheckpoint:
 
     def _leave(self, *_: Any) -> None:
         self._running.pop()
+
+
+@contextmanager
+def saving_on_host(wanted: Sequence[Tensor]) -> Iterator[None]:
+    """Move these tensors to the host if autograd saves them within this context."""
+    ids = {id(tensor) for tensor in wanted}
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
+        moves = id(tensor) in ids
+        return (to_host(tensor), tensor.device) if moves else (tensor.detach(), None)
+
+    def unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
+        tensor, device = packed
+        return tensor if device is None else tensor.to(device, non_blocking=True, copy=True)
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield
+
+
+def kind_of(operator: Any) -> str | None:
+    """Return `attention` or `matmul` for an operator whose result can be saved, or else None."""
+    if operator.namespace == "flash_attn_3":
+        return ATTENTION if "forward" in operator.name() else None
+    return _kinds().get(operator.overloadpacket)
+
+
+@cache
+def _kinds() -> dict[Any, str]:
+    """Return the kind of each operator whose result is costly enough to save."""
+    import videodit.quant.kernels.traceable  # noqa: F401  it defines ours
+
+    aten, ours = torch.ops.aten, torch.ops.videodit
+    matmuls = [aten.mm, aten.addmm, aten._scaled_mm]
+    matmuls += [ours.nvfp4_matmul, ours.nvfp4_group, ours.flashinfer_mm, ours.int8_matmul]
+    backends = (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+    attentions = [
+        ours.fp4_attention,
+        *(getattr(aten, f"_scaled_dot_product_{b}") for b in backends),
+    ]
+    return dict.fromkeys(matmuls, MATMUL) | dict.fromkeys(attentions, ATTENTION)
 
 
 class _SavedResult:
@@ -153,20 +170,3 @@ class _Replaying(TorchDispatchMode):
         saved = self._tape.popleft() if self._tape and kind_of(func) else None
         result = None if saved is None else saved.take()
         return func(*args, **(kwargs or {})) if result is None else result
-
-
-@contextmanager
-def saving_on_host(wanted: Sequence[Tensor]) -> Iterator[None]:
-    """Move these tensors to the host if autograd saves them within this context."""
-    ids = {id(tensor) for tensor in wanted}
-
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-        moves = id(tensor) in ids
-        return (to_host(tensor), tensor.device) if moves else (tensor.detach(), None)
-
-    def unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
-        tensor, device = packed
-        return tensor if device is None else tensor.to(device, non_blocking=True, copy=True)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield

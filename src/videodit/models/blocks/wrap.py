@@ -13,7 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    noop_context_fn,
+)
 
 from videodit.core.errors import UserError
 from videodit.files.cache import cache_dir
@@ -23,6 +28,7 @@ from videodit.models.blocks.activation_checkpointing import (
     MATMUL,
     SavedActivations,
     SelectiveCheckpoint,
+    kind_of,
     saving_on_host,
 )
 from videodit.models.blocks.offload import CPUOffload, Offload
@@ -31,56 +37,6 @@ BACKEND = "inductor"
 _MOST_GRAPHS = 1024
 """Each bucket has a few, so torch's own limit of 8 is too low."""
 _eager = False
-
-
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function with a graph for each shape. A graph break is an error."""
-    _configure()
-    return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
-
-
-def saving_kinds(kinds: frozenset[str]) -> Callable[[], Any]:
-    """Return a `context_fn` that saves these kinds of result inside a compiled function."""
-    from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
-
-    from videodit.models.blocks.activation_checkpointing import kind_of
-
-    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        keeps = hasattr(operator, "overloadpacket") and kind_of(operator) in kinds
-        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
-
-    return partial(create_selective_checkpoint_contexts, policy)
-
-
-@contextmanager
-def eagerly(enabled: bool = True) -> Iterator[None]:
-    """Run compiled blocks eagerly, for passes in which layers record statistics.
-
-    Keep it open over their backward passes too.
-    """
-    global _eager
-    before, _eager = _eager, _eager or enabled
-    try:
-        yield
-    finally:
-        _eager = before
-
-
-def is_eager() -> bool:
-    return _eager
-
-
-@cache
-def _configure() -> None:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
-
-    # Its own default is in /tmp, which a Slurm job does not find again.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
-    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_GRAPHS)
-
 
 Forward = Callable[..., Any]
 
@@ -91,13 +47,6 @@ LEVELS = {
     "none": None,
 }
 """The modes that `auto` chooses from. Each is faster than the one before, and keeps more."""
-
-
-def describe_level(level: float) -> str:
-    """Name a level of `auto`. A fraction is the share of the blocks that are at the next one."""
-    names, (whole, share) = list(LEVELS), divmod(level, 1)
-    more = f", and in {share:.0%} of the blocks {names[int(whole) + 1]}" if share else ""
-    return names[int(whole)] + more
 
 
 @dataclass(frozen=True)
@@ -157,7 +106,8 @@ class BlockWrapper:
 
     def _compiled(self, block: nn.Module, plain: Forward, device: torch.device) -> Forward:
         if self.saved and self.saved.has_products:  # only the compiler can split its graph
-            contexts = saving_kinds(frozenset(self.saved.on_device))
+            policy = partial(_policy, frozenset(self.saved.on_device))
+            contexts = partial(create_selective_checkpoint_contexts, policy)
             return partial(compiled(_checkpointed), plain, contexts)
         return self._recomputed(block, self._offloaded(block, compiled(plain), device))
 
@@ -183,11 +133,56 @@ class BlockWrapper:
 NO_WRAPPER = BlockWrapper()
 
 
+def describe_level(level: float) -> str:
+    """Name a level of `auto`. A fraction is the share of the blocks that are at the next one."""
+    names, (whole, share) = list(LEVELS), divmod(level, 1)
+    more = f", and in {share:.0%} of the blocks {names[int(whole) + 1]}" if share else ""
+    return names[int(whole)] + more
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function with a graph for each shape. A graph break is an error."""
+    _configure()
+    return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
+
+
+@contextmanager
+def eagerly(enabled: bool = True) -> Iterator[None]:
+    """Run compiled blocks eagerly, for passes in which layers record statistics.
+
+    Keep it open over their backward passes too.
+    """
+    global _eager
+    before, _eager = _eager, _eager or enabled
+    try:
+        yield
+    finally:
+        _eager = before
+
+
+@cache
+def _configure() -> None:
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Its own default is in /tmp, which a Slurm job does not find again.
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR", default_cache_dir()) == default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir("compiled"))
+    config = torch._dynamo.config
+    config.recompile_limit = max(config.recompile_limit, _MOST_GRAPHS)
+    config.accumulated_recompile_limit = max(config.accumulated_recompile_limit, _MOST_GRAPHS)
+
+
 def _checkpointed(forward: Forward, contexts: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
+def _policy(kinds: frozenset[str], context: Any, operator: Any, *_: Any, **__: Any) -> Any:
+    """Save these kinds of result inside a compiled function, and recompute the rest."""
+    keeps = hasattr(operator, "overloadpacket") and kind_of(operator) in kinds
+    return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+
 def _unless_eager(eager: Forward, compiled: Forward, *args: Any, **kwargs: Any) -> Any:
-    return (eager if is_eager() else compiled)(*args, **kwargs)
+    return (eager if _eager else compiled)(*args, **kwargs)

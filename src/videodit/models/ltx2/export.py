@@ -1,20 +1,18 @@
-"""Exporting LTX-2: as a pipeline or as Lightricks' file, and what its card says of either.
-
-ComfyUI and Lightricks' code both build their models from it. Their defaults differ from diffusers'
-and from each other's, so all that matters is said.
-"""
+"""Exporting LTX-2: as a pipeline or as Lightricks' file, and what its card says of either."""
 
 import inspect
 import json
 import shlex
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from videodit.core.imports import quiet_import
 from videodit.models.family import Weights
-from videodit.models.ltx2 import encoders, released, single_file, state_dict_adapter
-from videodit.models.parts import Part, copy_tokenizer, renamed
+from videodit.models.ltx2 import encoders, released
+from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, PretrainedLTX2
+from videodit.models.ltx2.released import Config
+from videodit.models.ltx2.state_dict_adapter import PARTS, TransformerPart
+from videodit.models.parts import copy_tokenizer, renamed
 from videodit.models.weight_files import read_metadata, read_weights
 
 _QUANTIZATION = {"nvfp4": "nvfp4-prequant", "float8_e4m3fn": "fp8-scaled-mm"}
@@ -44,8 +42,92 @@ _PIPELINE = """
 python -m ltx_pipelines.{module} {paths}{more} --prompt "..." --output-path out.mp4
 ```"""
 
+_ALWAYS = {
+    "activation_fn": "gelu-approximate", "attention_bias": True, "av_cross_ada_norm": True,
+    "av_ca_timestep_scale_multiplier": 1000, "timestep_scale_multiplier": 1000, "dropout": 0.0,
+    "cross_attention_norm": True, "double_self_attention": False, "only_cross_attention": False,
+    "frequencies_precision": "float64", "norm_elementwise_affine": False, "norm_eps": 1e-6,
+    "num_embeds_ada_norm": 1000, "num_vector_embeds": None, "positional_embedding_type": "rope",
+    "qk_norm": "rms_norm", "standardization_norm": "rms_norm", "share_ff": False,
+    "upcast_attention": False, "use_audio_video_cross_attention": True,
+    "use_linear_projection": False, "use_middle_indices_grid": True,
+    "causal_temporal_positioning": True, "use_embeddings_connector": True,
+}  # fmt: skip
+# Lightricks' code takes all four of these keys for 2.3 and later, and none for 2.0.
+_PROJECTS_BEFORE_CONNECTORS = {
+    "caption_proj_before_connector": True, "caption_projection_first_linear": False,
+    "caption_projection_second_linear": False, "caption_proj_input_norm": False,
+}  # fmt: skip
+_OF_25 = ("ff_bias", "audio_ff_bias", "use_prompt_adaln_single", "use_keyframes_abs_pos_embedding")
+_AXES = {"spatial": "space", "temporal": "time", "spatiotemporal": "all"}
 
-def usage(version: str, file: str, formats: Collection[str], variant: str) -> str:
+_NEEDED_METADATA = ("config", "model_version", "gemma_source_checkpoint", "license")
+_IN_ONE_FILE = ("connectors", "vae", "audio_vae", "vocoder")
+"""What a checkpoint of 2.0 or 2.3 holds beside the transformer."""
+
+
+def pipeline_index(config: Config, task: str) -> dict[str, Any]:
+    """Return the `model_index.json` of a pipeline whose transformer has this config."""
+    gemma = "gemma4_unified" if released.version_of(config) == "2.5" else "gemma3"
+    classes = _class_names(config)
+    return {
+        "_class_name": "LTX2ImageToVideoPipeline" if task == "i2v" else "LTX2Pipeline",
+        "transformer": ("diffusers", released.TRANSFORMER_CLASS),
+        "text_encoder": ("transformers", encoders.GEMMA_CLASSES[gemma]),
+        "tokenizer": ("transformers", "GemmaTokenizerFast"),
+    } | {name: ("ltx2" if name == "vocoder" else "diffusers", classes[name]) for name in classes}
+
+
+def save_encoders(pipeline: PretrainedLTX2, folder: Path) -> None:
+    """Save every part but the transformer in diffusers' layout."""
+    vocabulary = pipeline.vocabulary()
+    for name, kind in _class_names(pipeline.config).items():
+        pipeline.part(name).save(folder / name, encoders.diffusers_class(kind))
+    if (tokenizer := encoders.LTX2Tokenizer(vocabulary)).adds_bos:  # which diffusers would not
+        tokenizer.save(folder / "tokenizer")
+    else:
+        copy_tokenizer(vocabulary, folder / "tokenizer")
+    gemma = pipeline.part(GEMMA)
+    gemma.save(folder / GEMMA, encoders.gemma_class(gemma))
+
+
+def rest_of_single_file(
+    config: Config, pipeline: PretrainedLTX2 | None
+) -> tuple[Weights, dict[str, str]]:
+    """Return the other tensors and the metadata that the model's single file had, or would have.
+
+    2.5 has only its connectors beside the transformer. `nano` has no pipeline, and so nothing.
+    """
+    stated = {"transformer": _stated_transformer(config)}
+    metadata = {"model_version": f"{released.version_of(config)}.0"}
+    if pipeline is None:
+        return (), metadata | {"config": json.dumps(stated)}
+    transformer = pipeline.part(TRANSFORMER)
+    parts = {n: pipeline.part(n) for n in (["connectors"] if pipeline.is_split else _IN_ONE_FILE)}
+    is_whole = all(part.repository is transformer.repository for part in parts.values())
+    if is_whole and isinstance(transformer, TransformerPart):
+        # Other keys, such as the workflow that ComfyUI saves there, may hold paths and prompts.
+        stored = read_metadata(transformer.repository.file())
+        metadata = {key: stored[key] for key in _NEEDED_METADATA if key in stored}
+        return read_weights(transformer.files(), lambda name: not transformer.owns(name)), metadata
+
+    for name, part in parts.items():
+        kind = encoders.diffusers_class(_class_names(config)[name])
+        defaults = {p.name: p.default for p in inspect.signature(kind.__init__).parameters.values()}
+        section = "transformer" if name == "connectors" else name
+        stated[section] = stated.get(section, {}) | _STATED[name](defaults | part.config())
+    if pipeline.is_split:  # Lightricks' code checks that the text encoder is the model's own
+        gemma = pipeline.part(GEMMA).config().get("gemma_version", released.GEMMA_VERSION)
+        metadata["gemma_source_checkpoint"] = json.dumps({"gemma_version": gemma})
+    tensors = (
+        (renamed(key, PARTS[name].to_original), tensor)
+        for name, part in parts.items()
+        for key, tensor in part.weights()
+    )
+    return tensors, metadata | {"config": json.dumps(stated)}
+
+
+def single_file_usage(version: str, file: str, formats: Collection[str], variant: str) -> str:
     """Return the Markdown for a file of this version, whose layers have ComfyUI's `formats`."""
     is_distilled, others = variant.endswith("distilled"), released.SPLIT_PARTS
     if version == "2.5":
@@ -70,29 +152,22 @@ def usage(version: str, file: str, formats: Collection[str], variant: str) -> st
     return text + _PIPELINE.format(needs=needs, module=module, paths=paths, more=more)
 
 
-Config = dict[str, Any]
-
-_ALWAYS = {
-    "activation_fn": "gelu-approximate", "attention_bias": True, "av_cross_ada_norm": True,
-    "av_ca_timestep_scale_multiplier": 1000, "timestep_scale_multiplier": 1000, "dropout": 0.0,
-    "cross_attention_norm": True, "double_self_attention": False, "only_cross_attention": False,
-    "frequencies_precision": "float64", "norm_elementwise_affine": False, "norm_eps": 1e-6,
-    "num_embeds_ada_norm": 1000, "num_vector_embeds": None, "positional_embedding_type": "rope",
-    "qk_norm": "rms_norm", "standardization_norm": "rms_norm", "share_ff": False,
-    "upcast_attention": False, "use_audio_video_cross_attention": True,
-    "use_linear_projection": False, "use_middle_indices_grid": True,
-    "causal_temporal_positioning": True, "use_embeddings_connector": True,
-}  # fmt: skip
-# Lightricks' code takes all four of these keys for 2.3 and later, and none for 2.0.
-_PROJECTS_BEFORE_CONNECTORS = {
-    "caption_proj_before_connector": True, "caption_projection_first_linear": False,
-    "caption_projection_second_linear": False, "caption_proj_input_norm": False,
-}  # fmt: skip
-_OF_25 = ("ff_bias", "audio_ff_bias", "use_prompt_adaln_single", "use_keyframes_abs_pos_embedding")
-_AXES = {"spatial": "space", "temporal": "time", "spatiotemporal": "all"}
+def _class_names(transformer: Config) -> dict[str, str]:
+    """Return diffusers' class for each part that is neither the transformer nor Gemma."""
+    return {
+        "vocoder": "LTX2Vocoder" if transformer["use_prompt_embeddings"] else "LTX2VocoderWithBWE",
+        "vae": encoders.VIDEO_VAE,
+        "audio_vae": "AutoencoderKLLTX2Audio",
+        "connectors": "LTX2TextConnectors",
+    }
 
 
 def _stated_transformer(config: Config) -> Config:
+    """Return the transformer's config in Lightricks' terms, for the file's metadata.
+
+    ComfyUI and Lightricks' code both build their models from that. Their defaults differ from
+    diffusers' and from each other's, so all that matters is said, here and for each other part.
+    """
     sizes = ("num_attention_heads", "attention_head_dim", "cross_attention_dim")
     same = [b + key for b in ("", "audio_") for key in (*sizes, "in_channels", "out_channels")]
     positions = [
@@ -161,9 +236,8 @@ def _stated_vae(config: Config) -> Config:
         "causal_decoder": config["decoder_causal"],
     }
     # One key serves both halves. Without it the encoder pads with zeros, and the decoder reflects.
-    if (padding := config["decoder_spatial_padding_mode"]) == config[
-        "encoder_spatial_padding_mode"
-    ]:
+    padding = config["decoder_spatial_padding_mode"]
+    if padding == config["encoder_spatial_padding_mode"]:
         stated["spatial_padding_mode"] = padding
     return stated
 
@@ -225,99 +299,3 @@ def _generator(config: Config, prefix: str) -> Config:
 
 def _at(setting: Any, level: int) -> Any:
     return setting if isinstance(setting, bool) else setting[level]
-
-
-_DIFFUSERS = {
-    "vae": "AutoencoderKLLTX2Video",
-    "audio_vae": "AutoencoderKLLTX2Audio",
-    "connectors": "LTX2TextConnectors",
-}
-_TO_ORIGINAL = {
-    "connectors": state_dict_adapter.CONNECTORS_TO_ORIGINAL,
-    "vae": state_dict_adapter.VAE_TO_ORIGINAL,
-    "audio_vae": state_dict_adapter.AUDIO_VAE_TO_ORIGINAL,
-    "vocoder": state_dict_adapter.VOCODER_TO_ORIGINAL,
-}
-_NEEDED_METADATA = ("config", "model_version", "gemma_source_checkpoint", "license")
-IN_ONE_FILE = list(_TO_ORIGINAL)
-"""What a checkpoint of 2.0 or 2.3 holds beside the transformer."""
-
-
-def index(config: dict[str, Any], task: str) -> dict[str, Any]:
-    """Return the `model_index.json` of a pipeline whose transformer has this config."""
-    gemma = "gemma4_unified" if released.version_of(config) == "2.5" else "gemma3"
-    return {
-        "_class_name": "LTX2ImageToVideoPipeline" if task == "i2v" else "LTX2Pipeline",
-        "transformer": ("diffusers", released.TRANSFORMER_CLASS),
-        "text_encoder": ("transformers", encoders.GEMMA_CLASSES[gemma]),
-        "tokenizer": ("transformers", "GemmaTokenizerFast"),
-        "vocoder": ("ltx2", _vocoder(config)),
-    } | {name: ("diffusers", kind) for name, kind in _DIFFUSERS.items()}
-
-
-def save_encoders(
-    part: Callable[[str], Part], vocabulary: Path, config: dict[str, Any], folder: Path
-) -> None:
-    """Save every part but the transformer, whose `config` this is, in diffusers' layout."""
-    for name in IN_ONE_FILE:
-        part(name).save(folder / name, _class_of(name, config))
-    if (tokenizer := encoders.Tokenizer(vocabulary)).adds_bos:  # which diffusers would not
-        tokenizer.save(folder / "tokenizer")
-    else:
-        copy_tokenizer(vocabulary, folder / "tokenizer")
-    gemma = part("text_encoder")
-    gemma.save(folder / "text_encoder", encoders.gemma_class(gemma))
-
-
-def rest_of_file(transformer: single_file.Transformer) -> tuple[Weights, dict[str, str]]:
-    """Return the other tensors and the metadata of the single file that a transformer is in."""
-    # Others, such as the workflow that ComfyUI saves there, may hold paths and prompts.
-    stored = read_metadata(transformer.repository.file())
-    metadata = {key: stored[key] for key in _NEEDED_METADATA if key in stored}
-    return read_weights(transformer.files(), lambda name: not transformer.owns(name)), metadata
-
-
-def rest_of_new_file(
-    config: dict[str, Any], part: Callable[[str], Part] | None
-) -> tuple[Weights, dict[str, str]]:
-    """Return the other tensors and the metadata for a model that came from no whole file.
-
-    2.5 has only its connectors beside the transformer. `nano` has no `part`, and so nothing.
-    """
-    version = released.version_of(config)
-    stated = {"transformer": _stated_transformer(config)}
-    metadata = {"model_version": f"{version}.0"}
-    if part is None:
-        return (), metadata | {"config": json.dumps(stated)}
-    names = ["connectors"] if version == "2.5" else IN_ONE_FILE
-    for name in names:
-        own = _with_defaults(_class_of(name, config), part(name).config())
-        section = "transformer" if name == "connectors" else name
-        stated[section] = stated.get(section, {}) | _STATED[name](own)
-    if version == "2.5":  # Lightricks' code checks that the text encoder is the model's own
-        gemma = part("text_encoder").config().get("gemma_version", released.GEMMA_VERSION)
-        metadata["gemma_source_checkpoint"] = json.dumps({"gemma_version": gemma})
-    tensors = (
-        (renamed(key, _TO_ORIGINAL[name]), tensor)
-        for name in names
-        for key, tensor in part(name).weights()
-    )
-    return tensors, metadata | {"config": json.dumps(stated)}
-
-
-def _with_defaults(model_class: Any, config: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(model_class.__init__).parameters.values()
-    return {parameter.name: parameter.default for parameter in parameters} | config
-
-
-def _class_of(name: str, config: dict[str, Any]) -> Any:
-    with quiet_import():
-        import diffusers.pipelines.ltx2
-
-        if name == "vocoder":
-            return getattr(diffusers.pipelines.ltx2, _vocoder(config))
-        return getattr(diffusers, _DIFFUSERS[name])
-
-
-def _vocoder(config: dict[str, Any]) -> str:
-    return "LTX2Vocoder" if config["use_prompt_embeddings"] else "LTX2VocoderWithBWE"

@@ -15,14 +15,13 @@ from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
 from videodit.files.paths import absolute_if_present
 from videodit.models.building import build_on_meta
 from videodit.models.family import Codec, Inputs, SingleFileRules, SoundCodec, TextEncoder, Weights
-from videodit.models.ltx2 import export, forward, released, state_dict_adapter
-from videodit.models.ltx2.export import VIDEO_ONLY, usage
-from videodit.models.ltx2.forward import set_processors
-from videodit.models.ltx2.nano import REVISION, NanoPipeline
-from videodit.models.ltx2.parallel import check_split, split_model
-from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, Pipeline
+from videodit.models.ltx2 import encoders, export, forward, nano, released, state_dict_adapter
+from videodit.models.ltx2.parallel import split_model
+from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, PretrainedLTX2
+from videodit.models.nano import CosineCodec
 from videodit.models.parts import renamed
 from videodit.models.pipelines import PipelineFamily
+from videodit.models.splitting import check_sizes
 from videodit.parallel.mesh import Mesh, MeshShape
 
 _BLOCK = r"^transformer_blocks\.\d+\."
@@ -50,7 +49,7 @@ class LTX2(PipelineFamily):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _ALL
     swappable: ClassVar[tuple[str, ...]] = _SWAPS
-    nano_revision: ClassVar[str] = REVISION
+    nano_revision: ClassVar[str] = nano.REVISION
     # Lightricks' pipelines run a file in its own dtypes, and under one format with static scales.
     single_file: ClassVar[SingleFileRules] = SingleFileRules(
         torch.bfloat16, needs_input_scale=True, mixes_formats=False
@@ -86,34 +85,65 @@ class LTX2(PipelineFamily):
         return self
 
     def geometry(self) -> Geometry:
-        pipeline = self._parts()
-        config, sound = pipeline.config(), None
+        config, sound = self._config(), None
         text_width, audio_text_width = forward.text_widths(config)
         if self.audio:
             rate = config["audio_sampling_rate"]
             tokens = rate / config["audio_hop_length"] / config["audio_scale_factor"]
             sound = SoundFormat(rate, tokens, config["audio_in_channels"], audio_text_width)
         frames, pixels, _ = config["vae_scale_factors"]
-        text, least = pipeline.text_tokens, pipeline.min_tokens_per_side
+        text = nano.FORMAT.text_tokens if self.pretrained is None else encoders.TEXT_TOKENS
+        least = 1 if self.pretrained is None else 2  # the VAE pads by reflection
         latents = LatentFormat(config["in_channels"], frames, pixels, text, text_width, sound=sound)
         return Geometry("LTX-2", latents, frames, pixels, min_tokens_per_side=least)
 
+    def build(self, expert: str) -> nn.Module:
+        model = build_on_meta(self._config())
+        forward.set_processors(model, Mesh())
+        for block in self.blocks(model):
+            forward.isolate_silent_samples(block)
+        return model
+
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        if (pipeline := self._pipeline()) is None:
+            return nano.nano_weights(self._config(), seed, expert)
+        part = pipeline.part(TRANSFORMER)
+        if pipeline.release:  # until now, the built-in config was taken on trust
+            part.check_still(pipeline.release)
+        return part.weights()
+
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return list(model.get_submodule("transformer_blocks").children())
+
+    def velocity(
+        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        return forward.velocity(model, latents, sigma, conditions, self.cross_timestep)
+
+    def load_codec(self, compute: Compute) -> Codec:
+        if (pipeline := self._pipeline()) is None:
+            return CosineCodec(nano.FORMAT)
+        vae = pipeline.part("vae").load(encoders.diffusers_class(encoders.VIDEO_VAE), torch.float32)
+        return encoders.VideoVAE(vae.to(compute.device))
+
+    def load_text_encoder(self, compute: Compute) -> TextEncoder:
+        if (pipeline := self._pipeline()) is None:
+            return nano.SharedText(compute.device)
+        gemma, connectors = pipeline.part(GEMMA), pipeline.part("connectors")
+        encoders.gemma_class(gemma)  # which refuses any other kind of model
+        if pipeline.is_split != (gemma.config()["model_type"] != "gemma3"):
+            wanted = "its own Gemma 4" if pipeline.is_split else "Gemma 3"
+            raise gemma.repository.error(f"is for another version: this LTX-2 needs {wanted}")
+        return encoders.LTX2TextEncoder(gemma, connectors, pipeline.vocabulary(), compute)
+
     def check(self) -> None:
-        self._parts().check_text_fits(forward.text_widths(self._config()))
+        if pipeline := self._pipeline():
+            pipeline.check_text_fits(forward.text_widths(pipeline.config))
 
-    def inputs(self) -> Inputs:
-        return Inputs(frames="prefix")
-
-    def with_sound(self, present: bool) -> Self:
-        if self.audio is True and not present:
-            raise UserError(
-                "model.audio=true, and no sample of data.train has sound: remove it or, for tars "
-                "that were encoded with model.audio=false, encode them again"
-            )
-        return self.model_copy(update={"audio": present}) if self.audio == "auto" else self
-
-    def idle_part(self) -> str | None:
-        return None if self.audio else "audio|a2v|av_cross"
+    def caption_overflow(self) -> Callable[[str], bool]:
+        if (pipeline := self._pipeline()) is None:
+            return super().caption_overflow()
+        return encoders.LTX2Tokenizer(pipeline.vocabulary()).overflows
 
     def describe(self) -> list[str]:
         branches = "video and audio train together"
@@ -129,67 +159,66 @@ class LTX2(PipelineFamily):
         hint = "a distilled model needs model.variant=distilled"
         return [*self._describe_source("LTX-2, fine-tuning", hint), branches]
 
-    def build(self, expert: str) -> nn.Module:
-        model = build_on_meta(self._config())
-        set_processors(model, Mesh())
-        for block in self.blocks(model):
-            forward.isolate_silent_samples(block)
-        return model
+    def inputs(self) -> Inputs:
+        return Inputs(frames="prefix")
 
-    def initial_weights(self, expert: str, seed: int) -> Weights:
-        return self._parts().initial_weights(expert, seed)
+    def load_sound_codec(self, compute: Compute) -> SoundCodec:
+        if (pipeline := self._pipeline()) is None:
+            return nano.MelCodec(compute.device)
+        vae, vocoder = pipeline.part("audio_vae"), pipeline.part("vocoder")
+        return encoders.AudioVAE(vae, vocoder, compute.device)
 
-    def adapted_name(self, name: str) -> str:
-        return state_dict_adapter.adapted_name(name)
+    def with_sound(self, present: bool) -> Self:
+        if self.audio is True and not present:
+            raise UserError(
+                "model.audio=true, and no sample of data.train has sound: remove it or, for tars "
+                "that were encoded with model.audio=false, encode them again"
+            )
+        return self.model_copy(update={"audio": present}) if self.audio == "auto" else self
 
-    def original_name(self, name: str) -> str:
-        return renamed(name, state_dict_adapter.TO_ORIGINAL)
-
-    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
-        return self._parts().rest_of_single_file()
-
-    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
-        if self.pretrained is None:
-            return "It has only a transformer, since no other program has `nano`'s encoders."
-        return usage(released.version_of(self._config()), files[0], formats, self.variant)
-
-    def usage_note(self) -> str:
-        return "" if self.audio else VIDEO_ONLY
-
-    def pipeline_index(self, task: str) -> dict[str, Any]:
-        return export.index(self._config(), task)
-
-    def save_encoders(self, folder: Path) -> None:
-        self._parts().save_encoders(folder)
-
-    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
-        return list(model.get_submodule("transformer_blocks").children())
+    def idle_part(self) -> str | None:
+        return None if self.audio else "audio|a2v|av_cross"
 
     def check_split(self, shape: MeshShape, block_size: int) -> None:
-        check_split(self._config(), shape, block_size)
+        config = self._config()
+        for branch in ("", "audio_"):
+            heads = config[f"{branch}num_attention_heads"]
+            check_sizes(heads, [heads * config[f"{branch}attention_head_dim"]], shape, block_size)
 
     def split(self, model: nn.Module, mesh: Mesh) -> None:
         split_model(model, mesh)
 
-    def load_codec(self, compute: Compute) -> Codec:
-        return self._parts().load_codec(compute)
+    def pipeline_index(self, task: str) -> dict[str, Any]:
+        return export.pipeline_index(self._config(), task)
 
-    def load_sound_codec(self, compute: Compute) -> SoundCodec:
-        return self._parts().load_sound_codec(compute)
+    def save_encoders(self, folder: Path) -> None:
+        if pipeline := self._pipeline():
+            export.save_encoders(pipeline, folder)
 
-    def load_text_encoder(self, compute: Compute) -> TextEncoder:
-        return self._parts().load_text_encoder(compute)
+    def original_name(self, name: str) -> str:
+        return renamed(name, state_dict_adapter.TransformerPart.to_original)
+
+    def rest_of_single_file(self) -> tuple[Weights, dict[str, str]]:
+        return export.rest_of_single_file(self._config(), self._pipeline())
+
+    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
+        if self.pretrained is None:
+            return "It has only a transformer, since no other program has `nano`'s encoders."
+        version = released.version_of(self._config())
+        return export.single_file_usage(version, files[0], formats, self.variant)
+
+    def usage_note(self) -> str:
+        return "" if self.audio else export.VIDEO_ONLY
+
+    def adapted_name(self, name: str) -> str:
+        return state_dict_adapter.adapted_name(name)
 
     def outline_codec(self) -> Codec:
-        return self._parts().load_codec(None)
-
-    def caption_overflow(self) -> Callable[[str], bool]:
-        return self._parts().caption_overflow()
-
-    def velocity(
-        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
-    ) -> Latents:
-        return forward.velocity(model, latents, sigma, conditions, self.cross_timestep)
+        if (pipeline := self._pipeline()) is None:
+            return CosineCodec(nano.FORMAT)
+        # For an estimate, any release's VAE is taken to be 19B's, so nothing is downloaded.
+        config = released.VAE if pipeline.release else pipeline.part("vae").config()
+        return encoders.VideoVAE(encoders.diffusers_class(encoders.VIDEO_VAE).from_config(config))
 
     def forward_flops(self, shape: ClipShape) -> int:
         return sum(self._flops(shape))
@@ -206,14 +235,10 @@ class LTX2(PipelineFamily):
     def _encoders(self) -> dict[str, list[str]]:
         return {name: parts for name, parts in _ENCODERS.items() if self.audio or name != "sound"}
 
-    def _pipeline(self) -> Pipeline | None:
-        if self.pretrained is None:
-            return None
-        return Pipeline(self.pretrained, self.revision, self._swaps(), self.variant)
-
-    def _parts(self) -> Pipeline | NanoPipeline:
-        sizes = (getattr(self, key) for key in _SIZES)
-        return self._pipeline() or NanoPipeline(self.nano_revision, *sizes)
+    def _pipeline(self) -> PretrainedLTX2 | None:
+        return self._open(PretrainedLTX2, self.variant)
 
     def _config(self) -> dict[str, Any]:
-        return self._parts().config()
+        if pipeline := self._pipeline():
+            return pipeline.config
+        return nano.nano_config(*(getattr(self, key) for key in _SIZES))

@@ -20,6 +20,19 @@ from videodit.quant.linear import project
 CrossTimestep = bool | Literal["gate"]
 """What the other branch's sigma modulates in audio-video attention: all, nothing or the gate."""
 
+Rope = tuple[Tensor, Tensor]
+VideoSide = Literal["both", "queries", "keys"] | None
+
+VIDEO_SIDES: dict[str, VideoSide] = {
+    "attn1": "both",
+    "attn2": "queries",
+    "audio_attn1": None,
+    "audio_attn2": None,
+    "audio_to_video_attn": "queries",
+    "video_to_audio_attn": "keys",
+}
+"""A block's attention layers, and where each has the video's tokens, which ranks may split."""
+
 
 def velocity(
     model: Any,
@@ -75,18 +88,6 @@ def velocity(
     return {"video": found, "audio": found_audio} if has_sound else {"video": found}
 
 
-def _gated_by(model: Any, audio_timestep: Tensor) -> AbstractContextManager[object]:
-    """Have the gate of the video's attention to sound go by the sound's timestep, in the context.
-
-    diffusers gives the gate whichever timestep the scale and shift have. Lightricks' code gives
-    those each token's own, and the gate the other branch's.
-    """
-    config = model.config
-    factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
-    gate = model.av_cross_attn_video_a2v_gate
-    return gate.register_forward_pre_hook(lambda *_: (audio_timestep * factor,))
-
-
 def isolate_silent_samples(block: nn.Module) -> None:
     """Give a silent sample in a batch with sound the video that it would get with no audio branch.
 
@@ -99,11 +100,10 @@ def isolate_silent_samples(block: nn.Module) -> None:
     block.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def _move_mask(defaults: dict[str, Any], block: nn.Module, args: Any, kwargs: Any) -> Any:
-    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-    sounding = given["audio_encoder_attention_mask"]
-    given |= {"a2v_cross_attention_mask": sounding, "audio_encoder_attention_mask": None}
-    return tuple(given.values()), {}  # DeepSpeed sees only positional arguments
+def set_processors(model: Any, mesh: Mesh) -> None:
+    for block in model.transformer_blocks:
+        for name, side in VIDEO_SIDES.items():
+            getattr(block, name).set_processor(LTX2AttentionProcessor(side, mesh))
 
 
 def text_widths(config: Any) -> tuple[int, int]:
@@ -129,26 +129,6 @@ def block_flops(config: dict[str, Any], video: int, audio: int, text: int) -> tu
         linears += 4 * (video * width + audio * audio_width) * audio_width
         attention += 4 * video * audio * audio_width
     return 2 * config["num_layers"] * linears, 2 * config["num_layers"] * attention
-
-
-Rope = tuple[Tensor, Tensor]
-VideoSide = Literal["both", "queries", "keys"] | None
-
-VIDEO_SIDES: dict[str, VideoSide] = {
-    "attn1": "both",
-    "attn2": "queries",
-    "audio_attn1": None,
-    "audio_attn2": None,
-    "audio_to_video_attn": "queries",
-    "video_to_audio_attn": "keys",
-}
-"""A block's attention layers, and where each has the video's tokens, which ranks may split."""
-
-
-def set_processors(model: Any, mesh: Mesh) -> None:
-    for block in model.transformer_blocks:
-        for name, side in VIDEO_SIDES.items():
-            getattr(block, name).set_processor(LTX2AttentionProcessor(side, mesh))
 
 
 class LTX2AttentionProcessor:
@@ -201,6 +181,25 @@ class LTX2AttentionProcessor:
         group = self._mesh.tensor
         cos, sin = (table.chunk(group.size, dim=1)[group.rank].transpose(1, 2) for table in rope)
         return cos, sin
+
+
+def _gated_by(model: Any, audio_timestep: Tensor) -> AbstractContextManager[object]:
+    """Have the gate of the video's attention to sound go by the sound's timestep, in the context.
+
+    diffusers gives the gate whichever timestep the scale and shift have. Lightricks' code gives
+    those each token's own, and the gate the other branch's.
+    """
+    config = model.config
+    factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
+    gate = model.av_cross_attn_video_a2v_gate
+    return gate.register_forward_pre_hook(lambda *_: (audio_timestep * factor,))
+
+
+def _move_mask(defaults: dict[str, Any], block: nn.Module, args: Any, kwargs: Any) -> Any:
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    sounding = given["audio_encoder_attention_mask"]
+    given |= {"a2v_cross_attention_mask": sounding, "audio_encoder_attention_mask": None}
+    return tuple(given.values()), {}  # DeepSpeed sees only positional arguments
 
 
 def _rotate(x: Tensor, rope: Rope) -> Tensor:

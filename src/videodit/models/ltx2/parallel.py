@@ -10,19 +10,12 @@ from torch import nn
 from videodit.models.ltx2.forward import VIDEO_SIDES, VideoSide, set_processors
 from videodit.models.splitting import (
     attended_by_split_tokens,
-    check_sizes,
     on_split_tokens,
     split_feed_forward,
     split_weights,
 )
 from videodit.parallel.context import TokenSplit
-from videodit.parallel.mesh import Mesh, MeshShape
-
-
-def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:
-    for branch in ("", "audio_"):
-        heads = config[f"{branch}num_attention_heads"]
-        check_sizes(heads, [heads * config[f"{branch}attention_head_dim"]], shape, block_size)
+from videodit.parallel.mesh import Mesh
 
 
 def split_model(model: Any, mesh: Mesh) -> None:

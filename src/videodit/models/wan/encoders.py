@@ -15,6 +15,13 @@ from videodit.models.parts import Part, load_tokenizer, tiling
 TEXT_TOKENS, IMAGE_TOKENS = 512, 257
 
 
+def vae_class() -> Any:
+    with quiet_import():
+        from diffusers import AutoencoderKLWan
+
+    return AutoencoderKLWan
+
+
 class WanVAE:
     """diffusers' `AutoencoderKLWan` as a `Codec`, which adds the normalisation that it lacks."""
 
@@ -68,21 +75,15 @@ class WanTextEncoder:
         return {"text": hidden.float().masked_fill(tokens.attention_mask[..., None] == 0, 0.0)}
 
 
-def processor_settings(stored: dict[str, Any] | None, side: int) -> dict[str, Any]:
-    """Return CLIP's preprocessing: the stored settings, or else a resize with no crop."""
-    return stored or {"size": {"height": side, "width": side}, "do_center_crop": False}
-
-
 class WanImageEncoder:
     """CLIP's vision model in fp32, up to its last layer but one."""
 
-    def __init__(self, part: Part, processor: dict[str, Any] | None, device: torch.device) -> None:
+    def __init__(self, part: Part, processor: dict[str, Any], device: torch.device) -> None:
         with quiet_import():
             from transformers import CLIPImageProcessorPil, CLIPVisionModel
 
         self._model = part.load(CLIPVisionModel, torch.float32).to(device)
-        settings = processor_settings(processor, self._model.config.image_size)
-        self._process = CLIPImageProcessorPil.from_dict(settings)
+        self._process = CLIPImageProcessorPil.from_dict(processor)
 
     @torch.no_grad()
     def encode(self, picture: Tensor) -> Tensor:

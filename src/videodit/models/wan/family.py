@@ -1,33 +1,30 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
+import json
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import torch
 from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
+from videodit.core.imports import quiet_import
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.files.paths import absolute_if_present
 from videodit.models import nano
-from videodit.models.building import build_on_meta
-from videodit.models.family import (
-    Codec,
-    ImageEncoder,
-    Inputs,
-    SigmaWindow,
-    TextEncoder,
-    Weights,
-)
-from videodit.models.parts import renamed
+from videodit.models.building import build_on_meta, with_clean_frames
+from videodit.models.family import Codec, ImageEncoder, Inputs, SigmaWindow, TextEncoder, Weights
+from videodit.models.parts import copy_tokenizer, renamed
 from videodit.models.pipelines import PipelineFamily
-from videodit.models.wan import forward, released, state_dict_adapter
-from videodit.models.wan.forward import WanAttentionProcessor
-from videodit.models.wan.nano import Form, NanoPipeline, scratch_weights
-from videodit.models.wan.parallel import all_blocks, check_split, split_blocks
-from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, Pipeline
+from videodit.models.splitting import check_sizes
+from videodit.models.wan import encoders, released, state_dict_adapter
+from videodit.models.wan.forward import WanAttentionProcessor, block_flops
+from videodit.models.wan.nano import Form, nano_config, nano_weights, scratch_weights
+from videodit.models.wan.parallel import all_blocks, split_blocks
+from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, PretrainedWan
 from videodit.parallel.mesh import Mesh, MeshShape
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
@@ -81,10 +78,59 @@ class Wan(PipelineFamily):
         return self
 
     def geometry(self) -> Geometry:
-        config, latents = self._config(), self._parts().latent_format()
+        config, pipeline = self._config(), self._pipeline()
+        latents = pipeline.latent_format() if pipeline else nano.FORMAT
         frames, pixels = config["patch_size"][:2]
         frames, pixels = frames * latents.frames_per_latent, pixels * latents.pixels_per_latent
         return Geometry("Wan", latents, frames, pixels, config["rope_max_seq_len"])
+
+    def build(self, expert: str) -> nn.Module:
+        model = build_on_meta(self._config(expert))
+        model.set_attn_processor(WanAttentionProcessor(self.geometry().latents.text_tokens))
+        for block in all_blocks(model):
+            block.attn1.to_out[1].p = block.attn2.to_out[1].p = self.attention_dropout
+            block.ffn.net[1].p = self.ffn_dropout
+        return model
+
+    def initial_weights(self, expert: str, seed: int) -> Weights:
+        if self.from_scratch:
+            return scratch_weights(self.build(expert), seed, "weights", expert)
+        if (pipeline := self._pipeline()) is None:
+            return nano_weights(self._config(expert), seed, expert)
+        weights = pipeline.checked_part(expert).weights()
+        # Some conversions keep a norm that the model does not have; diffusers drops it too.
+        return ((name, tensor) for name, tensor in weights if "norm_added_q" not in name)
+
+    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
+        return all_blocks(model)
+
+    def velocity(
+        self, model: Any, latents: Latents, sigma: Tensor, conditions: Conditions
+    ) -> Latents:
+        noisy, options = latents["video"], {}
+        frames = noisy.shape[2]
+        if "frames" in conditions:
+            noisy = torch.cat([noisy, conditions["frames"]], dim=1)
+        noisy, sigma = with_clean_frames(noisy, sigma, conditions, model.config.patch_size[1])
+        if "images" in conditions:
+            options["encoder_hidden_states_image"] = conditions["images"].flatten(0, 1)
+        if "control" in conditions:
+            options["control_hidden_states"] = conditions["control"]
+        # The timestep stays fp32: bf16 would turn 999 into 1000.
+        (found,) = model(noisy, 1000 * sigma, conditions["text"], return_dict=False, **options)
+        return {"video": found[:, :, -frames:]}  # without that of any prefix
+
+    def load_codec(self, compute: Compute) -> Codec:
+        if (pipeline := self._pipeline()) is None:
+            return nano.CosineCodec()
+        vae = pipeline.checked_part("vae").load(encoders.vae_class(), torch.float32)
+        return encoders.WanVAE(vae.to(compute.device), pipeline.latent_format())
+
+    def load_text_encoder(self, compute: Compute) -> TextEncoder:
+        if (pipeline := self._pipeline()) is None:
+            return nano.HashedText(compute.device)
+        part = pipeline.part("text_encoder")
+        return encoders.WanTextEncoder(part, pipeline.vocabulary(), compute)
 
     def check(self) -> None:
         if len(self.experts()) == 1 and (keys := self.changed("train_experts", LOW, "boundary")):
@@ -95,19 +141,16 @@ class Wan(PipelineFamily):
             raise ValueError(
                 f"model.from_scratch leaves model.{keys[0]} unused: remove one of them"
             )
-        self._parts().check_parts_fit(list(self.experts()))
+        if pipeline := self._pipeline():
+            pipeline.check_parts_fit(list(self.experts()))
 
-    def origin(self) -> str:
-        return f"model.transformer={self.transformer}" if self.transformer else super().origin()
+    def caption_overflow(self) -> Callable[[str], bool]:
+        if (pipeline := self._pipeline()) is None:
+            return super().caption_overflow()
+        return encoders.WanTokenizer(pipeline.vocabulary()).overflows
 
-    def inputs(self) -> Inputs:
-        config, pipeline = self._config(), self._parts()
-        if config["_class_name"] == released.VACE:
-            return Inputs(control_branch="^vace_")
-        if config["in_channels"] > config["out_channels"]:
-            images = 2 if config.get("pos_embed_seq_len") else int(bool(config.get("image_dim")))
-            return Inputs("channels", images, (pipeline.image_tokens, config.get("image_dim") or 0))
-        return Inputs(frames="prefix" if pipeline.expands_timesteps() else None)
+    def starts_random(self) -> bool:
+        return self.pretrained is None or self.from_scratch
 
     def describe(self) -> list[str]:
         if self.pretrained is None:
@@ -122,52 +165,46 @@ class Wan(PipelineFamily):
         hint = "model.variant brings those of one of Wan's own models"
         return self._describe_source(f"Wan, {doing}", hint)
 
-    def starts_random(self) -> bool:
-        return self.pretrained is None or self.from_scratch
+    def origin(self) -> str:
+        return f"model.transformer={self.transformer}" if self.transformer else super().origin()
+
+    def inputs(self) -> Inputs:
+        config, pipeline = self._config(), self._pipeline()
+        if config["_class_name"] == released.VACE:
+            return Inputs(control_branch="^vace_")
+        if config["in_channels"] > config["out_channels"]:
+            images = 2 if config.get("pos_embed_seq_len") else int(bool(config.get("image_dim")))
+            tokens = encoders.IMAGE_TOKENS if pipeline else nano.IMAGE_TOKENS
+            return Inputs("channels", images, (tokens, config.get("image_dim") or 0))
+        is_ti2v = pipeline.expands_timesteps() if pipeline else self.form == "ti2v"
+        return Inputs(frames="prefix" if is_ti2v else None)
+
+    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
+        if (pipeline := self._pipeline()) is None:
+            return nano.Thumbnail(compute.device)
+        part = pipeline.part("image_encoder")
+        return encoders.WanImageEncoder(part, pipeline.image_processor(), compute.device)
 
     def experts(self) -> dict[str, SigmaWindow]:
-        boundary = self._parts().boundary(self.boundary)
+        boundary = self.boundary  # which gives a `nano` model two experts
+        if pipeline := self._pipeline():
+            boundary = (boundary or pipeline.boundary) if pipeline.boundary else None
         return {HIGH: (boundary, 1.0), LOW: (0.0, boundary)} if boundary else {HIGH: (0.0, 1.0)}
 
     def trained_experts(self) -> list[str]:
         return [e for e in self.experts() if self.train_experts in ("both", EXPERT_LABELS[e])]
 
-    def build(self, expert: str) -> nn.Module:
-        model = build_on_meta(self._config(expert))
-        model.set_attn_processor(WanAttentionProcessor(self.geometry().latents.text_tokens))
-        for block in all_blocks(model):
-            block.attn1.to_out[1].p = block.attn2.to_out[1].p = self.attention_dropout
-            block.ffn.net[1].p = self.ffn_dropout
-        return model
+    def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
+        return list(model.get_submodule("blocks").children())
 
-    def initial_weights(self, expert: str, seed: int) -> Weights:
-        if self.from_scratch:
-            return scratch_weights(self.build(expert), seed, "weights", expert)
-        return self._parts().initial_weights(expert, seed)
+    def check_split(self, shape: MeshShape, block_size: int) -> None:
+        for config in map(self._config, self.experts()):
+            heads = config["num_attention_heads"]
+            widths = (heads * config["attention_head_dim"], config["ffn_dim"])
+            check_sizes(heads, widths, shape, block_size)
 
-    def adapted_name(self, name: str) -> str:
-        return state_dict_adapter.adapted_name(name)
-
-    def original_name(self, name: str) -> str:
-        return renamed(name, state_dict_adapter.TO_ORIGINAL)
-
-    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
-        named = " and ".join(f"`{file}`" for file in files)
-        text = (
-            f"**ComfyUI.** Put {named} in `models/diffusion_models`, and choose "
-            f"{'each in a' if files[1:] else 'it in'} *Load Diffusion Model* node."
-        )
-        if self.pretrained is None:
-            return f"{text} No other program has `nano`'s encoders."
-        is_new = self.geometry().latents.channels == released.VAE_22["z_dim"]
-        others = [
-            "`text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors` for *Load CLIP*, of type `wan`",
-            f"`vae/{'wan2.2' if is_new else 'wan_2.1'}_vae.safetensors` for *Load VAE*",
-        ]
-        if self.inputs().images:
-            others.append("`clip_vision/clip_vision_h.safetensors` for *Load CLIP Vision*")
-        listed = "".join(f"\n- {other}" for other in others)
-        return f"{text} Comfy-Org's files for Wan go under `models/` too:\n{listed}"
+    def split(self, model: nn.Module, mesh: Mesh) -> None:
+        split_blocks(model, WanAttentionProcessor(self.geometry().latents.text_tokens, mesh), mesh)
 
     def pipeline_index(self, task: str) -> dict[str, Any]:
         inputs, experts = self.inputs(), self.experts()
@@ -187,40 +224,49 @@ class Wan(PipelineFamily):
         return index | dict.fromkeys(experts, ("diffusers", self._config()["_class_name"]))
 
     def save_encoders(self, folder: Path) -> None:
-        self._parts().save_encoders(folder, with_clip=bool(self.inputs().images))
+        if (pipeline := self._pipeline()) is None:
+            return
+        with quiet_import():
+            from transformers import CLIPVisionModel, UMT5EncoderModel
 
-    def blocks(self, model: nn.Module) -> Sequence[nn.Module]:
-        return all_blocks(model)
+        pipeline.part("vae").save(folder / "vae", encoders.vae_class())
+        copy_tokenizer(pipeline.vocabulary(), folder / "tokenizer")
+        pipeline.part("text_encoder").save(folder / "text_encoder", UMT5EncoderModel)
+        if self.inputs().images:
+            pipeline.part("image_encoder").save(folder / "image_encoder", CLIPVisionModel)
+            processor = folder / "image_processor" / "preprocessor_config.json"
+            processor.parent.mkdir()
+            processor.write_text(json.dumps(pipeline.image_processor()))
 
-    def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
-        return list(model.get_submodule("blocks").children())
+    def original_name(self, name: str) -> str:
+        return renamed(name, state_dict_adapter.WanTransformerPart.to_original)
 
-    def check_split(self, shape: MeshShape, block_size: int) -> None:
-        for expert in self.experts():
-            check_split(self._config(expert), shape, block_size)
+    def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
+        named = " and ".join(f"`{file}`" for file in files)
+        text = (
+            f"**ComfyUI.** Put {named} in `models/diffusion_models`, and choose "
+            f"{'each in a' if files[1:] else 'it in'} *Load Diffusion Model* node."
+        )
+        if self.pretrained is None:
+            return f"{text} No other program has `nano`'s encoders."
+        is_new = self.geometry().latents.channels == released.VAE_22["z_dim"]
+        others = [
+            "`text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors` for *Load CLIP*, of type `wan`",
+            f"`vae/{'wan2.2' if is_new else 'wan_2.1'}_vae.safetensors` for *Load VAE*",
+        ]
+        if self.inputs().images:
+            others.append("`clip_vision/clip_vision_h.safetensors` for *Load CLIP Vision*")
+        listed = "".join(f"\n- {other}" for other in others)
+        return f"{text} Comfy-Org's files for Wan go under `models/` too:\n{listed}"
 
-    def split(self, model: nn.Module, mesh: Mesh) -> None:
-        split_blocks(model, WanAttentionProcessor(self.geometry().latents.text_tokens, mesh), mesh)
-
-    def load_codec(self, compute: Compute) -> Codec:
-        return self._parts().load_codec(compute)
-
-    def load_text_encoder(self, compute: Compute) -> TextEncoder:
-        return self._parts().load_text_encoder(compute)
-
-    def load_image_encoder(self, compute: Compute) -> ImageEncoder:
-        return self._parts().load_image_encoder(compute)
+    def adapted_name(self, name: str) -> str:
+        return state_dict_adapter.adapted_name(name)
 
     def outline_codec(self) -> Codec:
-        return self._parts().load_codec(None)
-
-    def caption_overflow(self) -> Callable[[str], bool]:
-        return self._parts().caption_overflow()
-
-    def velocity(
-        self, model: nn.Module, latents: Latents, sigma: Tensor, conditions: Conditions
-    ) -> Latents:
-        return {"video": forward.velocity(model, latents["video"], sigma, conditions)}
+        if (pipeline := self._pipeline()) is None:
+            return nano.CosineCodec()
+        vae = encoders.vae_class().from_config(pipeline.config("vae"))
+        return encoders.WanVAE(vae, pipeline.latent_format())
 
     def forward_flops(self, shape: ClipShape) -> int:
         return sum(self._flops(shape))
@@ -231,20 +277,16 @@ class Wan(PipelineFamily):
     def _flops(self, shape: ClipShape) -> tuple[int, int]:
         geometry, inputs = self.geometry(), self.inputs()
         context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
-        return forward.block_flops(self._config(), geometry.tokens(shape), context)
+        return block_flops(self._config(), geometry.tokens(shape), context)
 
     def _encoders(self) -> dict[str, list[str]]:
         image = {"image": ["image_encoder"]} if self.inputs().images else {}
         return {"codec": ["vae"], "text": ["text_encoder"]} | image
 
-    def _pipeline(self) -> Pipeline | None:
-        if self.pretrained is None:
-            return None
-        return Pipeline(self.pretrained, self.revision, self._swaps())
-
-    def _parts(self) -> Pipeline | NanoPipeline:
-        sizes = (getattr(self, key) for key in _SIZES)
-        return self._pipeline() or NanoPipeline(self.nano_revision, self.form, *sizes)
+    def _pipeline(self) -> PretrainedWan | None:
+        return self._open(PretrainedWan)
 
     def _config(self, expert: str = HIGH) -> dict[str, Any]:
-        return self._parts().config(expert)
+        if pipeline := self._pipeline():
+            return pipeline.config(expert)
+        return nano_config(self.form, *(getattr(self, key) for key in _SIZES))

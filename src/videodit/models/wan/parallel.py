@@ -7,19 +7,13 @@ from torch import Tensor, nn
 
 from videodit.models.splitting import (
     attended_by_split_tokens,
-    check_sizes,
     on_split_tokens,
     split_feed_forward,
     split_weights,
 )
 from videodit.models.wan.forward import WanAttentionProcessor
 from videodit.parallel.context import TokenSplit
-from videodit.parallel.mesh import Group, Mesh, MeshShape
-
-
-def check_split(config: dict[str, Any], shape: MeshShape, block_size: int) -> None:
-    heads = config["num_attention_heads"]
-    check_sizes(heads, (heads * config["attention_head_dim"], config["ffn_dim"]), shape, block_size)
+from videodit.parallel.mesh import Group, Mesh
 
 
 def all_blocks(model: Any) -> list[Any]:

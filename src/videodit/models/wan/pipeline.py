@@ -1,177 +1,38 @@
 """Where each part of a pretrained Wan comes from: the pipeline, in either layout, or a swap."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.core.imports import quiet_import
 from videodit.core.shapes import LatentFormat
-from videodit.models.family import Weights
-from videodit.models.parts import (
-    Part,
-    RenamedPart,
-    SavedPart,
-    Shapes,
-    copy_tokenizer,
-    count_of,
-    parameters_of,
+from videodit.models.parts import Part, SavedPart
+from videodit.models.pipelines import BasePipeline, find_vocabulary
+from videodit.models.repository import INDEX, Repository
+from videodit.models.wan import encoders, released
+from videodit.models.wan.state_dict_adapter import (
+    CLIPPart,
+    UMT5Part,
+    WanTransformerPart,
+    WanVAEPart,
 )
-from videodit.models.pipelines import BasePipeline
-from videodit.models.repository import Repository
-from videodit.models.wan import encoders, released, state_dict_adapter
-
-TRANSFORMER_STEM = "diffusion_pytorch_model"
-
-
-class _Converted(RenamedPart):
-    patterns: ClassVar[tuple[str, ...]]
-    """Glob patterns for its file in Wan's own layout, the safest format first."""
-
-    def files(self) -> list[Path]:
-        if self.repository.is_file:
-            return [self.repository.file()]
-        for pattern in self.patterns:
-            if found := self.repository.files(self.folder, pattern):
-                return found[:1]
-        raise self.repository.error(f"has no {self.patterns[-1]}: download the whole model")
-
-
-class Transformer(_Converted):
-    """A Wan transformer under its original tensor names."""
-
-    label = "Wan transformer"
-    rules = state_dict_adapter.TRANSFORMER
-
-    def files(self) -> list[Path]:
-        if self.repository.is_file:
-            return super().files()
-        return self.repository.shards(self.folder, TRANSFORMER_STEM)
-
-    def _config(self, shapes: Shapes) -> dict[str, Any]:
-        stated = {}
-        if not self.repository.is_file and self.repository.files(self.folder, "config.json"):
-            stated = self.repository.json(self.folder, "config.json")
-        width, channels, *patch = shapes["patch_embedding.weight"]
-        # Nothing in the shapes tells the heads apart. All of Wan's are 128 wide.
-        heads = stated.get("num_heads") or max(1, width // released.DEFAULTS["attention_head_dim"])
-        layers = count_of(shapes, "blocks")
-        config = released.DEFAULTS | {
-            "patch_size": patch,
-            "num_attention_heads": heads,
-            "attention_head_dim": width // heads,
-            "num_layers": layers,
-            "ffn_dim": shapes["blocks.0.ffn.net.0.proj.weight"][0],
-            "in_channels": channels,
-            "out_channels": shapes["proj_out.weight"][0] // (patch[0] * patch[1] * patch[2]),
-            "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
-            "freq_dim": shapes["condition_embedder.time_embedder.linear_1.weight"][1],
-        }
-        if image := shapes.get("condition_embedder.image_embedder.norm1.weight"):
-            config |= {"image_dim": image[0], "added_kv_proj_dim": width}
-        if positions := shapes.get("condition_embedder.image_embedder.pos_embed"):
-            config["pos_embed_seq_len"] = positions[1]
-        if control := shapes.get("vace_patch_embedding.weight"):
-            evenly = range(0, layers, -(-layers // count_of(shapes, "vace_blocks")))
-            config |= {
-                "_class_name": released.VACE,
-                "vace_in_channels": control[1],
-                "vace_layers": stated.get("vace_layers") or list(evenly),
-            }
-        return config
-
-
-class VAE(_Converted):
-    """The VAE of Wan 2.1 or 2.2 under its original tensor names."""
-
-    label, patterns = "Wan VAE", ("Wan2.?_VAE.safetensors", "Wan2.?_VAE.pth")
-    rules = state_dict_adapter.VAE
-
-    def _config(self, shapes: Shapes) -> dict[str, Any]:
-        width, channels = shapes["encoder.conv_in.weight"][:2]
-        known = released.VAE_22 if channels == released.VAE_22["in_channels"] else released.VAE_21
-        return known | {"base_dim": width, "decoder_base_dim": shapes["decoder.conv_out.weight"][1]}
-
-
-class TextEncoder(_Converted):
-    """UMT5's encoder under Wan's tensor names."""
-
-    label, patterns = "UMT5 encoder", ("models_t5_*.safetensors", "models_t5_*.pth")
-    rules = state_dict_adapter.TEXT
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in super().weights():
-            yield name, tensor
-            if name == "shared.weight":
-                yield "encoder.embed_tokens.weight", tensor
-
-    def _config(self, shapes: Shapes) -> dict[str, Any]:
-        layer = "encoder.block.0.layer"
-        buckets, heads = shapes[f"{layer}.0.SelfAttention.relative_attention_bias.weight"]
-        return {
-            "vocab_size": shapes["shared.weight"][0],
-            "d_model": shapes["shared.weight"][1],
-            "d_kv": shapes[f"{layer}.0.SelfAttention.q.weight"][0] // heads,
-            "d_ff": shapes[f"{layer}.1.DenseReluDense.wi_0.weight"][0],
-            "num_layers": count_of(shapes, "encoder.block"),
-            "num_heads": heads,
-            "relative_attention_num_buckets": buckets,
-        }
-
-
-class ImageEncoder(_Converted):
-    """The vision half of Wan's CLIP, whose fused QKV weights are split as they are read."""
-
-    label, patterns = "CLIP vision model", ("models_clip_*.safetensors", "models_clip_*.pth")
-    rules = state_dict_adapter.CLIP
-    _HEAD_WIDTH = 80  # ViT-H's
-
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in super().weights():
-            if ".to_qkv." in name:
-                for letter, third in zip("qkv", tensor.chunk(3), strict=True):
-                    yield name.replace("to_qkv", f"{letter}_proj"), third
-            elif name.startswith("embeddings.") and tensor.ndim == 3:
-                yield name, tensor.squeeze()
-            elif not name.startswith("textual."):
-                yield name, tensor
-
-    def _config(self, shapes: Shapes) -> dict[str, Any]:
-        width, _, patch, _ = shapes["embeddings.patch_embedding.weight"]
-        patches = shapes["embeddings.position_embedding.weight"][-2] - 1
-        return {
-            "hidden_size": width,
-            "intermediate_size": shapes["encoder.layers.0.mlp.fc1.weight"][0],
-            "num_hidden_layers": count_of(shapes, "encoder.layers"),
-            "num_attention_heads": max(1, width // self._HEAD_WIDTH),
-            "patch_size": patch,
-            "image_size": patch * round(patches**0.5),
-            "hidden_act": "gelu",
-        }
-
 
 HIGH, LOW = "transformer", "transformer_2"
 EXPERT_LABELS = {HIGH: "high_noise", LOW: "low_noise"}
-_CONVERTED: dict[str, type[Part]] = {
-    HIGH: Transformer,
-    LOW: Transformer,
-    "vae": VAE,
-    "text_encoder": TextEncoder,
-    "image_encoder": ImageEncoder,
+_EXPERT_FOLDERS = {HIGH: "high_noise_model", LOW: "low_noise_model"}
+_ORIGINAL_PARTS: dict[str, type[Part]] = {
+    HIGH: WanTransformerPart,
+    LOW: WanTransformerPart,
+    "vae": WanVAEPart,
+    "text_encoder": UMT5Part,
+    "image_encoder": CLIPPart,
 }
-PARTS = tuple(_CONVERTED)
+PARTS = tuple(_ORIGINAL_PARTS)
 
 
-class Pipeline(BasePipeline):
-    """A pretrained Wan: its configs, its weights and its encoders."""
-
-    image_tokens = encoders.IMAGE_TOKENS
+class PretrainedWan(BasePipeline):
+    """The parts and configs of a pretrained Wan."""
 
     def __init__(self, location: str, revision: str | None, swaps: Mapping[str, str]) -> None:
         super().__init__(location, revision, swaps)
@@ -182,19 +43,30 @@ class Pipeline(BasePipeline):
             )
         as_released = not self._repository.is_local and revision is None
         self._release = released.release_of(location) if as_released else None
+        self._configs: dict[str, dict[str, Any]] = {}
 
     def part(self, name: str) -> Part:
         if name in self._swaps:
             return _swapped(self._swaps[name], name)
         if self._index is not None:
             return SavedPart(self._repository, name)
-        is_expert = name in EXPERT_LABELS and self.boundary() is not None
-        return _CONVERTED[name](
-            self._repository, f"{EXPERT_LABELS[name]}_model" if is_expert else ""
-        )
+        is_expert = name in _EXPERT_FOLDERS and self.boundary is not None
+        return _ORIGINAL_PARTS[name](self._repository, _EXPERT_FOLDERS[name] if is_expert else "")
+
+    def checked_part(self, name: str) -> Part:
+        """Return an expert or the VAE, to load. Until now any built-in config was trusted."""
+        part = self.part(name)
+        if self._release and name not in self._swaps:
+            part.check_still(self.config(name))
+        return part
 
     def config(self, name: str) -> dict[str, Any]:
         """Return the diffusers config of an expert or of the VAE."""
+        if name not in self._configs:
+            self._configs[name] = self._read_config(name)
+        return self._configs[name]
+
+    def _read_config(self, name: str) -> dict[str, Any]:
         if self._release and name not in self._swaps:
             return self._release.vae if name == "vae" else self._release.transformer
         part = self.part(name)
@@ -245,13 +117,18 @@ class Pipeline(BasePipeline):
             if EXPERT_LABELS[other] in name.lower() and EXPERT_LABELS[expert] not in name.lower():
                 raise self._swaps[expert].error(f"is the other expert: give it as model.{other}")
 
-    def boundary(self, chosen: float | None = None) -> float | None:
-        """Return the lowest sigma of the high-noise expert, or None if there is only one expert.
-
-        `chosen` replaces the model's own value.
-        """
-        own = self._own_boundary()
-        return (chosen or own) if own else None
+    @cached_property
+    def boundary(self) -> float | None:
+        """The lowest sigma of the high-noise expert, or None if there is only one expert."""
+        if self._release:
+            return self._release.boundary
+        if self._index is not None:
+            return self._index.get("boundary_ratio") or None
+        if not self._repository.files(folder := _EXPERT_FOLDERS[HIGH], "*.json"):
+            return None
+        config = WanTransformerPart(self._repository, folder).config()
+        takes_frames = config["in_channels"] > config["out_channels"]
+        return released.I2V_BOUNDARY if takes_frames else released.T2V_BOUNDARY
 
     def expands_timesteps(self) -> bool:
         """Return whether it was trained with a clean first frame among its tokens, as TI2V was."""
@@ -259,94 +136,25 @@ class Pipeline(BasePipeline):
             return bool(self._index.get("expand_timesteps"))
         return self.config(HIGH)["out_channels"] == released.VAE_22["z_dim"]
 
-    def initial_weights(self, expert: str, seed: int) -> Weights:
-        """Return an expert's pretrained weights."""
-        self._check_config(expert)
-        weights = self.part(expert).weights()
-        # Some conversions keep a norm that the model does not have; diffusers drops it too.
-        return ((name, tensor) for name, tensor in weights if "norm_added_q" not in name)
-
-    def load_codec(self, compute: Compute | None) -> encoders.WanVAE:
-        """Load the VAE in fp32. Without `compute`, build it and read no weights."""
-        with quiet_import():
-            from diffusers import AutoencoderKLWan
-
-        if compute is None:
-            vae = AutoencoderKLWan.from_config(self.config("vae"))
-        else:
-            self._check_config("vae")
-            vae = self.part("vae").load(AutoencoderKLWan, torch.float32).to(compute.device)
-        return encoders.WanVAE(vae, self.latent_format())
-
-    def load_text_encoder(self, compute: Compute) -> encoders.WanTextEncoder:
-        return encoders.WanTextEncoder(self.part("text_encoder"), self._vocabulary(), compute)
-
-    def load_image_encoder(self, compute: Compute) -> encoders.WanImageEncoder:
-        part = self.part("image_encoder")
-        return encoders.WanImageEncoder(part, self._image_processor(), compute.device)
-
-    def caption_overflow(self) -> Callable[[str], bool]:
-        return encoders.WanTokenizer(self._vocabulary()).overflows
-
-    def save_encoders(self, folder: Path, with_clip: bool) -> None:
-        """Save the VAE, UMT5 and optionally CLIP in diffusers' layout."""
-        with quiet_import():
-            from diffusers import AutoencoderKLWan
-            from transformers import CLIPVisionModel, UMT5EncoderModel
-
-        self.part("vae").save(folder / "vae", AutoencoderKLWan)
-        copy_tokenizer(self._vocabulary(), folder / "tokenizer")
-        self.part("text_encoder").save(folder / "text_encoder", UMT5EncoderModel)
-        if with_clip:
-            clip, processor = self.part("image_encoder"), folder / "image_processor"
-            clip.save(folder / "image_encoder", CLIPVisionModel)
-            side = clip.config().get("image_size", 224)
-            settings = encoders.processor_settings(self._image_processor(), side)
-            processor.mkdir()
-            (processor / "preprocessor_config.json").write_text(json.dumps(settings))
-
-    def parameters(self, name: str) -> int:
-        is_new = self.config("vae")["z_dim"] == released.VAE_22["z_dim"]
-        known = released.PARAMETERS["vae_22" if name == "vae" and is_new else name]
-        is_local = self._swaps.get(name, self._repository).is_local
-        return parameters_of(lambda: self.part(name), known, is_local)
-
-    def digest(self, parts: Sequence[str]) -> str | None:
-        (name,) = parts
-        try:
-            more = [self._vocabulary()] if name == "text_encoder" else []
-            return self.part(name).digest(*more)
-        except UserError:
-            return None
-
-    def _check_config(self, name: str) -> None:
-        """Compare a built-in config with the Hub's. Until its weights are read it is trusted."""
-        if self._release and name not in self._swaps:
-            self.part(name).check_still(self.config(name))
-
-    def _own_boundary(self) -> float | None:
-        if self._release:
-            return self._release.boundary
-        if self._index is not None:
-            return self._index.get("boundary_ratio")
-        if not self._repository.files(folder := "high_noise_model", "*.json"):
-            return None
-        config = Transformer(self._repository, folder).config()
-        takes_frames = config["in_channels"] > config["out_channels"]
-        return released.I2V_BOUNDARY if takes_frames else released.T2V_BOUNDARY
-
-    def _vocabulary(self) -> Path:
-        """Find the tokenizer's vocabulary. Without it a tokenizer loads, and knows no words."""
+    def vocabulary(self) -> Path:
         folder = "google/umt5-xxl" if self._index is None else "tokenizer"
-        for pattern in ("tokenizer.json", "*.model"):
-            if found := self._repository.files(folder, pattern):
-                return found[0]
-        raise self._repository.error(f"has no {folder}/tokenizer.json: download it again")
+        return find_vocabulary((self._repository, folder))
 
-    def _image_processor(self) -> dict[str, Any] | None:
-        """Return the settings of CLIP's preprocessing, which only diffusers' layout stores."""
+    def image_processor(self) -> dict[str, Any]:
+        """Return CLIP's preprocessing. Only diffusers' layout stores it: else it is a resize."""
         place = ("image_processor", "preprocessor_config.json")
-        return self._repository.json(*place) if self._repository.files(*place) else None
+        if self._repository.files(*place) and (stored := self._repository.json(*place)):
+            return stored
+        side = self.part("image_encoder").config().get("image_size", 224)
+        return {"size": {"height": side, "width": side}, "do_center_crop": False}
+
+    def _released_parameters(self, name: str) -> int:
+        is_new = self.config("vae")["z_dim"] == released.VAE_22["z_dim"]
+        return released.PARAMETERS["vae_22" if name == "vae" and is_new else name]
+
+    def _joined(self, digests: list[str]) -> str:
+        """Return the digest of an encoder's one part as it is, which encoded tars record."""
+        return digests[0]
 
     def _heads_for(self, guessed: dict[str, Any]) -> dict[str, Any]:
         """Return the head sizes of the model that a lone file replaces: the file has none."""
@@ -361,9 +169,9 @@ class Pipeline(BasePipeline):
     def _index(self) -> dict[str, Any] | None:
         """The contents of `model_index.json`, or None in Wan's own layout."""
         repository = self._repository
-        if repository.files("", "model_index.json"):
-            return repository.json("", "model_index.json")
-        if repository.files("", "config.json") or repository.files("high_noise_model", "*.json"):
+        if repository.files("", INDEX):
+            return repository.json("", INDEX)
+        if repository.files("", "config.json") or repository.files(_EXPERT_FOLDERS[HIGH], "*.json"):
             if _is_saved(repository, ""):
                 raise repository.error(
                     "is one model, and not a whole pipeline: give it as model.transformer, beside "
@@ -382,13 +190,11 @@ def _swapped(repository: Repository, name: str) -> Part:
         for folder in (name, f"export/{name}", ""):
             if _is_saved(repository, folder):
                 return SavedPart(repository, folder)
-        if repository.files("", "model_index.json") or repository.files("", "videodit.json"):
+        if repository.files("", INDEX) or repository.files("", "videodit.json"):
             raise repository.error(f"has no {name}/ folder: name the folder of the model to use")
-        if name in EXPERT_LABELS and repository.files(
-            own := f"{EXPERT_LABELS[name]}_model", "*.json"
-        ):
-            return Transformer(repository, own)
-    return _CONVERTED[name](repository, "")
+        if name in _EXPERT_FOLDERS and repository.files(_EXPERT_FOLDERS[name], "*.json"):
+            return WanTransformerPart(repository, _EXPERT_FOLDERS[name])
+    return _ORIGINAL_PARTS[name](repository, "")
 
 
 def _of_kind(part: Part, key: str, kind: str) -> dict[str, Any]:
