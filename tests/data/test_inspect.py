@@ -10,6 +10,7 @@ from tests.support.runs import SHORT, SMALL, rows, train
 from tests.support.sources import open_source, read_all
 from tests.support.videos import decode, write_clips, write_image
 from videodit.cli.main import main
+from videodit.models.wan import Wan
 
 HOSTILE = '<script>alert("x")</script> & [bold]'
 
@@ -57,6 +58,16 @@ def test_latents_are_shown_decoded():
     assert main(["encode", *SMALL, "data.train=clips"]) == 0
     assert main(["inspect", *SMALL, "data.train=encoded", "--samples", "2", "--out", "x.html"]) == 0
     assert [video.shape for video in Page("x.html").videos()] == [(5, 32, 32, 3)] * 2
+
+
+def test_one_vae_decodes_both_splits(monkeypatch):
+    write_clips(Path("clips"), 1)
+    assert main(["encode", *SMALL, "data.train=clips"]) == 0
+    loads, load = [], Wan.load_codec
+    monkeypatch.setattr(Wan, "load_codec", lambda *given: loads.append(1) or load(*given))
+    both = ["data.train=encoded", "data.val=encoded", "validation.every=1"]
+    assert main(["inspect", *SMALL, *both]) == 0
+    assert (len(Page().videos()), len(loads)) == (2, 1)
 
 
 def test_captions_past_the_token_limit_are_counted(tiny_wan, capsys):

@@ -65,9 +65,9 @@ def test_over_its_cap_the_cache_keeps_only_what_live_processes_read(monkeypatch)
 
     monkeypatch.setenv("VIDEODIT_CACHE_GB", "0")
     Path("clips/clip0.txt").write_text("a third caption")
-    with Path("cache/packed/.lease-of-another-run").open("w+") as lease:
-        print(read_elsewhere.parent.name, file=lease, flush=True)
-        assert take_lock(lease, shared=True) == "taken"
+    with Path("cache/packed/.pins-of-another-run").open("w+") as pins:
+        print(read_elsewhere.parent.name, file=pins, flush=True)
+        assert take_lock(pins, shared=True) == "taken"
         (own,) = packed()
         assert in_cache() == {read_elsewhere, own}
     assert packed() == [own]

@@ -52,8 +52,8 @@ from videodit.media.frames import MediaInfo
 from videodit.media.read import FRAME_FOLDER_EXTENSION, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, probe
 
 SHARD_BYTES = 2**30
-_LEASES: dict[object, IO[str]] = {}
-"""The lease of each source: a file, locked until exit, that lists the cached tars in use."""
+_PINS: dict[object, IO[str]] = {}
+"""The pins of each source: a file, locked until exit, that lists the cached tars in use."""
 
 
 @dataclass(frozen=True)
@@ -240,11 +240,11 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
     keys = list(map_in_threads(partial(_key_of, common), dataset.items))
     shelf_lock = partial(locked, root / ".lock", "tidying the cache")
     with shelf_lock():
-        lease = (root / f".lease-{uuid.uuid4().hex}").open("a+")
-        take_lock(lease, shared=True)
-    if earlier := _LEASES.get((source, options)):
+        pins = (root / f".pins-{uuid.uuid4().hex}").open("a+")
+        take_lock(pins, shared=True)
+    if earlier := _PINS.get((source, options)):
         earlier.close()
-    _LEASES[source, options] = lease
+    _PINS[source, options] = pins
 
     def name_of(first: int, count: int) -> str:
         # The next item counts too, since it decides where the tar ends.
@@ -258,7 +258,7 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
             with shelf_lock():
                 found = (v for v in versions.glob("[0-9]*-*") if v.name == name_of(done, _count(v)))
                 if folder := next(found, None):
-                    print(folder.name, file=lease, flush=True)
+                    print(folder.name, file=pins, flush=True)
             if folder and not _is_intact(folder):
                 warn(f"the cache in {folder} has been changed or purged, so it is made again")
                 discard(folder)
@@ -271,7 +271,7 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
                     _, count = _pack_shard(dataset, done, tar, SHARD_BYTES, skips_uncaptioned)
                 write_text(scratch / ".state", _state_of(scratch))
                 with shelf_lock():
-                    print(name_of(done, count), file=lease, flush=True)
+                    print(name_of(done, count), file=pins, flush=True)
                     folder = scratch.rename(versions / name_of(done, count))
         os.utime(folder)
         shards.append(File.at(folder / shard_name(0)))
@@ -304,14 +304,14 @@ def _evict(root: Path, spared: Collection[str] = ()) -> None:
 
     Those whose first item is among `spared` stay, since the caller may be about to use them.
     """
-    own, in_use = {lease.name for lease in _LEASES.values()}, set[str]()
-    for path in root.glob(".lease-*"):
-        with path.open("a+", errors="replace") as lease:
-            if str(path) not in own and take_lock(lease) == "taken":
+    in_use = set[str]()
+    for path in root.glob(".pins-*"):
+        with path.open("a+", errors="replace") as pins:
+            if take_lock(pins) == "taken":
                 path.unlink()
             else:  # its process lives, or else this file system cannot tell
-                lease.seek(0)
-                in_use.update(lease.read().split())
+                pins.seek(0)
+                in_use.update(pins.read().split())
     sizes = {}
     for folder in root.glob("[!.]*/[!.]*"):
         with suppress(FileNotFoundError):  # another process is making it again
