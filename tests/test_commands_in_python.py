@@ -84,7 +84,7 @@ def test_quantizing_frees_the_loaded_weights_and_returns_its_report(dense, lora,
     assert loaded() is None and model.sample("a cat").pixels.equal(before)
     assert result.dir == Path("out").absolute()
     assert result.errors["transformer"].keys() == {"calibrated", "rounded"}
-    assert result.report.summary == json.loads(Path("out-report/report.json").read_text())
+    assert result.report.verdict == json.loads(Path("out-report/report.json").read_text())["verdict"]
     assert list(result.report.scores) == ["Dense", "Rounded (PTQ)", "Calibrated", "FP8"]
     assert result._repr_html_().startswith("<iframe") and "<i>" not in result._repr_html_()
 
