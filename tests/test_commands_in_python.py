@@ -84,7 +84,9 @@ def test_quantizing_frees_the_loaded_weights_and_returns_its_report(dense, lora,
     assert loaded() is None and model.sample("a cat").pixels.equal(before)
     assert result.dir == Path("out").absolute()
     assert result.errors["transformer"].keys() == {"calibrated", "rounded"}
-    assert result.report.verdict == json.loads(Path("out-report/report.json").read_text())["verdict"]
+    assert (
+        result.report.verdict == json.loads(Path("out-report/report.json").read_text())["verdict"]
+    )
     assert list(result.report.scores) == ["Dense", "Rounded (PTQ)", "Calibrated", "FP8"]
     assert result._repr_html_().startswith("<iframe") and "<i>" not in result._repr_html_()
 
@@ -117,7 +119,9 @@ def test_a_notebooks_precision_is_compared_under_its_name_with_the_built_in_one(
     gain = report.summary["gains"]["qat_2"]["ms_ssim"]["mean"]
     assert gain == pytest.approx(scores["Mine"]["ms_ssim"] - scores["<i>QAT"]["ms_ssim"])
     assert report.verdict.startswith("Mine scores") and "<i>QAT in MS-SSIM" in report.verdict
-    assert "<i>QAT" not in Path("report/report.html").read_text()
+    page = Path("report/report.html").read_text()
+    assert "<i>QAT" not in page and "&lt;i&gt;QAT" in page
+    assert page.count("<polyline") % 3 == 0 < page.count("<polyline")  # a curve for each run
     assert "weight_scale" in str(load_file("report/qat_2/transformer/model.safetensors").keys())
 
     for options, message in [({"baseline": "Dense"}, "use Rounded"), ({"seeds": 0}, "seeds=0")]:

@@ -29,6 +29,7 @@ from videodit.runs.history import HasFolder
 from videodit.runs.saved import SavedModel
 
 Options = TypeVar("Options", bound=Spec)
+_MOST_SEEDS = 1000
 
 
 def load(
@@ -103,6 +104,8 @@ def compare(
     named: list[tuple[str | None, Source]] = []
     for each in models:
         named += each.items() if isinstance(each, Mapping) else [(None, each)]
+    if chosen.seeds > _MOST_SEEDS:
+        raise UserError(f"--seeds={chosen.seeds}: use at most {_MOST_SEEDS}")
     if len(named) < 2:
         raise UserError("compare takes a dense model, and then at least one other")
     classes = [word for word in overrides if key_of(word).endswith("._target_")]

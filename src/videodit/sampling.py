@@ -1,4 +1,7 @@
-"""The one sampling loop of validation, `sample`, `evaluate` and `compare`, and its parts."""
+"""The one sampling loop of validation, `sample`, `evaluate` and `compare`.
+
+First come its settings and `sample` itself, and then the solvers and the step caches.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -50,169 +53,6 @@ class Guidance:
         axes = list(range(1, guided.ndim))
         ratio = positive.std(axes, keepdim=True) / guided.std(axes, keepdim=True).clamp(min=1e-12)
         return guided.lerp(guided * ratio, self.rescale)
-
-
-class Euler:
-    """The first-order solver, and the base class of the others."""
-
-    renoises = False
-    """Whether each step ends on the data, which the sampler then noises to the next sigma."""
-
-    def __init__(self, sigmas: Sequence[float]) -> None:
-        self._sigmas = sigmas
-
-    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
-        """Return the latents after step `number`, from those before it and their velocity."""
-        return x + (self._sigmas[number + 1] - self._sigmas[number]) * velocity
-
-
-class Renoise(Euler):
-    """The few-step sampler of a distilled model."""
-
-    renoises = True
-
-    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
-        return x - self._sigmas[number] * velocity
-
-
-class UniPC(Euler):
-    """UniPC as Wan uses it: second order, on the predicted data, with B(h) = e^h - 1.
-
-    Each velocity first corrects the step that led to it, so there is still one pass for each step.
-    """
-
-    def __init__(self, sigmas: Sequence[float]) -> None:
-        # A sigma of 1 has no log-SNR, and two equal sigmas have no slope between them.
-        super().__init__([min(sigma, 1 - 1e-6 * (n + 1)) for n, sigma in enumerate(sigmas)])
-        self._data: list[Tensor] = []
-        """What the last two steps predicted, the newer one last."""
-        self._start: Tensor | None = None
-
-    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
-        data = x - self._sigmas[number] * velocity
-        if self._start is not None:
-            x = self._advance(number - 1, self._start, data)
-        self._start, self._data = x, [*self._data[-1:], data]
-        return self._advance(number, x, None) if self._sigmas[number + 1] else data
-
-    def _advance(self, number: int, x: Tensor, arrived: Tensor | None) -> Tensor:
-        """Predict the end of a step from its start `x`, or correct it.
-
-        `arrived` is None for the predictor. For the corrector it is the data predicted at the end.
-        """
-        sigma, next_sigma = self._sigmas[number : number + 2]
-        h = self._log_snr(number + 1) - self._log_snr(number)
-        phi, data = math.expm1(-h), self._data[-1]
-        slope, earlier_share, later_share = None, 0.5, 0.5
-        if len(self._data) == 2:
-            back = (self._log_snr(number - 1) - self._log_snr(number)) / h
-            slope = (self._data[0] - data) / back
-            if arrived is not None:  # the two shares make the step exact up to second moments
-                first = phi / -h - 1
-                total, moment = first / phi, 2 * (first / -h - 0.5) / phi
-                earlier_share = (total - moment) / (1 - back)
-                later_share = total - earlier_share
-        mean = data if slope is None else data + earlier_share * slope
-        if arrived is not None:
-            mean = mean + later_share * (arrived - data)
-        return next_sigma / sigma * x - (1 - next_sigma) * phi * mean
-
-    def _log_snr(self, number: int) -> float:
-        return math.log(1 / self._sigmas[number] - 1)
-
-
-SOLVERS = {"euler": Euler, "unipc": UniPC, "renoise": Renoise}
-
-
-Pass = Callable[[], Latents]
-
-
-class NoCache:
-    """The base class of step caches. It runs every pass, where a subclass may reuse a result."""
-
-    def __init__(
-        self, sigmas: Sequence[float], experts: Sequence[str], unquantized_steps: Collection[int]
-    ) -> None:
-        """`experts` names the expert of each step. `unquantized_steps` round no activations."""
-        self._unquantized_steps = unquantized_steps
-        self._sigmas, self._experts, self._steps = sigmas, experts, len(experts)
-
-    def guided(self, number: int, latents: Latents, run: Pass) -> Latents:
-        """Return the guided velocity of step `number`, which `run` computes."""
-        return run()
-
-    def negative(self, number: int, positive: Latents, run: Pass) -> Latents:
-        """Return the negative pass's velocity of step `number`, which `run` computes."""
-        return run()
-
-    def _must_run(self, number: int) -> bool:
-        """Return whether a step is an expert's first or is dense, and so can reuse nothing."""
-        is_switch = number == 0 or self._experts[number] != self._experts[number - 1]
-        return is_switch or number in self._unquantized_steps
-
-
-class CFGCache(NoCache):
-    """FasterCache's cache for guidance, which reuses the negative pass's offset from the positive.
-
-    That offset changes little from step to step. From a third of the way to nine tenths, the
-    negative pass runs at every fifth step. With two experts, the high-noise one always runs it.
-    """
-
-    _BOOST = 1.2
-    _difference: Latents
-
-    def negative(self, number: int, positive: Latents, run: Pass) -> Latents:
-        steps, has_two = self._steps, len(set(self._experts)) > 1
-        is_due = not steps // 3 <= number < int(0.9 * steps) or (number - steps // 3) % 5 == 0
-        if (
-            is_due
-            or self._must_run(number)
-            or (has_two and self._experts[number] == self._experts[0])
-        ):
-            found = run()
-            self._difference = {m: found[m] - v for m, v in positive.items()}
-            return found
-        late = has_two or number >= steps // 2
-        return {m: v + self._aged(self._difference[m], late) for m, v in positive.items()}
-
-    def _aged(self, difference: Tensor, late: bool) -> Tensor:
-        """Boost a reused difference as it would grow: low frequencies early on, high ones later."""
-        if difference.ndim < 5:
-            return difference
-        height, width = difference.shape[-2:]
-        spectrum = torch.fft.rfft2(difference)
-        rows, columns = (torch.arange(n, device=spectrum.device) for n in spectrum.shape[-2:])
-        is_low = (rows.minimum(height - rows) < height // 4)[:, None] & (
-            columns < len(columns) // 4
-        )
-        return torch.fft.irfft2(
-            spectrum.where(is_low == late, spectrum * self._BOOST), (height, width)
-        )
-
-
-class SenCache(NoCache):
-    """A cache that reuses the last velocity while the latents and sigma have moved little.
-
-    This is arXiv 2602.24208 with unit sensitivities. It skips nothing in the first 30% of the steps
-    or the last 10%.
-    """
-
-    _TOLERANCE, _MOST_IN_A_ROW = 0.1, 3
-    _last: tuple[int, Latents, Latents]
-    _drift: float
-
-    def guided(self, number: int, latents: Latents, run: Pass) -> Latents:
-        if 0.3 * self._steps <= number < 0.9 * self._steps and not self._must_run(number):
-            then, seen, velocity = self._last
-            moved = max(float((x - seen[m]).square().mean().sqrt()) for m, x in latents.items())
-            self._drift += moved + self._sigmas[then] - self._sigmas[number]
-            if self._drift <= self._TOLERANCE and number - then <= self._MOST_IN_A_ROW:
-                return velocity
-        self._last, self._drift = (number, latents, velocity := run()), 0.0
-        return velocity
-
-
-CACHES = {"none": NoCache, "cfg": CFGCache, "sen": SenCache}
 
 
 class Sampler(Spec):
@@ -318,8 +158,8 @@ def sample(
     On `unquantized_steps`, counted from 0, NVFP4 layers do not round their inputs.
     """
     experts, any_modality = list(map(denoiser.expert_at, sigmas[:-1])), next(iter(noise.values()))
-    solvers = {modality: SOLVERS[solver](sigmas) for modality in noise}
-    step_cache = CACHES[cache](sigmas, experts, unquantized_steps)
+    solvers = {modality: _SOLVERS[solver](sigmas) for modality in noise}
+    step_cache = _CACHES[cache](sigmas, experts, unquantized_steps)
 
     def guided(number: int, latents: Latents) -> Latents:
         expert, sigma = experts[number], any_modality.new_full([len(any_modality)], sigmas[number])
@@ -335,7 +175,170 @@ def sample(
         with denoiser.dense_activations() if number in unquantized_steps else nullcontext():
             velocity = step_cache.guided(number, latents, partial(guided, number, latents))
         latents = {m: solvers[m].step(number, x, velocity[m]) for m, x in latents.items()}
-        if SOLVERS[solver].renoises and (sigma := sigmas[number + 1]):
+        if _SOLVERS[solver].renoises and (sigma := sigmas[number + 1]):
             assert fresh_noise is not None
             latents = {m: latents[m].lerp(fresh, sigma) for m, fresh in fresh_noise().items()}
     return latents
+
+
+class Euler:
+    """The first-order solver, and the base class of the others."""
+
+    renoises = False
+    """Whether each step ends on the data, which the sampler then noises to the next sigma."""
+
+    def __init__(self, sigmas: Sequence[float]) -> None:
+        self._sigmas = sigmas
+
+    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
+        """Return the latents after step `number`, from those before it and their velocity."""
+        return x + (self._sigmas[number + 1] - self._sigmas[number]) * velocity
+
+
+class Renoise(Euler):
+    """The few-step sampler of a distilled model."""
+
+    renoises = True
+
+    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
+        return x - self._sigmas[number] * velocity
+
+
+class UniPC(Euler):
+    """UniPC as Wan uses it: second order, on the predicted data, with B(h) = e^h - 1.
+
+    Each velocity first corrects the step that led to it, so there is still one pass for each step.
+    """
+
+    def __init__(self, sigmas: Sequence[float]) -> None:
+        # A sigma of 1 has no log-SNR, and two equal sigmas have no slope between them.
+        super().__init__([min(sigma, 1 - 1e-6 * (n + 1)) for n, sigma in enumerate(sigmas)])
+        self._data: list[Tensor] = []
+        """What the last two steps predicted, the newer one last."""
+        self._start: Tensor | None = None
+
+    def step(self, number: int, x: Tensor, velocity: Tensor) -> Tensor:
+        data = x - self._sigmas[number] * velocity
+        if self._start is not None:
+            x = self._advance(number - 1, self._start, data)
+        self._start, self._data = x, [*self._data[-1:], data]
+        return self._advance(number, x, None) if self._sigmas[number + 1] else data
+
+    def _advance(self, number: int, x: Tensor, arrived: Tensor | None) -> Tensor:
+        """Predict the end of a step from its start `x`, or correct it.
+
+        `arrived` is None for the predictor. For the corrector it is the data predicted at the end.
+        """
+        sigma, next_sigma = self._sigmas[number : number + 2]
+        h = self._log_snr(number + 1) - self._log_snr(number)
+        phi, data = math.expm1(-h), self._data[-1]
+        slope, earlier_share, later_share = None, 0.5, 0.5
+        if len(self._data) == 2:
+            back = (self._log_snr(number - 1) - self._log_snr(number)) / h
+            slope = (self._data[0] - data) / back
+            if arrived is not None:  # the two shares make the step exact up to second moments
+                first = phi / -h - 1
+                total, moment = first / phi, 2 * (first / -h - 0.5) / phi
+                earlier_share = (total - moment) / (1 - back)
+                later_share = total - earlier_share
+        mean = data if slope is None else data + earlier_share * slope
+        if arrived is not None:
+            mean = mean + later_share * (arrived - data)
+        return next_sigma / sigma * x - (1 - next_sigma) * phi * mean
+
+    def _log_snr(self, number: int) -> float:
+        return math.log(1 / self._sigmas[number] - 1)
+
+
+_SOLVERS = {"euler": Euler, "unipc": UniPC, "renoise": Renoise}
+
+
+_Pass = Callable[[], Latents]
+
+
+class NoCache:
+    """The base class of step caches. It runs every pass, where a subclass may reuse a result."""
+
+    def __init__(
+        self, sigmas: Sequence[float], experts: Sequence[str], unquantized_steps: Collection[int]
+    ) -> None:
+        """`experts` names the expert of each step. `unquantized_steps` round no activations."""
+        self._unquantized_steps = unquantized_steps
+        self._sigmas, self._experts, self._steps = sigmas, experts, len(experts)
+
+    def guided(self, number: int, latents: Latents, run: _Pass) -> Latents:
+        """Return the guided velocity of step `number`, which `run` computes."""
+        return run()
+
+    def negative(self, number: int, positive: Latents, run: _Pass) -> Latents:
+        """Return the negative pass's velocity of step `number`, which `run` computes."""
+        return run()
+
+    def _must_run(self, number: int) -> bool:
+        """Return whether a step is an expert's first or is dense, and so can reuse nothing."""
+        is_switch = number == 0 or self._experts[number] != self._experts[number - 1]
+        return is_switch or number in self._unquantized_steps
+
+
+class CFGCache(NoCache):
+    """FasterCache's cache for guidance, which reuses the negative pass's offset from the positive.
+
+    That offset changes little from step to step. From a third of the way to nine tenths, the
+    negative pass runs at every fifth step. With two experts, the high-noise one always runs it.
+    """
+
+    _BOOST = 1.2
+    _difference: Latents
+
+    def negative(self, number: int, positive: Latents, run: _Pass) -> Latents:
+        steps, has_two = self._steps, len(set(self._experts)) > 1
+        is_due = not steps // 3 <= number < int(0.9 * steps) or (number - steps // 3) % 5 == 0
+        if (
+            is_due
+            or self._must_run(number)
+            or (has_two and self._experts[number] == self._experts[0])
+        ):
+            found = run()
+            self._difference = {m: found[m] - v for m, v in positive.items()}
+            return found
+        late = has_two or number >= steps // 2
+        return {m: v + self._aged(self._difference[m], late) for m, v in positive.items()}
+
+    def _aged(self, difference: Tensor, late: bool) -> Tensor:
+        """Boost a reused difference as it would grow: low frequencies early on, high ones later."""
+        if difference.ndim < 5:
+            return difference
+        height, width = difference.shape[-2:]
+        spectrum = torch.fft.rfft2(difference)
+        rows, columns = (torch.arange(n, device=spectrum.device) for n in spectrum.shape[-2:])
+        is_low = (rows.minimum(height - rows) < height // 4)[:, None] & (
+            columns < len(columns) // 4
+        )
+        return torch.fft.irfft2(
+            spectrum.where(is_low == late, spectrum * self._BOOST), (height, width)
+        )
+
+
+class SenCache(NoCache):
+    """A cache that reuses the last velocity while the latents and sigma have moved little.
+
+    This is arXiv 2602.24208 with unit sensitivities. It skips nothing in the first 30% of the steps
+    or the last 10%.
+    """
+
+    _TOLERANCE, _MOST_IN_A_ROW = 0.1, 3
+    _last: tuple[int, Latents, Latents]
+    _drift: float
+
+    def guided(self, number: int, latents: Latents, run: _Pass) -> Latents:
+        if 0.3 * self._steps <= number < 0.9 * self._steps and not self._must_run(number):
+            then, seen, velocity = self._last
+            moved = max(float((x - seen[m]).square().mean().sqrt()) for m, x in latents.items())
+            self._drift += moved + self._sigmas[then] - self._sigmas[number]
+            if self._drift <= self._TOLERANCE and number - then <= self._MOST_IN_A_ROW:
+                return velocity
+        self._last, self._drift = (number, latents, velocity := run()), 0.0
+        return velocity
+
+
+_CACHES = {"none": NoCache, "cfg": CFGCache, "sen": SenCache}

@@ -34,7 +34,6 @@ from videodit.runs.saved import SavedModel
 
 DINOV2 = "facebook/dinov2-small"
 _MEASURED_PASSES = 4
-_MOST_SEEDS = 1000
 
 
 class CompareOptions(Spec):
@@ -72,8 +71,6 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
     by_key, subject = candidates.by_key, candidates.by_key[candidates.subject]
     config, dense = subject.saved.config, by_key["dense"]
     baseline = candidates.baseline(options.baseline)
-    if options.seeds > _MOST_SEEDS:
-        raise UserError(f"--seeds={options.seeds}: use at most {_MOST_SEEDS}")
     triggers = (each.saved.config.data.trigger for each in by_key.values())
     prompts = prompt_texts(options.prompts, next(filter(None, triggers), None))
     if not (prompts or has_clips(config)):

@@ -137,7 +137,7 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
         if on_prompts and metric in _LIKENESS:
             scores[0] = "-"  # the dense samples against themselves
         columns.append([title, *scores])
-        found = [gains.get(row_key, {}).get(metric, {}) for row_key in entries]
+        found = [gains.get(key, {}).get(metric, {}) for key in entries]
         shares = [share_text(gain.get("share"), gain.get("share_interval")) for gain in found]
         if set(shares) != {"-"}:
             columns.append(["Won back", *shares])
@@ -145,32 +145,28 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     if _has_training_times(summary):
         times = (_seconds(own["training_step_time"]) for own in entries.values())
         columns.append(["Training step", *times])
-    title, key = (
+    title, time = (
         ("Sampling", "sampling_time") if distilled else ("Sampling step", "sampling_step_time")
     )
-    marks = {row_key: ", emulated" if own["emulated"] else "" for row_key, own in entries.items()}
-    columns.append(
-        [title, *(_seconds(own[key]) + marks[row_key] for row_key, own in entries.items())]
-    )
+    marks = {key: ", emulated" if own["emulated"] else "" for key, own in entries.items()}
+    columns.append([title, *(_seconds(own[time]) + marks[key] for key, own in entries.items())])
     return [list(row) for row in zip(*columns, strict=True)]
 
 
 def _entries(summary: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    return {row_key: summary[row_key] for row_key in summary["arms"]}
+    return {key: summary[key] for key in summary["arms"]}
 
 
 def _has_training_times(summary: dict[str, Any]) -> bool:
     times = (
-        own["training_step_time"]
-        for row_key, own in _entries(summary).items()
-        if _kind(row_key) == "qat"
+        own["training_step_time"] for key, own in _entries(summary).items() if _kind(key) == "qat"
     )
     return not summary["distilled"] and any(times)
 
 
-def _kind(row_key: str) -> str:
+def _kind(key: str) -> str:
     """Return the kind of a key such as `qat_2`, which is also its CSS class."""
-    return row_key.partition("_")[0]
+    return key.partition("_")[0]
 
 
 def _score(own: dict[str, Any], metric: str) -> str:

@@ -1,8 +1,9 @@
 """The memory of `videodit quantize` with one block at a time on the GPU, found on fake tensors."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,18 +11,17 @@ from torch import Tensor, nn
 
 from videodit.assembly import assemble, meta_model
 from videodit.config.specs import Config
-from videodit.core.chunks import LazyChunk, as_chunks
 from videodit.core.console import console, print_table
-from videodit.core.device import Compute, empty_on_host
+from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape
 from videodit.models.blocks.offload import frozen_linears
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
-from videodit.planning.dry_run import codec_peak, noise_clip
-from videodit.planning.estimate import GIB, with_allowances
+from videodit.planning.dry_run import bytes_of, codec_peak, empty_weights, noise_clip
+from videodit.planning.estimate import with_allowances
 from videodit.planning.memory_tracker import Bytes, MemoryTracker
-from videodit.planning.report import in_gib
+from videodit.planning.report import in_gib, print_verdict
 from videodit.ptq.calibrate import RECOMPUTED
 from videodit.ptq.own_samples import Pass, example_of
 from videodit.quant import NVFP4QAT, Dense, NVFP4Tensor
@@ -38,7 +38,7 @@ from videodit.quant.recipe import LinearRecipe
 def plan_quantizing(config: Config, effort: str, gpu_gib: float | None) -> dict[str, Any]:
     """Print the peak memory of each phase of `videodit quantize`, and return it for `--json`."""
     config = config.with_sound(True)
-    phases = quantizing_peaks(config, EFFORTS[effort])
+    phases = _peaks(config, EFFORTS[effort])
     needed = {name: with_allowances(peak.device) for name, peak in phases.items()}
     rows = [[name, in_gib(needed[name]), in_gib(peak.host)] for name, peak in phases.items()]
     title = f"Peak memory of quantizing {config.model.origin()} at {config.data.shape}, {effort}"
@@ -46,9 +46,7 @@ def plan_quantizing(config: Config, effort: str, gpu_gib: float | None) -> dict[
     summary: dict[str, Any] = {"gpu_bytes": max(needed.values())}
     summary["phases"] = {name: vars(peak) for name, peak in phases.items()}
     if gpu_gib is not None:
-        summary["fits"] = summary["gpu_bytes"] <= gpu_gib * GIB
-        verdict = "fits" if summary["fits"] else "does not fit"
-        console.print(f"It {verdict} a GPU of {gpu_gib:g} GiB.", style="bold")
+        summary["fits"] = print_verdict(summary["gpu_bytes"], gpu_gib)
         if not summary["fits"]:
             fix = "calibrate on fewer data.frames, or on a smaller picture"
             if max(needed, key=needed.__getitem__) == "decoding":
@@ -57,30 +55,26 @@ def plan_quantizing(config: Config, effort: str, gpu_gib: float | None) -> dict[
     return summary
 
 
-def quantizing_peaks(config: Config, effort: Effort) -> dict[str, Bytes]:
+def _peaks(config: Config, effort: Effort) -> dict[str, Bytes]:
     """Return the peak of each phase. The rounding is counted from its matrices' shapes."""
     family, shape, dtype = config.model, config.data.shape, config.precision.compute_dtype
     compute = Compute.resolve("cpu", "bf16" if dtype == "auto" else dtype)
     select_kernel(compute.device, "emulated")  # it tests itself, which takes real tensors
     encoders = family.encoder_bytes(compute.dtype)
-    with MemoryTracker.faking(pins=True) as tally:
-        phases, at_rest = _rehearse(config, compute, shape, effort, tally)
+    with MemoryTracker.faking(pins=True) as tracker:
+        phases, at_rest = _dry_run(config, compute, shape, effort, tracker)
     decoder = encoders.get("codec", 0) + encoders.get("sound", 0)
     decoder += codec_peak(family, shape, True, config.validation.tiled_decoding)
     decoding = Bytes(at_rest + decoder, phases["sampling"].host)
     return {"encoding": Bytes(sum(encoders.values()))} | phases | {"decoding": decoding}
 
 
-def _rehearse(
-    config: Config, compute: Compute, shape: ClipShape, effort: Effort, tally: MemoryTracker
+def _dry_run(
+    config: Config, compute: Compute, shape: ClipShape, effort: Effort, tracker: MemoryTracker
 ) -> tuple[dict[str, Bytes], int]:
     """Return the peaks of the phases that run the model, and what stays on the device."""
     family, exact = config.model, replace(compute, dtype=torch.float32)
     experts = list(family.experts())
-
-    def weights(expert: str) -> Iterator[LazyChunk]:
-        shapes = meta_model(family, Dense(), expert)[0].state_dict().items()
-        return as_chunks((name, empty_on_host(x, compute.device)) for name, x in shapes)
 
     denoiser = assemble(
         family,
@@ -89,37 +83,39 @@ def _rehearse(
         exact,
         Mesh(),
         experts={experts[0]: None},
-        weights=weights,
+        weights=partial(empty_weights, family),
         block_wrapper=BlockWrapper(RECOMPUTED, offload="blocks"),
     )
     model = denoiser.get_submodule(experts[0])
     blocks = family.blocks(model)
-    tally.move_to_host(layer.weight for block in blocks for layer in frozen_linears(block))
-    at_rest, dense = tally.now.device * len(experts), tally.now.host
-    others = at_rest - tally.now.device  # the other expert's weights outside its blocks
+    tracker.move_to_host(layer.weight for block in blocks for layer in frozen_linears(block))
+    at_rest, dense = tracker.now.device * len(experts), tracker.now.host
+    others = at_rest - tracker.now.device  # the other expert's weights outside its blocks
 
     clip, outputs = noise_clip(config, compute, shape), []
     call = Pass(clip.latents, torch.ones(1), clip.conditions, clip.latents)
 
     def peak_of(work: Callable[[], Any]) -> Bytes:
-        tally.take_peak()
+        tracker.take_peak()
         work()
-        return tally.take_peak() + Bytes(others, -dense)
+        return tracker.take_peak() + Bytes(others, -dense)
 
     def forward(on: Compute) -> None:
         denoiser.compute = on
         with torch.no_grad():
             example_of(denoiser, experts[0], call).run()
 
-    with blocks[-1].register_forward_hook(lambda *args: outputs.append(_size(floats_in(args[2])))):
+    with blocks[-1].register_forward_hook(
+        lambda *args: outputs.append(bytes_of(floats_in(args[2])))
+    ):
         sampling, in_fp32 = peak_of(lambda: forward(compute)), peak_of(lambda: forward(exact))
 
     recipe = config.precision if isinstance(config.precision, LinearRecipe) else NVFP4QAT()
     gemms = meta_model(family, recipe, experts[0])[1].gemms
     layers: dict[str, Any] = {name: model.get_submodule(name) for name in gemms}
-    widest = max(blocks, key=lambda block: _size(list(block.parameters())))
+    widest = max(blocks, key=lambda block: bytes_of(block.parameters()))
     own = [layer for layer in widest.modules() if isinstance(layer, nn.Linear)]
-    block_bytes, (stream_bytes, call_bytes) = _size([layer.weight for layer in own]), outputs
+    block_bytes, (stream_bytes, call_bytes) = bytes_of([layer.weight for layer in own]), outputs
     passes = effort.passes_of(stream_bytes)
     rows = min(effort.rows, passes * family.geometry().tokens(shape))
     packed = len(experts) * math.ceil(sum(x.weight.numel() for x in layers.values()) * 9 / 16)
@@ -134,7 +130,7 @@ def _rehearse(
 
     for name, layer in layers.items():
         RoundedLinear.take_over(layer, gemms[name], _packed_like(layer.weight), keeps=False)
-        tally.move_to_host(layer.parts.values(), pinned=False)
+        tracker.move_to_host(layer.parts.values(), pinned=False)
     for block in blocks:
         block.requires_grad_(False)
         for parameter in (p for p in block.parameters() if p.ndim == 1):
@@ -166,7 +162,3 @@ def _packed_like(weight: Tensor) -> NVFP4Tensor:
     codes = torch.empty(rows, columns // 2, dtype=torch.uint8)
     scales = torch.empty(rows, columns // BLOCK, dtype=torch.float8_e4m3fn)
     return NVFP4Tensor(codes, scales, torch.empty(()))
-
-
-def _size(tensors: "list[Tensor] | list[nn.Parameter]") -> int:
-    return sum(tensor.nbytes for tensor in tensors)
