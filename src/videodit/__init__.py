@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from videodit.sweeps.sweep import sweep
     from videodit.tasks.task import Task
     from videodit.training.datamodule import VideoDataModule
-    from videodit.training.module import RunCallback, VideoModule
+    from videodit.training.module import RunCallback
+    from videodit.training.own_trainer import VideoModule
     from videodit.training.train import TrainResult, train
 
 __all__ = [
@@ -45,7 +46,7 @@ _HOMES = {
     "TrainResult": "training.train",
     "Video": "inference.generation",
     "VideoDataModule": "training.datamodule",
-    "VideoModule": "training.module",
+    "VideoModule": "training.own_trainer",
     "compare": "api",
     "compose": "config.compose",
     "history": "runs.history",

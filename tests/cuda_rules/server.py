@@ -18,7 +18,7 @@ device.install()  # before any library looks for a GPU
 from tests.cuda_rules import graphs  # noqa: E402
 from tests.support.layouts import free_port  # noqa: E402
 from videodit.cli.main import main  # noqa: E402
-from videodit.training.module import VideoModule  # noqa: E402
+from videodit.training.own_trainer import VideoModule  # noqa: E402
 from videodit.training.train import PRELOAD  # noqa: E402
 
 

@@ -58,7 +58,7 @@ def test_more_memory_keeps_more_and_the_real_run_fits_it(monkeypatch):
     size = (least.phases["training"].device + 3 * most.phases["training"].device) // 4
     between = estimate(*planned, size)
     assert 0 < between.level < 3 and between.level % 1
-    monkeypatch.setattr("videodit.training.train.choose_level", lambda *_: between.level)
+    monkeypatch.setattr("videodit.training.module.choose_level", lambda *_: between.level)
     assert least.phases["training"].device < measured_peak(Path("run"), LONG) < size
 
 

@@ -117,7 +117,8 @@ def test_hooks_fire_in_the_order_of_a_stock_trainer_on_a_plain_module():
     assert ours.calls == theirs.calls
 
 
-def test_self_log_reaches_the_file_and_the_logger_at_the_logged_steps():
+@pytest.mark.parametrize("validation", [[], VALIDATE], ids=["alone", "with validation"])
+def test_self_log_reaches_the_file_and_the_logger_at_the_logged_steps(validation):
     class Logs(videodit.RunCallback):
         def after_step(self, module, metrics, batches):
             self.log("every", float(module.step))
@@ -127,7 +128,8 @@ def test_self_log_reaches_the_file_and_the_logger_at_the_logged_steps():
                 self.log("once", 7.0)
 
     logger = Memory()
-    fit("log.every=2", "trainer.max_steps=5", callbacks=Logs(), logger=logger)
+    fit(*validation, "log.every=2", "trainer.max_steps=5", callbacks=Logs(), logger=logger)
+    assert not series("run", "epoch") and not logger.series("epoch")
     expected = {"every": {1: 1, 2: 2, 4: 4, 5: 5}, "once": {4: 7}, "mean": {5: 3}, "hidden": {}}
     for key, values in (expected | {"train/loss": series("run")}).items():
         assert series("run", key) == logger.series(key) == values
@@ -139,6 +141,7 @@ def test_the_given_logger_is_the_trainers_own():
     class Looks(Callback):
         def on_train_start(self, trainer, module):
             found.append(trainer.logger)
+            assert isinstance(trainer.logger, Memory) and "log_metrics" not in vars(logger)
 
     found, logger = [], Memory()
     fit("trainer.max_steps=1", "logger=csv", callbacks=Looks(), logger=logger)
@@ -276,6 +279,16 @@ def test_a_run_that_is_stopped_and_preempted_at_once_only_exports_on_its_next_la
     assert not Path("run/export").exists()
     assert fit(signal_at(3, "SIGTERM"), callbacks=StopAt(3)).step == 3
     assert json.loads(Path("run/export/videodit.json").read_text())["step"] == 3
+
+
+def test_a_launch_with_no_step_left_still_validates_and_calls_the_hooks_of_training():
+    with pytest.raises(SystemExit):  # which cuts the last step's validation short
+        fit(*VALIDATE, "trainer.max_steps=2", signal_at(2, "SIGTERM"))
+    fit(*VALIDATE, "trainer.max_steps=2", callbacks=(hooks := Hooks()))
+    watched = ("on_train_start", "on_train_batch_start", "on_validation_end", "on_train_end")
+    assert [name for name, _ in hooks.calls if name in watched] == [watched[0], *watched[2:]]
+    assert {step for _, step in hooks.calls} == {2}
+    assert list(series("run", "val/loss")) == [0, 2]
 
 
 def test_a_stop_that_comes_after_the_save_is_recorded_too():

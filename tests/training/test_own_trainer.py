@@ -120,6 +120,24 @@ def test_one_epoch_goes_on_from_a_last_checkpoint_and_says_what_has_changed(caps
     assert "other values of seed" in capsys.readouterr().out
 
 
+def test_a_checkpoint_is_refused_where_a_default_would_change_its_settings():
+    first, _ = own_fit("seed=1", max_steps=3)
+    path = first.checkpoint_callback.best_model_path
+    with pytest.raises(videodit.UserError, match="add seed=1 to go on as it began, or seed=0 to"):
+        own_fit(ckpt_path=path)
+    assert own_fit("seed=1", ckpt_path=path)[0].global_step == 6
+
+
+def test_after_step_is_called_once_for_each_step():
+    class Counts(videodit.RunCallback):
+        def after_step(self, module, metrics, batches):
+            found[module.step] = [*found.get(module.step, []), metrics["train/loss"]]
+
+    found = {}
+    _, logger = own_fit("trainer.max_steps=2", callbacks=[Counts()])
+    assert list(found.values()) == [[loss] for loss in values(logger, "train/loss")]
+
+
 def test_a_subclass_keeps_the_rates_schedule_whatever_hooks_it_has():
     class Mine(videodit.VideoModule):
         def on_train_batch_end(self, *_):

@@ -31,7 +31,7 @@ from videodit.models import attention
 from videodit.models.blocks.wrap import describe_level
 from videodit.models.wan import released
 from videodit.planning.flops import peak_tflops
-from videodit.training.module import RunCallback, VideoModule
+from videodit.training.module import RunCallback, TrainingModule
 from videodit.training.train import train
 
 PLAIN, DENSE, QAT = "a bare loop", "dense", "nvfp4_qat"
@@ -95,11 +95,11 @@ class Turns(RunCallback):
         self._peaks: dict[str, int] = {}
         """Each arm's peak GPU memory, beyond what was allocated before its step."""
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         self._start(module)
 
     def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+        self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         arm = self._arms[(module.step - 1) % len(self._arms)]
         self._stop(module, arm)
@@ -107,7 +107,7 @@ class Turns(RunCallback):
             self._plain_turn(module, batches[0])
         self._start(module)
 
-    def _plain_turn(self, module: VideoModule, batch: Batch) -> None:
+    def _plain_turn(self, module: TrainingModule, batch: Batch) -> None:
         (settings,), compute = module.context.models.values(), module.context.compute
         recomputes = bool(module.config.block_wrapper.saved)  # stock diffusers has only `full`
         plain = self._plain or plain_step(settings, batch, compute, recomputes)
@@ -118,7 +118,7 @@ class Turns(RunCallback):
         # A run under `auto` has planned to fill the device, so the loop must leave it each time.
         self._plain = plain if module.checkpointing_level is None else None
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         steps = summarise({name: own[_WARM_ROUNDS:] for name, own in self._times.items()})
         at_rest = 3 * sum(parameter.nbytes for parameter in module.student.parameters())
         for name, size in self._peaks.items():
@@ -127,7 +127,7 @@ class Turns(RunCallback):
             steps[DENSE]["level"] = level
         self._out.write_text(json.dumps(steps), encoding="utf-8")
 
-    def _start(self, module: VideoModule) -> None:
+    def _start(self, module: TrainingModule) -> None:
         is_dense = self._arms[module.step % len(self._arms)] == DENSE
         module.dense_steps = module.config.trainer.max_steps if is_dense else 0
         if (device := module.context.compute.device).type == "cuda":
@@ -135,7 +135,7 @@ class Turns(RunCallback):
             self._allocated = torch.cuda.memory_allocated(device)
         self._started = time.perf_counter()
 
-    def _stop(self, module: VideoModule, name: str) -> None:
+    def _stop(self, module: TrainingModule, name: str) -> None:
         module.context.compute.synchronize()
         self._times[name].append(time.perf_counter() - self._started)
         if (device := module.context.compute.device).type == "cuda":

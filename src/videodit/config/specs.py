@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Annotated, Any, Self
 
 import torch
@@ -37,9 +36,7 @@ from videodit.config.validation import ValidationSpec
 from videodit.core.errors import UserError, redact_urls
 from videodit.core.shapes import ClipShape
 from videodit.core.spec import Spec, flatten, merged, steps_until
-from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
 from videodit.data.rules import DataSettings
-from videodit.data.source import Source
 from videodit.data.spec import DataSpec
 from videodit.files.paths import location
 from videodit.lora import Adapter, LoRA, NoAdapter
@@ -177,7 +174,7 @@ class Config(Spec):
 
     @property
     def teacher_samples(self) -> bool:
-        """Whether the teacher samples videos for prompts of `data.train`. `with_data` finds out."""
+        """Whether the teacher samples videos for prompts of `data.train`. The data decides."""
         return self._teacher_samples
 
     @property
@@ -312,27 +309,6 @@ class Config(Spec):
         self.method.check_shift(tokens)
         if self.validation.every:
             self.validation.schedule(tokens)
-
-    def with_data(self, sources: list[Source]) -> Self:
-        """Return the config with what the sources decide: sound, teacher's samples and length."""
-        if (data := as_opened(self.data_settings, sources)) != self.data:
-            return self.model_copy(update={"data": data}).with_data(sources)
-        timed = self.with_epochs_of(sum(map(len, sources)), self.global_batch_size)
-        if timed.trainer != self.trainer:
-            return timed.with_data(sources)
-        self.check_shifts(shape for source in sources for shape in source.stats.counts)
-        if sampled_sources(self.data_settings, sources):
-            if self.role(TEACHER).trainable.untrained_base:
-                raise UserError(
-                    "data.train holds prompts, and an untrained teacher cannot sample them: add "
-                    "init_from=RUN or model.pretrained"
-                )
-            return self.with_sound(True).with_teacher_samples(True)
-        if has_kind(sources, "prompt") and not has_sound(sources):
-            with suppress(UserError):  # prompts are silent, unless a setting asks for sound
-                return self.with_sound(False)
-            return self.with_sound(True)
-        return self.with_sound(has_sound(sources))
 
     def with_teacher_samples(self, needed: bool) -> Self:
         config = self.model_copy()

@@ -21,6 +21,7 @@ from videodit.models.blocks.wrap import describe_level
 from videodit.planning.dry_run import DryRunResult, codec_peak, dry_run, scoring_peak
 from videodit.planning.memory_tracker import Bytes
 from videodit.runs.checkpoints import FILE_BYTES
+from videodit.runs.settings import with_data
 
 GIB = 2**30
 _CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
@@ -59,7 +60,7 @@ class Workload:
             shapes += [ClipShape(data.frames, *size, data.fps) for size in data.sizes or () if size]
             return config.with_sound(True), cls(max(shapes, key=tokens), True, data.demo_clips or 1)
         sources = open_sources(config.data_settings, "train")
-        return config.with_data(sources), cls.of_sources(config, sources)
+        return with_data(config, sources), cls.of_sources(config, sources)
 
     @classmethod
     def of_sources(cls, config: Config, sources: list[Source]) -> "Workload":

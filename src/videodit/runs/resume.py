@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -138,12 +137,15 @@ def saved_record(folder: RunFolder, config: Config) -> Record | None:
 
 
 def checked_start(
-    find: Callable[[], StartPoint], folder: RunFolder, max_steps: int, world: World
+    folder: RunFolder, config: Config, sources: list[Source], callbacks: list[str], world: World
 ) -> StartPoint:
-    """Call `find` until it gives a checkpoint whose every byte is right. All ranks must call it."""
+    """Find where the run stands, at a checkpoint whose every byte is right. All ranks must call it.
+
+    `callbacks` names the user's callbacks. A run that one of them stopped stays finished.
+    """
     while True:
-        start = world.on_rank_zero(find)
-        if start.checkpoint is None or start.exported_step == max_steps:
+        start = world.on_rank_zero(lambda: _find_start(folder, config, sources, callbacks))
+        if start.checkpoint is None or start.exported_step == config.trainer.max_steps:
             return start
         try:
             start.checkpoint.check(world)
@@ -155,13 +157,10 @@ def checked_start(
             folder.checkpoints.pass_over(start.step, error)
 
 
-def find_start(
+def _find_start(
     folder: RunFolder, config: Config, sources: list[Source], callbacks: list[str]
 ) -> StartPoint:
-    """Find where the run stands. Refuse a folder that it would destroy, or continue wrongly.
-
-    `callbacks` names the user's callbacks. A run that one of them stopped stays finished.
-    """
+    """Find where the run stands. Refuse a folder that it would destroy, or continue wrongly."""
     path = None if config.resume in ("auto", "never") else config.resume
     newest = folder.checkpoints.newest(or_refuse=path is None)
     exported = _exported(folder, newest, config)

@@ -29,6 +29,8 @@ from videodit.config.specs import Config
 from videodit.core.console import console
 from videodit.core.errors import UserError
 from videodit.core.spec import flatten, merged, nest
+from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
+from videodit.data.source import Source
 from videodit.files import paths
 from videodit.files.paths import paths_in
 from videodit.files.store import Store
@@ -97,9 +99,7 @@ def given_keys(config: Config, record: Record | None) -> list[str]:
     if record is None:
         return sorted(config.given | _choices(config))
     keys = training_keys(config)
-    added = {
-        new for new in config.given - {*record.given} if any(_is_given(k, [new]) for k in keys)
-    }
+    added = {new for new in config.given - {*record.given} if any(is_given(k, [new]) for k in keys)}
     return sorted((config.given - added) | (recorded_choices(record) or _choices(config)))
 
 
@@ -111,7 +111,7 @@ def recorded_choices(record: Record) -> set[str]:
 def differing_keys(config: Config, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Return the keys whose values differ, but for any that a user's class has gained since."""
     new = {key for key in now.keys() - was.keys() if not key.startswith(("roles.", "optim."))}
-    gained = {key for key in new if config.choices and not _is_given(key, config.given)}
+    gained = {key for key in new if config.choices and not is_given(key, config.given)}
     return sorted(key for key in {*was, *now} - gained if differs(key, was.get(key), now.get(key)))
 
 
@@ -134,7 +134,7 @@ def kept_settings(config: Config, record: Record) -> dict[str, Any]:
         key: was[key]
         for key in sorted(lasting & was.keys())
         if was[key] != now[key]
-        and not (key in config.given or _is_given(key, record.given))
+        and not (key in config.given or is_given(key, record.given))
         and not (key.endswith("_target_") or paths_in(was[key]) or "://" in str(was[key]))
     }
 
@@ -162,7 +162,29 @@ def with_settings(config: Config, kept: Mapping[str, Any], run: object) -> Confi
         raise UserError(f"{error}\nThe run in {run} began with {listed}") from None
 
 
-def _is_given(key: str, given: Collection[str]) -> bool:
+def with_data(config: Config, sources: list[Source]) -> Config:
+    """Return the config with what the sources decide: sound, teacher's samples and length."""
+    if (data := as_opened(config.data_settings, sources)) != config.data:
+        return with_data(config.model_copy(update={"data": data}), sources)
+    timed = config.with_epochs_of(sum(map(len, sources)), config.global_batch_size)
+    if timed.trainer != config.trainer:
+        return with_data(timed, sources)
+    config.check_shifts(shape for source in sources for shape in source.stats.counts)
+    if sampled_sources(config.data_settings, sources):
+        if config.role(TEACHER).trainable.untrained_base:
+            raise UserError(
+                "data.train holds prompts, and an untrained teacher cannot sample them: add "
+                "init_from=RUN or model.pretrained"
+            )
+        return config.with_sound(True).with_teacher_samples(True)
+    if has_kind(sources, "prompt") and not has_sound(sources):
+        with suppress(UserError):  # prompts are silent, unless a setting asks for sound
+            return config.with_sound(False)
+        return config.with_sound(True)
+    return config.with_sound(has_sound(sources))
+
+
+def is_given(key: str, given: Collection[str]) -> bool:
     """Return whether a key was set, by itself or with a role's section that holds it."""
     return key in given or any(key.startswith(f"{each}.") for each in given if "." in each)
 

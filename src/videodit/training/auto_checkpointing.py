@@ -19,27 +19,23 @@ from videodit.assembly import rewrap
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.console import warn
-from videodit.core.device import Compute
 from videodit.core.errors import RunError, is_out_of_memory
-from videodit.data.source import Source
-from videodit.files.store import Store
 from videodit.models.blocks.wrap import describe_level
 from videodit.parallel import SingleDevice
 from videodit.planning.estimate import Workload
+from videodit.training.context import RunContext
 
 _CEILING = ".checkpointing-level"
 """A file in the run folder with the highest level that is left after running out of memory."""
 _PLAN = "from videodit.planning.estimate import print_level; print_level()"
 
 
-def choose_level(
-    config: Config, sources: list[Source], compute: Compute, store: Store, world: World
-) -> float | None:
+def choose_level(context: RunContext) -> float | None:
     """Return the highest level of `BlockWrapper` that fits the device, if the mode is `auto`."""
-    if config.trainer.activation_checkpointing != "auto":
+    if context.config.trainer.activation_checkpointing != "auto":
         return None
-    size = _free_bytes(config, compute.device, world)
-    return world.on_rank_zero(lambda: _highest_level(config, sources, compute, store, size))
+    size = _free_bytes(context.config, context.compute.device, context.world)
+    return context.world.on_rank_zero(lambda: _highest_level(context, size))
 
 
 def _free_bytes(config: Config, device: torch.device, world: World) -> int:
@@ -53,15 +49,14 @@ def _free_bytes(config: Config, device: torch.device, world: World) -> int:
     return min(free // ranks[card] for card, free in found)
 
 
-def _highest_level(
-    config: Config, sources: list[Source], compute: Compute, store: Store, size: int
-) -> float:
-    workload = Workload.of_sources(config, sources)
+def _highest_level(context: RunContext, size: int) -> float:
+    config, store = context.config, context.folder.store
+    workload = Workload.of_sources(config, context.sources)
     ceiling = min(config.block_wrapper.highest_level, float(store.read(_CEILING) or math.inf))
     if not ceiling or 8 * _generous_bytes(config, workload) < size:
         return ceiling
     # In a process of its own, since a plan makes a process group and this one may have its own.
-    trainer = config.trainer.model_copy(update={"accelerator": compute.device.type})
+    trainer = config.trainer.model_copy(update={"accelerator": context.compute.device.type})
     question = pickle.dumps((config.model_copy(update={"trainer": trainer}), workload, size))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-c", _PLAN]

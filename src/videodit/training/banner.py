@@ -18,21 +18,19 @@ from videodit.models.blocks.wrap import describe_level
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
-from videodit.runs.folder import METRICS, PAGE, RunFolder
+from videodit.runs.folder import METRICS, PAGE
 from videodit.runs.page import export_command
 from videodit.runs.record import IN_EXPORT, Record
+from videodit.training.context import RunContext
 from videodit.training.datamodule import TEACHER_CACHE, VideoDataModule
-from videodit.training.module import VideoModule
+from videodit.training.module import TrainingModule
 from videodit.training.preflight import not_logged
 
 Rows = Iterator[tuple[str, str]]
 
 
 def print_banner(
-    module: VideoModule,
-    data: VideoDataModule,
-    meta_model: list[tuple[nn.Module, Prepared]],
-    attention: str,
+    module: TrainingModule, data: VideoDataModule, meta_model: list[tuple[nn.Module, Prepared]]
 ) -> None:
     """Print what the run will do. `meta_model` holds each expert as the precision prepared it."""
     parameters = sum(p.numel() for model, _ in meta_model for p in model.parameters())
@@ -42,7 +40,7 @@ def print_banner(
         *(("", line) for line in more),
         *_what_trains(module.config, [model for model, _ in meta_model]),
         *_arithmetic(module, [prepared for _, prepared in meta_model]),
-        ("blocks", _blocks(module.config, attention, module.checkpointing_level)),
+        ("blocks", _blocks(module.config, module.context.attention, module.checkpointing_level)),
         *_other_roles(module),
         *_data(module, data),
         ("run", str(module.context.folder.store)),
@@ -52,15 +50,10 @@ def print_banner(
 
 
 def print_summary(
-    title: str,
-    config: Config,
-    folder: RunFolder,
-    latest: dict[str, Any],
-    data: VideoDataModule,
-    dashboard: str | None,
+    title: str, context: RunContext, latest: dict[str, Any], data: VideoDataModule
 ) -> None:
     """Print a finished run's scores and files. `latest` is each metric's last value."""
-    rows = []
+    config, folder, rows = context.config, context.folder, []
     if "val/ms_ssim" in latest:
         ceiling = latest.get("val/ms_ssim_ceiling")
         beside = (
@@ -98,7 +91,7 @@ def print_summary(
     if folder.store.size(PAGE) is not None:
         rows.append(("page", str(folder.store / PAGE)))
     rows.append(("metrics", str(folder.store / METRICS)))
-    if dashboard:
+    if dashboard := context.logger.location:
         rows.append(("dashboard", dashboard))
     if data.skipped:
         rows.append(("skipped", f"{counted(data.skipped, 'sample')}, named in the warnings above"))
@@ -107,7 +100,7 @@ def print_summary(
     print_rows(title, rows)
 
 
-def _start(module: VideoModule) -> Iterator[str]:
+def _start(module: TrainingModule) -> Iterator[str]:
     start, config, ranks = module.context.start, module.config, module.context.world.size
     if start.weights:
         yield f"starting from the weights of {config.init_from}"
@@ -143,7 +136,7 @@ def _what_trains(config: Config, models: list[nn.Module]) -> Rows:
     yield from (("merged", f"{file.path} at {file.scale:g}") for file in config.adapter.merge)
 
 
-def _arithmetic(module: VideoModule, prepared: list[Prepared]) -> Rows:
+def _arithmetic(module: TrainingModule, prepared: list[Prepared]) -> Rows:
     layers, idle = sum(map(len, prepared)), sum(len(each.idle) for each in prepared)
     compute, precision = module.context.compute, module.config.precision
     note = ""
@@ -191,7 +184,7 @@ def _blocks(config: Config, attention: str, level: float | None) -> str:
     return "; ".join(fact for fact, holds in facts.items() if holds)
 
 
-def _other_roles(module: VideoModule) -> Rows:
+def _other_roles(module: TrainingModule) -> Rows:
     config = module.config
     for name, role in config.method.roles().items():
         if name == STUDENT:
@@ -210,7 +203,7 @@ def _other_roles(module: VideoModule) -> Rows:
             yield "", f"and keeps the samples in {cache_dir(TEACHER_CACHE)}"
 
 
-def _data(module: VideoModule, data: VideoDataModule) -> Rows:
+def _data(module: TrainingModule, data: VideoDataModule) -> Rows:
     config = module.config
     lines = []
     if config.data.train is None and not config.data.synthetic:

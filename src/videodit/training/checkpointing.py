@@ -1,4 +1,4 @@
-"""Saving checkpoints, at once or in the background, with the callbacks' state."""
+"""Resuming through Lightning, and saving checkpoints at once or in the background."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import lightning
-from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from videodit.cluster.world import raised_on_all
 from videodit.core import signals
-from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
 from videodit.core.console import console, counted, warn
 from videodit.core.errors import EXPECTED, Damaged, UserError, first_line
@@ -20,17 +19,20 @@ from videodit.runs import callback_state
 from videodit.runs.checkpoints import Checkpoint, Parts, step_name
 from videodit.runs.folder import METRICS
 from videodit.runs.record import Record
-from videodit.training.module import RunCallback, VideoModule
+from videodit.training.module import TrainingModule
 
 _MEETING_SECONDS = 5.0
 """How long a rank that has failed waits for the others to fail too."""
 
 
-class Checkpointing(RunCallback):
-    """Saves at `checkpoint.every`, a signal, an error or an early stop, and restores callbacks."""
+class Checkpointing(TorchCheckpointIO):
+    """Saves at `checkpoint.every`, a signal, an error or an early stop, and resumes the Trainer.
 
-    def __init__(self, module: VideoModule, loss_is_held_out: bool) -> None:
-        self._context = module.context
+    Saving does not pass through Lightning, which would gather every rank's weights in one dict.
+    """
+
+    def __init__(self, module: TrainingModule, loss_is_held_out: bool) -> None:
+        self._module, self._context = module, module.context
         self._settings = module.config.checkpoint.resolved(loss_is_held_out)
         self._saved_step = module.step
         self._pending: Future[None] | None = None
@@ -40,66 +42,63 @@ class Checkpointing(RunCallback):
         self._failing = module.context.world.for_another_thread()
         self._warned = False
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Give the callbacks their saved state. Every rank gets that of rank 0."""
-        checkpoint, world = self._context.start.checkpoint, self._context.world
-        if checkpoint:
-            world.on_rank_zero(self._keep_adapters)  # a kill may have come between the two
-            stored, saved = world.on_rank_zero(checkpoint.callback_state), _header(pl_module)
-            if stored:
-                saved |= callback_state.loads(stored, self._context.compute.device)
-            for callback in pl_module.callbacks:
-                callback.on_load_checkpoint(trainer, pl_module, saved)
-            for callback in pl_module.callbacks:
-                if state := saved["callbacks"].get(callback.state_key):
-                    callback.load_state_dict(state)
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return what Lightning restores: rank 0's callback state, and the count of batches.
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
-        """Refuse state that could not be saved. By now each callback has set its own up."""
-        for callback in pl_module.callbacks:
+        The roles have each loaded their own share of the weights and of the optimizer's state.
+        """
+        checkpoint, world = self._context.start.checkpoint, self._context.world
+        assert checkpoint
+        world.on_rank_zero(self._keep_adapters)  # a kill may have come between the two
+        saved = _header(self._module)
+        if stored := world.on_rank_zero(checkpoint.callback_state):
+            saved |= callback_state.loads(stored, self._context.compute.device)
+        counts = dict.fromkeys(("ready", "started", "processed", "completed"), self._module.step)
+        batches = {"total": counts, "current": counts, "is_last_batch": False}
+        loops = {"fit_loop": {"epoch_loop.batch_progress": batches}}
+        return saved | {"loops": loops, "lr_schedulers": []}
+
+    def check_callbacks(self) -> None:
+        """Refuse a callback whose state could not be saved."""
+        for callback in self._module.callbacks:
             if reason := _why_unsaved(callback.state_dict()):
                 raise UserError(f"{callback.state_key}.state_dict(): {reason}")
 
-    def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
-    ) -> None:
+    def save_if_due(self) -> None:
         # The ranks' threads end at different moments, and a failure must be raised at one step.
         if self._pending and all(self._context.world.all_gather(self._pending.done())):
             self.wait()
-        if module.due(self._settings.every) or module.stopped_early:
-            self.save(module)
+        if self._module.due(self._settings.every) or self._module.stopped_early:
+            self._save()
 
-    def after_training(self, module: VideoModule) -> None:
-        self.wait()
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def save_after(self, exception: BaseException) -> None:
         """Save the steps taken, after a signal or any error that has left them sound."""
+        module = self._module
         if isinstance(exception, signals.Stopped | Abandoned):
-            self.save(pl_module)
+            self._save()
             self.wait()
-            console.print(f"{exception.cause.name}: saved and stopping at step {pl_module.step}.")
+            console.print(f"{exception.cause.name}: saved and stopping at step {module.step}.")
             self._context.world.on_rank_zero(
-                lambda: self._context.check_progress(pl_module.step, exception.cause)
+                lambda: self._context.check_progress(module.step, exception.cause)
             )
         elif not isinstance(exception, KeyboardInterrupt):
-            if self._can_save(pl_module, exception):
+            if self._can_save(exception):
                 try:
-                    self.save(pl_module)
+                    self._save()
                     self.wait()
-                    console.print(
-                        f"Saved step {pl_module.step}, from which the same command resumes."
-                    )
+                    console.print(f"Saved step {module.step}, from which the same command resumes.")
                 except Exception as error:  # the first error is the one to report
-                    warn(f"step {pl_module.step} could not be saved: {first_line(error)}")
-            elif lost := pl_module.step - self._saved_step:
+                    warn(f"step {module.step} could not be saved: {first_line(error)}")
+            elif lost := module.step - self._saved_step:
                 # On the error itself, since only rank 0 prints and any rank may have failed.
                 exception.add_note(
-                    f"The last {counted(lost, 'step')}, up to step {pl_module.step}, could not be "
+                    f"The last {counted(lost, 'step')}, up to step {module.step}, could not be "
                     f"saved: the same command goes on from step {self._saved_step}."
                 )
 
-    def _can_save(self, module: VideoModule, error: BaseException) -> bool:
+    def _can_save(self, error: BaseException) -> bool:
         """Return whether all ranks have failed, with sound state of one step that is not saved."""
+        module = self._module
         if module.step == self._saved_step:
             return False
         if not (raised_on_all(error) or self._failing.all_arrive(_MEETING_SECONDS)):
@@ -107,7 +106,8 @@ class Checkpointing(RunCallback):
         states = self._context.world.all_gather((module.step, module.is_sound))
         return set(states) == {(module.step, True)}
 
-    def save(self, module: VideoModule) -> None:
+    def _save(self) -> None:
+        module = self._module
         if module.step == self._saved_step:
             return
         self.wait()
@@ -124,10 +124,11 @@ class Checkpointing(RunCallback):
             self._write(record, parts, state)
         self._context.world.on_rank_zero(self._upload_logs)
 
-    def save_again(self, module: VideoModule) -> None:
+    def save_again(self) -> None:
         """Save, or add to this step's checkpoint what has happened since: a score, or a stop."""
+        module = self._module
         if module.step != self._saved_step:
-            self.save(module)
+            self._save()
             return
         self.wait()
         context, state = self._context, _callback_state(module)
@@ -173,11 +174,12 @@ class Checkpointing(RunCallback):
     def _write(self, record: Record, parts: Parts, state: bytes | None) -> None:
         folder = self._context.folder
         folder.checkpoints.save(record, parts, self._world, folder.check_lock, state)
-        self._world.on_rank_zero(lambda: self._prune(record.step))
 
-    def _prune(self, step: int) -> None:
-        if self._keep_adapters(step):
-            self._context.folder.checkpoints.prune(step, self._settings)
+        def prune() -> None:
+            if self._keep_adapters(record.step):
+                folder.checkpoints.prune(record.step, self._settings)
+
+        self._world.on_rank_zero(prune)
 
     def _keep_adapters(self, step: int | None = None) -> bool:
         """Copy each checkpoint's LoRA to `RUN/adapters`, and return whether all are there."""
@@ -191,13 +193,13 @@ class Checkpointing(RunCallback):
         return True
 
 
-def _header(module: VideoModule) -> dict[str, Any]:
+def _header(module: TrainingModule) -> dict[str, Any]:
     """Return the keys of Lightning's checkpoint dict that callbacks read. It has no weights."""
     version = {"pytorch-lightning_version": lightning.__version__}
     return {"epoch": 0, "global_step": module.step, "callbacks": {}} | version
 
 
-def _callback_state(module: VideoModule) -> bytes | None:
+def _callback_state(module: TrainingModule) -> bytes | None:
     """Run the callbacks' saving hooks on every rank, and encode what they give on rank 0."""
     trainer, checkpoint, header = module.trainer, _header(module), _header(module)
     for callback in module.callbacks:

@@ -1,19 +1,25 @@
-"""What one start of a run has to work with. Callbacks find it at `pl_module.context`."""
+"""`open_run`, and what it gives a launch to work with. Callbacks find that at `module.context`."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from signal import Signals
 from typing import Any
 
 from videodit.cluster import placement
 from videodit.cluster.world import World
+from videodit.config.own_code import code_digests
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.device import Compute
 from videodit.core.errors import RunError
+from videodit.data.source import Source
+from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import RunFolder
 from videodit.runs.resume import StartPoint
 from videodit.training.loggers import JsonlLogger
+from videodit.training.preflight import MetaModels, arithmetic, check_adapter_files
 
 _MAX_IDLE_LAUNCHES = 3
 _IDLE = ".idle-launches"
@@ -21,26 +27,29 @@ _IDLE = ".idle-launches"
 
 @dataclass(frozen=True)
 class RunContext:
-    """The device, the ranks, the folder and the starting point of one start of a run."""
+    """The device, the ranks, the data, the folder and the starting point of one launch."""
 
     config: Config
     compute: Compute
     mesh: Mesh
+    sources: list[Source]
     folder: RunFolder
-    logger: JsonlLogger
     start: StartPoint
-    samples: int
-    data_fingerprint: list[str]
     models: dict[str, dict[str, Any]]
     """Each expert's diffusers config."""
-    code: dict[str, str] = field(default_factory=dict)
+    attention: str
+    """The name of the attention backend."""
+    code: dict[str, str]
     """The digests of the user's own classes."""
+    logger: JsonlLogger = field(default_factory=JsonlLogger)
     callbacks: list[str] = field(default_factory=list)
     """The names of the callbacks that the user has added."""
-    checkpointing_level: float | None = None
-    """What `trainer.activation_checkpointing=auto` has chosen, or None under another mode."""
     under_own_trainer: bool = False
-    """Whether the Trainer is the user's, and not that of `videodit.train`."""
+    """Whether the Trainer is the user's, so that no later launch or phase goes on in the folder."""
+
+    @property
+    def data_fingerprint(self) -> list[str]:
+        return [source.stats.fingerprint for source in self.sources]
 
     @property
     def world(self) -> World:
@@ -63,3 +72,37 @@ class RunContext:
                     f"{_MAX_IDLE_LAUNCHES} launches in a row were stopped before they got past "
                     f"step {step}, so the job is not requeued: submit it with a longer time limit"
                 )
+
+
+def open_run(
+    config: Config,
+    sources: list[Source],
+    experts: MetaModels,
+    compute: Compute,
+    mesh: Mesh,
+    folder: RunFolder,
+    find_start: Callable[[], StartPoint],
+    stack: ExitStack,
+) -> RunContext:
+    """Set up a launch, for `videodit.train` or a user's own Trainer. All ranks must call it.
+
+    `config` has what the data decides, and `experts` are what `preflight` returned for it. torch's
+    switches stay set until `stack` closes.
+    """
+    first_model, _ = next(iter(experts.values()))
+    attention = stack.enter_context(arithmetic(config, compute, mesh.world, first_model))
+    start = find_start()  # after the last check of the config, since it may make the folder
+    if start.checkpoint is None and start.exported_step != config.trainer.max_steps:
+        mesh.world.on_rank_zero(lambda: check_adapter_files(config, experts))
+    batch = start.global_batch_size
+    return RunContext(
+        config=config.with_global_batch_size(batch) if batch else config,
+        compute=compute,
+        mesh=mesh,
+        sources=sources,
+        folder=folder,
+        start=start,
+        models={name: config_of(model) for name, (model, _) in experts.items()},
+        attention=attention,
+        code=code_digests(config),
+    )

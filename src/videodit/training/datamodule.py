@@ -58,7 +58,8 @@ from videodit.inference.validation_set import ValidationSet
 from videodit.media.frames import View
 from videodit.methods.method import TEACHER
 from videodit.parallel.mesh import Mesh
-from videodit.training.module import VideoModule
+from videodit.runs.settings import with_data
+from videodit.training.module import TrainingModule
 from videodit.training.validation import ValidationBatch
 
 TEACHER_CACHE = "teacher-samples"
@@ -68,7 +69,7 @@ class TeacherSamples:
     """Gives prompts the latents that a module's teacher samples for them."""
 
     def __init__(
-        self, module: VideoModule, generator: Generator, sources: Mapping[int, Source]
+        self, module: TrainingModule, generator: Generator, sources: Mapping[int, Source]
     ) -> None:
         """`sources` are those of `data.train` that hold prompts, by their number."""
         self._context, self._teacher = module.context, module.denoisers[TEACHER]
@@ -134,7 +135,7 @@ def _store(file: Path, latents: Latents, name: str) -> None:
     write_bytes(file, tensors_to_bytes(narrowed(latents)))
 
 
-def _digest_of_teacher(module: VideoModule) -> str:
+def _digest_of_teacher(module: TrainingModule) -> str:
     """Digest all that decides a sample, apart from its prompt."""
     own, context = module.config.role(TEACHER), module.context
     parts = (own.model, own.task, own.precision, own.adapter)
@@ -255,10 +256,10 @@ class VideoDataModule(LightningDataModule):
             raise UserError("VideoDataModule takes a config: make one with videodit.compose([...])")
         self._mesh = mesh or Mesh()
         whole = open_sources(config.data_settings, "train")
-        self.val_sources = open_sources(config.with_data(whole).data_settings, "val")
+        self.val_sources = open_sources(with_data(config, whole).data_settings, "val")
         check_fresh(config.data_settings, whole + self.val_sources)
         self.sources, held = hold_out(config.data_settings, whole, self.val_sources)
-        self.config = config = config.with_data(self.sources)
+        self.config = config = with_data(config, self.sources)
         self._held_out = held_out_of(config.data_settings, self.val_sources, held)
         self._roles = config.task.needs.roles
         self.stream = open_stream(config.data_settings, self.sources)
@@ -410,7 +411,7 @@ class VideoDataModule(LightningDataModule):
         """Encode a step's clips, and give each prompt the teacher's sample as its latents."""
         if self._teacher is None:
             module = self.trainer.lightning_module if self.trainer else None
-            if not isinstance(module, VideoModule):
+            if not isinstance(module, TrainingModule):
                 raise UserError("prompts need a VideoModule's teacher: use trainer.fit with both")
             sources = sampled_sources(self.config.data_settings, self.sources)
             self._teacher = TeacherSamples(module, self.validation_set.generator, sources)

@@ -4,13 +4,13 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from signal import Signals
 from tempfile import TemporaryDirectory
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from lightning.fabric.utilities.apply_func import convert_tensors_to_scalars
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
@@ -38,63 +38,16 @@ class LoggedVideo:
     sound: Sound | None
 
 
-def log_video(logger: Logger, step: int, video: LoggedVideo) -> None:
-    """Send a video to a logger, if it is one that can show it."""
-    if isinstance(logger, WandbLogger):
-        import wandb
-
-        with TemporaryDirectory() as scratch:  # W&B copies the file when it is logged
-            write_mp4(mp4 := Path(scratch, "video.mp4"), video.pixels, video.fps, sound=video.sound)
-            # Not its `log_video`, which would make a gallery of one.
-            media = wandb.Video(str(mp4), caption=video.caption, format="mp4")
-            logger.log_metrics({video.name: media}, step)
-    elif isinstance(logger, TensorBoardLogger):
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
-        # A GIF is the only video that TensorBoard plays, and `add_video` would need moviepy.
-        height, width = video.pixels.shape[1:3]
-        gif = encode_gif(video.pixels, video.fps)
-        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
-        summary = Summary(value=[Summary.Value(tag=video.name, image=image)])
-        writer: Any = logger.experiment
-        writer._get_file_writer().add_summary(summary, step)
-
-
-def location(logger: Logger) -> str | None:
-    """Return what to open or run to see a logger's curves."""
-    if isinstance(logger, WandbLogger):
-        run = logger.experiment
-        return f"wandb sync {shlex.quote(str(Path(run.dir).parent))}" if run.offline else run.url
-    if isinstance(logger, TensorBoardLogger):
-        return f"tensorboard --logdir {shlex.quote(logger.log_dir)}"
-    return logger.log_dir
-
-
-def run_id(logger: Logger) -> str | None:
-    """Return the service's name for the run, which checkpoints keep."""
-    return logger.version if isinstance(logger, WandbLogger) else None
-
-
-def finish(logger: Logger, succeeded: bool) -> None:
-    """End a W&B run. Lightning leaves it open, and the next job of a sweep would write into it."""
-    if isinstance(logger, WandbLogger):
-        if not succeeded and signals.received() - {Signals.SIGINT}:
-            logger.experiment.mark_preempting()  # or each requeue would show as a failure
-        logger.experiment.finish(exit_code=0 if succeeded else 1)
-
-
-_CALLED_BY_LIGHTNING = ("log_metrics", "log_hyperparams", "save", "finalize")
-
-
 class JsonlLogger(Logger):
     """The run's record of its metrics. Any rank may log, but only rank 0 has a file and loggers.
 
     Attributes:
         latest: The last value of each key.
         loggers: The user's loggers, which get what `log` and `log_video` are given.
+        run_id: The logging service's name for the run, which checkpoints keep.
     """
 
-    name, version = "journal", ""
+    name, version = "jsonl", ""
 
     def __init__(self, loggers: Sequence[Logger] = ()) -> None:
         super().__init__()
@@ -135,23 +88,19 @@ class JsonlLogger(Logger):
     ) -> Iterator[None]:
         """Log to the config's logger and to those given as objects. None can fail the run."""
         self._opened = opened
-        self.loggers = [*given, *([self._opened] if self._opened else [])]
-        with ExitStack() as stack:
-            for logger in self.loggers:
-                # On the object itself: Lightning calls it too, and callbacks look at its class.
-                for name in _CALLED_BY_LIGHTNING:
-                    setattr(logger, name, partial(self._tolerate, getattr(logger, name)))
-                    stack.callback(delattr, logger, name)
-                self._tolerate(keep_private, logger)
-                logger.log_hyperparams(config)
-                self.location = self._tolerate(location, logger) or self.location
-            if self._opened:
-                self.run_id = run_id(self._opened)
-            try:
-                yield
-            finally:
-                for logger in [*self.loggers, self]:  # none is left if Lightning got that far
-                    logger.finalize("failed")
+        loggers = [*given, *([opened] if opened else [])]
+        self.loggers = [cast(Logger, _Guarded(logger, self._tolerate)) for logger in loggers]
+        for logger in loggers:
+            self._tolerate(keep_private, logger)
+            self._tolerate(logger.log_hyperparams, config)
+            self.location = self._tolerate(_location, logger) or self.location
+        if isinstance(opened, WandbLogger):
+            self.run_id = opened.version
+        try:
+            yield
+        finally:
+            for logger in [*self.loggers, self]:  # none is left if Lightning got that far
+                logger.finalize("failed")
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Write a row, and give its numbers to every logger."""
@@ -163,7 +112,7 @@ class JsonlLogger(Logger):
 
     def log_video(self, step: int, video: LoggedVideo) -> None:
         for logger in self.loggers:
-            self._tolerate(log_video, logger, step, video)
+            self._tolerate(_log_video, logger, step, video)
 
     def numbers_at(self, step: int) -> dict[str, float]:
         """Return what was logged at `step`, which must be the newest one."""
@@ -176,9 +125,9 @@ class JsonlLogger(Logger):
             os.fsync(self._file.fileno())
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Write a row alone. Stock callbacks call this on each of `trainer.loggers` in turn."""
+        """Write a row alone. Lightning and its callbacks call each of `trainer.loggers` in turn."""
         step = self.latest.get("step", 0) if step is None else step
-        numbers = _numbers(convert_tensors_to_scalars(metrics))
+        numbers = _numbers(convert_tensors_to_scalars(_without_epoch(metrics)))
         if new := {key: value for key, value in numbers.items() if self._steps.get(key) != step}:
             self._write(step, new)
 
@@ -188,7 +137,7 @@ class JsonlLogger(Logger):
     def finalize(self, status: str) -> None:
         """Let go of the other loggers, which Lightning has finalized before this one."""
         if self._opened:
-            self._tolerate(finish, self._opened, status == "success")
+            self._tolerate(_finish, self._opened, status == "success")
         self.loggers, self._opened = [], None
 
     def _write(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -205,7 +154,7 @@ class JsonlLogger(Logger):
 
     def _tolerate(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Call a logger, which can neither fail the run nor hold up its stop."""
-        is_last = call is finish or getattr(call, "__name__", "") == "finalize"
+        is_last = call is _finish or getattr(call, "__name__", "") == "finalize"
         if self._has_hung:
             return None
         try:
@@ -217,6 +166,82 @@ class JsonlLogger(Logger):
                 warn(f"the logger failed ({error}); training and metrics.jsonl go on")
             self._has_warned = True
             return None
+
+
+class _Guarded:
+    """Stands for a user's logger in the Trainer, so that a failure in it cannot end the run.
+
+    It passes for that logger under `isinstance` and `==`, since callbacks look at its class.
+    """
+
+    def __init__(self, logger: Logger, tolerate: Callable[..., Any]) -> None:
+        vars(self).update(_guarded=logger, _tolerate=tolerate)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(vars(self)["_guarded"], name)
+        is_called_by_lightning = name in ("log_hyperparams", "save", "finalize")
+        return partial(self._tolerate, found) if is_called_by_lightning else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._guarded, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self._guarded)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._guarded
+
+    def __hash__(self) -> int:
+        return hash(self._guarded)
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self._tolerate(self._guarded.log_metrics, _without_epoch(metrics), step)
+
+
+def _log_video(logger: Logger, step: int, video: LoggedVideo) -> None:
+    """Send a video to a logger, if it is one that can show it."""
+    if isinstance(logger, WandbLogger):
+        import wandb
+
+        with TemporaryDirectory() as scratch:  # W&B copies the file when it is logged
+            write_mp4(mp4 := Path(scratch, "video.mp4"), video.pixels, video.fps, sound=video.sound)
+            # Not its `log_video`, which would make a gallery of one.
+            media = wandb.Video(str(mp4), caption=video.caption, format="mp4")
+            logger.log_metrics({video.name: media}, step)
+    elif isinstance(logger, TensorBoardLogger):
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # A GIF is the only video that TensorBoard plays, and `add_video` would need moviepy.
+        height, width = video.pixels.shape[1:3]
+        gif = encode_gif(video.pixels, video.fps)
+        image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+        summary = Summary(value=[Summary.Value(tag=video.name, image=image)])
+        writer: Any = logger.experiment
+        writer._get_file_writer().add_summary(summary, step)
+
+
+def _location(logger: Logger) -> str | None:
+    """Return what to open or run to see a logger's curves."""
+    if isinstance(logger, WandbLogger):
+        run = logger.experiment
+        return f"wandb sync {shlex.quote(str(Path(run.dir).parent))}" if run.offline else run.url
+    if isinstance(logger, TensorBoardLogger):
+        return f"tensorboard --logdir {shlex.quote(logger.log_dir)}"
+    return logger.log_dir
+
+
+def _finish(logger: Logger, succeeded: bool) -> None:
+    """End a W&B run. Lightning leaves it open, and the next job of a sweep would write into it."""
+    if isinstance(logger, WandbLogger):
+        if not succeeded and signals.received() - {Signals.SIGINT}:
+            logger.experiment.mark_preempting()  # or each requeue would show as a failure
+        logger.experiment.finish(exit_code=0 if succeeded else 1)
+
+
+def _without_epoch(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the `epoch` that Lightning adds to its rows. The whole run is its epoch 0."""
+    return {key: value for key, value in metrics.items() if key != "epoch" or value}
 
 
 def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

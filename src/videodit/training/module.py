@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.profiler import record_function
 
-from videodit.config.identity import changed_keys, training_keys
+from videodit.config.identity import training_keys
 from videodit.config.serving import method_traits
 from videodit.config.specs import Config
 from videodit.core.batch import Batch
@@ -25,20 +25,14 @@ from videodit.models.denoiser import Denoiser
 from videodit.parallel.strategy import StepEngine, Update
 from videodit.runs.record import Record
 from videodit.runs.start_weights import run_ids
-from videodit.training.auto_checkpointing import stepping_down
+from videodit.training.auto_checkpointing import choose_level, stepping_down
 from videodit.training.context import RunContext
 from videodit.training.role_state import RoleState, build_role
 from videodit.training.validation import ValidationBatch, validate
 
-_STATE = "videodit"
-"""The key of this module's own state in a checkpoint that Lightning writes."""
 
-
-class VideoModule(LightningModule):
-    """The LightningModule that trains the model of a config.
-
-    `videodit.train` runs it under any strategy. On one device your own Trainer can too:
-    `Trainer(...).fit(VideoModule(config), VideoDataModule(config))`.
+class TrainingModule(LightningModule):
+    """The steps of a run. `videodit.VideoModule` adds what a user's own Trainer needs.
 
     Attributes:
         config: The run's config.
@@ -56,14 +50,14 @@ class VideoModule(LightningModule):
         self.config = config
         self.denoisers: Any = nn.ModuleDict()
         self.role_states: dict[str, RoleState] = {}
-        self.step, self.bad_steps, self.last_step = 0, 0, config.trainer.max_steps
+        self.step = self.bad_steps = self._step_begun = 0
         self.dense_steps = config.precision.dense_steps(config.trainer.max_steps)
         self.checkpointing_level: float | None = None
         self.updates: dict[str, Update] = {}
         """The updates of the roles that have stepped in the step under way."""
         self.is_updating = False
         """Whether an optimizer step is under way, which cannot be taken a second time."""
-        self._step_begun = 0
+        self._end: int | None = None
         self._base_digests: dict[str, str] = {}
 
     @property
@@ -75,6 +69,19 @@ class VideoModule(LightningModule):
     def callbacks(self) -> list[Callback]:
         """The callbacks of the Trainer that runs this module."""
         return self.trainer.callbacks  # type: ignore[attr-defined]
+
+    @property
+    def last_step(self) -> int:
+        """The step that the run ends with: `trainer.max_steps`, unless `end_at` names another."""
+        return self.config.trainer.max_steps if self._end is None else self._end
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether a callback has ended the run before `trainer.max_steps`."""
+        return self.last_step < self.config.trainer.max_steps
+
+    def end_at(self, step: int) -> None:
+        self._end = step
 
     def due(self, every: int) -> bool:
         """Return whether the step just taken is a multiple of `every`, or the run's last."""
@@ -95,15 +102,18 @@ class VideoModule(LightningModule):
         for role_state in self.role_states.values():
             role_state.set_lr(self.step + 1)
 
+    def log(self, *args: Any, batch_size: int | None = None, **options: Any) -> None:  # type: ignore[override]
+        """Log as Lightning does. Every step weighs the same in a mean, unless `batch_size` says."""
+        super().log(*args, batch_size=batch_size or 1, **options)  # type: ignore[misc]
+
     # Setting up
 
     def attach(self, context: RunContext) -> None:
         """Take the device, the ranks and the starting point that this launch trains with."""
         self.context, self.config = context, context.config
-        self.checkpointing_level = context.checkpointing_level
-        if self.config.trainer.epochs:  # whose steps only the data could tell
-            self.last_step = self.config.trainer.max_steps
-            self.dense_steps = self.config.precision.dense_steps(self.last_step)
+        self.checkpointing_level = choose_level(context)
+        # With `trainer.epochs`, only the data could tell the run's length.
+        self.dense_steps = self.config.precision.dense_steps(self.config.trainer.max_steps)
         if checkpoint := context.start.checkpoint:
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
@@ -114,15 +124,7 @@ class VideoModule(LightningModule):
         )
         self._run_digest, self._ids = digest, (base, trained)
         if context.start.stopped:
-            self.last_step = self.step
-
-    def configure_callbacks(self) -> list[Callback]:
-        """Under a user's own Trainer, add the callbacks that do the setting up."""
-        if hasattr(self, "context") and not self.context.under_own_trainer:
-            return []
-        from videodit.training.own_trainer import adopt  # which imports this module
-
-        return adopt(self.trainer, self.config)
+            self.end_at(self.step)
 
     def configure_model(self) -> None:
         if self.denoisers:
@@ -135,7 +137,7 @@ class VideoModule(LightningModule):
             )
         for name, role in self.config.method.roles().items():
             self.denoisers[name] = build_role(
-                self.context, name, self.denoisers, self._base_digests
+                self.context, name, self.denoisers, self._base_digests, self.checkpointing_level
             )
             if role.trains:
                 self.role_states[name] = RoleState(self.context, name, self.denoisers[name])
@@ -169,8 +171,8 @@ class VideoModule(LightningModule):
                     self.updates[role] = role_state.step(optimizer, step)
                     self.is_updating = False
                 self._zero_grad(step_engine)
-        self._count(step, self.updates)
-        return self._log(self.updates)
+        self._count(step)
+        return self._log_metrics()
 
     def backward(self, loss: Tensor, step_engine: StepEngine) -> None:  # type: ignore[override]
         """Run the strategy's backward pass. Lightning calls it between its backward hooks."""
@@ -181,8 +183,11 @@ class VideoModule(LightningModule):
         # Always with the quantized forward pass, since that is what would be served.
         with self.role_states[STUDENT].served_weights(), self.student.quantizing(True):
             scores = validate(self.student, batch, self.context, self.step)
-        self.log_dict(_as_tensors(scores), batch_size=1)
+        self.log_dict(_as_tensors(scores))
         return scores
+
+    def on_validation_model_zero_grad(self) -> None:
+        """Do nothing: each step has had its StepEngine clear the gradients, in its own way."""
 
     # Checkpoints
 
@@ -222,11 +227,6 @@ class VideoModule(LightningModule):
         )
 
     @property
-    def stopped_early(self) -> bool:
-        """Whether a callback has ended the run before `trainer.max_steps`."""
-        return self.last_step < self.config.trainer.max_steps
-
-    @property
     def is_sound(self) -> bool:
         """Whether its state is still that of `step`, and so could be saved after an error."""
         is_half_updated = self.is_updating or (self.updates and self._step_begun > self.step)
@@ -236,23 +236,6 @@ class VideoModule(LightningModule):
         """Return this rank's share of all that training changes. A frozen role is built anew."""
         shares = (role_state.checkpoint_parts() for role_state in self.role_states.values())
         return {name: part for share in shares for name, part in share.items()}
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Add the counters, the EMA and the recipe's state to a checkpoint of Lightning's own."""
-        checkpoint[_STATE] = {
-            "training_keys": training_keys(self.config),
-            "counters": (self.step, self.bad_steps, self.dense_steps),
-            "roles": {
-                name: role_state.state_dict() for name, role_state in self.role_states.items()
-            },
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if keys := changed_keys(checkpoint[_STATE]["training_keys"], self.config):
-            warn(f"the checkpoint was trained with other values of {', '.join(keys)}")
-        self._resume(*checkpoint[_STATE]["counters"])
-        for name, role_state in self.role_states.items():
-            role_state.load_state_dict(checkpoint[_STATE]["roles"][name])
 
     def _resume(self, step: int, bad_steps: int, dense_steps: int) -> None:
         self.step, self.bad_steps = step, bad_steps
@@ -303,7 +286,7 @@ class VideoModule(LightningModule):
             callback.on_before_zero_grad(self.trainer, self, step_engine.optimizer)
         step_engine.zero_grad()
 
-    def _count(self, step: int, updates: Mapping[str, Update]) -> None:
+    def _count(self, step: int) -> None:
         """Count the step, and stop the run if too many in a row were not finite."""
 
         def report() -> None:
@@ -315,16 +298,17 @@ class VideoModule(LightningModule):
                 )
             warn(f"{what}, and is skipped")
 
-        bad = [update for update in updates.values() if not update.is_finite]
+        bad = [update for update in self.updates.values() if not update.is_finite]
         self.bad_steps = self.bad_steps + 1 if bad else 0
         if bad:
             self.context.world.on_rank_zero(report)
         self.step = step
         self.sync_global_step()
 
-    def _metrics(self, updates: Mapping[str, Update]) -> dict[str, Any]:
+    def _log_metrics(self) -> dict[str, Any]:
+        """Log the step's metrics, and return them with the `loss` that callbacks look for."""
         metrics: dict[str, Any] = {"train/lr": self.role_states[STUDENT].lr}
-        for role, update in updates.items():
+        for role, update in self.updates.items():
             values: dict[str, Any] = {"skipped": 1}
             if update.is_finite:
                 values = update._asdict()
@@ -335,18 +319,11 @@ class VideoModule(LightningModule):
             values["lr"] = self.role_states[role].lr
             prefix = "train/" if role == STUDENT else f"train/{role}/"
             metrics |= {prefix + key: value for key, value in values.items()}
-        return metrics
-
-    def _log(self, updates: Mapping[str, Update]) -> dict[str, Any]:
-        """Log the step's metrics, and return them with the `loss` that callbacks look for."""
-        metrics = self._metrics(updates)
-        # In a run of `videodit.train`, the Metrics callback gives these to the loggers.
-        to_loggers = None if self.context.under_own_trainer else False
         shown = "train/loss" if self.trainer.progress_bar_callback else None
         for key, value in _as_tensors(metrics).items():
-            self.log(key, value, prog_bar=key == shown, logger=to_loggers)
-        if updates:
-            main = updates.get(STUDENT) or next(iter(updates.values()))
+            self.log(key, value, prog_bar=key == shown)
+        if self.updates:
+            main = self.updates.get(STUDENT) or next(iter(self.updates.values()))
             metrics["loss"] = torch.tensor(main.loss)
         return metrics
 
@@ -359,11 +336,11 @@ def _as_tensors(numbers: Mapping[str, float]) -> dict[str, Tensor]:
 class RunCallback(Callback):
     """A Lightning `Callback` whose three extra hooks take the `VideoModule` alone."""
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         """Called before a launch's first step. `module.step` is 0, or the step it resumes from."""
 
     def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+        self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         """Called when `module.step` has been taken, with its metrics and this rank's batches.
 
@@ -371,17 +348,11 @@ class RunCallback(Callback):
         has a `state_dict` is called before the checkpoint, so that the state includes the step.
         """
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         """Called when the run has finished, and not after an error or a signal."""
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.before_training(pl_module)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
-    ) -> None:
-        if pl_module.context.under_own_trainer:  # otherwise `training/loop.py` calls it
-            self.after_step(pl_module, step_metrics(outputs), batch)
 
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         self.after_training(pl_module)

@@ -1,4 +1,4 @@
-"""Running the module under a user's own `lightning.Trainer`, on one device.
+"""`VideoModule`, and running it under a user's own `lightning.Trainer`, on one device.
 
 That Trainer has the loggers, the checkpoints and the signals. The config has the model, the data
 and the optimization, so the losses are those of `videodit.train`.
@@ -13,41 +13,107 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
-from videodit.config.own_code import code_digests
+from videodit.config.identity import changed_keys, training_keys
 from videodit.config.specs import Config
+from videodit.core.console import warn
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.runs.folder import RunFolder
-from videodit.runs.resume import first_start
+from videodit.runs.resume import StartPoint, first_start
+from videodit.runs.settings import as_override, is_given, with_data
 from videodit.tracking import hyperparameters, keep_private
-from videodit.training.auto_checkpointing import choose_level
 from videodit.training.callbacks.logging import Diagnostics, IdleExperts, Profiler
-from videodit.training.context import RunContext
+from videodit.training.context import open_run
 from videodit.training.datamodule import VideoDataModule
 from videodit.training.loggers import JsonlLogger
-from videodit.training.preflight import arithmetic, check_adapter_files, preflight
+from videodit.training.module import RunCallback, TrainingModule, step_metrics
+from videodit.training.preflight import preflight
 from videodit.training.trainer import without_irrelevant_warnings
 
+_STATE = "videodit"
+"""The key of the module's own state in a checkpoint that Lightning writes."""
 
-def adopt(trainer: Trainer, config: Config) -> list[Callback]:
-    """Check a user's Trainer, fill in what it leaves open, and return the callbacks to add."""
-    if isinstance(data := vars(trainer).get("datamodule"), VideoDataModule):
-        config = config.with_epochs_of(sum(map(len, data.sources)), config.global_batch_size)
-    _check(trainer, config)
-    for logger in trainer.loggers:
-        keep_private(logger)
-    if trainer.max_steps == -1:
-        trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps
-    interval = trainer.val_check_interval
-    is_default = isinstance(interval, float) and interval == trainer.check_val_every_n_epoch == 1
-    if is_default and config.validation.every:
-        trainer.val_check_interval, trainer.check_val_every_n_epoch = config.validation.every, None
-    elif is_default and trainer.state.fn == "fit":
-        trainer.limit_val_batches = 0
-    return [_SetUp(), Profiler(), Diagnostics(), IdleExperts()]
+
+class VideoModule(TrainingModule):
+    """The LightningModule that trains the model of a config.
+
+    `videodit.train` runs it under any strategy. On one device your own Trainer can too:
+    `Trainer(...).fit(VideoModule(config), VideoDataModule(config))`.
+
+    Attributes:
+        config: The run's config.
+        step: How many steps the run has taken, which is also `trainer.global_step`.
+        denoisers: The model of each of the method's roles. `student` is the one that is served.
+    """
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Check a user's Trainer, fill in what it leaves open, and add the callbacks it needs."""
+        if hasattr(self, "context") and not self.context.under_own_trainer:
+            return []
+        trainer = self.trainer
+        if not isinstance(data := vars(trainer).get("datamodule"), VideoDataModule):
+            raise UserError("VideoModule needs its data: use fit(module, VideoDataModule(config))")
+        config = data.config
+        if with_data(self.config, data.sources) != config:
+            raise UserError("VideoModule and VideoDataModule have different configs: give both one")
+        _check(trainer, config)
+        for logger in trainer.loggers:
+            keep_private(logger)
+        if trainer.max_steps == -1:
+            trainer.fit_loop.epoch_loop.max_steps = config.trainer.max_steps
+        interval = trainer.val_check_interval
+        is_default = (
+            isinstance(interval, float) and interval == trainer.check_val_every_n_epoch == 1
+        )
+        if is_default and config.validation.every:
+            trainer.val_check_interval, trainer.check_val_every_n_epoch = (
+                config.validation.every,
+                None,
+            )
+        elif is_default and trainer.state.fn == "fit":
+            trainer.limit_val_batches = 0
+        return [_SetUp(), Profiler(), Diagnostics(), IdleExperts()]
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add the counters, the EMA and the recipe's state to a checkpoint of Lightning's own."""
+        checkpoint[_STATE] = {
+            "training_keys": training_keys(self.config),
+            "counters": (self.step, self.bad_steps, self.dense_steps),
+            "roles": {
+                name: role_state.state_dict() for name, role_state in self.role_states.items()
+            },
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _STATE not in checkpoint:  # `videodit.train` has loaded all of it already
+            return
+        before = checkpoint[_STATE]["training_keys"]
+        if keys := changed_keys(before, self.config):
+            if self.trainer.state.fn == "fit":
+                _refuse_unasked_changes(before, keys, self.config)
+            warn(f"the checkpoint was trained with other values of {', '.join(keys)}")
+        self._resume(*checkpoint[_STATE]["counters"])
+        for name, role_state in self.role_states.items():
+            role_state.load_state_dict(checkpoint[_STATE]["roles"][name])
+
+
+def _refuse_unasked_changes(before: dict[str, Any], changed: list[str], config: Config) -> None:
+    """Raise UserError if a default, and not the user, would change a setting of a resumed run."""
+    now = training_keys(config)
+    replaced = tuple(key.removesuffix("_target_") for key in changed if key.endswith("_target_"))
+    unasked = [
+        key
+        for key in changed
+        if key in now and not (key.startswith(replaced) or is_given(key, config.given))
+    ]
+    if unasked and config.choices:  # a config that was not composed cannot tell what was given
+        was, new = (" ".join(as_override(k, keys[k]) for k in unasked) for keys in (before, now))
+        raise UserError(
+            f"the checkpoint was trained with other settings than this config's defaults: add "
+            f"{was} to go on as it began, or {new} to change them"
+        )
 
 
 def _check(trainer: Trainer, config: Config) -> None:
@@ -89,8 +155,6 @@ def _check(trainer: Trainer, config: Config) -> None:
             "your own Trainer moves all weights to its device: remove trainer.offload_weights, or "
             "use videodit.train"
         )
-    if not isinstance(trainer.datamodule, VideoDataModule):  # type: ignore[attr-defined]
-        raise UserError("VideoModule needs its data: use fit(module, VideoDataModule(config))")
 
 
 def _folder(trainer: Trainer) -> Path:
@@ -109,29 +173,24 @@ class _SetUp(Callback):
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         data, device = trainer.datamodule, trainer.strategy.root_device
-        if module.config.with_data(data.sources) != data.config:
-            raise UserError("VideoModule and VideoDataModule have different configs: give both one")
-        config, mesh = data.config, Mesh()
+        config, is_built = data.config, bool(module.denoisers)  # as for `validate` after `fit`
         compute = Compute.resolve(device.type, config.precision.compute_dtype, device.index or 0)
-        experts = preflight(config, compute)
-        first_model, _ = next(iter(experts.values()))
-        self._flags.enter_context(arithmetic(config, compute, mesh.world, first_model))
+        experts, folder = preflight(config, compute), RunFolder(_folder(trainer))
+
+        def find_start() -> StartPoint:
+            return module.context.start if is_built else first_start(config)
+
+        opened = open_run(
+            config, data.sources, experts, compute, Mesh(), folder, find_start, self._flags
+        )
+        context = replace(opened, logger=JsonlLogger(trainer.loggers), under_own_trainer=True)
         self._flags.enter_context(without_irrelevant_warnings())
         data.encode_on(compute)
         data.encode_ahead()
-
-        folder = RunFolder(_folder(trainer))
-        jsonl = JsonlLogger(trainer.loggers)
-        if module.denoisers:  # a second call, such as `validate` after `fit`
-            module.context = replace(module.context, folder=folder, logger=jsonl)
-            return
-        check_adapter_files(config, experts)
-        models = {name: config_of(model) for name, (model, _) in experts.items()}
-        start, samples = first_start(config), sum(map(len, data.sources))
-        facts = (samples, data.fingerprint, models, code_digests(config))
-        context = RunContext(config, compute, mesh, folder, jsonl, start, *facts)
-        level = choose_level(config, data.sources, compute, folder.store, mesh.world)
-        module.attach(replace(context, checkpointing_level=level, under_own_trainer=True))
+        if is_built:
+            module.context = context
+        else:
+            module.attach(context)
 
     def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # The run is one epoch, and Lightning counts it as over if the checkpoint was the last.
@@ -143,7 +202,7 @@ class _SetUp(Callback):
             each.step_engine.optimizer for each in module.role_states.values()
         ]:
             raise UserError("configure_optimizers is the config's to decide: use optim._target_")
-        module.last_step = trainer.max_steps
+        module.end_at(trainer.max_steps)
         if trainer.global_step != module.step and not trainer.ckpt_path:
             # A new Trainer goes on with a module that has trained.
             steps = trainer.fit_loop.epoch_loop
@@ -156,7 +215,12 @@ class _SetUp(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         module.set_next_lr()
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *args: Any) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        for callback in module.callbacks:
+            if isinstance(callback, RunCallback):
+                callback.after_step(module, step_metrics(outputs), batch)
         module.set_next_lr()
         is_out_of_epochs = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         if module.step == module.last_step or is_out_of_epochs:

@@ -164,7 +164,11 @@ class RoleState:
 
 
 def build_role(
-    context: RunContext, name: str, built: Mapping[str, Denoiser], base_digests: dict[str, str]
+    context: RunContext,
+    name: str,
+    built: Mapping[str, Denoiser],
+    base_digests: dict[str, str],
+    checkpointing_level: float | None,
 ) -> Denoiser:
     """Build and load a role's denoiser, which shares frozen weights with those already `built`.
 
@@ -187,7 +191,7 @@ def build_role(
         context.compute,
         context.mesh,
         experts=config.trainables(name),
-        block_wrapper=config.block_wrapper.at_level(context.checkpointing_level),
+        block_wrapper=config.block_wrapper.at_level(checkpointing_level),
         weights=weights,
         twins=[twin for other, twin in built.items() if config.start_alike(other, name)],
     )

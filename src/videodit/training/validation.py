@@ -1,6 +1,5 @@
 """Validation: sampling from fixed noise, scoring the samples, and the loss at fixed sigmas."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -55,10 +54,6 @@ class ValidationBatch:
         self.captions = preview_labels(by_stem)
         """The label of each preview on the run's page, by the stem of its video."""
         self.loss_clips = clips.with_videos(settings.loss_clips, mesh.data_rank, mesh.shape.data)
-
-    def __iter__(self) -> Iterator[Latents]:
-        """Yield each clip's latents, from which `self.log` infers a batch size."""
-        return (clip.latents for clip in self.clips)
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_expo
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import BaseWeights, lora_factors, served_weights
 from videodit.training.context import RunContext
-from videodit.training.module import RunCallback, VideoModule
+from videodit.training.module import RunCallback, TrainingModule
 
 
 class DiffusersExport(RunCallback):
@@ -72,11 +72,11 @@ class DiffusersExport(RunCallback):
         if self._is_due:
             self.after_training(pl_module)
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         if "lora" in (self._formats or ()) and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         context, record, self._is_due = module.context, module.record(), False
         student = module.role_states[STUDENT]
         sharded = _ShardedTensors({e: student.served_chunks(e) for e in record.models}, context)
@@ -149,7 +149,7 @@ class DiffusersExport(RunCallback):
                 ) from None
 
 
-def _check_replaceable(module: VideoModule) -> None:
+def _check_replaceable(module: TrainingModule) -> None:
     """Raise UserError if the export would replace anything but an export of the same run."""
     out = module.context.folder.export
     before = Record.load(out, IN_EXPORT)

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
@@ -30,14 +31,20 @@ from videodit.runs import page
 from videodit.runs.checkpoints import step_name
 from videodit.runs.folder import PAGE
 from videodit.training.datamodule import VideoDataModule
-from videodit.training.module import RunCallback, VideoModule, step_metrics
+from videodit.training.module import RunCallback, TrainingModule, step_metrics
 
 
 class Metrics(Callback):
-    """Writes a step's row. It is the first callback, so that it times the step alone."""
+    """Writes each logged step's row, and what `self.log` was given, under the run's own step.
+
+    It comes before the other callbacks, so that it times the step alone. Lightning by itself would
+    count from 0, write a value again at every later step, and drop the sanity check's scores.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream, self._logged_step = stream, 0
+        self._unwritten: dict[str, tuple[int, Any]] = {}
+        """The values of `self.log` that wait for a logged step, each with its own step."""
         self.restart()
 
     def restart(self) -> None:
@@ -46,7 +53,18 @@ class Metrics(Callback):
         self.batches: list[Batch] = []
         self._idle_since = time.perf_counter()
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Give a resumed run its last metrics and scores in `trainer.callback_metrics`."""
+        logged = module.context.world.on_rank_zero(lambda: module.context.logger.latest)
+        for key, value in logged.items():
+            if key != "step" and isinstance(value, int | float):
+                trainer.callback_metrics[key] = torch.tensor(value, dtype=torch.float64)
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        _have_lightning_log(trainer, module.step + 1, module.logs_at(module.step + 1))
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *args: Any) -> None:  # type: ignore[override]
+        _have_lightning_log(trainer, module.step + 1, module.logs_at(module.step + 1))
         self._started = time.perf_counter()
 
     def on_train_batch_end(
@@ -56,9 +74,45 @@ class Metrics(Callback):
         self._seconds = time.perf_counter() - self._started
         self.latest, self.batches = step_metrics(outputs), batch
         self._passes = {n: (d.forwards, d.backwards) for n, d in pl_module.denoisers.items()}
+        _have_lightning_log(trainer, pl_module.step, pl_module.logs_at(pl_module.step))
         self.log_if_due(pl_module)
 
-    def log_if_due(self, module: VideoModule) -> None:
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        _have_lightning_log(trainer, module.step, True)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.sanity_checking:  # whose scores are those of step 0
+            _write(module, trainer.logged_metrics)
+
+    def collect(self, module: TrainingModule, with_earlier: bool = False) -> None:
+        """Take what `self.log` has been given since, and write it if the step is a logged one.
+
+        `with_earlier` also writes each value from an unlogged step that nothing has replaced.
+        """
+        trainer, step = module.trainer, module.step
+        results = trainer._results
+        assert results is not None
+        found = results.metrics(on_step=True)
+        trainer.callback_metrics.update(found["callback"])
+        trainer.progress_bar_metrics.update(found["pbar"])
+        trainer.logged_metrics.update(found["log"])
+        for result in results.values():
+            result._forward_cache = None  # so that Lightning finds nothing to write
+        if not trainer.training:
+            _write(module, found["log"])
+            return
+        # The step's own metrics are in its row.
+        self._unwritten |= {k: (step, v) for k, v in found["log"].items() if k not in self.latest}
+        if module.logs_at(step):
+            due = [key for key, (at, _) in self._unwritten.items() if at == step or with_earlier]
+            _write(module, {key: self._unwritten.pop(key)[1] for key in due})
+
+    def write_what_is_left(self, module: TrainingModule) -> None:
+        """Write the values that wait for a logged step, which this launch will not reach."""
+        if module.config.log.every:
+            _write(module, {key: value for key, (_, value) in self._unwritten.items()})
+
+    def log_if_due(self, module: TrainingModule) -> None:
         if not module.logs_at(module.step) or self._logged_step == module.step:
             return
         self._logged_step, seconds, batches = module.step, self._seconds, self.batches
@@ -97,6 +151,17 @@ class Metrics(Callback):
         context.logger.log(module.step, row)
 
 
+def _have_lightning_log(trainer: Any, step: int, is_logged: bool) -> None:
+    """Tell Lightning and its stock monitors which step they log under, and whether they do."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+    trainer.log_every_n_steps = int(is_logged)
+
+
+def _write(module: TrainingModule, logged: Mapping[str, Any]) -> None:
+    if metrics := dict(logged):
+        module.context.logger.log(int(metrics.pop("step", module.step)), metrics)
+
+
 class Progress(RunCallback):
     """Shows the step, the mean loss and the time left. A Lightning progress bar replaces it."""
 
@@ -104,7 +169,7 @@ class Progress(RunCallback):
         self._losses: deque[float] = deque(maxlen=50)  # one step's loss depends mostly on its sigma
         self._bar: progress.Progress | None = None
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         self._stream: Stream = module.trainer.datamodule.stream  # type: ignore[attr-defined]
         self._first_step = module.step
         self._started = self._printed = time.monotonic()
@@ -119,7 +184,7 @@ class Progress(RunCallback):
         self._show(module, as_line=True)
 
     def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+        self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         if "train/loss" in metrics:
             self._losses.append(metrics["train/loss"])
@@ -129,23 +194,23 @@ class Progress(RunCallback):
         last = module.step == module.last_step
         self._show(module, as_line=overdue or last or module.due(module.config.validation.every))
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         self._stop()
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._stop()
 
-    def _show(self, module: VideoModule, as_line: bool) -> None:
+    def _show(self, module: TrainingModule, as_line: bool) -> None:
         if self._bar is not None:
             self._bar.update(self._task, completed=module.step, description=self._status(module))
         elif as_line:
             console.print(self._status(module))
             self._printed = time.monotonic()
 
-    def _status(self, module: VideoModule) -> str:
+    def _status(self, module: TrainingModule) -> str:
         steps, latest = module.config.trainer.max_steps, module.context.logger.latest
         parts = [f"step {module.step}/{steps}"]
-        if module.context.samples > module.config.global_batch_size:
+        if sum(map(len, module.context.sources)) > module.config.global_batch_size:
             parts.append(f"epoch {self._stream.epochs(module.step):.2f}")
         if self._losses:
             parts.append(f"loss {fmean(self._losses):.4f}")
@@ -225,11 +290,11 @@ class RunPage(RunCallback):
         self._data, self._contents = data, page.Contents(export_format(data.config))
         self._next_time, self._has_warned = 0.0, False
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         self._refresh(module)
 
     def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+        self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         config, world = module.config, module.context.world
         if module.due(config.validation.every) or module.due(config.checkpoint.every):
@@ -237,14 +302,14 @@ class RunPage(RunCallback):
         elif world.is_rank_zero and time.monotonic() > self._next_time:
             self._write(module, has_new_files=not module.context.folder.is_remote)
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         self._refresh(module)
 
-    def _refresh(self, module: VideoModule) -> None:
+    def _refresh(self, module: TrainingModule) -> None:
         """List the run's files anew, and write the page. Every rank must call this."""
         module.context.world.on_rank_zero(lambda: self._write(module, has_new_files=True))
 
-    def _write(self, module: VideoModule, has_new_files: bool) -> None:
+    def _write(self, module: TrainingModule, has_new_files: bool) -> None:
         """Write the page. Nothing that goes wrong with it stops the run."""
         run, started = module.context.folder, time.monotonic()
         file, captions = run.path / PAGE, self._data.captions
@@ -274,7 +339,7 @@ class Profiler(RunCallback):
         self._profile: profile | None = None
         self._scopes = ExitStack()
 
-    def before_training(self, module: VideoModule) -> None:
+    def before_training(self, module: TrainingModule) -> None:
         self._first = module.step + module.config.profile.skip + 1
         self._start_if_due(module)
 
@@ -282,20 +347,19 @@ class Profiler(RunCallback):
         last = min(self._first + pl_module.config.profile.steps - 1, pl_module.last_step)
         if pl_module.step == last:
             self._write(pl_module)
-        super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
 
     def after_step(
-        self, module: VideoModule, metrics: dict[str, Any], batches: list[Batch]
+        self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
         self._start_if_due(module)
 
-    def after_training(self, module: VideoModule) -> None:
+    def after_training(self, module: TrainingModule) -> None:
         self._write(module)  # a callback may have stopped the run in the middle of the recording
 
     def on_exception(self, *args: Any, **kwargs: Any) -> None:
         self._scopes.close()
 
-    def _write(self, module: VideoModule) -> None:
+    def _write(self, module: TrainingModule) -> None:
         if self._profile is None:
             return
         folder, name = module.context.folder, f"profile/{step_name(self._first)}.json"
@@ -306,7 +370,7 @@ class Profiler(RunCallback):
         console.print(f"Steps {self._first} to {module.step} are in {folder.store / name}")
         self._profile = None
 
-    def _start_if_due(self, module: VideoModule) -> None:
+    def _start_if_due(self, module: TrainingModule) -> None:
         config, context = module.config, module.context
         is_due = module.step + 1 == self._first <= module.last_step
         if not (config.profile.steps and is_due and context.world.is_rank_zero):
@@ -320,7 +384,8 @@ class Profiler(RunCallback):
                 blocks = set(denoiser.family.blocks(model))
                 for name, part in model.named_modules():
                     # A hook inside a compiled block would have it compiled again.
-                    is_inside = name.rpartition(".")[0] and _parent(model, name) in blocks
+                    parent = name.rpartition(".")[0]
+                    is_inside = parent and model.get_submodule(parent) in blocks
                     if part in blocks or (is_inside and not config.trainer.compile):
                         self._name(part, f"{role}/{name}")
 
@@ -335,7 +400,3 @@ class Profiler(RunCallback):
 
         self._scopes.enter_context(part.register_forward_pre_hook(enter))
         self._scopes.enter_context(part.register_forward_hook(leave, always_call=True))
-
-
-def _parent(model: nn.Module, name: str) -> nn.Module:
-    return model.get_submodule(name.rpartition(".")[0])
