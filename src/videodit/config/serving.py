@@ -48,38 +48,6 @@ _KEPT_OVER_DEFAULTS = ("data", "validation", "trainer")
 _NO_DATA = dict.fromkeys(["train", "weights", "sizes", "root"]) | {"demo_clips": 0}
 
 
-class SavedMethod(Method):
-    """Stands in for a saved model's method, of which serving needs only its `method_traits`.
-
-    What a method decides about sampling, such as DMD2's few steps, is in the `validation` section.
-    """
-
-    traits: dict[str, bool]
-
-    @property
-    def needs_videos(self) -> bool:
-        return self.traits["needs_videos"]
-
-    @property
-    def takes_teacher_samples(self) -> bool:
-        return self.traits.get("takes_teacher_samples", False)
-
-    @property
-    def shortens_sampling(self) -> bool:
-        return self.traits["shortens_sampling"]
-
-    def loss(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise UserError("a loaded model's config cannot train: compose one with init_from=PATH")
-
-
-def method_traits(method: Method) -> dict[str, bool]:
-    """Return what calibration and `videodit compare` ask of a method, for a run to record."""
-    traits = {"needs_videos": method.needs_videos, "shortens_sampling": method.shortens_sampling}
-    if method.takes_teacher_samples:
-        traits["takes_teacher_samples"] = True
-    return traits
-
-
 def serving_config(
     settings: Mapping[str, Any],
     traits: Mapping[str, bool],
@@ -105,70 +73,6 @@ def serving_config(
         validation |= {"fid_network": None, "fid_statistics": None}
     method = {"_target_": f"{__name__}.{SavedMethod.__name__}", "traits": dict(traits)}
     return with_overrides(own, {**_WITHOUT_TRAINING, "method": method, **changes}, overrides)
-
-
-def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved config that names no files of data. The demo's clip stays."""
-    data = settings["data"]
-    return {**settings, "data": data | {"val": None} | (_NO_DATA if data.get("train") else {})}
-
-
-def classes_of(config: Config) -> list[str]:
-    """Return the overrides that name those classes of a config which a saved model needs."""
-    return [f"{name}._target_={getattr(config, name).target}" for name in _COMPONENTS]
-
-
-def with_moved_classes(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """Return a saved config with the new `_target_` that `overrides` give any moved class."""
-    given = [(key_of(text), text.partition("=")[2]) for text in overrides]
-    changed = dict(settings)
-    for name in _COMPONENTS:
-        key, old = f"{name}._target_", str(settings[name].get("_target_"))
-        named = {value for each, value in given if each == key}
-        moved = sorted(new for new in named if old not in named and has_moved(old, new))
-        if len(moved) > 1:
-            raise UserError(f"{old} may now be {' or '.join(moved)}: give {key} only one of them")
-        if moved:
-            changed[name] = settings[name] | {"_target_": moved[0]}
-    return changed
-
-
-def saved_family(section: Mapping[str, Any], need: str) -> Family:
-    """Return the family of a saved config. An error begins with `need`, which says what for."""
-    _check_section("model", section)
-    try:
-        family = component(Family)(dict(section))
-    except ValidationError as error:
-        raise UserError(f"{need}, and {explain_validation(error, ())}") from None
-    assert isinstance(family, Family)
-    return family
-
-
-@cache
-def _default_settings() -> dict[str, Any]:
-    return composed_settings([])
-
-
-def _is_on_disk(value: str | Sequence[str] | None) -> bool:
-    places = [value] if isinstance(value, str) else list(value or ())
-    return paths_in(places) == places and not any("://" in place for place in places)
-
-
-def _check_section(name: str, section: Mapping[str, Any]) -> None:
-    """Raise UserError if a saved component needs a class or a file that the user must name."""
-    check_named_class(name, section)
-    for key, value in section.items():
-        if str(value).startswith(BY_CHECKSUM):
-            fix = f"{name}.{key}=PATH"
-            if key == "pretrained":
-                kind = f"{section['family']} model of the variant `{section['variant']}`"
-                fix = f"model.pretrained=FOLDER_OR_HUB_ID, for that {kind}"
-            elif name == "model":
-                fix += f", or model.{key}=null to use that of model.pretrained"
-            raise UserError(
-                f"this model was made with a {name}.{key} ({value}) that is not known on this "
-                f"machine: add {fix}"
-            )
 
 
 def with_overrides(
@@ -233,6 +137,102 @@ def compose_for_pretrained(location: str, overrides: Sequence[str]) -> Config:
         f"{location} is not a run, checkpoint or export, and does not open as a pretrained model: "
         f"{reasons[0] if reasons else 'no such family exists'}"
     )
+
+
+def without_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a saved config that names no files of data. The demo's clip stays."""
+    data = settings["data"]
+    return {**settings, "data": data | {"val": None} | (_NO_DATA if data.get("train") else {})}
+
+
+def classes_of(config: Config) -> list[str]:
+    """Return the overrides that name those classes of a config which a saved model needs."""
+    return [f"{name}._target_={getattr(config, name).target}" for name in _COMPONENTS]
+
+
+def with_moved_classes(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """Return a saved config with the new `_target_` that `overrides` give any moved class."""
+    given = [(key_of(text), text.partition("=")[2]) for text in overrides]
+    changed = dict(settings)
+    for name in _COMPONENTS:
+        key, old = f"{name}._target_", str(settings[name].get("_target_"))
+        named = {value for each, value in given if each == key}
+        moved = sorted(new for new in named if old not in named and has_moved(old, new))
+        if len(moved) > 1:
+            raise UserError(f"{old} may now be {' or '.join(moved)}: give {key} only one of them")
+        if moved:
+            changed[name] = settings[name] | {"_target_": moved[0]}
+    return changed
+
+
+def saved_family(section: Mapping[str, Any], need: str) -> Family:
+    """Return the family of a saved config. An error begins with `need`, which says what for."""
+    _check_section("model", section)
+    try:
+        family = component(Family)(dict(section))
+    except ValidationError as error:
+        raise UserError(f"{need}, and {explain_validation(error, ())}") from None
+    assert isinstance(family, Family)
+    return family
+
+
+class SavedMethod(Method):
+    """Stands in for a saved model's method, of which serving needs only its `method_traits`.
+
+    What a method decides about sampling, such as DMD2's few steps, is in the `validation` section.
+    """
+
+    traits: dict[str, bool]
+
+    @property
+    def needs_videos(self) -> bool:
+        return self.traits["needs_videos"]
+
+    @property
+    def takes_teacher_samples(self) -> bool:
+        return self.traits.get("takes_teacher_samples", False)
+
+    @property
+    def shortens_sampling(self) -> bool:
+        return self.traits["shortens_sampling"]
+
+    def loss(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UserError("a loaded model's config cannot train: compose one with init_from=PATH")
+
+
+def method_traits(method: Method) -> dict[str, bool]:
+    """Return what calibration and `videodit compare` ask of a method, for a run to record."""
+    traits = {"needs_videos": method.needs_videos, "shortens_sampling": method.shortens_sampling}
+    if method.takes_teacher_samples:
+        traits["takes_teacher_samples"] = True
+    return traits
+
+
+@cache
+def _default_settings() -> dict[str, Any]:
+    return composed_settings([])
+
+
+def _is_on_disk(value: str | Sequence[str] | None) -> bool:
+    places = [value] if isinstance(value, str) else list(value or ())
+    return paths_in(places) == places and not any("://" in place for place in places)
+
+
+def _check_section(name: str, section: Mapping[str, Any]) -> None:
+    """Raise UserError if a saved component needs a class or a file that the user must name."""
+    check_named_class(name, section)
+    for key, value in section.items():
+        if str(value).startswith(BY_CHECKSUM):
+            fix = f"{name}.{key}=PATH"
+            if key == "pretrained":
+                kind = f"{section['family']} model of the variant `{section['variant']}`"
+                fix = f"model.pretrained=FOLDER_OR_HUB_ID, for that {kind}"
+            elif name == "model":
+                fix += f", or model.{key}=null to use that of model.pretrained"
+            raise UserError(
+                f"this model was made with a {name}.{key} ({value}) that is not known on this "
+                f"machine: add {fix}"
+            )
 
 
 def _parsed(overrides: Sequence[str]) -> dict[str, Any]:

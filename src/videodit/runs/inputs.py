@@ -1,7 +1,7 @@
 """Knowing a run's base model, adapters and training files by their contents, wherever they move.
 
-Its data is known by `data_fingerprint`. A record keeps, for each path among its training keys, a
-digest of each file there.
+A record keeps, for each path among its training keys, a digest of each file there. Its data is
+known by `data_fingerprint`, and `RUN/data.json` lists the files only so that errors can name them.
 """
 
 import glob
@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ from videodit.files import paths
 from videodit.files.atomic import read_range
 from videodit.files.checksums import checksum_of, digest_of
 from videodit.files.store import Store
-from videodit.runs.checkpoints import Checkpoint
-from videodit.runs.record import IN_EXPORT, Record
+from videodit.runs.record import Record
+from videodit.runs.weights import find_reader
 
 Digests = dict[str, str]
 """A digest for each file at a path, by its name there."""
@@ -29,6 +30,11 @@ Digests = dict[str, str]
 _WEIGHTS = (".safetensors", ".pth", ".pt")
 # A larger file is sampled evenly, so that a start does not read a 14B model twice.
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
+
+_LIST = "data.json"
+_MOST_FILES = 100_000
+"""Listing a larger dataset would read too many of its indexes."""
+_MOST_NAMED = 5
 
 
 def inputs_of(keys: Mapping[str, Any], before: Record | None) -> dict[str, Digests]:
@@ -122,7 +128,7 @@ def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
 def digests_at(key: str, path: str) -> Digests:
     """Digest the weights and configs at the path that a setting names."""
     if _is_read_once(key) and "adapter." not in key:
-        return _of_saved(Store.at(path))
+        return _of_saved(path)
     if (root := Path(path)).is_file():
         return {"": _of_file(root)}
     found = [*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")] if paths.exists(path) else []
@@ -130,28 +136,30 @@ def digests_at(key: str, path: str) -> Digests:
     return {file.relative_to(root).as_posix(): _of_file(file) for file in sorted(files)}
 
 
-def _of_saved(folder: Store) -> Digests:
+def _of_saved(location: str) -> Digests:
     """Digest a run, a checkpoint or an export by its record, which has its files' checksums."""
     with suppress(UserError):
-        checkpoint = Checkpoint.find(folder.location)
-        record = checkpoint.record if checkpoint else Record.load(folder, IN_EXPORT)
-        if record := record or Record.load(folder / "export", IN_EXPORT):
+        if reader := find_reader(location, ema=False, to_train=True):
+            record = reader.record
             files = sorted(item for item in record.files.items() if item[0].endswith(_WEIGHTS))
             return {"": digest_of(record.step, record.data_fingerprint, files or record.scores)}
     return {}
 
 
 def _of_file(file: Path) -> str:
-    size = file.stat().st_size
+    status = file.stat()
+    return _sampled(file, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(1024)
+def _sampled(file: Path, size: int, stamp: tuple[int, ...]) -> str:
+    """Read a file once for each `stamp`. Every file and card of an export names its base."""
     starts = range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES))
     samples = [checksum_of(read_range(file, at, at + _SAMPLE_BYTES)) for at in starts]
     return digest_of(size, samples)
 
 
-_LIST = "data.json"
-_MOST_FILES = 100_000
-"""Listing a larger dataset would read too many of its indexes."""
-_MOST_NAMED = 5
+# The list of training files
 
 
 def keep_list(run: Store, sources: Sequence[Source]) -> None:

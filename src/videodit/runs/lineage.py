@@ -18,14 +18,14 @@ from videodit.core.errors import Damaged, UserError
 from videodit.files.checksums import digest_of
 from videodit.files.paths import exists
 from videodit.files.store import Store
-from videodit.files.tensor_files import checksum, read_header
+from videodit.files.tensor_files import checksum
 from videodit.lora.adapter import Adapter, AdapterFile
 from videodit.lora.files import Change, Changes
 from videodit.models.adapters import attach
 from videodit.models.family import Family
 from videodit.models.repository import Repository, without_downloads
 from videodit.runs.checkpoints import run_of
-from videodit.runs.record import BASE, IN_EXPORT, IN_FILE, Record
+from videodit.runs.record import BASE, IN_EXPORT, Record
 
 Ids = dict[str, list[str]]
 """The ids of some training, by expert."""
@@ -43,6 +43,48 @@ class Lineage(NamedTuple):
 _LINEAGE = TypeAdapter(Lineage)
 
 
+def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, model: str) -> None:
+    """Raise UserError if a file would be applied twice, or without what it was trained with.
+
+    `held` is what the weights hold before the files are added, and `model` names those weights.
+    """
+    attached = [
+        (expert, file, _lineage(changes, family))
+        for expert in family.experts()
+        for file, changes in attach(files, family, expert)
+    ]
+    there = joined(held, *({expert: lineage.ids} for expert, _, lineage in attached))
+    strengths = {(expert, each): 1.0 for expert, ids in held.items() for each in ids}
+    for expert, file, lineage in attached:
+        for each in lineage.ids:
+            before = strengths.get((expert, each))
+            strengths[expert, each] = (before or 0) + file.scale
+            # Blending two steps of a run, or taking a LoRA out again, applies nothing twice.
+            if before is not None and before + file.scale > 1 + 1e-6:
+                where = model if each in held.get(expert, ()) else "another of the adapters"
+                raise UserError(
+                    f"{file.path} would be applied twice, since {where} holds its training "
+                    "already: remove one of the two"
+                )
+        if file.any_base:
+            continue
+        regardless = (
+            "To apply it regardless, give it as FILE:any_base after --lora, or as "
+            "'[{path: FILE, any_base: true}]' in a setting"
+        )
+        if not lineage.is_whole:
+            raise UserError(
+                f"{file.path} lacks the other weights that trained with it: use its run as the "
+                f"model. {regardless}"
+            )
+        if joined(there, lineage.base_ids) != there:
+            raise UserError(
+                f"{file.path} was trained on top of a fine-tuned model or another adapter, which "
+                f"{model} lacks: use its run as the model, or add what it was trained on. "
+                f"{regardless}"
+            )
+
+
 def joined(*all_ids: Mapping[str, Sequence[str]]) -> Ids:
     """Return the union of several lists of ids, for each expert that has any."""
     experts = dict.fromkeys(expert for ids in all_ids for expert in ids)
@@ -56,7 +98,7 @@ def ids_of_family(family: Family) -> Ids:
 
 
 def with_ids(record: Record, run: Store, family: Family) -> Record:
-    """Return a record with its ids. For one of format 4 or 6, the files that it names give them."""
+    """Return a record with all its ids. Without `has_ids`, the files that it names give them."""
     if record.calibration:  # its folds make it another base than the model that it came from
         own = [digest_of(json.dumps(record.calibration, sort_keys=True))]
         record = replace(
@@ -105,48 +147,6 @@ def id_of_values(changes: Mapping[str, Change]) -> str:
     return digest_of(sorted((name, checksum(t.bfloat16())) for name, t in (downs or whole).items()))
 
 
-def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, model: str) -> None:
-    """Raise UserError if a file would be applied twice, or without what it was trained with.
-
-    `held` is what the weights hold before the files are added, and `model` names those weights.
-    """
-    attached = [
-        (expert, file, _lineage(changes, family))
-        for expert in family.experts()
-        for file, changes in attach(files, family, expert)
-    ]
-    there = joined(held, *({expert: lineage.ids} for expert, _, lineage in attached))
-    strengths = {(expert, each): 1.0 for expert, ids in held.items() for each in ids}
-    for expert, file, lineage in attached:
-        for each in lineage.ids:
-            before = strengths.get((expert, each))
-            strengths[expert, each] = (before or 0) + file.scale
-            # Blending two steps of a run, or taking a LoRA out again, applies nothing twice.
-            if before is not None and before + file.scale > 1 + 1e-6:
-                where = model if each in held.get(expert, ()) else "another of the adapters"
-                raise UserError(
-                    f"{file.path} would be applied twice, since {where} holds its training "
-                    "already: remove one of the two"
-                )
-        if file.any_base:
-            continue
-        regardless = (
-            "To apply it regardless, give it as FILE:any_base after --lora, or as "
-            "'[{path: FILE, any_base: true}]' in a setting"
-        )
-        if not lineage.is_whole:
-            raise UserError(
-                f"{file.path} lacks the other weights that trained with it: use its run as the "
-                f"model. {regardless}"
-            )
-        if joined(there, lineage.base_ids) != there:
-            raise UserError(
-                f"{file.path} was trained on top of a fine-tuned model or another adapter, which "
-                f"{model} lacks: use its run as the model, or add what it was trained on. "
-                f"{regardless}"
-            )
-
-
 def _lineage(changes: Changes, family: Family) -> Lineage:
     if changes.settings.get("ids"):
         try:
@@ -154,8 +154,11 @@ def _lineage(changes: Changes, family: Family) -> Lineage:
             return _LINEAGE.validate_python(stated)
         except ValidationError:
             raise UserError(f"the settings of {changes.file} are damaged: get it again") from None
-    if (record := _record_beside(changes.file)) and record.run_digest:  # of format 4 or 6
-        record = with_ids(record, run_of(Store.at(changes.file.parent)), family)
+    # Our own files that state no ids have them in the record of their export.
+    folder = Store.at(changes.file.parent)
+    record = Record.load_if_whole(folder, IN_EXPORT)
+    if record and record.run_digest and changes.file.name.startswith(("adapter", "comfyui")):
+        record = with_ids(record, run_of(folder), family)
         is_partial = record.config["adapter"].get("also_train") or has_random_base(record, family)
         ids = sorted({each for ids in record.trained_ids.values() for each in ids})
         return Lineage(ids, record.base_ids, not is_partial)
@@ -174,12 +177,6 @@ def _ids_of_model(settings: Mapping[str, Any], family: Family) -> Ids:
     return joined(found)
 
 
-def _record_beside(file: Path) -> Record | None:
-    """Return the record of the export that an adapter's file is a part of, if it is."""
-    record = Record.load_if_whole(Store.at(file.parent), IN_EXPORT)
-    return record if record and file.name.startswith(("adapter", "comfyui")) else None
-
-
 def _record_near(source: Repository) -> tuple[Store, Record] | None:
     """Find the export that is given as a pipeline, a run, an expert's folder or a file."""
     path = Path(source.location)
@@ -187,8 +184,8 @@ def _record_near(source: Repository) -> tuple[Store, Record] | None:
         folders = [] if source.is_file else [file.parent for file in source.files("", IN_EXPORT)]
     elif path.is_file():
         with suppress(Damaged):
-            if text := read_header(Store.at(path.parent), path.name).metadata.get(IN_FILE):
-                return Store.at(path.parent), Record.loads(text, str(path))
+            if record := Record.in_file(Store.at(path)):
+                return Store.at(path.parent), record
         folders = [path.parent.parent] if path.parent.name.startswith("transformer") else []
     else:
         folders = [path, path / "export", *[path.parent] * path.name.startswith("transformer")]

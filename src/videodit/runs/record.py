@@ -160,6 +160,12 @@ class Record:
             return None
 
     @classmethod
+    def in_file(cls, file: Store) -> "Record | None":
+        """Read the record in a tensor file's metadata, if it has one. It may raise `Damaged`."""
+        text = read_header(file.parent, file.name).metadata.get(IN_FILE)
+        return None if text is None else cls.loads(text, file.location)
+
+    @classmethod
     def loads(cls, text: str | bytes, location: str) -> "Record":
         stored = unseal(text, location, _WITH_CHECKSUMS)
         try:

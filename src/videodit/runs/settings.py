@@ -1,5 +1,7 @@
 """A run keeps its settings, and its default folder is found by them.
 
+Where a default has changed since a run began, its record decides.
+
 A new folder is named by a digest of its settings. Defaults change and projects move, so a run that
 has begun is found by its record.
 """
@@ -32,63 +34,16 @@ from videodit.core.spec import flatten, merged, nest
 from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
 from videodit.data.source import Source
 from videodit.files import paths
-from videodit.files.paths import paths_in
 from videodit.files.store import Store
 from videodit.methods.method import TEACHER
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
 from videodit.runs.record import Record
 
-
-def command(config: Config, *changes: str, without: Collection[str] = ()) -> str:
-    """Return the command of this config with `changes`, and without its overrides of some keys."""
-    gone = {*map(key_of, changes), *without}
-    kept = [text for text in config.overrides if key_of(text) not in gone]
-    return shlex.join(["videodit", "train", *kept, *changes])
-
-
-def as_override(key: str, value: Any) -> str:
-    """Return a stored setting as it is typed on the command line."""
-
-    def typed(value: Any) -> str:
-        if isinstance(value, list):
-            return f"[{','.join(map(typed, value))}]"
-        if isinstance(value, dict):
-            return f"{{{','.join(f'{name}:{typed(each)}' for name, each in value.items())}}}"
-        if isinstance(value, str):
-            is_plain = re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z/][\w/.-]*", value)
-            return value if is_plain else quoted_text(value)
-        return json.dumps(value)
-
-    return f"{key}={typed(value)}"
-
-
-def new_run(config: Config, run: Store, weights: Store | None) -> str:
-    """Return the command for a new run of this config, which starts from any `weights`.
-
-    It goes in `run` if that is empty, and else beside it.
-    """
-    others = (run.parent / f"{run.name}-{number}" for number in itertools.count(2))
-    folder = next(each for each in itertools.chain([run], others) if not _holds_a_run(each))
-    changes = [f"run.dir={folder}"]
-    if weights is None:
-        return command(config, *changes, without=["resume"])
-    changes.append(f"init_from={weights}")
-    adapter = config.adapter.model_dump(mode="json")  # the weights hold its files already
-    changes += [f"adapter.{key}=[]" for key in ("merge", "init_from") if adapter.get(key)]
-    if TEACHER in config.method.roles():  # which would otherwise start from the student's weights
-        teacher = config.role(TEACHER)
-        changes.append(f"roles.{TEACHER}.init_from={teacher.init_from or 'model'}")
-        if files := teacher.adapter.model_dump(mode="json")["merge"]:
-            changes.append(as_override(f"roles.{TEACHER}.adapter.merge", files))
-    return command(config, *changes, without=["resume"])
-
-
-def _holds_a_run(folder: Store) -> bool:
-    return any(not name.startswith(".") for name in folder.names())
-
-
 _HOW_IT_RUNS = ("strategy", "logger", "callbacks")
+
+
+# The settings that a run keeps
 
 
 def given_keys(config: Config, record: Record | None) -> list[str]:
@@ -100,12 +55,7 @@ def given_keys(config: Config, record: Record | None) -> list[str]:
         return sorted(config.given | _choices(config))
     keys = training_keys(config)
     added = {new for new in config.given - {*record.given} if any(is_given(k, [new]) for k in keys)}
-    return sorted((config.given - added) | (recorded_choices(record) or _choices(config)))
-
-
-def recorded_choices(record: Record) -> set[str]:
-    """Return each `group=choice` of the run's command, if it is known."""
-    return {entry for entry in record.given if "=" in entry}
+    return sorted((config.given - added) | (_recorded_choices(record) or _choices(config)))
 
 
 def differing_keys(config: Config, was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -122,7 +72,7 @@ def kept_settings(config: Config, record: Record) -> dict[str, Any]:
     record may come from a download, so it decides no class and no location.
     """
     is_known = config.choices and record.given  # neither is, for a config that was not composed
-    if not is_known or recorded_choices(record) not in (set(), _choices(config)):
+    if not is_known or _recorded_choices(record) not in (set(), _choices(config)):
         return {}
     was, now = flatten(record.config), flatten(config.model_dump(mode="json"))
     lasting = {key for key in now if key.startswith("validation.") or key == "data.allow_stale"}
@@ -135,7 +85,7 @@ def kept_settings(config: Config, record: Record) -> dict[str, Any]:
         for key in sorted(lasting & was.keys())
         if was[key] != now[key]
         and not (key in config.given or is_given(key, record.given))
-        and not (key.endswith("_target_") or paths_in(was[key]) or "://" in str(was[key]))
+        and not (key.endswith("_target_") or paths.paths_in(was[key]) or "://" in str(was[key]))
     }
 
 
@@ -189,8 +139,16 @@ def is_given(key: str, given: Collection[str]) -> bool:
     return key in given or any(key.startswith(f"{each}.") for each in given if "." in each)
 
 
+def _recorded_choices(record: Record) -> set[str]:
+    """Return each `group=choice` of the run's command, if it is known."""
+    return {entry for entry in record.given if "=" in entry}
+
+
 def _choices(config: Config) -> set[str]:
     return {f"{group}={n}" for group, n in config.choices.items() if group not in _HOW_IT_RUNS}
+
+
+# The default folder
 
 
 def run_dir(config: Config) -> Path | str:
@@ -213,9 +171,9 @@ def run_dir(config: Config) -> Path | str:
     fitting = [
         folder
         for folder, record in found.items()
-        if not (recorded_choices(record) and contested & (config.given ^ set(record.given)))
+        if not (_recorded_choices(record) and contested & (config.given ^ set(record.given)))
     ]
-    if own in (fitting or found) and all(recorded_choices(each) for each in found.values()):
+    if own in (fitting or found) and all(_recorded_choices(each) for each in found.values()):
         return own
     if len(fitting) == 1:
         return fitting[0]
@@ -236,7 +194,7 @@ def stages_dir(name: str, configs_in: Callable[[Path], Mapping[str, Config]]) ->
             continue
         # Or else the name differs because a stage does, which has no record yet.
         is_renamed = any(
-            not recorded_choices(record) or record.folder != str(root / stage)
+            not _recorded_choices(record) or record.folder != str(root / stage)
             for stage, record in begun.items()
         )
         if is_renamed or alias.exists() or begun.keys() == configs.keys():
@@ -251,7 +209,7 @@ def refuse_renamed_search(folder: Path, example: Config, swept: Collection[str])
     for _, other in () if folder.exists() else _named_like(folder.name):
         for trial in sorted(other.glob("*/")):
             record = _record_in(trial)
-            if record and (not recorded_choices(record) or record.folder != str(trial)):
+            if record and (not _recorded_choices(record) or record.folder != str(trial)):
                 if _differences(example, record, trial).keys() <= set(swept):
                     raise UserError(
                         f"{other} holds a search with these settings: add run.dir={other} to "
@@ -265,7 +223,7 @@ def note_nearest_run(config: Config) -> None:
     found = [
         (folder, _differences(config, record, folder))
         for _, folder in _named_like(default_name(config))
-        if (record := _record_in(folder)) and not recorded_choices(record)
+        if (record := _record_in(folder)) and not _recorded_choices(record)
     ]
     if near := [each for each in found if 0 < len(each[1]) <= 3]:
         folder, values = min(near, key=lambda each: len(each[1]))
@@ -282,7 +240,7 @@ def _differences(config: Config, record: Record, folder: Path) -> dict[str, Any]
     with_project = paths.with_paths(was, lambda path: moved(path, record, Store.at(folder)))
     # The record has what the data made of an `auto`, which the launch checks once that is open.
     decided = {k for k in config.given if now.get(k) == "auto" and isinstance(was.get(k), int)}
-    if not recorded_choices(record) and was["data.caption_column"] is None:
+    if not _recorded_choices(record) and was["data.caption_column"] is None:
         decided.add("data.caption_column")  # it may have been guessed, and must now be given
     return {
         key: was.get(key)
@@ -312,3 +270,51 @@ def _record_in(folder: Path) -> Record | None:
     with suppress(UserError, OSError):  # another's run, or a later release's, must not stop this
         return RunFolder(folder).newest_record()
     return None
+
+
+# The commands that an error advises
+
+
+def command(config: Config, *changes: str, without: Collection[str] = ()) -> str:
+    """Return the command of this config with `changes`, and without its overrides of some keys."""
+    gone = {*map(key_of, changes), *without}
+    kept = [text for text in config.overrides if key_of(text) not in gone]
+    return shlex.join(["videodit", "train", *kept, *changes])
+
+
+def as_override(key: str, value: Any) -> str:
+    """Return a stored setting as it is typed on the command line."""
+
+    def typed(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(map(typed, value))}]"
+        if isinstance(value, dict):
+            return f"{{{','.join(f'{name}:{typed(each)}' for name, each in value.items())}}}"
+        if isinstance(value, str):
+            is_plain = re.fullmatch(r"(?i)(?!(null|true|false|inf|nan)$)[a-z/][\w/.-]*", value)
+            return value if is_plain else quoted_text(value)
+        return json.dumps(value)
+
+    return f"{key}={typed(value)}"
+
+
+def new_run(config: Config, run: Store, weights: Store | None) -> str:
+    """Return the command for a new run of this config, which starts from any `weights`.
+
+    It goes in `run` if that is empty, and else beside it.
+    """
+    others = (run.parent / f"{run.name}-{number}" for number in itertools.count(2))
+    folders = itertools.chain([run], others)
+    folder = next(each for each in folders if all(name.startswith(".") for name in each.names()))
+    changes = [f"run.dir={folder}"]
+    if weights is None:
+        return command(config, *changes, without=["resume"])
+    changes.append(f"init_from={weights}")
+    adapter = config.adapter.model_dump(mode="json")  # the weights hold its files already
+    changes += [f"adapter.{key}=[]" for key in ("merge", "init_from") if adapter.get(key)]
+    if TEACHER in config.method.roles():  # which would otherwise start from the student's weights
+        teacher = config.role(TEACHER)
+        changes.append(f"roles.{TEACHER}.init_from={teacher.init_from or 'model'}")
+        if files := teacher.adapter.model_dump(mode="json")["merge"]:
+            changes.append(as_override(f"roles.{TEACHER}.adapter.merge", files))
+    return command(config, *changes, without=["resume"])

@@ -24,7 +24,7 @@ from videodit.files import paths
 from videodit.files.checksums import digest_of
 from videodit.files.inventory import has_mark
 from videodit.files.store import Store
-from videodit.files.tensor_files import open_chunks, open_folder, read_header
+from videodit.files.tensor_files import open_chunks, open_folder
 from videodit.lora.adapter import Adapter, AdapterFile
 from videodit.lora.files import DIFFERENCE, exported_factors
 from videodit.lora.layer import DOWN, UP, merge, pack, unpack
@@ -41,7 +41,6 @@ from videodit.runs.record import (
     FILE_MARK,
     IN_CHECKPOINT,
     IN_EXPORT,
-    IN_FILE,
     Record,
     open_export,
 )
@@ -91,12 +90,12 @@ def adapter_for(place: Store) -> Store | None:
 
 def _file_reader(file: Store) -> "Reader | None":
     try:
-        text = read_header(file.parent, file.name).metadata.get(IN_FILE)
+        record = Record.in_file(file)
     except Damaged:
         if has_mark(Path(file.location), FILE_MARK):
             raise
         return None  # it may be another program's weights, in another format
-    return None if text is None else _reader_of(file, Record.loads(text, file.location))
+    return _reader_of(file, record) if record else None
 
 
 def _reader_of(place: Store, record: Record) -> "Reader":
