@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from videodit.cluster.placement import Launcher
+from videodit.cluster.placement import Launcher, is_first_task
 from videodit.cluster.preemption import conclude
 from videodit.cluster.world import World
 from videodit.config.compose import compose
@@ -24,8 +25,8 @@ from videodit.core.errors import UserError
 from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
 from videodit.data.open import layout_options
-from videodit.evaluation import compare
 from videodit.evaluation.candidates import Candidates, GivenModel
+from videodit.evaluation.compare import CompareOptions
 from videodit.evaluation.report import SUMMARY, print_report, write_report
 from videodit.export.formats import ExportOptions, export
 from videodit.files import outputs
@@ -47,83 +48,10 @@ _DISPLACES = {
     "data": ("data.demo_clips",),
     "data.train": ("data.demo_clips",),
 }
-
-
-def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str]]:
-    """Return each training stage's overrides, in order, without those that link the stages.
-
-    `STAGE.KEY=VALUE` is for that stage alone. The teacher stage makes a dense base model, so it is
-    left out if the user names one.
-    """
-    lists = _read(recipe)
-    given: dict[str, list[str]] = {name: [] for name in (_ALL, *STAGES)}
-    for text in overrides:
-        stage, _, rest = text.lstrip("+~").partition(".")
-        is_own = stage in STAGES and "=" not in stage
-        signs = text[: len(text) - len(text.lstrip("+~"))]
-        given[stage if is_own else _ALL].append(signs + rest if is_own else text)
-
-    has_base = any(key_of(text) in ("init_from", "model.pretrained") for text in given[_ALL])
-    stages = [stage for stage in STAGES if stage != TEACHER or (stage in lists and not has_base)]
-    if given[TEACHER] and TEACHER not in stages:
-        raise UserError(
-            f"teacher.{given[TEACHER][0]} has no effect, since no teacher is trained: for the "
-            "teacher of DMD2, use dmd2.roles.teacher"
-        )
-    for text in given[_ALL]:
-        if key_of(text) in ("method", "resume"):
-            raise UserError(f"{text} cannot hold for every stage: give it as STAGE.{text}")
-
-    def shared(stage: str) -> list[str]:
-        """Return the user's overrides for all stages, less those that this stage cannot take.
-
-        The teacher stays dense and has no adapter, and only DMD2 has roles.
-        """
-        others = {TEACHER: ("precision", "adapter", "roles"), FINETUNE: ("roles",), DMD2: ()}[stage]
-        return [
-            text
-            for text in given[_ALL]
-            if key_of(text).partition(".")[0] not in others
-            or key_of(text) == "precision.compute_dtype"
-        ]
-
-    return {
-        stage: _last_wins(
-            [*lists.get(_ALL, []), *lists.get(stage, [])], shared(stage) + given[stage]
-        )
-        for stage in stages
-    }
-
-
-def _last_wins(recipe: list[str], given: list[str]) -> list[str]:
-    """Return one override for each key, the user's ahead of the recipe's.
-
-    Some of the user's also drop those of the recipe's that they would clash with.
-    """
-    clashing = tuple(start for text in given for start in _DISPLACES.get(key_of(text), ()))
-    kept = [text for text in recipe if not text.startswith(clashing)]
-    return list({key_of(text): text for text in [*kept, *given]}.values())
-
-
-def _read(recipe: str) -> dict[str, list[str]]:
-    """Return a recipe's overrides by stage, after those of the recipe that it is `like`."""
-    shipped = yaml_files(RECIPES)
-    if not (file := shipped.get(recipe, Path(recipe))).is_file():
-        raise UserError(f"--recipe {recipe} does not exist: use {', '.join(shipped)}, or a file")
-    stored = {name: value for name, value in read_yaml(file).items() if value is not None}
-    like = stored.pop("like", None)
-    for name, texts in stored.items():
-        if name not in (_ALL, *STAGES) or not isinstance(texts, list):
-            raise UserError(f"{file} should hold lists of KEY=VALUE under all, {', '.join(STAGES)}")
-        if wrong := [text for text in texts if not isinstance(text, str)]:
-            raise UserError(
-                f"{file} has {wrong[0]} under {name}: write it as KEY=VALUE, and in 'quotes' if "
-                "the value has a colon"
-            )
-    if like is not None and str(like) not in shipped:
-        raise UserError(f"{file} is like {like}, which does not exist: use {', '.join(shipped)}")
-    under = _read(like) if like else {}
-    return {name: under.get(name, []) + stored.get(name, []) for name in under | stored}
+"""The user's keys that drop those of a recipe's overrides with which they would clash."""
+_NOT_SHARED = {TEACHER: ("precision", "adapter", "roles"), FINETUNE: ("roles",), DMD2: ()}
+"""What a stage does not take from the overrides for all: the teacher stays dense and has no
+adapter, and only DMD2 has roles."""
 
 
 @dataclass(frozen=True)
@@ -153,23 +81,25 @@ def distill(stages: Stages, seeds: int) -> None:
 
     Finished stages are skipped. Under torchrun or srun, only the first task does the last two.
     """
-    launcher, count = Launcher.detect(), len(stages.configs) + 2
-    is_first = launcher is None or launcher.task == 0
-    _refuse_stale_stages(stages)
-    _refuse_rounded_teacher(stages.configs[DMD2])
+    _check_before_training(stages)
+    count = len(stages.configs) + 2
     for number, (name, config) in enumerate(stages.configs.items(), start=1):
-        with silenced(not is_first):
+        with silenced(not is_first_task()):
             console.print(f"Stage {number} of {count}: {name}", style="bold")
         train(config)
         gc.collect()  # its model is held in reference cycles
-    if not is_first:
+    if not is_first_task():
         return
 
     config, packed, report = stages.configs[DMD2], stages.dir / "packed", stages.dir / "report"
     student = SavedModel.open(str(stages.dir / DMD2 / "export"), classes=classes_of(config))
     with _requeueing(config.slurm.requeue):
         console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
-        record = _pack(student, Store.at(packed))
+        record = whole_export(Store.at(packed))
+        if not (record and student.record and _stamp(record) == _stamp(student.record)):
+            accelerator = student.config.trainer.accelerator
+            options = ExportOptions(format="nvfp4", accelerator=accelerator, force=True)
+            record = export(student, Store.at(packed), options)
         console.print(f"Stage {count} of {count}: the report", style="bold")
         print_report(_report(stages, student, report, seeds), report)
     rows = [("dense", str(stages.dir / DMD2 / "export")), ("packed", str(packed))]
@@ -178,6 +108,131 @@ def distill(stages: Stages, seeds: int) -> None:
     print_rows(
         "Distilled", [*rows, ("sample", f"videodit sample {packed} --prompt TEXT --out a.mp4")]
     )
+
+
+def _check_before_training(stages: Stages) -> None:
+    """Refuse to change weights that a later stage started from, and refuse a rounded teacher."""
+    for name, later in pairwise(stages.configs):
+        exported = Record.load_if_whole(Store.at(stages.dir / name / "export"), IN_EXPORT)
+        folder, trainer = RunFolder(stages.dir / later), stages.configs[name].trainer
+        if not (exported and (folder.checkpoints.folder.names() or folder.export.names())):
+            continue
+        if trainer.epochs:
+            trains_on = trainer.epochs > (exported.config["trainer"].get("epochs") or 0)
+        else:
+            trains_on = trainer.max_steps > exported.step
+        if trains_on:
+            raise UserError(
+                f"{later} has started from step {exported.step} of {name}, which would now train "
+                f"on: set a new run.dir, or move {stages.dir / later} and the later stages away"
+            )
+    source = stages.configs[DMD2].role("teacher").init_from
+    if source and (record := Record.load(Store.at(source), IN_EXPORT)) and record.calibration:
+        raise UserError(
+            f"the teacher would have the rounded weights of {source}: name the dense model in "
+            "roles.teacher.init_from"
+        )
+
+
+def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[str, Any]:
+    """Write the report and return its summary, unless `out` already holds this student's."""
+    assert student.record is not None
+    config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds, __version__)
+    if is_report(out):
+        with suppress(ValueError):  # it is damaged
+            if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
+                return summary
+    elif out.exists() and not outputs.is_empty(out):
+        raise UserError(f"{out} holds files that are not a report: move them away")
+    own, finetune = config.role("teacher"), stages.configs[FINETUNE]
+    if own.init_from:
+        teacher = SavedModel.open(own.init_from, classes=classes_of(own))
+    else:  # sampled as the fine-tune validated
+        parts = {"model": own.model, "adapter": own.adapter}
+        teacher = SavedModel.pretrained(finetune.model_copy(update=parts))
+    options = CompareOptions(seeds=seeds, accelerator=config.trainer.accelerator, force=True)
+    candidates = Candidates.of(GivenModel(teacher), [GivenModel(student)])
+    return write_report(candidates, out, options, made_from=stamp)
+
+
+def _stamp(record: Record) -> str:
+    return digest_of(record.step, record.run_digest)
+
+
+@contextmanager
+def _requeueing(requeue: bool) -> Iterator[None]:
+    """Stop at once on a requeueing signal, and requeue the job.
+
+    The last two stages have nothing to save, and their files appear whole or not at all.
+    """
+    with signals.catching(signals.REQUEUEING):
+        try:
+            with signals.interrupting():
+                yield
+        except signals.Stopped as stopped:
+            raise conclude(stopped.cause, requeue, World()) from None
+
+
+def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str]]:
+    """Return each training stage's overrides, in order, without those that link the stages.
+
+    `STAGE.KEY=VALUE` is for that stage alone. The teacher stage makes a dense base model, so it is
+    left out if the user names one. Each key has one override, the user's before the recipe's.
+    """
+    lists = _read(recipe)
+    given: dict[str, list[str]] = {name: [] for name in (_ALL, *STAGES)}
+    for text in overrides:
+        stage, _, rest = text.lstrip("+~").partition(".")
+        is_own = stage in STAGES and "=" not in stage
+        signs = text[: len(text) - len(text.lstrip("+~"))]
+        given[stage if is_own else _ALL].append(signs + rest if is_own else text)
+
+    has_base = any(key_of(text) in ("init_from", "model.pretrained") for text in given[_ALL])
+    stages = [stage for stage in STAGES if stage != TEACHER or (stage in lists and not has_base)]
+    if given[TEACHER] and TEACHER not in stages:
+        raise UserError(
+            f"teacher.{given[TEACHER][0]} has no effect, since no teacher is trained: for the "
+            "teacher of DMD2, use dmd2.roles.teacher"
+        )
+    for text in given[_ALL]:
+        if key_of(text) in ("method", "resume"):
+            raise UserError(f"{text} cannot hold for every stage: give it as STAGE.{text}")
+
+    overrides_by_stage = {}
+    for stage in stages:
+        shared = [
+            text
+            for text in given[_ALL]
+            if key_of(text).partition(".")[0] not in _NOT_SHARED[stage]
+            or key_of(text) == "precision.compute_dtype"
+        ]
+        users = shared + given[stage]
+        clashing = tuple(start for text in users for start in _DISPLACES.get(key_of(text), ()))
+        recipes = [*lists.get(_ALL, []), *lists.get(stage, [])]
+        kept = [text for text in recipes if not text.startswith(clashing)]
+        overrides_by_stage[stage] = list({key_of(text): text for text in kept + users}.values())
+    return overrides_by_stage
+
+
+def _read(recipe: str) -> dict[str, list[str]]:
+    """Return a recipe's overrides by stage, after those of the recipe that it is `like`."""
+    shipped = yaml_files(RECIPES)
+    if not (file := shipped.get(recipe, Path(recipe))).is_file():
+        raise UserError(f"--recipe {recipe} does not exist: use {', '.join(shipped)}, or a file")
+    stored = {name: value for name, value in read_yaml(file).items() if value is not None}
+    like = stored.pop("like", None)
+    for name, texts in stored.items():
+        if name not in (_ALL, *STAGES) or not isinstance(texts, list):
+            raise UserError(f"{file} should hold lists of KEY=VALUE under all, {', '.join(STAGES)}")
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise UserError(
+                f"{file} has {wrong[0]} under {name}: write it as KEY=VALUE, and in 'quotes' if "
+                "the value has a colon"
+            )
+    if like is not None and str(like) not in shipped:
+        raise UserError(f"{file} is like {like}, which does not exist: use {', '.join(shipped)}")
+    under = _read(like) if like else {}
+    return {name: under.get(name, []) + stored.get(name, []) for name in under | stored}
 
 
 def _link(root: str, stages: dict[str, list[str]], given: Sequence[str]) -> dict[str, Config]:
@@ -267,84 +322,3 @@ def _merged_once(finetune: Config, keys: set[str]) -> list[str]:
         ]
         links += ["adapter.merge=[]", f"roles.teacher.adapter.merge=[{','.join(quoted)}]"]
     return links
-
-
-def _refuse_stale_stages(stages: Stages) -> None:
-    """Raise UserError if training a stage on would change weights that the next started from."""
-    for (name, config), later in zip(
-        stages.configs.items(), list(stages.configs)[1:], strict=False
-    ):
-        exported = Record.load_if_whole(Store.at(stages.dir / name / "export"), IN_EXPORT)
-        has_begun = RunFolder(stages.dir / later).checkpoints.folder.names()
-        has_begun += Store.at(stages.dir / later / "export").names()
-        if exported and has_begun and _trains_on(config, exported):
-            raise UserError(
-                f"{later} has started from step {exported.step} of {name}, which would now train "
-                f"on: set a new run.dir, or move {stages.dir / later} and the later stages away"
-            )
-
-
-def _refuse_rounded_teacher(config: Config) -> None:
-    source = config.role("teacher").init_from
-    if source and (record := Record.load(Store.at(source), IN_EXPORT)) and record.calibration:
-        raise UserError(
-            f"the teacher would have the rounded weights of {source}: name the dense model in "
-            "roles.teacher.init_from"
-        )
-
-
-def _pack(student: SavedModel, out: Store) -> Record:
-    """Write the packed export, unless `out` already holds that of this student."""
-    made = whole_export(out)
-    if made and student.record and _stamp(made) == _stamp(student.record):
-        return made
-    accelerator = student.config.trainer.accelerator
-    return export(student, out, ExportOptions(format="nvfp4", accelerator=accelerator, force=True))
-
-
-def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[str, Any]:
-    """Write the report and return its summary, unless `out` already holds this student's."""
-    assert student.record is not None
-    config, stamp = stages.configs[DMD2], digest_of(_stamp(student.record), seeds, __version__)
-    if is_report(out):
-        with suppress(ValueError):  # it is damaged
-            if (summary := json.loads((out / SUMMARY).read_bytes())).get("made_from") == stamp:
-                return summary
-    elif out.exists() and not outputs.is_empty(out):
-        raise UserError(f"{out} holds files that are not a report: move them away")
-    own, finetune = config.role("teacher"), stages.configs[FINETUNE]
-    if own.init_from:
-        teacher = SavedModel.open(own.init_from, classes=classes_of(own))
-    else:  # sampled as the fine-tune validated
-        parts = {"model": own.model, "adapter": own.adapter}
-        teacher = SavedModel.pretrained(finetune.model_copy(update=parts))
-    options = compare.CompareOptions(
-        seeds=seeds, accelerator=config.trainer.accelerator, force=True
-    )
-    candidates = Candidates.of(GivenModel(teacher), [GivenModel(student)])
-    return write_report(candidates, out, options, made_from=stamp)
-
-
-def _stamp(record: Record) -> str:
-    return digest_of(record.step, record.run_digest)
-
-
-@contextmanager
-def _requeueing(requeue: bool) -> Iterator[None]:
-    """Stop at once on a requeueing signal, and requeue the job.
-
-    The last two stages have nothing to save, and their files appear whole or not at all.
-    """
-    with signals.catching(signals.REQUEUEING):
-        try:
-            with signals.interrupting():
-                yield
-        except signals.Stopped as stopped:
-            raise conclude(stopped.cause, requeue, World()) from None
-
-
-def _trains_on(config: Config, exported: Record) -> bool:
-    """Return whether a stage would take more steps than its export has."""
-    if config.trainer.epochs:
-        return config.trainer.epochs > (exported.config["trainer"].get("epochs") or 0)
-    return exported.step < config.trainer.max_steps

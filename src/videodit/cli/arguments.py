@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import videodit
-from videodit.core.errors import UserError
-from videodit.files.paths import location
 
 
 def add_overrides(parser: ArgumentParser) -> None:
@@ -33,13 +31,6 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text} is not a positive whole number")
     return int(text)
-
-
-def checked_location(text: str) -> str:
-    try:
-        return location(text)
-    except UserError as error:
-        raise UserError(f"{text} {error}") from None
 
 
 def add_source(parser: ArgumentParser, then: tuple[str, str, str] | None = None) -> None:

@@ -2,7 +2,8 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
 from videodit.cli.arguments import add_accelerator, positive
@@ -70,17 +71,14 @@ def run(options: Namespace) -> None:
     from videodit.core.device import Compute
 
     compute, results = Compute.resolve(options.accelerator, options.compute_dtype), []
-
-    def measured() -> Iterator[Result]:
-        if options.source:
-            found = bench_saved(options.source, options.overrides, compute, options.rounds)
-            print_result(found)
-            yield found
-        else:
-            for name in options.only:
-                yield from run_suite(name, compute, options.tokens, options.rounds)
-
-    for result in measured():
+    measured: Iterable[Result]
+    if options.source:
+        measured = [bench_saved(options.source, options.overrides, compute, options.rounds)]
+        print_result(*measured)
+    else:
+        suites = (run_suite(name, compute, options.tokens, options.rounds) for name in options.only)
+        measured = chain.from_iterable(suites)
+    for result in measured:  # the file is written after each, since suites take minutes
         results.append(result)
         if options.json:
             outputs.write_text(options.json, json.dumps(results, indent=2), _MARK)

@@ -33,6 +33,17 @@ from videodit.core.streams import harmless_output
 from videodit.core.version import __version__
 
 
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for a user's mistake, 1 for a failed run."""
+    # By default torch's idle threads spin for milliseconds, and on a busy machine keep the working
+    # ones from a core. This takes effect since torch has not been imported yet.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
+    with harmless_output():
+        return _run(parse(arguments))
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="videodit", description="Train video diffusion transformers in bf16 or NVFP4."
@@ -58,17 +69,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if rest:
         options.overrides += rest
     return options
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status: 2 for a user's mistake, 1 for a failed run."""
-    # By default torch's idle threads spin for milliseconds, and on a busy machine keep the working
-    # ones from a core. This takes effect since torch has not been imported yet.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
-    with harmless_output():
-        return _run(parse(arguments))
 
 
 def _run(options: argparse.Namespace) -> int:

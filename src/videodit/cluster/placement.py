@@ -84,6 +84,12 @@ class Placement:
         return cls(devices, nodes, node * devices, None, _meeting_point(nodes))
 
 
+def is_first_task() -> bool:
+    """Return False in all but one of the processes that torchrun or srun has started."""
+    launcher = Launcher.detect()
+    return launcher is None or launcher.task == 0
+
+
 def fill_counts(devices: int | None, nodes: int | None, gpus: int) -> tuple[int, int]:
     """Return the devices on each node and the nodes, filling in a count that is None.
 

@@ -80,6 +80,14 @@ def composed_settings(overrides: Sequence[str]) -> dict[str, Any]:
     return _without_unused_guidance(composed.settings, composed.given)
 
 
+def checked(settings: dict[str, Any]) -> "Config":
+    """Return the Config of these settings, or raise a UserError that names each wrong key."""
+    from videodit.config.specs import Config
+
+    with _explained(settings):
+        return Config.model_validate(settings)
+
+
 class _Composed(NamedTuple):
     settings: dict[str, Any]
     defaults: dict[str, Any]
@@ -127,14 +135,6 @@ def _without_unused_guidance(settings: dict[str, Any], given: set[str]) -> dict[
     for key in unused.keys() & flatten(settings).keys() - given:
         settings = merged(settings, nest(key, unused[key]))
     return settings
-
-
-def checked(settings: dict[str, Any]) -> "Config":
-    """Return the Config of these settings, or raise a UserError that names each wrong key."""
-    from videodit.config.specs import Config
-
-    with _explained(settings):
-        return Config.model_validate(settings)
 
 
 @contextmanager

@@ -79,7 +79,7 @@ def explain_composition(
     if unknown := _UNKNOWN_KEY.search(str(error)):
         if choices := choices_with(unknown[1]):
             return f"{unknown[1]} is a setting only under {' or '.join(choices)}: choose one"
-        return unknown_key(unknown[1], known_keys())
+        return _unknown_key(unknown[1], known_keys())
     if isinstance(error, InterpolationResolutionError | GrammarParseError):
         return (
             f"{error.full_key}: ${{...}} refers to another setting ({first_line(error)}): check "
@@ -96,10 +96,11 @@ def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str
     lines: dict[str, str] = {}
     for problem in error.errors():
         # A union reports each of its types, as a last part of the location.
-        key = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p))
+        parts = map(str, problem["loc"])
+        key = ".".join(p for p in parts if p.removeprefix("constrained-") not in ("int", "float"))
         value, reason = problem["input"], problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
-            lines[key] = unknown_key(key, set(known_keys) - {key})
+            lines[key] = _unknown_key(key, set(known_keys) - {key})
         elif problem["type"] == "missing":
             lines[key] = f"{key} is missing: give it a value"
         elif not isinstance(value, dict):
@@ -109,7 +110,7 @@ def explain_validation(error: ValidationError, known_keys: Iterable[str]) -> str
     return "\n".join(lines.values())
 
 
-def unknown_key(key: str, known_keys: Iterable[str]) -> str:
+def _unknown_key(key: str, known_keys: Iterable[str]) -> str:
     """Return the message for a key that does not exist, with the nearest one that does."""
     if fix := _LIGHTNING_ARGUMENTS.get(key):
         return f"{key} is an argument of Lightning's Trainer, and not a setting: use {fix}"
@@ -121,7 +122,3 @@ def unknown_key(key: str, known_keys: Iterable[str]) -> str:
 
 def unsupported_launcher(name: str) -> str:
     return f"hydra/launcher={name} is not supported: use basic, submitit_slurm, submitit_local"
-
-
-def _names_a_type(part: object) -> bool:
-    return str(part).removeprefix("constrained-") in ("int", "float")

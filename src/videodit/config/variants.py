@@ -112,7 +112,10 @@ def _equals(settings: Mapping[str, Any], key: str, value: str) -> bool:
 
 @cache
 def library_constant(name: str) -> Any:
-    """Return a literal such as `package.module.NAME` from its source, which spares the import."""
+    """Return a literal such as `package.module.NAME` from its source.
+
+    Importing a module of diffusers' would import torch, for which a config error must not wait.
+    """
     package, *modules, constant = name.split(".")
     spec = find_spec(package)
     assert spec and spec.origin

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from videodit.cluster.placement import Launcher
+from videodit.cluster.placement import Launcher, is_first_task
 from videodit.cluster.world import raised_on_all
 from videodit.config.compose import compose
 from videodit.config.specs import Config
@@ -137,12 +137,6 @@ def print_best(title: str, result: JobResult, metric: str) -> None:
     with silenced(not is_first_task()):
         value, settings = result.metrics[metric], " ".join(result.varied)
         console.print(f"{title} {metric}: {value:.6g}, with {settings} in {result.dir}")
-
-
-def is_first_task() -> bool:
-    """Return False in all but one of the processes that torchrun or srun has started."""
-    launcher = Launcher.detect()
-    return launcher is None or launcher.task == 0
 
 
 def has_peers(config: Config) -> bool:

@@ -20,6 +20,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from videodit.cluster.placement import is_first_task
 from videodit.config.compose import compose
 from videodit.config.identity import default_name, training_keys
 from videodit.config.isolation import own_hydra
@@ -37,11 +38,11 @@ from videodit.runs.folder import METRICS, RunFolder, latest_values, parse_rows
 from videodit.runs.record import whole_export
 from videodit.runs.settings import refuse_renamed_search
 from videodit.sweeps.parse import Combination, Sweep, first_combination, swept_overrides
-from videodit.sweeps.runner import Job, JobResult, Runner, has_peers, is_first_task, print_best
+from videodit.sweeps.runner import Job, JobResult, Runner, has_peers, print_best
 from videodit.training.preflight import not_logged
 
-TRIALS = "trials.jsonl"
-RESULTS = "optimization_results.yaml"
+_TRIALS = "trials.jsonl"
+_RESULTS = "optimization_results.yaml"
 """The file in which Hydra's sweepers leave what they found."""
 
 _Outcome = float | tuple[float, ...] | Exception
@@ -75,7 +76,7 @@ class Search:
         self._has_launched = False
         self._failures: list[Exception] = []
         """The failures in the last batch of trials. It is empty while a batch runs."""
-        self._rows = {Path(row["dir"]).name: row for row in parse_rows(self._folder.read(TRIALS))}
+        self._rows = {Path(row["dir"]).name: row for row in parse_rows(self._folder.read(_TRIALS))}
         """The rows of `trials.jsonl` by the trial's name, with those of earlier commands."""
 
     def run(self) -> list[JobResult]:
@@ -85,7 +86,7 @@ class Search:
             with self._plugin_folder() as folder:
                 self._run_plugin(folder)
                 found = None
-                if (file := folder / RESULTS).exists():
+                if (file := folder / _RESULTS).exists():
                     write_text(file, found := redact_urls(file.read_text()))
         except Exception as error:
             if self._failures:  # so the sweeper raised it, on being told of them
@@ -151,7 +152,7 @@ class Search:
             with TemporaryDirectory() as scratch:
                 yield Path(scratch)
         elif isinstance(self._folder, ObjectStore):
-            with self._folder.adding(RESULTS, lambda file: True) as scratch:
+            with self._folder.adding(_RESULTS, lambda file: True) as scratch:
                 yield scratch
         else:
             Path(self._folder.location).mkdir(parents=True, exist_ok=True)
@@ -243,7 +244,7 @@ class Search:
         self._rows[name] = redact_urls(row)
         if is_first_task():
             lines = [json.dumps(each) + "\n" for each in self._rows.values()]
-            self._folder.write(TRIALS, "".join(lines).encode())
+            self._folder.write(_TRIALS, "".join(lines).encode())
         return result
 
     def _outcome(self, trial: Job | UserError) -> _Outcome:
@@ -289,7 +290,7 @@ class Search:
                 print_best("Best", best[0], metric)
             else:
                 console.print(text.rstrip())
-            console.print(f"The results are in {self._folder / RESULTS} and {TRIALS} beside it.")
+            console.print(f"The results are in {self._folder / _RESULTS} and {_TRIALS} beside it.")
 
 
 class _ConfigLoader(ConfigLoaderImpl):
