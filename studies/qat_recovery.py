@@ -43,7 +43,7 @@ def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
     folder = out / digest_of(training_keys(config), config.callbacks)[:12]
     steps = config.trainer.max_steps
     every = fork_interval(steps)
-    dense_steps = config.precision.dense_steps(steps)
+    dense_steps = config.precision.steps_before_qat(steps)
     shared = dense_steps // every * every
     if dense and shared and not folder.exists():
         staging = out / f".{folder.name}"

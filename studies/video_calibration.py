@@ -129,7 +129,7 @@ def midway(dense: Path, settings: list[str]) -> tuple[Path, list[str]]:
     config = videodit.compose([*settings, "precision=nvfp4_qat"])
     steps = config.trainer.max_steps
     every = fork_interval(steps)
-    taken = max(1, config.precision.dense_steps(steps) // every) * every
+    taken = max(1, config.precision.steps_before_qat(steps) // every) * every
     rest = [f"trainer.max_steps={steps - taken}", "optim.warmup_steps=0.01"]
     return dense / "checkpoints" / step_name(taken), [*ROUNDED, *rest, "optim.decay_fraction=0.98"]
 

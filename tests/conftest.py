@@ -66,7 +66,7 @@ def mine(monkeypatch):
         Path(name).write_text(text)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield Path("mine")
-    for name in ("my_callback", "my_code", "my_family", "my_format", "my_task"):
+    for name in ("my_callback", "my_code", "my_family", "my_format", "my_fp4", "my_task"):
         sys.modules.pop(name, None)
 
 

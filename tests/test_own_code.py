@@ -66,8 +66,8 @@ def test_the_guides_task_and_number_format_train(mine):
 def test_the_guides_number_format_rounds_any_modules_weights_to_15_levels(mine):
     recipe, layer = runpy.run_path("mine/my_format.py")["Int4"](), torch.nn.Linear(64, 4, False)
     videodit.quant.prepare(layer, recipe)
-    packed = recipe.pack(layer.weight)
-    assert packed.values.abs().max() == 7
+    packed = layer.gemm.pack(layer.weight)
+    assert (packed.dequantize() / packed.scale).round().abs().max() == 7
     torch.testing.assert_close(layer(torch.eye(64)).T, packed.dequantize())
 
 

@@ -92,4 +92,4 @@ def test_calibrating_midway_takes_as_many_steps_in_all_as_the_dense_run(tmp_path
     taken = json.loads((checkpoint / "checkpoint.json").read_text())["step"]
     assert taken == int(0.6 * whole.trainer.max_steps)
     assert taken + rest.trainer.max_steps == whole.trainer.max_steps
-    assert rest.precision.dense_steps(rest.trainer.max_steps) == 0
+    assert rest.precision.steps_before_qat(rest.trainer.max_steps) == 0

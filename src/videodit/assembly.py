@@ -1,15 +1,16 @@
 """Building a denoiser, for training and for serving. The order of the steps is the point.
 
-Its weights come from `runs.weights` for training, and from `inference.loading` for serving.
+Its weights come from `runs.start_weights` for training, and from `inference.loading` for serving.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from videodit.core.chunks import LazyChunk, fill
+from videodit.core.chunks import LazyChunk, as_chunks, fill, lazily
 from videodit.core.device import Compute
+from videodit.core.errors import UserError
 from videodit.models.blocks.offload import CPUOffload, allocate_on_host
 from videodit.models.blocks.wrap import NO_WRAPPER, BlockWrapper
 from videodit.models.denoiser import Denoiser
@@ -19,8 +20,11 @@ from videodit.parallel.local_shards import chunks_of
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import Strategy
 from videodit.quant import Prepared, Recipe
+from videodit.quant.learned import is_learned
+from videodit.quant.linear import starting_values
 from videodit.quant.packed import LazyPacked, runs_packed, swap_for_packed
 from videodit.quant.recipe import Anatomy
+from videodit.quant.storage import Weight, values_of
 
 
 def meta_model(
@@ -30,7 +34,13 @@ def meta_model(
     model = family.build(expert)
     parts = (family.trunk(model), family.self_attention, family.idle_part(), family.fused_layers)
     anatomy = Anatomy(family.layer_sets, *parts)
+    own = {name for name, _ in model.named_parameters()}
     prepared = recipe.prepare(model, anatomy)
+    if added := [n for n, _ in model.named_parameters() if n not in own and not is_learned(n)]:
+        raise UserError(
+            f"{type(recipe).__name__}.prepare adds the parameter {added[0]}, which nothing would "
+            "initialise: return it from its Gemm's initial_parameters, as in docs/extending.md"
+        )
     if trainable is None:
         model.requires_grad_(False)
     else:
@@ -50,11 +60,13 @@ def assemble(
     block_wrapper: BlockWrapper = NO_WRAPPER,
     twins: Sequence[Denoiser] = (),
     packs: bool = False,
+    has_codes: bool = False,
 ) -> Denoiser:
     """Build, shard and load each of `experts`, whose tensors `weights` gives.
 
     `twins` started from the same weights. What is frozen here and in one of them is held once.
-    With `packs`, which is for serving, layers that can hold their codes have no dense weight.
+    `packs=True` keeps only quantized weights, for inference.
+    `has_codes` says that they come packed already.
     """
     denoiser, device, offload = Denoiser(family, compute), compute.device, block_wrapper.offload
     frozen_dtype = compute.dtype if strategy.holds_bf16 else torch.float32
@@ -63,7 +75,7 @@ def assemble(
         model, prepared = meta_model(family, recipe, expert, trainable)
         if packs:
             for name, gemm in prepared.gemms.items():
-                if runs_packed(gemm):
+                if runs_packed(gemm, has_codes):
                     swap_for_packed(model.get_submodule(name))
         blocks = family.blocks(model)
         if trained := frozenset(name for name, p in model.named_parameters() if p.requires_grad):
@@ -81,7 +93,7 @@ def assemble(
                     allocate_on_host(block, device)
             strategy.distribute(model, blocks, compute, mesh)
         empty = chunks_of(strategy.local_shards(model, mesh))
-        stored = frozen.load(weights(expert), donors)
+        stored = frozen.load(_with_learned(weights(expert), prepared), donors)
         fill(
             (chunk for chunk in empty if chunk.region.name not in borrowed),
             (chunk for chunk in stored if chunk.region.name not in borrowed),
@@ -91,6 +103,31 @@ def assemble(
         if offload == "idle_expert":
             denoiser.offloads[expert] = CPUOffload(nn.ModuleList(blocks), device)
     return denoiser
+
+
+def _with_learned(
+    weights: Iterable[LazyChunk | LazyPacked], prepared: Prepared
+) -> Iterator[LazyChunk | LazyPacked]:
+    """Yield the weights, and then the starting value of each precision's parameter they lack."""
+    gemms = {f"{n}.weight": gemm for n, gemm in prepared.gemms.items() if gemm.learned is not None}
+    chunks, given = list[LazyChunk](), set[str]()
+    readers: dict[str, Callable[[], Weight]] = {}
+    for stored in weights:
+        if isinstance(stored, LazyPacked):
+            readers[stored.name] = stored.read
+        elif is_learned(stored.region.name):
+            given.add(stored.region.name)
+        elif stored.region.name in gemms:
+            chunks.append(stored)
+        yield stored
+    readers |= lazily(chunks)
+    for name, gemm in gemms.items():
+        prefix = f"{name.removesuffix('.weight')}.quantizer."
+        assert gemm.learned is not None
+        lacking = [own for own, _ in gemm.learned.named_parameters() if prefix + own not in given]
+        if lacking and name in readers:
+            values = starting_values(gemm, values_of(readers[name]()))
+            yield from as_chunks((prefix + own, values[own]) for own in lacking)
 
 
 def rewrap(denoiser: Denoiser, block_wrapper: BlockWrapper) -> None:

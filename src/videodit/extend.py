@@ -36,9 +36,11 @@ from videodit.models.splitting import (
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.parallel.tensor import rms_norm
-from videodit.quant.linear import Gemm, Spread, project
-from videodit.quant.products import RowwiseGemm, Scaled, ThreeGemms
+from videodit.quant.linear import Gemm, Rounding, Spread, project
+from videodit.quant.nvfp4_qat import NVFP4Gemm
+from videodit.quant.products import RowwiseGemm, Scaled, ThreeGemms, straight_through
 from videodit.quant.recipe import Anatomy, LinearRecipe, Recipe
+from videodit.quant.storage import PackedWeight, Storage
 from videodit.tasks.task import Problem, Task, encode_target
 
 __all__ = [
@@ -66,13 +68,16 @@ __all__ = [
     "Mesh",
     "MeshShape",
     "Method",
+    "NVFP4Gemm",
     "Needs",
+    "PackedWeight",
     "Part",
     "PipelineFamily",
     "Problem",
     "Recipe",
     "Repository",
     "Role",
+    "Rounding",
     "RowwiseGemm",
     "SavedPart",
     "Scaled",
@@ -81,6 +86,7 @@ __all__ = [
     "SoundCodec",
     "SoundFormat",
     "Spread",
+    "Storage",
     "Task",
     "TextEncoder",
     "TextTensor",
@@ -99,5 +105,6 @@ __all__ = [
     "rms_norm",
     "split_feed_forward",
     "split_weights",
+    "straight_through",
     "with_clean_frames",
 ]

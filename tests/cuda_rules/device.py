@@ -183,11 +183,11 @@ def _replace_torch_cuda():
 
 def _run_layers_in_groups():
     """Take the path of the Triton kernel, with the reference's arithmetic."""
-    from videodit.quant import kernels
+    from videodit.quant.kernels import select
 
-    kernel, fused = kernels.Kernel(), kernels._fused
+    kernel, fused = select.Kernel(), select._fused
     kernel.runs_groups = True
-    kernels._fused = lambda device: kernel if device.type == "cuda" else fused(device)
+    select._fused = lambda device: kernel if device.type == "cuda" else fused(device)
 
 
 def _resize(real, storage, size):

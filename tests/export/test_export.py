@@ -25,7 +25,7 @@ from videodit.export import dense as dense_export
 from videodit.files.store import Store
 from videodit.files.tensor_files import read_header, stream_tensors
 from videodit.models import parts
-from videodit.quant import storage
+from videodit.quant import nvfp4
 
 CI = pytest.mark.ci
 DENSE = "transformer/diffusion_pytorch_model.safetensors"
@@ -43,7 +43,7 @@ def as_the_forward_uses(run, expert="transformer"):
     model = videodit.load(run).config.model
     words = [f"model={model.family}", f"model.pretrained={model.pretrained}", *QAT]
     found = denoiser(*words, "precision.weight_only=true", f"init_from={run}/export")
-    layers = found.prepared[expert].nvfp4_layers.items()
+    layers = found.prepared[expert].damped.items()
     return {
         name: layer.product(torch.eye(layer.in_features)[None], None)[0].T for name, layer in layers
     }
@@ -301,10 +301,12 @@ def test_adapters_load_in_stock_diffusers_in_both_kinds_of_keys(run, tiny):
 
 @pytest.mark.parametrize("fault", ["nibbles", "swizzle"])
 def test_a_wrong_layout_is_caught_and_nothing_is_left(run, monkeypatch, fault, capsys):
-    trained, write = run(), storage.nvfp4_tensors
-    monkeypatch.setattr(storage, "unswizzle", lambda scales: scales)
+    trained, write = run(), nvfp4.NVFP4Tensor.tensors
+    monkeypatch.setattr(nvfp4, "unswizzle", lambda scales: scales)
     if fault == "nibbles":  # and then the scales are right again
-        monkeypatch.setattr(storage, "nvfp4_tensors", lambda *a: write(*a[:3], "modelopt"))
+        monkeypatch.setattr(
+            nvfp4.NVFP4Tensor, "tensors", lambda w, _, amax: write(w, "modelopt", amax)
+        )
     assert main(["export", str(trained), "out/model.safetensors", "--format=comfyui"]) == 1
     assert "do not read back as the model's" in capsys.readouterr().err
     assert listing("out") == []

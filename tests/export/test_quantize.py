@@ -24,7 +24,7 @@ from videodit.ptq import calibrate, own_samples
 from videodit.ptq.own_samples import channel_weights, repeats
 from videodit.ptq.settings import SAMPLES
 from videodit.quant.calibration import stages, tuning
-from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.finished import FinishedParts
 
 pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")
 BASE = [*SMALL, "precision.compute_dtype=fp32"]
@@ -187,7 +187,7 @@ def test_nothing_is_exported_if_both_errors_are_absurd(tiny_wan, capsys):
 
 
 def stop_after(part, monkeypatch, source, *more):
-    save = Progress.save
+    save = FinishedParts.save
 
     def save_and_signal(self, name, tensors):
         save(self, name, tensors)
@@ -195,7 +195,7 @@ def stop_after(part, monkeypatch, source, *more):
             signal.raise_signal(signal.SIGUSR1)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Progress, "save", save_and_signal)
+        patch.setattr(FinishedParts, "save", save_and_signal)
         quantize(source, "out", *more)
 
 
@@ -340,7 +340,7 @@ def test_one_block_at_a_time_gives_the_same_file(dense, packed):
 @pytest.mark.parametrize("after", tiers(quick=["tuning"], ci=["sample-1", "block-blocks.0"]))
 @pytest.mark.ci
 def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, monkeypatch):
-    saves, save = [], Progress.save
+    saves, save = [], FinishedParts.save
 
     def save_and_signal(self, name, tensors):
         save(self, name, tensors)
@@ -348,7 +348,7 @@ def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, 
         if saves.count(after) == 1 and name == after:
             signal.raise_signal(signal.SIGUSR1)
 
-    monkeypatch.setattr(Progress, "save", save_and_signal)
+    monkeypatch.setattr(FinishedParts, "save", save_and_signal)
     with pytest.raises(SystemExit) as stop:
         quantize(dense, "out")
     assert stop.value.code == 138 and not Path("out").exists()

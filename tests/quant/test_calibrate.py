@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from videodit import UserError, quant
-from videodit.quant.calibration.blocks import Stream, find_blocks, output_sizes
+from videodit.quant.calibration.blocks import BlockRunner, find_blocks, output_sizes
 from videodit.quant.calibration.folds import find_folds, small_parameters
 from videodit.quant.calibration.rounding import round_layers
 from videodit.quant.calibration.sensitivity import DENSE, sensitivities, sketches, spend
@@ -233,7 +233,7 @@ def test_a_block_gets_its_true_input_and_earlier_ones_run_only_if_they_must(skip
     model.blocks[2].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     order = list(output_sizes(model, lambda: model(x)))
     blocks = find_blocks(model, [f"blocks.{n}.q" for n in range(3)], order)
-    stream = Stream([lambda: model(x)], blocks, torch.device("cpu"))
+    stream = BlockRunner([lambda: model(x)], blocks, torch.device("cpu"))
     model.blocks[0].q.register_forward_hook(lambda *_: ran.append(1))
     for block in blocks:
         stream.through(block)

@@ -41,7 +41,7 @@ def test_fp8_is_e4m3_forward_and_e5m2_for_gradients(device, scaling, kernel, tol
     assert relative_error(x_grad[0], product(grad[0], E5M2, weight.T)) < tolerance
     expected = sum(product(grad[n].T, E5M2, x[n].T) for n in (0, 1))
     assert relative_error(weight_grad, expected) < tolerance
-    packed = FP8(scaling=scaling).pack(weight)
+    packed = FP8(scaling=scaling).gemm().pack(weight)
     assert relative_error(packed.dequantize(), fp8(weight, E4M3, scaling)) < 1e-6
 
 
@@ -65,4 +65,4 @@ def test_int8_against_torchs_own_fake_quantizer():
     # torch multiplies by the scale's reciprocal, which moves some exact ties.
     assert relative_error(y, int8(x) @ int8(weight).T) < 0.2 * relative_error(y, x @ weight.T)
     torch.testing.assert_close([x_grad, weight_grad], [grad @ weight, grad.T @ x])
-    assert Int8QAT(rotate=False).pack(weight).values.abs().amax(dim=1).eq(127).all()
+    assert Int8QAT(rotate=False).gemm().pack(weight).codes.abs().amax(dim=1).eq(127).all()

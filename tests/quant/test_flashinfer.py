@@ -11,8 +11,9 @@ from tests.support.fp4 import GOLDEN, relative_error
 from tests.support.linears import bf16_randn, linear, products
 from tests.support.runs import QAT, ROOT, series, train
 from videodit import UserError
-from videodit.quant import NVFP4QAT, kernels
+from videodit.quant import NVFP4QAT
 from videodit.quant.kernels import flashinfer as backend
+from videodit.quant.kernels import select
 from videodit.quant.nvfp4 import swizzle, unswizzle
 
 CPU = torch.device("cpu")
@@ -21,11 +22,11 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def blackwell(monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
-    monkeypatch.setattr(kernels, "has_fp4_units", lambda device: True)
-    kernels.select_kernel.cache_clear()
+    monkeypatch.setattr(select, "has_fp4_units", lambda device: True)
+    select.select_kernel.cache_clear()
     stand_in.CALLS.clear()
     yield
-    kernels.select_kernel.cache_clear()
+    select.select_kernel.cache_clear()
 
 
 @pytest.fixture(params=["stand-in", pytest.param("real", marks=pytest.mark.gpu)])
@@ -34,7 +35,7 @@ def device(request):
         request.getfixturevalue("blackwell")
         return "cpu"
     pytest.importorskip("flashinfer")
-    if not kernels.has_fp4_units(torch.device("cuda")):
+    if not select.has_fp4_units(torch.device("cuda")):
         pytest.skip("needs a Blackwell GPU")
     return "cuda"
 
@@ -103,7 +104,7 @@ def test_asking_for_it_without_blackwell_is_an_error_before_the_folder_is_made(t
 
 @pytest.mark.ci
 def test_our_calls_bind_to_the_real_packages_signatures(blackwell, tmp_path):
-    kernels.select_kernel(CPU, "flashinfer")
+    select.select_kernel(CPU, "flashinfer")
     code = """
 import flashinfer, inspect, json, sys
 assert hasattr(flashinfer.SfLayout, "layout_128x4")

@@ -10,7 +10,8 @@ from torch import nn
 from tests.support.fp4 import relative_error
 from videodit import UserError, quant
 from videodit.quant.int8 import quantize_int8, rotation
-from videodit.quant.kernels.int8 import Int8Kernel, IntMMKernel, select_int8_kernel
+from videodit.quant.kernels import select_int8_kernel
+from videodit.quant.kernels.int8 import Int8Kernel, IntMMKernel
 from videodit.quant.kernels.int8_cpu import CpuInt8Kernel
 
 CPU = torch.device("cpu")

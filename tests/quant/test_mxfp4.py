@@ -56,7 +56,7 @@ def test_all_three_products_against_torchaos_quantizer(tokens):
     for found, exact, plain in zip(products(layer, x, grad), expected, dense, strict=True):
         assert relative_error(found, exact) < 1e-6
         assert 0.1 < relative_error(found, plain) < 0.25
-    assert torch.equal(MXFP4().pack(weight).dequantize().double(), tiled(weight))
+    assert torch.equal(MXFP4().gemm().pack(weight).dequantize().double(), tiled(weight))
 
 
 def test_widths_that_are_not_whole_blocks_and_batches_change_nothing():

@@ -154,7 +154,7 @@ def test_layers_with_one_input_quantize_it_once(monkeypatch):
 def test_the_packed_weight_is_the_one_that_the_forward_uses():
     layer = quantized_linear(32, 16, bias=False)
     used = layer(2688 * torch.eye(32)[None])[0].T / 2688
-    torch.testing.assert_close(used, NVFP4QAT().pack(layer.weight).dequantize())
+    torch.testing.assert_close(used, NVFP4QAT().gemm().pack(layer.weight).dequantize())
 
 
 @pytest.mark.parametrize(

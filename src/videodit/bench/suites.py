@@ -13,8 +13,8 @@ from videodit.bench.block import BlockSize
 from videodit.bench.timing import Result, at_most, peak_bytes, print_result, race, result
 from videodit.core.device import Compute
 from videodit.quant import fp4_attention
+from videodit.quant.attention import select_attention
 from videodit.quant.kernels import select_kernel
-from videodit.quant.kernels.attention import select_attention
 
 _ATTENTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "SDPA": F.scaled_dot_product_attention,

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_source(
         parser, then=("out", "OUT", "a new folder; for comfyui and lora, also NAME.safetensors")
     )
-    formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "lora"]
+    formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "packed", "lora"]
     parser.add_argument("--format", choices=formats, help="default: diffusers")
     parser.add_argument(
         "--dtype",

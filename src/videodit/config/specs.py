@@ -439,8 +439,8 @@ def _check_sections(config: Config) -> None:
             "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
             "whole row: use strategy.ulysses in place of strategy.ring"
         )
-    if config.log.quantization_every and not isinstance(config.precision, LinearRecipe):
-        raise ValueError("log.quantization_every needs a precision with quantized linears")
+    if config.log.quantization_every:
+        config.precision.check_diagnostics()
     if config.data.val and not config.validation.every:
         raise ValueError("data.val has no effect with validation.every=0: set only one of them")
     if config.validation.fid_network and not config.validation.every:
@@ -466,12 +466,12 @@ def _check_sections(config: Config) -> None:
 
 def _check_length(config: Config) -> None:
     """Raise ValueError if the run is too short for something that starts at a later step."""
-    if config.precision.dense_steps(config.trainer.max_steps) >= config.trainer.max_steps:
+    if config.precision.steps_before_qat(config.trainer.max_steps) >= config.trainer.max_steps:
         raise ValueError(
             f"precision.start={config.precision.start} leaves none of the "
             f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
         )
-    config.precision.calibration(config.trainer.max_steps)
+    config.precision.static_scale_steps(config.trainer.max_steps)
     if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
         raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
 
@@ -493,9 +493,7 @@ def _check_execution(config: Config) -> None:
             "quantizes their sum: remove one of the two"
         )
     is_partitioned = getattr(config.strategy, "stage", None) == 3
-    if is_partitioned and any(
-        getattr(config.role(name).precision, "fused_scales", False) for name in roles
-    ):
+    if is_partitioned and any(config.role(name).precision.fuses_scales for name in roles):
         raise ValueError(
             "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
             "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
@@ -535,7 +533,7 @@ def _check_role(config: Config, name: str) -> None:
         raise ValueError(f"the {name} does not train: {fix}")
     if given.precision:
         recipe = own.precision
-        if recipe.start or recipe.damping_rate(1.0, 1.0) or recipe.calibration(2**31):
+        if recipe.start or recipe.damping_rate(1.0, 1.0) or recipe.static_scale_steps(2**31):
             raise ValueError(f"{key}.precision cannot have a start, damping or static scales")
         if recipe.compute_dtype not in ("auto", config.precision.compute_dtype):
             raise ValueError("all roles share one compute dtype: set precision.compute_dtype")

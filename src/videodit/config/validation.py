@@ -11,7 +11,7 @@ from pydantic import (
 )
 
 from videodit.files.paths import absolute_if_present
-from videodit.quant import NVFP4QAT, Recipe
+from videodit.quant import Recipe
 from videodit.sampling import Sampler
 
 NO_DENSE_STEPS = {"dense_first_steps": 0, "dense_last_steps": 0}
@@ -32,7 +32,7 @@ class ValidationSpec(Sampler):
 
     def under(self, precision: Recipe) -> Self:
         """Return these settings, without the dense steps if the precision has no NVFP4 inputs."""
-        if isinstance(precision, NVFP4QAT) and not precision.weight_only:
+        if precision.can_leave_inputs_dense:
             return self
         return self.model_copy(update=NO_DENSE_STEPS)
 

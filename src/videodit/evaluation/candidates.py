@@ -16,7 +16,7 @@ from videodit.config.validation import NO_DENSE_STEPS, ValidationSpec
 from videodit.core.errors import UserError
 from videodit.inference.validation_set import has_clips
 from videodit.lora.adapter import AdapterFile
-from videodit.quant import FP8, NVFP4QAT, Dense, Recipe
+from videodit.quant import FP8, Recipe
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.saved import SavedModel
 
@@ -105,7 +105,7 @@ class Candidates:
         name = dense.name or free(_NAMES["dense"])
         by_key = {"dense": Candidate("dense", name, dense.saved, sampler, dense.adapters)}
         for kind, (saved, adapters, given_name) in zip(kinds, others, strict=True):
-            if kind == "ptq" and type(saved.config.precision) is FP8 and type(precision) is not FP8:
+            if kind == "ptq" and saved.config.precision.is_yardstick and not precision.is_yardstick:
                 kind = "fp8"
             earlier = sum(each.kind == kind for each in by_key.values())
             name = given_name or free(_default_name(kind, saved.config.precision))
@@ -114,7 +114,7 @@ class Candidates:
             by_key[key] = Candidate(kind, name, saved, sampler, adapters, from_run)
         if "ptq" not in by_key:
             by_key["ptq"] = _rounded(dense, by_key[chief], free(_NAMES["ptq"]), sampler)
-        has_yardstick = isinstance(precision, LinearRecipe) and not isinstance(precision, FP8)
+        has_yardstick = isinstance(precision, LinearRecipe) and not precision.is_yardstick
         if with_fp8 and has_yardstick and "fp8" not in by_key:
             layers = sorted({layer for _, layer in _formats(subject)})
             recipe = FP8(
@@ -131,7 +131,7 @@ class Candidates:
     def _of_student(cls, teacher: GivenModel, student: GivenModel) -> "Candidates":
         full, own = teacher.saved.config.validation, student.saved.config.validation
         few = own.model_dump(include={"steps", *NO_DENSE_STEPS}) | {"sigmas": None, "cache": "none"}
-        is_dense = isinstance(student.saved.config.precision, Dense)
+        is_dense = not student.saved.config.precision.quantizes
         from_run = not (is_dense or student.saved.is_packed)
         first = Candidate("dense", teacher.name or "Teacher", teacher.saved, full, teacher.adapters)
         last = Candidate(
@@ -177,9 +177,9 @@ def _check(dense: SavedModel, other: SavedModel, distilled: bool) -> None:
         raise UserError(f"{dense.location} is a distilled student: give its teacher first")
     if dense.is_packed:
         raise UserError(f"{dense.location} is a packed export: give the dense model first")
-    if not distilled and not isinstance(dense.config.precision, Dense):
+    if not distilled and dense.config.precision.quantizes:
         raise UserError(f"{dense.location} was trained quantized: give the dense run first")
-    if not distilled and isinstance(other.config.precision, Dense):
+    if not distilled and not other.config.precision.quantizes:
         raise UserError(
             f"{other.location} is dense: after the first model, give quantized runs or packed "
             "exports"
@@ -230,8 +230,8 @@ def _rounded(
     Beside a run, the activation scales are calibrated as its own are. Otherwise they are dynamic.
     """
     recipe, from_run = subject.saved.config.precision, subject.from_run
-    if not from_run and isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static":
-        recipe = recipe.model_copy(update={"activation_scale": "dynamic"})
+    if not from_run and recipe.has_static_scales:
+        recipe = recipe.with_dynamic_scales()
     saved = _served_like(subject.saved, dense.saved, recipe, sampler)
     return Candidate("ptq", name, saved, sampler, dense.adapters, from_run)
 
@@ -249,7 +249,7 @@ def _formats(saved: SavedModel) -> dict[tuple[str, str], type]:
     """Return the class of each quantized linear's GEMM, by expert and layer."""
     family, recipe = saved.config.model, saved.config.precision
     return {
-        (expert, layer): type(gemm)
+        (expert, layer): gemm.storage.packed_type if gemm.storage else type(gemm)
         for expert in family.experts()
         for layer, gemm in meta_model(family, recipe, expert)[1].gemms.items()
     }

@@ -28,7 +28,6 @@ from videodit.inference.loading import with_adapters
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts
 from videodit.inference.validation_set import has_clips
-from videodit.quant import FP8, NVFP4QAT
 from videodit.runs.folder import parse_rows
 from videodit.runs.saved import SavedModel
 
@@ -126,7 +125,7 @@ def _run(
         saved, adapters = with_adapters(saved, adapters), ()
         meter = ActivationMeter(saved, compute)
         layers = meter.layer_errors(_MEASURED_PASSES)
-        if isinstance(recipe, NVFP4QAT | FP8):
+        if recipe.storage and "nvfp4" in recipe.storage.formats:
             exporting = ExportOptions(format="nvfp4", accelerator=options.accelerator)
             export(saved, Store.at(out), exporting, meter)
             saved = SavedModel.open(str(out))

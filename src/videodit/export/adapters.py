@@ -27,6 +27,7 @@ from videodit.lora.files import (
 )
 from videodit.models.adapters import shapes_of
 from videodit.models.family import Family, file_for
+from videodit.quant.learned import split_learned
 from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import relocated
@@ -97,7 +98,7 @@ def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> Non
             for style in key_styles(family):
                 file = folder / file_for(style, family, expert)
                 write_lora(file, style, family, expert, factors, record)
-            trained = reader.trained(expert).items()
+            trained = split_learned(reader.trained(expert))[0].items()
             if rest := [(name, read()) for name, read in trained if not is_factor(name)]:
                 save_tensors(folder / rest_file(expert), rest)
             if state := reader.recipe_state(family, expert):

@@ -167,7 +167,7 @@ def _copy_experts(initial: SavedModel, wanted: Iterable[str], family: Family, ou
         record = replace(record, layout="diffusers", packed_layers=0, files={})
         with out.replacing(IN_EXPORT) as scratch:
             for expert in experts:
-                tensors = ExpertTensors(lazily(initial.read(expert)))
+                tensors = ExpertTensors(lazily(initial.read(expert)), {}, initial.learned(expert))
                 _write_expert(scratch, family, expert, record, tensors)
             (scratch / IN_EXPORT).write_bytes(record.dumps())
     return bool(experts)

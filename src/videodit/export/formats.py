@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveInt
 
@@ -35,8 +35,7 @@ from videodit.inference.activation_scales import PASSES, ActivationMeter
 from videodit.inference.loading import MergedModel
 from videodit.lora.files import SETTINGS
 from videodit.models.family import Family, file_for
-from videodit.quant import FP8, NVFP4QAT
-from videodit.quant.attention_qat import with_nvfp4_linears
+from videodit.quant.conversions import for_export
 from videodit.quant.storage import values_of
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS
@@ -51,7 +50,7 @@ Format = Literal["diffusers", "lora"] | PackedFormat
 class ExportOptions(Spec):
     """The flags of `videodit export`, and the keyword arguments of `Model.export`."""
 
-    format: Literal["diffusers", "nvfp4", "modelopt", "comfyui", "lora"] = "diffusers"
+    format: Literal["diffusers", "nvfp4", "modelopt", "comfyui", "packed", "lora"] = "diffusers"
     dtype: Literal["bf16", "fp32"] | None = None
     """The dtype of the matrices that are not quantized. None is the `default_dtype`."""
     transformer_only: bool = False
@@ -84,7 +83,8 @@ def export(
     form, whole = options.format, not options.transformer_only
     check = partial(check_destination, saved, out, form, options.force)
     check()
-    saved = _in_a_packable_precision(saved, form)
+    if form not in ("diffusers", "lora"):
+        saved, form = _as_packed(saved, form)
     makers_dtype = saved.config.model.single_file.dtype if form == "comfyui" else None
     dtype = DTYPES[options.dtype] if options.dtype else makers_dtype or default_dtype(saved.config)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
@@ -162,16 +162,15 @@ def _check_rounding(saved: SavedModel, record: Record) -> None:
         )
 
 
-def _in_a_packable_precision(saved: SavedModel, form: Format) -> SavedModel:
-    """Return the model as the format will hold it, which may round a dense one to nearest."""
-    if form not in ("nvfp4", "modelopt"):
-        return saved
-    if not isinstance(recipe := saved.config.precision, NVFP4QAT | FP8):
-        saved = saved.with_precision(recipe := with_nvfp4_linears(recipe))
+def _as_packed(saved: SavedModel, asked_for: str) -> tuple[SavedModel, Any]:
+    """Return the model as it will be packed, which may round a dense one, and the format."""
+    recipe, form = for_export(saved.config.precision, asked_for)
+    if recipe is not saved.config.precision:
+        saved = saved.with_precision(recipe)
     is_rounded_here = not (saved.is_packed or (saved.record and saved.in_trained_precision))
     if form == "modelopt" and is_rounded_here and not saved.has_own_codes:
-        return saved.with_precision(for_engines(recipe, saved.config.model))
-    return saved
+        return saved.with_precision(for_engines(recipe, saved.config.model)), form
+    return saved, form
 
 
 def places_of(out: Store, family: Family) -> list[Store]:

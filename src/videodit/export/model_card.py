@@ -41,6 +41,12 @@ model = {model}.from_single_file(
 ```
 
 Give that to the base model's pipeline as its `transformer`, and likewise any `transformer_2`.""",
+    "packed": """\
+Only videodit reads this format, and it needs the class of the precision.
+
+```sh
+videodit sample THIS_FOLDER precision._target_={precision} --prompt "..." --out video.mp4
+```""",
     "lora": """\
 **diffusers.** `pipeline.load_lora_weights("THIS_FOLDER", weight_name="{adapter}")`, on the base
 model's pipeline.{second}
@@ -108,6 +114,7 @@ def write_card(
     first, *others = [file_for("adapter", family, expert) for expert in family.experts()]
     loading = usage or _LOADING[form].format(
         adapter=first,
+        precision=config.precision.target,
         second="".join(f" Add `{f}` with `load_into_transformer_2=True`." for f in others),
         absent="".join(f", {name}=None" for name in absent),
         model=next(iter(record.models.values()))["_class_name"],

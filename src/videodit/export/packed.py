@@ -1,17 +1,16 @@
 """Writing the transformers of a packed export, in ModelOpt's layout or in ComfyUI's.
 
 The weights come from `SavedModel.packed_weights`, and the activation scales from
-`inference.calibration`. Each weight is quantized, encoded by `quant.storage` and written before the
-next is read. The file is then read back, as `inference.saved` would read it, and checked.
+`inference.activation_scales`. Each layer's Gemm packs its weight, which is written before the next
+is read. The file is then read back, as a `SavedModel` would read it, and checked.
 
 vLLM-Omni, SGLang and TensorRT-LLM read the `quantization_config` in a transformer's `config.json`.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -27,100 +26,28 @@ from videodit.export.adapters import key_styles
 from videodit.export.dense import cast_for_export
 from videodit.export.diffusers import Checksums, write_config, write_model
 from videodit.files.store import Store
-from videodit.files.tensor_files import check_finite, stream_tensors
+from videodit.files.tensor_files import check_finite, save_tensors, stream_tensors
 from videodit.inference.loading import InputAmax
 from videodit.models.family import Family, Weights
-from videodit.quant import NVFP4QAT, NVFP4Tensor, quantize_nvfp4, storage
-from videodit.quant.fp8_gemm import FP8Gemm
-from videodit.quant.fused import with_fused_scales
-from videodit.quant.int8 import Int8Tensor, group_for, quantize_int8
-from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.linear import Gemm
-from videodit.quant.nvfp4 import BLOCK
-from videodit.quant.nvfp4_qat import NVFP4Gemm
+from videodit.quant.packed import (
+    OWN_STATE,
+    checked_packing,
+    read_input_amax,
+    read_weights,
+    rescales_inputs,
+    with_fused_scales,
+)
+from videodit.quant.prepared import Prepared
 from videodit.quant.recipe import Recipe, fused_groups
-from videodit.quant.storage import Layout, values_of
+from videodit.quant.storage import Layout, Storage, Weight, values_of, without_mixing
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import open_packed, packed_file
 
 R = TypeVar("R", bound=Recipe)
-
-_FP4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK}
-_FP8 = {"dynamic": False, "num_bits": 8, "type": "float"}
-_SCHEMES: dict[str, dict[str, Any]] = {
-    "NVFP4": {"input_activations": _FP4, "weights": _FP4},
-    "W4A16_NVFP4": {"weights": _FP4},
-    "FP8": {"input_activations": _FP8, "weights": _FP8},
-    "FP8_PER_CHANNEL_PER_TOKEN": {
-        "input_activations": _FP8 | {"dynamic": True, "strategy": "token"},
-        "weights": _FP8 | {"strategy": "channel"},
-    },
-}
-
-
-def algorithm_of(gemm: Gemm) -> str:
-    """Return ModelOpt's name for a layer's format."""
-    if isinstance(gemm, NVFP4Gemm):
-        return "W4A16_NVFP4" if gemm.weight_only else "NVFP4"
-    assert isinstance(gemm, FP8Gemm)
-    return "FP8" if gemm.scaling == "tensor" else "FP8_PER_CHANNEL_PER_TOKEN"
-
-
-def quantization_config(model: nn.Module, gemms: Mapping[str, Gemm]) -> dict[str, Any]:
-    """Return the settings of a model whose layers of these names are packed."""
-    layers = defaultdict(list)
-    for name, gemm in gemms.items():
-        layers[algorithm_of(gemm)].append(name)
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    dense = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in gemms]
-    config: dict[str, Any] = {
-        "quant_method": "modelopt",
-        "producer": {"name": "videodit", "version": __version__},
-        "ignore": sorted(dense),
-    }
-    if len(layers) == 1:
-        (algorithm,) = layers
-        groups = {"group_0": _SCHEMES[algorithm] | {"targets": ["Linear"]}}
-        return config | _details(algorithm) | {"config_groups": groups}
-    return config | {
-        "quant_algo": "MIXED_PRECISION",
-        "quantized_layers": {name: _details(algorithm_of(gemm)) for name, gemm in gemms.items()},
-        "config_groups": {
-            f"group_{number}": _SCHEMES[algorithm] | {"targets": sorted(names)}
-            for number, (algorithm, names) in enumerate(layers.items())
-        },
-    }
-
-
-def fused_nvfp4(family: Family, expert: str, gemms: Mapping[str, Gemm]) -> list[list[str]]:
-    """Return the groups of NVFP4 layers that engines fuse. Raise UserError for a mixed group."""
-    linears = (n for n, m in family.build(expert).named_modules() if isinstance(m, nn.Linear))
-    groups = fused_groups(linears, family.fused_layers)
-    for group in groups:
-        if len({type(gemms.get(name)) for name in group}) > 1:
-            raise UserError(
-                f"engines run {', '.join(group)} as one layer, and these have different formats: "
-                "quantize all or none of them, or use --format nvfp4"
-            )
-    return [group for group in groups if isinstance(gemms.get(group[0]), NVFP4Gemm)]
-
-
-def for_engines(recipe: R, family: Family) -> R:
-    """Return the precision with `fused_scales`, if it has NVFP4 layers that engines fuse."""
-    expert = next(iter(family.experts()))
-    if fused_nvfp4(family, expert, meta_model(family, recipe, expert)[1].gemms):
-        return recipe.model_copy(update={"fused_scales": True})
-    return recipe
-
-
-def _details(algorithm: str) -> dict[str, Any]:
-    return {"quant_algo": algorithm} | ({"group_size": BLOCK} if "NVFP4" in algorithm else {})
-
-
-PackedFormat = Literal["nvfp4", "modelopt", "comfyui"]
-_COMFYUI_FORMATS = {NVFP4Gemm: "nvfp4", FP8Gemm: "float8_e4m3fn", Int8Gemm: "int8_tensorwise"}
+PackedFormat = Literal["nvfp4", "modelopt", "comfyui", "packed"]
 
 
 @dataclass(frozen=True)
@@ -136,46 +63,40 @@ class Packing:
     def layout(self) -> Layout:
         return "comfyui" if self.form == "comfyui" else "modelopt"
 
-    @property
-    def static_inputs(self) -> tuple[type[Gemm], ...]:
-        """The kinds of layers that get an `input_scale`. The others have dynamic scales."""
-        config, kinds = self.saved.config, list[type[Gemm]]()
-        is_dynamic = getattr(config.precision, "activation_scale", None) == "dynamic"
-        needs_nvfp4 = {
-            "nvfp4": True,
-            "modelopt": not getattr(config.precision, "weight_only", False),
-            "comfyui": not is_dynamic or config.model.single_file.needs_input_scale,
-        }
-        if needs_nvfp4[self.form]:
-            kinds.append(NVFP4Gemm)
-        by_row = getattr(config.precision, "scaling", None) == "row"
-        if self.form != "nvfp4" and not by_row and not self._is_mixed_in_vain:
-            kinds.append(FP8Gemm)
-        return tuple(kinds)
-
     @cached_property
-    def packable(self) -> dict[str, dict[str, Gemm]]:
-        """Each expert's `packable_layers`, which take building its model to find."""
-        experts = self.saved.config.model.experts()
-        return {expert: packable_layers(self.saved.config, expert) for expert in experts}
+    def prepared(self) -> dict[str, Prepared]:
+        """Each expert's Gemms, with any parameters and state that they have learned."""
+        saved, family, found = self.saved, self.saved.config.model, {}
+        for expert in family.experts():
+            found[expert] = meta_model(family, saved.config.precision, expert)[1]
+            if found[expert].has_own_state:
+                found[expert].load_own_state(saved.recipe_state(expert), saved.weights(expert))
+        return found
 
-    def layers(self, expert: str) -> dict[str, Gemm]:
-        """Return the GEMM of each layer that is stored packed."""
-        gemms = self.packable[expert]
-        if self._is_mixed_in_vain:
-            return {name: gemm for name, gemm in gemms.items() if isinstance(gemm, NVFP4Gemm)}
-        return gemms
+    def layers(self, expert: str) -> dict[str, Storage]:
+        """Return the storage of each layer that is stored packed."""
+        storages = _storages(self.prepared[expert])
+        if self.form == "comfyui" and not self.saved.config.model.single_file.mixes_formats:
+            return without_mixing(storages)
+        return storages
+
+    def static_inputs(self, expert: str) -> list[str]:
+        """Return the layers that get an `input_scale`. The others have dynamic scales."""
+        can_be_dynamic = not self.saved.config.model.single_file.needs_input_scale
+        storages = self.layers(expert).items()
+        return [
+            name for name, each in storages if each.needs_input_scale(self.form, can_be_dynamic)
+        ]
 
     def fused(self, expert: str) -> Sequence[Sequence[str]]:
         """Return the groups of layers that are stored under one global scale."""
-        config = self.saved.config
         if self.form == "modelopt":
-            return fused_nvfp4(config.model, expert, self.layers(expert))
-        return meta_model(config.model, config.precision, expert)[1].fused
+            return _fused_by_engines(self.saved.config.model, expert, self.layers(expert))
+        return self.prepared[expert].fused
 
     def comfyui_formats(self) -> set[str]:
-        experts = self.saved.config.model.experts()
-        return {_COMFYUI_FORMATS[type(g)] for e in experts for g in self.layers(e).values()}
+        storages = (storage for e in self.prepared for storage in self.layers(e).values())
+        return {storage.comfyui_label(1)["format"] for storage in storages}
 
     def cast(self, name: str, tensor: Tensor) -> Tensor:
         """Return a tensor that is not packed in the dtype in which it is stored."""
@@ -185,31 +106,56 @@ class Packing:
         return cast_for_export(name, tensor, self.dtype)
 
     def caveats(self) -> Iterator[str]:
-        """Yield a sentence on each way in which a reader will not get what was trained."""
-        config, recipe = self.saved.config, self.saved.config.precision
-        experts, wanted = config.model.experts(), config.model.single_file.dtype
-        if self.form == "nvfp4" and getattr(recipe, "weight_only", False):
-            yield (
-                "this layout cannot say weight_only: on Blackwell, diffusers quantizes the inputs "
-                "too"
+        """Yield a sentence on each way in which a reader will not get what was trained.
+
+        Raise UserError if it would get another model altogether.
+        """
+        recipe, wanted = self.saved.config.precision, self.saved.config.model.single_file.dtype
+        if self.form != "comfyui" and not all(map(self.layers, self.prepared)):
+            raise UserError(
+                f"a layer of {type(recipe).__name__} does not say how it is stored, so none can be "
+                "packed: give each Gemm a pack(weight), or use --format diffusers"
             )
-        if not getattr(recipe, "fused_scales", False) and any(map(self.fused, experts)):
+        if recipe.storage and (caveat := recipe.storage.caveat(self.form)):
+            yield caveat
+        if self.form != "packed" and (caveat := self._caveat_on_inputs()):
+            yield caveat
+        if not recipe.fuses_scales and any(map(self.fused, self.prepared)):
             yield (
                 "q, k and v each had a global scale of their own, and engines need one for all, so "
                 "this export rounds those weights again: to avoid that, train with "
                 "precision.fused_scales=true, or use `videodit quantize --format modelopt`"
             )
-        if any(len(self.layers(e)) < len(self.packable[e]) for e in experts):
+        if any(len(self.layers(e)) < len(_storages(each)) for e, each in self.prepared.items()):
             yield "the makers' code runs one format in a file, so the FP8 layers are stored decoded"
         if self.form == "comfyui" and wanted not in (None, self.dtype):
             yield "the makers' pipelines run only a file in bf16: leave out --dtype for them"
 
-    @property
-    def _is_mixed_in_vain(self) -> bool:
-        """Whether the precision is NVFP4, and a reader would refuse any FP8 layers beside that."""
-        config = self.saved.config
-        is_nvfp4 = isinstance(config.precision, NVFP4QAT)
-        return self.form == "comfyui" and is_nvfp4 and not config.model.single_file.mixes_formats
+    def _caveat_on_inputs(self) -> str | None:
+        """Say what other programs miss of a user's Gemm, since they read only its weights."""
+        caveat = None
+        for expert, prepared in self.prepared.items():
+            own = {
+                name: gemm
+                for name, gemm in prepared.gemms.items()
+                if gemm.has_own_inputs and gemm.storage
+            }
+            model = self.saved.config.model.build(expert) if own else nn.Module()
+            for layer, gemm in own.items():
+                name, inputs = type(gemm).__name__, model.get_parameter(f"{layer}.weight").shape[1]
+                caveat = (
+                    f"only videodit rounds activations as {name} does: other programs run these "
+                    "weights with their own rounding"
+                )
+                if not rescales_inputs(gemm, inputs):
+                    continue
+                # A wrong `pack` would look the same, so that is ruled out first.
+                checked_packing(layer, gemm, self.saved.weights(expert)[f"{layer}.weight"]())
+                problem = f"{name} rescales the input of {layer}, which no other program would do"
+                if self.form != "nvfp4":
+                    raise UserError(f"{problem}: use --format nvfp4, and serve it with videodit")
+                return f"{problem}, so only videodit computes what was trained from this file"
+        return caveat
 
 
 def write_packed(
@@ -223,36 +169,21 @@ def write_packed(
         file = folder / packed_file(layout, family, expert, stem)
         metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout}
         if packing.form == "modelopt":
-            stated = quantization_config(model, packing.layers(expert))
+            stated = _quantization_config(model, packing.layers(expert))
             write_model(folder / expert, model_config | {"quantization_config": stated}, tensors)
-        elif packing.form == "nvfp4":
+        elif packing.form == "comfyui":
+            _write_single_file(file, packing, expert, tensors, metadata)
+        else:
             write_config(folder / expert, model_config)
             stream_tensors(file, tensors, metadata)
-        else:
-            _write_single_file(file, packing, expert, tensors, metadata)
-        checksums.check(_read_back(folder, layout, family, expert, stem))
+        if layout == "modelopt" and (state := packing.prepared[expert].own_state()):
+            save_tensors(folder / f"{expert}.recipe.safetensors", state.items())
 
-
-def _write_single_file(
-    file: Path, packing: Packing, expert: str, tensors: Weights, metadata: dict[str, str]
-) -> None:
-    """Write an expert under its makers' names, with all else that their file has."""
-    family, layers = packing.saved.config.model, _comfyui_layers(packing, expert)
-    others, their_metadata = family.rest_of_single_file()
-    if packing.dtype != torch.float32:
-        others = ((n, packing.cast(n, t) if t.dtype == torch.float32 else t) for n, t in others)
-    # ComfyUI reads either list of the quantized layers, and SGLang only the tensors.
-    labels = (
-        (
-            f"{layer}.comfy_quant",
-            torch.tensor(list(json.dumps(details).encode()), dtype=torch.uint8),
-        )
-        for layer, details in layers.items()
-    )
-    if layers:
-        metadata["_quantization_metadata"] = json.dumps({"format_version": "1.0", "layers": layers})
-    renamed = ((family.original_name(name), tensor) for name, tensor in tensors)
-    stream_tensors(file, chain(renamed, labels, others), their_metadata | metadata)
+        stored = open_packed(Store.at(folder), layout, family, expert, stem)
+        weights = read_weights(stored, layout, packing.saved.config.precision.storage)
+        decoded = ((name, values_of(read())) for name, read in weights.items())
+        maxima = ((f"{layer}.input_amax", amax) for layer, amax in read_input_amax(stored).items())
+        checksums.check(chain(decoded, maxima))
 
 
 def _pack_weights(
@@ -262,63 +193,107 @@ def _pack_weights(
     input_amax: Mapping[str, Tensor],
     checksums: Checksums,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors to store, and tell `checksums` what training's kernels make of each."""
-    gemms, layout = packing.packable[expert], packing.layout
-    packed = packing.layers(expert)
-    weights = with_fused_scales(packing.saved.packed_weights(expert), packing.fused(expert))
-    for name, read in weights.items():
+    """Yield the tensors to store, and tell `checksums` what each must decode to."""
+
+    def finite(name: str, read: Callable[[], Weight]) -> Weight:
+        check_finite([(name, values_of(weight := read()))], record.step)
+        return weight
+
+    prepared, stored_packed = packing.prepared[expert], packing.layers(expert)
+    rounded = _storages(prepared)
+    saved = packing.saved.packed_weights(expert)
+    weights = {name: partial(finite, name, read) for name, read in saved.items()}
+    for name, read in with_fused_scales(weights, packing.fused(expert), prepared.gemms).items():
         weight, layer = read(), name.removesuffix(".weight")
-        values, gemm, amax = values_of(weight), gemms.get(layer), input_amax.get(layer)
-        check_finite([(name, values)], record.step)
-        if amax is not None:
-            checksums.expect(f"{layer}.input_amax", amax.reshape(()))
-        if isinstance(gemm, NVFP4Gemm):
-            if isinstance(weight, NVFP4Tensor):  # calibrated, fused, or from another packed export
-                checksums.expect(name, values)
-            else:
-                checksums.expect(name, gemm.weight_as_used(values))
-                weight = quantize_nvfp4(values)
-            yield from storage.nvfp4_tensors(layer, weight, amax, layout)
-        elif isinstance(gemm, Int8Gemm):
-            rotated = weight if isinstance(weight, Int8Tensor) else quantize_int8(values)
-            checksums.expect(name, rotated.dequantize())
-            yield from storage.int8_tensors(layer, rotated)
-        elif isinstance(gemm, FP8Gemm) and layer in packed:
-            scaled = gemm.pack(values)
-            checksums.expect(name, scaled.dequantize())
-            yield from storage.fp8_tensors(layer, scaled, amax, layout)
-        else:
-            if isinstance(gemm, FP8Gemm):
-                values = gemm.pack(values).dequantize()
-            values = packing.cast(name, values)
-            checksums.expect(name, values)
+        if layer in rounded:
+            weight = checked_packing(layer, prepared.gemms[layer], weight)
+        if isinstance(weight, Tensor) or layer not in stored_packed:
+            checksums.expect(name, values := packing.cast(name, values_of(weight)))
             yield name, values
+            continue
+        checksums.expect(name, weight.dequantize())
+        if (amax := input_amax.get(layer)) is not None:
+            checksums.expect(f"{layer}.input_amax", amax.reshape(()))
+        try:
+            tensors = weight.tensors(packing.layout, amax)
+        except UserError as error:
+            raise UserError(f"{layer} {error}") from None
+        yield from ((f"{layer}.{key}", tensor) for key, tensor in tensors.items())
 
 
-def _read_back(
-    folder: Path, layout: Layout, family: Family, expert: str, stem: str
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the written file's weights and input amaxes, decoded."""
-    stored = open_packed(Store.at(folder), layout, family, expert, stem)
-    for name, read in storage.read_weights(stored, layout).items():
-        yield name, values_of(read())
-    for layer, amax in storage.read_input_amax(stored).items():
-        yield f"{layer}.input_amax", amax
-
-
-def _comfyui_layers(packing: Packing, expert: str) -> dict[str, dict[str, Any]]:
-    """Return what ComfyUI is told of each packed layer, by the makers' name for it."""
-    family = packing.saved.config.model
+def _write_single_file(
+    file: Path, packing: Packing, expert: str, tensors: Weights, metadata: dict[str, str]
+) -> None:
+    """Write an expert under its makers' names, with all else that their file has."""
+    family, prepared = packing.saved.config.model, packing.prepared[expert]
     layers, model = {}, family.build(expert)
-    for layer, gemm in packing.layers(expert).items():
-        details: dict[str, str | int] = {"format": _COMFYUI_FORMATS[type(gemm)]}
-        if isinstance(gemm, NVFP4Gemm) and gemm.weight_only:
-            details["full_precision_matrix_mult"] = True
-        if isinstance(gemm, Int8Gemm):
-            group = group_for(model.get_parameter(f"{layer}.weight").shape[1])
-            details |= {"convrot": True, "convrot_groupsize": group} if group > 1 else {}
-        layers[family.original_name(f"{layer}.weight").removesuffix(".weight")] = details
-    return layers
+    for layer, storage in packing.layers(expert).items():
+        label = storage.comfyui_label(model.get_parameter(f"{layer}.weight").shape[1])
+        layers[family.original_name(f"{layer}.weight").removesuffix(".weight")] = label
+    # ComfyUI reads either list of the quantized layers, and SGLang only the tensors.
+    if layers:
+        metadata["_quantization_metadata"] = json.dumps({"format_version": "1.0", "layers": layers})
+    labels = (
+        (f"{layer}.comfy_quant", torch.tensor(list(json.dumps(label).encode()), dtype=torch.uint8))
+        for layer, label in layers.items()
+    )
+    others, their_metadata = family.rest_of_single_file()
+    if packing.dtype != torch.float32:
+        others = ((n, packing.cast(n, t) if t.dtype == torch.float32 else t) for n, t in others)
+    # Other programs report tensors that they do not know, so these go in only where they are used.
+    is_used = any(gemm.has_own_inputs for gemm in prepared.gemms.values())
+    state = {OWN_STATE + key: t for key, t in prepared.own_state().items()} if is_used else {}
+    renamed = ((family.original_name(name), tensor) for name, tensor in tensors)
+    stream_tensors(file, chain(renamed, labels, others, state.items()), their_metadata | metadata)
+
+
+def _quantization_config(model: nn.Module, storages: Mapping[str, Storage]) -> dict[str, Any]:
+    """Return ModelOpt's settings of a model whose layers of these names are packed."""
+    details, groups = {}, dict[str, dict[str, Any]]()
+    for name, storage in storages.items():
+        details[name], scheme = storage.modelopt_settings()
+        groups.setdefault(details[name]["quant_algo"], scheme | {"targets": []})["targets"] += [
+            name
+        ]
+    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    dense = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in storages]
+    config: dict[str, Any] = {
+        "quant_method": "modelopt",
+        "producer": {"name": "videodit", "version": __version__},
+        "ignore": sorted(dense),
+    }
+    if len(groups) == 1:
+        config |= next(iter(details.values()))
+    else:
+        config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": details}
+    config["config_groups"] = {
+        f"group_{n}": group
+        | {"targets": sorted(group["targets"]) if len(groups) > 1 else ["Linear"]}
+        for n, group in enumerate(groups.values())
+    }
+    return config
+
+
+def _fused_by_engines(
+    family: Family, expert: str, storages: Mapping[str, Storage]
+) -> list[list[str]]:
+    """Return the groups that engines fuse under one scale. Raise UserError for a mixed group."""
+    linears = (n for n, m in family.build(expert).named_modules() if isinstance(m, nn.Linear))
+    groups = fused_groups(linears, family.fused_layers)
+    for group in groups:
+        if len({type(storages.get(name)) for name in group}) > 1:
+            raise UserError(
+                f"engines run {', '.join(group)} as one layer, and these have different formats: "
+                "quantize all or none of them, or use --format nvfp4"
+            )
+    return [g for g in groups if g[0] in storages and storages[g[0]].has_global_scale]
+
+
+def for_engines(recipe: R, family: Family) -> R:
+    """Return the precision with fused scales, if engines fuse any layers that need those."""
+    expert = next(iter(family.experts()))
+    storages = _storages(meta_model(family, recipe, expert)[1])
+    return recipe.with_fused_scales() if _fused_by_engines(family, expert, storages) else recipe
 
 
 def export_format(config: Config) -> str:
@@ -326,18 +301,24 @@ def export_format(config: Config) -> str:
     return own_format(config) or ("lora" if config.trainable.lora else "diffusers")
 
 
-def own_format(config: Config) -> PackedFormat | None:
-    """Return the format that holds a run's NVFP4 or INT8 layers packed, if it has such layers."""
-    kinds = set(map(type, packable_layers(config, config.model.trained_experts()[0]).values()))
-    if NVFP4Gemm in kinds:
-        return "nvfp4"
-    return "comfyui" if Int8Gemm in kinds and "comfyui" in key_styles(config.model) else None
+def own_format(config: Config) -> str | None:
+    """Return the packed format that a run ends with by default, if it has one."""
+    storage, family = config.precision.storage, config.model
+    if not (
+        storage and storage.ends_a_run and packable_layers(config, family.trained_experts()[0])
+    ):
+        return None
+    form = storage.formats[0]
+    return form if form != "comfyui" or "comfyui" in key_styles(family) else None
 
 
 def packable_layers(config: Config, expert: str) -> dict[str, Gemm]:
-    """Return the GEMM of each quantized layer, or none if the precision has no layout on disk."""
+    """Return the Gemm of each quantized layer, or none if the precision has no layout on disk."""
     _, prepared = meta_model(config.model, config.precision, expert)
-    gemms = prepared.gemms.values()
-    if all(type(gemm) in _COMFYUI_FORMATS and getattr(gemm, "rotates", True) for gemm in gemms):
-        return dict(prepared.gemms)
-    return {}
+    return dict(prepared.gemms) if _storages(prepared) else {}
+
+
+def _storages(prepared: Prepared) -> dict[str, Storage]:
+    """Return the storage of each quantized layer, or none unless all of them have one."""
+    found = {name: gemm.storage for name, gemm in prepared.gemms.items() if gemm.storage}
+    return found if len(found) == len(prepared.gemms) else {}

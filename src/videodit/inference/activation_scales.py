@@ -3,7 +3,7 @@
 The activation scales go to `export.packed`, or to `inference.loading` for sampling.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -33,17 +33,14 @@ from videodit.inference.validation_set import (
 )
 from videodit.models.denoiser import Denoiser
 from videodit.quant.diagnostics import statistics, watching
-from videodit.quant.linear import Gemm, StaticAmax
-from videodit.quant.nvfp4 import E4M3_MAX, UNIT_AMAX, reference_amax
-from videodit.quant.nvfp4_qat import NVFP4Gemm
+from videodit.quant.linear import GemmLinear, StaticAmax
+from videodit.quant.nvfp4 import reference_amax
 from videodit.runs.saved import SavedModel
 
 PASSES = 16
 _CLIPS = 8
 _SAMPLED = 2
 """How many videos of one shape are sampled for prompts, which then share them."""
-_FP8_HEADROOM = 2
-"""FP8's range has room to spare, so its static scale covers this many times the largest input."""
 
 
 class DenoiserInput(NamedTuple):
@@ -64,29 +61,25 @@ class ActivationMeter:
     def __init__(self, saved: SavedModel, compute: Compute, passes: int = PASSES) -> None:
         self._saved, self._compute, self._passes = saved, compute, passes
 
-    def scales(self, kinds: tuple[type[Gemm], ...] = (NVFP4Gemm,)) -> InputAmax:
-        """Return the input amax of each layer of these kinds: as it trained, or else measured."""
+    def scales(self, layers_of: Callable[[str], Collection[str]] | None = None) -> InputAmax:
+        """Return the input amax of some layers of each expert: as it trained, or else measured.
+
+        By default they are those that videodit can serve with static scales.
+        """
         family, recipe = self._saved.config.model, self._saved.config.precision
-        is_unit = getattr(recipe, "activation_scale", None) == "unit"
         found: dict[str, dict[str, Tensor]] = {}
         for expert in family.experts():
-            gemms, known = (
-                meta_model(family, recipe, expert)[1].gemms,
-                self._saved.input_amax(expert),
-            )
-            found[expert] = own = {}
-            for name, gemm in gemms.items():
-                if not isinstance(gemm, kinds):
-                    continue
+            gemms = meta_model(family, recipe, expert)[1].gemms
+            served = meta_model(family, recipe.with_static_scales(), expert)[1].gemms
+            static = [name for name, gemm in served.items() if gemm.static is not None]
+            known, found[expert] = self._saved.input_amax(expert), {}
+            for name in layers_of(expert) if layers_of else static:
                 if name in known:
-                    own[name] = known[name]
-                elif isinstance(gemm, NVFP4Gemm):
+                    found[expert][name] = known[name]
+                elif storage := gemms[name].storage:
                     # A layer that met only zeros needs some scale all the same.
-                    amax = None if is_unit else self._largest[f"{expert}.{name}"]
-                    own[name] = amax or torch.tensor(UNIT_AMAX)
-                else:
-                    amax = self._largest[f"{expert}.{name}"]
-                    own[name] = _FP8_HEADROOM * amax if amax else torch.tensor(E4M3_MAX)
+                    amax = None if storage.has_unit_scale else self._largest[f"{expert}.{name}"]
+                    found[expert][name] = storage.input_amax(amax or None)
         return found
 
     def layer_errors(self, passes: int) -> dict[str, float]:
@@ -153,7 +146,9 @@ def largest_inputs(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, Tensor
     observers, largest = {name: StaticAmax() for name in layers}, dict[str, Tensor]()
 
     def observe(name: str, layer: nn.Module, arguments: Any) -> None:
-        observers[name].observe(reference_amax(arguments[0]))
+        x = arguments[0]
+        x = layer.gemm.input_to_round(x) if isinstance(layer, GemmLinear) else x
+        observers[name].observe(reference_amax(x))
 
     with ExitStack() as stack:
         for name, layer in layers.items():

@@ -27,9 +27,8 @@ from videodit.models.blocks.wrap import BlockWrapper
 from videodit.models.denoiser import Denoiser
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
-from videodit.quant import NVFP4QAT, Recipe
-from videodit.quant.fused import with_fused_scales
-from videodit.quant.packed import LazyPacked, runs_packed
+from videodit.quant import Recipe
+from videodit.quant.packed import LazyPacked, runs_packed, with_fused_scales
 from videodit.quant.storage import Weight, values_of
 from videodit.runs.lineage import Ids, ids_of_files, joined
 from videodit.runs.saved import SavedModel
@@ -65,11 +64,14 @@ def load_denoiser(
         weights=partial(_weights, saved, adapters, packs, strength),
         block_wrapper=BlockWrapper(saved_activations, offload=offload),
         packs=packs,
+        has_codes=saved.has_own_codes,
     )
     for expert, prepared in denoiser.prepared.items():
-        static = {name for name, gemm in prepared.gemms.items() if gemm.static is not None}
-        scales = input_amax.get(expert, {}).items()
-        prepared.load_state_dict({f"{n}.input_amax": amax for n, amax in scales if n in static})
+        if prepared.has_own_state:
+            prepared.load_own_state(saved.recipe_state(expert), {})
+        for name, amax in input_amax.get(expert, {}).items():
+            if (gemm := prepared.gemms.get(name)) and gemm.static is not None:
+                gemm.static.load_state_dict({"input_amax": amax})
         for file, changes in attach(adapters if saved.is_packed else (), family, expert):
             for name in prepared.gemms:
                 if change := changes.by_tensor.get(f"{name}.weight"):
@@ -97,9 +99,7 @@ def _as_branch(change: Change, scale: float, compute: Compute) -> Callable[..., 
 def served_recipe(saved: SavedModel) -> Recipe:
     """Return the precision that it runs in: a packed export takes any input scales that it has."""
     recipe = saved.config.precision
-    if saved.has_input_scales and isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
-        return recipe.model_copy(update={"activation_scale": "static"})
-    return recipe
+    return recipe.with_static_scales() if saved.has_input_scales else recipe
 
 
 def merged_weights(saved: SavedModel, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
@@ -171,16 +171,16 @@ def _weights(
     for name, change in as_changes(saved.factors(expert) if strength != 1 else {}).items():
         weights[name] = partial(rescaled, weights[name], change)
     _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
-    has_codes = [
-        n for n, gemm in prepared.gemms.items() if saved.has_own_codes and runs_packed(gemm)
-    ]
+    has_codes = saved.has_own_codes
+    held = {name for name, gemm in prepared.gemms.items() if packs and runs_packed(gemm, has_codes)}
     both = zip(*_chunks(saved, weights, adapters, expert), strict=True)
     apart = {f"{name}.weight" for name in prepared.gemms if saved.is_packed}
     chunks = {c.region.name: c if c.region.name in apart else merged for c, merged in both}
-    packed = {f"{name}.weight": weights[f"{name}.weight"] for name in has_codes}
-    if packs and prepared.fused:  # a layer that packs its own weight cannot see the others'
-        fused = with_fused_scales({**lazily(chunks.values()), **packed}, prepared.fused)
-        packed |= {f"{n}.weight": fused[f"{n}.weight"] for group in prepared.fused for n in group}
+    packed = {f"{name}.weight": weights[f"{name}.weight"] for name in held if has_codes}
+    # A layer that packs its own weight cannot see the others'.
+    if groups := [group for group in prepared.fused if group[0] in held]:
+        fused = with_fused_scales({**lazily(chunks.values()), **packed}, groups, prepared.gemms)
+        packed |= {f"{n}.weight": fused[f"{n}.weight"] for group in groups for n in group}
     for name, chunk in chunks.items():
         yield LazyPacked(name, packed[name]) if name in packed else chunk
 

@@ -36,7 +36,6 @@ from videodit.models.adapters import warn_of_unattached
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Inputs
-from videodit.quant import NVFP4QAT
 from videodit.runs.checkpoints import refuse_if_pruned
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import adapter_for
@@ -84,8 +83,7 @@ class ServedModel:
         if self.offloads:
             offload = "blocks" if self.compute.device.type == "cuda" else "disk"
         recipe.describe(self.compute.device)  # which refuses a kernel that cannot run
-        is_static = isinstance(recipe, NVFP4QAT) and recipe.activation_scale == "static"
-        needs_scales = is_static or self.saved.has_input_scales
+        needs_scales = recipe.has_static_scales or self.saved.has_input_scales
         scales = ActivationMeter(self.saved, self.compute).scales() if needs_scales else {}
         return load_denoiser(
             self.saved,

@@ -1,6 +1,7 @@
 """The adapted linear, over a dense or a packed base weight.
 
-The first two only save memory, since their products stay dense. INT8's forward product is in INT8.
+A base in FP8 or NVFP4 only saves memory, since its products stay dense. One in INT8 also runs its
+forward product in INT8.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,11 @@ from torch.nn import functional as F
 from videodit.quant.fp8_gemm import quantize_fp8
 from videodit.quant.int8 import Int8Tensor, group_for, quantize_int8
 from videodit.quant.int8_qat import Int8Gemm
-from videodit.quant.kernels.int8 import int8_kernel_for
-from videodit.quant.linear import Gemm, GemmLinear, Spread
+from videodit.quant.kernels import int8_kernel_for
+from videodit.quant.linear import Gemm, GemmLinear, Spread, as_bf16_values, compute_dtype
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.packed import PackedLayer
-from videodit.quant.products import Scaled, as_bf16_values, compute_dtype
+from videodit.quant.products import Scaled
 
 DOWN, UP = ".lora.down", ".lora.up"
 """What follows a layer's name in those of its factors: A [rank, in] and B [out, rank]."""
@@ -52,13 +53,11 @@ class LoRALinear(GemmLinear):
         down, up = self.lora()
         return merge(self.weight, down, up, self.lora.scale, quantized=True)
 
-    def product(self, input: Tensor, bias: Tensor | None, quantized: Any = None) -> Tensor:
-        if self.gemm.enabled:
-            return super().product(input, bias, quantized)
+    def dense_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         # A separate branch needs no gradient of the weight's size, and loses no small update.
         down, up = self.lora()
-        update = F.linear(F.linear(input, down), up)
-        return F.linear(input, self.weight, bias).add(update, alpha=self.lora.scale)
+        update = F.linear(F.linear(x, down), up)
+        return F.linear(x, self.weight, bias).add(update, alpha=self.lora.scale)
 
 
 class _NoGemm(Gemm):
@@ -173,7 +172,7 @@ class _Decoding(torch.autograd.Function):
         ctx.save_for_backward(*parts)
         if parts[0].dtype == torch.int8 and x.numel():
             quantized = _INT8.quantize_input(x, Spread())
-            return _INT8(x, quantized, Int8Tensor(*parts), bias, Spread())
+            return _INT8.run_packed(x, quantized, Int8Tensor(*parts), bias)
         return F.linear(x, _decoded(parts, x.dtype), None if bias is None else bias.to(x.dtype))
 
     @staticmethod

@@ -10,7 +10,7 @@ from videodit.core.errors import UserError
 from videodit.parallel.mesh import Group, Mesh, MeshShape, exchange
 from videodit.parallel.tensor import share_scales, split_inputs, split_norm, split_outputs
 from videodit.quant.int8 import LARGEST_GROUP
-from videodit.quant.products import ThreeGemms
+from videodit.quant.linear import GemmLinear
 
 
 def check_sizes(heads: int, widths: Iterable[int], shape: MeshShape, block_size: int) -> None:
@@ -72,7 +72,7 @@ def attended_by_split_tokens(layers: Iterable[nn.Module], mesh: Mesh, always: bo
     if mesh.context.size == 1:
         return
     for layer in layers:
-        if always or isinstance(getattr(layer, "gemm", None), ThreeGemms):
+        if always or (isinstance(layer, GemmLinear) and layer.gemm.quantizes_gradients):
             layer.register_forward_hook(partial(_whole_gradient, mesh.context))
 
 

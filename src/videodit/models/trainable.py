@@ -18,6 +18,7 @@ from videodit.lora import LoRA
 from videodit.lora.layer import PackedBase, adapt, pack, swap_for_base
 from videodit.models.blocks.offload import Offload, frozen_linears, leave_on_disk
 from videodit.models.family import Family
+from videodit.quant.learned import is_learned
 from videodit.quant.packed import LazyPacked, PackedLayer, PackedLinear, packed_for
 from videodit.quant.storage import Weight
 
@@ -45,7 +46,8 @@ class Trainable:
         if not free:
             raise UserError(f"optim.freeze={self.freeze} leaves nothing to train: narrow it")
         if self.lora is not None:
-            free = self._adapt(self.lora, family, model, free)
+            # A precision's parameters train too, since a LoRA's checkpoints hold only what does.
+            free = self._adapt(self.lora, family, model, free) | set(filter(is_learned, parameters))
         for name, parameter in parameters.items():
             parameter.requires_grad_(name in free)
 

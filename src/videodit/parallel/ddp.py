@@ -23,6 +23,27 @@ from videodit.parallel.strategy import (
 T = TypeVar("T")
 
 
+class SingleDevice(Strategy):
+    """`strategy=single`: one process on one device."""
+
+    label: ClassVar[str] = "single"
+
+    def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
+        if devices != 1 or num_nodes != 1:
+            raise UserError(
+                "strategy=single runs on one device: use strategy=fsdp or strategy=ddp, or "
+                "trainer.devices=1 trainer.num_nodes=1"
+            )
+        return MeshShape()
+
+    def step_engine(
+        self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
+    ) -> StepEngine:
+        updated = self._trainable(model, mesh)
+        optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
+        return StepEngine(optimizer, updated, mesh)
+
+
 class DataParallel(DistributedStrategy):
     """`strategy=ddp`: torch's DistributedDataParallel."""
 
@@ -65,24 +86,3 @@ class _Replicated(StepEngine):
 
     def forward(self, loss_function: Callable[..., T], *arguments: Any) -> T:
         return self._ddp(partial(loss_function, *arguments))
-
-
-class SingleDevice(Strategy):
-    """`strategy=single`: one process on one device."""
-
-    label: ClassVar[str] = "single"
-
-    def mesh_shape(self, devices: int, num_nodes: int) -> MeshShape:
-        if devices != 1 or num_nodes != 1:
-            raise UserError(
-                "strategy=single runs on one device: use strategy=fsdp or strategy=ddp, or "
-                "trainer.devices=1 trainer.num_nodes=1"
-            )
-        return MeshShape()
-
-    def step_engine(
-        self, model: nn.Module, make_optimizer: MakeOptimizer, mesh: Mesh, micro_batches: int
-    ) -> StepEngine:
-        updated = self._trainable(model, mesh)
-        optimizer = make_optimizer([{"params": [shard.tensor for shard in updated]}])
-        return StepEngine(optimizer, updated, mesh)

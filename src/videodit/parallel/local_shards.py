@@ -12,6 +12,11 @@ from videodit.core.chunks import Chunk, LazyChunk, Region, fill, join
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.tensor import own_region
 
+_GROUP = "param_group"
+"""The PARAMETER in the names of the numbers that some optimizers keep in their `param_groups`."""
+_NUMBERS = {"int": int, "float": float}
+"""A Python number is stored as a tensor, with its type after its field's name and a colon."""
+
 
 @dataclass(frozen=True, eq=False)
 class LocalShard:
@@ -83,12 +88,6 @@ def saved_tensors(model: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
         for name, tensor in tensors:
             if name not in module._non_persistent_buffers_set:
                 yield f"{prefix}.{name}".removeprefix("."), module, tensor
-
-
-_GROUP = "param_group"
-"""The PARAMETER in the names of the numbers that some optimizers keep in their `param_groups`."""
-_NUMBERS = {"int": int, "float": float}
-"""A Python number is stored as a tensor, with its type after its field's name and a colon."""
 
 
 def state_chunks(

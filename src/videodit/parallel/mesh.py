@@ -15,6 +15,84 @@ from videodit.cluster.world import World
 from videodit.core.errors import UserError
 
 
+@dataclass(frozen=True)
+class MeshShape:
+    """The size of each axis, outermost first. The last talk most, and so fall inside a node."""
+
+    replicate: int = 1
+    shard: int = 1
+    ring: int = 1
+    ulysses: int = 1
+    tensor: int = 1
+
+    @classmethod
+    def fit(cls, ranks: int, **sizes: int) -> "MeshShape":
+        """Return the shape for this many ranks. One size may be -1, which takes what is left."""
+        free = [axis for axis, size in sizes.items() if size == -1]
+        if len(free) > 1:
+            keys = " and ".join(f"strategy.{axis}" for axis in free)
+            raise UserError(f"{keys} are each -1: only one size can be left open")
+        fixed = math.prod(size for size in sizes.values() if size != -1)
+        if ranks % fixed or (not free and fixed != ranks):
+            keys = " x ".join(f"strategy.{axis}={n}" for axis, n in sizes.items() if n > 1)
+            raise UserError(
+                f"{keys or 'the mesh'} takes {'a multiple of ' if free else ''}{fixed} ranks, and "
+                f"the run has {ranks}: change the sizes, trainer.devices or trainer.num_nodes"
+            )
+        return cls(**sizes | dict.fromkeys(free, ranks // fixed))
+
+    @property
+    def data(self) -> int:
+        """How many groups of ranks take samples of their own."""
+        return self.replicate * self.shard
+
+    @property
+    def context(self) -> int:
+        """How many ranks split a sample's tokens."""
+        return self.ring * self.ulysses
+
+    def __str__(self) -> str:
+        return " x ".join(f"{axis} {n}" for axis, n in asdict(self).items() if n > 1) or "one rank"
+
+
+class Mesh:
+    """This rank's process groups. Every rank must construct it at the same point."""
+
+    def __init__(self, shape: MeshShape | None = None, world: World | None = None) -> None:
+        self.shape, self.world = shape or MeshShape(), world or World()
+        self.ring = self._group("ring")
+        self.ulysses = self._group("ulysses")
+        self.context = self._group("ring", "ulysses")
+        self.tensor = self._group("tensor")
+        self.sample = self._group("ring", "ulysses", "tensor")
+        """The ranks that work on the same samples."""
+        self.same_weights = self._group("replicate", "shard", "ring", "ulysses")
+        """The ranks that compute with the same part of each weight, and average its gradient."""
+        self.data_rank = self.world.rank // self.sample.size
+
+    def slots(self, global_batch_size: int) -> range:
+        """Return the indices of this rank's samples in the global batch."""
+        each = global_batch_size // self.shape.data
+        return range(self.data_rank * each, (self.data_rank + 1) * each)
+
+    def _group(self, *axes: str) -> "Group":
+        sizes = asdict(self.shape)
+        size = math.prod(sizes[axis] for axis in axes)
+        if size == 1:
+            return Group()
+        inner = [list(sizes).index(axis) for axis in axes]
+        ranks = torch.arange(self.world.size).view(*sizes.values())
+        rows = ranks.movedim(inner, list(range(-len(inner), 0))).reshape(-1, size).tolist()
+        return _own_group(dist.group.WORLD, tuple(map(tuple, rows)))
+
+    def for_fsdp(self, device: torch.device) -> Any:
+        """Return FSDP's DeviceMesh, in which context-parallel ranks shard the weights as well."""
+        shape = self.shape
+        sizes = (shape.replicate, shape.shard * shape.context, shape.tensor)
+        ranks = _device_mesh(dist.group.WORLD, device.type, sizes)
+        return ranks["replicate", "shard"] if shape.replicate > 1 else ranks["shard"]
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     """A process group, with this rank's place in it. The default is one rank alone."""
@@ -92,84 +170,6 @@ class _Exchange(torch.autograd.Function):
 
 def _unchanged(x: Tensor) -> Tensor:
     return x.view_as(x)
-
-
-@dataclass(frozen=True)
-class MeshShape:
-    """The size of each axis, outermost first. The last talk most, and so fall inside a node."""
-
-    replicate: int = 1
-    shard: int = 1
-    ring: int = 1
-    ulysses: int = 1
-    tensor: int = 1
-
-    @classmethod
-    def fit(cls, ranks: int, **sizes: int) -> "MeshShape":
-        """Return the shape for this many ranks. One size may be -1, which takes what is left."""
-        free = [axis for axis, size in sizes.items() if size == -1]
-        if len(free) > 1:
-            keys = " and ".join(f"strategy.{axis}" for axis in free)
-            raise UserError(f"{keys} are each -1: only one size can be left open")
-        fixed = math.prod(size for size in sizes.values() if size != -1)
-        if ranks % fixed or (not free and fixed != ranks):
-            keys = " x ".join(f"strategy.{axis}={n}" for axis, n in sizes.items() if n > 1)
-            raise UserError(
-                f"{keys or 'the mesh'} takes {'a multiple of ' if free else ''}{fixed} ranks, and "
-                f"the run has {ranks}: change the sizes, trainer.devices or trainer.num_nodes"
-            )
-        return cls(**sizes | dict.fromkeys(free, ranks // fixed))
-
-    @property
-    def data(self) -> int:
-        """How many groups of ranks take samples of their own."""
-        return self.replicate * self.shard
-
-    @property
-    def context(self) -> int:
-        """How many ranks split a sample's tokens."""
-        return self.ring * self.ulysses
-
-    def __str__(self) -> str:
-        return " x ".join(f"{axis} {n}" for axis, n in asdict(self).items() if n > 1) or "one rank"
-
-
-class Mesh:
-    """This rank's process groups. Every rank must construct it at the same point."""
-
-    def __init__(self, shape: MeshShape | None = None, world: World | None = None) -> None:
-        self.shape, self.world = shape or MeshShape(), world or World()
-        self.ring = self._group("ring")
-        self.ulysses = self._group("ulysses")
-        self.context = self._group("ring", "ulysses")
-        self.tensor = self._group("tensor")
-        self.sample = self._group("ring", "ulysses", "tensor")
-        """The ranks that work on the same samples."""
-        self.same_weights = self._group("replicate", "shard", "ring", "ulysses")
-        """The ranks that compute with the same part of each weight, and average its gradient."""
-        self.data_rank = self.world.rank // self.sample.size
-
-    def slots(self, global_batch_size: int) -> range:
-        """Return the indices of this rank's samples in the global batch."""
-        each = global_batch_size // self.shape.data
-        return range(self.data_rank * each, (self.data_rank + 1) * each)
-
-    def _group(self, *axes: str) -> Group:
-        sizes = asdict(self.shape)
-        size = math.prod(sizes[axis] for axis in axes)
-        if size == 1:
-            return Group()
-        inner = [list(sizes).index(axis) for axis in axes]
-        ranks = torch.arange(self.world.size).view(*sizes.values())
-        rows = ranks.movedim(inner, list(range(-len(inner), 0))).reshape(-1, size).tolist()
-        return _own_group(dist.group.WORLD, tuple(map(tuple, rows)))
-
-    def for_fsdp(self, device: torch.device) -> Any:
-        """Return FSDP's DeviceMesh, in which context-parallel ranks shard the weights as well."""
-        shape = self.shape
-        sizes = (shape.replicate, shape.shard * shape.context, shape.tensor)
-        ranks = _device_mesh(dist.group.WORLD, device.type, sizes)
-        return ranks["replicate", "shard"] if shape.replicate > 1 else ranks["shard"]
 
 
 # Groups hold GPU buffers for as long as the world lasts, so the jobs of a sweep reuse them.

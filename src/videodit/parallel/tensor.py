@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.chunks import Region
+from videodit.core.errors import UserError
 from videodit.lora.layer import LoRALinear
 from videodit.parallel.mesh import Group
 from videodit.quant.linear import Axis, GemmLinear
@@ -24,6 +25,7 @@ def split_outputs(layer: nn.Linear, group: Group) -> None:
     for name, _ in list(layer.named_parameters(recurse=False)):
         _split(layer, name, 0, group)
     _split_adapter(layer, "up", "down", 0, group)
+    _split_learned(layer, 0, group)
     layer.out_features //= group.size
     share_scales(layer, "outputs", group)
 
@@ -32,6 +34,7 @@ def split_inputs(layer: nn.Linear, group: Group) -> None:
     """Make a linear row-parallel: each rank has some inputs, and all get the whole output."""
     _split(layer, "weight", 1, group)
     _split_adapter(layer, "down", "up", 1, group)
+    _split_learned(layer, 1, group)
     layer.in_features //= group.size
     layer.forward = partial(_sum_of_products, layer, group)  # type: ignore[method-assign]
     share_scales(layer, "inputs", group)
@@ -81,6 +84,22 @@ def _split_adapter(layer: nn.Linear, split: str, whole: str, axis: int, group: G
     if isinstance(layer, LoRALinear):
         _split(layer.lora, split, axis, group)
         layer.lora.shared[whole] = group.fan_out
+
+
+def _split_learned(layer: nn.Linear, axis: int, group: Group) -> None:
+    """Split a precision's parameters that vary along the axis, and share the others."""
+    if not isinstance(layer, GemmLinear) or (learned := layer.gemm.learned) is None:
+        return
+    for name, parameter in list(learned.named_parameters()):
+        if parameter.numel() == 1 or parameter.shape[axis] == 1:
+            learned.shared[name] = group.fan_out
+        elif parameter.shape[axis] % group.size:
+            raise UserError(
+                f"strategy.tensor={group.size} cannot split the precision's {name}, of shape "
+                f"{list(parameter.shape)}: use another size"
+            )
+        else:
+            _split(learned, name, axis, group)
 
 
 def _sum_of_products(layer: nn.Linear, group: Group, x: Tensor) -> Tensor:

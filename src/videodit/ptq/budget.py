@@ -15,6 +15,7 @@ from videodit.quant.calibration.tuning import Example
 from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.nvfp4 import BLOCK
 from videodit.quant.recipe import LinearRecipe
+from videodit.quant.storage import without_mixing
 
 _RANKING_PASSES = 8
 _HEADER_BYTES, _RECORD_BYTES = 214, 40_000
@@ -28,15 +29,17 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
     smallest = 0.0
     for expert in family.experts():
         model, prepared = meta_model(family, settings.recipe, expert)
+        packed = {name: gemm.storage for name, gemm in prepared.gemms.items() if gemm.storage}
+        packed = packed if settings.mixes_formats else without_mixing(packed)
         for name, parameter in model.named_parameters():
-            gemm = prepared.gemms.get(name.removesuffix(".weight"))
+            gemm = prepared.gemms.get(layer := name.removesuffix(".weight"))
             if gemm and parameter.shape[1] % BLOCK:
                 raise UserError(
                     f"{name} has {parameter.shape[1]} inputs, which a packed file cannot hold: "
                     "leave it out with precision.exclude"
                 )
             is_matrix = parameter.ndim > 1 and name.endswith(".weight")
-            if isinstance(gemm, FP8Gemm) and prepared.nvfp4_layers and not settings.mixes_formats:
+            if layer not in packed:
                 gemm = None
             each = gemm.bytes_per_weight if gemm else settings.dtype.itemsize if is_matrix else 4
             smallest += parameter.numel() * each + _HEADER_BYTES
@@ -61,7 +64,7 @@ def within_budget(
         formats["fp8"] = FP8Gemm()
     for expert, fit in examples.items():
         _, prepared = meta_model(denoiser.family, recipe, expert)
-        own = [name for name, gemm in prepared.gemms.items() if gemm.kin]  # and so no edge layer
+        own = [name for name, gemm in prepared.gemms.items() if gemm.input_group]  # no edge layer
         layers: dict[str, Any] = {n: denoiser.get_submodule(f"{expert}.{n}") for n in own}
         # Layers that an engine fuses have one format, and count as the first of them.
         leaders |= {n: n for n in own} | {n: group[0] for group in prepared.fused for n in group}

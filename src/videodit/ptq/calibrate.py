@@ -34,11 +34,10 @@ from videodit.models.family import Family
 from videodit.ptq.budget import within_budget
 from videodit.ptq.own_samples import Pass, Requests, example_of, sample_passes
 from videodit.ptq.settings import Settings
-from videodit.quant import NVFP4QAT, Dense
-from videodit.quant.calibration.progress import Progress
+from videodit.quant import Dense
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.stages import Calibration
 from videodit.quant.calibration.tuning import Example, mean_error
-from videodit.quant.products import Scaled
 from videodit.quant.storage import Weight
 from videodit.runs.lineage import ids_of_files, joined
 from videodit.runs.record import Record
@@ -87,21 +86,22 @@ class CalibratedModel(SavedModel):
 
 
 def calibrate_saved(
-    saved: SavedModel, settings: Settings, requests: Requests, compute: Compute, progress: Progress
+    saved: SavedModel,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    finished: FinishedParts,
 ) -> CalibratedModel:
     """Calibrate each expert, and keep that or plain rounding, whichever does better.
 
     They are scored as they will be served, on guided steps of samples that nothing was fitted to.
     """
-    candidates, summaries, score = _calibrate(saved, settings, requests, compute, progress)
+    candidates, summaries, score = _calibrate(saved, settings, requests, compute, finished)
     errors = {}
     offload: Offload = "disk" if settings.offload else "none"
     for name, candidate in candidates.items():
         gc.collect()  # the last model is held in reference cycles
-        recipe = candidate.config.precision
-        if isinstance(recipe, NVFP4QAT) and not recipe.weight_only:
-            recipe = recipe.model_copy(update={"activation_scale": "static"})
-        served = candidate.with_precision(recipe)
+        served = candidate.with_precision(candidate.config.precision.with_static_scales())
         errors[name] = score(load_denoiser(served, compute, candidate.amax, offload=offload))
 
     changed, amax = {}, {}
@@ -124,11 +124,15 @@ def calibrate_saved(
 
 
 def _calibrate(
-    saved: SavedModel, settings: Settings, requests: Requests, compute: Compute, progress: Progress
+    saved: SavedModel,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    finished: FinishedParts,
 ) -> tuple[dict[str, CalibratedModel], dict[str, dict[str, Any]], Scorer]:
     """Return the calibrated and the rounded model, each expert's summary, and what scores them."""
     dense, family, count = dense_twin(saved), saved.config.model, settings.samples
-    samples = sample_passes(dense, settings, requests, compute, progress)
+    samples = sample_passes(dense, settings, requests, compute, finished)
     denoiser = load_for_backward(dense, compute, settings.adapters, settings.offload)
     as_served = replace(requests.sampling, sampler=saved.config.validation)
     score = _guided_scorer(denoiser, as_served, requests.clips[count:], samples[count:])
@@ -138,22 +142,20 @@ def _calibrate(
     }
     recipe = within_budget(denoiser, {e: fit for e, (fit, _) in examples.items()}, settings)
 
-    changed, amax, dense_amax, summaries = {}, {}, {}, {}
+    changed: dict[str, Lazy[Weight]] = {}
+    amax, dense_amax, summaries = {}, {}, {}
     for expert, (fit, held_out) in examples.items():
         model, (_, prepared) = denoiser.get_submodule(expert), meta_model(family, recipe, expert)
         layers = {name: model.get_submodule(name) for name in prepared.gemms}
         for_scales = [*held_out, *fit][:_SCALE_PASSES]
         dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(_read_weight, compute.device) if settings.offload else None
-        work = (settings.effort, compute.device, progress / expert, load, prepared.fused)
+        work = (settings.effort, compute.device, finished / expert, load, prepared.fused)
         found = Calibration(model, prepared.gemms, fit, held_out, *work).run()
         amax[expert] = _input_amax(layers, for_scales)
-        changed[expert] = {name: p.detach().cpu().clone for name, p in found.small.items()}
-        for name, weight in found.weights.items():
-            read: Any = weight.dequantize
-            if not isinstance(weight, Scaled):  # FP8's codes are found again from its values
-                read = partial(weight.to, "cpu")
-            changed[expert][f"{name}.weight"] = read
+        small = {name: p.detach().cpu().clone for name, p in found.small.items()}
+        codes = {f"{name}.weight": weight.as_loaded for name, weight in found.weights.items()}
+        changed[expert] = {**small, **codes}
         summaries[expert] = found.summary
 
     held = joined(saved.base_ids(), ids_of_files(settings.adapters, family))

@@ -29,7 +29,7 @@ from videodit.inference.validation_set import needs_pictures, open_clips
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Codec
 from videodit.ptq.settings import Settings
-from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.tuning import Example
 from videodit.runs.saved import SavedModel
 
@@ -105,7 +105,11 @@ class Requests:
 
 
 def sample_passes(
-    dense: SavedModel, settings: Settings, requests: Requests, compute: Compute, progress: Progress
+    dense: SavedModel,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    finished: FinishedParts,
 ) -> list[dict[str, list[Pass]]]:
     """Sample each clip, unless `progress` has it, and return its kept passes by expert.
 
@@ -121,9 +125,9 @@ def sample_passes(
     model = ServedModel(dense, compute, settings.adapters, settings.offload)
     seed, samples = derive_seed(config.validation.seed, "calibration"), []
     for number, clip in with_progress(enumerate(clips), len(clips), "Sampling"):
-        if (tensors := progress.load(name := f"sample-{number}")) is None:
+        if (tensors := finished.load(name := f"sample-{number}")) is None:
             tensors = _record(model.denoiser, sampling, clip, seed, number)
-            progress.save(name, tensors)
+            finished.save(name, tensors)
         branches = [clip.conditions, clip.conditions | sampling.negative(clip)]
         by_expert = _unpack(tensors, [{k: x.cpu() for k, x in each.items()} for each in branches])
         if settings.effort.probes:

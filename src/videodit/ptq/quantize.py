@@ -39,15 +39,11 @@ from videodit.ptq.budget import unspent_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
 from videodit.ptq.own_samples import Requests, split_off
 from videodit.ptq.settings import SAMPLES, QuantizeOptions, Settings
-from videodit.quant import FP8, NVFP4QAT, Int8QAT
-from videodit.quant.attention_qat import with_nvfp4_linears
-from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.stages import EFFORTS
-from videodit.quant.recipe import LinearRecipe
+from videodit.quant.conversions import for_calibration
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
-
-_LAYER_CHOICE = {"compute_dtype", "layers", "include", "exclude", "first_blocks", "last_blocks"}
 
 
 @dataclass(frozen=True)
@@ -98,14 +94,19 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
     if options.seeds:
         _check_report_folder(out, options.force)
     check_pictures(config)
-    recipe = _recipe(saved, options)
+    recipe = for_calibration(config.precision, options.to)
     if saved.is_packed or (saved.record and saved.record.calibration):
-        if saved.in_trained_precision and type(recipe) is type(config.precision):
+        if saved.in_trained_precision and recipe.format_name == config.precision.format_name:
             raise UserError(
                 f"{saved.location} is in {options.to} already, and rounding it again would only "
                 "lose more: quantize the dense model, or change the format with `videodit export`"
             )
         warn(f"{saved.location} is rounded already, so its dense source would do better")
+    elif (
+        recipe.format_name == config.precision.format_name
+        and recipe.target != config.precision.target
+    ):
+        warn("calibration rounds the master weights in the shipped way, without your own Gemm")
 
     if prompts := prompt_texts(options.prompts, config.data.trigger):
         fitted, _ = split_off(prompts)
@@ -157,7 +158,7 @@ def _export(
         warn(f"the parts in {work} are of other settings, weights or clips, so this starts anew")
     for folder in (parts, *parts.glob("*/")):
         remove_unfinished(folder)
-    calibrated = calibrate_saved(saved, settings, requests, compute, Progress(parts))
+    calibrated = calibrate_saved(saved, settings, requests, compute, FinishedParts(parts))
     exporting = ExportOptions(
         format=options.form,
         dtype=options.dtype,
@@ -241,21 +242,6 @@ def _is_report(place: Store) -> bool:
     if isinstance(place, ObjectStore):
         return place.size(IN_REPORT) is not None
     return is_report(Path(place.location))
-
-
-def _recipe(saved: SavedModel, options: QuantizeOptions) -> LinearRecipe:
-    """Return the model's own precision if it is of the right kind, or one with the same layers."""
-    own = saved.config.precision
-    layers = own.model_dump(include=_LAYER_CHOICE)
-    if options.to == "int8":
-        return Int8QAT.model_validate({"_target_": "videodit.quant.Int8QAT"} | layers)
-    if isinstance(own, NVFP4QAT if options.to == "nvfp4" else FP8):
-        if getattr(own, "activation_scale", None) == "unit":
-            return own.model_copy(update={"activation_scale": "dynamic"})
-        return own
-    if options.to == "nvfp4":
-        return with_nvfp4_linears(own).model_copy(update=layers)
-    return FP8.model_validate({"_target_": "videodit.quant.FP8"} | layers)
 
 
 def _marker(out: Store) -> Path:

@@ -21,9 +21,9 @@ from videodit.inference.model import ServedModel
 from videodit.ptq.budget import with_layers
 from videodit.ptq.calibrate import dense_twin, is_large, load_for_backward
 from videodit.ptq.own_samples import Pass, example_of
-from videodit.quant.attention_qat import with_nvfp4_linears
 from videodit.quant.calibration.sensitivity import sensitivities
 from videodit.quant.calibration.tuning import mean_error
+from videodit.quant.conversions import with_nvfp4_linears
 from videodit.quant.recipe import LinearRecipe
 
 
@@ -46,7 +46,8 @@ def rank_layers(model: ServedModel, samples: int, keep: int) -> tuple[Sensitivit
     saved, compute, family = model.saved, model.compute, model.config.model
     own = model.config.precision
     recipe = own if isinstance(own, LinearRecipe) else with_nvfp4_linears(own)
-    gemms = {expert: meta_model(family, recipe, expert)[1].gemms for expert in family.experts()}
+    prepared = {expert: meta_model(family, recipe, expert)[1] for expert in family.experts()}
+    gemms = {expert: each.gemms for expert, each in prepared.items()}
     if keep >= (count := len(set[str]().union(*gemms.values()))):
         raise UserError(f"--keep {keep} leaves none of the {count} layers: lower it")
     if saved.is_packed:
@@ -64,11 +65,12 @@ def rank_layers(model: ServedModel, samples: int, keep: int) -> tuple[Sensitivit
     costs: Counter[str] = Counter()
     for expert, by_layer in gemms.items():
         layers = {name: denoiser.get_submodule(f"{expert}.{name}") for name in by_layer}
-        formats = {type(gemm).__name__: gemm for gemm in by_layer.values()}
-        found = sensitivities(
-            layers, formats, [example_of(denoiser, expert, p) for p in passes[expert]]
-        )
-        costs.update({name: found[name, type(g).__name__] for name, g in by_layer.items()})
+        if prepared[expert].has_own_state:
+            state = saved.recipe_state(expert)
+            prepared[expert].load_own_state(state, saved.weights(expert), compute.device)
+        examples = [example_of(denoiser, expert, p) for p in passes[expert]]
+        found = sensitivities(layers, {recipe.label: by_layer}, examples)
+        costs.update({name: found[name, recipe.label] for name in by_layer})
     del denoiser, layers
     ranked = {name: math.sqrt(cost / len(gemms)) for name, cost in costs.most_common()}
     kept = list(ranked)[:keep]

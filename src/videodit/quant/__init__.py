@@ -42,7 +42,7 @@ def prepare(
     `options` are its settings, such as `kernel="reference"`, and replace those of an object.
     `include` is a regular expression, searched for in each layer's name; without it every
     `nn.Linear` is taken. Parameters and state-dict keys stay as they are, so an optimizer made
-    earlier keeps working.
+    earlier keeps working, unless a recipe of your own adds parameters.
     """
     if isinstance(recipe, Recipe):
         kind, settings = type(recipe), dict(recipe)

@@ -13,6 +13,7 @@ A key padding mask gives just what leaving those keys out would. They are remove
 blocked, so they can neither set a block's scale nor move its boundaries.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
@@ -20,13 +21,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 from videodit.quant.kernels import kernel_for
-from videodit.quant.kernels.attention import AttentionChoice, select_attention
+from videodit.quant.kernels.attention import TOLERANCE, TiledAttention
+from videodit.quant.linear import compute_dtype
 from videodit.quant.nvfp4 import BLOCK, UNIT_AMAX
-from videodit.quant.products import compute_dtype, pad_to
+from videodit.quant.products import pad_to
 
 Operands = Literal["qkpv", "qk"]
+AttentionChoice = Literal["auto", "triton", "reference"]
 
 
 class FP4Attention:
@@ -174,3 +177,38 @@ _forward.register_autograd(
     lambda ctx, grad, *_: (*_backward(grad, *ctx.saved_tensors, ctx.choice), None, None),
     setup_context=_save,
 )
+
+
+@functools.cache
+def select_attention(device: torch.device, choice: str = "auto") -> TiledAttention:
+    """Return the FP4 attention kernel for a device, having compared it with the reference."""
+    tiled = TiledAttention()
+    has_triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if choice == "reference" or (choice == "auto" and not has_triton):
+        return tiled
+    try:
+        if not has_triton:
+            raise RuntimeError("it needs a CUDA GPU of compute capability 8.0 or more")
+        from videodit.quant.kernels.triton_attention import TritonAttention
+
+        return _checked(TritonAttention(), device)
+    except Exception as error:  # compilers and drivers fail in many ways
+        if choice == "triton":
+            raise UserError(
+                f"attention_kernel=triton cannot run on {device} ({first_line(error)}): use auto"
+            ) from error
+        tiled.name += f", which is slower, because the Triton one failed: {first_line(error)}"
+        return tiled
+
+
+def _checked(kernel: TiledAttention, device: torch.device) -> TiledAttention:
+    source = torch.Generator().manual_seed(0)
+    grad, q, k, v = torch.randn(4, 1, 2, 150, 128, generator=source).to(device, torch.bfloat16)
+    results = []
+    for each in (kernel, TiledAttention()):
+        out, plain, peak, total = each.forward(q, k, v)
+        results.append([out, *each.backward(grad, q, k, v, peak, total, (grad * plain).sum(-1))])
+    for found, expected in zip(*results, strict=True):
+        if not (found.float() - expected).norm() <= TOLERANCE * expected.float().norm():
+            raise RuntimeError("its results differ from the reference's")
+    return kernel

@@ -9,8 +9,7 @@ from pydantic import model_validator
 from torch import nn
 
 from videodit.core.errors import UserError
-from videodit.quant.attention import FP4Attention, Operands
-from videodit.quant.kernels.attention import AttentionChoice, select_attention
+from videodit.quant.attention import AttentionChoice, FP4Attention, Operands, select_attention
 from videodit.quant.nvfp4_qat import NVFP4QAT
 from videodit.quant.prepared import Prepared
 from videodit.quant.recipe import Anatomy, Recipe
@@ -60,12 +59,3 @@ class NVFP4AttentionQAT(NVFP4QAT, AttentionQAT):
 
     def describe(self, device: torch.device) -> str:
         return f"{NVFP4QAT.describe(self, device)}; {AttentionQAT.describe(self, device)}"
-
-
-def with_nvfp4_linears(recipe: Recipe) -> NVFP4QAT:
-    """Return an NVFP4 recipe for a model that trained without one, keeping any FP4 attention."""
-    kind = NVFP4AttentionQAT if recipe.changes_attention else NVFP4QAT
-    shared = {"compute_dtype", "attention", "attention_kernel"}
-    return kind.model_validate(
-        {"_target_": f"videodit.quant.{kind.__name__}"} | recipe.model_dump(include=shared)
-    )

@@ -1,7 +1,7 @@
 """How much each layer loses to quantization."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,16 +18,11 @@ Sums = dict[str, Tensor]
 def watching(model: nn.Module) -> Iterator[Sums]:
     """Collect each layer's error sums over the forward passes in the context, for `statistics`."""
     sums: Sums = {}
-    hooks = [
-        layer.register_forward_pre_hook(partial(_add, sums, name))
-        for name, layer in model.named_modules()
-        if isinstance(layer, GemmLinear)
-    ]
-    try:
+    with ExitStack() as stack:
+        for name, layer in model.named_modules():
+            if isinstance(layer, GemmLinear):
+                stack.enter_context(layer.register_forward_pre_hook(partial(_add, sums, name)))
         yield sums
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def statistics(sums: Sums) -> dict[str, float]:
@@ -42,7 +37,9 @@ def statistics(sums: Sums) -> dict[str, float]:
 
 @torch.no_grad()
 def _add(sums: Sums, name: str, layer: Any, arguments: tuple[Any, ...]) -> None:
-    roundings = layer.gemm.roundings(arguments[0], layer.effective_weight(), layer.spread)
+    gemm = layer.gemm
+    x, weight = gemm.input_to_round(arguments[0]), gemm.weight_to_round(layer.effective_weight())
+    roundings = gemm.roundings(x, weight, layer.spread)
     for operand, (before, after, limit) in roundings.items():
         before = before.bfloat16().float()
         terms = [

@@ -3,11 +3,9 @@
 from typing import ClassVar, Literal
 
 import torch
-from torch import Tensor
 
 from videodit.quant.fp8_gemm import FP8Gemm, Scaling
 from videodit.quant.kernels.scaled_mm import ProductChoice, select_product
-from videodit.quant.products import Scaled
 from videodit.quant.recipe import LinearRecipe
 
 
@@ -15,6 +13,8 @@ class FP8(LinearRecipe):
     """The precision `fp8`: all three products of each linear in FP8, with dynamic scales."""
 
     label: ClassVar[str] = "fp8"
+    format_name: ClassVar[str] = "FP8"
+    is_yardstick: ClassVar[bool] = True
 
     edge_precision: Literal["bf16"] = "bf16"
     fp8_layers: None = None
@@ -23,9 +23,6 @@ class FP8(LinearRecipe):
 
     def gemm(self) -> FP8Gemm:
         return FP8Gemm(self.scaling, self.kernel)
-
-    def pack(self, weight: Tensor) -> Scaled:
-        return self.gemm().pack(weight)
 
     def describe_gemm(self, device: torch.device) -> str:
         kernel = select_product(device, self.kernel, self.scaling == "row")

@@ -4,12 +4,16 @@ Each group of input channels is multiplied by an orthogonal matrix, in the weigh
 alike. That leaves their product as it was and spreads the outliers, so one scale for a row will do.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from videodit.quant.products import Scaled, as_bf16_values, exact_product
+from videodit.quant.linear import as_bf16_values
+from videodit.quant.products import Scaled, exact_product
+from videodit.quant.storage import Layout, PackedWeight
 
 INT8_MAX = 127
 LARGEST_GROUP = 256
@@ -17,7 +21,7 @@ GROUPS = (LARGEST_GROUP, 64, 16, 4, 1)
 
 
 @dataclass(frozen=True)
-class Int8Tensor:
+class Int8Tensor(PackedWeight):
     """A weight [N, K] in rotated INT8. Its group is `group_for(K)`."""
 
     codes: Tensor
@@ -25,13 +29,16 @@ class Int8Tensor:
     scale: Tensor
     """The fp32 scale of each row, [N, 1]."""
 
-    def to(self, device: torch.device | str) -> "Int8Tensor":
-        """Return this tensor on another device."""
-        return Int8Tensor(self.codes.to(device), self.scale.to(device))
-
     def dequantize(self) -> Tensor:
         """Return the values that the tensor stands for, in fp32 and no longer rotated."""
         return rotate_exact(self.codes, group_for(self.codes.shape[1])) * self.scale
+
+    def tensors(self, layout: Layout, input_amax: Tensor | None = None) -> dict[str, Tensor]:
+        return {"weight": self.codes, "weight_scale": self.scale}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], layout: Layout) -> Self:
+        return cls(tensors["weight"], tensors["weight_scale"])
 
 
 def quantize_int8(weight: Tensor) -> Int8Tensor:

@@ -5,14 +5,16 @@ the last axis, and one fp32 scale. The order of the fp32 operations is that of f
 reference quantizer. It matters, because bf16 inputs often land exactly between two codes.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
 from videodit.quant.products import pad_to
+from videodit.quant.storage import Layout, PackedWeight
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
@@ -56,6 +58,7 @@ def _magnitudes(device: torch.device) -> Tensor:
 
 
 BLOCK = 16
+_E4M3 = torch.float8_e4m3fn
 E4M3_MAX = 448.0
 UNIT_AMAX = E4M3_MAX * E2M1_MAX
 """The amax at which the global scale is 1."""
@@ -65,7 +68,7 @@ MAX_ENCODE_SCALE = 2.0**116
 
 
 @dataclass(frozen=True)
-class NVFP4Tensor:
+class NVFP4Tensor(PackedWeight):
     """A tensor of shape [..., K] packed in NVFP4."""
 
     codes: Tensor
@@ -75,9 +78,19 @@ class NVFP4Tensor:
     global_scale: Tensor
     """The fp32 decode scale, a scalar."""
 
-    def to(self, device: torch.device | str) -> "NVFP4Tensor":
-        """Return this tensor on another device."""
-        return NVFP4Tensor(*(t.to(device) for t in (self.codes, self.scales, self.global_scale)))
+    @classmethod
+    def nearest(cls, x: Tensor, scales: Tensor, global_scale: Tensor) -> Self:
+        """Round fp32 [rows, K] to the nearest codes under block scales [rows, K/16] of your own.
+
+        Those are first rounded to E4M3. `global_scale` is the fp32 decode scale, a scalar.
+        """
+        blocks = x.unflatten(1, (-1, BLOCK))
+        scales = scales.float().clamp(max=E4M3_MAX).to(_E4M3).float()
+        steps = (scales * global_scale)[..., None]
+        codes = round_to_e2m1(torch.where(steps > 0, blocks / steps, 0.0))
+        # The codes have no NaN, so a weight that has diverged shows in the scales.
+        scales = scales.where(blocks.isfinite().all(dim=2), torch.nan)
+        return cls(pack_codes(codes.flatten(1)), scales.to(_E4M3), global_scale.reshape(()))
 
     def elements(self) -> Tensor:
         """Return each code times its block scale, in fp32 and without the global scale."""
@@ -87,6 +100,30 @@ class NVFP4Tensor:
     def dequantize(self) -> Tensor:
         """Return the values that the tensor stands for, in fp32."""
         return self.elements() * self.global_scale
+
+    def tensors(self, layout: Layout, input_amax: Tensor | None = None) -> dict[str, Tensor]:
+        codes, scales = self.codes, self.scales
+        if layout == "comfyui":
+            if len(codes) % BLOCK:
+                raise UserError(f"has {len(codes)} outputs, which ComfyUI would pad: exclude it")
+            codes, scales = _swap_nibbles(codes), swizzle(scales.view(torch.uint8)).view(_E4M3)
+        stored = {"weight": codes, "weight_scale": scales, "weight_scale_2": self.global_scale}
+        if input_amax is not None:
+            stored["input_scale"] = encode_scale(input_amax.float().reshape(())).reciprocal()
+        return stored
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], layout: Layout) -> Self:
+        codes, scales = tensors["weight"], tensors["weight_scale"]
+        if layout == "comfyui":
+            rows, blocks = len(codes), 2 * codes.shape[1] // BLOCK
+            scales = unswizzle(scales.view(torch.uint8))[:rows, :blocks].contiguous().view(_E4M3)
+            codes = _swap_nibbles(codes)
+        return cls(codes, scales, tensors["weight_scale_2"])
+
+
+def _swap_nibbles(codes: Tensor) -> Tensor:
+    return (codes << 4) | (codes >> 4)
 
 
 class Operand(NamedTuple):
@@ -109,14 +146,14 @@ def quantize_nvfp4(x: Tensor, amax: Tensor | None = None) -> NVFP4Tensor:
             f"{BLOCK}, not {x.dtype} of shape {tuple(x.shape)}"
         )
     codes, scales, global_scale = reference_pack(x.detach().reshape(1, -1, x.shape[-1]), amax)
-    scales = scales.view(torch.float8_e4m3fn).reshape(*x.shape[:-1], -1)
+    scales = scales.view(_E4M3).reshape(*x.shape[:-1], -1)
     return NVFP4Tensor(codes.reshape(*x.shape[:-1], -1), scales, global_scale[0])
 
 
 def reference_pack(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Pack [1, rows, K] into codes [rows, K/2], scale bytes [rows, K/16] and a decode scale [1]."""
     elements, scales, global_scale = _quantize(x, amax)
-    scales = scales.view(x.shape[1], -1).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = scales.view(x.shape[1], -1).to(_E4M3).view(torch.uint8)
     return pack_codes(elements.view(x.shape[1:])), scales, global_scale
 
 
@@ -153,7 +190,7 @@ def _quantize(x: Tensor, amax: Tensor | None = None) -> tuple[Tensor, Tensor, Te
     encode = encode_scale(reference_amax(x) if amax is None else amax).view(-1, 1, 1)
     decode = encode.reciprocal()
     scales = (encode * (block_max * (1 / E2M1_MAX))).clamp(max=E4M3_MAX)
-    scales = torch.where(block_max.isfinite(), scales.to(torch.float8_e4m3fn).float(), torch.nan)
+    scales = torch.where(block_max.isfinite(), scales.to(_E4M3).float(), torch.nan)
 
     scaled = torch.where(scales > 0, blocks * (scales * decode).reciprocal(), 0.0)
     return round_to_e2m1(scaled), scales, decode.flatten()

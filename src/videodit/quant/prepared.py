@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from videodit.core.chunks import Chunk
+from videodit.core.chunks import Chunk, Lazy
 from videodit.core.errors import UserError
 from videodit.quant.attention import FP4Attention
 from videodit.quant.damping import damp
-from videodit.quant.linear import Gemm, StaticAmax
+from videodit.quant.learned import is_learned
+from videodit.quant.linear import Gemm, StaticAmax, starting_values
+from videodit.quant.storage import Weight, values_of
 from videodit.quant.weight_scales import WeightScales
 
 
@@ -25,7 +27,8 @@ class Prepared:
 
     gemms: Mapping[str, Gemm] = field(default_factory=dict)
     attention: Mapping[str, FP4Attention] = field(default_factory=dict)
-    nvfp4_layers: Mapping[str, nn.Module] = field(default_factory=dict)
+    damped: Mapping[str, nn.Module] = field(default_factory=dict)
+    """The layers whose weights `damp` moves: those in NVFP4, with the shipped rounding."""
     idle: tuple[str, ...] = ()
     """The linears that were chosen and yet left dense, since nothing uses their results."""
     fused: Sequence[Sequence[str]] = ()
@@ -70,7 +73,7 @@ class Prepared:
     @contextmanager
     def dense_activations(self) -> Iterator[None]:
         """Leave the inputs of NVFP4 layers unrounded inside the context. Weights stay in NVFP4."""
-        gemms: list[Any] = [self.gemms[name] for name in self.nvfp4_layers]
+        gemms: list[Any] = [gemm for gemm in self.gemms.values() if hasattr(gemm, "weight_only")]
         before = [gemm.weight_only for gemm in gemms]
         for gemm in gemms:
             gemm.weight_only = True
@@ -122,7 +125,7 @@ class Prepared:
 
     def damp(self, rate: float) -> None:
         """After an optimizer step, move whole NVFP4 weights `rate` of the way to their codes."""
-        layers = self.nvfp4_layers.items()
+        layers = self.damped.items()
         chunks = [
             Chunk.whole(name, layer.get_parameter("weight").detach()) for name, layer in layers
         ]
@@ -149,6 +152,56 @@ class Prepared:
             by_layer[layer][leaf] = tensor
         for layer, own in by_layer.items():
             self.gemms[layer].load_state_dict(own)
+
+    @property
+    def has_own_state(self) -> bool:
+        """Whether any Gemm is a user's, and has parameters or a `state_dict` of its own."""
+        return any(
+            g.learned is not None or "state_dict" in g.overridden for g in self.gemms.values()
+        )
+
+    def own_state(self) -> dict[str, Tensor]:
+        """Return those parameters and that state, of a model that is whole on one device."""
+        state: dict[str, Tensor] = {}
+        for layer, gemm in self.gemms.items():
+            if "state_dict" in gemm.overridden:
+                state |= {f"{layer}.{key}": t for key, t in gemm.state_dict().items()}
+            if gemm.learned is not None:
+                state |= gemm.learned.state_dict(prefix=f"{layer}.quantizer.")
+        return state
+
+    def load_own_state(
+        self, state: Mapping[str, Tensor], weights: Lazy[Weight], device: torch.device | None = None
+    ) -> None:
+        """Take what `own_state` returns from a saved state, to serve or to pack.
+
+        A parameter that is in neither that nor memory is initialised from `weights`. With a
+        `device`, the parameters move there.
+        """
+        for layer, gemm in self.gemms.items():
+            own = {
+                k.removeprefix(f"{layer}."): t
+                for k, t in state.items()
+                if k.startswith(f"{layer}.")
+            }
+            learned = {k.removeprefix("quantizer."): own.pop(k) for k in list(own) if is_learned(k)}
+            if gemm.static is None:  # a packed file has the scale that other programs need
+                own.pop("input_amax", None)
+            if own and "state_dict" in gemm.overridden:
+                gemm.load_state_dict(own)
+            if gemm.learned is None:
+                continue
+            is_meta = next(gemm.learned.parameters()).is_meta
+            if is_meta and not learned:
+                learned = starting_values(gemm, values_of(weights[f"{layer}.weight"]()))
+            try:
+                gemm.learned.load_state_dict(learned, strict=bool(learned), assign=is_meta)
+            except RuntimeError:
+                raise UserError(
+                    f"the saved parameters of {layer} are not those that {type(gemm).__name__} "
+                    "makes now: use the class as it was when it trained"
+                ) from None
+            gemm.learned.requires_grad_(False).to(device)
 
     def _switches(self) -> dict[str, Gemm | FP4Attention]:
         return {**self.gemms, **self.attention}

@@ -1,14 +1,15 @@
 """What the low-precision GEMMs share: exact products, and the two kinds of backward pass."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from videodit.quant.linear import Gemm, Rounding, Spread
+from videodit.quant.linear import Gemm, Rounding, Spread, as_bf16_values, compute_dtype
+from videodit.quant.storage import PackedWeight
 
 _PROBED_ROWS = 256
 
@@ -29,28 +30,34 @@ class Scaled(NamedTuple):
         return exact_product(self.values, other.values) * self.scale * other.scale.T
 
 
+class ByteGrid:
+    """The grid of FP8 or INT8, which has no choice of scale: that follows from the largest code."""
+
+    def __init__(
+        self, nearest: Scaled, largest: float, packed_type: Callable[[Tensor, Tensor], PackedWeight]
+    ) -> None:
+        self._nearest, self._largest, self._packed_type = nearest, largest, packed_type
+        self._dtype = nearest.values.dtype
+
+    def candidates(self, block: Tensor) -> Tensor:
+        return self._nearest.scale.T.expand(1, block.shape[1])
+
+    def round(self, x: Tensor) -> Tensor:
+        x = x.clamp(-self._largest, self._largest)
+        return x.to(self._dtype).float() if self._dtype.is_floating_point else x.round()
+
+    def packed(self, codes: Tensor, scales: Tensor) -> PackedWeight:
+        nearest = self._nearest.values.float()
+        codes = nearest.where(nearest.abs() == self._largest, codes)
+        return self._packed_type(codes.to(self._dtype), self._nearest.scale)
+
+
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b.T` in fp32, for matrices whose values bf16 holds exactly."""
     with torch.autocast(a.device.type, enabled=False):
         if a.is_cuda and torch.cuda.get_device_capability(a.device) >= (8, 0):
             return torch.mm(a.bfloat16(), b.bfloat16().T, out_dtype=torch.float32)
         return a.float() @ b.float().T
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    """Return the dtype that a dense linear would give `x`: autocast's, or its own."""
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
-def as_bf16_values(x: Tensor) -> Tensor:
-    """Round to bf16 and return fp32. Every format starts here, whichever dtype arrives."""
-    if not torch.compiler.is_compiling():
-        return x.detach().to(torch.bfloat16).float()
-    x = x.detach().float()  # Inductor would drop the two casts, and the rounding with them
-    bits = x.view(torch.int32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000
-    return torch.where(x.isnan(), x, rounded.view(torch.float32))
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
@@ -163,11 +170,17 @@ class RowwiseGemm(Gemm):
         y = quantized.times(self.quantize_input(weight, spread))
         return straight_through(with_bias(y, bias, compute_dtype(x)), x, weight, bias)
 
+    def rounded_input(self, x: Tensor) -> Tensor:
+        return self.quantize_input(x, Spread()).dequantize().view(x.shape)
+
+    def rounded_weight(self, weight: Tensor) -> Tensor:
+        return self.rounded_input(weight)
+
     def roundings(self, x: Tensor, weight: Tensor, spread: Spread) -> dict[str, Rounding]:
         rows = {"input": some_rows(x.reshape(-1, x.shape[-1])), "weight": some_rows(weight)}
         # A local amax: ranks may look at different numbers of rows.
-        after = {name: self.quantize_input(t, Spread()).dequantize() for name, t in rows.items()}
-        return {n: Rounding(t, after[n], torch.tensor(torch.inf)) for n, t in rows.items()}
+        no_limit = torch.tensor(torch.inf)
+        return {name: Rounding(t, self.rounded_input(t), no_limit) for name, t in rows.items()}
 
 
 class ThreeGemms(Gemm):
@@ -177,6 +190,7 @@ class ThreeGemms(Gemm):
     been rounded to bf16. The results are fp32.
     """
 
+    quantizes_gradients = True
     takes_bf16: bool = False
     """Whether its operands may come in bf16 itself, which spares a copy of each."""
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import NonNegativeInt, field_validator, model_validator
-from torch import Tensor, nn
+from torch import nn
 
 from videodit.core.console import counted
 from videodit.core.device import ComputeDtype
@@ -19,6 +19,7 @@ from videodit.quant.fp8_gemm import FP8Gemm
 from videodit.quant.kernels.scaled_mm import select_product
 from videodit.quant.linear import Gemm, GemmLinear, run_layer_by_layer, swap_linear
 from videodit.quant.prepared import Prepared
+from videodit.quant.storage import Storage
 
 FUSED_LAYERS = (r"(.*attn1)\.to_[qkv]$", r"(.*)\.to_[kv]$", r"(.*)\.add_[kv]_proj$")
 """Under diffusers' names, the projections of one attention that take the same input."""
@@ -78,9 +79,9 @@ def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[
     # Subclasses are left alone: they have a forward of their own or, like the projection inside
     # nn.MultiheadAttention, are never called.
     linears = {n: m for n, m in model.named_modules() if type(m) in (nn.Linear, GemmLinear)}
-    chosen = matching("include", include, linears, "linear layer of the model")
+    chosen = _matching("include", include, linears, "linear layer of the model")
     if exclude is not None:
-        left_out = matching("exclude", exclude, chosen, "layer that is included")
+        left_out = _matching("exclude", exclude, chosen, "layer that is included")
         chosen = {name: layer for name, layer in chosen.items() if name not in left_out}
         if not chosen:
             raise UserError(f"exclude={exclude!r} leaves no layer to quantize: narrow it")
@@ -89,7 +90,7 @@ def choose_linears(model: nn.Module, include: str, exclude: str | None) -> dict[
     return chosen
 
 
-def matching(key: str, text: str, layers: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
+def _matching(key: str, text: str, layers: dict[str, nn.Module], what: str) -> dict[str, nn.Module]:
     """Return the layers that a pattern matches. Raise UserError if any entry of it matches none."""
     try:
         pattern = re.compile(text)
@@ -106,11 +107,18 @@ def matching(key: str, text: str, layers: dict[str, nn.Module], what: str) -> di
 class Recipe(Component):
     """The base class of the `precision` group: a number format's settings, and how to apply it.
 
-    A model's parameters and state-dict keys are the same under every recipe.
+    A model's own parameters and state-dict keys are the same under every recipe. Other packages
+    ask it what it can do, by the members below, and never which class it is.
     """
 
     label: ClassVar[str]
     """The precision's name in run folders and messages."""
+    format_name: ClassVar[str] = ""
+    """The name of its linears' number format, if `videodit quantize` makes that format too."""
+    quantizes: ClassVar[bool] = True
+    """Whether it rounds anything at all."""
+    is_yardstick: ClassVar[bool] = False
+    """Whether it is the format that reports set the others against."""
     block_size: ClassVar[int] = 1
     """How many neighbours along a linear's axis share a scale, and so must stay on one rank."""
     changes_attention: ClassVar[bool] = False
@@ -120,17 +128,63 @@ class Recipe(Component):
     start: Moment = 0
     """How long to train dense first, in steps or as a fraction of the run."""
 
-    def dense_steps(self, max_steps: int) -> int:
+    def steps_before_qat(self, max_steps: int) -> int:
         """Return the number of steps before quantization begins."""
         return steps_until(self.start, max_steps)
 
-    def calibration(self, max_steps: int) -> range:
+    def static_scale_steps(self, max_steps: int) -> range:
         """Return the steps that set the static activation scales, if there are any."""
         return range(0)
 
     def damping_rate(self, progress: float, lr: float) -> float:
         """Return how far a step pulls NVFP4 weights to their codes. `lr` is the run's peak."""
         return 0.0
+
+    @property
+    def storage(self) -> Storage | None:
+        """How exports store its linears, other than any in FP8. None if they cannot be packed."""
+        return None
+
+    @property
+    def can_leave_inputs_dense(self) -> bool:
+        """Whether it rounds inputs that `validation.dense_first_steps` can leave unrounded."""
+        return False
+
+    @property
+    def has_static_scales(self) -> bool:
+        """Whether its activation scales are calibrated, and must be known before it is served."""
+        return False
+
+    @property
+    def fuses_scales(self) -> bool:
+        """Whether layers that engines join share a scale, and so read each other's weights."""
+        return False
+
+    @property
+    def keeps_calibrated_scales(self) -> bool:
+        """Whether it can train on, and serve, the block scales that calibration chose."""
+        return False
+
+    @property
+    def runs_other_formats(self) -> bool:
+        """Whether it is fine enough to serve weights that were packed in another format."""
+        return False
+
+    def with_static_scales(self) -> Self:
+        """Return the same precision with static activation scales, if it has such a setting."""
+        return self
+
+    def with_dynamic_scales(self) -> Self:
+        """Return the same precision with activation scales that follow each sample."""
+        return self
+
+    def with_fused_scales(self) -> Self:
+        """Return the same precision with `fuses_scales`, if it has such a setting."""
+        return self
+
+    def check_diagnostics(self) -> None:
+        """Raise ValueError unless its layers can report their rounding errors."""
+        raise ValueError("log.quantization_every needs a precision with quantized linears")
 
     @abstractmethod
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
@@ -149,6 +203,7 @@ class Dense(Recipe):
     """The precision with no quantization, in bf16 or fp32."""
 
     label: ClassVar[str] = "dense"
+    quantizes: ClassVar[bool] = False
 
     @field_validator("start")
     @classmethod
@@ -187,9 +242,20 @@ class LinearRecipe(Recipe):
     def gemm(self) -> Gemm:
         """Return a new `Gemm` for one layer."""
 
-    @abstractmethod
-    def pack(self, weight: Tensor) -> Any:
-        """Return a weight in its storage format, with exactly the values that the forward uses."""
+    def storage_of(self, gemm: Gemm) -> Storage | None:
+        """Return how exports store one of its Gemms. A Gemm may leave that to its recipe."""
+        return gemm.storage
+
+    @property
+    def storage(self) -> Storage | None:
+        return self.storage_of(self.gemm())
+
+    def check_diagnostics(self) -> None:
+        if (kind := type(self.gemm())).roundings is Gemm.roundings:
+            raise ValueError(
+                f"log.quantization_every needs {kind.__name__}.roundings(x, weight, spread): write "
+                "it, to return a Rounding for `input` and for `weight`, or remove the setting"
+            )
 
     @abstractmethod
     def describe_gemm(self, device: torch.device) -> str:
@@ -222,7 +288,7 @@ class LinearRecipe(Recipe):
             raise UserError("all the chosen layers are in first_blocks or last_blocks: lower them")
         gemms: dict[str, Gemm] = {}
         in_fp8 = (
-            matching("fp8_layers", self.fp8_layers, chosen, "chosen layer")
+            _matching("fp8_layers", self.fp8_layers, chosen, "chosen layer")
             if self.fp8_layers
             else {}
         )
@@ -230,8 +296,8 @@ class LinearRecipe(Recipe):
             if name in in_fp8:
                 gemms[name] = FP8Gemm()
             elif layer not in edges:
-                gemms[name] = self.gemm()
-                gemms[name].kin = 1 + hash(self) % 2**62
+                gemms[name] = gemm = self.gemm()
+                gemm.input_group, gemm.storage = 1 + hash(self) % 2**62, self.storage_of(gemm)
             elif self.edge_precision == "fp8":
                 gemms[name] = FP8Gemm()
         for name, gemm in gemms.items():

@@ -1,109 +1,48 @@
-"""How a quantized layer's weight is stored, for diffusers (ModelOpt's layout) and for ComfyUI.
+"""The base classes of a packed weight, and of what exports need to know of its format.
 
-`export.packed` encodes with this, and `inference.saved` decodes. The two layouts have the same
-keys, dtypes and often shapes, so a reader cannot tell them apart.
+There are two layouts: ModelOpt's, which diffusers and the serving engines read, and ComfyUI's. They
+have the same keys, dtypes and often shapes, so a reader cannot tell them apart.
 """
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Literal
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
-from videodit.core.chunks import Lazy
-from videodit.core.errors import UserError
-from videodit.quant.int8 import Int8Tensor
-from videodit.quant.nvfp4 import (
-    BLOCK,
-    E4M3_MAX,
-    UNIT_AMAX,
-    NVFP4Tensor,
-    encode_scale,
-    swizzle,
-    unswizzle,
-)
-from videodit.quant.products import Scaled
-
 Layout = Literal["modelopt", "comfyui"]
-PackedWeight = NVFP4Tensor | Int8Tensor
+
+
+class PackedWeight(ABC):
+    """A weight [outputs, inputs] in its number format. A subclass is a dataclass of tensors."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """Return the values that it stands for, in fp32."""
+
+    def to(self, device: torch.device | str) -> Self:
+        """Return this weight on another device."""
+        return type(self)(**{name: part.to(device) for name, part in vars(self).items()})
+
+    def tensors(self, layout: Layout, input_amax: Tensor | None = None) -> dict[str, Tensor]:
+        """Return the tensors that store it and any static input scale, by their names in a layer.
+
+        A format that no other program reads has each of its fields as `weight.FIELD`.
+        """
+        return {f"weight.{name}": part for name, part in vars(self).items()}
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], layout: Layout) -> Self:
+        """Undo `tensors`."""
+        return cls(**{name.removeprefix("weight."): part for name, part in tensors.items()})
+
+    def as_loaded(self) -> "Weight":
+        """Return the form in which a served layer takes it: packed, unless it runs decoded."""
+        return self
+
+
 Weight = Tensor | PackedWeight
-_E4M3 = torch.float8_e4m3fn
-_SCALES = ("weight_scale", "weight_scale_2", "input_scale", "comfy_quant")
-
-
-def nvfp4_tensors(
-    layer: str, weight: NVFP4Tensor, input_amax: Tensor | None, layout: Layout
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that store an NVFP4 layer's weight, and any static input scale."""
-    codes, scales = weight.codes, weight.scales
-    if layout == "comfyui":
-        if len(codes) % BLOCK:
-            raise UserError(
-                f"{layer} has {len(codes)} outputs, which ComfyUI would pad: exclude it"
-            )
-        codes, scales = _swap_nibbles(codes), swizzle(scales.view(torch.uint8)).view(_E4M3)
-    yield f"{layer}.weight", codes
-    yield f"{layer}.weight_scale", scales
-    yield f"{layer}.weight_scale_2", weight.global_scale
-    if input_amax is not None:
-        yield f"{layer}.input_scale", encode_scale(input_amax.float().reshape(())).reciprocal()
-
-
-def fp8_tensors(
-    layer: str, weight: Scaled, input_amax: Tensor | None, layout: Layout
-) -> Iterator[tuple[str, Tensor]]:
-    """Yield the tensors that store an FP8 layer.
-
-    With a static input scale its weight has one scale too, and otherwise one for each row.
-    """
-    if layout == "comfyui" and len(weight.scale) > 1:
-        raise UserError("ComfyUI has one FP8 scale for a weight: add precision.scaling=tensor")
-    yield f"{layer}.weight", weight.values
-    if input_amax is None:
-        yield f"{layer}.weight_scale", weight.scale[:, 0].expand(len(weight.values))
-    else:
-        yield f"{layer}.weight_scale", weight.scale.reshape(())
-        yield f"{layer}.input_scale", input_amax.float().reshape(()) / E4M3_MAX
-
-
-def int8_tensors(layer: str, weight: Int8Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Yield the two tensors that store a rotated INT8 layer's weight, which only ComfyUI reads."""
-    yield f"{layer}.weight", weight.codes
-    yield f"{layer}.weight_scale", weight.scale
-
-
-def read_weights(stored: Lazy[Tensor], layout: Layout) -> Lazy[Weight]:
-    """Return the stored parameters by name, with NVFP4 and INT8 weights still packed.
-
-    An FP8 weight is decoded, since quantizing that again gives the same codes.
-    """
-
-    def read(name: str) -> Weight:
-        tensor = stored[name]()
-        if f"{name}_scale" not in stored:
-            return tensor
-        scales = stored[f"{name}_scale"]()
-        if tensor.dtype == torch.int8:
-            return Int8Tensor(tensor, scales)
-        if f"{name}_scale_2" not in stored:
-            return tensor.float() * scales.view(-1, 1)
-        if layout == "comfyui":
-            rows, blocks = len(tensor), 2 * tensor.shape[1] // BLOCK
-            scales = unswizzle(scales.view(torch.uint8))[:rows, :blocks].contiguous().view(_E4M3)
-            tensor = _swap_nibbles(tensor)
-        return NVFP4Tensor(tensor, scales, stored[f"{name}_scale_2"]())
-
-    return {name: partial(read, name) for name in stored if not name.endswith(_SCALES)}
-
-
-def read_input_amax(stored: Lazy[Tensor]) -> dict[str, Tensor]:
-    """Return each layer's input amax. It is a bf16 value, so rounding recovers it exactly."""
-    amax = {}
-    for layer in (n.removesuffix(".input_scale") for n in stored if n.endswith(".input_scale")):
-        largest = UNIT_AMAX if f"{layer}.weight_scale_2" in stored else E4M3_MAX
-        amax[layer] = (stored[f"{layer}.input_scale"]() * largest).bfloat16().float()
-    return amax
 
 
 def values_of(weight: Weight) -> Tensor:
@@ -111,5 +50,50 @@ def values_of(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dequantize()
 
 
-def _swap_nibbles(codes: Tensor) -> Tensor:
-    return (codes << 4) | (codes >> 4)
+class Storage:
+    """Says that a `Gemm` can be exported packed, and that its `pack` returns a `packed_type`.
+
+    This class is a format that only videodit reads. Those of other programs are subclasses.
+    """
+
+    formats: tuple[str, ...] = ("packed",)
+    """The values of `videodit export --format` that hold it. The first is its own."""
+    ends_a_run = True
+    """Whether a run writes its own format by default."""
+    has_global_scale = False
+    """Whether a weight has one scale in all, which layers must share if an engine joins them."""
+    stands_alone = False
+    """Whether a model's makers read it, and might refuse other formats in the same file."""
+    has_unit_scale = False
+    """Whether its static input scale is 1, and so needs no measuring."""
+
+    def __init__(self, packed_type: type[PackedWeight]) -> None:
+        self.packed_type = packed_type
+
+    def needs_input_scale(self, form: str, has_dynamic_scales: bool) -> bool:
+        """Return whether an export format needs a static input scale for the layer.
+
+        `has_dynamic_scales` says whether all readers of the model's ComfyUI file can do without.
+        """
+        return False
+
+    def input_amax(self, measured: Tensor | None) -> Tensor:
+        """Return the amax of that scale, given the largest input. None gives a scale of 1."""
+        raise NotImplementedError
+
+    def caveat(self, form: str) -> str | None:
+        """Return what an export format cannot say about the layer, if anything."""
+        return None
+
+    def modelopt_settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return ModelOpt's name for the format with its details, and its config group."""
+        raise NotImplementedError
+
+    def comfyui_label(self, inputs: int) -> dict[str, Any]:
+        """Return what ComfyUI is told of a layer with this many inputs."""
+        raise NotImplementedError
+
+
+def without_mixing(storages: Mapping[str, Storage]) -> dict[str, Storage]:
+    """Return the layers that stay packed in a file for makers whose code runs one format."""
+    return {name: each for name, each in storages.items() if each.stands_alone} or dict(storages)

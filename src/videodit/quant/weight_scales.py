@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from videodit.core.errors import UserError
-from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, pack_codes, round_to_e2m1
-from videodit.quant.products import as_bf16_values, pad_to
+from videodit.quant.linear import as_bf16_values
+from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, round_to_e2m1
+from videodit.quant.products import pad_to
 
 SCALES, GLOBAL_SCALE = "weight_scales", "weight_global_scale"
 """Their keys in a layer's recipe state. The first holds the bytes of the E4M3 block scales."""
@@ -43,16 +44,10 @@ class WeightScales:
         if self.scales.device != weight.device:
             self.scales = self.scales.to(weight.device)
             self.global_scale = self.global_scale.to(weight.device)
-        blocks = pad_to(as_bf16_values(weight.detach()), BLOCK).unflatten(1, (-1, BLOCK))
-        if blocks.shape[:2] != self.scales.shape:
+        values = pad_to(as_bf16_values(weight), BLOCK)
+        if (len(values), values.shape[1] // BLOCK) != self.scales.shape:
             raise UserError(f"the calibrated scales do not fit a weight of {list(weight.shape)}")
-        steps = (self.scales.float() * self.global_scale)[..., None]
-        codes = round_to_e2m1(torch.where(steps > 0, blocks / steps, 0.0))
-        # The codes have no NaN, so a weight that has diverged shows in the scales.
-        scales = self.scales.float().where(blocks.isfinite().all(dim=2), torch.nan)
-        return NVFP4Tensor(
-            pack_codes(codes.flatten(1)), scales.to(self.scales.dtype), self.global_scale
-        )
+        return NVFP4Tensor.nearest(values, self.scales, self.global_scale)
 
     def nearest(self, values: Tensor, rows: range, columns: range) -> Tensor:
         """Return the rounded values of one rectangle of the weight."""

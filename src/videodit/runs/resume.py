@@ -17,7 +17,7 @@ from videodit.data.source import Source
 from videodit.files import paths
 from videodit.files.store import Store
 from videodit.methods.method import STUDENT
-from videodit.quant import NVFP4QAT
+from videodit.quant.conversions import calibrated_format
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
@@ -35,10 +35,15 @@ def check_calibrated_start(config: Config, record: Record) -> None:
     """Raise UserError unless the run's first forward pass would be the calibrated model's."""
     recipe, family, start = config.precision, config.model, f"init_from={config.init_from}"
     saved = record.config["precision"]
-    if "NVFP4" not in saved["_target_"]:
-        kind = "INT8" if "Int8" in saved["_target_"] else "FP8"
+    kind, keeps_scales = calibrated_format(saved)
+    if not keeps_scales:
         raise UserError(f"{start} is calibrated for {kind}: start from the model it was made of")
-    if not isinstance(recipe, NVFP4QAT) or recipe.dense_steps(config.trainer.max_steps):
+    if recipe.format_name == kind and not recipe.keeps_calibrated_scales:
+        raise UserError(
+            f"{start} is calibrated, which this precision's own rounding would undo: start from "
+            "the model it was made of"
+        )
+    if not recipe.keeps_calibrated_scales or recipe.steps_before_qat(config.trainer.max_steps):
         raise UserError(
             f"{start} is calibrated, which dense steps would undo: use precision=nvfp4_qat "
             "precision.start=0"
@@ -46,14 +51,11 @@ def check_calibrated_start(config: Config, record: Record) -> None:
     theirs = recipe.model_copy(update={key: saved.get(key) for key in _LAYER_KEYS})
     for expert in family.experts():
         own, other = (meta_model(family, each, expert)[1] for each in (recipe, theirs))
-        if (own.gemms.keys(), own.nvfp4_layers.keys()) != (
-            other.gemms.keys(),
-            other.nvfp4_layers.keys(),
-        ):
+        if (own.gemms.keys(), own.damped.keys()) != (other.gemms.keys(), other.damped.keys()):
             keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
             fix = " ".join(_override(key, saved.get(key)) for key in keys)
             raise UserError(f"{start} is calibrated for other layers: use {fix}")
-    if recipe.fused_scales != (fused := saved.get("fused_scales", False)):
+    if recipe.fuses_scales != (fused := saved.get("fused_scales", False)):
         fix = _override("fused_scales", fused)
         raise UserError(f"{start} is calibrated for other global scales: use {fix}")
     if family.trained_experts() != list(family.experts()):

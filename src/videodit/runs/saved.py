@@ -38,7 +38,8 @@ from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings
 from videodit.models.repository import INDEX
-from videodit.quant import NVFP4QAT, Int8QAT, NVFP4Tensor, Recipe
+from videodit.quant import NVFP4Tensor, Recipe
+from videodit.quant.learned import split_learned
 from videodit.quant.storage import Weight, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
 from videodit.runs.checkpoints import Checkpoint, run_of
@@ -119,7 +120,7 @@ class SavedModel:
             location,
             config,
             record,
-            _reader=replace(reader, record=record),
+            _reader=replace(reader, record=record, storage=config.precision.storage),
             in_trained_precision=_trained_in(config.precision, record),
         )
         saved._check_precision(record, overrides)
@@ -132,14 +133,13 @@ class SavedModel:
         if config.precision.target == record.config["precision"]["_target_"]:
             keys = [key for key in keys if key != "precision._target_"]  # it only vouches for it
         keeps = all(key.endswith(("kernel", "compute_dtype")) for key in keys)
-        through_int8 = isinstance(config.precision, Int8QAT) and config.precision.rotate
-        if self.is_packed and not (keeps or through_int8):
+        if self.is_packed and not (keeps or config.precision.runs_other_formats):
             raise UserError(
                 f"{location} is packed already: change the precision of its run, or use "
                 "precision=int8, which runs its weights on 8-bit units"
             )
         is_same = self.in_trained_precision
-        if record.calibration and not is_same and isinstance(config.precision, NVFP4QAT):
+        if record.calibration and not is_same and config.precision.keeps_calibrated_scales:
             raise UserError(
                 f"{location} was calibrated for its own precision, and another would round it a "
                 "second time: give those settings to `videodit quantize`, with the dense model"
@@ -312,6 +312,10 @@ class SavedModel:
             yield from self._source.read(expert)
         else:
             yield from self._source.recorded_base().read(expert)
+
+    def learned(self, expert: str) -> dict[str, Tensor]:
+        """Return the parameters that its precision trained, if any."""
+        return split_learned(self._source.recipe_state(self.config.model, expert))[1]
 
     def with_copy(self, folder: Store) -> "SavedModel":
         """Return the model that reads from the run's copy, which outlasts the original."""

@@ -13,6 +13,7 @@ from videodit.assembly import meta_model
 from videodit.config.identity import run_digest, training_keys
 from videodit.config.specs import Config
 from videodit.core.chunks import LazyChunk, as_chunks, overlay
+from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.lora.files import as_changes
 from videodit.methods.method import STUDENT
@@ -121,6 +122,8 @@ def starting_weights(
         base = check_digest(base, base_digests, expert)
     elif role != STUDENT and (lora or not trainable):
         base = check_digest(base, base_digests, part)
+    if init_from and not (checkpoint and trainable):
+        base = chain(base, _learned_start(role_config, role, expert, init_from))
     if not lora:
         return base
 
@@ -131,6 +134,22 @@ def starting_weights(
         whole = {name: change for name, change in source.changes.items() if change.down is None}
         base = with_changes(base, whole, source.scale)
     return chain(base, as_chunks(factors))
+
+
+def _learned_start(
+    config: Config, role: str, expert: str, init_from: SavedModel
+) -> Iterable[LazyChunk]:
+    """Return the parameters of `init_from`'s precision that this role's precision has too."""
+    if not (learned := init_from.learned(expert)):
+        return ()
+    model, _ = meta_model(config.model, config.precision, expert)
+    shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+    if role == STUDENT and expert not in config.model.trained_experts():
+        shapes = {}  # no checkpoint would hold them
+    kept = {name: t for name, t in learned.items() if shapes.get(name) == t.shape}
+    if role == STUDENT and (left := sorted(learned.keys() - kept.keys())):
+        warn(f"this run leaves out what the precision of init_from learned, such as {left[0]}")
+    return as_chunks(kept.items())
 
 
 def _lora_start(

@@ -9,7 +9,7 @@ Other packages reach a reader only through `runs.saved.SavedModel`.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -31,7 +31,9 @@ from videodit.lora.layer import DOWN, UP, merge, pack, unpack
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import shapes_of, with_merged_files
 from videodit.models.family import Family, file_for
-from videodit.quant.storage import Layout, Weight, read_input_amax, read_weights, values_of
+from videodit.quant.learned import is_learned, split_learned
+from videodit.quant.packed import OWN_STATE, read_input_amax, read_weights
+from videodit.quant.storage import Layout, Storage, Weight, values_of
 from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of, step_folders
 from videodit.runs.lineage import has_random_base, ids_of_family, joined
 from videodit.runs.migrate import with_differences_of_rest
@@ -116,6 +118,8 @@ class Reader(ABC):
 
     place: Store
     record: Record
+    storage: Storage | None = field(default=None, kw_only=True)
+    """How its precision packs weights, which is needed to read a format of a user's."""
 
     @abstractmethod
     def weights(self, family: Family, expert: str) -> Lazy[Weight]:
@@ -217,7 +221,9 @@ class CheckpointReader(Reader):
         return lora_factors(self.trained(expert), self.record, family, read_base)
 
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
-        return dict(join(self.checkpoint.read(f"{STUDENT}/{expert}.recipe")))
+        _, learned = split_learned(self.trained(expert))
+        state = join(self.checkpoint.read(f"{STUDENT}/{expert}.recipe"))
+        return dict(state) | dict(read_each(learned))
 
     def has_lora(self, family: Family) -> bool:
         return True
@@ -228,7 +234,8 @@ class CheckpointReader(Reader):
     def _read_own(self, expert: str) -> Iterable[LazyChunk]:
         if expert in self.record.base_digests:
             return as_chunks(read_each(self.weights(self._recorded_family(), expert)))
-        return self.checkpoint.read(f"{STUDENT}/{expert}")  # each rank reads only its own chunks
+        chunks = self.checkpoint.read(f"{STUDENT}/{expert}")  # each rank reads only its own
+        return (chunk for chunk in chunks if not is_learned(chunk.region.name))
 
 
 class _DiffusersReader(Reader):
@@ -287,14 +294,18 @@ class _LoRAReader(_DiffusersReader):
 
 
 class _ModelOptReader(Reader):
-    """Reads an export in ModelOpt's layout, which `quant.storage` decodes."""
+    """Reads an export in ModelOpt's layout, which `quant.packed` decodes."""
 
     def weights(self, family: Family, expert: str) -> Lazy[Weight]:
-        return read_weights(self._stored(family, expert), "modelopt")
+        return read_weights(self._stored(family, expert), "modelopt", self.storage)
 
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
-        amax = read_input_amax(self._stored(family, expert))
-        return {f"{layer}.input_amax": value for layer, value in amax.items()}
+        stored = self._stored(family, expert)
+        state = {f"{layer}.input_amax": amax for layer, amax in read_input_amax(stored).items()}
+        if self.record.layout == "modelopt":
+            return super().recipe_state(family, expert) | state
+        own = (key for key in stored if key.startswith(OWN_STATE))
+        return {key.removeprefix(OWN_STATE): stored[key]() for key in own} | state
 
     def instead_of_training(self) -> str | None:
         return None if self.record.calibration else "use its run"
@@ -355,8 +366,9 @@ def open_packed(
     stored = lazily(open_chunks(folder, packed_file(layout, family, expert, stem)))
     # A ComfyUI file has the makers' own names, and may hold other models too.
     modules = {name for name, _ in family.build(expert).named_modules()}
-    renamed = {family.adapted_name(key): read for key, read in stored.items()}
-    return {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
+    own = {key: read for key, read in stored.items() if key.startswith(OWN_STATE)}
+    renamed = {family.adapted_name(key): read for key, read in stored.items() if key not in own}
+    return own | {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
 
 
 # Putting a model together
@@ -402,6 +414,7 @@ def served_weights(
     """
     if not trained:
         return lazily(read_base())
+    trained, _ = split_learned(trained)  # those are a part of the recipe's state
     tensors = dict(trained)
     if expert in record.base_digests:  # it trained a LoRA, and so left its base out
         checked = check_digest(read_base(), dict(record.base_digests), expert)
@@ -435,7 +448,7 @@ def lora_factors(
     """
     factors = {name: read() for name, read in trained.items() if is_factor(name)}
     factors = {n: t * _lora_scale(record) if n.endswith(UP) else t for n, t in factors.items()}
-    whole = [name for name in trained if name not in factors]
+    whole = [name for name in trained if name not in factors and not is_learned(name)]
     if factors and whole and not has_random_base(record, family):
         base = lazily(read_base())
         factors |= {n + DIFFERENCE: trained[n]().float() - base[n]().float() for n in whole}

@@ -162,7 +162,7 @@ def _arithmetic(module: TrainingModule, prepared: list[Prepared]) -> Rows:
         yield "", f"{idle:,} more of the set are not quantized: they see only a dummy, or nothing"
     if module.dense_steps:
         yield "", f"trains dense for {counted(module.dense_steps, 'step')} first (precision.start)"
-    if window := precision.calibration(module.config.trainer.max_steps):
+    if window := precision.static_scale_steps(module.config.trainer.max_steps):
         yield (
             "",
             f"calibrates over steps {window.start} to {window[-1]}, and then keeps those scales",

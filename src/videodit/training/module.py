@@ -51,7 +51,7 @@ class TrainingModule(LightningModule):
         self.denoisers: Any = nn.ModuleDict()
         self.role_states: dict[str, RoleState] = {}
         self.step = self.bad_steps = self._step_begun = 0
-        self.dense_steps = config.precision.dense_steps(config.trainer.max_steps)
+        self.dense_steps = config.precision.steps_before_qat(config.trainer.max_steps)
         self.checkpointing_level: float | None = None
         self.updates: dict[str, Update] = {}
         """The updates of the roles that have stepped in the step under way."""
@@ -113,7 +113,7 @@ class TrainingModule(LightningModule):
         self.context, self.config = context, context.config
         self.checkpointing_level = choose_level(context)
         # With `trainer.epochs`, only the data could tell the run's length.
-        self.dense_steps = self.config.precision.dense_steps(self.config.trainer.max_steps)
+        self.dense_steps = self.config.precision.steps_before_qat(self.config.trainer.max_steps)
         if checkpoint := context.start.checkpoint:
             record = checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
@@ -256,7 +256,7 @@ class TrainingModule(LightningModule):
         stream = world.rank // self.context.mesh.tensor.size
         torch.manual_seed(derive_seed(config.seed, "step", step, stream))
 
-        window, observed = config.precision.calibration(config.trainer.max_steps), []
+        window, observed = config.precision.static_scale_steps(config.trainer.max_steps), []
         if window and step >= window.start:
             trained = (student.prepared[expert] for expert in student.trained)
             observed = [prepared for prepared in trained if not prepared.calibrated]

@@ -152,9 +152,7 @@ class RoleState:
         if not (rate and is_quantizing and self._name == STUDENT):
             return
         experts = self._denoiser.prepared.items()
-        names = {
-            f"{e}.{layer}.weight" for e, prepared in experts for layer in prepared.nvfp4_layers
-        }
+        names = {f"{e}.{layer}.weight" for e, prepared in experts for layer in prepared.damped}
         moved = (shard for shard in self.step_engine.updated if shard.tensor.grad is not None)
         chunks = [chunk for chunk in chunks_of(moved) if chunk.region.name in names]
         splits = self._config.strategy.splits_weights(self._context.mesh.shape)

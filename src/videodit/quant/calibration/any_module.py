@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.quant.calibration.blocks import floats_in
-from videodit.quant.calibration.progress import Progress
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.stages import (
     EFFORTS,
     FEWEST_ROWS,
@@ -62,6 +62,8 @@ def calibrate(
         raise UserError("calibrate takes a list of batches: split yours into several")
     layers: dict[str, Any] = choose_linears(model, include or "", None)
     gemms = {name: _RECIPES[to].gemm() for name in layers}
+    for gemm in gemms.values():
+        gemm.storage = _RECIPES[to].storage
     device = next(iter(layers.values())).weight.device
 
     if any(parameter.is_inference() for parameter in model.parameters()):
@@ -86,7 +88,7 @@ def calibrate(
                 swap_linear(layer, gemms[name])
             rounding_error = mean_error(held_out or fit)
             restore()
-            found = Calibration(model, gemms, fit, held_out, chosen, device, Progress()).run()
+            found = Calibration(model, gemms, fit, held_out, chosen, device, FinishedParts()).run()
             if not (helps := mean_error(held_out or fit) <= rounding_error):
                 warn("calibration did worse than plain rounding, so the layers are only rounded")
                 restore()
@@ -102,7 +104,7 @@ def calibrate(
             weights[name].data = packed.dequantize()[:, : layer.in_features].to(device).contiguous()
             if isinstance(packed, NVFP4Tensor) and isinstance(gemm, NVFP4Gemm):
                 gemm.weight_scales = WeightScales.of(packed)
-    return Prepared(gemms, nvfp4_layers=layers if to == "nvfp4" else {})
+    return Prepared(gemms, damped=layers if to == "nvfp4" else {})
 
 
 def _examples(

@@ -75,7 +75,7 @@ def _block_of(model: nn.Module, layer: str) -> str:
     return ""
 
 
-class Stream:
+class BlockRunner:
     """Takes some passes through the blocks in turn, and keeps only the last block's outputs.
 
     Those wait in host memory. They are the dense model's, since a block is rounded afterwards.

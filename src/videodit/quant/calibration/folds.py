@@ -22,7 +22,6 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import floats_in
-from videodit.quant.calibration.formats import nearest, rounded_input
 from videodit.quant.linear import Gemm
 
 Probe = Callable[[], list[Tensor]]
@@ -259,8 +258,8 @@ def _best_amount(fold: Fold, x: Tensor, weight: Tensor) -> Tensor:
 
 def _error(gemm: Gemm, x: Tensor, weight: Tensor) -> float:
     """Estimate the squared error that rounding will leave in the output."""
-    from_input = (rounded_input(gemm, x[None])[0] - x) @ weight.T
-    from_weight = x @ (nearest(gemm, weight[None])[0] - weight).T
+    from_input = (gemm.rounded_input(x[None])[0] - x) @ weight.T
+    from_weight = x @ (gemm.rounded_weight(weight) - weight).T
     return float(from_input.square().sum() + _WEIGHT_ERROR_LEFT * from_weight.square().sum())
 
 

@@ -14,26 +14,23 @@ import torch
 from torch import Tensor
 
 from videodit.core.console import warn
-from videodit.quant.calibration.formats import Packed, rounded_input
-from videodit.quant.fp8_gemm import E4M3, FP8Gemm
-from videodit.quant.int8 import INT8_MAX, Int8Tensor, group_for, rotate
+from videodit.quant.int8 import Int8Tensor, group_for, rotate
 from videodit.quant.int8_qat import Int8Gemm
-from videodit.quant.linear import Gemm, Spread
-from videodit.quant.nvfp4 import BLOCK, E2M1_MAX, E4M3_MAX, NVFP4Tensor, pack_codes, round_to_e2m1
-from videodit.quant.products import Scaled, pad_to
+from videodit.quant.linear import Gemm, Grid
+from videodit.quant.nvfp4 import BLOCK
+from videodit.quant.products import pad_to
+from videodit.quant.storage import PackedWeight
 
 RIDGE = 0.01
 """The ridge, as a share of the inputs' mean square."""
 ROWS_AT_ONCE = 8192
-_SEARCHED = range(-2, 7)
-"""The block scales that are tried, in E4M3 steps from the one that maps the maximum to 6."""
-_LARGEST_SCALE = 126  # the byte of 448
 _PANEL = 16 * BLOCK  # the columns whose error is passed on in one product
 _ROW_GROUPS = 6
 
 
 class Rounded(NamedTuple):
-    weight: Packed
+    weight: PackedWeight
+    """In NVFP4 and in FP8 its rows are padded to a multiple of 16."""
     bias: Tensor | None
     refit: float
     """The share of the refit that held-out rows supported, from 0 to 1."""
@@ -50,8 +47,8 @@ def round_layers(
     """Round layers that all take `x` [rows, K]. Its last eighth is held out, to judge the refit.
 
     `x` may be on the host: it goes to the weights' device a few rows at a time. `sketches` are
-    the layers' own from `gradients.sketches`, if there are any. One of `maxima` fixes that layer's
-    NVFP4 global scale, in place of its own largest value.
+    the layers' own from `sensitivity.sketches`, if there are any. One of `maxima` fixes that
+    layer's NVFP4 global scale, in place of its own largest value.
     """
     if isinstance(gemm, Int8Gemm) and gemm.rotates:
         return _round_rotated(x, weights, biases)
@@ -61,7 +58,7 @@ def round_layers(
     def with_rounded(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for some in rows.split(ROWS_AT_ONCE):
             exact = pad_to(some.to(dense[0]), BLOCK)
-            yield exact, rounded_input(gemm, exact[None])[0]
+            yield exact, gemm.rounded_input(exact[None])[0]
 
     sums = sum(torch.stack([a.sum(dim=0), b.sum(dim=0)]) for a, b in with_rounded(x))
     means = torch.as_tensor(sums) / len(x)
@@ -89,9 +86,8 @@ def round_layers(
         error = (exact - centre - seen + centre_seen) @ weight.T
         share = _supported_share((seen - centre_seen) @ change.T, error)
         wanted = change.mul_(share).add_(weight)
-        grid = _grid_for(gemm, wanted, amax)
-        packed: Packed
-        if sketch is not None and isinstance(grid, _NVFP4Grid):
+        grid = gemm.grid(wanted, amax)
+        if sketch is not None:
             packed = grid.packed(*_round_by_rows(wanted, factor, order, grid, sketch.to(wanted)))
         else:
             packed = grid.packed(*_round(wanted, factor, order, grid))
@@ -108,9 +104,8 @@ def _round_rotated(
     width, results = x.shape[1], []
     rows, *rotated = (rotate(t.float(), group_for(width)) for t in (x, *weights))
     for found in round_layers(rows, rotated, biases, Int8Gemm(rotates=False)):
-        assert isinstance(found.weight, Scaled)
-        codes = found.weight.values[:, :width].contiguous()
-        results.append(found._replace(weight=Int8Tensor(codes, found.weight.scale)))
+        codes, scale = vars(found.weight).values()
+        results.append(found._replace(weight=Int8Tensor(codes[:, :width].contiguous(), scale)))
     return results
 
 
@@ -145,7 +140,7 @@ def _solve(factor: Tensor, right: Tensor) -> Tensor:
 
 
 def _round_by_rows(
-    weight: Tensor, factor: Tensor, order: Tensor, grid: "_NVFP4Grid", sketch: Tensor
+    weight: Tensor, factor: Tensor, order: Tensor, grid: Grid, sketch: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Round groups of rows in turn, the costliest first, each towards undoing the earlier errors.
 
@@ -171,7 +166,7 @@ def _round_by_rows(
     return codes, scales
 
 
-def _round(weight: Tensor, factor: Tensor, order: Tensor, grid: "_Grid") -> tuple[Tensor, Tensor]:
+def _round(weight: Tensor, factor: Tensor, order: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """Round the columns in `order`, each towards making up for the error of those before it.
 
     It returns the codes' values [N, K] and their scales [N, K/16].
@@ -193,7 +188,7 @@ def _round(weight: Tensor, factor: Tensor, order: Tensor, grid: "_Grid") -> tupl
 
 
 def _round_block(
-    columns: Tensor, wanted: Tensor, feedback: Tensor, cost: Tensor, grid: "_Grid"
+    columns: Tensor, wanted: Tensor, feedback: Tensor, cost: Tensor, grid: Grid
 ) -> tuple[Tensor, Tensor]:
     """Round 16 columns under each candidate scale, and return each row's best codes and scale."""
     scales = grid.candidates(wanted)  # [candidates, N]
@@ -206,52 +201,3 @@ def _round_block(
         wanted[j + 1 :].addcmul_(feedback[j, j + 1 :, None, None], columns[j] - value)
     best, rows = loss.argmin(dim=0), torch.arange(scales.shape[1], device=scales.device)
     return codes[:, best, rows], scales[best, rows]
-
-
-class _NVFP4Grid:
-    def __init__(self, amax: Tensor) -> None:
-        # The largest block's scale is 2/3 of the largest there is, so the search has room above.
-        self._unit = (amax / (4 * E4M3_MAX)).clamp(min=1e-30)
-        self._steps = torch.tensor(_SEARCHED, device=amax.device)[:, None]
-
-    def candidates(self, block: Tensor) -> Tensor:
-        nearest = (block.abs().amax(dim=0) / (E2M1_MAX * self._unit)).clamp(max=E4M3_MAX)
-        tried = (nearest.to(E4M3).view(torch.uint8) + self._steps).clamp(1, _LARGEST_SCALE)
-        return tried.to(torch.uint8).view(E4M3).float() * self._unit
-
-    def round(self, x: Tensor) -> Tensor:
-        return round_to_e2m1(x)
-
-    def packed(self, codes: Tensor, scales: Tensor) -> NVFP4Tensor:
-        return NVFP4Tensor(pack_codes(codes), (scales / self._unit).to(E4M3), self._unit)
-
-
-class _ByteGrid:
-    """FP8 and INT8 have no choice of scale: rounding the values again finds it from the largest."""
-
-    def __init__(self, nearest: Scaled) -> None:
-        self._nearest, self._dtype = nearest, nearest.values.dtype
-        self._largest = E4M3_MAX if self._dtype == E4M3 else INT8_MAX
-
-    def candidates(self, block: Tensor) -> Tensor:
-        return self._nearest.scale.T.expand(1, block.shape[1])
-
-    def round(self, x: Tensor) -> Tensor:
-        x = x.clamp(-self._largest, self._largest)
-        return x.to(E4M3).float() if self._dtype == E4M3 else x.round()
-
-    def packed(self, codes: Tensor, scales: Tensor) -> Scaled:
-        nearest = self._nearest.values.float()
-        codes = nearest.where(nearest.abs() == self._largest, codes)
-        return Scaled(codes.to(self._dtype), self._nearest.scale)
-
-
-_Grid = _NVFP4Grid | _ByteGrid
-
-
-def _grid_for(gemm: Gemm, weight: Tensor, amax: Tensor | None) -> _Grid:
-    if isinstance(gemm, FP8Gemm):
-        return _ByteGrid(gemm.pack(weight))
-    if isinstance(gemm, Int8Gemm):
-        return _ByteGrid(gemm.quantize_input(weight, Spread()))
-    return _NVFP4Grid(weight.abs().max() if amax is None else amax)

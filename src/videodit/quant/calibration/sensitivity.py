@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from videodit.core.console import with_progress
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import floats_in
-from videodit.quant.calibration.formats import nearest, rounded_input
 from videodit.quant.calibration.tuning import Example
 from videodit.quant.linear import Gemm
 from videodit.quant.products import pad_to
@@ -108,11 +107,14 @@ Costs = Counter[tuple[str, str]]
 
 
 def sensitivities(
-    layers: Mapping[str, nn.Module], formats: Mapping[str, Gemm], examples: Sequence[Example]
+    layers: Mapping[str, nn.Module],
+    formats: Mapping[str, Gemm | Mapping[str, Gemm]],
+    examples: Sequence[Example],
 ) -> Costs:
     """Measure every layer in every format, with one backward pass of the dense model an example.
 
-    Tokens count apart, since bias correction will remove the error that they share.
+    A format is one Gemm, or one for each layer. Tokens count apart, since bias correction will
+    remove the error that they share.
     """
     costs = Costs()
 
@@ -120,8 +122,10 @@ def sensitivities(
         x, weight = x.reshape(1, -1, x.shape[-1]).float(), weight.float()
         back = gradient.reshape(x.shape[1], -1).float()
         exact = ((back @ weight) * x[0]).sum(dim=1)
-        for label, gemm in formats.items():
-            rounded = (back @ nearest(gemm, weight[None])[0]) * rounded_input(gemm, x)[0]
+        for label, each in formats.items():
+            gemm = each if isinstance(each, Gemm) else each[name]
+            seen = gemm.rounded_input(gemm.input_to_round(x))[0]
+            rounded = (back @ gemm.rounded_weight(gemm.weight_to_round(weight))) * seen
             costs[name, label] += float((rounded.sum(dim=1) - exact).square().sum())  # type: ignore[assignment]
 
     backward_passes(layers, examples, score, "Ranking layers")

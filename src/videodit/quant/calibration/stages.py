@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from videodit.core.console import counted, warn, with_progress
 from videodit.core.errors import UserError
 from videodit.core.seeding import generator
-from videodit.quant.calibration.blocks import Block, Stream, find_blocks, output_sizes
+from videodit.quant.calibration.blocks import Block, BlockRunner, find_blocks, output_sizes
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.folds import (
     Fold,
     Probe,
@@ -22,13 +23,12 @@ from videodit.quant.calibration.folds import (
     small_parameters,
     watch_outputs,
 )
-from videodit.quant.calibration.formats import Packed, from_parts, parts_of
-from videodit.quant.calibration.progress import Progress
 from videodit.quant.calibration.rounding import round_layers
 from videodit.quant.calibration.sensitivity import sketches
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error, tune
 from videodit.quant.linear import Gemm
 from videodit.quant.nvfp4_qat import NVFP4Gemm
+from videodit.quant.storage import PackedWeight
 
 FEWEST_ROWS = 32
 """A layer that sees fewer input rows than this in all cannot be calibrated."""
@@ -63,7 +63,7 @@ EFFORTS = {
 class Outcome:
     """What a calibration has made."""
 
-    weights: dict[str, Packed]
+    weights: dict[str, PackedWeight]
     """Each layer's rounded weight, on the host."""
     small: dict[str, nn.Parameter]
     """The biases, norms and tables that it may have changed, in place."""
@@ -82,7 +82,7 @@ class Calibration:
     held_out: Sequence[Example]
     effort: Effort
     device: torch.device
-    progress: Progress
+    finished: FinishedParts
     load: Callable[[nn.Linear], None] | None = None
     """Gives a layer its dense weight, if the model is too large to hold all of them."""
     fused: Sequence[Sequence[str]] = ()
@@ -100,10 +100,10 @@ class Calibration:
         in_fp4 = {n: layer for n, layer in plain.items() if isinstance(self.gemms[n], NVFP4Gemm)}
         probes = self.examples[: self.effort.probes]
         self._sketches = sketches(in_fp4, probes) if in_fp4 and probes else {}
-        stream, counts = Stream(runs, blocks, self.device), Counter[str]()
+        runner, counts = BlockRunner(runs, blocks, self.device), Counter[str]()
         for block in with_progress(blocks, len(blocks), "Rounding blocks"):
-            counts.update(self._round_block(block, stream, len(runs), alone=len(blocks) == 1))
-        del stream
+            counts.update(self._round_block(block, runner, len(runs), alone=len(blocks) == 1))
+        del runner
         if short := counts.pop("short of rows", 0):
             warn(
                 f"{counted(short, 'layer')} saw fewer rows than they have inputs, which limits "
@@ -117,11 +117,13 @@ class Calibration:
             for name, parameter in self._small(block, len(blocks) == 1).items()
         }
         errors = self._tune(small)
-        weights = {name: layer.packed() for name, layer in layers.items()}
+        weights = {name: layer.packed for name, layer in layers.items()}
         facts = {"layers": len(layers), "kept": dict(sorted(counts.items()))}  # alike on a resume
         return Outcome(weights, small, facts | errors)
 
-    def _round_block(self, block: Block, stream: Stream, passes: int, alone: bool) -> Counter[str]:
+    def _round_block(
+        self, block: Block, runner: BlockRunner, passes: int, alone: bool
+    ) -> Counter[str]:
         """Round a block's layers, or take them from an earlier try, and count what was kept."""
         prefix = f"{block.name}." if block.name else ""
         layers: dict[str, Any] = {
@@ -135,12 +137,12 @@ class Calibration:
                 self.load(layer)
 
         key = f"block-{block.name or 'rest'}"
-        if (saved := self.progress.load(key)) is not None:
-            stream.through(block)
+        if (saved := self.finished.load(key)) is not None:
+            runner.through(block)
         else:
             probes = Probes(passes)
             with block.module.register_forward_pre_hook(probes.note, with_kwargs=True):
-                rows = _collect(block, layers, stream, self.effort.rows // passes)
+                rows = _collect(block, layers, runner, self.effort.rows // passes)
             counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
             if block.name or alone:
                 counts.update(self._fold(block, probes.made(), rows, gemms, small, costs))
@@ -152,12 +154,14 @@ class Calibration:
             saved = _round_all(layers, rows, gemms, costs, maxima, counts)
             saved |= {f"small/{name}": parameter for name, parameter in small.items()}
             saved |= {f"count/{kind}": torch.tensor(n) for kind, n in counts.items()}
-            self.progress.save(key, saved)
+            self.finished.save(key, saved)
 
         for name, parameter in small.items():
             parameter.copy_(saved[f"small/{name}"])
         for name, layer in layers.items():
-            weight = from_parts(_under(f"weight/{name}/", saved), "cpu")
+            storage = gemms[name].storage
+            assert storage is not None
+            weight = storage.packed_type(**_under(f"weight/{name}/", saved))
             RoundedLinear.take_over(layer, gemms[name], weight, keeps=self.load is None)
         return Counter({kind: int(n) for kind, n in _under("count/", saved).items()})
 
@@ -207,12 +211,12 @@ class Calibration:
         if not (self.effort.steps and small):
             return {"error": mean_error(self.held_out)}
         small = {name: p for p, name in {p: name for name, p in small.items()}.items()}  # once each
-        errors = tune(small, self.examples, self.held_out, self.effort.steps, self.progress)
+        errors = tune(small, self.examples, self.held_out, self.effort.steps, self.finished)
         return dict(zip(("error_before_tuning", "error"), errors, strict=True))
 
 
 def _collect(
-    block: Block, layers: Mapping[str, nn.Module], stream: Stream, rows_a_pass: int
+    block: Block, layers: Mapping[str, nn.Module], runner: BlockRunner, rows_a_pass: int
 ) -> dict[str, Tensor]:
     """Return rows of each layer's input. Layers that are given one tensor share one object."""
     kept: dict[str, list[Tensor]] = defaultdict(list)
@@ -230,7 +234,7 @@ def _collect(
         for name, layer in layers.items():
             hook = lambda _, arguments, name=name: note(name, arguments[0])  # noqa: E731
             stack.enter_context(layer.register_forward_pre_hook(hook))
-        stream.through(block)
+        runner.through(block)
 
     joined: dict[tuple[int, ...], Tensor] = {}
     rows = {}
@@ -273,7 +277,7 @@ def _round_all(
         own = ([table.get(name) for name in names] for table in (costs, maxima))
         found = round_layers(rows[names[0]], weights, biases, gemms[names[0]], *own)
         for name, rounded in zip(names, found, strict=True):
-            tensors |= {f"weight/{name}/{k}": t.cpu() for k, t in parts_of(rounded.weight).items()}
+            tensors |= {f"weight/{name}/{k}": t.cpu() for k, t in vars(rounded.weight).items()}
             counts["refits"] += rounded.refit > 0
             if rounded.bias is not None:
                 layers[name].bias.copy_(rounded.bias)

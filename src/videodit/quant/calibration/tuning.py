@@ -11,10 +11,10 @@ from torch.nn import functional as F
 from videodit.core.console import with_progress
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import Run, floats_in
-from videodit.quant.calibration.formats import Packed, from_parts, parts_of, rounded_input
-from videodit.quant.calibration.progress import Progress
-from videodit.quant.linear import Gemm
-from videodit.quant.products import compute_dtype, straight_through
+from videodit.quant.calibration.finished import FinishedParts
+from videodit.quant.linear import Gemm, compute_dtype
+from videodit.quant.products import straight_through
+from videodit.quant.storage import PackedWeight
 
 LR = 1e-3
 """Adam's peak rate, as a share of each parameter's root mean square."""
@@ -36,42 +36,39 @@ class RoundedLinear(nn.Linear):
     """
 
     gemm: Gemm
-    parts: dict[str, Tensor]
+    packed: PackedWeight
     keeps: bool
     decoded: Tensor | None
 
     @classmethod
-    def take_over(cls, layer: Any, gemm: Gemm, weight: Packed, keeps: bool) -> None:
+    def take_over(cls, layer: Any, gemm: Gemm, weight: PackedWeight, keeps: bool) -> None:
         """Turn a plain linear into one, in place, and drop its dense weight."""
         # Some models read `weight.dtype`, so an empty one stays.
         empty = layer.weight.new_empty(0)
         layer.__class__ = cls
         del layer.weight
-        parts = {name: part.cpu() for name, part in parts_of(weight).items()}
-        vars(layer).update(gemm=gemm, parts=parts, keeps=keeps, weight=empty, decoded=None)
+        packed = weight.to("cpu")
+        vars(layer).update(gemm=gemm, packed=packed, keeps=keeps, weight=empty, decoded=None)
 
     @staticmethod
     def give_back(layer: Any, kind: type, weight: nn.Parameter) -> None:
         """Make a layer one of `kind` with this weight, whether or not it was taken over."""
-        for name in ("gemm", "parts", "keeps", "weight", "decoded"):
+        for name in ("gemm", "packed", "keeps", "weight", "decoded"):
             vars(layer).pop(name, None)
         layer.__class__ = kind
         layer._parameters = {"weight": weight, **layer._parameters}
-
-    def packed(self) -> Packed:
-        return from_parts(self.parts, "cpu")
 
     def forward(self, input: Tensor) -> Tensor:
         weight, dtype = self._weight(input.device)[:, : self.in_features], compute_dtype(input)
         with torch.no_grad():
             samples = input.reshape(len(input) if input.ndim > 1 else 1, -1, self.in_features)
-            seen = rounded_input(self.gemm, samples).to(dtype).reshape(input.shape)
+            seen = self.gemm.rounded_input(samples).to(dtype).reshape(input.shape)
             y = F.linear(seen, weight, self.bias)
         return straight_through(y, input, weight, self.bias, x_seen=seen)
 
     def _weight(self, device: torch.device) -> Tensor:
         if (values := self.decoded) is None:
-            values = from_parts(self.parts, device).dequantize()
+            values = self.packed.to(device).dequantize()
             self.decoded = values if self.keeps else None
         return values
 
@@ -94,10 +91,10 @@ def tune(
     examples: Sequence[Example],
     held_out: Sequence[Example],
     steps: int,
-    progress: Progress,
+    finished: FinishedParts,
 ) -> tuple[float, float]:
     """Tune the tensors to the least held-out error, and return that error before and after."""
-    saved = progress.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
+    saved = finished.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
     rates = [LR * float(tensor.square().mean().sqrt()) for tensor in tensors.values()]
     best = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     optimizer = torch.optim.Adam(
@@ -129,7 +126,7 @@ def tune(
                 "step": torch.tensor(step + 1),
             }
             state |= {f"best/{name}": tensor for name, tensor in best.items()}
-            progress.save("tuning", state | _state(optimizer, tensors))
+            finished.save("tuning", state | _state(optimizer, tensors))
 
     for name, tensor in tensors.items():
         tensor.requires_grad_(False).copy_(best[name])

@@ -1,16 +1,12 @@
-"""Implementations of the NVFP4 quantizer and GEMM, and the choice between them."""
-
-import copy
-import functools
-from typing import Literal
+"""The quantizers and GEMMs: a reference in plain PyTorch for each format, and fused ones."""
 
 import torch
 
-from videodit.core.errors import UserError, first_line
+from videodit.quant.kernels.int8 import Int8Kernel, make_rotations
 from videodit.quant.kernels.reference import Kernel
-from videodit.quant.nvfp4 import quantize_nvfp4, reference_operand
+from videodit.quant.kernels.select import select_int8_kernel, select_kernel
 
-KernelChoice = Literal["auto", "flashinfer", "fused", "reference"]
+__all__ = ["int8_kernel_for", "kernel_for", "select_int8_kernel", "select_kernel"]
 
 
 def kernel_for(device: torch.device, choice: str) -> Kernel:
@@ -22,77 +18,12 @@ def kernel_for(device: torch.device, choice: str) -> Kernel:
     return select_kernel(device, choice)
 
 
-@functools.cache
-def select_kernel(device: torch.device, choice: str = "auto") -> Kernel:
-    """Return the NVFP4 kernel for a device, having tried it.
+def int8_kernel_for(device: torch.device, choice: str) -> Int8Kernel:
+    """Return the selected kernel, as custom ops if `torch.compile` or a dispatch mode is on."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        from videodit.quant.kernels.traceable import Int8Ops
 
-    `auto` takes the fastest that runs here; if a faster one should have, the name says why not.
-    Beside the user's choices there is `emulated`, which is `auto` without flashinfer.
-    """
-    if choice == "reference":
-        return Kernel()
-    native = choice == "flashinfer" or (choice == "auto" and has_fp4_units(device))
-    try:
-        return _native(device) if native else _checked(_fused(device), device)
-    except Exception as error:  # compilers and drivers fail in many ways
-        reason = first_line(error)
-        if choice in ("fused", "flashinfer"):
-            raise UserError(
-                f"kernel={choice} cannot run on {device} ({reason}): use auto or reference"
-            ) from error
-        if not native:
-            return Kernel(
-                f"{Kernel().name}, which is slower, because the fused one failed: {reason}"
-            )
-        kernel = copy.copy(select_kernel(device, "emulated"))
-        kernel.name += f", and not flashinfer, because {reason}"
-        return kernel
-
-
-def has_fp4_units(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (10, 0)
-
-
-def _native(device: torch.device) -> Kernel:
-    # On Hopper flashinfer's quantizer would return without an error, and without a result.
-    if not has_fp4_units(device):
-        raise RuntimeError("it needs a Blackwell GPU, of compute capability 10.0 or more")
-    from videodit.quant.kernels.flashinfer import checked_kernel
-
-    return checked_kernel(select_kernel(device, "emulated"), device)
-
-
-def _fused(device: torch.device) -> Kernel:
-    if device.type == "cpu":
-        from videodit.quant.kernels.cpu import CpuKernel
-
-        return CpuKernel()
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
-        from videodit.quant.kernels.triton import TritonKernel
-
-        return TritonKernel()
-    raise RuntimeError("it needs a CPU, or a CUDA GPU of compute capability 8.0 or more")
-
-
-def _checked(kernel: Kernel, device: torch.device) -> Kernel:
-    """Compare a kernel with the reference, since it was compiled on this machine a moment ago."""
-    ramp = torch.arange(4096, dtype=torch.float32, device=device)
-    probe = (ramp.sin() * (-ramp / 256).exp()).view(2, 16, 128)
-    packed = quantize_nvfp4(probe[0])
-    results = [
-        *zip(
-            kernel.operand(probe, torch.float32),
-            reference_operand(probe, torch.float32),
-            strict=True,
-        ),
-        (kernel.packed_operand(packed, torch.float32).values[0], packed.elements()),
-    ]
-    agrees = all(torch.equal(found, expected) for found, expected in results)
-    if kernel.runs_groups:  # its sums may be in another order
-        group = (probe, list(probe.flip(1)), list(probe[:, 0, :16].clone()), torch.float32)
-        reference = Kernel().group(*group)
-        for _ in range(2):  # a repeated launch takes a shorter way
-            agrees &= torch.allclose(kernel.group(*group), reference, 1e-4, 1e-4)
-    if not agrees:
-        raise RuntimeError("its results differ from the reference's")
-    return kernel
+        if torch.compiler.is_compiling():
+            make_rotations(device)
+        return Int8Ops(choice)
+    return select_int8_kernel(device, choice)

@@ -1,18 +1,13 @@
-"""FP4 attention in plain PyTorch, a tile of queries at a time, and the choice of its kernel."""
+"""FP4 attention in plain PyTorch, a tile of queries at a time."""
 
-import functools
 from collections.abc import Iterator
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from videodit.core.errors import UserError, first_line
 from videodit.quant.kernels import select_kernel
 from videodit.quant.nvfp4 import BLOCK
 from videodit.quant.products import pad_to
-
-AttentionChoice = Literal["auto", "triton", "reference"]
 
 TILE_SCORES = {"cpu": 2**20, "cuda": 2**27}
 """How many scores exist at a time, which keeps memory linear in the sequence's length."""
@@ -66,41 +61,6 @@ class TiledAttention:
                 dk[heads] += ds.mT @ q[rows].float()
         scale = q.shape[-1] ** -0.5
         return (dq * scale).to(q.dtype), (dk * scale).to(q.dtype), dv.to(q.dtype)
-
-
-@functools.cache
-def select_attention(device: torch.device, choice: str = "auto") -> TiledAttention:
-    """Return the FP4 attention kernel for a device, having compared it with the reference."""
-    tiled = TiledAttention()
-    has_triton = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    if choice == "reference" or (choice == "auto" and not has_triton):
-        return tiled
-    try:
-        if not has_triton:
-            raise RuntimeError("it needs a CUDA GPU of compute capability 8.0 or more")
-        from videodit.quant.kernels.triton_attention import TritonAttention
-
-        return _checked(TritonAttention(), device)
-    except Exception as error:  # compilers and drivers fail in many ways
-        if choice == "triton":
-            raise UserError(
-                f"attention_kernel=triton cannot run on {device} ({first_line(error)}): use auto"
-            ) from error
-        tiled.name += f", which is slower, because the Triton one failed: {first_line(error)}"
-        return tiled
-
-
-def _checked(kernel: TiledAttention, device: torch.device) -> TiledAttention:
-    source = torch.Generator().manual_seed(0)
-    grad, q, k, v = torch.randn(4, 1, 2, 150, 128, generator=source).to(device, torch.bfloat16)
-    results = []
-    for each in (kernel, TiledAttention()):
-        out, plain, peak, total = each.forward(q, k, v)
-        results.append([out, *each.backward(grad, q, k, v, peak, total, (grad * plain).sum(-1))])
-    for found, expected in zip(*results, strict=True):
-        if not (found.float() - expected).norm() <= TOLERANCE * expected.float().norm():
-            raise RuntimeError("its results differ from the reference's")
-    return kernel
 
 
 def _tiles(q: Tensor, k: Tensor) -> Iterator[tuple[int, slice, slice]]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from videodit.quant.kernels import select_kernel
 from videodit.quant.kernels.flashinfer import FlashinferKernel
-from videodit.quant.kernels.int8 import Int8Kernel, select_int8_kernel
+from videodit.quant.kernels.int8 import Int8Kernel
 from videodit.quant.kernels.reference import Kernel
+from videodit.quant.kernels.select import select_int8_kernel, select_kernel
 from videodit.quant.nvfp4 import BLOCK, Operand
 from videodit.quant.products import Scaled
 

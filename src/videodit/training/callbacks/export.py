@@ -15,7 +15,7 @@ from torch import Tensor
 from videodit.config.identity import changed_keys
 from videodit.config.serving import classes_of
 from videodit.config.specs import Config
-from videodit.core.chunks import Chunk, Lazy, join
+from videodit.core.chunks import Chunk, Lazy, join, read_each
 from videodit.core.console import console, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import EXPECTED, RunError, UserError
@@ -27,6 +27,7 @@ from videodit.inference.model import ServedModel
 from videodit.methods.method import STUDENT
 from videodit.ptq.quantize import is_unfinished, quantize
 from videodit.ptq.settings import QuantizeOptions
+from videodit.quant.learned import split_learned
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
@@ -84,10 +85,11 @@ class DiffusersExport(RunCallback):
 
         def read_expert(expert: str) -> ExpertTensors:
             trained, read_base = sharded.tensors(expert), partial(base.read, expert)
+            state = module.student.prepared[expert].state_dict() if trained else {}
             return ExpertTensors(
                 served_weights(trained, record, expert, read_base),
                 lora_factors(trained, record, module.config.model, read_base),
-                module.student.prepared[expert].state_dict() if trained else {},
+                state | dict(read_each(split_learned(trained)[1])),
             )
 
         def write() -> None:

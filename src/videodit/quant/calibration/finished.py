@@ -11,14 +11,14 @@ from videodit.files.atomic import atomic
 from videodit.files.tensor_files import load_tensors, save_tensors
 
 
-class Progress:
+class FinishedParts:
     """Named groups of tensors in a folder. Without a folder it keeps nothing."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
 
-    def __truediv__(self, name: str) -> "Progress":
-        return Progress(self._folder and self._folder / name)
+    def __truediv__(self, name: str) -> "FinishedParts":
+        return FinishedParts(self._folder and self._folder / name)
 
     def load(self, name: str) -> dict[str, Tensor] | None:
         if self._folder is not None:
