@@ -137,6 +137,17 @@ def test_self_log_reaches_the_file_and_the_logger_at_the_logged_steps(validation
     assert logger.statuses == ["success"]
 
 
+def test_a_callback_that_follows_log_every_n_steps_acts_at_the_logged_steps():
+    class Follows(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step % trainer.log_every_n_steps == 0:
+                found.append(trainer.global_step)
+
+    found = []
+    fit("log.every=3", "trainer.max_steps=5", callbacks=[Follows(), stock.LearningRateMonitor()])
+    assert found == list(series("run")) == list(series("run", "lr-AdamW")) == [1, 3, 5]
+
+
 def test_the_given_logger_is_the_trainers_own():
     class Looks(Callback):
         def on_train_start(self, trainer, module):

@@ -239,7 +239,7 @@ def _run(
     world.on_rank_zero(folder.sync)
     stack.close()
 
-    data.count_truncated()
+    data.truncated = set().union(*world.all_gather(data.encoder.truncated))
     title = f"Finished step {module.step} in {format_duration(time.monotonic() - started)}"
     if module.stopped_early:
         title += ", where a callback stopped the run"

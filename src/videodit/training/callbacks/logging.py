@@ -154,7 +154,8 @@ class Metrics(Callback):
 def _have_lightning_log(trainer: Any, step: int, is_logged: bool) -> None:
     """Tell Lightning and its stock monitors which step they log under, and whether they do."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
-    trainer.log_every_n_steps = int(is_logged)
+    if trainer.log_every_n_steps:  # callbacks divide by it, so "not now" is an interval past `step`
+        trainer.log_every_n_steps = 1 if is_logged else step + 2
 
 
 def _write(module: TrainingModule, logged: Mapping[str, Any]) -> None:
