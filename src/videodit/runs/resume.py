@@ -29,65 +29,6 @@ from videodit.runs.start_weights import find_init_from, find_role_weights
 _LAYER_KEYS = (
     "layers", "include", "exclude", "first_blocks", "last_blocks", "edge_precision", "fp8_layers",
 )  # fmt: skip
-
-
-def check_calibrated_start(config: Config, record: Record) -> None:
-    """Raise UserError unless the run's first forward pass would be the calibrated model's."""
-    recipe, family, start = config.precision, config.model, f"init_from={config.init_from}"
-    saved = record.config["precision"]
-    kind, keeps_scales = calibrated_format(saved)
-    if not keeps_scales:
-        raise UserError(f"{start} is calibrated for {kind}: start from the model it was made of")
-    if recipe.format_name == kind and not recipe.keeps_calibrated_scales:
-        raise UserError(
-            f"{start} is calibrated, which this precision's own rounding would undo: start from "
-            "the model it was made of"
-        )
-    if not recipe.keeps_calibrated_scales or recipe.steps_before_qat(config.trainer.max_steps):
-        raise UserError(
-            f"{start} is calibrated, which dense steps would undo: use precision=nvfp4_qat "
-            "precision.start=0"
-        )
-    theirs = recipe.model_copy(update={key: saved.get(key) for key in _LAYER_KEYS})
-    for expert in family.experts():
-        own, other = (meta_model(family, each, expert)[1] for each in (recipe, theirs))
-        if (own.gemms.keys(), own.damped.keys()) != (other.gemms.keys(), other.damped.keys()):
-            keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
-            fix = " ".join(_override(key, saved.get(key)) for key in keys)
-            raise UserError(f"{start} is calibrated for other layers: use {fix}")
-    if recipe.fuses_scales != (fused := saved.get("fused_scales", False)):
-        fix = _override("fused_scales", fused)
-        raise UserError(f"{start} is calibrated for other global scales: use {fix}")
-    if family.trained_experts() != list(family.experts()):
-        raise UserError(
-            f"{start} is calibrated: train all of its experts, which keeps their scales"
-        )
-    lora = config.trainable.lora
-    if config.adapter.merge or (lora and lora.init_from):
-        raise UserError(
-            f"{start} is calibrated, so a LoRA for its base no longer fits it: give that to "
-            "`videodit quantize` as --lora"
-        )
-    for name in config.method.roles():
-        if name != STUDENT and config.role(name).init_from == config.init_from:
-            raise UserError(
-                f"the {name} would start from the rounded weights of {start}: name the dense model "
-                f"in roles.{name}.init_from, as a run or as `model` for the pretrained one"
-            )
-    check_layout(config)
-
-
-def _override(key: str, value: object) -> str:
-    """Return a setting of the precision as it is typed in a shell."""
-    text = quoted_text(value) if isinstance(value, str) else json.dumps(value)
-    return shlex.quote(f"precision.{key}={text}")
-
-
-def check_layout(config: Config) -> None:
-    if config.mesh_shape.tensor > 1:
-        raise UserError("a calibrated model's scales are not split: remove strategy.tensor")
-
-
 _OTHER_WEIGHTS = ("model.", "task._target_", "init_from", "adapter.merge", "adapter.init_from")
 """Keys whose change asks for another start than the run's own weights."""
 
@@ -212,7 +153,7 @@ def _find_start(
         if start.exported_step != config.trainer.max_steps:
             _check_inputs(config, start.checkpoint, folder.store)
         if start.checkpoint.record.calibration:
-            check_layout(config)
+            _check_layout(config)
         weights = SavedModel.base_of(start.checkpoint, config)
         roles = find_role_weights(config, start.checkpoint, weights)
         return replace(start, weights=weights, roles=roles)
@@ -228,7 +169,7 @@ def first_start(config: Config) -> StartPoint:
     roles = find_role_weights(config, None, weights)
     calibrated = None
     if weights and weights.record and weights.record.calibration:
-        check_calibrated_start(config, weights.record)
+        _check_calibrated_start(config, weights.record)
         calibrated = weights
     given = given_keys(config, None)
     return StartPoint(weights=weights, roles=roles, calibrated=calibrated, given=given)
@@ -333,3 +274,60 @@ def _check_inputs(config: Config, checkpoint: Checkpoint, own: Store) -> None:
             f"{file}, of {key}, has changed since this run began: put it back, or begin a new run:"
             f"\n  {new_run(config, own, weights)}"
         )
+
+
+def _check_calibrated_start(config: Config, record: Record) -> None:
+    """Raise UserError unless the run's first forward pass would be the calibrated model's."""
+    recipe, family, start = config.precision, config.model, f"init_from={config.init_from}"
+    saved = record.config["precision"]
+    kind, keeps_scales = calibrated_format(saved)
+    if not keeps_scales:
+        raise UserError(f"{start} is calibrated for {kind}: start from the model it was made of")
+    if recipe.format_name == kind and not recipe.keeps_calibrated_scales:
+        raise UserError(
+            f"{start} is calibrated, which this precision's own rounding would undo: start from "
+            "the model it was made of"
+        )
+    if not recipe.keeps_calibrated_scales or recipe.steps_before_qat(config.trainer.max_steps):
+        raise UserError(
+            f"{start} is calibrated, which dense steps would undo: use precision=nvfp4_qat "
+            "precision.start=0"
+        )
+    theirs = recipe.model_copy(update={key: saved.get(key) for key in _LAYER_KEYS})
+    for expert in family.experts():
+        own, other = (meta_model(family, each, expert)[1] for each in (recipe, theirs))
+        if (own.gemms.keys(), own.damped.keys()) != (other.gemms.keys(), other.damped.keys()):
+            keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
+            fix = " ".join(_override(key, saved.get(key)) for key in keys)
+            raise UserError(f"{start} is calibrated for other layers: use {fix}")
+    if recipe.fuses_scales != (fused := saved.get("fused_scales", False)):
+        fix = _override("fused_scales", fused)
+        raise UserError(f"{start} is calibrated for other global scales: use {fix}")
+    if family.trained_experts() != list(family.experts()):
+        raise UserError(
+            f"{start} is calibrated: train all of its experts, which keeps their scales"
+        )
+    lora = config.trainable.lora
+    if config.adapter.merge or (lora and lora.init_from):
+        raise UserError(
+            f"{start} is calibrated, so a LoRA for its base no longer fits it: give that to "
+            "`videodit quantize` as --lora"
+        )
+    for name in config.method.roles():
+        if name != STUDENT and config.role(name).init_from == config.init_from:
+            raise UserError(
+                f"the {name} would start from the rounded weights of {start}: name the dense model "
+                f"in roles.{name}.init_from, as a run or as `model` for the pretrained one"
+            )
+    _check_layout(config)
+
+
+def _override(key: str, value: object) -> str:
+    """Return a setting of the precision as it is typed in a shell."""
+    text = quoted_text(value) if isinstance(value, str) else json.dumps(value)
+    return shlex.quote(f"precision.{key}={text}")
+
+
+def _check_layout(config: Config) -> None:
+    if config.mesh_shape.tensor > 1:
+        raise UserError("a calibrated model's scales are not split: remove strategy.tensor")

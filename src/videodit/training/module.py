@@ -114,16 +114,16 @@ class TrainingModule(LightningModule):
         self.checkpointing_level = choose_level(context)
         # With `trainer.epochs`, only the data could tell the run's length.
         self.dense_steps = self.config.precision.steps_before_qat(self.config.trainer.max_steps)
-        if checkpoint := context.start.checkpoint:
-            record = checkpoint.record
+        start = context.start
+        if start.checkpoint:
+            record = start.checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
-        start = context.start
         digest, base, trained = run_ids(
             self.config, start.checkpoint, start.weights, context.data_fingerprint
         )
         self._run_digest, self._ids = digest, (base, trained)
-        if context.start.stopped:
+        if start.stopped:
             self.end_at(self.step)
 
     def configure_model(self) -> None:
