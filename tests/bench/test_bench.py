@@ -51,8 +51,8 @@ def test_qat_may_cost_5_percent(monkeypatch, capsys, cost, verdict):
     seconds = {"dense": [1.0], "nvfp4_qat": [cost], "slow rival": [3.0], "fast rival": [0.9]}
     rivals = dict.fromkeys(["slow rival", "fast rival"])
     monkeypatch.setattr(block, "installed_rivals", lambda compute: rivals)
-    monkeypatch.setattr(block, "race", lambda *_: summarise(seconds))
-    monkeypatch.setattr(block, "peak_bytes", lambda *_: 2**20)
+    steps = {name: own | {"bytes": 2**20} for name, own in summarise(seconds).items()}
+    monkeypatch.setattr(block, "race", lambda *_, **__: steps)
     assert main(["bench", "--only", "nvfp4", "--accelerator=cpu"]) == 0
     out = capsys.readouterr().out
     assert f"{verdict}: QAT over dense is {cost}" in out
@@ -70,7 +70,7 @@ def test_every_shipped_quantized_precision_and_torchao_race_dense():
 
 
 @pytest.mark.ci
-def test_whole_steps_race_a_bare_loop_and_each_arm_runs_its_own_precision(monkeypatch):
+def test_whole_steps_race_a_bare_loop_and_each_precision_takes_its_turn(monkeypatch):
     switched, stop = [], step.Turns._stop
 
     def noting(self, module, name):
@@ -132,6 +132,11 @@ def test_bench_gives_fp4_attentions_time_and_memory_beside_sdpas(capsys):
     gradients = 3 * 2 * 64 * 32 * 4
     assert gradients < steps["SDPA"]["bytes"] < steps["FP4 Q, K, P and V"]["bytes"]
     assert "over SDPA" in capsys.readouterr().out
+
+
+def test_a_save_with_checksums_races_one_without():
+    (result,) = bench("save")
+    assert list(result["steps"]) == ["safetensors' own", "with checksums"]
 
 
 def test_bench_measures_the_data_path(monkeypatch, capsys):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit import quant
-from videodit.bench.timing import Result, Timings, at_most, peak_bytes, race, result
+from videodit.bench.timing import Result, at_most, race, result
 from videodit.core.device import Compute
 from videodit.core.imports import install_hint, quiet_import
 from videodit.models.blocks.wrap import compiled
@@ -37,7 +37,7 @@ def installed_rivals(compute: Compute) -> dict[str, Rounding]:
     return found
 
 
-class RivalGemm(Gemm):
+class _RivalGemm(Gemm):
     """An ordinary GEMM behind another library's quantizer. Their QAT layers need certain GPUs."""
 
     kin = 1
@@ -105,8 +105,9 @@ class BlockSize:
 
 
 WAN_1_3B = BlockSize("Wan 1.3B", heads=12, head_dim=128, ffn_dim=8960, text_tokens=512, layers=30)
+NO_TORCHAO = f"torchao was not timed: {install_hint('bench')}"
 QAT = "nvfp4_qat"
-ARMS: dict[str, quant.Recipe] = {
+PRECISIONS: dict[str, quant.Recipe] = {
     QAT: quant.NVFP4QAT(),
     "nvfp4_qat, reference kernel": quant.NVFP4QAT(kernel="reference"),
     "nvfp4_qat, dequantized backward": quant.NVFP4QAT(backward="dequantized"),
@@ -120,41 +121,39 @@ ARMS: dict[str, quant.Recipe] = {
 
 
 def bench_block(
-    size: BlockSize, compute: Compute, tokens: int, rounds: int, arms: Collection[str] = ARMS
+    size: BlockSize,
+    compute: Compute,
+    tokens: int,
+    rounds: int,
+    precisions: Collection[str] = PRECISIONS,
 ) -> Result:
     """Time one block in each precision. The optimizer is left out: it costs each the same."""
     dense = new_block(size).to(compute.device)
     blocks = {"dense": dense}
-    for name in arms:
+    for name in precisions:
         blocks[name] = _sharing_weights(dense)
-        ARMS[name].prepare(blocks[name], Anatomy(attention="^attn1$"))
+        PRECISIONS[name].prepare(blocks[name], Anatomy(attention="^attn1$"))
     for name, rounding in (rivals := installed_rivals(compute)).items():
         blocks[name] = _sharing_weights(dense)
         for layer in choose_linears(blocks[name], "", None).values():
-            swap_linear(layer, RivalGemm(rounding))
+            swap_linear(layer, _RivalGemm(rounding))
     runs = {name: block_pass(block, size, tokens, compute) for name, block in blocks.items()}
-    steps, weights = race(runs, compute, rounds), sum(p.nbytes for p in dense.parameters())
-    for name, run in runs.items():
-        steps[name]["bytes"] = weights + peak_bytes(run, compute.device)
+    steps = race(runs, compute, rounds, held_bytes=sum(p.nbytes for p in dense.parameters()))
 
     kernel = select_kernel(compute.device).name
     title = f"One {size.name} block, forward and backward, {tokens:,} tokens, by {kernel}"
-    notes = [] if find_spec("torchao") else [f"torchao was not timed: {install_hint('bench')}"]
+    notes = [] if find_spec("torchao") else [NO_TORCHAO]
     facts = {"block": size.name, "tokens": tokens, "kernel": kernel, "notes": notes}
     limit = 1.15 if compute.device.type == "cuda" and tokens <= 4096 else 1.05  # launches count
-    return result("qat", title, compute, steps, _targets(steps, limit, rivals), **facts)
-
-
-def _targets(steps: Timings, limit: float, rivals: Collection[str]) -> list[Result]:
     ours = steps[QAT]
-    found = [
+    targets = [
         at_most("QAT over dense", ours["ratio"], limit),
         at_most("QAT's peak memory over dense", ours["bytes"] / steps["dense"]["bytes"], 1.05),
     ]
     if rivals:
         fastest = min(steps[name]["seconds"] for name in rivals)
-        found.append(at_most("QAT over the fastest rival", ours["seconds"] / fastest, 1))
-    return found
+        targets.append(at_most("QAT over the fastest rival", ours["seconds"] / fastest, 1))
+    return result("qat", title, compute, steps, targets, **facts)
 
 
 def _sharing_weights(block: nn.Module) -> nn.Module:

@@ -3,23 +3,19 @@
 import io
 import os
 import tempfile
-import time
 import tracemalloc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
 import av
 import numpy as np
 import torch
 from safetensors.torch import load
 
-from videodit.bench.timing import race
+from videodit.bench.timing import CPU, Result, Timings, race, seconds
 from videodit.core.console import console
-from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape, LatentFormat
 from videodit.data.buckets import Buckets
 from videodit.data.find_shards import shards_on_disk
@@ -36,7 +32,6 @@ from videodit.media.frames import MediaInfo
 from videodit.media.read import read_clip
 from videodit.media.write import write_mp4
 
-_CPU = Compute(torch.device("cpu"), torch.float32)
 _WAN = LatentFormat(16, 4, 8, text_tokens=512, text_width=4096)
 _TINY = ClipShape(1, 16, 16, 16)
 
@@ -55,8 +50,10 @@ class DataSizes:
 REAL_SIZES = DataSizes(ClipShape(81, 480, 832, 16), ClipShape(130, 720, 1280, 25), 32, 2000, 10_000)
 
 
-def bench_data(sizes: DataSizes, rounds: int) -> dict[str, Any]:
-    with _scratch() as folder:
+def bench_data(sizes: DataSizes, rounds: int) -> Result:
+    # The folder is also the cache, which so starts cold and spares the user's.
+    with tempfile.TemporaryDirectory() as name, patch.dict(os.environ, VIDEODIT_CACHE=name):
+        folder = Path(name)
         return {
             "suite": "data",
             "encoded": _encoded(folder / "encoded", sizes, rounds),
@@ -66,7 +63,7 @@ def bench_data(sizes: DataSizes, rounds: int) -> dict[str, Any]:
         }
 
 
-def print_result(result: dict[str, Any]) -> None:
+def print_result(result: Result) -> None:
     for suite, what in [("encoded", "Pre-encoded samples"), ("decoding", "Clip decoding")]:
         (baseline, theirs), (_, ours) = result[suite].items()
         console.print(
@@ -87,7 +84,7 @@ def print_result(result: dict[str, Any]) -> None:
     )
 
 
-def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> Timings:
     """Time reading pre-encoded samples, beside a bare webdataset pipeline."""
     import webdataset
 
@@ -100,10 +97,10 @@ def _encoded(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str,
             sample["txt"].decode()
 
     stream = _stream(tars, sizes.clip)
-    return race({"bare webdataset": bare, "videodit": lambda: _read(stream, count)}, _CPU, rounds)
+    return race({"bare webdataset": bare, "videodit": lambda: _read(stream, count)}, CPU, rounds)
 
 
-def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str, float]]:
+def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> Timings:
     """Time decoding and scaling one clip, beside a plain PyAV loop."""
     path, source, shape = folder / "clip.mp4", sizes.source, sizes.clip
     wide = draw_demo(ClipShape(1, source.height, source.width + 2 * source.frames, source.fps))[0]
@@ -128,7 +125,7 @@ def _decoding(folder: Path, sizes: DataSizes, rounds: int) -> dict[str, dict[str
         "a plain PyAV loop": plain,
         "videodit": lambda: read_clip(io.BytesIO(data), shape),
     }
-    return race(contenders, _CPU, rounds)
+    return race(contenders, CPU, rounds)
 
 
 def _scaling(folder: Path, samples: int, rounds: int) -> dict[str, float]:
@@ -141,7 +138,7 @@ def _scaling(folder: Path, samples: int, rounds: int) -> dict[str, float]:
     for name, count in [("few", samples), ("many", 10 * samples)]:
         tars = _write_encoded(folder / name, count, samples // 20, _TINY, text_tokens=1)
         passes[name] = partial(one_pass, tars, count)
-    time_ratio = race(passes, _CPU, rounds)["many"]["ratio"]
+    time_ratio = race(passes, CPU, rounds)["many"]["ratio"]
     for run in passes.values():
         tracemalloc.start()
         run()
@@ -168,10 +165,14 @@ def _planning(folder: Path, shards: int) -> dict[str, float]:
     def opened() -> Stream:
         return _stream(shards_on_disk(folder), _TINY, batch=8)
 
-    result = {"shards": shards, "first_open": _seconds(opened), "open": _seconds(opened)}
-    stream = opened()
-    result["resume"] = _seconds(lambda: plan(stream, range(100_000, 100_001)))
-    return result | {"step_ms": _seconds(lambda: plan(stream, range(100_001, 101_001)))}
+    first_open, later_open, stream = seconds(opened, CPU), seconds(opened, CPU), opened()
+    return {
+        "shards": shards,
+        "first_open": first_open,
+        "open": later_open,
+        "resume": seconds(lambda: plan(stream, range(100_000, 100_001)), CPU),
+        "step_ms": seconds(lambda: plan(stream, range(100_001, 101_001)), CPU),  # of 1,000 steps
+    }
 
 
 def _write_encoded(
@@ -202,21 +203,3 @@ def _stream(tars: list[File], shape: ClipShape, batch: int = 1) -> Stream:
 def _read(stream: Stream, steps: int) -> None:
     for step in range(1, steps + 1):
         stream.read_step(step, [0], lambda sample, view: sample.read(view))
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    """Yield a temporary folder that is also the cache, so it starts cold and spares the user's."""
-    before = os.environ.get("VIDEODIT_CACHE", "")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["VIDEODIT_CACHE"] = folder
-        try:
-            yield Path(folder)
-        finally:
-            os.environ["VIDEODIT_CACHE"] = before

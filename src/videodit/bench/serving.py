@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from videodit import quant
-from videodit.bench.block import BlockSize, block_pass, new_block
+from videodit.bench.block import NO_TORCHAO, BlockSize, block_pass, new_block
 from videodit.bench.timing import Result, at_least, at_most, race, result, seconds, summarise
 from videodit.config.overrides import key_of
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
-from videodit.core.imports import install_hint, quiet_import
+from videodit.core.imports import quiet_import
 from videodit.inference.loading import load_denoiser
 from videodit.lora.layer import adapt, pack, swap_for_base
 from videodit.planning.dry_run import noise_clip
@@ -53,7 +53,7 @@ def bench_forward(size: BlockSize, compute: Compute, tokens: int, rounds: int) -
             ratio = steps[INT8]["ratio"] / steps[TORCHAO]["ratio"]
             targets.append(at_most("INT8 over torchao's", ratio, 1))
         else:
-            notes.append(f"torchao was not timed: {install_hint('bench')}")
+            notes.append(NO_TORCHAO)
     notes += [recipe.describe(compute.device) for recipe in _RECIPES.values()]
     title = f"One {size.name} block, forward, {tokens:,} tokens"
     facts = {"block": size.name, "tokens": tokens, "notes": notes}

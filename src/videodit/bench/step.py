@@ -1,4 +1,4 @@
-"""A whole step of a real run, with its data and logging, and the cost of saving it."""
+"""A whole step of a real run, with its data and logging, beside a bare loop."""
 
 import gc
 import json
@@ -8,25 +8,20 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch.nn import functional as F
 
-from videodit.bench.block import BlockSize, new_block
-from videodit.bench.timing import Result, Timings, at_least, at_most, race, result, summarise
+from videodit.bench.block import BlockSize
+from videodit.bench.timing import Result, Timings, at_least, at_most, result, summarise
 from videodit.config.compose import compose
-from videodit.config.overrides import quoted_text
 from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.console import silenced
 from videodit.core.device import Compute, peak_memory
 from videodit.core.imports import quiet_import
-from videodit.files.atomic import flush, write_text
-from videodit.files.cache import cache_dir
-from videodit.files.tensor_files import save_tensors
+from videodit.files.atomic import write_text
 from videodit.models import attention
 from videodit.models.blocks.wrap import describe_level
 from videodit.models.wan import released
@@ -88,12 +83,14 @@ def bench_model(size: BlockSize, compute: Compute, rounds: int, tuned: bool) -> 
 class Turns(RunCallback):
     """A callback that times the run's steps, and gives the bare loop one after each round."""
 
-    def __init__(self, arms: Sequence[str], out: str) -> None:
-        self._arms, self._out = arms, Path(out)
-        self._times: dict[str, list[float]] = {name: [] for name in (PLAIN, *arms)}
+    def __init__(self, precisions: Sequence[str]) -> None:
+        self._precisions = precisions
+        self.steps: Timings = {}
+        """The result, once the run has ended."""
+        self._times: dict[str, list[float]] = {name: [] for name in (PLAIN, *precisions)}
         self._plain: Callable[[], float] | None = None
         self._peaks: dict[str, int] = {}
-        """Each arm's peak GPU memory, beyond what was allocated before its step."""
+        """Each contender's peak GPU memory, beyond what was allocated before its step."""
 
     def before_training(self, module: TrainingModule) -> None:
         self._start(module)
@@ -101,16 +98,16 @@ class Turns(RunCallback):
     def after_step(
         self, module: TrainingModule, metrics: dict[str, Any], batches: list[Batch]
     ) -> None:
-        arm = self._arms[(module.step - 1) % len(self._arms)]
-        self._stop(module, arm)
-        if arm == self._arms[-1]:
+        precision = self._precisions[(module.step - 1) % len(self._precisions)]
+        self._stop(module, precision)
+        if precision == self._precisions[-1]:
             self._plain_turn(module, batches[0])
         self._start(module)
 
     def _plain_turn(self, module: TrainingModule, batch: Batch) -> None:
         (settings,), compute = module.context.models.values(), module.context.compute
         recomputes = bool(module.config.block_wrapper.saved)  # stock diffusers has only `full`
-        plain = self._plain or plain_step(settings, batch, compute, recomputes)
+        plain = self._plain or _plain_step(settings, batch, compute, recomputes)
         self._start(module)
         with attention.as_torch_has_it(compute.device):
             plain()
@@ -125,10 +122,10 @@ class Turns(RunCallback):
             steps[name]["bytes"] = at_rest + size
         if (level := module.checkpointing_level) is not None:
             steps[DENSE]["level"] = level
-        self._out.write_text(json.dumps(steps), encoding="utf-8")
+        self.steps, self._plain = steps, None
 
     def _start(self, module: TrainingModule) -> None:
-        is_dense = self._arms[module.step % len(self._arms)] == DENSE
+        is_dense = self._precisions[module.step % len(self._precisions)] == DENSE
         module.dense_steps = module.config.trainer.max_steps if is_dense else 0
         if (device := module.context.compute.device).type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
@@ -143,25 +140,23 @@ class Turns(RunCallback):
 
 
 def _race(
-    settings: list[str], compute: Compute, rounds: int, arms: list[str]
+    settings: list[str], compute: Compute, rounds: int, precisions: list[str]
 ) -> tuple[Timings, Config]:
     with tempfile.TemporaryDirectory() as folder, silenced(True):
-        out = Path(folder, "steps.json")
-        turns = f"_target_:{__name__}.Turns,arms:[{','.join(arms)}],out:{quoted_text(str(out))}"
         config = compose(
             [
                 *settings,
                 *("data=synthetic", "data.synthetic=2", "validation.every=0", "checkpoint.every=0"),
                 *("callbacks.export=null", "callbacks.progress=null", f"run.dir={folder}/run"),
-                f"+callbacks.turns={{{turns}}}",
-                f"trainer.max_steps={(_WARM_ROUNDS + rounds) * len(arms)}",
+                "trainer.devices=1",
+                f"trainer.max_steps={(_WARM_ROUNDS + rounds) * len(precisions)}",
                 f"trainer.accelerator={compute.device.type}",
                 f"precision.compute_dtype={compute.dtype_name}",
             ]
         )
-        train(config)
+        train(config, callbacks=[turns := Turns(precisions)])
         gc.collect()  # its models are held in reference cycles
-        return json.loads(out.read_bytes()), config
+        return turns.steps, config
 
 
 @contextmanager
@@ -181,7 +176,7 @@ def _random_wan(size: BlockSize, layers: int) -> Iterator[list[str]]:
         yield [f"model.pretrained={folder}", "model.from_scratch=true"]
 
 
-def plain_step(
+def _plain_step(
     model_config: dict[str, Any], batch: Batch, compute: Compute, recomputes: bool
 ) -> Callable[[], float]:
     """Return a bare training step on stock diffusers, with the same AdamW and no logging."""
@@ -213,28 +208,3 @@ def plain_step(
         return loss.item()
 
     return step
-
-
-_WITHOUT, _WITH = "safetensors' own", "with checksums"
-
-
-def bench_save(size: BlockSize, rounds: int) -> Result:
-    """Time writing and flushing a block's weights and moments, on the disk of the cache."""
-    cpu = Compute(torch.device("cpu"), torch.float32)
-    weights = new_block(size).state_dict()
-    tensors = {f"{name}.{n}": torch.randn_like(w) for name, w in weights.items() for n in range(3)}
-    with TemporaryDirectory(dir=cache_dir("")) as folder:
-        path = Path(folder, "block.safetensors")
-
-        def save(name: str) -> None:
-            if name == _WITH:
-                save_tensors(path, tensors.items())
-            else:
-                save_file(tensors, path)
-            flush(path)
-            path.unlink()
-
-        steps = race({_WITHOUT: lambda: save(_WITHOUT), _WITH: lambda: save(_WITH)}, cpu, rounds)
-    mib = sum(tensor.nbytes for tensor in tensors.values()) / 2**20
-    targets = [at_most("a save with checksums over one without", steps[_WITH]["ratio"], 1.05)]
-    return result("save", f"Saving {mib:,.0f} MiB of {size.name}", cpu, steps, targets)

@@ -1,17 +1,23 @@
-"""The benchmark suites by name, and the three that are too small for a file of their own."""
+"""The benchmark suites by name, and those that are too small for a file of their own."""
 
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from safetensors.torch import save_file
 from torch.nn import functional as F
 
 from videodit.bench import block, data, serving, step
 from videodit.bench.block import BlockSize
-from videodit.bench.timing import Result, at_most, peak_bytes, print_result, race, result
+from videodit.bench.timing import CPU, Result, at_most, print_result, race, result
 from videodit.core.device import Compute
+from videodit.files.atomic import flush
+from videodit.files.cache import cache_dir
+from videodit.files.tensor_files import save_tensors
 from videodit.quant import fp4_attention
 from videodit.quant.attention import select_attention
 from videodit.quant.kernels import select_kernel
@@ -48,21 +54,21 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
         case "lora":
             yield from (serving.bench_lora(size, compute, n, rounds) for n in tokens)
         case "attention":
-            yield from (bench_attention(size, compute, n, rounds) for n in tokens)
+            yield from (_bench_attention(size, compute, n, rounds) for n in tokens)
         case "quantizer":
-            yield bench_quantizer(size, compute, rounds)
+            yield _bench_quantizer(size, compute, rounds)
         case "step":
             yield step.bench_nano_step(compute, rounds)
             yield from (step.bench_block_step(size, compute, n, rounds) for n in tokens)
         case "model" | "tuned":
             yield step.bench_model(size, compute, rounds, tuned=name == "tuned")
         case "save":
-            yield step.bench_save(size, rounds)
+            yield _bench_save(size, rounds)
         case "startup":
-            yield bench_startup(rounds)
+            yield _bench_startup(rounds)
 
 
-def bench_attention(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
+def _bench_attention(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
     """Measure FP4 attention's time and memory beside SDPA's, forward and backward."""
     shape = (4, 1, size.heads, tokens, size.head_dim)
     upstream, *inputs = torch.randn(shape, device=compute.device, dtype=compute.dtype)
@@ -72,9 +78,7 @@ def bench_attention(size: BlockSize, compute: Compute, tokens: int, rounds: int)
         torch.autograd.grad(attend(*inputs), inputs, upstream)
 
     steps = {name: partial(both_passes, attend) for name, attend in _ATTENTIONS.items()}
-    results = race(steps, compute, rounds)
-    for name, run in steps.items():
-        results[name]["bytes"] = peak_bytes(run, compute.device)
+    results = race(steps, compute, rounds, held_bytes=0)
     kernel = select_attention(compute.device).name
     title = (
         f"The self-attention of {size.name}, forward and backward, {tokens:,} tokens, by {kernel}"
@@ -83,7 +87,7 @@ def bench_attention(size: BlockSize, compute: Compute, tokens: int, rounds: int)
     return result("attention", title, compute, results, [], **facts)
 
 
-def bench_quantizer(size: BlockSize, compute: Compute, rounds: int) -> Result:
+def _bench_quantizer(size: BlockSize, compute: Compute, rounds: int) -> Result:
     """Time the NVFP4 quantizer beside a copy, which is the least that reading a tensor can cost."""
     weight = torch.randn(1, size.ffn_dim, size.heads * size.head_dim, device=compute.device)
     kernel = select_kernel(compute.device)
@@ -95,7 +99,27 @@ def bench_quantizer(size: BlockSize, compute: Compute, rounds: int) -> Result:
     return result("quantizer", title, compute, steps, targets, kernel=kernel.name)
 
 
-def bench_startup(rounds: int) -> Result:
+def _bench_save(size: BlockSize, rounds: int) -> Result:
+    """Time writing and flushing a block's weights and moments, on the disk of the cache."""
+    weights = block.new_block(size).state_dict()
+    tensors = {f"{name}.{n}": torch.randn_like(w) for name, w in weights.items() for n in range(3)}
+    with TemporaryDirectory(dir=cache_dir("")) as folder:
+        path = Path(folder, "block.safetensors")
+
+        def save(write: Callable[[], object]) -> None:
+            write()
+            flush(path)
+            path.unlink()
+
+        theirs, ours = lambda: save_file(tensors, path), lambda: save_tensors(path, tensors.items())
+        saves = {"safetensors' own": partial(save, theirs), "with checksums": partial(save, ours)}
+        steps = race(saves, CPU, rounds)
+    mib, ratio = sum(x.nbytes for x in tensors.values()) / 2**20, steps["with checksums"]["ratio"]
+    targets = [at_most("a save with checksums over one without", ratio, 1.05)]
+    return result("save", f"Saving {mib:,.0f} MiB of {size.name}", CPU, steps, targets)
+
+
+def _bench_startup(rounds: int) -> Result:
     """Time how long a user waits for help or for a config error, beside importing torch."""
     commands = {"import torch": ["-c", "import torch"]}
     commands |= {f"videodit {text}": ["-m", "videodit", *text.split()] for text in _COMMANDS}
@@ -103,7 +127,7 @@ def bench_startup(rounds: int) -> Result:
         name: partial(subprocess.run, [sys.executable, *words], capture_output=True)
         for name, words in commands.items()
     }
-    steps = race(runs, cpu := Compute(torch.device("cpu"), torch.float32), rounds)
+    steps = race(runs, CPU, rounds)
     slowest = max(step["ratio"] for name, step in steps.items() if name != "import torch")
     targets = [at_most("the slowest over importing torch", slowest, 1)]
-    return result("startup", "A new process", cpu, steps, targets)
+    return result("startup", "A new process", CPU, steps, targets)

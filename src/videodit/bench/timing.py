@@ -16,11 +16,23 @@ Timings = dict[str, dict[str, float]]
 """Each contender's median `seconds`, and of its time over the first one's in the same round, the
 median `ratio` and the `low` and `high` quartiles."""
 
+Result = dict[str, Any]
+"""What `--json` holds for one benchmark, or for one of its targets."""
+
+CPU = Compute(torch.device("cpu"), torch.float32)
 _LEAST_SECONDS = 0.1
 
 
-def race(contenders: Mapping[str, Callable[[], object]], compute: Compute, rounds: int) -> Timings:
-    """Time the contenders in turns, after a warm-up. The first is the baseline of the ratios."""
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    compute: Compute,
+    rounds: int,
+    held_bytes: int | None = None,
+) -> Timings:
+    """Time the contenders in turns, after a warm-up. The first is the baseline of the ratios.
+
+    Given the `held_bytes` that each has before it runs, it also measures their peak `bytes`.
+    """
     calls = {}
     for name, run in contenders.items():
         run()  # compiles kernels and fills the allocator
@@ -29,10 +41,15 @@ def race(contenders: Mapping[str, Callable[[], object]], compute: Compute, round
     for number in range(rounds):
         for name in reversed(list(contenders)) if number % 2 else contenders:
             times[name].append(seconds(contenders[name], compute, calls[name]))
-    return summarise(times)
+    timings = summarise(times)
+    if held_bytes is not None:
+        for name, run in contenders.items():
+            timings[name]["bytes"] = held_bytes + peak_bytes(run, compute.device)
+    return timings
 
 
 def seconds(run: Callable[[], object], compute: Compute, calls: int = 1) -> float:
+    """Return the mean time of a call, with the device's work finished."""
     compute.synchronize()
     start = time.perf_counter()
     for _ in range(calls):
@@ -64,9 +81,6 @@ def peak_bytes(run: Callable[[], object], device: torch.device) -> int:
     assert profile is not None and profile.kineto_results is not None
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
-Result = dict[str, Any]
 
 
 def result(
