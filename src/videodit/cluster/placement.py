@@ -146,7 +146,7 @@ def was_requeued() -> bool:
     return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
 
 
-def state(job: str) -> str | None:
+def job_state(job: str) -> str | None:
     """Return a job's state, such as RUNNING.
 
     It is empty if the job has left the queue, and None if Slurm does not answer.

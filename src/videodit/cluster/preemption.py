@@ -20,7 +20,7 @@ def conclude(cause: Signals, requeue: bool, world: World) -> BaseException:
 
 def _requeue(cause: Signals, wanted: bool) -> bool:
     job = placement.job_id()
-    if job is None or placement.state(job) in ("CANCELLED", "COMPLETING"):
+    if job is None or placement.job_state(job) in ("CANCELLED", "COMPLETING"):
         return False
     # Before 24.05, Slurm takes a preempted job that exits in its grace time to have just ended.
     if cause not in signals.REQUEUEING and not placement.is_preempted(job):

@@ -80,4 +80,6 @@ def _run_job(overrides: list[str], folder: Path) -> "TrainResult":
 
 def _has_ended(job: Any, launcher: Submitit) -> bool:
     """Return whether a job has ended. submitit would ask Slurm's accounting, which may be off."""
-    return placement.state(job.job_id) == "" if launcher.cluster == "slurm" else bool(job.done())
+    return (
+        placement.job_state(job.job_id) == "" if launcher.cluster == "slurm" else bool(job.done())
+    )
