@@ -20,7 +20,6 @@ from videodit.evaluation.report import Report, check_report_folder, print_report
 from videodit.export.formats import ExportOptions, export, places_of, print_export
 from videodit.files.paths import location
 from videodit.files.store import Store
-from videodit.inference.loading import with_adapters
 from videodit.inference.model import File, ServedModel, adapter_files
 from videodit.inference.validation_set import needs_pictures
 from videodit.ptq.quantize import QuantizeResult, quantize
@@ -73,7 +72,7 @@ class Model(ServedModel):
         chosen.check_all_are_used()
         if chosen.format == "lora" and self.adapters:
             raise UserError("--format lora writes the LoRA that a run trained: remove --lora")
-        saved = with_adapters(self.saved, self.adapters)
+        saved = self.saved.with_adapters(self.adapters)
         if chosen.format not in ("diffusers", "lora"):
             self.unload()  # measuring the activations takes encoders and blocks of its own
         print_export(saved, place, chosen.format, export(saved, place, chosen))

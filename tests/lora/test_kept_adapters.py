@@ -98,6 +98,14 @@ def test_a_kept_adapter_is_the_model_of_its_step_after_the_run_has_moved(more):
     assert torch.equal(videodit.load(f"moved/adapters/{STEPS[1]}").sample("a cat").pixels, expected)
 
 
+def test_a_runs_lora_export_cannot_start_a_run_without_what_trained_whole():
+    train("start", "trainer.max_steps=2")
+    lora = [*LORA, "adapter.also_train=proj_out", "callbacks.export.formats=[lora]"]
+    train("run", *lora, "init_from=start", "trainer.max_steps=2")
+    with pytest.raises(videodit.UserError, match="has no weights to train: use its run"):
+        train("next", "init_from=run/export-lora")
+
+
 @pytest.mark.parametrize("layout", layouts(ci="fsdp", long="ddp tensor ulysses zero2"))
 def test_ranks_keep_the_adapter_of_one_process_under_both_extra_losses(layout, shared):
     settings = [*shared, *LORA, "method.preservation_weight=1", "method.guidance=2"]

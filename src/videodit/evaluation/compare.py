@@ -24,7 +24,6 @@ from videodit.export.packed import packable_layers
 from videodit.files.store import Store
 from videodit.inference.activation_scales import ActivationMeter
 from videodit.inference.generation import Target
-from videodit.inference.loading import with_adapters
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts
 from videodit.inference.validation_set import has_clips
@@ -122,7 +121,7 @@ def _run(
     saved, adapters, layers = candidate.saved, candidate.adapters, {}
     recipe, step = saved.config.precision, saved.record and saved.record.step
     if candidate.from_run:
-        saved, adapters = with_adapters(saved, adapters), ()
+        saved, adapters = saved.with_adapters(adapters), ()
         meter = ActivationMeter(saved, compute)
         layers = meter.layer_errors(_MEASURED_PASSES)
         if recipe.storage and "nvfp4" in recipe.storage.formats:

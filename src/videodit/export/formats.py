@@ -32,7 +32,6 @@ from videodit.files.inventory import has_mark
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import read_header
 from videodit.inference.activation_scales import PASSES, ActivationMeter
-from videodit.inference.loading import MergedModel
 from videodit.lora.files import SETTINGS
 from videodit.models.family import Family, file_for
 from videodit.quant.conversions import for_export
@@ -230,7 +229,7 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
     config, family = saved.config, saved.config.model
     record = saved.record or Record(0, 0, {}, {}, [])
     # Only the dense export can do without an expert that did not train.
-    has_run = saved.record is not None and not isinstance(saved, MergedModel)
+    has_run = saved.record is not None and not saved.merged_files
     trained_only = form in ("diffusers", "lora") and has_run
     experts = family.trained_experts() if trained_only else list(family.experts())
     meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}

@@ -4,23 +4,18 @@ The weights come from `SavedModel.weights`, get any `--lora` files added, and go
 `assembly.assemble`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.assembly import assemble, meta_model
-from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
-from videodit.core.console import counted
+from videodit.core.chunks import LazyChunk, lazily
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import Change, as_changes
-from videodit.models.adapters import attach, shapes_of, with_merged_files
+from videodit.models.adapters import attach, with_changes, with_merged_files
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
 from videodit.models.blocks.wrap import BlockWrapper
@@ -29,8 +24,6 @@ from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
 from videodit.quant import Recipe
 from videodit.quant.packed import LazyPacked, runs_packed, with_fused_scales
-from videodit.quant.storage import Weight, values_of
-from videodit.runs.lineage import Ids, ids_of_files, joined
 from videodit.runs.saved import SavedModel
 
 InputAmax = Mapping[str, Mapping[str, Tensor]]
@@ -102,59 +95,6 @@ def served_recipe(saved: SavedModel) -> Recipe:
     return recipe.with_static_scales() if saved.has_input_scales else recipe
 
 
-def merged_weights(saved: SavedModel, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
-    """Return an expert's parameters as ordinary tensors, with the adapters added."""
-    _, merged = _chunks(saved, saved.weights(expert), adapters, expert)
-    return lazily(merged)
-
-
-def with_adapters(saved: SavedModel, adapters: Sequence[AdapterFile]) -> SavedModel:
-    """Return the model that has these LoRAs merged into its weights, for an export."""
-    if not adapters:
-        return saved
-    if saved.is_packed:
-        raise UserError(
-            f"{saved.location} is packed, and rounding its sum with a LoRA would erase most of "
-            "that: give the LoRA to the dense model, and export or quantize that"
-        )
-    held = joined(saved.base_ids(), ids_of_files(adapters, saved.config.model))
-    record = saved.record and replace(saved.record, base_ids=held, scores={})
-    as_trained = saved.in_trained_precision
-    return MergedModel(
-        saved.location, saved.config, record, saved, adapters, held, in_trained_precision=as_trained
-    )
-
-
-@dataclass(frozen=True)
-class MergedModel(SavedModel):
-    """A saved model whose weights have LoRA files added to them."""
-
-    source: SavedModel
-    adapters: Sequence[AdapterFile]
-    held_ids: Ids
-
-    def weights(self, expert: str) -> Lazy[Weight]:
-        return merged_weights(self.source, self.adapters, expert)
-
-    def recipe_state(self, expert: str) -> dict[str, Tensor]:
-        return self.source.recipe_state(expert) if self.in_trained_precision else {}
-
-    def base_ids(self) -> Ids:
-        return self.held_ids
-
-    def describe(self) -> str:
-        return f"{self.source.describe()}, with {counted(len(self.adapters), 'LoRA file')} merged"
-
-    def settings(self) -> dict[str, Any]:
-        return self.source.settings() | {"precision": self.config.precision.model_dump(mode="json")}
-
-    def depends_on(self) -> list[str]:
-        return [*self.source.depends_on(), *(file.path for file in self.adapters)]
-
-    def held(self) -> AbstractContextManager[object]:
-        return self.source.held()
-
-
 def _weights(
     saved: SavedModel, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
@@ -162,18 +102,14 @@ def _weights(
 
     Rounding a packed weight again would erase a small update, so there it runs as a branch.
     """
-    weights = dict(saved.packed_weights(expert))
-
-    def rescaled(read: Callable[[], Weight], change: Change) -> Tensor:
-        values = values_of(read()).float()
-        return values + (strength - 1) * change.rows(range(len(values))).view_as(values)
-
-    for name, change in as_changes(saved.factors(expert) if strength != 1 else {}).items():
-        weights[name] = partial(rescaled, weights[name], change)
+    weights = saved.packed_weights(expert)
+    stored = saved.chunks(weights, expert)
+    if strength != 1:  # the weights hold their own LoRA once
+        stored = list(with_changes(stored, as_changes(saved.factors(expert)), strength - 1))
     _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
     has_codes = saved.has_own_codes
     held = {name for name, gemm in prepared.gemms.items() if packs and runs_packed(gemm, has_codes)}
-    both = zip(*_chunks(saved, weights, adapters, expert), strict=True)
+    both = zip(stored, with_merged_files(stored, adapters, saved.config.model, expert), strict=True)
     apart = {f"{name}.weight" for name in prepared.gemms if saved.is_packed}
     chunks = {c.region.name: c if c.region.name in apart else merged for c, merged in both}
     packed = {f"{name}.weight": weights[f"{name}.weight"] for name in held if has_codes}
@@ -183,27 +119,3 @@ def _weights(
         packed |= {f"{n}.weight": fused[f"{n}.weight"] for group in groups for n in group}
     for name, chunk in chunks.items():
         yield LazyPacked(name, packed[name]) if name in packed else chunk
-
-
-def _chunks(
-    saved: SavedModel, weights: Lazy[Weight], adapters: Sequence[AdapterFile], expert: str
-) -> tuple[list[LazyChunk], Iterable[LazyChunk]]:
-    """Return an expert's weights as chunks: without the adapters, and with them."""
-    family = saved.config.model
-    shapes = shapes_of(family, expert)
-    if odd := sorted(weights.keys() ^ shapes.keys()):
-        raise UserError(
-            f"the weights of {saved.location} and its model differ in {odd[0]}: check both"
-        )
-    regions = [Region.whole(name, shapes[name]) for name in weights]
-    chunks = [LazyChunk(r, partial(_read_rows, weights[r.name], r)) for r in regions]
-    return chunks, with_merged_files(chunks, adapters, family, expert)
-
-
-def _read_rows(read: Callable[[], Weight], region: Region, rows: slice) -> Tensor:
-    if (values := values_of(read())).shape != region.shape:
-        raise UserError(
-            f"{region.name} has shape {list(values.shape)}, which does not fit the model: check "
-            "its config"
-        )
-    return Chunk.whole(region.name, values).values[rows]

@@ -25,7 +25,7 @@ from videodit.core.errors import UserError
 from videodit.core.seeding import generator
 from videodit.inference.activation_scales import largest_inputs
 from videodit.inference.generation import Generator
-from videodit.inference.loading import load_denoiser, merged_weights
+from videodit.inference.loading import load_denoiser
 from videodit.lora.adapter import AdapterFile
 from videodit.models.blocks.activation_checkpointing import INPUT, SavedActivations
 from videodit.models.blocks.offload import Offload
@@ -73,7 +73,7 @@ class CalibratedModel(SavedModel):
         return True
 
     def weights(self, expert: str) -> Lazy[Weight]:
-        return {**merged_weights(self.source, self.adapters, expert), **self.changed[expert]}
+        return {**self.source.merged_weights(self.adapters, expert), **self.changed[expert]}
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         return {f"{layer}.input_amax": amax for layer, amax in self.amax[expert].items()}

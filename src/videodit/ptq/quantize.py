@@ -31,7 +31,6 @@ from videodit.files.inventory import IN_REPORT, is_report
 from videodit.files.locks import try_lock
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import checksum
-from videodit.inference.loading import merged_weights
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts, shipped_prompts
 from videodit.inference.validation_set import check_pictures, needs_pictures
@@ -145,7 +144,7 @@ def _export(
     made_from += [saved.record and saved.record.step, requests.digest()]
     for expert in family.experts():
         made_from.append(config_of(family.build(expert)))
-        for name, read in sorted(merged_weights(dense, settings.adapters, expert).items()):
+        for name, read in sorted(dense.merged_weights(settings.adapters, expert).items()):
             signals.stop_if_received()
             made_from.append((name, checksum(read())))
     parts = work / digest_of(*made_from)

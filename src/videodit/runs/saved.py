@@ -27,8 +27,8 @@ from videodit.config.serving import (
 )
 from videodit.config.specs import Config
 from videodit.config.targets import target_class
-from videodit.core.chunks import Lazy, LazyChunk, lazily
-from videodit.core.console import warn
+from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
+from videodit.core.console import counted, warn
 from videodit.core.errors import UserError
 from videodit.files import paths
 from videodit.files.inventory import check_contents
@@ -37,6 +37,7 @@ from videodit.files.tensor_files import is_whole
 from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings
+from videodit.models.adapters import shapes_of, with_merged_files
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4Tensor, Recipe
 from videodit.quant.learned import split_learned
@@ -72,6 +73,8 @@ class SavedModel:
     """A pretrained model has none: its family reads it."""
     in_trained_precision: bool = field(default=True, kw_only=True)
     """Whether `config.precision` computes what the run's own precision did."""
+    merged_files: tuple[AdapterFile, ...] = field(default=(), kw_only=True)
+    """LoRA files that are added to its weights."""
     continued: tuple[str, ...] = field(default=(), kw_only=True)
     """The experts whose LoRA a new run goes on training. `read` gives only the base of these."""
     _copy: Reader | None = field(default=None, kw_only=True)
@@ -196,7 +199,7 @@ class SavedModel:
         """Open the copy that a run keeps in `folder` of a role's `init_from`, if it is there."""
         return _own_copy(export_reader(folder), config)
 
-    # What it is
+    # What it is, and its variations
 
     def with_precision(self, recipe: Recipe) -> "SavedModel":
         """Return the same weights, served in another precision."""
@@ -204,6 +207,20 @@ class SavedModel:
         sampler = self.config.validation.under(recipe)
         config = self.config.model_copy(update={"precision": recipe, "validation": sampler})
         return replace(self, config=config, in_trained_precision=same)
+
+    def with_adapters(self, adapters: Sequence[AdapterFile]) -> "SavedModel":
+        """Return the model that has these LoRAs merged into its weights, for an export."""
+        if not adapters:
+            return self
+        if self.is_packed:
+            raise UserError(
+                f"{self.location} is packed, and rounding its sum with a LoRA would erase most of "
+                "that: give the LoRA to the dense model, and export or quantize that"
+            )
+        merged = replace(self, merged_files=(*self.merged_files, *adapters))
+        if self.record is None:
+            return merged
+        return replace(merged, record=replace(self.record, base_ids=merged.base_ids(), scores={}))
 
     @property
     def is_packed(self) -> bool:
@@ -226,10 +243,12 @@ class SavedModel:
 
     def base_ids(self) -> Ids:
         """Return the ids of the training that it held before its own. See `runs.lineage`."""
+        family, files = self.config.model, self.merged_files
         if self.record:
-            return self.record.base_ids
-        family = self.config.model
-        return joined(ids_of_family(family), ids_of_files(self.config.adapter.merge, family))
+            return joined(self.record.base_ids, ids_of_files(files, family))
+        return joined(
+            ids_of_family(family), ids_of_files(self.config.adapter.merge + files, family)
+        )
 
     def check_takes_adapters(self, adapters: Sequence[AdapterFile]) -> None:
         """Raise UserError if it holds one of them already, lacks its base, or is calibrated."""
@@ -259,9 +278,34 @@ class SavedModel:
 
     def weights(self, expert: str) -> Lazy[Weight]:
         """Return an expert's parameters by name, with any LoRA merged in."""
+        weights: Lazy[Weight]
         if self._reader is None:
-            return lazily(BaseWeights.of(self.config, None).read(expert))
-        return self._reader.weights(self.config.model, expert)
+            weights = lazily(BaseWeights.of(self.config, None).read(expert))
+        else:
+            weights = self._reader.weights(self.config.model, expert)
+        return (
+            self._with_files(weights, self.merged_files, expert) if self.merged_files else weights
+        )
+
+    def merged_weights(self, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
+        """Return `weights` as ordinary tensors, with the adapters added."""
+        return self._with_files(self.weights(expert), adapters, expert)
+
+    def _with_files(
+        self, weights: Lazy[Weight], files: Sequence[AdapterFile], expert: str
+    ) -> Lazy[Tensor]:
+        chunks = self.chunks(weights, expert)
+        return lazily(with_merged_files(chunks, files, self.config.model, expert))
+
+    def chunks(self, weights: Lazy[Weight], expert: str) -> list[LazyChunk]:
+        """Return an expert's weights as unread chunks. Raise UserError unless they fit it."""
+        shapes = shapes_of(self.config.model, expert)
+        if odd := sorted(weights.keys() ^ shapes.keys()):
+            raise UserError(
+                f"the weights of {self.location} and its model differ in {odd[0]}: check both"
+            )
+        regions = [Region.whole(name, shapes[name]) for name in weights]
+        return [LazyChunk(r, partial(_read_rows, weights[r.name], r)) for r in regions]
 
     def packed_weights(self, expert: str) -> Lazy[Weight]:
         """Return `weights`, with those that trained on calibrated scales packed under those."""
@@ -282,7 +326,9 @@ class SavedModel:
 
     def factors(self, expert: str) -> dict[str, Tensor]:
         """Return the `lora_factors` of the LoRA that it trained, if any."""
-        return self._reader.factors(self.config.model, expert) if self._reader else {}
+        if self._reader is None or self.merged_files:  # then its own is not the whole change
+            return {}
+        return self._reader.factors(self.config.model, expert)
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         """Return the state of its run's precision, unless it is served in another."""
@@ -330,10 +376,12 @@ class SavedModel:
     # Where it is
 
     def describe(self) -> str:
-        if self._reader is None:
-            return self.location
-        uses_ema = self._checkpoint and self._checkpoint.ema and self.config.ema.decay
-        return f"{self._reader.place}{', the EMA of its weights' if uses_ema else ''}"
+        text = str(self._reader.place) if self._reader else self.location
+        if self._checkpoint and self._checkpoint.ema and self.config.ema.decay:
+            text += ", the EMA of its weights"
+        if self.merged_files:
+            text += f", with {counted(len(self.merged_files), 'LoRA file')} merged"
+        return text
 
     def settings(self) -> dict[str, Any]:
         """Return the config for an export's record."""
@@ -349,7 +397,8 @@ class SavedModel:
         """Return the files and folders that its weights are read from, or would be on a resume."""
         config, lora = self.config, self.config.trainable.lora
         parts = [value for value in config.model.model_dump().values() if isinstance(value, str)]
-        files = [file.path for file in config.adapter.merge + (lora.init_from if lora else ())]
+        adapters = config.adapter.merge + (lora.init_from if lora else ()) + self.merged_files
+        files = [file.path for file in adapters]
         base = [self.record.base] if self.record and self.record.base else []
         own = [self._reader.place.location] if self._reader else []
         return [*(part for part in parts if part.startswith("/")), *files, *base, *own]
@@ -366,12 +415,15 @@ class SavedModel:
         return bool(self._reader and self._reader.place.is_same(folder))
 
     def is_checkpoint_in(self, run: Store) -> bool:
-        return bool(self._checkpoint and run.holds(self._checkpoint.place))
+        """Return whether it is one of that run's checkpoints, with nothing added."""
+        checkpoint = None if self.merged_files else self._checkpoint
+        return bool(checkpoint and run.holds(checkpoint.place))
 
     def keep_record_in(self, folder: Store) -> None:
         """If `folder` is this checkpoint's run, store its whole record for an export there."""
-        if self._checkpoint and folder.is_same(run_of(self._checkpoint.place)):
-            self._checkpoint.checkpoint.record.keep_in(folder)
+        reader = None if self.merged_files else self._checkpoint
+        if reader and folder.is_same(run_of(reader.place)):
+            reader.checkpoint.record.keep_in(folder)
 
     @property
     def _checkpoint(self) -> CheckpointReader | None:
@@ -413,6 +465,15 @@ def _check_channels(record: Record, config: Config) -> None:
                 f"channels, but this model, for task={config.task.label}, takes {wanted}: start "
                 "from weights made for this task, or use a ti2v variant, which does both"
             )
+
+
+def _read_rows(read: Callable[[], Weight], region: Region, rows: slice) -> Tensor:
+    if (values := values_of(read())).shape != region.shape:
+        raise UserError(
+            f"{region.name} has shape {list(values.shape)}, which does not fit the model: check "
+            "its config"
+        )
+    return Chunk.whole(region.name, values).values[rows]
 
 
 def _own_pipeline(place: Store, record: Record) -> dict[str, Any]:

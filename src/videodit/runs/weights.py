@@ -300,12 +300,9 @@ class _ModelOptReader(Reader):
         return read_weights(self._stored(family, expert), "modelopt", self.storage)
 
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
-        stored = self._stored(family, expert)
-        state = {f"{layer}.input_amax": amax for layer, amax in read_input_amax(stored).items()}
-        if self.record.layout == "modelopt":
-            return super().recipe_state(family, expert) | state
-        own = (key for key in stored if key.startswith(OWN_STATE))
-        return {key.removeprefix(OWN_STATE): stored[key]() for key in own} | state
+        amax = read_input_amax(self._stored(family, expert))
+        scales = {f"{layer}.input_amax": value for layer, value in amax.items()}
+        return self._own_state(family, expert) | scales
 
     def instead_of_training(self) -> str | None:
         return None if self.record.calibration else "use its run"
@@ -316,6 +313,9 @@ class _ModelOptReader(Reader):
 
     def _stored(self, family: Family, expert: str) -> Lazy[Tensor]:
         return open_packed(self.place, "modelopt", family, expert)
+
+    def _own_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return super().recipe_state(family, expert)
 
 
 class _ComfyUIReader(_ModelOptReader):
@@ -335,6 +335,10 @@ class _ComfyUIReader(_ModelOptReader):
             for label in family.expert_labels.values():
                 stem = stem.removesuffix(f"_{label}")
         return open_packed(self.place.parent, "comfyui", family, expert, stem)
+
+    def _own_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        stored = self._stored(family, expert).items()
+        return {k.removeprefix(OWN_STATE): read() for k, read in stored if k.startswith(OWN_STATE)}
 
 
 _READERS: dict[str, Callable[[Store, Record], Reader]] = {
