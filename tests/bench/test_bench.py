@@ -100,6 +100,21 @@ def test_packed_blocks_race_a_dense_one_and_torchaos_and_a_lora_races_on_both_ba
     assert 0.5 < lora["targets"][1]["value"] < 0.55
 
 
+def test_a_rival_rounds_the_input_of_q_k_and_v_once_as_videodit_does(monkeypatch):
+    shapes = []
+    rivals = {"rival": lambda rows: shapes.append(tuple(rows.shape)) or rows}
+    monkeypatch.setattr(block, "installed_rivals", lambda compute: rivals)
+
+    def race(contenders, *_, **__):
+        contenders["rival"]()
+        return {name: {"seconds": 1, "ratio": 1, "bytes": 1} for name in contenders}
+
+    monkeypatch.setattr(block, "race", race)
+    block.bench_block(block.WAN_1_3B, Compute.resolve("cpu", "fp32"), 24, 1, [block.QAT])
+    # The inputs of q, k and v, of two output layers, of cross-attention's q, and of the FFN.
+    assert shapes.count((24, 64)) == 5
+
+
 def test_a_users_model_is_timed_in_each_precision(capsys):
     run = str(train("run", "trainer.max_steps=1").dir)
     assert main(["bench", run, "--rounds=2", "--json=out.json", "data.frames=9"]) == 0

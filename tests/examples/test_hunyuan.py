@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from diffusers import HunyuanVideo15Transformer3DModel
+from torch._subclasses import FakeTensor
 
 import videodit
 from tests.support.fp4 import relative_error
@@ -169,7 +170,13 @@ def test_encoded_tars_train_as_the_clips_do_with_caption_dropout_and_guidance(
     settings += ["validation.clips=1"]
     assert main(["encode", *settings, clips, "--out=encoded"]) == 0
     seen, velocity = [], type(family).velocity
-    monkeypatch.setattr(type(family), "velocity", lambda *a: seen.append(a[-1]) or velocity(*a))
+
+    def watched(self, model, latents, sigma, conditions):
+        if not isinstance(sigma, FakeTensor):  # as in the one pass that counts the FLOPs
+            seen.append(conditions)
+        return velocity(self, model, latents, sigma, conditions)
+
+    monkeypatch.setattr(type(family), "velocity", watched)
     train("direct", clips, base=settings)
     passes = len(seen)
     monkeypatch.setattr(type(family), "load_text_encoder", None)

@@ -143,7 +143,7 @@ def installed_rivals(compute: Compute) -> dict[str, Rounding]:
 class _RivalGemm(Gemm):
     """An ordinary GEMM behind another library's quantizer. Their QAT layers need certain GPUs."""
 
-    kin = 1
+    input_group = 1  # q, k and v share their rounded input, as ours do
 
     def __init__(self, rounding: Rounding) -> None:
         self._round = rounding
