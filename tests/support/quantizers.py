@@ -30,7 +30,8 @@ class Smoothed(NVFP4Gemm):
     def transform_weight(self, weight):
         blocks = self.parameter("blocks").repeat_interleave(16, dim=1)
         scale = (self.parameter("rows") + blocks + self.parameter("gain")).exp()
-        return weight * scale * self.parameter("columns")
+        # With the whole of that scale its two gradients would cancel, and leave only noise.
+        return weight * scale * self.parameter("columns").sqrt()
 
     def transform_input(self, x):
         return x / self.parameter("columns")

@@ -187,9 +187,12 @@ class PackedLinear(PackedLayer, GemmLinear):
         assert self.gemm.enabled, "a packed layer has no dense forward"
         return x.new_empty(*x.shape[:-1], self.out_features)  # so `x` is empty
 
-    def quantized_product(self, x: Tensor, quantized: Any, bias: Tensor | None) -> Tensor:
+    def effective_weight(self) -> Any:
         assert self.gemm.storage is not None
-        return self.gemm.run_packed(x, quantized, self.gemm.storage.packed_type(*self.parts), bias)
+        return self.gemm.storage.packed_type(*self.parts)
+
+    def quantized_product(self, x: Tensor, quantized: Any, bias: Tensor | None) -> Tensor:
+        return self.gemm.run_packed(x, quantized, self.effective_weight(), bias)
 
 
 def runs_packed(gemm: Gemm, has_codes: bool) -> bool:
