@@ -330,6 +330,24 @@ class SavedModel:
             return {}
         return self._reader.factors(self.config.model, expert)
 
+    def branch(self, expert: str) -> dict[str, Tensor]:
+        """Return `LAYER.lora.down` and `.up` of its low-rank branch, if it has one.
+
+        Each layer adds their product with its unrounded input, at scale 1. `weights` and `read`
+        leave them out, and are wrong without them.
+        """
+        return self._reader.branch(self.config.model, expert) if self._reader else {}
+
+    def folds(self, expert: str) -> dict[str, Tensor]:
+        """Return how calibration changed each layer's channels, if it did and its files say so.
+
+        With `LAYER.input_mean`, `.input_scale`, `.input_order`, `.output_scale` and
+        `.output_order`, any of which may be absent, a layer takes
+        `((x - input_mean) / input_scale)[..., input_order]` for the dense model's `x`, and gives
+        `(y / output_scale)[..., output_order]` for its `y`, up to a constant.
+        """
+        return self._reader.folds(self.config.model, expert) if self._reader else {}
+
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         """Return the state of its run's precision, unless it is served in another."""
         if not (self._reader and self.in_trained_precision):

@@ -129,6 +129,14 @@ class Reader(ABC):
         """Return the `lora_factors` of the LoRA that an expert trained, if any."""
         return {}
 
+    def branch(self, family: Family, expert: str) -> dict[str, Tensor]:
+        """Return the factors of the low-rank branch that `weights` need beside them, if any."""
+        return {}
+
+    def folds(self, family: Family, expert: str) -> dict[str, Tensor]:
+        """Return how calibration changed the channels of an expert's layers."""
+        return self._read_file(f"{expert}.folds.safetensors")
+
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
         return self._read_file(f"{expert}.recipe.safetensors")
 
