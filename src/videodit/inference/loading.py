@@ -4,18 +4,17 @@ The weights come from `SavedModel.weights`, get any `--lora` files added, and go
 `assembly.assemble`.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from videodit.assembly import assemble, meta_model
 from videodit.core.chunks import LazyChunk, lazily
 from videodit.core.device import Compute
 from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import Change, as_changes
-from videodit.models.adapters import attach, with_changes, with_merged_files
+from videodit.lora.files import as_changes
+from videodit.models.adapters import Given, attach, side_by_side, with_changes
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
 from videodit.models.blocks.wrap import BlockWrapper
@@ -23,6 +22,7 @@ from videodit.models.denoiser import Denoiser
 from videodit.parallel import SingleDevice
 from videodit.parallel.mesh import Mesh
 from videodit.quant import Recipe
+from videodit.quant.low_rank import Factors
 from videodit.quant.packed import LazyPacked, runs_packed, with_fused_scales
 from videodit.runs.saved import SavedModel
 
@@ -46,6 +46,7 @@ def load_denoiser(
     """
     adapters = [file.model_copy(update={"scale": file.scale * strength}) for file in adapters]
     family = saved.config.model
+    additions = {expert: _additions(saved, adapters, expert) for expert in family.experts()}
     packs = saved.has_own_codes or offload != "disk"  # or else it pays only for weights that stay
     denoiser = assemble(
         family,
@@ -54,7 +55,7 @@ def load_denoiser(
         compute,
         Mesh(),
         experts=dict.fromkeys(family.experts()),
-        weights=partial(_weights, saved, adapters, packs, strength),
+        weights=partial(_weights, saved, additions, packs, strength),
         block_wrapper=BlockWrapper(saved_activations, offload=offload),
         packs=packs,
         has_codes=saved.has_own_codes,
@@ -65,28 +66,18 @@ def load_denoiser(
         for name, amax in input_amax.get(expert, {}).items():
             if (gemm := prepared.gemms.get(name)) and gemm.static is not None:
                 gemm.static.load_state_dict({"input_amax": amax})
-        for file, changes in attach(adapters if saved.is_packed else (), family, expert):
-            for name in prepared.gemms:
-                if change := changes.by_tensor.get(f"{name}.weight"):
-                    layer = denoiser.get_submodule(f"{expert}.{name}")
-                    layer.register_forward_hook(_as_branch(change, file.scale, compute))
+        for name in prepared.gemms if saved.has_own_codes else ():
+            if branch := side_by_side(additions[expert], name):
+                factors = (factor.to(compute.device, compute.dtype) for factor in branch)
+                denoiser.get_submodule(f"{expert}.{name}").branch = Factors.fixed(*factors)
     return denoiser.eval()
 
 
-def _as_branch(change: Change, scale: float, compute: Compute) -> Callable[..., Tensor]:
-    """Return a linear's forward hook that adds what the change to its weight would."""
-    down, up, difference = (
-        None if part is None else part.to(compute.device, compute.dtype)
-        for part in (change.down, change.up, change.difference)
-    )
-
-    def add(layer: object, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        x = inputs[0].to(compute.dtype)
-        if down is not None and up is not None:
-            output = output.add(F.linear(F.linear(x, down), up), alpha=scale)
-        return output if difference is None else output.add(F.linear(x, difference), alpha=scale)
-
-    return add
+def _additions(saved: SavedModel, adapters: Sequence[AdapterFile], expert: str) -> list[Given]:
+    """Return what is added to an expert's weights: any calibration's branch, and the adapters."""
+    files = attach(adapters, saved.config.model, expert)
+    branch = Given(saved.location, as_changes(saved.branch(expert)))
+    return [branch, *(Given(file.path, changes.by_tensor, file.scale) for file, changes in files)]
 
 
 def served_recipe(saved: SavedModel) -> Recipe:
@@ -96,9 +87,13 @@ def served_recipe(saved: SavedModel) -> Recipe:
 
 
 def _weights(
-    saved: SavedModel, adapters: Sequence[AdapterFile], packs: bool, strength: float, expert: str
+    saved: SavedModel,
+    additions: Mapping[str, Sequence[Given]],
+    packs: bool,
+    strength: float,
+    expert: str,
 ) -> Iterator[LazyChunk | LazyPacked]:
-    """Yield an expert's weights unread, with the adapters added to all but the packed ones.
+    """Yield an expert's weights unread, with the additions made to all but the packed ones.
 
     Rounding a packed weight again would erase a small update, so there it runs as a branch.
     """
@@ -109,9 +104,11 @@ def _weights(
     _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
     has_codes = saved.has_own_codes
     held = {name for name, gemm in prepared.gemms.items() if packs and runs_packed(gemm, has_codes)}
-    both = zip(stored, with_merged_files(stored, adapters, saved.config.model, expert), strict=True)
-    apart = {f"{name}.weight" for name in prepared.gemms if saved.is_packed}
-    chunks = {c.region.name: c if c.region.name in apart else merged for c, merged in both}
+    apart = {f"{name}.weight" for name in prepared.gemms if has_codes}
+    for _, changes, scale in additions[expert]:
+        merged = {name: change for name, change in changes.items() if name not in apart}
+        stored = list(with_changes(stored, merged, scale))
+    chunks = {chunk.region.name: chunk for chunk in stored}
     packed = {f"{name}.weight": weights[f"{name}.weight"] for name in held if has_codes}
     # A layer that packs its own weight cannot see the others'.
     if groups := [group for group in prepared.fused if group[0] in held]:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,13 @@ class Change:
         if self.difference is not None:
             parts.append(self.difference.unsqueeze(-1).flatten(1)[own])
         return sum(parts[1:], parts[0])
+
+    def factors(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield pairs of A and B whose products add up to the change of a matrix."""
+        if self.down is not None and self.up is not None:
+            yield self.down, self.up
+        if self.difference is not None:
+            yield self.difference, torch.eye(len(self.difference))
 
 
 @dataclass

@@ -4,7 +4,7 @@ A base in FP8 or NVFP4 only saves memory, since its products stay dense. One in 
 forward product in INT8.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,28 +17,13 @@ from videodit.quant.int8 import Int8Tensor, group_for, quantize_int8
 from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.kernels import int8_kernel_for
 from videodit.quant.linear import Gemm, GemmLinear, Spread, as_bf16_values, compute_dtype
+from videodit.quant.low_rank import Factors
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.packed import PackedLayer
 from videodit.quant.products import Scaled
 
 DOWN, UP = ".lora.down", ".lora.up"
 """What follows a layer's name in those of its factors: A [rank, in] and B [out, rank]."""
-
-
-class Factors(nn.Module):
-    """A layer's A and B. They are a module so that FSDP leaves them whole and in fp32."""
-
-    def __init__(self, like: Tensor, rank: int, scale: float) -> None:
-        super().__init__()
-        self.down = nn.Parameter(like.new_empty(rank, like.shape[1]))
-        self.up = nn.Parameter(like.new_empty(len(like), rank))
-        self.scale = scale
-        self.shared: dict[str, Callable[[Tensor], Tensor]] = {}
-        """Tensor parallelism splits one factor, and passes the other through its entry here."""
-
-    def forward(self) -> list[Tensor]:
-        factors = {"down": self.down, "up": self.up}.items()
-        return [self.shared[name](f) if name in self.shared else f for name, f in factors]
 
 
 class LoRALinear(GemmLinear):
@@ -55,9 +40,7 @@ class LoRALinear(GemmLinear):
 
     def dense_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         # A separate branch needs no gradient of the weight's size, and loses no small update.
-        down, up = self.lora()
-        update = F.linear(F.linear(x, down), up)
-        return F.linear(x, self.weight, bias).add(update, alpha=self.lora.scale)
+        return self.lora.added_to(F.linear(x, self.weight, bias), x)
 
 
 class _NoGemm(Gemm):
@@ -71,8 +54,9 @@ class _NoGemm(Gemm):
 
 @contextmanager
 def at_strength(model: nn.Module, strength: float) -> Iterator[None]:
-    """Multiply every LoRA update in the model by `strength`, inside the context."""
-    scales = {each: each.scale for each in model.modules() if isinstance(each, Factors)}
+    """Multiply every LoRA by `strength`, inside the context. A calibration's branch stays."""
+    loras = (each._modules.get("lora") for each in model.modules())
+    scales = {each: each.scale for each in loras if isinstance(each, Factors)}
     for factors, scale in scales.items():
         factors.scale = scale * strength
     try:
@@ -87,7 +71,7 @@ def adapt(layer: nn.Linear, rank: int, scale: float) -> None:
     if not isinstance(layer, GemmLinear):
         layer.gemm = _NoGemm()  # type: ignore[assignment]
     layer.__class__ = LoRALinear
-    layer.lora = Factors(layer.weight, rank, scale)
+    layer.lora = Factors.to_train(layer.weight, rank, scale)
 
 
 def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, *, quantized: bool) -> Tensor:
@@ -139,10 +123,8 @@ class PackedBase(PackedLayer):
     def forward(self, input: Tensor) -> Tensor:
         dtype = compute_dtype(input)
         y = _Decoding.apply(input.to(dtype), self.bias, *self.parts)
-        if (lora := self._modules.get("lora")) is None:
-            return y
-        down, up = lora()
-        return y.add(F.linear(F.linear(input, down), up), alpha=lora.scale)
+        lora = self._modules.get("lora")
+        return lora.added_to(y, input) if isinstance(lora, Factors) else y
 
 
 def swap_for_base(layer: nn.Module, form: str) -> None:

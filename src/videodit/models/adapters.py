@@ -89,11 +89,20 @@ def with_changes(
 
 
 class Given(NamedTuple):
-    """Training that a new LoRA goes on from: a file's, or that of the run in `init_from`."""
+    """Changes to a model's tensors, at some scale: a file's, a run's or a calibration's."""
 
     name: str
     changes: Mapping[str, Change]
     scale: float = 1.0
+
+
+def side_by_side(sources: Sequence[Given], layer: str) -> tuple[Tensor, Tensor] | None:
+    """Return one A and B that do all that the sources do to a layer's weight, if anything."""
+    own = ((source.changes.get(f"{layer}.weight"), source.scale) for source in sources)
+    parts = [(down, up * scale) for change, scale in own if change for down, up in change.factors()]
+    if not parts:
+        return None
+    return torch.cat([down for down, _ in parts]), torch.cat([up for _, up in parts], dim=1)
 
 
 def initial_factors(

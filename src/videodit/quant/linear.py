@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from videodit.core.device import to_device
 from videodit.core.errors import UserError, first_line
 from videodit.quant.learned import LearnedParameters
+from videodit.quant.low_rank import Factors
 from videodit.quant.storage import PackedWeight, Storage
 
 Axis = Literal["tokens", "inputs", "outputs"]
@@ -253,6 +254,8 @@ class GemmLinear(nn.Linear):
 
     gemm: Gemm
     spread: Spread = Spread()
+    unmerged: ClassVar[tuple[str, ...]] = ("branch",)
+    """The names of the child `Factors` that run beside the product, if the layer has them."""
 
     def effective_weight(self) -> Tensor:
         """Return the weight to quantize. A LoRA layer adds its update here."""
@@ -264,8 +267,15 @@ class GemmLinear(nn.Linear):
             and self.gemm.enabled
             and (group := self.gemm.run_group(input, [self]))
         ):
-            return group[0]
-        return self.product(input, self.bias, quantized)
+            return self.with_branches(group[0], input)
+        return self.with_branches(self.product(input, self.bias, quantized), input)
+
+    def with_branches(self, y: Tensor, input: Tensor) -> Tensor:
+        """Add the layer's low-rank branches, on the unrounded input, to its product `y`."""
+        for name in self.unmerged:
+            if isinstance(factors := self._modules.get(name), Factors):
+                y = factors.added_to(y, input)
+        return y
 
     def product(self, input: Tensor, bias: Tensor | None, quantized: Any = None) -> Tensor:
         gemm = self.gemm
@@ -341,7 +351,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     if _are_one_group(layers):
         group: Any = layers
         if together := group[0].gemm.run_group(x, group):
-            return list(together)
+            return [layer.with_branches(y, x) for layer, y in zip(group, together, strict=True)]
     shared: dict[int, Any] = {}
     outputs = []
     for layer in layers:

@@ -181,7 +181,12 @@ class PackedLayer(nn.Linear):
 
 
 class PackedLinear(PackedLayer, GemmLinear):
-    """A layer as it is served. Its parts are the fields of its Gemm's `PackedWeight`."""
+    """A layer with fixed codes. Its parts are the fields of its Gemm's `PackedWeight`.
+
+    Its bias, a `branch` and a `lora` can train, and gradients pass straight through its rounding.
+    """
+
+    unmerged = ("branch", "lora")
 
     def dense_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         assert self.gemm.enabled, "a packed layer has no dense forward"
@@ -192,7 +197,29 @@ class PackedLinear(PackedLayer, GemmLinear):
         return self.gemm.storage.packed_type(*self.parts)
 
     def quantized_product(self, x: Tensor, quantized: Any, bias: Tensor | None) -> Tensor:
-        return self.gemm.run_packed(x, quantized, self.effective_weight(), bias)
+        weight = self.effective_weight()
+        with torch.no_grad():
+            y = self.gemm.run_packed(x, quantized, weight, bias)
+        if not torch.is_grad_enabled():
+            return y
+        return _DecodingBackward.apply(y, x, bias, type(weight), *self.parts)
+
+
+class _DecodingBackward(torch.autograd.Function):
+    """Gives a packed product a linear's gradients. No dense weight is saved for them."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, bias: Any, kind: Any, *parts: Tensor) -> Tensor:
+        ctx.kind = kind
+        ctx.save_for_backward(*parts)
+        return y.clone() if torch.compiler.is_compiling() else y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        parts, (_, needs_x_grad, needs_bias_grad) = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        x_grad = grad @ ctx.kind(*parts).dequantize().to(grad.dtype) if needs_x_grad else None
+        bias_grad = grad.reshape(-1, grad.shape[-1]).sum(dim=0) if needs_bias_grad else None
+        return None, x_grad, bias_grad, None, *[None] * len(parts)
 
 
 def runs_packed(gemm: Gemm, has_codes: bool) -> bool:
