@@ -82,6 +82,7 @@ validation:
   tiled_decoding: false  # saves the VAE's memory
   dense_first_steps: 0  # on how many of the first steps NVFP4 layers do not round their inputs
   dense_last_steps: 0  # and on how many of the last
+  paired: true  # where activations are rounded, round guidance's two passes as a pair, in one batch
   seed: 0  # of the sampler's noise
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
   timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma

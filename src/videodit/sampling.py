@@ -9,16 +9,18 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Literal, Self
+from typing import Literal, Self, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor
 
 from videodit.core.batch import Conditions, Latents
+from videodit.core.console import warn
 from videodit.core.flow import Shift, shift_for, shift_sigma
 from videodit.core.spec import Spec
 from videodit.models.denoiser import Denoiser
+from videodit.quant import pairing
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Sampler(Spec):
     tiled_decoding: bool
     dense_first_steps: NonNegativeInt = 0
     dense_last_steps: NonNegativeInt = 0
+    paired: bool = True
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
@@ -138,6 +141,17 @@ def sigma_schedule(
     return [*sigmas, 0.0]
 
 
+def join_conditions(positive: Conditions, negative: Conditions) -> Conditions | None:
+    """Return the conditions of guidance's two passes as one batch, with the positive pass first.
+
+    `negative` holds what the negative pass replaces, for one sample or for each. Return None if
+    the passes' conditions differ in their names or shapes.
+    """
+    if any(k not in positive or x.shape[1:] != positive[k].shape[1:] for k, x in negative.items()):
+        return None
+    return {k: torch.cat([x, negative.get(k, x).expand_as(x)]) for k, x in positive.items()}
+
+
 @torch.no_grad()
 def sample(
     denoiser: Denoiser,
@@ -151,11 +165,13 @@ def sample(
     cache: str = "none",
     fresh_noise: Callable[[], Latents] | None = None,
     unquantized_steps: Collection[int] = (),
+    paired: bool = False,
 ) -> Latents:
     """Denoise `noise` along `sigmas`, and return the clean latents.
 
     `fresh_noise` draws new noise of the same shape, for a solver that adds some between steps.
-    On `unquantized_steps`, counted from 0, NVFP4 layers do not round their inputs.
+    On `unquantized_steps`, counted from 0, NVFP4 layers do not round their inputs. With `paired`,
+    guidance's two passes run as one batch wherever inputs are rounded, and are rounded as a pair.
     """
     experts, any_modality = list(map(denoiser.expert_at, sigmas[:-1])), next(iter(noise.values()))
     solvers = {modality: _SOLVERS[solver](sigmas) for modality in noise}
@@ -163,11 +179,22 @@ def sample(
 
     def guided(number: int, latents: Latents) -> Latents:
         expert, sigma = experts[number], any_modality.new_full([len(any_modality)], sigmas[number])
-        positive = denoiser(expert, latents, sigma, conditions)
+        positive = partial(denoiser, expert, latents, sigma, conditions)
         if guidance is None or not guidance.acts(expert, latents):
-            return positive
-        negative = partial(denoiser, expert, latents, sigma, conditions | guidance.negative)
-        return guidance.mix(expert, positive, step_cache.negative(number, positive, negative))
+            return cast(Latents, positive())
+
+        def both() -> tuple[Latents, Latents]:
+            if paired and pairing.rounds_activations(denoiser.get_submodule(expert)):
+                if (joined := join_conditions(conditions, guidance.negative)) is not None:
+                    return denoiser.paired(expert, latents, sigma, joined)
+                if number == 0:
+                    warn(
+                        "guidance's two passes cannot be paired, since their conditions differ in "
+                        "shape: pad the texts to one length, or set validation.paired=false"
+                    )
+            return positive(), denoiser(expert, latents, sigma, conditions | guidance.negative)
+
+        return guidance.mix(expert, *step_cache.passes(number, positive, both))
 
     latents = noise
     for number in range(len(experts)):
@@ -254,6 +281,7 @@ _SOLVERS = {"euler": Euler, "unipc": UniPC, "renoise": Renoise}
 
 
 _Pass = Callable[[], Latents]
+_Both = Callable[[], tuple[Latents, Latents]]
 
 
 class NoCache:
@@ -270,9 +298,9 @@ class NoCache:
         """Return the guided velocity of step `number`, which `run` computes."""
         return run()
 
-    def negative(self, number: int, positive: Latents, run: _Pass) -> Latents:
-        """Return the negative pass's velocity of step `number`, which `run` computes."""
-        return run()
+    def passes(self, number: int, positive: _Pass, both: _Both) -> tuple[Latents, Latents]:
+        """Return the positive and the negative velocity of step `number`, as `both` does."""
+        return both()
 
     def _must_run(self, number: int) -> bool:
         """Return whether a step is an expert's first or is dense, and so can reuse nothing."""
@@ -290,7 +318,7 @@ class CFGCache(NoCache):
     _BOOST = 1.2
     _difference: Latents
 
-    def negative(self, number: int, positive: Latents, run: _Pass) -> Latents:
+    def passes(self, number: int, positive: _Pass, both: _Both) -> tuple[Latents, Latents]:
         steps, has_two = self._steps, len(set(self._experts)) > 1
         is_due = not steps // 3 <= number < int(0.9 * steps) or (number - steps // 3) % 5 == 0
         if (
@@ -298,11 +326,11 @@ class CFGCache(NoCache):
             or self._must_run(number)
             or (has_two and self._experts[number] == self._experts[0])
         ):
-            found = run()
-            self._difference = {m: found[m] - v for m, v in positive.items()}
-            return found
-        late = has_two or number >= steps // 2
-        return {m: v + self._aged(self._difference[m], late) for m, v in positive.items()}
+            found, negative = both()
+            self._difference = {m: negative[m] - v for m, v in found.items()}
+            return found, negative
+        found, late = positive(), has_two or number >= steps // 2
+        return found, {m: v + self._aged(self._difference[m], late) for m, v in found.items()}
 
     def _aged(self, difference: Tensor, late: bool) -> Tensor:
         """Boost a reused difference as it would grow: low frequencies early on, high ones later."""

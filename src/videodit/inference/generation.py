@@ -111,6 +111,7 @@ class Generator:
             cache=sampler.cache,
             fresh_noise=noise,
             unquantized_steps=sampler.unquantized_steps,
+            paired=sampler.paired,
         )
 
     def negative(self, clip: EncodedClip) -> Conditions:

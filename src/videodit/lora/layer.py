@@ -20,6 +20,7 @@ from videodit.quant.linear import Gemm, GemmLinear, Spread, as_bf16_values, comp
 from videodit.quant.low_rank import Factors
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.packed import PackedLayer
+from videodit.quant.pairing import both_passes, mean_and_difference
 from videodit.quant.products import Scaled
 
 DOWN, UP = ".lora.down", ".lora.up"
@@ -120,9 +121,19 @@ class PackedBase(PackedLayer):
     form: str
     """`fp8`, `nvfp4` or `int8`."""
 
+    is_paired: bool = False
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.form == "int8"
+
     def forward(self, input: Tensor) -> Tensor:
         dtype = compute_dtype(input)
-        y = _Decoding.apply(input.to(dtype), self.bias, *self.parts)
+        if self.is_paired and self.rounds_inputs and input.ndim > 1 and len(input) % 2 == 0:
+            y = _Decoding.apply(mean_and_difference(input).to(dtype), None, *self.parts)
+            y = both_passes(y, self.bias)
+        else:
+            y = _Decoding.apply(input.to(dtype), self.bias, *self.parts)
         lora = self._modules.get("lora")
         return lora.added_to(y, input) if isinstance(lora, Factors) else y
 

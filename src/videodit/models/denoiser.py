@@ -10,7 +10,7 @@ from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
 from videodit.models.blocks.offload import CPUOffload
 from videodit.models.family import Family
-from videodit.quant import Prepared
+from videodit.quant import Prepared, paired
 
 
 class Denoiser(nn.Module):
@@ -53,6 +53,19 @@ class Denoiser(nn.Module):
         with self.compute.autocast():
             velocity = self.family.velocity(model, latents, sigma, conditions)
         return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
+
+    def paired(
+        self, expert: str, latents: Latents, sigma: Tensor, joined: Conditions
+    ) -> tuple[Latents, Latents]:
+        """Return guidance's positive and negative velocity, from one batch with paired rounding.
+
+        `joined` has the conditions of both passes, and the latents and sigma are those of one.
+        """
+        doubled = {modality: torch.cat([x, x]) for modality, x in latents.items()}
+        with paired(self.get_submodule(expert)):
+            found, half = self(expert, doubled, sigma.repeat(2), joined), len(sigma)
+        self.forwards += 1  # it did the work of two
+        return {m: v[:half] for m, v in found.items()}, {m: v[half:] for m, v in found.items()}
 
     @contextmanager
     def quantizing(self, enabled: bool) -> Iterator[None]:

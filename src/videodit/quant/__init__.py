@@ -17,12 +17,14 @@ from videodit.quant.int8_qat import Int8QAT
 from videodit.quant.mxfp4 import MXFP4
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.nvfp4_qat import NVFP4QAT
+from videodit.quant.pairing import paired
 from videodit.quant.prepared import Prepared
 from videodit.quant.recipe import Anatomy, Dense, Recipe
 
 __all__ = [
     "FP8", "MXFP4", "NVFP4QAT", "AttentionQAT", "Dense", "Int8QAT", "NVFP4AttentionQAT",
-    "NVFP4Tensor", "Prepared", "Recipe", "calibrate", "fp4_attention", "prepare", "quantize_nvfp4",
+    "NVFP4Tensor", "Prepared", "Recipe", "calibrate", "fp4_attention", "paired", "prepare",
+    "quantize_nvfp4",
 ]  # fmt: skip
 
 _RECIPES: dict[str, type[Recipe]] = {r.label: r for r in (NVFP4QAT, FP8, MXFP4, Int8QAT)}

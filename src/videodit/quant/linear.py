@@ -13,6 +13,7 @@ from videodit.core.device import to_device
 from videodit.core.errors import UserError, first_line
 from videodit.quant.learned import LearnedParameters
 from videodit.quant.low_rank import Factors
+from videodit.quant.pairing import both_passes, mean_and_difference
 from videodit.quant.storage import PackedWeight, Storage
 
 Axis = Literal["tokens", "inputs", "outputs"]
@@ -82,6 +83,16 @@ class Rounding(NamedTuple):
     """The largest magnitude that each value's scale can express."""
 
 
+class Pair(NamedTuple):
+    """Guidance's two passes, for a Gemm that takes them as it would any other input."""
+
+    x: Tensor
+    """The mean of the passes, and after it half their difference."""
+    quantized: Any
+    gain: Tensor | None
+    """The power of two by which each sample of `x` has been multiplied, if any."""
+
+
 class Grid(Protocol):
     """The values that one weight may be rounded to, for calibration."""
 
@@ -139,6 +150,27 @@ class Gemm(ABC):
     def quantize_input(self, x: Tensor, spread: Spread) -> Any:
         """Quantize the input, which is the work that layers with the same input can share."""
         return None
+
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether inputs are rounded as well as weights. Only then are guidance's passes paired."""
+        return True
+
+    def quantize_pair(self, x: Tensor, spread: Spread) -> Any:
+        """Quantize the mean and the difference of a batch's halves, in place of `quantize_input`.
+
+        Given anything but a `Pair`, `__call__` and `run_packed` must return the two passes.
+        """
+        x, gain = mean_and_difference(x), None
+        if self.has_own_inputs:
+            # Its scale may be fixed, or one for the batch, and would flush a small difference to
+            # zero. So that is raised to the mean's size, which changes no code of a dynamic scale.
+            amax = spread.max(x.detach().abs().reshape(len(x), -1).amax(dim=1), "tokens", "inputs")
+            mean, difference = amax.float().chunk(2)
+            exponent = (mean / difference).log2().floor().nan_to_num(0, 0, 0).clamp(0, 14)
+            gain = torch.cat([0 * exponent, exponent]).exp2().view(-1, *[1] * (x.ndim - 1))
+            x = x * gain.to(x.dtype)
+        return Pair(x, self.quantize_input(x, spread), gain)
 
     @abstractmethod
     def __call__(
@@ -256,6 +288,23 @@ class GemmLinear(nn.Linear):
     spread: Spread = Spread()
     unmerged: ClassVar[tuple[str, ...]] = ("branch",)
     """The names of the child `Factors` that run beside the product, if the layer has them."""
+    is_paired: bool = False
+    """Whether a batch's two halves are guidance's two passes. `quant.paired` sets it."""
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.gemm.enabled and self.gemm.rounds_inputs
+
+    def pairs(self, x: Tensor) -> bool:
+        """Return whether it rounds this input as a pair. An odd batch is one that passes share."""
+        if not (self.is_paired and self.rounds_inputs and x.ndim > 1 and len(x) % 2 == 0):
+            return False
+        # A static scale must also fit the programs that do not pair.
+        return not (self.gemm.static is not None and self.gemm.static.observing)
+
+    def quantize_input(self, x: Tensor) -> Any:
+        quantize = self.gemm.quantize_pair if self.pairs(x) else self.gemm.quantize_input
+        return quantize(x, self.spread)
 
     def effective_weight(self) -> Tensor:
         """Return the weight to quantize. A LoRA layer adds its update here."""
@@ -291,8 +340,11 @@ class GemmLinear(nn.Linear):
             raise RuntimeError(f"expected {self.in_features} features, not {input.shape[-1]}")
         x = gemm.input_to_round(input)
         if quantized is None:
-            quantized = gemm.quantize_input(x, self.spread)
-        return self.quantized_product(x, quantized, bias)
+            quantized = self.quantize_input(x)
+        if not isinstance(quantized, Pair):
+            return self.quantized_product(x, quantized, bias)
+        y = self.quantized_product(quantized.x, quantized.quantized, None)
+        return both_passes(y if quantized.gain is None else y / quantized.gain.to(y.dtype), bias)
 
     def dense_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, self.weight, bias)
@@ -357,7 +409,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     for layer in layers:
         if isinstance(layer, GemmLinear) and layer.gemm.enabled and layer.gemm.input_group:
             if layer.gemm.input_group not in shared:
-                shared[layer.gemm.input_group] = layer.gemm.quantize_input(x, layer.spread)
+                shared[layer.gemm.input_group] = layer.quantize_input(x)
             outputs.append(layer(x, shared[layer.gemm.input_group]))
         else:
             outputs.append(layer(x))

@@ -151,10 +151,13 @@ def quantize_nvfp4(x: Tensor, amax: Tensor | None = None) -> NVFP4Tensor:
 
 
 def reference_pack(x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Pack [1, rows, K] into codes [rows, K/2], scale bytes [rows, K/16] and a decode scale [1]."""
+    """Pack [samples, rows, K] into codes [R, K/2], scale bytes [R, K/16] and decode scales.
+
+    R is samples * rows, and each sample has its own decode scale.
+    """
     elements, scales, global_scale = _quantize(x, amax)
-    scales = scales.view(x.shape[1], -1).to(_E4M3).view(torch.uint8)
-    return pack_codes(elements.view(x.shape[1:])), scales, global_scale
+    scales = scales.view(-1, x.shape[2] // BLOCK).to(_E4M3).view(torch.uint8)
+    return pack_codes(elements.view(-1, x.shape[2])), scales, global_scale
 
 
 def values_and_limits(x: Tensor, amax: Tensor) -> tuple[Tensor, Tensor]:

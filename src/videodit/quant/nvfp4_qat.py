@@ -37,6 +37,7 @@ from videodit.quant.nvfp4 import (
     reference_amax,
     round_to_e2m1,
 )
+from videodit.quant.pairing import both_passes
 from videodit.quant.prepared import Prepared
 from videodit.quant.products import pad_to, some_rows, straight_through, straight_through_group
 from videodit.quant.recipe import Anatomy, LinearRecipe, fused_groups
@@ -162,6 +163,8 @@ class _Input(NamedTuple):
     operand: Any
     amax: Tensor | None
     """Each sample's amax, if it was needed outside the kernel."""
+    is_paired: bool = False
+    """Whether the operand holds the mean and the difference of the input's halves."""
 
 
 class NVFP4Gemm(Gemm):
@@ -216,6 +219,22 @@ class NVFP4Gemm(Gemm):
         each = (kernel.packed_operand(sample, dtype) for sample in packed)
         return _Input(Operand(*map(torch.cat, zip(*each, strict=True))), amax)
 
+    @property
+    def rounds_inputs(self) -> bool:
+        return not self.weight_only
+
+    def quantize_pair(self, x: Tensor, spread: Spread) -> Any:
+        if self.has_own_inputs:
+            return super().quantize_pair(x, spread)
+        kernel, samples, amax = self._kernel_for(x), _samples(x), None
+        fixed, half = self._fixed_amax(samples), len(samples) // 2
+        if fixed is not None or spread.splits("tokens", "inputs"):
+            amax = spread.max(kernel.amax(samples, paired=True), "tokens", "inputs")
+            if fixed is not None:  # under that, a small difference's block scales would underflow
+                amax = torch.cat([fixed[:half], amax[half:]])
+        dtype = kernel.operand_dtype(compute_dtype(x))
+        return _Input(kernel.operand(samples, dtype, amax, paired=True), amax, is_paired=True)
+
     def __call__(
         self,
         x: Tensor,
@@ -237,12 +256,16 @@ class NVFP4Gemm(Gemm):
         if quantized is None:  # as W4A16 is served: the weight is decoded for a dense GEMM
             y = F.linear(x.detach(), dequantized(operand, weight), offset)
         else:
-            y = kernel.matmul(quantized.operand, operand, offset, dtype)[..., : len(weight)]
+            y = kernel.matmul(quantized.operand, operand, offset, dtype, quantized.is_paired)
+            y = y[..., : len(weight)]
             if self.static is not None and self.static.observing and quantized.amax is not None:
                 self.static.observe(quantized.amax)
         if not (self.dequantized_backward and torch.is_grad_enabled()):
             return straight_through(y, x, weight, bias)
-        x_seen = None if quantized is None else dequantized(quantized.operand, x)
+        x_seen = None
+        if quantized is not None:
+            x_seen = dequantized(quantized.operand, x)
+            x_seen = both_passes(x_seen) if quantized.is_paired else x_seen
         return straight_through(y, x, weight, bias, x_seen, dequantized(operand, weight))
 
     def run_group(self, x: Tensor, layers: Sequence[GemmLinear]) -> Sequence[Tensor] | None:
@@ -255,9 +278,8 @@ class NVFP4Gemm(Gemm):
         weights = [layer.effective_weight() for layer in layers]
         biases = [layer.bias for layer in layers if layer.bias is not None]
         matrices = [weight.detach().contiguous() for weight in weights]
-        y = kernel.group(
-            _samples(x), matrices, [bias.detach() for bias in biases], compute_dtype(x)
-        )
+        offsets = [bias.detach() for bias in biases]
+        y = kernel.group(_samples(x), matrices, offsets, compute_dtype(x), layers[0].pairs(x))
         return straight_through_group(y, x, weights, biases)
 
     def pack(self, weight: Tensor) -> NVFP4Tensor:
@@ -280,8 +302,8 @@ class NVFP4Gemm(Gemm):
         if quantized is None:
             return F.linear(x, weight.dequantize().to(dtype), bias)
         packed = kernel.packed_operand(weight, kernel.operand_dtype(dtype))
-        y = kernel.matmul(quantized.operand, packed, bias, dtype)[..., : len(weight.codes)]
-        return y.reshape(*x.shape[:-1], -1)
+        y = kernel.matmul(quantized.operand, packed, bias, dtype, quantized.is_paired)
+        return y[..., : len(weight.codes)].reshape(*x.shape[:-1], -1)
 
     def rounded_input(self, x: Tensor) -> Tensor:
         if self.weight_only:

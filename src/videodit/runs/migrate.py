@@ -45,6 +45,7 @@ _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("data", None, {"buckets": {"auto": False}, "offload_text_encoder": False}),
     ("data", None, {"hold_out": 0, "overlap": False, "allow_stale": True}),
     ("validation", None, {"dense_first_steps": 0, "dense_last_steps": 0, "every_prompt": False}),
+    ("validation", None, {"paired": True}),  # it is how a model is sampled, so theirs pair too
 ]
 
 # These releases did not record what the user had set. Any value counts as set, but for the earlier

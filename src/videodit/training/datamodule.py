@@ -383,7 +383,8 @@ class _TeacherSamples:
     ) -> None:
         """`sources` are those of `data.train` that hold prompts, by their number."""
         self._context, self._teacher = module.context, module.denoisers[TEACHER]
-        sampler = generator.sampler.model_copy(update=NO_DENSE_STEPS)  # those are the student's
+        # Those are the student's settings, and a resume may change them.
+        sampler = generator.sampler.model_copy(update=NO_DENSE_STEPS | {"paired": False})
         self._generator, self._sources = replace(generator, sampler=sampler), sources
         self._folder = cache_dir(TEACHER_CACHE) / _digest_of_teacher(module)
 

@@ -9,6 +9,7 @@ from videodit.core.device import has_bf16
 from videodit.quant.kernels.cpp import compiled_library
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import NVFP4Tensor, Operand
+from videodit.quant.pairing import mean_and_difference
 
 # With fewer rows in each sample, one GEMM for the whole batch beats one for each sample.
 _ROWS_WORTH_A_GEMM = 64
@@ -33,13 +34,17 @@ class CpuKernel(Kernel):
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return compute_dtype if compute_dtype == torch.bfloat16 and self._bf16 else torch.float32
 
-    def amax(self, x: Tensor) -> Tensor:
+    def amax(self, x: Tensor, paired: bool = False) -> Tensor:
+        x = mean_and_difference(x) if paired else x
         amax = x.new_empty(len(x), dtype=torch.float32)
         extent = (len(x), x[0].numel(), torch.get_num_threads())
         self._amax(x.data_ptr(), x.dtype == torch.bfloat16, amax.data_ptr(), *extent)
         return amax
 
-    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+    def operand(
+        self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
+    ) -> Operand:
+        x = mean_and_difference(x) if paired else x
         samples, rows, width = x.shape
         values = torch.empty_like(x, dtype=dtype)
         global_scale = x.new_empty(samples, dtype=torch.float32)
@@ -64,8 +69,15 @@ class CpuKernel(Kernel):
         return Operand(values, weight.global_scale[None])
 
     def matmul(
-        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
+        if paired:
+            return super().matmul(x, weight, bias, dtype, paired)
         samples, rows, _ = x.values.shape
         if x.values.dtype != torch.bfloat16 or (samples > 1 and rows < _ROWS_WORTH_A_GEMM):
             return super().matmul(x, weight, bias, dtype)

@@ -1,6 +1,7 @@
 """Blackwell's FP4 units, through flashinfer's `nvfp4_quantize` and `mm_fp4`.
 
-Weights go through our own packer, so that they are the ones that an export holds.
+Weights go through our own packer, so that they are the ones that an export holds. So do paired
+inputs, whose sums it forms as it reads them.
 """
 
 from typing import Any, NamedTuple
@@ -49,10 +50,16 @@ class FlashinferKernel(Kernel):
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16
 
-    def amax(self, x: Tensor) -> Tensor:
-        return self._packer.amax(x)
+    def amax(self, x: Tensor, paired: bool = False) -> Tensor:
+        return self._packer.amax(x, paired)
 
-    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Any:
+    def operand(
+        self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
+    ) -> Any:
+        if paired:  # flashinfer's quantizer cannot form the sums, and ours does as it reads
+            codes, scales, decode = self._packer.pack(pad_to(x, _ALIGNMENT), amax, paired)
+            codes, scales = (t.unflatten(0, x.shape[:2]) for t in (codes, scales))
+            return Packed(codes, swizzle(scales), decode)
         encode = encode_scale(self.amax(x) if amax is None else amax)
         x = pad_to(x.to(torch.bfloat16), _ALIGNMENT)
         samples = [_quantize(x[n], encode[n : n + 1]) for n in range(len(x))]
@@ -75,12 +82,16 @@ class FlashinferKernel(Kernel):
         scales = unswizzle(operand.scales)[:, :rows, :blocks].view(torch.float8_e4m3fn)
         return NVFP4Tensor(operand.codes, scales, operand.global_scale.view(-1, 1, 1)).dequantize()
 
-    def matmul(self, x: Any, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def matmul(
+        self, x: Any, weight: Any, bias: Tensor | None, dtype: torch.dtype, paired: bool = False
+    ) -> Tensor:
         """Multiply each sample. The GEMM returns bf16, so adding a bias rounds a second time."""
         alpha, right = x.global_scale * weight.global_scale, (weight.codes[0], weight.scales[0])
-        y = stacked(
-            [_mm(x.codes[n], x.scales[n], *right, alpha[n : n + 1]) for n in range(len(alpha))]
-        )
+        each = [_mm(x.codes[n], x.scales[n], *right, alpha[n : n + 1]) for n in range(len(alpha))]
+        if paired:
+            half = len(each) // 2
+            return self._packer.both_passes(stacked(each[:half]), stacked(each[half:]), bias, dtype)
+        y = stacked(each)
         return y.to(dtype) if bias is None else y[..., : len(bias)].to(dtype) + bias.to(dtype)
 
 

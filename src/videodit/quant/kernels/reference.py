@@ -5,6 +5,7 @@ from itertools import zip_longest
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from videodit.quant.nvfp4 import (
     NVFP4Tensor,
@@ -13,13 +14,17 @@ from videodit.quant.nvfp4 import (
     reference_operand,
     reference_pack,
 )
+from videodit.quant.pairing import both_passes, mean_and_difference
 
 MOST_LAYERS = 3
 """The most layers that `Kernel.group` takes: q, k and v."""
 
 
 class Kernel:
-    """Quantizes operands and multiplies them as FP4 hardware does, up to summation order."""
+    """Quantizes operands and multiplies them as FP4 hardware does, up to summation order.
+
+    With `paired`, an input stands for its `mean_and_difference`, and a product for `both_passes`.
+    """
 
     is_native = False
     """Whether it runs on FP4 units. Its operands are then of a type of its own."""
@@ -33,13 +38,15 @@ class Kernel:
         """Return the dtype for operands. bf16 and fp32 are both exact, so this only sets speed."""
         return torch.float32
 
-    def amax(self, x: Tensor) -> Tensor:
+    def amax(self, x: Tensor, paired: bool = False) -> Tensor:
         """Return each sample's amax. x: contiguous fp32 or bf16 [samples, rows, K], K % 16 == 0."""
-        return reference_amax(x)
+        return reference_amax(mean_and_difference(x) if paired else x)
 
-    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+    def operand(
+        self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
+    ) -> Operand:
         """Quantize an `x` as `amax` takes it. An fp32 `amax` [samples] replaces that of `x`."""
-        return reference_operand(x, dtype, amax)
+        return reference_operand(mean_and_difference(x) if paired else x, dtype, amax)
 
     def weight_operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
         return self.operand(x, dtype, amax)
@@ -48,34 +55,59 @@ class Kernel:
         """Return what `weight_operand` gives for the matrix that `weight` was packed from."""
         return Operand(weight.elements().to(dtype)[None], weight.global_scale[None])
 
-    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return what `reference_pack` does: the codes, the scales' bytes and the decode scale."""
-        return reference_pack(x, amax)
+    def pack(
+        self, x: Tensor, amax: Tensor | None, paired: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return what `reference_pack` does: the codes, the scales' bytes and the decode scales."""
+        return reference_pack(mean_and_difference(x) if paired else x, amax)
 
     def dequantize(self, operand: Operand) -> Tensor:
         """Return an operand's values as fp32 [samples, rows, K], with any padding left in."""
         return operand.values * operand.global_scale.view(-1, 1, 1)
 
     def matmul(
-        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
         """Return [samples, rows, N]: accumulate in fp32, scale last, and round once."""
         with torch.autocast(x.values.device.type, enabled=False):
             y = x.values.float() @ weight.values[0].float().T
         alpha = (x.global_scale * weight.global_scale).view(-1, 1, 1)
+        if paired:
+            return both_passes(y.mul_(alpha), None if bias is None else bias.to(dtype)).to(dtype)
         if bias is None:
             return y.mul_(alpha).to(dtype)
         return torch.addcmul(bias.to(dtype).float(), y, alpha, out=y).to(dtype)
 
+    def both_passes(
+        self, mean: Tensor, difference: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        """Return the passes from another GEMM's two scaled products [samples, rows, N].
+
+        Columns beyond the bias's are padding, and the caller drops them.
+        """
+        offset = None if bias is None else F.pad(bias, (0, mean.shape[-1] - len(bias))).to(dtype)
+        return both_passes(torch.cat([mean, difference]).float(), offset).to(dtype)
+
     def group(
-        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
         """Quantize and multiply for layers that share an input. Return [layers, samples, rows, N].
 
         The weights [N, K] are contiguous and alike in shape and dtype. All have a bias, or none.
         """
         exact = self.operand_dtype(dtype)
-        operand, outputs = self.operand(x, exact), []
+        operand, outputs = self.operand(x, exact, paired=paired), []
         for weight, bias in zip_longest(weights, biases):
-            outputs.append(self.matmul(operand, self.operand(weight[None], exact), bias, dtype))
+            rounded = self.operand(weight[None], exact)
+            outputs.append(self.matmul(operand, rounded, bias, dtype, paired))
         return torch.stack(outputs)

@@ -38,60 +38,78 @@ class _Ops(Kernel):
         bf16 = self.keeps_bf16 if compute_dtype == torch.bfloat16 else not self.keeps_fp32
         return torch.bfloat16 if bf16 else torch.float32
 
-    def amax(self, x: Tensor) -> Tensor:
-        return _amax(self.choice, x)
+    def amax(self, x: Tensor, paired: bool = False) -> Tensor:
+        return _amax(self.choice, x, paired)
 
-    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
-        return Operand(*_operand(self.choice, x, dtype, amax))
+    def operand(
+        self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
+    ) -> Operand:
+        return Operand(*_operand(self.choice, x, dtype, amax, paired))
 
-    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        return _pack(self.choice, x, amax)
+    def pack(
+        self, x: Tensor, amax: Tensor | None, paired: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return _pack(self.choice, x, amax, paired)
 
     def matmul(
-        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
-        return _matmul(self.choice, *x, *weight, bias, dtype)
+        return _matmul(self.choice, *x, *weight, bias, dtype, paired)
 
     def group(
-        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
-        return _group(self.choice, x, list(weights), list(biases), dtype)
+        return _group(self.choice, x, list(weights), list(biases), dtype, paired)
 
 
 @torch.library.custom_op("videodit::nvfp4_amax", mutates_args=())
-def _amax(choice: str, x: Tensor) -> Tensor:
-    return select_kernel(x.device, choice).amax(x.contiguous())
+def _amax(choice: str, x: Tensor, paired: bool) -> Tensor:
+    return select_kernel(x.device, choice).amax(x.contiguous(), paired)
 
 
 @_amax.register_fake
-def _(choice: str, x: Tensor) -> Tensor:
+def _(choice: str, x: Tensor, paired: bool) -> Tensor:
     return x.new_empty(x.shape[0], dtype=torch.float32)
 
 
 @torch.library.custom_op("videodit::nvfp4_operand", mutates_args=())
 def _operand(
-    choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None
+    choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None, paired: bool
 ) -> tuple[Tensor, Tensor]:
     amax = None if amax is None else amax.contiguous()
-    values, scale = select_kernel(x.device, choice).operand(x.contiguous(), dtype, amax)
+    values, scale = select_kernel(x.device, choice).operand(x.contiguous(), dtype, amax, paired)
     return values, scale
 
 
 @_operand.register_fake
-def _(choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None) -> tuple[Tensor, Tensor]:
+def _(
+    choice: str, x: Tensor, dtype: torch.dtype, amax: Tensor | None, paired: bool
+) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.shape[0], dtype=torch.float32)
 
 
 @torch.library.custom_op("videodit::nvfp4_pack", mutates_args=())
-def _pack(choice: str, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    return select_kernel(x.device, choice).pack(x.contiguous(), amax)
+def _pack(
+    choice: str, x: Tensor, amax: Tensor | None, paired: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    return select_kernel(x.device, choice).pack(x.contiguous(), amax, paired)
 
 
 @_pack.register_fake
-def _(choice: str, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    _, rows, width = x.shape
-    codes, scales = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
-    return codes, scales, x.new_empty(1, dtype=torch.float32)
+def _(choice: str, x: Tensor, amax: Tensor | None, paired: bool) -> tuple[Tensor, Tensor, Tensor]:
+    samples, rows, width = x.shape
+    codes, scales = (x.new_empty(samples * rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
+    return codes, scales, x.new_empty(samples, dtype=torch.float32)
 
 
 @torch.library.custom_op("videodit::nvfp4_matmul", mutates_args=())
@@ -103,9 +121,10 @@ def _matmul(
     weight_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    paired: bool,
 ) -> Tensor:
     kernel = select_kernel(x.device, choice)
-    return kernel.matmul(Operand(x, x_scale), Operand(weight, weight_scale), bias, dtype)
+    return kernel.matmul(Operand(x, x_scale), Operand(weight, weight_scale), bias, dtype, paired)
 
 
 @_matmul.register_fake
@@ -117,21 +136,32 @@ def _(
     weight_scale: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    paired: bool,
 ) -> Tensor:
     return x.new_empty(*x.shape[:2], weight.shape[1], dtype=dtype)
 
 
 @torch.library.custom_op("videodit::nvfp4_group", mutates_args=())
 def _group(
-    choice: str, x: Tensor, weights: list[Tensor], biases: list[Tensor], dtype: torch.dtype
+    choice: str,
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    dtype: torch.dtype,
+    paired: bool,
 ) -> Tensor:
     weights = [weight.contiguous() for weight in weights]
-    return select_kernel(x.device, choice).group(x.contiguous(), weights, biases, dtype)
+    return select_kernel(x.device, choice).group(x.contiguous(), weights, biases, dtype, paired)
 
 
 @_group.register_fake
 def _(
-    choice: str, x: Tensor, weights: list[Tensor], biases: list[Tensor], dtype: torch.dtype
+    choice: str,
+    x: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    dtype: torch.dtype,
+    paired: bool,
 ) -> Tensor:
     return x.new_empty(len(weights), *x.shape[:2], len(weights[0]), dtype=dtype)
 

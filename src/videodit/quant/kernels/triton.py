@@ -18,6 +18,7 @@ from torch import Tensor
 
 from videodit.quant.kernels.reference import MOST_LAYERS, Kernel
 from videodit.quant.nvfp4 import BLOCK, NVFP4Tensor, Operand
+from videodit.quant.pairing import mean_and_difference
 
 AMAX_TILE = 8192  # elements that a program reads at a time
 AMAX_PARTS = 512  # the most programs that share a sample's amax
@@ -252,11 +253,15 @@ class TritonKernel(Kernel):
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return torch.bfloat16
 
-    def amax(self, x: Tensor) -> Tensor:
+    def amax(self, x: Tensor, paired: bool = False) -> Tensor:
+        x = mean_and_difference(x) if paired else x
         with torch.cuda.device_of(x):
             return _partial_amax(x).view(len(x), -1).amax(dim=1)
 
-    def operand(self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None) -> Operand:
+    def operand(
+        self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
+    ) -> Operand:
+        x = mean_and_difference(x) if paired else x
         samples, rows, width = x.shape
         size = rows * width
         values = torch.empty_like(x, dtype=dtype)
@@ -278,7 +283,11 @@ class TritonKernel(Kernel):
             )
         return Operand(values, weight.global_scale[None])
 
-    def pack(self, x: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def pack(
+        self, x: Tensor, amax: Tensor | None, paired: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if paired:
+            return super().pack(x, amax, paired)
         _, rows, width = x.shape
         codes, scales = (x.new_empty(rows, width // n, dtype=torch.uint8) for n in (2, BLOCK))
         decode, size = x.new_empty(1, dtype=torch.float32), rows * width
@@ -291,16 +300,30 @@ class TritonKernel(Kernel):
         return codes, scales, decode
 
     def matmul(
-        self, x: Operand, weight: Operand, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Operand,
+        weight: Operand,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
+        if paired:
+            return super().matmul(x, weight, bias, dtype, paired)
         sums = torch.mm(x.values.flatten(0, 1), weight.values[0].T, out_dtype=torch.float32)
         biases = [] if bias is None else [bias]
         with torch.cuda.device_of(sums):
             return rescale(sums, x.global_scale, weight.global_scale, biases, dtype)[0]
 
     def group(
-        self, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], dtype: torch.dtype
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        dtype: torch.dtype,
+        paired: bool = False,
     ) -> Tensor:
+        if paired:
+            return super().group(x, weights, biases, dtype, paired)
         (samples, rows, width), layers, columns = x.shape, len(weights), weights[0].shape[0]
         size, w_size = rows * width, columns * width
         parts, w_parts = _parts(size), _parts(w_size)
