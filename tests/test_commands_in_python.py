@@ -13,7 +13,7 @@ import videodit
 from tests.support.runs import QAT, SMALL, exported_weights, listing, train
 from videodit.cli.main import main
 from videodit.quant import NVFP4QAT
-from videodit.quant.calibration import stages
+from videodit.quant.calibration import effort, stages
 
 pytestmark = pytest.mark.usefixtures("no_dinov2")
 BASE = [*SMALL, "precision.compute_dtype=fp32", "trainer.max_steps=2", "validation.steps=4"]
@@ -74,7 +74,7 @@ def test_an_export_holds_the_loras_of_its_model_and_does_not_take_them_again(den
 
 
 def test_quantizing_frees_the_loaded_weights_and_returns_its_report(dense, lora, monkeypatch):
-    monkeypatch.setitem(stages.EFFORTS, "quick", stages.Effort(8, 4096, 4))
+    monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(8, 4096, 4))
     model = videodit.load(dense.dir, lora=[lora[0]])
     before, loaded = model.sample("a cat").pixels, weakref.ref(model.denoiser)
     options = {"prompts": ["a", "b", "c", "<i>d"], "effort": "quick", "samples": 3, "seeds": 1}
@@ -99,7 +99,7 @@ def test_quantizing_frees_the_loaded_weights_and_returns_its_report(dense, lora,
         ("export", {"calibration_passes": 2}, "no effect on --format diffusers"),
         ("quantize", {"size": "big"}, "size=big is not a size such as"),
         ("quantize", {"size": "1KB"}, "the smallest model takes"),
-        ("quantize", {"effort": "least"}, "quick or thorough"),
+        ("quantize", {"effort": "least"}, "quick or standard or thorough"),
         ("quantize", {"samples": 0}, "use at least 2"),
     ],
 )
@@ -134,7 +134,7 @@ def test_a_notebooks_precision_is_compared_under_its_name_with_the_built_in_one(
 
 @pytest.mark.ci
 def test_a_notebooks_precision_is_exported_and_quantized(in_notebook, monkeypatch):
-    monkeypatch.setitem(stages.EFFORTS, "quick", stages.Effort(8, 4096, 4))
+    monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(8, 4096, 4))
     model = videodit.load(train("mine", *in_notebook, base=BASE).dir)
     packed = model.export("packed", "nvfp4", calibration_passes=1)
     result = model.quantize("out", effort="quick", samples=3, seeds=1)

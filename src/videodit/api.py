@@ -81,8 +81,8 @@ class Model(ServedModel):
     def quantize(self, out: File, **options: Any) -> QuantizeResult:
         """Do what `videodit quantize` does, with the LoRAs merged in. This model stays as it is.
 
-        `options` are `prompts`, as a file or a list; `to`, `format`, `effort`, `samples`, `dtype`
-        and `seeds`; `size`, in bytes or as in "9.5GB"; and `offload`, `force` and `check`.
+        `options` are `prompts`, as a file or a list; `to`, `format`, `effort`, `samples`, `rank`,
+        `dtype` and `seeds`; `size`, in bytes or as in "9.5GB"; and `offload`, `force` and `check`.
         """
         return quantize(self, _store_at(out), _checked(QuantizeOptions, options))
 

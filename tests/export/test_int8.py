@@ -16,7 +16,7 @@ from tests.support.runs import SMALL, series, train
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.models.weight_files import read_weights
-from videodit.quant.calibration import stages
+from videodit.quant.calibration import effort, stages
 from videodit.quant.int8 import quantize_int8
 
 BASE = [*SMALL, "precision.compute_dtype=fp32", "optim.lr=0.01"]
@@ -57,7 +57,7 @@ def test_a_run_in_int8_is_exported_as_it_trained():
 
 
 def test_quantize_to_int8_writes_its_own_codes_and_a_report(dense, monkeypatch, no_dinov2, capsys):
-    monkeypatch.setitem(stages.EFFORTS, "quick", stages.Effort(16, 4096, 4))
+    monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(16, 4096, 4))
     command = ["quantize", str(dense), "out", "--to=int8", "--effort=quick", "--samples=3"]
     assert main([*command, "--format=nvfp4"]) == 2
     assert "only ComfyUI's layout" in capsys.readouterr().err

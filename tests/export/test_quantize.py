@@ -22,7 +22,6 @@ from videodit.evaluation import report
 from videodit.models.nano import CosineCodec
 from videodit.ptq import calibrate, own_samples
 from videodit.ptq.own_samples import channel_weights, repeats
-from videodit.ptq.settings import SAMPLES
 from videodit.quant.calibration import stages, tuning
 from videodit.quant.calibration.finished import FinishedParts
 
@@ -38,8 +37,9 @@ WEIGHTS = "transformer/model.safetensors"
 @pytest.fixture(scope="module")
 def short_efforts():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(stages.EFFORTS, "quick", stages.Effort(16, 4096, 8))
-        patch.setitem(stages.EFFORTS, "thorough", stages.Effort(16, 4096, 8, probes=4))
+        patch.setitem(effort.EFFORTS, "quick", effort.Effort(16, 4096, 8))
+        patch.setitem(effort.EFFORTS, "thorough", effort.Effort(16, 4096, 8, probes=4))
+        patch.setitem(effort.EFFORTS, "standard", effort.Effort(16, 4096, 8, probes=4))
         yield
 
 
@@ -264,7 +264,7 @@ def test_a_model_is_not_rounded_again_to_the_format_that_it_has(packed, capsys):
 def test_a_thorough_effort_comes_nearer_the_dense_pixels_than_a_quick_one(
     dense, packed, monkeypatch
 ):
-    monkeypatch.setitem(stages.EFFORTS, "thorough", stages.Effort(16, 4096, 8, probes=32))
+    monkeypatch.setitem(effort.EFFORTS, "thorough", effort.Effort(16, 4096, 8, probes=32))
     models = dense, packed, quantize(dense, "out", "--effort=thorough")
     # One sample's error varies by a third, which is more than the gain.
     wanted, quick, thorough = (pixels(each, seeds=12) for each in models)
@@ -439,7 +439,7 @@ def test_a_lora_is_calibrated_with_its_base_and_refused_afterwards(dense, packed
 
 @pytest.mark.ci
 def test_one_setting_calibrates_at_the_end_of_a_run(monkeypatch):
-    monkeypatch.setitem(SAMPLES, "thorough", 4)
+    monkeypatch.setitem(effort.EFFORTS, "standard", effort.Effort(16, 4096, 8, 4, samples=4))
     settings = [*BASE, "adapter=lora", "callbacks.export.formats=[calibrated]"]
     train("run", base=settings)
     assert record("run/export-calibrated")["calibration"]["samples"] == 4

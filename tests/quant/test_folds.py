@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from videodit import quant
-from videodit.quant.calibration import stages
+from videodit.quant.calibration import effort, stages
 
 WIDTH, TOKENS = 32, 16
-FOLDS_ONLY = stages.Effort(passes=16, rows=1024, steps=0)
+FOLDS_ONLY = effort.Effort(passes=16, rows=1024, steps=0)
 
 
 class CrossAttention(nn.Module):
@@ -112,6 +112,6 @@ def test_a_calibration_that_loses_to_plain_rounding_gives_way_to_it(monkeypatch,
     monkeypatch.setattr(stages, "tune", spoil)
     model, new = Tower(CrossAttention(), CrossAttention()), batch()
     quant.prepare(rounded := copy.deepcopy(model))
-    quant.calibrate(model, [batch() for _ in range(4)], effort=stages.Effort(16, 1024, 1))
+    quant.calibrate(model, [batch() for _ in range(4)], effort=effort.Effort(16, 1024, 1))
     assert model(**new).equal(rounded(**new))
     assert "only rounded" in capsys.readouterr().out

@@ -21,8 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--to", choices=["nvfp4", "fp8", "int8"], help="default: nvfp4")
     formats = ["nvfp4", "modelopt", "comfyui"]
     add("--format", choices=formats, help="as in export; default: nvfp4, or for int8 comfyui")
-    add("--effort", choices=["quick", "thorough"], help="default: thorough")
-    add("--samples", type=positive, metavar="N", help="videos to calibrate on; default: 8 or 24")
+    add("--effort", choices=["quick", "standard", "thorough"], help="default: standard")
+    add("--samples", type=positive, metavar="N", help="videos to calibrate on; default: 8, 32 or 64")
+    add("--rank", type=positive, metavar="N", help="of a low-rank branch, shipped as a LoRA")
     add("--size", help="such as 9.5GB: spare the costliest layers until it is reached")
     add("--dtype", choices=["bf16", "fp32"], help="of matrices that are not packed")
     add_lora(parser)
@@ -34,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     given = flags(options, "prompts", "to", "format", "effort", "samples", "size", "dtype")
-    given |= flags(options, "seeds", "force", "check")
+    given |= flags(options, "rank", "seeds", "force", "check")
     with signals.catching(signals.REQUEUEING):  # from the start, or one would end the process
         from videodit.cluster.preemption import conclude
         from videodit.cluster.world import World

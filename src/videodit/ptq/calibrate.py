@@ -46,7 +46,6 @@ from videodit.sampling import sample
 
 RECOMPUTED = SavedActivations((), (INPUT,))
 """How a large model is tuned: each block runs again in the backward pass, from the host's copy."""
-_HELD_OUT_PASSES, _SCALE_PASSES = 16, 32
 _ABSURD_ERROR = 1
 """The relative squared error of a model that returns only zeros."""
 _HEADROOM = 2
@@ -67,6 +66,8 @@ class CalibratedModel(SavedModel):
     changed: Mapping[str, Lazy[Weight]]
     """The tensors that differ from the source's, by expert. With none it is rounded to nearest."""
     amax: Mapping[str, Mapping[str, Tensor]]
+    branches: Mapping[str, dict[str, Tensor]]
+    channels: Mapping[str, dict[str, Tensor]]
 
     @property
     def has_own_codes(self) -> bool:
@@ -74,6 +75,12 @@ class CalibratedModel(SavedModel):
 
     def weights(self, expert: str) -> Lazy[Weight]:
         return {**self.source.merged_weights(self.adapters, expert), **self.changed[expert]}
+
+    def branch(self, expert: str) -> dict[str, Tensor]:
+        return self.branches[expert]
+
+    def folds(self, expert: str) -> dict[str, Tensor]:
+        return self.channels[expert]
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         return {f"{layer}.input_amax": amax for layer, amax in self.amax[expert].items()}
@@ -104,7 +111,7 @@ def calibrate_saved(
         served = candidate.with_precision(candidate.config.precision.with_static_scales())
         errors[name] = score(load_denoiser(served, compute, candidate.amax, offload=offload))
 
-    changed, amax = {}, {}
+    chosen = {}
     for expert, summary in summaries.items():
         finite = {name: own[expert] for name, own in errors.items() if math.isfinite(own[expert])}
         better = min(finite, key=finite.__getitem__, default="calibrated")
@@ -114,13 +121,16 @@ def calibrate_saved(
                 f"squared error of {error:.2g}: spare some layers with a larger --size, or use "
                 "--to fp8"
             )
-        changed[expert] = candidates[better].changed[expert]
-        amax[expert] = candidates[better].amax[expert]
+        chosen[expert] = candidates[better]
         summary |= {"exported": better, "guided_error": dict.fromkeys(errors) | finite}
-    facts = {"samples": settings.samples, "effort": vars(settings.effort), "experts": summaries}
+    facts = {"rank": settings.rank, "samples": settings.effort.samples, "effort": vars(settings.effort), "experts": summaries}
     best = candidates["calibrated"]
     assert best.record is not None
-    return replace(best, record=replace(best.record, calibration=facts), changed=changed, amax=amax)
+    parts: dict[str, Any] = {
+        field: {expert: getattr(model, field)[expert] for expert, model in chosen.items()}
+        for field in ("changed", "amax", "branches", "channels")
+    }
+    return replace(best, record=replace(best.record, calibration=facts), **parts)
 
 
 def _calibrate(
@@ -131,7 +141,7 @@ def _calibrate(
     finished: FinishedParts,
 ) -> tuple[dict[str, CalibratedModel], dict[str, dict[str, Any]], Scorer]:
     """Return the calibrated and the rounded model, each expert's summary, and what scores them."""
-    dense, family, count = dense_twin(saved), saved.config.model, settings.samples
+    dense, family, count = dense_twin(saved), saved.config.model, settings.effort.samples
     samples = sample_passes(dense, settings, requests, compute, finished)
     denoiser = load_for_backward(dense, compute, settings.adapters, settings.offload)
     as_served = replace(requests.sampling, sampler=saved.config.validation)
@@ -143,27 +153,35 @@ def _calibrate(
     recipe = within_budget(denoiser, {e: fit for e, (fit, _) in examples.items()}, settings)
 
     changed: dict[str, Lazy[Weight]] = {}
-    amax, dense_amax, summaries = {}, {}, {}
+    effort = settings.effort.shared_by(len(examples))
+    amax, dense_amax, branches, channels, summaries = {}, {}, {}, {}, {}
     for expert, (fit, held_out) in examples.items():
         model, (_, prepared) = denoiser.get_submodule(expert), meta_model(family, recipe, expert)
         layers = {name: model.get_submodule(name) for name in prepared.gemms}
-        for_scales = [*held_out, *fit][:_SCALE_PASSES]
+        held_out = held_out[: effort.held_out]
+        for_scales = [*held_out, *fit][: effort.for_scales]
         dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(_read_weight, compute.device) if settings.offload else None
-        work = (settings.effort, compute.device, finished / expert, load, prepared.fused)
-        found = Calibration(model, prepared.gemms, fit, held_out, *work).run()
+        work = (effort, compute.device, finished / expert, load, prepared.fused)
+        found = Calibration(model, prepared.gemms, fit, held_out, *work, settings.rank, settings.has_pairs).run()
         amax[expert] = _input_amax(layers, for_scales)
         small = {name: p.detach().cpu().clone for name, p in found.small.items()}
         codes = {f"{name}.weight": weight.as_loaded for name, weight in found.weights.items()}
         changed[expert] = {**small, **codes}
-        summaries[expert] = found.summary
+        branches[expert] = {
+            f"{layer}.lora.{name}": factor.detach().to("cpu", torch.bfloat16)
+            for layer, branch in found.branches.items()
+            for name, factor in branch.named_parameters()
+        }
+        channels[expert], summaries[expert] = found.folds, found.summary
 
     held = joined(saved.base_ids(), ids_of_files(settings.adapters, family))
     record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={}, base_ids=held)
     config = saved.config.model_copy(update={"precision": recipe})
-    parts = (dense, settings.adapters, changed, amax)
+    parts = (dense, settings.adapters, changed, amax, branches, channels)
     calibrated = CalibratedModel(saved.location, config, record, *parts, in_trained_precision=False)
-    rounded = replace(calibrated, changed={expert: {} for expert in changed}, amax=dense_amax)
+    none: Any = {expert: {} for expert in changed}
+    rounded = replace(calibrated, changed=none, amax=dense_amax, branches=none, channels=none)
     return {"calibrated": calibrated, "rounded": rounded}, summaries, score
 
 
@@ -203,7 +221,7 @@ def _examples(
         return [made[id(passes[number])] for number in order.tolist()]
 
     held = max(1, len(samples) // 8)
-    return shuffled(samples[:-held]), shuffled(samples[-held:])[:_HELD_OUT_PASSES]
+    return shuffled(samples[:-held]), shuffled(samples[-held:])
 
 
 @torch.no_grad()

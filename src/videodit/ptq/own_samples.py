@@ -29,6 +29,7 @@ from videodit.inference.validation_set import needs_pictures, open_clips
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Codec
 from videodit.ptq.settings import Settings
+from videodit.quant.calibration.effort import SCORED_SAMPLES
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.tuning import Example
 from videodit.runs.saved import SavedModel
@@ -67,7 +68,7 @@ class Requests:
 
         A task that needs pictures takes them from `open_clips`, with any prompts as their captions.
         """
-        prompts, count, held_out = settings.prompts, settings.samples, max(2, settings.samples // 8)
+        prompts, count, held_out = settings.prompts, settings.effort.samples, SCORED_SAMPLES
 
         def in_turn(items: Sequence[T]) -> list[T]:
             fitted, held = split_off(items)

@@ -9,7 +9,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from videodit.core import signals
@@ -37,9 +37,9 @@ from videodit.inference.validation_set import check_pictures, needs_pictures
 from videodit.ptq.budget import unspent_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
 from videodit.ptq.own_samples import Requests, split_off
-from videodit.ptq.settings import SAMPLES, QuantizeOptions, Settings
+from videodit.ptq.settings import QuantizeOptions, Settings
 from videodit.quant.calibration.finished import FinishedParts
-from videodit.quant.calibration.stages import EFFORTS
+from videodit.quant.calibration.effort import EFFORTS
 from videodit.quant.conversions import for_calibration
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
@@ -85,7 +85,7 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
         raise UserError(f"quantize writes a folder: name one, not {out.name}")
     if options.to == "int8" and options.form != "comfyui":
         raise UserError("only ComfyUI's layout holds rotated INT8: use --format comfyui")
-    count = SAMPLES[options.effort] if options.samples is None else options.samples
+    count = EFFORTS[options.effort].samples if options.samples is None else options.samples
     if not 2 <= count <= MAX_CALIBRATION_SAMPLES:
         raise UserError(f"--samples={count}: use at least 2, and at most {MAX_CALIBRATION_SAMPLES}")
     if not is_unfinished(out):
@@ -120,9 +120,10 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
         prompts = shipped_prompts(config.data.trigger)
     settings = Settings(
         recipe=for_engines(recipe, family) if options.form == "modelopt" else recipe,
-        effort=EFFORTS[options.effort],
+        effort=replace(EFFORTS[options.effort], samples=count),
         prompts=prompts,
-        samples=count,
+        rank=options.rank,
+        has_pairs=config.validation.is_guided,
         adapters=model.adapters,
         size=options.size,
         dtype=DTYPES[options.dtype],

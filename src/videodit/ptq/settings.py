@@ -12,11 +12,9 @@ from pydantic import Field, field_validator
 from videodit.core.spec import Spec
 from videodit.export.packed import PackedFormat
 from videodit.lora.adapter import AdapterFile
-from videodit.quant.calibration.stages import EFFORTS, Effort
+from videodit.quant.calibration.effort import EFFORTS, Effort
 from videodit.quant.recipe import LinearRecipe
 
-SAMPLES = {"quick": 8, "thorough": 24}
-"""How many videos each of the `EFFORTS` samples."""
 _UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
 
 
@@ -26,8 +24,10 @@ class QuantizeOptions(Spec):
     prompts: Path | tuple[str, ...] = ()
     to: Literal["nvfp4", "fp8", "int8"] = "nvfp4"
     format: PackedFormat | None = None
-    effort: str = "thorough"
+    effort: str = "standard"
     samples: int | None = None
+    rank: int = Field(default=0, ge=0)
+    """The rank of a branch beside each packed layer. With 0 the result is one stock file."""
     size: int | None = None
     """The most bytes that the transformers' files may take, if some layers are to be spared."""
     dtype: Literal["bf16", "fp32"] = "bf16"
@@ -68,7 +68,9 @@ class Settings:
     recipe: LinearRecipe
     effort: Effort
     prompts: Sequence[str]
-    samples: int
+    rank: int
+    has_pairs: bool
+    """Whether an example is a guided step's two passes in one batch, and not one of them."""
     adapters: Sequence[AdapterFile]
     size: int | None
     dtype: torch.dtype

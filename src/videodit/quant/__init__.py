@@ -14,6 +14,7 @@ from videodit.quant.attention_qat import AttentionQAT, NVFP4AttentionQAT
 from videodit.quant.calibration.any_module import calibrate
 from videodit.quant.fp8 import FP8
 from videodit.quant.int8_qat import Int8QAT
+from videodit.quant.low_rank import Factors
 from videodit.quant.mxfp4 import MXFP4
 from videodit.quant.nvfp4 import NVFP4Tensor, quantize_nvfp4
 from videodit.quant.nvfp4_qat import NVFP4QAT
@@ -36,6 +37,7 @@ def prepare(
     recipe: str | Recipe = "nvfp4_qat",
     *,
     include: str | None = None,
+    rank: int = 0,
     **options: Any,
 ) -> Prepared:
     """Make `model`'s linear layers train in low precision, in place.
@@ -44,7 +46,8 @@ def prepare(
     `options` are its settings, such as `kernel="reference"`, and replace those of an object.
     `include` is a regular expression, searched for in each layer's name; without it every
     `nn.Linear` is taken. Parameters and state-dict keys stay as they are, so an optimizer made
-    earlier keeps working, unless a recipe of your own adds parameters.
+    earlier keeps working, unless a recipe of your own adds parameters. So does a `rank`, which
+    gives each layer a branch of zeros, to load what `calibrate` made with that rank.
     """
     if isinstance(recipe, Recipe):
         kind, settings = type(recipe), dict(recipe)
@@ -70,4 +73,9 @@ def prepare(
         problems = (" ".join([*map(str, p["loc"]), p["msg"]]) for p in error.errors())
         name = recipe if isinstance(recipe, str) else kind.__name__
         raise UserError(f"{name}: {'; '.join(problems)}") from None
-    return checked.prepare(model, Anatomy.guess(model))
+    prepared = checked.prepare(model, Anatomy.guess(model))
+    for layer in map(model.get_submodule, prepared.gemms if rank else ()):
+        layer.branch = Factors.to_train(layer.get_parameter("weight"), rank)
+        for factor in layer.branch.parameters():
+            nn.init.zeros_(factor)
+    return prepared

@@ -14,13 +14,8 @@ from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.quant.calibration.blocks import floats_in
 from videodit.quant.calibration.finished import FinishedParts
-from videodit.quant.calibration.stages import (
-    EFFORTS,
-    FEWEST_ROWS,
-    Calibration,
-    Effort,
-    too_few_rows,
-)
+from videodit.quant.calibration.effort import EFFORTS, Effort
+from videodit.quant.calibration.stages import FEWEST_ROWS, Calibration, too_few_rows
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error
 from videodit.quant.fp8 import FP8
 from videodit.quant.int8_qat import Int8QAT
@@ -41,14 +36,18 @@ def calibrate(
     to: str = "nvfp4",
     *,
     effort: str | Effort = "thorough",
+    rank: int = 0,
 ) -> Prepared:
     """Quantize `model`'s linear layers in place, choosing their codes to suit `batches`.
 
     A batch is a tensor, a tuple of arguments or a dict of them. `include` is a regular expression,
     searched for in each layer's name; without it every `nn.Linear` is taken. `to` is `nvfp4`,
-    `fp8` or the rotated `int8`, and `effort` is `quick` or `thorough`. The last eighth of the
-    batches is held out, to judge each step by. If plain rounding does better on those, the
+    `fp8` or the rotated `int8`, and `effort` is `quick`, `standard` or `thorough`. The last eighth
+    of the batches is held out, to judge each step by. If plain rounding does better on those, the
     layers are only rounded, with a warning.
+
+    With a `rank`, each layer gets a low-rank branch on its unrounded input, as the parameters
+    `LAYER.branch.down` and `.up`. To load those, first call `prepare(model, rank=rank)`.
 
     The layers' weights become their rounded values, and the biases, norms and tables of their
     blocks change to match. The result's `state_dict()` has the chosen NVFP4 scales: keep it with
@@ -58,6 +57,8 @@ def calibrate(
         raise UserError(f"calibrate cannot round to {to!r}: use {' or '.join(_RECIPES)}")
     if isinstance(effort, str) and effort not in EFFORTS:
         raise UserError(f"there is no effort {effort!r}: use {' or '.join(EFFORTS)}")
+    if rank < 0:
+        raise UserError(f"rank={rank} is negative: use 0 for no branch")
     if isinstance(batches, Tensor | Mapping):
         raise UserError("calibrate takes a list of batches: split yours into several")
     layers: dict[str, Any] = choose_linears(model, include or "", None)
@@ -88,7 +89,8 @@ def calibrate(
                 swap_linear(layer, gemms[name])
             rounding_error = mean_error(held_out or fit)
             restore()
-            found = Calibration(model, gemms, fit, held_out, chosen, device, FinishedParts()).run()
+            work = (chosen, device, FinishedParts())
+            found = Calibration(model, gemms, fit, held_out, *work, rank=rank).run()
             if not (helps := mean_error(held_out or fit) <= rounding_error):
                 warn("calibration did worse than plain rounding, so the layers are only rounded")
                 restore()
@@ -99,11 +101,16 @@ def calibrate(
             packed, gemm = found.weights[name], gemms[name]
             RoundedLinear.give_back(layer, nn.Linear, weights[name])
             swap_linear(layer, gemm)
+            if rank:
+                layer.branch = found.branches[name]
+                layer.branch.up.mul_(helps)  # plain rounding has none, and must load in the same way
             if not helps:
                 continue
             weights[name].data = packed.dequantize()[:, : layer.in_features].to(device).contiguous()
             if isinstance(packed, NVFP4Tensor) and isinstance(gemm, NVFP4Gemm):
                 gemm.weight_scales = WeightScales.of(packed)
+    for layer in layers.values() if rank else ():
+        layer.branch.to(layer.weight.dtype).requires_grad_(layer.weight.requires_grad)
     return Prepared(gemms, damped=layers if to == "nvfp4" else {})
 
 

@@ -11,7 +11,7 @@ values from one head to another changes nothing. So the probes are real calls of
 was seen, and random ones made from those.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -218,6 +218,29 @@ def apply_folds(
             rows |= dict.fromkeys(fold.layers, fold.transform(x, amount.to(x.device)))
             applied.append((fold, amount))
     return applied
+
+
+def folded_channels(
+    applied: Sequence[tuple[Fold, Tensor]], layers: Collection[str]
+) -> dict[str, Tensor]:
+    """Return what these folds did to each layer, by which a LoRA can be moved into its channels.
+
+    A layer now takes `((x - input_mean) / input_scale)[..., input_order]`, and up to a constant
+    gives `(y / output_scale)[..., output_order]`. Each is named `LAYER.NAME`, and is left out if
+    it changes nothing. Folds are applied in that order of their kinds.
+    """
+    found: dict[str, Tensor] = {}
+    for fold, amount in applied:
+        sides = [f"{layer}.input" for layer in fold.layers]
+        sides += [f"{fold.source}.output"] if fold.source in layers else []
+        for key in (f"{side}_{fold.kind}" for side in sides):
+            if (earlier := found.get(key)) is None:
+                found[key] = amount.to("cpu", copy=True)
+            elif fold.kind == "order":
+                found[key] = earlier[amount.cpu()]
+            else:
+                found[key] = (torch.add if fold.kind == "mean" else torch.mul)(earlier, amount.cpu())
+    return found
 
 
 def _candidates(block: Any, free: Mapping[str, nn.Parameter], layers: set[str]) -> Iterator[Fold]:

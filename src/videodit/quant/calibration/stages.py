@@ -13,6 +13,8 @@ from videodit.core.console import counted, warn, with_progress
 from videodit.core.errors import UserError
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import Block, BlockRunner, find_blocks, output_sizes
+from videodit.quant.calibration.branch import choose_branch
+from videodit.quant.calibration.effort import Effort
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.folds import (
     Fold,
@@ -20,6 +22,7 @@ from videodit.quant.calibration.folds import (
     Probes,
     apply_folds,
     find_folds,
+    folded_channels,
     small_parameters,
     watch_outputs,
 )
@@ -27,36 +30,13 @@ from videodit.quant.calibration.rounding import round_layers
 from videodit.quant.calibration.sensitivity import sketches
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error, tune
 from videodit.quant.linear import Gemm
+from videodit.quant.low_rank import Factors
 from videodit.quant.nvfp4_qat import NVFP4Gemm
 from videodit.quant.storage import PackedWeight
 
 FEWEST_ROWS = 32
 """A layer that sees fewer input rows than this in all cannot be calibrated."""
-_STREAM_BYTES = 16 * 2**30
-
-
-@dataclass(frozen=True)
-class Effort:
-    """How much work a calibration does."""
-
-    passes: int
-    """How many forward passes supply the inputs by which weights are rounded, at most."""
-    rows: int
-    """How many of each layer's input rows are kept from those, at most."""
-    steps: int
-    """How many steps of tuning follow."""
-    probes: int = 0
-    """How many backward passes find which errors matter. Without any, all count alike."""
-
-    def passes_of(self, block_output_bytes: int) -> int:
-        """Return how many passes to use, given that the host holds a block's output of each."""
-        return min(self.passes, max(16, _STREAM_BYTES // max(1, block_output_bytes)))
-
-
-EFFORTS = {
-    "quick": Effort(passes=32, rows=16_384, steps=64),
-    "thorough": Effort(passes=128, rows=65_536, steps=400, probes=32),
-}
+_BRANCH_PROBES = 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +47,10 @@ class Outcome:
     """Each layer's rounded weight, on the host."""
     small: dict[str, nn.Parameter]
     """The biases, norms and tables that it may have changed, in place."""
+    branches: dict[str, Factors]
+    """Each layer's low-rank branch, if a rank was asked for. Its weight is wrong without it."""
+    folds: dict[str, Tensor]
+    """How the folds changed each layer's channels, as `folded_channels` names that."""
     summary: dict[str, Any]
     """The folds and refits that were kept, and the held-out error before and after tuning."""
 
@@ -87,6 +71,10 @@ class Calibration:
     """Gives a layer its dense weight, if the model is too large to hold all of them."""
     fused: Sequence[Sequence[str]] = ()
     """The groups of NVFP4 layers whose weights are to share a global scale."""
+    rank: int = 0
+    """The rank of each layer's branch. With 0 there is none."""
+    has_pairs: bool = False
+    """Whether the two halves of each example's batch are guidance's two passes."""
 
     @torch.no_grad()
     def run(self) -> Outcome:
@@ -96,9 +84,10 @@ class Calibration:
         held = self.held_out[: passes // 8]
         runs = [e.run for e in (*self.examples[: passes - len(held)], *held)]
         self._folds: dict[tuple[Any, ...], list[Fold]] = {}
+        self._channels: dict[str, Tensor] = {}
         plain = {name: self.model.get_submodule(name) for name in self.gemms}
         in_fp4 = {n: layer for n, layer in plain.items() if isinstance(self.gemms[n], NVFP4Gemm)}
-        probes = self.examples[: self.effort.probes]
+        probes = self.examples[: self.effort.probes or _BRANCH_PROBES * bool(self.rank)]
         self._sketches = sketches(in_fp4, probes) if in_fp4 and probes else {}
         runner, counts = BlockRunner(runs, blocks, self.device), Counter[str]()
         for block in with_progress(blocks, len(blocks), "Rounding blocks"):
@@ -116,10 +105,21 @@ class Calibration:
             for block in blocks
             for name, parameter in self._small(block, len(blocks) == 1).items()
         }
-        errors = self._tune(small)
+        branches = {name: layer.branch for name, layer in layers.items()} if self.rank else {}
+        facts: dict[str, Any] = {"layers": len(layers), "kept": dict(sorted(counts.items()))}
+        if self.held_out and self.effort.steps and (small or branches):
+            tensors = {name: p for p, name in {p: n for n, p in small.items()}.items()}  # once each
+            for name, branch in branches.items():
+                tensors |= dict(branch.named_parameters(f"{name}.branch"))
+            pairs = self.model if self.has_pairs else None
+            errors = tune(tensors, self.examples, self.held_out, self.effort, self.finished, pairs)
+            facts |= dict(zip(("error_before_tuning", "error"), errors, strict=True))
+        elif self.held_out:
+            facts["error"] = mean_error(self.held_out)
+        for factor in (factor for branch in branches.values() for factor in branch.parameters()):
+            factor.copy_(factor.bfloat16())  # as it is stored
         weights = {name: layer.packed for name, layer in layers.items()}
-        facts = {"layers": len(layers), "kept": dict(sorted(counts.items()))}  # alike on a resume
-        return Outcome(weights, small, facts | errors)
+        return Outcome(weights, small, branches, self._channels, facts)
 
     def _round_block(
         self, block: Block, runner: BlockRunner, passes: int, alone: bool
@@ -144,14 +144,21 @@ class Calibration:
             with block.module.register_forward_pre_hook(probes.note, with_kwargs=True):
                 rows = _collect(block, layers, runner, self.effort.rows // passes)
             counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
+            applied = []
             if block.name or alone:
-                counts.update(self._fold(block, probes.made(), rows, gemms, small, costs))
+                applied = self._fold(block, probes.made(), rows, gemms, small, costs)
+            counts.update(f"{fold.kind} folds" for fold, _ in applied)
+            saved = {f"fold/{key}": t for key, t in folded_channels(applied, layers).items()}
+            for name, layer in layers.items() if self.rank else ():
+                down, up = choose_branch(rows[name], layer.weight, costs.get(name), self.rank)
+                layer.weight.addmm_(up, down, alpha=-1)
+                saved |= {f"branch/{name}/down": down, f"branch/{name}/up": up}
             maxima: dict[str, Tensor] = {}
             for group in (group for group in self.fused if group[0] in block.layers):
                 own = [name.removeprefix(prefix) for name in group]
                 amax = torch.stack([layers[name].weight.abs().max() for name in own]).max()
                 maxima |= dict.fromkeys(own, amax)
-            saved = _round_all(layers, rows, gemms, costs, maxima, counts)
+            saved |= _round_all(layers, rows, gemms, costs, maxima, counts)
             saved |= {f"small/{name}": parameter for name, parameter in small.items()}
             saved |= {f"count/{kind}": torch.tensor(n) for kind, n in counts.items()}
             self.finished.save(key, saved)
@@ -163,6 +170,10 @@ class Calibration:
             assert storage is not None
             weight = storage.packed_type(**_under(f"weight/{name}/", saved))
             RoundedLinear.take_over(layer, gemms[name], weight, keeps=self.load is None)
+            if self.rank:
+                factors = (saved[f"branch/{name}/{key}"].to(self.device) for key in ("down", "up"))
+                layer.branch = Factors(*(nn.Parameter(f.clone(), False) for f in factors))
+        self._channels |= {prefix + key: t for key, t in _under("fold/", saved).items()}
         return Counter({kind: int(n) for kind, n in _under("count/", saved).items()})
 
     def _small(self, block: Block, alone: bool) -> dict[str, nn.Parameter]:
@@ -181,7 +192,7 @@ class Calibration:
         gemms: Mapping[str, Gemm],
         small: Mapping[str, nn.Parameter],
         costs: dict[str, Tensor],
-    ) -> list[str]:
+    ) -> list[tuple[Fold, Tensor]]:
         """Apply the folds that help. Blocks of a kind share one search, but each is checked."""
         module, is_unchanged = block.module, watch_outputs(probes)
         # Another user of a tied parameter would not be changed to match.
@@ -203,16 +214,7 @@ class Calibration:
         for fold, amount in applied:  # a gradient changes as the weight that takes the output does
             if fold.source in costs:
                 costs[fold.source] = fold.matched(costs[fold.source], amount.cpu())
-        return [f"{fold.kind} folds" for fold, _ in applied]
-
-    def _tune(self, small: Mapping[str, Tensor]) -> dict[str, Any]:
-        if not self.held_out:
-            return {}
-        if not (self.effort.steps and small):
-            return {"error": mean_error(self.held_out)}
-        small = {name: p for p, name in {p: name for name, p in small.items()}.items()}  # once each
-        errors = tune(small, self.examples, self.held_out, self.effort.steps, self.finished)
-        return dict(zip(("error_before_tuning", "error"), errors, strict=True))
+        return applied
 
 
 def _collect(

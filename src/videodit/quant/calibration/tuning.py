@@ -11,15 +11,17 @@ from torch.nn import functional as F
 from videodit.core.console import with_progress
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import Run, floats_in
+from videodit.quant.calibration.effort import TUNING_ROUNDS, Effort
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.linear import Gemm, compute_dtype
+from videodit.quant.low_rank import Factors
 from videodit.quant.products import straight_through
 from videodit.quant.storage import PackedWeight
 
 LR = 1e-3
 """Adam's peak rate, as a share of each parameter's root mean square."""
-_ROUNDS = 4
-"""How often the held-out error is measured and the state is saved."""
+_BRANCH_SHARE = 0.2
+"""The share of that rate at which a branch's factors move. Ten times as much does harm."""
 
 
 class Example(NamedTuple):
@@ -39,6 +41,8 @@ class RoundedLinear(nn.Linear):
     packed: PackedWeight
     keeps: bool
     decoded: Tensor | None
+    branch: Factors
+    is_paired = False
 
     @classmethod
     def take_over(cls, layer: Any, gemm: Gemm, weight: PackedWeight, keeps: bool) -> None:
@@ -55,6 +59,7 @@ class RoundedLinear(nn.Linear):
         """Make a layer one of `kind` with this weight, whether or not it was taken over."""
         for name in ("gemm", "packed", "keeps", "weight", "decoded"):
             vars(layer).pop(name, None)
+        layer._modules.pop("branch", None)
         layer.__class__ = kind
         layer._parameters = {"weight": weight, **layer._parameters}
 
@@ -64,7 +69,8 @@ class RoundedLinear(nn.Linear):
             samples = input.reshape(len(input) if input.ndim > 1 else 1, -1, self.in_features)
             seen = self.gemm.rounded_input(samples).to(dtype).reshape(input.shape)
             y = F.linear(seen, weight, self.bias)
-        return straight_through(y, input, weight, self.bias, x_seen=seen)
+        y = straight_through(y, input, weight, self.bias, x_seen=seen)
+        return self.branch.added_to(y, input) if "branch" in self._modules else y
 
     def _weight(self, device: torch.device) -> Tensor:
         if (values := self.decoded) is None:
@@ -90,12 +96,17 @@ def tune(
     tensors: Mapping[str, Tensor],
     examples: Sequence[Example],
     held_out: Sequence[Example],
-    steps: int,
+    effort: Effort,
     finished: FinishedParts,
+    pairs: nn.Module | None = None,
 ) -> tuple[float, float]:
     """Tune the tensors to the least held-out error, and return that error before and after."""
     saved = finished.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
-    rates = [LR * float(tensor.square().mean().sqrt()) for tensor in tensors.values()]
+    steps = effort.steps
+    rates = [
+        LR * (_BRANCH_SHARE if ".branch." in name else 1) * float(tensor.square().mean().sqrt())
+        for name, tensor in tensors.items()
+    ]
     best = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
     optimizer = torch.optim.Adam(
         [{"params": [tensor.requires_grad_()]} for tensor in tensors.values()], eps=1e-12
@@ -117,7 +128,7 @@ def tune(
                 loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step + 1 == steps or (step + 1) % math.ceil(steps / _ROUNDS) == 0:
+        if step + 1 == steps or (step + 1) % math.ceil(steps / TUNING_ROUNDS) == 0:
             if (error := mean_error(held_out)) < best_error:
                 best_error = error
                 best = {name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}
