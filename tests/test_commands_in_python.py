@@ -13,7 +13,7 @@ import videodit
 from tests.support.runs import QAT, SMALL, exported_weights, listing, train
 from videodit.cli.main import main
 from videodit.quant import NVFP4QAT
-from videodit.quant.calibration import effort, stages
+from videodit.quant.calibration import effort
 
 pytestmark = pytest.mark.usefixtures("no_dinov2")
 BASE = [*SMALL, "precision.compute_dtype=fp32", "trainer.max_steps=2", "validation.steps=4"]

@@ -16,7 +16,7 @@ from tests.support.runs import SMALL, series, train
 from videodit import UserError
 from videodit.cli.main import main
 from videodit.models.weight_files import read_weights
-from videodit.quant.calibration import effort, stages
+from videodit.quant.calibration import effort
 from videodit.quant.int8 import quantize_int8
 
 BASE = [*SMALL, "precision.compute_dtype=fp32", "optim.lr=0.01"]

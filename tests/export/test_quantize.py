@@ -22,7 +22,7 @@ from videodit.evaluation import report
 from videodit.models.nano import CosineCodec
 from videodit.ptq import calibrate, own_samples
 from videodit.ptq.own_samples import channel_weights, repeats
-from videodit.quant.calibration import stages, tuning
+from videodit.quant.calibration import effort, stages, tuning
 from videodit.quant.calibration.finished import FinishedParts
 
 pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")

@@ -9,10 +9,10 @@ from torch.nn import functional as F
 
 from videodit import UserError, quant
 from videodit.quant.calibration.blocks import BlockRunner, find_blocks, output_sizes
+from videodit.quant.calibration.effort import Effort
 from videodit.quant.calibration.folds import find_folds, small_parameters
 from videodit.quant.calibration.rounding import round_layers
 from videodit.quant.calibration.sensitivity import DENSE, sensitivities, sketches, spend
-from videodit.quant.calibration.effort import Effort
 from videodit.quant.calibration.tuning import Example
 from videodit.quant.weight_scales import WeightScales
 

@@ -32,7 +32,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--gpu", metavar="NAME", help="such as H100: take its memory, and estimate the time"
     )
     parser.add_argument(
-        "--quantize", choices=["quick", "standard", "thorough"], help="plan `videodit quantize`, and no run"
+        "--quantize",
+        choices=["quick", "standard", "thorough"],
+        help="plan `videodit quantize`, and no run",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     add_config_dir(parser)

@@ -22,7 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     formats = ["nvfp4", "modelopt", "comfyui"]
     add("--format", choices=formats, help="as in export; default: nvfp4, or for int8 comfyui")
     add("--effort", choices=["quick", "standard", "thorough"], help="default: standard")
-    add("--samples", type=positive, metavar="N", help="videos to calibrate on; default: 8, 32 or 64")
+    add(
+        "--samples", type=positive, metavar="N", help="videos to calibrate on; default: 8, 32 or 64"
+    )
     add("--rank", type=positive, metavar="N", help="of a low-rank branch, shipped as a LoRA")
     add("--size", help="such as 9.5GB: spare the costliest layers until it is reached")
     add("--dtype", choices=["bf16", "fp32"], help="of matrices that are not packed")

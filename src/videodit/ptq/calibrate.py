@@ -123,7 +123,12 @@ def calibrate_saved(
             )
         chosen[expert] = candidates[better]
         summary |= {"exported": better, "guided_error": dict.fromkeys(errors) | finite}
-    facts = {"rank": settings.rank, "samples": settings.effort.samples, "effort": vars(settings.effort), "experts": summaries}
+    facts = {
+        "rank": settings.rank,
+        "samples": settings.effort.samples,
+        "effort": vars(settings.effort),
+        "experts": summaries,
+    }
     best = candidates["calibrated"]
     assert best.record is not None
     parts: dict[str, Any] = {
@@ -163,7 +168,9 @@ def _calibrate(
         dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(_read_weight, compute.device) if settings.offload else None
         work = (effort, compute.device, finished / expert, load, prepared.fused)
-        found = Calibration(model, prepared.gemms, fit, held_out, *work, settings.rank, settings.has_pairs).run()
+        found = Calibration(
+            model, prepared.gemms, fit, held_out, *work, settings.rank, settings.has_pairs
+        ).run()
         amax[expert] = _input_amax(layers, for_scales)
         small = {name: p.detach().cpu().clone for name, p in found.small.items()}
         codes = {f"{name}.weight": weight.as_loaded for name, weight in found.weights.items()}

@@ -26,9 +26,9 @@ from videodit.ptq.calibrate import RECOMPUTED
 from videodit.ptq.own_samples import Pass, example_of
 from videodit.quant import NVFP4QAT, Dense, NVFP4Tensor
 from videodit.quant.calibration.blocks import floats_in
+from videodit.quant.calibration.effort import EFFORTS, Effort
 from videodit.quant.calibration.rounding import ROWS_AT_ONCE
 from videodit.quant.calibration.sensitivity import sketch_rows
-from videodit.quant.calibration.effort import EFFORTS, Effort
 from videodit.quant.calibration.tuning import RoundedLinear, relative_error
 from videodit.quant.kernels import select_kernel
 from videodit.quant.nvfp4 import BLOCK

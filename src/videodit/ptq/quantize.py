@@ -38,8 +38,8 @@ from videodit.ptq.budget import unspent_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
 from videodit.ptq.own_samples import Requests, split_off
 from videodit.ptq.settings import QuantizeOptions, Settings
-from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.effort import EFFORTS
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.conversions import for_calibration
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel

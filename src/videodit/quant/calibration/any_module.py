@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_map_only
 from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.quant.calibration.blocks import floats_in
-from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.effort import EFFORTS, Effort
+from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.stages import FEWEST_ROWS, Calibration, too_few_rows
 from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error
 from videodit.quant.fp8 import FP8
@@ -103,7 +103,9 @@ def calibrate(
             swap_linear(layer, gemm)
             if rank:
                 layer.branch = found.branches[name]
-                layer.branch.up.mul_(helps)  # plain rounding has none, and must load in the same way
+                layer.branch.up.mul_(
+                    helps
+                )  # plain rounding has none, and must load in the same way
             if not helps:
                 continue
             weights[name].data = packed.dequantize()[:, : layer.in_features].to(device).contiguous()

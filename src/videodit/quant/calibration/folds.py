@@ -220,26 +220,26 @@ def apply_folds(
     return applied
 
 
-def folded_channels(
-    applied: Sequence[tuple[Fold, Tensor]], layers: Collection[str]
-) -> dict[str, Tensor]:
+def folded_channels(applied: Sequence[tuple[Fold, Tensor]]) -> dict[str, Tensor]:
     """Return what these folds did to each layer, by which a LoRA can be moved into its channels.
 
     A layer now takes `((x - input_mean) / input_scale)[..., input_order]`, and up to a constant
-    gives `(y / output_scale)[..., output_order]`. Each is named `LAYER.NAME`, and is left out if
-    it changes nothing. Folds are applied in that order of their kinds.
+    a layer or a norm gives `(y / output_scale)[..., output_order]`. Each is named
+    `MODULE.NAME`, and is left out if it changes nothing. Folds are applied in that order of kinds.
     """
     found: dict[str, Tensor] = {}
     for fold, amount in applied:
         sides = [f"{layer}.input" for layer in fold.layers]
-        sides += [f"{fold.source}.output"] if fold.source in layers else []
+        sides += [f"{fold.source}.output"] if fold.kind != "mean" else []
         for key in (f"{side}_{fold.kind}" for side in sides):
             if (earlier := found.get(key)) is None:
                 found[key] = amount.to("cpu", copy=True)
             elif fold.kind == "order":
                 found[key] = earlier[amount.cpu()]
             else:
-                found[key] = (torch.add if fold.kind == "mean" else torch.mul)(earlier, amount.cpu())
+                found[key] = (torch.add if fold.kind == "mean" else torch.mul)(
+                    earlier, amount.cpu()
+                )
     return found
 
 

@@ -148,7 +148,7 @@ class Calibration:
             if block.name or alone:
                 applied = self._fold(block, probes.made(), rows, gemms, small, costs)
             counts.update(f"{fold.kind} folds" for fold, _ in applied)
-            saved = {f"fold/{key}": t for key, t in folded_channels(applied, layers).items()}
+            saved = {f"fold/{key}": t for key, t in folded_channels(applied).items()}
             for name, layer in layers.items() if self.rank else ():
                 down, up = choose_branch(rows[name], layer.weight, costs.get(name), self.rank)
                 layer.weight.addmm_(up, down, alpha=-1)
@@ -171,8 +171,9 @@ class Calibration:
             weight = storage.packed_type(**_under(f"weight/{name}/", saved))
             RoundedLinear.take_over(layer, gemms[name], weight, keeps=self.load is None)
             if self.rank:
-                factors = (saved[f"branch/{name}/{key}"].to(self.device) for key in ("down", "up"))
-                layer.branch = Factors(*(nn.Parameter(f.clone(), False) for f in factors))
+                down, up = (saved[f"branch/{name}/{key}"] for key in ("down", "up"))
+                layer.branch = Factors(nn.Parameter(down.clone()), nn.Parameter(up.clone()))
+                layer.branch.to(self.device).requires_grad_(False)
         self._channels |= {prefix + key: t for key, t in _under("fold/", saved).items()}
         return Counter({kind: int(n) for kind, n in _under("count/", saved).items()})
 
