@@ -11,7 +11,7 @@ values from one head to another changes nothing. So the probes are real calls of
 was seen, and random ones made from those.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
