@@ -47,6 +47,7 @@ def stages(accelerator: str) -> list[Stage]:
         bench("lora", 30, "--tokens=4096"),
         bench("nvfp4", 70, "--tokens", "1024", "4096"),
         bench("quantizer", 30),
+        bench("rounding", 30),
         bench("step", 60),
         bench("attention", 60, "--tokens", "4096", "32760", "--rounds=3"),
         bench("qat", 90, "--tokens=32760", "--rounds=3"),

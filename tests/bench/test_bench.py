@@ -149,6 +149,11 @@ def test_bench_gives_fp4_attentions_time_and_memory_beside_sdpas(capsys):
     assert "over SDPA" in capsys.readouterr().out
 
 
+def test_fused_rounding_races_its_reference():
+    (result,) = bench("rounding")
+    assert list(result["steps"]) == ["PyTorch", "fused"]
+
+
 def test_a_save_with_checksums_races_one_without():
     (result,) = bench("save")
     assert list(result["steps"]) == ["safetensors' own", "with checksums"]

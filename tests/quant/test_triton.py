@@ -29,7 +29,7 @@ class Launch(NamedTuple):
 
 
 def test_the_kernel_tests_pass_in_the_interpreter():
-    files = ["tests/quant/test_kernels.py", "tests/quant/interpreted.py"]
+    files = [f"tests/quant/{name}.py" for name in ("test_kernels", "test_rounding", "interpreted")]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-k", "interpreted", *files],
         cwd=ROOT,
@@ -48,7 +48,7 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from videodit.quant.kernels import fp8_triton, int8_triton
+    from videodit.quant.kernels import fp8_triton, int8_triton, rounding_triton
     from videodit.quant.kernels import triton as kernels
 
     def build(kernel, types=(), **constants):
@@ -77,6 +77,12 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     build(int8_triton.rescale_rows_kernel, {"sums_ptr": "*i32"}, ROWS=8, COLUMNS=512)
     build(fp8_triton.cast_kernel, LARGEST=448.0, BIAS=7, MANTISSA=3, SIDE=fp8_triton.SIDE)
     build(kernels.group_amax_kernel, TILE=kernels.AMAX_TILE)
+    # Rounding takes only fp32, so the two dtypes' turns go to its two branches.
+    names = ("FIRST", "COUNT", "LARGEST", "LEAST_EXPONENT", "MANTISSA", "TRIED")
+    grid = (-2, 9, 6, 0, 1, 16) if dtype == "fp32" else (0, 0, 448, -6, 3, 1)
+    constants = dict(zip(names, grid, strict=True), ROWS=rounding_triton.ROWS)
+    ptx = build(rounding_triton.round_block_kernel, **constants)
+    assert not any(rough in ptx for rough in ("fma.", "div.full", "div.approx", ".ftz"))
     for kernel in (kernels.operand_kernel, kernels.group_operand_kernel):
         ptx = build(kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
         assert "div.rn.f32" in ptx

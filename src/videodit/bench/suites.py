@@ -21,6 +21,8 @@ from videodit.files.tensor_files import save_tensors
 from videodit.quant import fp4_attention
 from videodit.quant.attention import select_attention
 from videodit.quant.kernels import select_kernel
+from videodit.quant.kernels.rounding import RoundBlock, round_block, select_rounding
+from videodit.quant.nvfp4 import BLOCK, NVFP4Grid
 
 _ATTENTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "SDPA": F.scaled_dot_product_attention,
@@ -57,6 +59,8 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
             yield from (_bench_attention(size, compute, n, rounds) for n in tokens)
         case "quantizer":
             yield _bench_quantizer(size, compute, rounds)
+        case "rounding":
+            yield _bench_rounding(size, compute, rounds)
         case "step":
             yield step.bench_nano_step(compute, rounds)
             yield from (step.bench_block_step(size, compute, n, rounds) for n in tokens)
@@ -97,6 +101,22 @@ def _bench_quantizer(size: BlockSize, compute: Compute, rounds: int) -> Result:
     title = f"Quantizing an fp32 weight of {weight.shape[1]}x{weight.shape[2]}, by {kernel.name}"
     targets = [at_most("the quantizer over a copy", steps["quantizer"]["ratio"], 2.5)]
     return result("quantizer", title, compute, steps, targets, kernel=kernel.name)
+
+
+def _bench_rounding(size: BlockSize, compute: Compute, rounds: int) -> Result:
+    """Time calibration's rounding of 16 columns to NVFP4, beside its reference."""
+    weight = torch.randn(BLOCK, size.ffn_dim, device=compute.device)
+    grid, feedback = NVFP4Grid(weight.abs().max()), 0.1 * weight[:, :BLOCK]
+    cost, scales = weight.new_ones(BLOCK), weight.new_empty(size.ffn_dim)
+
+    def run(kernel: RoundBlock) -> None:
+        kernel(grid, weight.clone(), weight.clone(), feedback, cost, scales)
+
+    kernels = {"PyTorch": round_block, "fused": select_rounding(weight, grid)}
+    steps = race({name: partial(run, kernel) for name, kernel in kernels.items()}, compute, rounds)
+    title = f"Rounding {BLOCK} columns of {size.ffn_dim:,} rows, with the search of their scales"
+    targets = [at_most("fused rounding over PyTorch's", steps["fused"]["ratio"], 0.25)]
+    return result("rounding", title, compute, steps, targets)
 
 
 def _bench_save(size: BlockSize, rounds: int) -> Result:

@@ -15,6 +15,7 @@ SUITES = {
     "forward": "one block's forward pass in INT8 and packed NVFP4, beside dense and torchao",
     "lora": "a LoRA's step on an INT8 base, beside a dense base",
     "quantizer": "the NVFP4 quantizer, beside a copy",
+    "rounding": "calibration's fused rounding, beside plain PyTorch",
     "step": "a whole training step of nano and of one block, beside a bare loop",
     "model": "one of Wan 1.3B at 81x480x832, dense and QAT; it needs a GPU of 80 GB",
     "tuned": "the same, compiled",

@@ -214,3 +214,32 @@ def unswizzle(scales: Tensor) -> Tensor:
     """Undo `swizzle`'s order, and keep its padding."""
     tiles = scales.reshape(-1, scales.shape[-1] // 4, 32, 4, 4)
     return tiles.transpose(1, 3).reshape(scales.shape)
+
+
+SEARCHED = range(-2, 7)
+"""The block scales that are tried, in E4M3 steps from the one that maps the maximum to 6."""
+_LARGEST_SCALE = 126  # the byte of 448
+
+
+class NVFP4Grid:
+    """Calibration's `Grid`: the E2M1 codes, under a search of each block's scale."""
+
+    def __init__(self, amax: Tensor) -> None:
+        # The largest block's scale is 2/3 of the largest there is, so the search has room above.
+        self.unit = (amax.float() / (4 * E4M3_MAX)).clamp(min=1e-30)
+        self._steps = torch.tensor(SEARCHED, device=amax.device)[:, None]
+
+    def candidates(self, block: Tensor) -> Tensor:
+        nearest = (block.abs().amax(dim=0) / (E2M1_MAX * self.unit)).clamp(max=E4M3_MAX)
+        tried = (nearest.to(torch.float8_e4m3fn).view(torch.uint8) + self._steps).clamp(
+            1, _LARGEST_SCALE
+        )
+        return tried.to(torch.uint8).view(torch.float8_e4m3fn).float() * self.unit
+
+    def round(self, x: Tensor) -> Tensor:
+        return round_to_e2m1(x)
+
+    def packed(self, codes: Tensor, scales: Tensor) -> NVFP4Tensor:
+        return NVFP4Tensor(
+            pack_codes(codes), (scales / self.unit).to(torch.float8_e4m3fn), self.unit
+        )

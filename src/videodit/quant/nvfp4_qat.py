@@ -27,15 +27,12 @@ from videodit.quant.linear import (
 )
 from videodit.quant.nvfp4 import (
     BLOCK,
-    E2M1_MAX,
-    E4M3_MAX,
     UNIT_AMAX,
+    NVFP4Grid,
     NVFP4Tensor,
     Operand,
-    pack_codes,
     quantize_nvfp4,
     reference_amax,
-    round_to_e2m1,
 )
 from videodit.quant.pairing import both_passes
 from videodit.quant.prepared import Prepared
@@ -45,9 +42,6 @@ from videodit.quant.storage import Storage
 from videodit.quant.weight_scales import WeightScales
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16)
-_SEARCHED = range(-2, 7)
-"""The block scales that are tried, in E4M3 steps from the one that maps the maximum to 6."""
-_LARGEST_SCALE = 126  # the byte of 448
 
 
 class NVFP4QAT(LinearRecipe):
@@ -322,7 +316,7 @@ class NVFP4Gemm(Gemm):
         return kernel.dequantize(operand)[0, :, : weight.shape[1]]
 
     def grid(self, weight: Tensor, amax: Tensor | None = None) -> Grid:
-        return _Grid(weight.abs().max() if amax is None else amax)
+        return NVFP4Grid(weight.abs().max() if amax is None else amax)
 
     @property
     def _has_own_product(self) -> bool:
@@ -458,27 +452,3 @@ class _Storage(Storage):
     def comfyui_label(self, inputs: int) -> dict[str, Any]:
         dense_inputs = {"full_precision_matrix_mult": True} if self._recipe.weight_only else {}
         return {"format": "nvfp4"} | dense_inputs
-
-
-class _Grid:
-    """The E2M1 codes, under a search of each block's scale."""
-
-    def __init__(self, amax: Tensor) -> None:
-        # The largest block's scale is 2/3 of the largest there is, so the search has room above.
-        self._unit = (amax / (4 * E4M3_MAX)).clamp(min=1e-30)
-        self._steps = torch.tensor(_SEARCHED, device=amax.device)[:, None]
-
-    def candidates(self, block: Tensor) -> Tensor:
-        nearest = (block.abs().amax(dim=0) / (E2M1_MAX * self._unit)).clamp(max=E4M3_MAX)
-        tried = (nearest.to(torch.float8_e4m3fn).view(torch.uint8) + self._steps).clamp(
-            1, _LARGEST_SCALE
-        )
-        return tried.to(torch.uint8).view(torch.float8_e4m3fn).float() * self._unit
-
-    def round(self, x: Tensor) -> Tensor:
-        return round_to_e2m1(x)
-
-    def packed(self, codes: Tensor, scales: Tensor) -> NVFP4Tensor:
-        return NVFP4Tensor(
-            pack_codes(codes), (scales / self._unit).to(torch.float8_e4m3fn), self._unit
-        )

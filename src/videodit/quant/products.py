@@ -36,20 +36,20 @@ class ByteGrid:
     def __init__(
         self, nearest: Scaled, largest: float, packed_type: Callable[[Tensor, Tensor], PackedWeight]
     ) -> None:
-        self._nearest, self._largest, self._packed_type = nearest, largest, packed_type
-        self._dtype = nearest.values.dtype
+        self._nearest, self.largest, self._packed_type = nearest, largest, packed_type
+        self.dtype = nearest.values.dtype
 
     def candidates(self, block: Tensor) -> Tensor:
         return self._nearest.scale.T.expand(1, block.shape[1])
 
     def round(self, x: Tensor) -> Tensor:
-        x = x.clamp(-self._largest, self._largest)
-        return x.to(self._dtype).float() if self._dtype.is_floating_point else x.round()
+        x = x.clamp(-self.largest, self.largest)
+        return x.to(self.dtype).float() if self.dtype.is_floating_point else x.round()
 
     def packed(self, codes: Tensor, scales: Tensor) -> PackedWeight:
         nearest = self._nearest.values.float()
-        codes = nearest.where(nearest.abs() == self._largest, codes)
-        return self._packed_type(codes.to(self._dtype), self._nearest.scale)
+        codes = nearest.where(nearest.abs() == self.largest, codes)
+        return self._packed_type(codes.to(self.dtype), self._nearest.scale)
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor
 from videodit.core.console import warn
 from videodit.quant.int8 import Int8Tensor, group_for, rotate
 from videodit.quant.int8_qat import Int8Gemm
+from videodit.quant.kernels.rounding import select_rounding
 from videodit.quant.linear import Gemm, Grid
 from videodit.quant.nvfp4 import BLOCK
 from videodit.quant.products import pad_to
@@ -171,33 +172,17 @@ def _round(weight: Tensor, factor: Tensor, order: Tensor, grid: Grid) -> tuple[T
 
     It returns the codes' values [N, K] and their scales [N, K/16].
     """
-    columns = weight.T[order]  # [K, N], so that a column is contiguous
+    errors = weight.T[order].contiguous()  # [K, N]: each column, and once rounded its error
+    codes = errors.clone()  # what each column should become, and once rounded its codes
+    scales = errors.new_empty(len(order) // BLOCK, len(weight))
     feedback, cost = factor / factor.diagonal(), factor.diagonal().square()
-    wanted, codes = columns.clone(), torch.empty_like(columns)
-    errors, scales = torch.empty_like(columns), columns.new_empty(len(order) // BLOCK, len(weight))
+    round_block = select_rounding(weight, grid)
     for panel in range(0, len(order), _PANEL):
         end = min(panel + _PANEL, len(order))
-        wanted[panel:end] += feedback[:panel, panel:end].T @ errors[:panel]
+        codes[panel:end] += feedback[:panel, panel:end].T @ errors[:panel]
         for start in range(panel, end, BLOCK):
             own = slice(start, start + BLOCK)
-            wanted[own] += feedback[panel:start, own].T @ errors[panel:start]
-            found = _round_block(columns[own], wanted[own], feedback[own, own], cost[own], grid)
-            codes[own], scales[order[start] // BLOCK] = found
-            errors[own] = columns[own] - found[0] * found[1]
-    return codes[order.argsort()].T.contiguous(), scales.T.contiguous()
-
-
-def _round_block(
-    columns: Tensor, wanted: Tensor, feedback: Tensor, cost: Tensor, grid: Grid
-) -> tuple[Tensor, Tensor]:
-    """Round 16 columns under each candidate scale, and return each row's best codes and scale."""
-    scales = grid.candidates(wanted)  # [candidates, N]
-    wanted = wanted[:, None].repeat(1, len(scales), 1)
-    codes, loss = torch.empty_like(wanted), torch.zeros_like(scales)
-    for j in range(BLOCK):
-        codes[j] = grid.round(wanted[j] / scales)
-        value = codes[j] * scales
-        loss += (wanted[j] - value).square_() * cost[j]
-        wanted[j + 1 :].addcmul_(feedback[j, j + 1 :, None, None], columns[j] - value)
-    best, rows = loss.argmin(dim=0), torch.arange(scales.shape[1], device=scales.device)
-    return codes[:, best, rows], scales[best, rows]
+            wanted, scale = codes[own], scales[start // BLOCK]
+            wanted.addmm_(feedback[panel:start, own].T, errors[panel:start])
+            round_block(grid, errors[own], wanted, feedback[own, own], cost[own], scale)
+    return codes[order.argsort()].T.contiguous(), scales[order[::BLOCK].argsort()].T.contiguous()
