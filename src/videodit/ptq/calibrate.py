@@ -53,8 +53,8 @@ _HEADROOM = 2
 rounds all else as before, and an input beyond the scale would be clipped."""
 
 
-Scorer = Callable[[Denoiser], dict[str, float]]
-"""Gives a model's relative squared error, by expert."""
+Scorer = Callable[[Denoiser, bool], dict[str, float]]
+"""Gives a model's relative squared error by expert, with guidance's passes paired or not."""
 
 
 @dataclass(frozen=True)
@@ -101,28 +101,41 @@ def calibrate_saved(
 ) -> CalibratedModel:
     """Calibrate each expert, and keep that or plain rounding, whichever does better.
 
-    They are scored as they will be served, on guided steps of samples that nothing was fitted to.
+    They are scored on guided steps of samples that nothing was fitted to: as videodit serves them
+    and, if that pairs guidance's passes, also unpaired, as other programs do.
     """
     candidates, summaries, score = _calibrate(saved, settings, requests, compute, finished)
-    errors = {}
+    sampler = saved.config.validation
+    ways = {"guided_error": sampler.paired}
+    if sampler.is_guided and sampler.paired:
+        ways["unpaired_error"] = False
     offload: Offload = "disk" if settings.offload else "none"
     for name, candidate in candidates.items():
         gc.collect()  # the last model is held in reference cycles
         served = candidate.with_precision(candidate.config.precision.with_static_scales())
-        errors[name] = score(load_denoiser(served, compute, candidate.amax, offload=offload))
+        denoiser = load_denoiser(served, compute, candidate.amax, offload=offload)
+        for way, paired in ways.items():
+            for expert, error in score(denoiser, paired).items():
+                summaries[expert].setdefault(way, {})[name] = error if math.isfinite(error) else None
+        del denoiser
+
+    def or_infinite(error: float | None) -> float:
+        return math.inf if error is None else error
 
     chosen = {}
     for expert, summary in summaries.items():
-        finite = {name: own[expert] for name, own in errors.items() if math.isfinite(own[expert])}
-        better = min(finite, key=finite.__getitem__, default="calibrated")
-        if not (error := errors[better][expert]) < _ABSURD_ERROR:
+        helps = all(
+            or_infinite(summary[way]["calibrated"]) <= or_infinite(summary[way]["rounded"])
+            for way in ways
+        )
+        summary["exported"] = better = "calibrated" if helps else "rounded"
+        if (error := or_infinite(summary["guided_error"][better])) >= _ABSURD_ERROR:
             raise UserError(
                 f"nothing is exported, since the guided velocity of {expert} would have a relative "
                 f"squared error of {error:.2g}: spare some layers with a larger --size, or use "
                 "--to fp8"
             )
         chosen[expert] = candidates[better]
-        summary |= {"exported": better, "guided_error": dict.fromkeys(errors) | finite}
     facts = {
         "rank": settings.rank,
         "samples": settings.effort.samples,
@@ -167,10 +180,9 @@ def _calibrate(
         for_scales = [*held_out, *fit][: effort.for_scales]
         dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(_read_weight, compute.device) if settings.offload else None
-        work = (effort, compute.device, finished / expert, load, prepared.fused)
-        found = Calibration(
-            model, prepared.gemms, fit, held_out, *work, settings.rank, settings.has_pairs
-        ).run()
+        has_pairs = all(call.guidance for sample in samples for call in sample[expert])
+        work = (effort, compute.device, finished / expert, load, prepared.fused, settings.rank)
+        found = Calibration(model, prepared.gemms, fit, held_out, *work, has_pairs).run()
         amax[expert] = _input_amax(layers, for_scales)
         small = {name: p.detach().cpu().clone for name, p in found.small.items()}
         codes = {f"{name}.weight": weight.as_loaded for name, weight in found.weights.items()}
@@ -251,20 +263,20 @@ def _guided_scorer(
     Guidance multiplies the difference between two passes, so a model can be near the dense one in
     each pass and still far from it in their combination.
     """
-    steps: dict[str, list[tuple[Callable[[Denoiser], list[Tensor]], list[Tensor]]]] = {}
+    steps: dict[str, list[tuple[Callable[[Denoiser, bool], list[Tensor]], list[Tensor]]]] = {}
     for clip, own in zip(clips, samples, strict=True):
         for expert, passes in own.items():
             for sigma, latents in {float(p.sigma): p.latents for p in passes}.items():
                 step = partial(_guided_step, sampling, clip, latents, sigma)
-                steps.setdefault(expert, []).append((step, step(dense)))
-    return lambda model: {
-        expert: mean_error([Example(partial(step, model), target) for step, target in own])
+                steps.setdefault(expert, []).append((step, step(dense, False)))
+    return lambda model, paired: {
+        expert: mean_error([Example(partial(step, model, paired), target) for step, target in own])
         for expert, own in steps.items()
     }
 
 
 def _guided_step(
-    sampling: Generator, clip: EncodedClip, latents: Latents, sigma: float, denoiser: Denoiser
+    sampling: Generator, clip: EncodedClip, latents: Latents, sigma: float, denoiser: Denoiser, paired: bool
 ) -> list[Tensor]:
     """Return how far one Euler step to the data moves the latents: the velocity times sigma."""
     sampler = sampling.sampler
@@ -278,6 +290,7 @@ def _guided_step(
         sampler.guide(list(denoiser.windows), sampling.negative(clip)),
         signals.stop_if_received,
         unquantized_steps=[0] if number in sampler.unquantized_steps else [],
+        paired=paired,
     )
     return [x - clean[modality].cpu() for modality, x in latents.items()]
 

@@ -1,13 +1,15 @@
 """Calibration data from a model's own samples: the forward passes that its sampler makes.
 
-They cover every noise level, guidance branch and expert, in the proportions of real sampling.
+Each sample takes only a few of the sampler's steps, and another few than the next. So together they
+cover every noise level and expert, and many prompts cost little.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import cycle, islice, pairwise
+from itertools import cycle, groupby, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -29,15 +31,14 @@ from videodit.inference.validation_set import needs_pictures, open_clips
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Codec
 from videodit.ptq.settings import Settings
-from videodit.quant.calibration.effort import SCORED_SAMPLES
+from videodit.quant.calibration.effort import SCORED_SAMPLES, Effort
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.tuning import Example
 from videodit.runs.saved import SavedModel
+from videodit.sampling import Guidance, join_conditions
 
 T = TypeVar("T")
 
-_PASSES_KEPT = 16
-"""How many passes of each expert are kept from one sample, at most."""
 _MOST_HELD_OUT = 4
 _CROP, _NUDGE = (3, 8, 8), 0.1
 _FLOOR = 0.05
@@ -51,6 +52,8 @@ class Pass(NamedTuple):
     sigma: Tensor
     conditions: Conditions
     velocity: Latents
+    guidance: Guidance | None = None
+    """If there is one, `conditions` are those of its two passes, and `velocity` is their mix."""
 
 
 @dataclass(frozen=True)
@@ -127,10 +130,10 @@ def sample_passes(
     seed, samples = derive_seed(config.validation.seed, "calibration"), []
     for number, clip in with_progress(enumerate(clips), len(clips), "Sampling"):
         if (tensors := finished.load(name := f"sample-{number}")) is None:
-            tensors = _record(model.denoiser, sampling, clip, seed, number)
+            tensors = _record(model.denoiser, sampling, clip, seed, number, settings.effort)
             finished.save(name, tensors)
-        branches = [clip.conditions, clip.conditions | sampling.negative(clip)]
-        by_expert = _unpack(tensors, [{k: x.cpu() for k, x in each.items()} for each in branches])
+        guidance = sampling.sampler.guide(list(config.model.experts()), sampling.negative(clip))
+        by_expert = _unpack(tensors, clip.conditions, guidance, settings.has_pairs)
         if settings.effort.probes:
             for expert, own in by_expert.items():
                 counts = repeats([float(each.sigma) for each in own], schedules[number])
@@ -162,8 +165,13 @@ def example_of(
             for tensors in (call.latents, call.conditions)
         )
         sigma = call.sigma.to(compute.device)
+        if call.guidance:
+            latents, sigma = {m: torch.cat([x, x]) for m, x in latents.items()}, sigma.repeat(2)
         with compute.autocast():
             velocity = denoiser.family.velocity(model, latents, sigma, conditions)
+        if call.guidance:
+            halves = ({m: v.float().chunk(2)[half] for m, v in velocity.items()} for half in (0, 1))
+            velocity = call.guidance.mix(expert, *halves)
         return weighed(velocity)
 
     return Example(run, weighed(call.velocity))
@@ -207,43 +215,63 @@ def repeats(sigmas: Sequence[float], schedule: Sequence[float]) -> list[int]:
 
 
 def _record(
-    denoiser: Denoiser, sampling: Generator, clip: EncodedClip, seed: int, number: int
+    denoiser: Denoiser,
+    sampling: Generator,
+    clip: EncodedClip,
+    seed: int,
+    number: int,
+    effort: Effort,
 ) -> dict[str, Tensor]:
-    """Sample one clip, and return some of its passes as tensors named EXPERT/PASS/FIELD."""
-    calls: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
+    """Sample one clip in a few steps, and return them as tensors named EXPERT/STEP/FIELD."""
+    sampler = sampling.sampler
+    # A sampler with its own sigmas, or one that noises again, is made for exactly its steps.
+    if sampler.steps > effort.sampling_steps and not sampler.sigmas and sampler.solver != "renoise":
+        schedule = sampler.schedule(denoiser.geometry.tokens(clip.shape))
+        offset, sigmas = float(torch.rand((), generator=generator(seed, number))), [1.0]
+        each = max(1, effort.sampling_steps // len(denoiser.windows))
+        for expert, group in groupby(schedule[1:-1], denoiser.expert_at):
+            own = list(group)
+            count = min(len(own), each - (expert == denoiser.expert_at(1.0)))
+            sigmas += [own[math.floor((n + offset) * len(own) / count)] for n in range(count)]
+        few = {"steps": len(sigmas), "sigmas": tuple(sigmas), "shift": 1.0, "last_sigma": None}
+        sampler = sampler.model_copy(update=few)
+    tensors: dict[str, Tensor] = {}
+    steps: dict[float, int] = {}
 
     def note(module: Any, arguments: Any, velocity: Latents) -> None:
         expert, latents, sigma, conditions = arguments
-        fields = {"sigma": sigma, "is_negative": torch.tensor(conditions is not clip.conditions)}
-        fields |= {f"latents.{modality}": x for modality, x in latents.items()}
-        fields |= {f"velocity.{modality}": x for modality, x in velocity.items()}
-        calls[expert].append({key: x.to("cpu", copy=True) for key, x in fields.items()})
+        side = "positive" if conditions is clip.conditions else "negative"
+        fields = {"sigma": sigma} | {f"latents.{modality}": x for modality, x in latents.items()}
+        fields |= {f"{side}.{modality}": x for modality, x in velocity.items()}
+        step = f"{expert}/{steps.setdefault(float(sigma), len(steps)):04d}"
+        tensors.update({f"{step}/{key}": x.to("cpu", copy=True) for key, x in fields.items()})
 
     with denoiser.register_forward_hook(note):
+        sampling = replace(sampling, sampler=sampler)
         result = sampling.latents(denoiser, clip, seed, number, signals.stop_if_received)
     if not all(x.isfinite().all() for x in result.values()):
         raise RunError(f"the sample of {clip.caption!r} is not finite: check the model's weights")
-    kept: dict[str, Tensor] = {}
-    for expert, own in calls.items():
-        # One from each stretch of the schedule, at random, so that both branches come up.
-        stretches = torch.arange(len(own)).tensor_split(min(_PASSES_KEPT, len(own)))
-        draws = torch.rand(len(stretches), generator=generator(seed, expert, number))
-        for place in (int(s[int(draw * len(s))]) for s, draw in zip(stretches, draws, strict=True)):
-            kept |= {f"{expert}/{place:04d}/{key}": x for key, x in own[place].items()}
-    return kept
+    return tensors
 
 
-def _unpack(saved: dict[str, Tensor], branches: list[Conditions]) -> dict[str, list[Pass]]:
-    calls: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
-    for name in sorted(saved):
-        expert, place, field = name.split("/")
-        calls[expert, place][field] = saved[name]
+def _unpack(
+    tensors: dict[str, Tensor], conditions: Conditions, guidance: Guidance, as_pairs: bool
+) -> dict[str, list[Pass]]:
+    """Return a recorded sample's passes by expert. With `as_pairs`, a step's two are one."""
+    steps: dict[tuple[str, str], dict[str, Latents]] = defaultdict(lambda: defaultdict(dict))
+    for name in sorted(tensors):
+        expert, step, field = name.split("/")
+        kind, _, modality = field.partition(".")
+        steps[expert, step][kind][modality] = tensors[name]
+    positive, negative = ({k: x.cpu() for k, x in c.items()} for c in (conditions, guidance.negative))
+    joined = join_conditions(positive, negative) if as_pairs else None
     passes = defaultdict(list)
-    for (expert, _), fields in calls.items():
-        latents, velocity = (
-            {key.partition(".")[2]: x for key, x in fields.items() if key.startswith(kind)}
-            for kind in ("latents.", "velocity.")
-        )
-        conditions = branches[int(fields["is_negative"])]
-        passes[expert].append(Pass(latents, fields["sigma"], conditions, velocity))
+    for (expert, _), fields in steps.items():
+        inputs = fields["latents"], fields["sigma"][""]
+        if joined and "negative" in fields:
+            guided = guidance.mix(expert, fields["positive"], fields["negative"])
+            passes[expert].append(Pass(*inputs, joined, guided, guidance))
+        else:
+            sides = {"positive": positive, "negative": positive | negative}
+            passes[expert] += [Pass(*inputs, c, fields[s]) for s, c in sides.items() if s in fields]
     return passes

@@ -123,7 +123,7 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
         effort=replace(EFFORTS[options.effort], samples=count),
         prompts=prompts,
         rank=options.rank,
-        has_pairs=config.validation.is_guided,
+        has_pairs=config.validation.is_guided and config.validation.paired,
         adapters=model.adapters,
         size=options.size,
         dtype=DTYPES[options.dtype],
@@ -203,11 +203,13 @@ def _print_summary(saved: SavedModel, out: Store, options: QuantizeOptions, reco
     facts, precision = record.calibration, record.config["precision"]
     rows = [("from", saved.describe()), ("calibrated", f"on {facts['samples']} of its own samples")]
     for expert, found in facts["experts"].items():
-        errors = (
-            f"{name} {'not finite' if error is None else f'{error:.3g}'}"
-            for name, error in found["guided_error"].items()
-        )
-        rows.append((expert, f"relative squared error on held-out steps: {', '.join(errors)}"))
+        for way, label in {"guided_error": expert, "unpaired_error": "unpaired"}.items():
+            errors = ", ".join(
+                f"{name} {'not finite' if error is None else f'{error:.3g}'}"
+                for name, error in found.get(way, {}).items()
+            )
+            if errors:
+                rows.append((label, f"relative squared error on held-out steps: {errors}"))
         if found["exported"] == "rounded":
             rows.append(
                 ("", "calibration did not help, so its weights are only rounded to nearest")

@@ -62,8 +62,8 @@ class Effort:
             "sampling": (self.samples + SCORED_SAMPLES) * steps,
             "rounding": experts * rounding,
             "tuning": experts * (tuning + each.for_scales),
-            # The calibrated and the rounded model, and under guidance each paired and not.
-            "scoring": SCORED_SAMPLES * steps * (4 if guided else 2),
+            # The dense, the calibrated and the rounded model, and the last two unpaired as well.
+            "scoring": SCORED_SAMPLES * steps * (5 if guided else 3),
         }
         return {phase: count * (2 if guided else 1) for phase, count in examples.items()}
 

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -32,6 +32,7 @@ from videodit.quant.calibration.tuning import Example, RoundedLinear, mean_error
 from videodit.quant.linear import Gemm
 from videodit.quant.low_rank import Factors
 from videodit.quant.nvfp4_qat import NVFP4Gemm
+from videodit.quant.pairing import paired, rounds_activations
 from videodit.quant.storage import PackedWeight
 
 FEWEST_ROWS = 32
@@ -107,15 +108,15 @@ class Calibration:
         }
         branches = {name: layer.branch for name, layer in layers.items()} if self.rank else {}
         facts: dict[str, Any] = {"layers": len(layers), "kept": dict(sorted(counts.items()))}
-        if self.held_out and self.effort.steps and (small or branches):
-            tensors = {name: p for p, name in {p: n for n, p in small.items()}.items()}  # once each
-            for name, branch in branches.items():
-                tensors |= dict(branch.named_parameters(f"{name}.branch"))
-            pairs = self.model if self.has_pairs else None
-            errors = tune(tensors, self.examples, self.held_out, self.effort, self.finished, pairs)
-            facts |= dict(zip(("error_before_tuning", "error"), errors, strict=True))
-        elif self.held_out:
-            facts["error"] = mean_error(self.held_out)
+        tensors = {name: p for p, name in {p: n for n, p in small.items()}.items()}  # once each
+        for name, branch in branches.items():
+            tensors |= dict(branch.named_parameters(f"{name}.branch"))
+        with paired(self.model) if self.has_pairs and rounds_activations(self.model) else nullcontext():
+            if self.held_out and self.effort.steps and tensors:
+                errors = tune(tensors, self.examples, self.held_out, self.effort, self.finished)
+                facts |= dict(zip(("error_before_tuning", "error"), errors, strict=True))
+            elif self.held_out:
+                facts["error"] = mean_error(self.held_out)
         for factor in (factor for branch in branches.values() for factor in branch.parameters()):
             factor.copy_(factor.bfloat16())  # as it is stored
         weights = {name: layer.packed for name, layer in layers.items()}

@@ -15,6 +15,7 @@ from videodit.quant.calibration.effort import TUNING_ROUNDS, Effort
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.linear import Gemm, compute_dtype
 from videodit.quant.low_rank import Factors
+from videodit.quant.pairing import both_passes, mean_and_difference
 from videodit.quant.products import straight_through
 from videodit.quant.storage import PackedWeight
 
@@ -63,11 +64,19 @@ class RoundedLinear(nn.Linear):
         layer.__class__ = kind
         layer._parameters = {"weight": weight, **layer._parameters}
 
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.gemm.rounds_inputs
+
     def forward(self, input: Tensor) -> Tensor:
         weight, dtype = self._weight(input.device)[:, : self.in_features], compute_dtype(input)
         with torch.no_grad():
             samples = input.reshape(len(input) if input.ndim > 1 else 1, -1, self.in_features)
-            seen = self.gemm.rounded_input(samples).to(dtype).reshape(input.shape)
+            if self.is_paired and self.rounds_inputs and input.ndim > 1 and len(samples) % 2 == 0:
+                seen = both_passes(self.gemm.rounded_input(mean_and_difference(samples)))
+            else:
+                seen = self.gemm.rounded_input(samples)
+            seen = seen.to(dtype).reshape(input.shape)
             y = F.linear(seen, weight, self.bias)
         y = straight_through(y, input, weight, self.bias, x_seen=seen)
         return self.branch.added_to(y, input) if "branch" in self._modules else y
@@ -98,7 +107,6 @@ def tune(
     held_out: Sequence[Example],
     effort: Effort,
     finished: FinishedParts,
-    pairs: nn.Module | None = None,
 ) -> tuple[float, float]:
     """Tune the tensors to the least held-out error, and return that error before and after."""
     saved = finished.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
