@@ -116,7 +116,9 @@ def calibrate_saved(
         denoiser = load_denoiser(served, compute, candidate.amax, offload=offload)
         for way, paired in ways.items():
             for expert, error in score(denoiser, paired).items():
-                summaries[expert].setdefault(way, {})[name] = error if math.isfinite(error) else None
+                summaries[expert].setdefault(way, {})[name] = (
+                    error if math.isfinite(error) else None
+                )
         del denoiser
 
     def or_infinite(error: float | None) -> float:
@@ -276,7 +278,12 @@ def _guided_scorer(
 
 
 def _guided_step(
-    sampling: Generator, clip: EncodedClip, latents: Latents, sigma: float, denoiser: Denoiser, paired: bool
+    sampling: Generator,
+    clip: EncodedClip,
+    latents: Latents,
+    sigma: float,
+    denoiser: Denoiser,
+    paired: bool,
 ) -> list[Tensor]:
     """Return how far one Euler step to the data moves the latents: the velocity times sigma."""
     sampler = sampling.sampler

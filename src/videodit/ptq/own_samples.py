@@ -263,7 +263,9 @@ def _unpack(
         expert, step, field = name.split("/")
         kind, _, modality = field.partition(".")
         steps[expert, step][kind][modality] = tensors[name]
-    positive, negative = ({k: x.cpu() for k, x in c.items()} for c in (conditions, guidance.negative))
+    positive, negative = (
+        {k: x.cpu() for k, x in c.items()} for c in (conditions, guidance.negative)
+    )
     joined = join_conditions(positive, negative) if as_pairs else None
     passes = defaultdict(list)
     for (expert, _), fields in steps.items():

@@ -111,7 +111,11 @@ class Calibration:
         tensors = {name: p for p, name in {p: n for n, p in small.items()}.items()}  # once each
         for name, branch in branches.items():
             tensors |= dict(branch.named_parameters(f"{name}.branch"))
-        with paired(self.model) if self.has_pairs and rounds_activations(self.model) else nullcontext():
+        with (
+            paired(self.model)
+            if self.has_pairs and rounds_activations(self.model)
+            else nullcontext()
+        ):
             if self.held_out and self.effort.steps and tensors:
                 errors = tune(tensors, self.examples, self.held_out, self.effort, self.finished)
                 facts |= dict(zip(("error_before_tuning", "error"), errors, strict=True))
