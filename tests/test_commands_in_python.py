@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import videodit
 from tests.support.runs import QAT, SMALL, exported_weights, listing, train
 from videodit.cli.main import main
+from videodit.lora.files import as_changes
 from videodit.quant import NVFP4QAT
 from videodit.quant.calibration import effort
 
@@ -69,8 +70,11 @@ def test_an_export_holds_the_loras_of_its_model_and_does_not_take_them_again(den
     with pytest.raises(videodit.UserError, match="remove --lora"):
         model.export("adapter", "lora")
     packed = videodit.load(dense.dir).export("packed", "nvfp4", calibration_passes=1)
-    with pytest.raises(videodit.UserError, match="would erase"):
-        videodit.load(packed, lora=[file]).export("again", "nvfp4")
+    again = videodit.load(packed, lora=[file]).export("again", "nvfp4")
+    (branch,) = as_changes(videodit.load(again).saved.branch("transformer")).values()
+    torch.testing.assert_close(
+        branch.up.float() @ branch.down.float(), change, rtol=0.02, atol=0.01
+    )
 
 
 def test_quantizing_frees_the_loaded_weights_and_returns_its_report(dense, lora, monkeypatch):

@@ -70,8 +70,12 @@ class Model(ServedModel):
         given = {"format": format, "accelerator": self.accelerator} | options
         chosen, place = _checked(ExportOptions, given), _store_at(out)
         chosen.check_all_are_used()
-        if chosen.format == "lora" and self.adapters:
-            raise UserError("--format lora writes the LoRA that a run trained: remove --lora")
+        is_calibrated = self.saved.record and self.saved.record.calibration
+        if chosen.format == "lora" and self.adapters and not is_calibrated:
+            raise UserError(
+                "--format lora writes the LoRA that a run trained, or fits another to a calibrated "
+                "model: remove --lora"
+            )
         saved = self.saved.with_adapters(self.adapters)
         if chosen.format not in ("diffusers", "lora"):
             self.unload()  # measuring the activations takes encoders and blocks of its own

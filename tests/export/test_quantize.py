@@ -427,14 +427,13 @@ def test_a_pretrained_model_needs_no_clip_but_for_its_pictures(kind, overrides, 
 
 
 @pytest.mark.ci
-def test_a_lora_is_calibrated_with_its_base_and_refused_afterwards(dense, packed):
+def test_a_lora_is_calibrated_with_its_base_or_runs_beside_it(dense, packed):
     settings = ["adapter=lora", f"init_from={dense}", "optim.lr=0.02", "validation.steps=8"]
     adapter = train("lora", *settings, base=BASE).dir / "export/adapter.safetensors"
     wanted = pixels(dense, lora=[adapter])
     with_lora = pixels(quantize(dense, "out", f"--lora={adapter}"))
-    assert (with_lora - wanted).abs().mean() < (pixels(packed) - wanted).abs().mean() / 2
-    with pytest.raises(videodit.UserError, match="give --lora to `videodit quantize`"):
-        videodit.load(packed, lora=[adapter])
+    for found in (with_lora, pixels(packed, lora=[adapter])):
+        assert (found - wanted).abs().mean() < (pixels(packed) - wanted).abs().mean() / 2
 
 
 @pytest.mark.ci

@@ -8,8 +8,10 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from videodit.core.console import console
@@ -22,16 +24,18 @@ from videodit.lora.files import (
     SETTINGS,
     Change,
     as_changes,
+    fits_peft,
     read_adapter,
     write_adapter,
 )
-from videodit.models.adapters import shapes_of
+from videodit.lora.layer import DOWN
+from videodit.models.adapters import as_factors, shapes_of
 from videodit.models.family import Family, file_for
 from videodit.quant.learned import split_learned
 from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import relocated
-from videodit.runs.lineage import has_random_base, with_ids
+from videodit.runs.lineage import has_random_base, ids_of_files, with_ids
 from videodit.runs.published import published, write_record
 from videodit.runs.record import IN_EXPORT, Record
 from videodit.runs.saved import SavedModel
@@ -112,20 +116,28 @@ def export_adapters(folder: Path, saved: SavedModel, record: Record, stem: str |
     A lone file, named `stem`, has ComfyUI's. Return what its users must know.
     """
     family = saved.config.model
-    if not any(by_expert := {e: f for e in family.experts() if (f := saved.factors(e))}):
+    read = partial(_moved_factors, saved) if saved.merged_files else saved.factors
+    if not any(by_expert := {e: f for e in family.experts() if (f := read(e))}):
         raise UserError(
             f"{saved.location} has no adapter: export a run that trained with adapter=lora, or "
             "use another --format"
         )
     notes = []
-    if record.base_ids:
+    if saved.merged_files:  # the file brings their training, and not the model's
+        downs = (t for each in by_expert.values() for n, t in each.items() if n.endswith(DOWN))
+        lora = {"rank": max(map(len, downs), default=0), "alpha": None}
+        ids = ids_of_files(saved.merged_files, family)
+        record = replace(record, trained_ids=ids, config=record.config | {"adapter": lora})
+    if record.calibration:
+        notes.append("this LoRA is in the channels of a calibrated model, and fits no other")
+    elif record.base_ids:
         notes.append(
             "this LoRA was trained on top of a fine-tuned model or another adapter, and needs that "
             "beneath it; `--format diffusers` writes them as one model"
         )
     if has_random_base(record, family):
         notes.append("this LoRA trained on random weights, so it is of use only inside its run")
-    if any(name.endswith(DIFFERENCE) for factors in by_expert.values() for name in factors):
+    if not all(map(fits_peft, by_expert.values())):
         notes.append(
             "whole weights trained beside this LoRA. Its files hold their changes, which ComfyUI "
             "and videodit apply. diffusers refuses such a file: use `--format diffusers` for it"
@@ -142,6 +154,18 @@ def export_adapters(folder: Path, saved: SavedModel, record: Record, stem: str |
             found = read_adapter(file, family.adapted_name, shapes)
             checksums.check(_parts(found.by_tensor))
     return notes
+
+
+def _moved_factors(saved: SavedModel, expert: str) -> dict[str, Tensor]:
+    """Return the model's LoRA files as one, in its calibrated channels."""
+    factors = as_factors(saved.changes_of(saved.merged_files, expert))
+    if fits_peft(factors):
+        return factors
+    # The means that calibration took out of some inputs have made biases. peft needs all or none.
+    layers = (name.removesuffix(DOWN) for name in factors if name.endswith(DOWN))
+    shapes = shapes_of(saved.config.model, expert)
+    biases = (name for layer in layers if (name := f"{layer}.bias") in shapes)
+    return {name + DIFFERENCE: torch.zeros(shapes[name]) for name in biases} | factors
 
 
 def _parts(changes: Mapping[str, Change]) -> Iterator[tuple[str, Tensor]]:

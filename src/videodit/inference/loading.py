@@ -5,7 +5,6 @@ The weights come from `SavedModel.weights`, get any `--lora` files added, and go
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from videodit.core.chunks import LazyChunk, lazily
 from videodit.core.device import Compute
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes
-from videodit.models.adapters import Given, attach, side_by_side, with_changes
+from videodit.models.adapters import Given, split_at, with_changes
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.offload import Offload
 from videodit.models.blocks.wrap import BlockWrapper
@@ -42,11 +41,11 @@ def load_denoiser(
 ) -> Denoiser:
     """Build the saved model on one device, with `input_amax` as any static activation scales.
 
-    `strength` multiplies the adapters, and the LoRA that the model trained.
+    `strength` multiplies the adapters, and the LoRA that the model trained, but not a
+    calibration's branch.
     """
-    adapters = [file.model_copy(update={"scale": file.scale * strength}) for file in adapters]
     family = saved.config.model
-    additions = {expert: _additions(saved, adapters, expert) for expert in family.experts()}
+    parts = {expert: _additions(saved, adapters, strength, expert) for expert in family.experts()}
     packs = saved.has_own_codes or offload != "disk"  # or else it pays only for weights that stay
     denoiser = assemble(
         family,
@@ -55,7 +54,7 @@ def load_denoiser(
         compute,
         Mesh(),
         experts=dict.fromkeys(family.experts()),
-        weights=partial(_weights, saved, additions, packs, strength),
+        weights=lambda expert: _weights(saved, parts[expert][1], packs, expert),
         block_wrapper=BlockWrapper(saved_activations, offload=offload),
         packs=packs,
         has_codes=saved.has_own_codes,
@@ -66,18 +65,27 @@ def load_denoiser(
         for name, amax in input_amax.get(expert, {}).items():
             if (gemm := prepared.gemms.get(name)) and gemm.static is not None:
                 gemm.static.load_state_dict({"input_amax": amax})
-        for name in prepared.gemms if saved.has_own_codes else ():
-            if branch := side_by_side(additions[expert], name):
-                factors = (factor.to(compute.device, compute.dtype) for factor in branch)
-                denoiser.get_submodule(f"{expert}.{name}").branch = Factors.fixed(*factors)
+        for name, change in as_changes(parts[expert][0]).items():
+            down, up = (t.to(compute.device, compute.dtype) for t in next(change.factors()))
+            layer = denoiser.get_submodule(f"{expert}.{name.removesuffix('.weight')}")
+            layer.branch = Factors.fixed(down, up)
     return denoiser.eval()
 
 
-def _additions(saved: SavedModel, adapters: Sequence[AdapterFile], expert: str) -> list[Given]:
-    """Return what is added to an expert's weights: any calibration's branch, and the adapters."""
-    files = attach(adapters, saved.config.model, expert)
-    branch = Given(saved.location, as_changes(saved.branch(expert)))
-    return [branch, *(Given(file.path, changes.by_tensor, file.scale) for file, changes in files)]
+def _additions(
+    saved: SavedModel, adapters: Sequence[AdapterFile], strength: float, expert: str
+) -> tuple[dict[str, Tensor], list[Given]]:
+    """Return the factors that run beside an expert's layers, and what is added to its weights.
+
+    Rounding a packed weight again would erase a small update, so there it runs as a branch.
+    """
+    sources = [Given(saved.location, as_changes(saved.branch(expert)))]
+    if strength != 1:  # the model holds its own LoRA once
+        sources.append(Given(saved.location, as_changes(saved.factors(expert)), strength - 1))
+    files = saved.changes_of(adapters, expert)
+    sources += [file._replace(scale=file.scale * strength) for file in files]
+    _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
+    return split_at(sources, prepared.gemms if saved.has_own_codes else ())
 
 
 def served_recipe(saved: SavedModel) -> Recipe:
@@ -87,27 +95,16 @@ def served_recipe(saved: SavedModel) -> Recipe:
 
 
 def _weights(
-    saved: SavedModel,
-    additions: Mapping[str, Sequence[Given]],
-    packs: bool,
-    strength: float,
-    expert: str,
+    saved: SavedModel, additions: Sequence[Given], packs: bool, expert: str
 ) -> Iterator[LazyChunk | LazyPacked]:
-    """Yield an expert's weights unread, with the additions made to all but the packed ones.
-
-    Rounding a packed weight again would erase a small update, so there it runs as a branch.
-    """
+    """Yield an expert's weights unread, with the additions made."""
     weights = saved.packed_weights(expert)
     stored = saved.chunks(weights, expert)
-    if strength != 1:  # the weights hold their own LoRA once
-        stored = list(with_changes(stored, as_changes(saved.factors(expert)), strength - 1))
+    for _, changes, scale in additions:
+        stored = list(with_changes(stored, changes, scale))
     _, prepared = meta_model(saved.config.model, saved.config.precision, expert)
     has_codes = saved.has_own_codes
     held = {name for name, gemm in prepared.gemms.items() if packs and runs_packed(gemm, has_codes)}
-    apart = {f"{name}.weight" for name in prepared.gemms if has_codes}
-    for _, changes, scale in additions[expert]:
-        merged = {name: change for name, change in changes.items() if name not in apart}
-        stored = list(with_changes(stored, merged, scale))
     chunks = {chunk.region.name: chunk for chunk in stored}
     packed = {f"{name}.weight": weights[f"{name}.weight"] for name in held if has_codes}
     # A layer that packs its own weight cannot see the others'.

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ class Change:
         if self.down is not None and self.up is not None:
             yield self.down, self.up
         if self.difference is not None:
-            yield self.difference, torch.eye(len(self.difference))
+            yield self.difference.flatten(1), torch.eye(len(self.difference))
 
 
 @dataclass
@@ -110,9 +110,11 @@ def write_adapter(
 ) -> None:
     """Write factors in diffusers' keys or, given the way to `original` names, in ComfyUI's.
 
-    A difference gets ComfyUI's `diff` or `diff_b` in both. diffusers refuses a file that has one.
+    A difference gets ComfyUI's `diff` or `diff_b` in both, unless `fits_peft`. diffusers refuses a
+    file that has one.
     """
     tensors: dict[str, Tensor] = {}
+    of_bias = "lora_B.bias" if original is None and fits_peft(factors) else "diff_b"
     for name, change in as_changes(factors).items():
         key = f"transformer.{name}"
         if original is not None:
@@ -121,8 +123,14 @@ def write_adapter(
         if change.down is not None and change.up is not None:
             tensors |= {f"{layer}.lora_A.weight": change.down, f"{layer}.lora_B.weight": change.up}
         if change.difference is not None:
-            tensors[f"{layer}.{'diff_b' if key.endswith('.bias') else 'diff'}"] = change.difference
+            tensors[f"{layer}.{of_bias if key.endswith('.bias') else 'diff'}"] = change.difference
     save_tensors(file, tensors.items(), **metadata or {})
+
+
+def fits_peft(factors: Collection[str]) -> bool:
+    """Return whether peft can hold them: with no difference, or one for each layer's bias."""
+    whole = {name.removesuffix(DIFFERENCE) for name in factors if name.endswith(DIFFERENCE)}
+    return whole in (set(), {n.removesuffix(DOWN) + ".bias" for n in factors if n.endswith(DOWN)})
 
 
 def as_changes(factors: Mapping[str, Tensor]) -> dict[str, Change]:
@@ -141,7 +149,8 @@ def exported_factors(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str,
     """Return what `write_adapter` stored in diffusers' keys, under our names."""
     factors = {}
     for key, tensor in tensors.items():
-        layer, _, kind = key.removeprefix("transformer.").removesuffix(".weight").rpartition(".")
+        name = key.removeprefix("transformer.").replace(".lora_B.bias", ".diff_b")
+        layer, _, kind = name.removesuffix(".weight").rpartition(".")
         weight = "" if layer in shapes else ".weight"  # a table has no leaf
         suffixes = {"diff": weight + DIFFERENCE, "diff_b": f".bias{DIFFERENCE}"}
         factors[layer + (suffixes | {"lora_A": DOWN, "lora_B": UP})[kind]] = tensor

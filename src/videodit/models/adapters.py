@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from videodit.core.errors import UserError
 from videodit.core.seeding import generator
 from videodit.lora import LoRA
 from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import Change, Changes, read_adapter
+from videodit.lora.files import DIFFERENCE, Change, Changes, read_adapter
 from videodit.lora.layer import DOWN, UP, LoRALinear
 from videodit.models.family import Family, Weights
 
@@ -96,13 +97,41 @@ class Given(NamedTuple):
     scale: float = 1.0
 
 
-def side_by_side(sources: Sequence[Given], layer: str) -> tuple[Tensor, Tensor] | None:
-    """Return one A and B that do all that the sources do to a layer's weight, if anything."""
-    own = ((source.changes.get(f"{layer}.weight"), source.scale) for source in sources)
-    parts = [(down, up * scale) for change, scale in own if change for down, up in change.factors()]
-    if not parts:
-        return None
-    return torch.cat([down for down, _ in parts]), torch.cat([up for _, up in parts], dim=1)
+def as_factors(sources: Sequence[Given], matrices: Collection[str] = ()) -> dict[str, Tensor]:
+    """Return one LoRA that does all that the sources do, with their ranks side by side.
+
+    Even a whole difference becomes factors if its tensor has some, or is one of `matrices`.
+    """
+    by_tensor: dict[str, list[tuple[Change, float]]] = defaultdict(list)
+    for _, changes, scale in sources:
+        for name, change in changes.items():
+            by_tensor[name].append((change, scale))
+    factors = {}
+    for name, own in by_tensor.items():
+        if name in matrices or any(change.down is not None for change, _ in own):
+            parts = [(down, up * scale) for change, scale in own for down, up in change.factors()]
+            layer = name.removesuffix(".weight")
+            factors[layer + DOWN] = torch.cat([down for down, _ in parts])
+            factors[layer + UP] = torch.cat([up for _, up in parts], dim=1)
+        else:
+            whole = [c.difference * scale for c, scale in own if c.difference is not None]
+            factors[name + DIFFERENCE] = torch.stack(whole).sum(dim=0)
+    return factors
+
+
+def split_at(
+    sources: Sequence[Given], layers: Iterable[str]
+) -> tuple[dict[str, Tensor], list[Given]]:
+    """Return the branch that does to these layers' weights what the sources do, and their rest."""
+    apart = {f"{layer}.weight" for layer in layers}
+    beside, rest = (
+        [
+            Given(name, {key: c for key, c in changes.items() if (key in apart) == wanted}, scale)
+            for name, changes, scale in sources
+        ]
+        for wanted in (True, False)
+    )
+    return as_factors(beside, apart), rest
 
 
 def initial_factors(

@@ -100,7 +100,7 @@ def ids_of_family(family: Family) -> Ids:
 def with_ids(record: Record, run: Store, family: Family) -> Record:
     """Return a record with all its ids. Without `has_ids`, the files that it names give them."""
     if record.calibration:  # its folds make it another base than the model that it came from
-        own = [digest_of(json.dumps(record.calibration, sort_keys=True))]
+        own = [_calibration_id(record)]
         record = replace(
             record, base_ids=joined(record.base_ids, dict.fromkeys(record.models, own))
         )
@@ -121,6 +121,16 @@ def with_ids(record: Record, run: Store, family: Family) -> Record:
     return replace(
         record, base_ids=joined(record.base_ids, base), trained_ids=trained, has_ids=True
     )
+
+
+def is_made_for(changes: Changes, calibrated: Record, family: Family) -> bool:
+    """Return whether an adapter is in a calibrated model's channels, and not in its source's."""
+    beneath = _lineage(changes, family).base_ids.values()
+    return any(_calibration_id(calibrated) in ids for ids in beneath)
+
+
+def _calibration_id(record: Record) -> str:
+    return digest_of(json.dumps(record.calibration, sort_keys=True))
 
 
 def has_random_base(record: Record, family: Family) -> bool:

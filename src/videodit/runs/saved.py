@@ -5,7 +5,7 @@ for `init_from`. Which files hold the weights is known only to its reader, in `r
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -37,7 +37,8 @@ from videodit.files.tensor_files import is_whole
 from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings
-from videodit.models.adapters import shapes_of, with_merged_files
+from videodit.lora.folds import folded
+from videodit.models.adapters import Given, attach, shapes_of, split_at, with_changes
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4Tensor, Recipe
 from videodit.quant.learned import split_learned
@@ -52,6 +53,7 @@ from videodit.runs.lineage import (
     id_of_values,
     ids_of_family,
     ids_of_files,
+    is_made_for,
     joined,
     with_ids,
 )
@@ -209,14 +211,13 @@ class SavedModel:
         return replace(self, config=config, in_trained_precision=same)
 
     def with_adapters(self, adapters: Sequence[AdapterFile]) -> "SavedModel":
-        """Return the model that has these LoRAs merged into its weights, for an export."""
+        """Return the model that holds these LoRAs, for an export.
+
+        They are merged into its weights. Beside codes, which that would round again, they join its
+        branch.
+        """
         if not adapters:
             return self
-        if self.is_packed:
-            raise UserError(
-                f"{self.location} is packed, and rounding its sum with a LoRA would erase most of "
-                "that: give the LoRA to the dense model, and export or quantize that"
-            )
         merged = replace(self, merged_files=(*self.merged_files, *adapters))
         if self.record is None:
             return merged
@@ -238,6 +239,17 @@ class SavedModel:
         return self.is_packed and any(map(self.input_amax, self.config.model.experts()))
 
     @property
+    def lacks_folds(self) -> bool:
+        """Whether calibration changed its channels, and its files do not say how."""
+        experts = self.record.calibration.get("experts", {}) if self.record else {}
+        return any(
+            summary.get("exported") != "rounded"
+            and any(count for kind, count in summary.get("kept", {}).items() if "folds" in kind)
+            and not self.folds(expert)
+            for expert, summary in experts.items()
+        )
+
+    @property
     def _is_calibrated(self) -> bool:
         return bool(self.record and self.record.calibration)
 
@@ -251,19 +263,32 @@ class SavedModel:
         )
 
     def check_takes_adapters(self, adapters: Sequence[AdapterFile]) -> None:
-        """Raise UserError if it holds one of them already, lacks its base, or is calibrated."""
+        """Raise UserError if it holds one of them already, lacks its base or its folds."""
         if not adapters:
             return
-        if self._is_calibrated:  # its folds have changed what the layers take in
-            raise UserError(
-                f"{self.location} is calibrated, so a LoRA for its base no longer fits it: give "
-                "--lora to `videodit quantize`, with the dense model"
-            )
         # A copy of its own LoRA may have lost its metadata.
         own = {e: as_changes(self.factors(e)) for e in self.config.model.experts()}
         by_values = {e: [id_of_values(changes)] for e, changes in own.items() if changes}
         held = joined(self.base_ids(), self.record.trained_ids if self.record else {}, by_values)
         check_adapters(adapters, self.config.model, held, self.location)
+        for expert in self.config.model.experts() if self._is_calibrated else ():
+            self.changes_of(adapters, expert)
+
+    def changes_of(self, files: Sequence[AdapterFile], expert: str) -> list[Given]:
+        """Return what these files add to an expert, in the channels that any calibration chose."""
+        family, record, found = self.config.model, self.record, []
+        for file, changes in attach(files, family, expert):
+            by_tensor = changes.by_tensor
+            if record and record.calibration and not is_made_for(changes, record, family):
+                if self.lacks_folds:
+                    raise UserError(
+                        f"{self.location} is calibrated and does not say how its channels were "
+                        "changed, so a LoRA for its base no longer fits it: give --lora to "
+                        "`videodit quantize`, with the dense model"
+                    )
+                by_tensor = folded(by_tensor, self.folds(expert))
+            found.append(Given(file.path, by_tensor, file.scale))
+        return found
 
     def with_trigger_of(self, adapters: Sequence[AdapterFile]) -> "SavedModel":
         """Return the model with the trigger that these adapters state, unless it has its own."""
@@ -283,19 +308,30 @@ class SavedModel:
             weights = lazily(BaseWeights.of(self.config, None).read(expert))
         else:
             weights = self._reader.weights(self.config.model, expert)
-        return (
-            self._with_files(weights, self.merged_files, expert) if self.merged_files else weights
-        )
+        if not self.merged_files:
+            return weights
+        _, rest = split_at(self.changes_of(self.merged_files, expert), self._coded_layers(expert))
+        changed = self._with_changes(weights, rest, expert)
+        return {**weights, **{name: changed[name] for each in rest for name in each.changes}}
 
     def merged_weights(self, adapters: Sequence[AdapterFile], expert: str) -> Lazy[Tensor]:
-        """Return `weights` as ordinary tensors, with the adapters added."""
-        return self._with_files(self.weights(expert), adapters, expert)
+        """Return `weights` as ordinary tensors, with its branch and the adapters added."""
+        branch = Given(self.location, as_changes(self.branch(expert)))
+        added = [branch, *self.changes_of(adapters, expert)]
+        return self._with_changes(self.weights(expert), added, expert)
 
-    def _with_files(
-        self, weights: Lazy[Weight], files: Sequence[AdapterFile], expert: str
+    def _with_changes(
+        self, weights: Lazy[Weight], sources: Sequence[Given], expert: str
     ) -> Lazy[Tensor]:
-        chunks = self.chunks(weights, expert)
-        return lazily(with_merged_files(chunks, files, self.config.model, expert))
+        chunks: Iterable[LazyChunk] = self.chunks(weights, expert)
+        for _, changes, scale in sources:
+            chunks = with_changes(chunks, changes, scale)
+        return lazily(chunks)
+
+    def _coded_layers(self, expert: str) -> Sequence[str]:
+        """Return the layers whose weights nothing can be added to, since they are codes."""
+        record = self.record if self.has_own_codes else None
+        return record.quantized_layers.get(expert, ()) if record else ()
 
     def chunks(self, weights: Lazy[Weight], expert: str) -> list[LazyChunk]:
         """Return an expert's weights as unread chunks. Raise UserError unless they fit it."""
@@ -336,7 +372,11 @@ class SavedModel:
         Each layer adds their product with its unrounded input, at scale 1. `weights` and `read`
         leave them out, and are wrong without them.
         """
-        return self._reader.branch(self.config.model, expert) if self._reader else {}
+        own = self._reader.branch(self.config.model, expert) if self._reader else {}
+        if not (self.merged_files and self.has_own_codes):
+            return own
+        both = [Given(self.location, as_changes(own)), *self.changes_of(self.merged_files, expert)]
+        return split_at(both, self._coded_layers(expert))[0]
 
     def folds(self, expert: str) -> dict[str, Tensor]:
         """Return how calibration changed each layer's channels, if it did and its files say so.
