@@ -113,6 +113,12 @@ def test_a_wrong_option_is_refused_before_anything_is_written(dense, command, op
     assert listing(".") == []
 
 
+def test_a_dense_model_that_is_loaded_in_a_precision_is_not_called_qat(dense):
+    rounded = videodit.load(dense, ["precision=nvfp4_qat"])
+    report = videodit.compare(dense, rounded, seeds=1, fp8=False, out="report")
+    assert list(report.scores) == ["Dense", "Rounded (PTQ)"]
+
+
 def test_a_notebooks_precision_is_compared_under_its_name_with_the_built_in_one(dense, in_notebook):
     built_in = train("qat", *QAT, base=BASE)
     mine = train("mine", *in_notebook, "optim.lr=0.01", base=BASE)

@@ -105,6 +105,20 @@ def test_the_guides_int4_ends_in_a_packed_file_that_samples(mine, capsys):
     assert "use --format packed" in capsys.readouterr().err
 
 
+def test_a_format_with_groups_and_a_learned_clip_is_packed_as_it_ran(mine, capsys):
+    target = "precision._target_=tests.support.quantizers.Int4InGroups"
+    settings = ["precision=int4", target, "precision.start=0", "callbacks.export.formats=null"]
+    kept = trained(*settings, config_dir=mine)
+    clip = learned("run")[f"{QUERY}.quantizer.clip"]
+    assert clip != kept.first[f"{QUERY}.quantizer.clip"]
+    stored = load_file("run/export-packed/transformer/model.safetensors")
+    assert stored[f"{QUERY}.weight.scales"].shape == (32, 4, 1)
+    torch.testing.assert_close(7 * stored[f"{QUERY}.weight.scales"].max(), clip[0])
+    assert_same_layer(served("run/export-packed"), kept.model)
+    assert main(["export", "run/export-packed", "out", "--format=nvfp4"]) == 2
+    assert "use its run" in capsys.readouterr().err
+
+
 def test_parameters_resume_exactly_and_their_ema_is_served():
     settings = [*BRIEF, *QAT, *own("Smoothed"), "ema.decay=0.9", "checkpoint.every=1"]
     kept = trained(*settings, "checkpoint.keep=3")
@@ -167,6 +181,11 @@ def test_rescaled_inputs_are_packed_for_videodit_alone(capsys):
     assert main(["export", "run", "out", "--format=nvfp4"]) == 0
     assert "only videodit computes what was trained" in Path("out/README.md").read_text()
     assert_same_layer(served("out"), kept.model)
+    # The first would transform the weights twice, and the second would not transform the inputs.
+    assert main(["export", "out", "dense"]) == 2
+    assert "stays packed in that precision" in capsys.readouterr().err
+    with pytest.raises(UserError, match="stays packed in that precision"):
+        videodit.load("out", ["precision=int8"])
 
 
 def test_an_export_says_that_engines_round_activations_in_their_own_way(capsys):

@@ -32,7 +32,7 @@ _MOST_SEEDS = 1000
 
 
 def load(
-    source: File,
+    source: HasFolder | File,
     overrides: Sequence[str] = (),
     *,
     lora: Sequence[File | Mapping[str, Any]] = (),
@@ -42,13 +42,14 @@ def load(
 ) -> "Model":
     """Open a model to sample, export or quantize. Its weights load when it first samples.
 
-    `source` is a run, a checkpoint, an export of any format, or a pretrained model's id, folder or
-    variant. `overrides` change its saved config, as in `["precision=nvfp4_qat"]`. Each of `lora` is
-    a file, or a dict of `path`, `scale` and `expert`. With `ema`, a checkpoint's EMA is used if it
-    has one. With `offload`, only one block at a time is on the device.
+    `source` is a run or what `train` returned, a checkpoint, an export of any format, or a
+    pretrained model's id, folder or variant. `overrides` change its saved config, as in
+    `["precision=nvfp4_qat"]`. Each of `lora` is a file, or a dict of `path`, `scale` and `expert`.
+    With `ema`, a checkpoint's EMA is used if it has one. With `offload`, only one block at a time
+    is on the device.
     """
     adapters = adapter_files(lora)
-    saved = SavedModel.open(fspath(source), overrides, ema)
+    saved = SavedModel.open(_location_of(source), overrides, ema)
     compute = Compute.resolve(accelerator, saved.config.precision.compute_dtype)
     return Model(saved, compute, adapters, offload)
 
@@ -111,6 +112,8 @@ def compare(
         raise UserError(f"--seeds={chosen.seeds}: use at most {_MOST_SEEDS}")
     if len(named) < 2:
         raise UserError("compare takes a dense model, and then at least one other")
+    if isinstance(overrides, str):
+        raise UserError(f"overrides should be a list: use {overrides.split()}")
     classes = [word for word in overrides if key_of(word).endswith("._target_")]
     overrides = [word for word in overrides if word not in classes]
     keys = list(map(key_of, overrides))
@@ -156,7 +159,7 @@ def _location_of(source: Source) -> str:
     if isinstance(source, str | PathLike):
         return fspath(source)
     if not hasattr(source, "dir"):
-        raise UserError(f"compare takes models, results and paths, not a {type(source).__name__}")
+        raise UserError(f"a {type(source).__name__} is no model: give a path, or a run's result")
     return fspath(source.dir)
 
 

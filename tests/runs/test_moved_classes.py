@@ -126,6 +126,17 @@ def test_a_moved_lora_run_is_evaluated_quantized_compared_and_started_from(noteb
     assert torch.equal(exported_weights("next/export"), exported_weights("run/export"))
 
 
+def test_a_users_adapter_is_named_as_the_error_says(write):
+    write("my_lora", "from videodit.lora import LoRA\nclass Mine(LoRA): pass\n")
+    named = "adapter._target_=my_lora.Mine"
+    result = train("run", "adapter=lora", named, "trainer.max_steps=1")
+    del sys.modules["my_lora"]
+    with pytest.raises(videodit.UserError, match=f"add {named}"):
+        videodit.load(result)
+    assert "my_lora" not in sys.modules
+    assert main(["export", "run", "out", "--format=lora", named]) == 0
+
+
 def test_a_class_that_was_edited_as_it_moved_says_so(notebook, write, capsys):
     train("run", *classes("__main__"), base=RUN)
     write("my_code", CODE.replace("0.5", "0.25"))

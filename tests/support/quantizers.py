@@ -1,11 +1,21 @@
 """Precisions that a researcher might write, with and without mistakes."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch.nn import functional as F
 
-from videodit.extend import Gemm, LinearRecipe, NVFP4Gemm, RowwiseGemm, Scaled, straight_through
+from videodit.extend import (
+    Gemm,
+    LinearRecipe,
+    NVFP4Gemm,
+    PackedWeight,
+    RowwiseGemm,
+    Scaled,
+    Storage,
+    straight_through,
+)
 from videodit.quant import NVFP4QAT, NVFP4Tensor, quantize_nvfp4
 
 
@@ -130,3 +140,47 @@ class PacksOnTheRecipe(LinearRecipe):
 
     def describe_gemm(self, device):
         return "INT4"
+
+
+@dataclass(frozen=True)
+class Groups(PackedWeight):
+    """INT4 with a scale for each eight values of a row."""
+
+    codes: torch.Tensor
+    scales: torch.Tensor
+
+    @classmethod
+    def of(cls, x):
+        groups = x.detach().float().unflatten(-1, (-1, 8))
+        scales = groups.abs().amax(dim=-1, keepdim=True).clamp(min=1e-12) / 7
+        return cls((groups / scales).round().to(torch.int8), scales)
+
+    def dequantize(self):
+        return (self.codes * self.scales).flatten(-2)
+
+
+class ClippedGroups(Gemm):
+    storage = Storage(Groups)
+
+    def initial_parameters(self, weight):
+        return {"clip": 0.5 * weight.abs().max()}
+
+    def transform_weight(self, weight):
+        return weight.clamp(-self.parameter("clip"), self.parameter("clip"))
+
+    def __call__(self, x, quantized, weight, bias, spread):
+        y = F.linear(Groups.of(x).dequantize(), Groups.of(weight).dequantize(), bias)
+        return straight_through(y.detach(), x, weight, bias)
+
+    def pack(self, weight):
+        return Groups.of(weight)
+
+
+class Int4InGroups(LinearRecipe):
+    label = "int4_in_groups"
+
+    def gemm(self):
+        return ClippedGroups()
+
+    def describe_gemm(self, device):
+        return "INT4 in groups, emulated"

@@ -302,6 +302,14 @@ def test_a_launch_with_no_step_left_still_validates_and_calls_the_hooks_of_train
     assert list(series("run", "val/loss")) == [0, 2]
 
 
+def test_should_stop_tells_a_stopped_run_from_one_that_ran_to_its_end():
+    seen = []
+    notes = stock.LambdaCallback(on_train_end=lambda trainer, _: seen.append(trainer.should_stop))
+    fit(*VALIDATE, "trainer.max_steps=1", callbacks=[notes])
+    fit(*VALIDATE, "trainer.max_steps=3", callbacks=[notes, StopAt(2)])
+    assert seen == [False, True]
+
+
 def test_a_stop_that_comes_after_the_save_is_recorded_too():
     class Late(videodit.RunCallback):
         def after_step(self, module, metrics, batches):

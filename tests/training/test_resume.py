@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Callback
 
 import videodit
@@ -13,6 +14,7 @@ from tests.support.runs import (
     QAT,
     SMALL,
     contents,
+    exported_weights,
     listing,
     rows,
     series,
@@ -159,3 +161,5 @@ def test_an_export_beyond_the_last_checkpoint_is_not_rolled_back():
     train("run", "trainer.max_steps=4", "checkpoint.every=0")
     with pytest.raises(UserError, match="is from step 4, which has no checkpoint"):
         train("run", "trainer.max_steps=5")
+    train("next", "init_from=run", "trainer.max_steps=1", "optim.lr=0")
+    assert torch.equal(exported_weights("next/export"), exported_weights("run/export"))

@@ -239,7 +239,7 @@ def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
     if isinstance(overrides, str):
         raise UserError(f"overrides should be a list: use {overrides.split()}")
     for key in map(key_of, overrides):
-        if key.partition(".")[0] not in _OVERRIDABLE_SECTIONS:
+        if key.partition(".")[0] not in _OVERRIDABLE_SECTIONS and key != "adapter._target_":
             sections = ", ".join(_OVERRIDABLE_SECTIONS)
             raise UserError(f"{key} has no effect here: only keys of {sections} do")
     return parse_values(overrides)

@@ -210,7 +210,9 @@ def _kind(saved: SavedModel) -> Kind:
     record = saved.record
     if record and record.is_calibrated and record.post_training:
         return "calibrated"
-    return "ptq" if record and record.post_training and saved.is_packed else "qat"
+    if not (record and any(record.quantized_layers.values())):  # loaded with a `precision`
+        return "ptq"
+    return "ptq" if record.post_training and saved.is_packed else "qat"
 
 
 def _default_name(kind: Kind, recipe: Recipe) -> str:

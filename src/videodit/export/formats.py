@@ -84,6 +84,8 @@ def export(
     check()
     if form not in ("diffusers", "lora"):
         saved, form = _as_packed(saved, form)
+    if form == "diffusers" or not saved.in_trained_precision:
+        saved.check_can_be_unpacked()
     makers_dtype = saved.config.model.single_file.dtype if form == "comfyui" else None
     dtype = DTYPES[options.dtype] if options.dtype else makers_dtype or default_dtype(saved.config)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)

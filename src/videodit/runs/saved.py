@@ -26,7 +26,7 @@ from videodit.config.serving import (
     without_data,
 )
 from videodit.config.specs import Config
-from videodit.config.targets import target_class
+from videodit.config.targets import shipped_targets, target_class
 from videodit.core.chunks import Chunk, Lazy, LazyChunk, Region, lazily
 from videodit.core.console import counted, warn
 from videodit.core.errors import UserError
@@ -138,6 +138,8 @@ class SavedModel:
         if config.precision.target == record.config["precision"]["_target_"]:
             keys = [key for key in keys if key != "precision._target_"]  # it only vouches for it
         keeps = all(key.endswith(("kernel", "compute_dtype")) for key in keys)
+        if not keeps:
+            self.check_can_be_unpacked()
         if self.is_packed and not (keeps or config.precision.runs_other_formats):
             raise UserError(
                 f"{location} is packed already: change the precision of its run, or use "
@@ -261,6 +263,18 @@ class SavedModel:
         return joined(
             ids_of_family(family), ids_of_files(self.config.adapter.merge + files, family)
         )
+
+    def check_can_be_unpacked(self) -> None:
+        """Raise UserError if its packed weights may be right only under a class of the user's.
+
+        They hold that class's `transform_weight` already, and may need its `transform_input`.
+        """
+        target = self.record and self.record.config["precision"]["_target_"]
+        if self.is_packed and target not in shipped_targets("precision").values():
+            raise UserError(
+                f"{self.location} was packed by {target}, and stays packed in that precision: "
+                "for anything else use its run, or that run's dense export"
+            )
 
     def check_takes_adapters(self, adapters: Sequence[AdapterFile]) -> None:
         """Raise UserError if it holds one of them already, lacks its base or its folds."""

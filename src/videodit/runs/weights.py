@@ -53,7 +53,7 @@ DEFAULT_STEM = "model"
 def find_reader(location: str, *, ema: bool, to_train: bool = False) -> "Reader | None":
     """Return the reader of the checkpoint or export at `location`, or of a run's newest.
 
-    Exports and kept adapters hold the EMA, so with `to_train` neither stands in for a checkpoint.
+    A kept adapter holds the EMA, so with `to_train` it does not stand in for a pruned checkpoint.
     """
     place = Store.at(paths.location(location))
     if is_step(place) and place.size(IN_CHECKPOINT) is None:
@@ -69,7 +69,7 @@ def find_reader(location: str, *, ema: bool, to_train: bool = False) -> "Reader 
     checkpoint = Checkpoint.find(place.location)
     if checkpoint is None:
         return export_reader(place / "export")
-    exported = None if to_train else Record.load_if_whole(place / "export", IN_EXPORT)
+    exported = Record.load_if_whole(place / "export", IN_EXPORT)
     if exported and exported.step > checkpoint.record.step:
         return export_reader(place / "export")
     return CheckpointReader(checkpoint.folder, checkpoint.record, checkpoint, ema)

@@ -212,9 +212,12 @@ class _StepEnd(Callback):
         """Make this step the run's last if any rank has set `should_stop`. True if that is new."""
         module, trainer = self._module, self._module.trainer
         wishes = module.context.world.all_gather(trainer.should_stop)
-        was_last = module.step == module.last_step
-        trainer.should_stop = was_last or any(wishes)  # which has Lightning validate this step
-        if was_last or not trainer.should_stop:
+        if module.step == module.last_step:
+            # Lightning validates a step that it is asked to stop at, whatever the interval.
+            trainer.should_stop = module.stopped_early or self._lacks_validation()
+            return False
+        trainer.should_stop = any(wishes)
+        if not trainer.should_stop:
             return False
         module.end_at(module.step)
         if self._metrics.batches:
