@@ -69,7 +69,7 @@ def test_an_export_holds_the_loras_of_its_model_and_does_not_take_them_again(den
         videodit.load("out", lora=[file])
     with pytest.raises(videodit.UserError, match="remove --lora"):
         model.export("adapter", "lora")
-    packed = videodit.load(dense.dir).export("packed", "nvfp4", calibration_passes=1)
+    packed = videodit.load(dense.dir).export("packed", "nvfp4", nearest=True, calibration_passes=1)
     again = videodit.load(packed, lora=[file]).export("again", "nvfp4")
     (branch,) = as_changes(videodit.load(again).saved.branch("transformer")).values()
     torch.testing.assert_close(
@@ -146,7 +146,7 @@ def test_a_notebooks_precision_is_compared_under_its_name_with_the_built_in_one(
 def test_a_notebooks_precision_is_exported_and_quantized(in_notebook, monkeypatch):
     monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(8, 4096, 4))
     model = videodit.load(train("mine", *in_notebook, base=BASE).dir)
-    packed = model.export("packed", "nvfp4", calibration_passes=1)
+    packed = model.export("packed", "nvfp4", nearest=True, calibration_passes=1)
     result = model.quantize("out", effort="quick", samples=3, seeds=1)
     assert "Calibrated, Mine" in result.report.scores
     for each in (packed, result.dir):

@@ -86,6 +86,9 @@ validation:
   seed: 0  # of the sampler's noise
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
   timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma
+  # Export the state with the least held-out error, which may be the start. auto does so if init_from
+  # is calibrated, except for a LoRA or DMD2.
+  keep_best: auto
   fid_network: null  # Inception's weights, for val/fid; or DINOv2's folder or id, for val/fd_dinov2
   fid_statistics: null  # an .npz of mu and sigma, as `videodit statistics` writes
 

@@ -17,11 +17,12 @@ from videodit.core.spec import Spec
 from videodit.evaluation.candidates import Candidates, GivenModel
 from videodit.evaluation.compare import CompareOptions
 from videodit.evaluation.report import Report, check_report_folder, print_report, write_report
-from videodit.export.formats import ExportOptions, export, places_of, print_export
+from videodit.export.formats import ExportOptions, places_of, print_export
 from videodit.files.paths import location
 from videodit.files.store import Store
 from videodit.inference.model import File, ServedModel, adapter_files
 from videodit.inference.validation_set import needs_pictures
+from videodit.ptq.export import export_model
 from videodit.ptq.quantize import QuantizeResult, quantize
 from videodit.ptq.settings import QuantizeOptions
 from videodit.runs.history import HasFolder
@@ -65,8 +66,9 @@ class Model(ServedModel):
         """Do what `videodit export` does, with the LoRAs merged in, and return the export's path.
 
         `format` is `diffusers`, `nvfp4`, `modelopt`, `comfyui`, `packed` or `lora`. `options` are
-        `dtype`, `transformer_only`, `calibration_passes` and `force`. Of two experts' single files,
-        the first is returned, which `load` takes for both.
+        `dtype`, `transformer_only`, `calibration_passes`, `nearest` and `force`. A dense model
+        that goes to FP4 is calibrated, unless `nearest=True`. Of two experts' single files, the
+        first is returned, which `load` takes for both.
         """
         given = {"format": format, "accelerator": self.accelerator} | options
         chosen, place = _checked(ExportOptions, given), _store_at(out)
@@ -77,10 +79,10 @@ class Model(ServedModel):
                 "--format lora writes the LoRA that a run trained, or fits another to a calibrated "
                 "model: remove --lora"
             )
-        saved = self.saved.with_adapters(self.adapters)
         if chosen.format not in ("diffusers", "lora"):
             self.unload()  # measuring the activations takes encoders and blocks of its own
-        print_export(saved, place, chosen.format, export(saved, place, chosen))
+        if record := export_model(self, place, chosen):
+            print_export(self.saved.with_adapters(self.adapters), place, chosen.format, record)
         return places_of(place, self.config.model)[0].path_or_url
 
     def quantize(self, out: File, **options: Any) -> QuantizeResult:

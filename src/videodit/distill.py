@@ -4,7 +4,7 @@ import gc
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from videodit.config.targets import CONFIG_DIR
 from videodit.config.yaml_files import read_yaml, yaml_files
 from videodit.core import signals
 from videodit.core.console import console, print_rows, silenced
+from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
@@ -28,12 +29,14 @@ from videodit.data.open import layout_options
 from videodit.evaluation.candidates import Candidates, GivenModel
 from videodit.evaluation.compare import CompareOptions
 from videodit.evaluation.report import SUMMARY, print_report, write_report
-from videodit.export.formats import ExportOptions, export
+from videodit.export.formats import ExportOptions
 from videodit.files import outputs
 from videodit.files.checksums import digest_of
 from videodit.files.inventory import is_report
 from videodit.files.paths import absolute
 from videodit.files.store import Store
+from videodit.inference.model import ServedModel
+from videodit.ptq.export import export_model
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
@@ -97,14 +100,20 @@ def distill(stages: Stages, seeds: int) -> None:
         console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
         record = whole_export(Store.at(packed))
         if not (record and student.record and _stamp(record) == _stamp(student.record)):
-            accelerator = student.config.trainer.accelerator
+            accelerator = config.trainer.accelerator
+            model = ServedModel(
+                student, Compute.resolve(accelerator, config.precision.compute_dtype)
+            )
             options = ExportOptions(format="nvfp4", accelerator=accelerator, force=True)
-            record = export(student, Store.at(packed), options)
+            export_model(model, Store.at(packed), options)
         console.print(f"Stage {count} of {count}: the report", style="bold")
-        print_report(_report(stages, student, report, seeds), report)
+        shipped = SavedModel.open(str(packed), classes=classes_of(config))
+        # An export outside its run names no data.
+        shipped = replace(
+            shipped, config=shipped.config.model_copy(update={"data": student.config.data})
+        )
+        print_report(_report(stages, shipped, report, seeds), report)
     rows = [("dense", str(stages.dir / DMD2 / "export")), ("packed", str(packed))]
-    if record.post_training:
-        rows.append(("", "its linears were quantized after training, and the report's were not"))
     print_rows(
         "Distilled", [*rows, ("sample", f"videodit sample {packed} --prompt TEXT --out a.mp4")]
     )
@@ -163,7 +172,7 @@ def _stamp(record: Record) -> str:
 def _requeueing(requeue: bool) -> Iterator[None]:
     """Stop at once on a requeueing signal, and requeue the job.
 
-    The last two stages have nothing to save, and their files appear whole or not at all.
+    The last two stages' files, and the parts of a calibration, appear whole or not at all.
     """
     with signals.catching(signals.REQUEUEING):
         try:

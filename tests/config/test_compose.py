@@ -187,11 +187,6 @@ def test_a_misspelt_subclass_is_named_in_place_of_the_defaults_that_it_lacks():
     ("overrides", "message"),
     [
         (
-            "strategy=deepspeed strategy.stage=3 roles.critic.precision=nvfp4_qat "
-            "roles.critic.precision.fused_scales=true",
-            "ZeRO stage 3 gathers one at a time",
-        ),
-        (
             "strategy=fsdp trainer.devices=2 strategy.tensor=2 roles.critic.precision=int8_qat",
             "cannot split a width",
         ),

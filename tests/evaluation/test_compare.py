@@ -29,7 +29,14 @@ pytestmark = pytest.mark.usefixtures("no_dinov2")
 
 def packed(source, out, *overrides, calibrated=True):
     """A rounded export, whose record may say that it is calibrated."""
-    words = [str(source), str(out), "--format=nvfp4", "--calibration-passes=1", *overrides]
+    words = [
+        str(source),
+        str(out),
+        "--format=nvfp4",
+        "--nearest",
+        "--calibration-passes=1",
+        *overrides,
+    ]
     assert main(["export", *words]) == 0
     record = Path(out, "videodit.json")
     more = (

@@ -42,6 +42,7 @@ def as_the_forward_uses(run, expert="transformer"):
     """Each quantized layer's weight, read off its own product with the identity."""
     model = videodit.load(run).config.model
     words = [f"model={model.family}", f"model.pretrained={model.pretrained}", *QAT]
+    words.append("precision.fused_scales=true")  # as a run decides
     found = denoiser(*words, "precision.weight_only=true", f"init_from={run}/export")
     layers = found.prepared[expert].damped.items()
     return {
@@ -92,6 +93,7 @@ def test_torchao_decodes_it_too_and_its_layers_take_at_most_029_of_bf16():
         "model.heads=4",
         "model.head_dim=48",
         "model.ffn_dim=768",
+        "precision.fused_scales=false",
         "trainer.max_steps=2",
     )
     stored, dense = (
@@ -220,7 +222,7 @@ def test_comfyui_gets_dynamic_scales_where_it_has_them(run):
     assert served.equal(trained)
     assert "`vae/wan_2.1_vae.safetensors` for *Load VAE*" in Path("out/README.md").read_text()
     assert scaled("precision.activation_scale=unit") == {"0", "1"}
-    assert scaled("precision.first_blocks=1", "precision.edge_precision=fp8") == {"0"}
+    assert scaled("precision.first_blocks=1", "precision.edge_precision=fp8", "--nearest") == {"0"}
 
 
 def test_input_scales_are_the_trained_ones_or_else_calibrated(run):
@@ -256,7 +258,7 @@ def test_a_dense_run_is_packed_after_training_and_an_fp8_one_as_fp8(
     run, precision, more, dtype, said, capsys
 ):
     trained = run("t2v", precision=(f"precision={precision}",))
-    out = export(trained, "out", "--format=nvfp4", *more)
+    out = export(trained, "out", "--format=nvfp4", "--nearest", *more)
     assert said in capsys.readouterr().out
     stored = load_file(out / PACKED)
     assert stored[f"{QUERY}.weight"].dtype == dtype

@@ -70,7 +70,19 @@ def test_quantize_to_int8_writes_its_own_codes_and_a_report(dense, monkeypatch, 
 
 
 def test_a_packed_nvfp4_model_is_sampled_through_int8_on_request(dense, capsys):
-    assert main(["export", str(dense), "packed", "--format=nvfp4", "--calibration-passes=1"]) == 0
+    assert (
+        main(
+            [
+                "export",
+                str(dense),
+                "packed",
+                "--format=nvfp4",
+                "--nearest",
+                "--calibration-passes=1",
+            ]
+        )
+        == 0
+    )
     through, own = served_weight("packed", "precision=int8"), served_weight("packed")
     assert relative_error(through.dequantize(), own.dequantize()) < 0.01
     assert main(["sample", "packed", "precision=int8", "--prompt=x", "--out=a.mp4"]) == 0

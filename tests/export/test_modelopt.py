@@ -60,7 +60,15 @@ def theirs(tiny_wan, tmp_path_factory):
 def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
     data = [f"data.train={write_clips(Path('clips'), 1)}", "data.frames=5", "data.height=32"]
     ours, theirs = (
-        export(tiny_wan, "out", *KINDS[kind].split(), *data, "data.width=32", "--dtype=fp32"),
+        export(
+            tiny_wan,
+            "out",
+            "--nearest",
+            *KINDS[kind].split(),
+            *data,
+            "data.width=32",
+            "--dtype=fp32",
+        ),
         theirs / kind,
     )
     assert set(listing(ours)) - {"README.md", "videodit.json"} == set(listing(theirs))
@@ -86,8 +94,8 @@ def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
     assert found == expected
 
 
-def test_a_run_with_fused_scales_is_exported_and_served_as_it_trained(capsys):
-    run = train("run", *QAT, FUSED, "precision.compute_dtype=fp32").dir
+def test_a_default_qat_run_is_exported_and_served_as_it_trained(capsys):
+    run = train("run", *QAT, "precision.compute_dtype=fp32").dir
     out = export(run, "out")
     assert AGAIN not in capsys.readouterr().out + (out / "README.md").read_text()
     dense = load_file(run / "export" / WEIGHTS)
@@ -122,7 +130,7 @@ def test_fused_layers_compute_and_are_damped_as_one_joined_layer(kernel):
     assert torch.cat([layer.weight for layer in attention.values()]).equal(joined[0].weight)
 
 
-@pytest.mark.parametrize("layout", layouts(ci="fsdp tensor"))
+@pytest.mark.parametrize("layout", layouts(ci="fsdp tensor", long="zero3"))
 def test_ranks_share_the_scale_of_whole_weights(shared, layout):
     settings = [*shared, *QAT, FUSED, "precision.damping=50", "trainer.max_steps=2"]
     train("alone", base=settings)
@@ -131,12 +139,12 @@ def test_ranks_share_the_scale_of_whole_weights(shared, layout):
 
 
 def test_a_run_without_them_is_told_that_it_is_rounded_again(run, capsys):
-    out = export(run(), "out")
+    out = export(run("t2v", "precision.fused_scales=false"), "out")
     assert AGAIN in capsys.readouterr().out and AGAIN in (out / "README.md").read_text()
     assert len(global_scales(out, SELF)) == 1
     assert {"model_index.json", "vae", "text_encoder", "tokenizer"} < set(listing(out))
     half = ["precision=nvfp4_qat", "precision.exclude=attn1.to_v"]
-    assert main(["export", str(run()), "half", "--format=modelopt", *half]) == 2
+    assert main(["export", str(run()), "half", "--format=modelopt", "--nearest", *half]) == 2
     assert "as one layer" in capsys.readouterr().err
 
 

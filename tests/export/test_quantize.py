@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,10 @@ from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.evaluation import report
+from videodit.export.formats import ExportOptions
 from videodit.models.nano import CosineCodec
 from videodit.ptq import calibrate, own_samples
+from videodit.ptq.export import calibrates
 from videodit.ptq.own_samples import channel_weights, repeats
 from videodit.quant.calibration import effort, stages, tuning
 from videodit.quant.calibration.finished import FinishedParts
@@ -29,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")
 BASE = [*SMALL, "precision.compute_dtype=fp32"]
 QUICK = ["--effort=quick", "--samples=3", "--seeds=0", "--dtype=fp32"]
 FROM_PACKED = [*BASE, "precision=nvfp4_qat", "precision.start=0"]
+UNCHECKED = [*FROM_PACKED, "validation.keep_best=false"]
 TINY = ["data.frames=5", "data.height=64", "data.width=64", "validation.steps=3"]
 TINY += ["precision.compute_dtype=fp32"]
 WEIGHTS = "transformer/model.safetensors"
@@ -86,7 +90,12 @@ def test_its_samples_are_nearer_the_dense_ones_than_roundings(dense, packed, mon
 
 
 def test_it_has_the_tensors_of_a_plain_packed_export_which_points_to_it(dense, packed, capsys):
-    assert main(["export", str(dense), "plain", "--format=nvfp4", "--calibration-passes=1"]) == 0
+    assert (
+        main(
+            ["export", str(dense), "plain", "--format=nvfp4", "--nearest", "--calibration-passes=1"]
+        )
+        == 0
+    )
     assert "`videodit quantize` loses less" in capsys.readouterr().out
     ours, plain = (load_file(Path(folder, WEIGHTS)) for folder in (packed, "plain"))
     assert {k: (x.shape, x.dtype) for k, x in ours.items()} == {
@@ -436,16 +445,37 @@ def test_a_lora_is_calibrated_with_its_base_or_runs_beside_it(dense, packed):
         assert (found - wanted).abs().mean() < (pixels(packed) - wanted).abs().mean() / 2
 
 
+@pytest.mark.parametrize("layout", [pytest.param([], id="single"), *layouts(long="ddp")])
 @pytest.mark.ci
-def test_one_setting_calibrates_at_the_end_of_a_run(monkeypatch):
-    monkeypatch.setitem(effort.EFFORTS, "standard", effort.Effort(16, 4096, 8, 4, samples=4))
-    settings = [*BASE, "adapter=lora", "callbacks.export.formats=[calibrated]"]
-    train("run", base=settings)
-    assert record("run/export-calibrated")["calibration"]["samples"] == 4
-    before = contents("run/export-calibrated")
-    train("run", base=settings)
-    assert contents("run/export-calibrated") == before and len(before) == 4
-    assert listing("run/export-calibrated-report") == ["report.html", "report.json"]
+def test_a_dense_run_is_calibrated_once_for_all_its_fp4_formats(layout):
+    settings = [*BASE, "adapter=lora", *layout, "callbacks.export.formats=[nvfp4,modelopt]"]
+    train("run", "validation.steps=8", base=settings)
+    assert record("run/export-nvfp4")["calibration"] == record("run/export-modelopt")["calibration"]
+    assert record("run/export-nvfp4")["calibration"]["experts"]
+    before = contents("run/export-nvfp4")
+    train("run", "validation.steps=8", base=settings)
+    assert contents("run/export-nvfp4") == before
+
+
+def test_exporting_a_dense_model_to_fp4_is_what_quantize_makes(dense, packed, monkeypatch, capsys):
+    monkeypatch.setitem(effort.EFFORTS, "standard", replace(effort.EFFORTS["quick"], samples=3))
+    assert main(["export", str(dense), "out", "--format=nvfp4"]) == 0
+    assert_same_weights("out", packed)
+    assert listing(".") == ["out"]
+    for source, words, fix in [
+        (dense, ["--format=nvfp4", "--calibration-passes=1"], "add --nearest"),
+        (dense, ["--nearest"], "--nearest has no effect"),
+        (packed, ["--format=comfyui", "--nearest"], "remove --nearest"),
+    ]:
+        assert main(["export", str(source), "refused", *words]) == 2
+        assert fix in capsys.readouterr().err
+
+
+def test_a_checkpoint_from_before_qat_began_counts_as_dense():
+    train("run", "precision=nvfp4_qat", "precision.start=2", "trainer.max_steps=3", base=BASE)
+    options = ExportOptions(format="packed")
+    before, after = (videodit.load(f"run/checkpoints/step-00000{n}").saved for n in (2, 3))
+    assert calibrates(before, options) and not calibrates(after, options)
 
 
 @pytest.mark.parametrize(
@@ -471,7 +501,7 @@ def test_what_cannot_be_calibrated_is_refused(dense, arguments, message, capsys)
 @pytest.mark.parametrize("adapter", tiers(quick=["none"], ci=["lora"]))
 def test_qat_at_a_rate_of_zero_ends_with_the_calibrated_codes(packed, adapter):
     settings = [f"init_from={packed}", "optim.lr=0", f"adapter={adapter}", "trainer.max_steps=2"]
-    train("run", *settings, base=FROM_PACKED)
+    train("run", *settings, "optim.fixed_codes=false", base=UNCHECKED)
     assert main(["export", "run", "out", "--format=nvfp4", "--calibration-passes=1"]) == 0
     ours, theirs = (
         {k: x for k, x in tensors(f).items() if "input" not in k} for f in ("out", packed)
@@ -481,9 +511,7 @@ def test_qat_at_a_rate_of_zero_ends_with_the_calibrated_codes(packed, adapter):
 
 def test_qats_first_forward_pass_is_the_calibrated_models(packed, capsys):
     watched = ["validation.every=1", "validation.loss_clips=1", "trainer.max_steps=1"]
-    first = series(train("run", f"init_from={packed}", *watched, base=FROM_PACKED).dir, "val/loss")[
-        0
-    ]
+    first = series(train("run", f"init_from={packed}", *watched, base=UNCHECKED).dir, "val/loss")[0]
     assert main(["evaluate", str(packed), "validation.loss_clips=1", "--out=scores.json"]) == 0
     assert first == pytest.approx(json.loads(Path("scores.json").read_text())["loss"], rel=2e-3)
 
@@ -493,7 +521,8 @@ def test_qats_first_forward_pass_is_the_calibrated_models(packed, capsys):
 )
 def test_qat_from_a_calibrated_model_resumes_with_its_scales(dense, packed, layout):
     settings = [
-        *FROM_PACKED,
+        *UNCHECKED,
+        "optim.fixed_codes=false",
         f"init_from={packed}",
         "data.global_batch_size=2",
         "trainer.max_steps=4",
@@ -515,9 +544,67 @@ def test_qat_from_a_calibrated_model_resumes_with_its_scales(dense, packed, layo
     assert scales.view(-1).equal(tensors(packed)["blocks.0.attn1.to_q.weight_scale"])
 
 
+def taught(dense, packed):
+    """Teacher QAT on prompts, with guidance and a negative prompt."""
+    Path("prompts.txt").write_text("\n".join(f"a {n} thing" for n in ("red", "blue", "big", "old")))
+    return [
+        *(word for word in FROM_PACKED if not word.startswith(("data.demo", "callbacks"))),
+        *(f"init_from={packed}", f"roles.teacher.init_from={dense}", "method.teacher_weight=1"),
+        *("data.train=prompts.txt", "data.global_batch_size=2", "trainer.max_steps=4"),
+        *("validation.every=2", "validation.clips=1", "validation.guidance=3"),
+        *("validation.negative_prompt=blurred", "log.sample_keys=true"),
+    ]
+
+
+def changed_tensors(one, other):
+    ours, theirs = tensors(one), tensors(other)
+    return {k for k in theirs if not k.endswith("input_scale") and not ours[k].equal(theirs[k])}
+
+
+def test_qat_that_does_harm_exports_its_start(dense, packed, capsys):
+    train("run", "optim.relative_lr=0.5", base=taught(dense, packed))
+    errors = series("run", "val/held_out_error")
+    assert errors[0] < min(errors[2], errors[4])
+    assert "keeps the START" in " ".join(capsys.readouterr().out.split())
+    assert not changed_tensors("run/export-nvfp4", packed)
+    assert main(["export", "run", "out", "--format=nvfp4", "--calibration-passes=1"]) == 0
+    assert not changed_tensors("out", packed)
+    trained_on = {key for keys in series("run", "data/keys").values() for key in keys}
+    assert len(trained_on) == 3  # of the four prompts
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param([], id="single"), *layouts(ci="fsdp", long="zero2 zero3")]
+)
+def test_fixed_codes_resume_and_export_their_best_step(dense, packed, layout):
+    """Its biases are spoilt, so that a few steps are sure to help."""
+    shutil.copytree(packed, "spoilt")
+    weights = load_file(Path(packed, WEIGHTS))
+    save_file(weights | {"proj_out.bias": weights["proj_out.bias"] + 1}, Path("spoilt", WEIGHTS))
+    edited = record("spoilt") | {"checksum": None, "files": {}}
+    Path("spoilt/videodit.json").write_text(json.dumps(edited))
+    settings = [*taught(dense, "spoilt"), "optim.relative_lr=0.05", "optim.weight_decay=0"]
+    with pytest.raises(SystemExit):
+        train("run", *layout, signal_at(3, "SIGTERM"), base=settings)
+    train("run", base=settings)
+    train("whole", base=settings)
+    for key in ("train/loss", "val/held_out_error"):
+        assert series("run", key) == pytest.approx(series("whole", key), rel=0.02 * bool(layout))
+    assert record("run/export-nvfp4")["held_out"]["best_step"] == 4
+    changed = changed_tensors("run/export-nvfp4", "spoilt")
+    assert "proj_out.bias" in changed and "blocks.0.scale_shift_table" in changed
+    assert not [k for k in changed if "weight" in k and weights[k].ndim != 1]
+    # Adam moves each value by at most about its rate, which is 0.05 of an RMS of 1.
+    moved = weights["proj_out.bias"] + 1 - load_file(f"run/export-nvfp4/{WEIGHTS}")["proj_out.bias"]
+    assert moved.mean() == pytest.approx(sum(series("run", "train/lr").values()), rel=0.25)
+
+
 @pytest.mark.parametrize(
     ("overrides", "fix"),
     [
+        (["validation.keep_best=auto"], "validation.keep_best=false"),
+        (["optim.lr=1e-4"], "set optim.relative_lr"),
+        (["optim.fixed_codes=false", "optim.relative_lr=0.1"], "use optim.lr"),
         (["precision.start=2"], "precision.start=0"),
         (["precision.layers=ffn"], "precision.layers=null"),
         (["method.teacher_weight=1"], "roles.teacher.init_from"),
@@ -525,7 +612,7 @@ def test_qat_from_a_calibrated_model_resumes_with_its_scales(dense, packed, layo
 )
 def test_a_run_that_would_lose_the_calibration_is_refused(packed, overrides, fix):
     with pytest.raises(videodit.UserError, match=fix):
-        train("run", f"init_from={packed}", *overrides, base=FROM_PACKED)
+        train("run", f"init_from={packed}", *overrides, base=UNCHECKED)
 
 
 @pytest.mark.ci

@@ -60,7 +60,9 @@ def test_a_lora_its_export_and_a_sample_stay_within_the_plan():
     peaks = {
         "train": command("train", *settings),
         "lora": command("export", "run", "adapter", "--format=lora"),
-        "nvfp4": command("export", "run", "packed", "--format=nvfp4", "--calibration-passes=1"),
+        "nvfp4": command(
+            "export", "run", "packed", "--format=nvfp4", "--nearest", "--calibration-passes=1"
+        ),
         "sample": command("sample", "packed", "--prompt=a cat", "--out=cat.mp4"),
     }
     print({name: f"{size / 2**30:.1f} GiB" for name, size in (peaks | {"plan": planned}).items()})

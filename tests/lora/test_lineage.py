@@ -152,7 +152,7 @@ def test_a_lora_on_random_weights_is_refused_on_any_other_model():
 
 def test_a_small_lora_on_a_packed_model_is_not_rounded_away(base, tiny_wan):
     sizes = [word for word in base if word.startswith("data")]
-    packing = ["--format=nvfp4", "--calibration-passes=1", *sizes]
+    packing = ["--format=nvfp4", "--nearest", "--calibration-passes=1", *sizes]
     assert main(["export", str(tiny_wan), "packed", *packing]) == 0
     layer, down, up = "blocks.0.ffn.net.2", 0.01 * torch.randn(2, 64), 0.01 * torch.randn(32, 2)
     save_file({f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}, "small")

@@ -84,6 +84,6 @@ def test_its_dense_export_is_what_trained_and_a_merged_nvfp4_one_is_refused(shar
     scores = json.loads(Path("scores.json").read_text())
     assert scores["loss"] == pytest.approx(result.metrics["val/loss"], rel=1e-5)
     for source in ("run", "run/export"):
-        assert main(["export", source, "packed", "--format=nvfp4"]) == 2
+        assert main(["export", source, "packed", "--format=nvfp4", "--nearest"]) == 2
         assert "would erase" in capsys.readouterr().err
     assert main(["export", "run", "adapter", "--format=lora"]) == 0

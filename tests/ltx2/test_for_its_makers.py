@@ -63,7 +63,7 @@ def test_a_dense_export_is_a_whole_checkpoint_in_bf16(tiny_ltx2, version):
     ],
 )
 def test_a_packed_export_has_one_format_and_all_its_scales(run, precision, stored, flag):
-    tensors, metadata = exported(run("2.0"), *f"precision={precision}".split())
+    tensors, metadata = exported(run("2.0"), "--nearest", *f"precision={precision}".split())
     layers = json.loads(metadata["_quantization_metadata"])["layers"]
     assert len(layers) == (12 if "edge" in precision else 24)
     for layer, details in layers.items():

@@ -14,6 +14,7 @@ from videodit import UserError
 from videodit.cli.main import main
 from videodit.core.signals import Stopped
 from videodit.distill import Stages
+from videodit.quant.calibration.effort import EFFORTS, Effort
 
 TINY = ["validation.clips=2", "dmd2.validation.steps=3", "run.dir=run", "--seeds=2"]
 
@@ -49,13 +50,18 @@ def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(ca
 
 @pytest.mark.ci
 @pytest.mark.parametrize(("recipe", "after"), [("wan_1_3b", True), ("wan_1_3b_fp4", False)])
-def test_the_wan_recipes_run_on_a_pretrained_pipeline(tiny_wan, tmp_path, recipe, after):
+def test_the_wan_recipes_run_on_a_pretrained_pipeline(
+    tiny_wan, tmp_path, recipe, after, monkeypatch
+):
+    monkeypatch.setitem(EFFORTS, "standard", Effort(16, 4096, 2, samples=6))
     clips = write_clips(tmp_path / "clips", 2)
     settings = [*SHORT, f"model.pretrained={tiny_wan}", f"data.train={clips}", "strategy=single"]
     assert main(["distill", f"--recipe={recipe}", *settings, "validation.steps=4", *TINY]) == 0
     assert list(series("run/dmd2")) == [5]
     assert "base-teacher" not in listing("run/dmd2")
-    assert videodit.load("run/packed").saved.record.post_training == after
+    record = videodit.load("run/packed").saved.record
+    assert record.post_training == bool(record.calibration) == after
+    assert "packed" in json.loads(Path("run/report/report.json").read_text())["qat"]["model"]
     assert "Did distillation help?" in Path("run/report/report.html").read_text()
 
 

@@ -2,7 +2,7 @@
 train: null  # comma-separated videos, folders, metadata files or shard patterns
 demo_clips: null  # without `train`, use up to 6 clips of the demo; null is 1 for nano, and 0 for pretrained weights
 val: null  # as `train`; null validates on the held-out files, or else on the first training samples
-hold_out: auto  # how many files of `train` only validate; auto is 4 from 50 files up, unless `val` has videos
+hold_out: auto  # how many files of `train` only validate; auto is 4 from 50 files up, or up to 4 for validation.keep_best, unless `val` has videos
 weights: null  # one for each source in `train`; null makes every sample equally likely
 sizes: null  # a height and width for each source, such as [[1024,1024],null]; null is those below
 

@@ -14,3 +14,8 @@ final_lr_ratio: 0.0  # where a fall ends, as a share of the peak
 max_grad_value: 0.0  # each value of the gradient is clipped to this; 0 is off
 max_grad_norm: 1.0  # its norm is then clipped to this; 0 is off
 freeze: null  # the parameters that do not train: a list of names, or a regular expression
+
+# Train only the low-rank branch, norms, tables and biases of a calibrated model, and none of its
+# matrices. auto does so if init_from is calibrated, except for a LoRA or DMD2.
+fixed_codes: auto
+relative_lr: 1.0e-3  # with fixed codes, in place of lr: the peak rate as a share of each tensor's size

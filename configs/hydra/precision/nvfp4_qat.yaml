@@ -7,7 +7,7 @@ start: ???  # steps to train dense first, or a fraction of the run such as 0.5
 damping: ???  # each quantized step pulls weights to their codes by this * optim.lr * step / max_steps
 kernel: auto  # the fastest that runs; or insist on flashinfer, fused or reference
 weight_only: false  # W4A16: leave the activations dense
-fused_scales: false  # one global scale for the weights that engines fuse, as --format modelopt needs
+fused_scales: auto  # one global scale for the weights that engines fuse, as --format modelopt needs; auto is on in a run wherever it applies
 backward: ???  # unquantized or dequantized: the operands that the gradients are taken at
 
 activation_scale: dynamic  # each sample's own; static, which is calibrated; or unit, which is 1

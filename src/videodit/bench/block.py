@@ -26,7 +26,7 @@ Rounding = Callable[[Tensor], Tensor]
 NO_TORCHAO = f"torchao was not timed: {install_hint('bench')}"
 QAT = "nvfp4_qat"
 PRECISIONS: dict[str, quant.Recipe] = {
-    QAT: quant.NVFP4QAT(),
+    QAT: quant.NVFP4QAT(fused_scales=True),  # as a run has it
     "nvfp4_qat, reference kernel": quant.NVFP4QAT(kernel="reference"),
     "nvfp4_qat, dequantized backward": quant.NVFP4QAT(backward="dequantized"),
     "attn_qat": quant.AttentionQAT(),

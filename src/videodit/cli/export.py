@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from videodit.cli.arguments import add_lora, add_source, flags, load_source, positive
+from videodit.core import signals
 
 EXAMPLES = """\
   videodit export runs/my-run exported/
@@ -10,6 +11,7 @@ EXAMPLES = """\
   videodit export runs/my-run served/ --format modelopt
   videodit export runs/my-run my-model.safetensors --format comfyui
   videodit export runs/dense packed/ --format nvfp4 precision=nvfp4_qat precision.layers=ffn
+  videodit export runs/dense rounded/ --format nvfp4 --nearest
   videodit export s3://bucket/my-run/checkpoints/step-000500 adapter/ --format lora
 """
 
@@ -31,10 +33,22 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--calibration-passes", type=positive, metavar="N", help="for input scales; default: 16"
     )
+    parser.add_argument(
+        "--nearest", action="store_true", help="only round a dense model to FP4; default: calibrate"
+    )
     add_lora(parser)
     parser.add_argument("--force", action="store_true", help="replace an export that is there")
 
 
 def run(options: Namespace) -> None:
     given = flags(options, "format", "dtype", "transformer_only", "calibration_passes", "force")
-    load_source(options).export(options.out, **given)
+    with signals.catching(signals.REQUEUEING):  # a calibration goes on from its saved parts
+        from videodit.cluster.preemption import conclude
+        from videodit.cluster.world import World
+
+        model = load_source(options)
+        try:
+            with signals.interrupting():
+                model.export(options.out, **given | flags(options, "nearest"))
+        except signals.Stopped as stop:
+            raise conclude(stop.cause, model.config.slurm.requeue, World()) from None

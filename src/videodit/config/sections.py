@@ -112,6 +112,9 @@ class OptimSettings(Spec):
     max_grad_norm: NonNegativeFloat
     max_grad_value: NonNegativeFloat
     freeze: Pattern | None
+    fixed_codes: bool | Literal["auto"] = "auto"
+    """`auto` is off, until `runs.settings.with_start` has found a calibrated `init_from`."""
+    relative_lr: NonNegativeFloat = 1e-3
 
     @model_validator(mode="after")
     def _keys_have_an_effect(self) -> Self:

@@ -100,6 +100,8 @@ def with_overrides(
         section[leaf] = copy.deepcopy(value)
     if "damping" in (precision := changed["precision"]):  # only training has it
         precision["damping"] = settings["precision"].get("damping", 0.0)
+    if precision.get("fused_scales") == "auto":  # a run has decided it
+        precision["fused_scales"] = settings["precision"].get("fused_scales", "auto")
     for name in _COMPONENTS:
         if given.keys() & {name, f"{name}._target_"}:
             target_class(changed[name], object, name)  # the user has named it

@@ -92,7 +92,8 @@ class OptimSpec(OptimSettings):
 
     def peak_lr(self, batch_size: int) -> float:
         """Return the learning rate after warm-up, scaled for this global batch size."""
-        return self.lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
+        lr = self.relative_lr if self.fixed_codes is True else self.lr
+        return lr * batch_size ** {"none": 0, "linear": 1, "sqrt": 0.5}[self.scale_lr]
 
     @model_validator(mode="after")
     def _the_optimizer_takes_them(self) -> Self:
@@ -214,6 +215,7 @@ class Config(Spec):
             given=self.given,
             ranks_on_host=self.trainer.devices,
             validates=bool(self.validation.every),
+            needs_held_out=self.validation.keep_best is True,
             negative_prompt=self.validation.negative_prompt,
             samples_with_guidance=self.validation.is_guided,
         )
@@ -224,6 +226,7 @@ class Config(Spec):
             lora=self.adapter if isinstance(self.adapter, LoRA) else None,
             part=self.task.trained_part(self.model.inputs()),
             freeze=self.optim.freeze,
+            fixed_codes=self.optim.fixed_codes is True,
             untrained_base=self.model.starts_random() and not self.init_from,
         )
 
@@ -254,7 +257,7 @@ class Config(Spec):
             "model": start.model,
             "precision": precision,
             "adapter": adapter,
-            "optim": self.optim,
+            "optim": self.optim.model_copy(update={"fixed_codes": "auto"}),  # the student's alone
         }
         for key, default in sections.items():
             if changes := getattr(given, key):
@@ -419,6 +422,12 @@ def _check_model(config: Config) -> None:
         raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
     if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
         raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
+    if config.trainable.lora and config.trainable.fixed_codes:
+        raise ValueError("optim.fixed_codes is for a run without adapter=lora: remove one of them")
+    if config.method.shortens_sampling and config.validation.keep_best is True:
+        raise ValueError(
+            "no held-out error can judge a few-step model: remove validation.keep_best"
+        )
     if config.trainable.lora and config.precision.damping_rate(1.0, 1.0):
         raise ValueError("precision.damping moves weights that adapter=lora freezes: remove it")
 
@@ -493,11 +502,6 @@ def _check_execution(config: Config) -> None:
             "quantizes their sum: remove one of the two"
         )
     is_partitioned = getattr(config.strategy, "stage", None) == 3
-    if is_partitioned and any(config.role(name).precision.fuses_scales for name in roles):
-        raise ValueError(
-            "precision.fused_scales reads several layers' weights at once, and ZeRO stage 3 "
-            "gathers one at a time: use strategy.stage=2 or strategy=fsdp"
-        )
     if is_partitioned and getattr(config.method, "preservation_weight", 0):
         raise ValueError(
             "method.preservation_weight takes gradients through the model twice, which ZeRO stage "
@@ -528,6 +532,12 @@ def _check_role(config: Config, name: str) -> None:
             fix += ", or set method.teacher_weight"
         raise ValueError(f"{key} has no effect, since this method has no {name}: {fix}")
     own = config.role(name)
+    if own_keys := [
+        k for k in own.optim.changed("fixed_codes", "relative_lr") if k in (given.optim or ())
+    ]:
+        raise ValueError(
+            f"optim.{own_keys[0]} is for the student: remove {key}.optim.{own_keys[0]}"
+        )
     if not role.trains and (given.optim or isinstance(own.adapter, LoRA)):
         fix = f"remove {key}.optim" if given.optim else f"give the file as {key}.adapter.merge"
         raise ValueError(f"the {name} does not train: {fix}")

@@ -1,6 +1,6 @@
 """The `validation` section: a sampler, and what it is scored on."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -27,6 +27,8 @@ class ValidationSpec(Sampler):
     seed: int
     loss_clips: NonNegativeInt
     timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(min_length=1)
+    keep_best: bool | Literal["auto"] = "auto"
+    """`auto` is off, until `runs.settings.with_start` has found a calibrated `init_from`."""
     fid_network: str | None
     fid_statistics: str | None
 

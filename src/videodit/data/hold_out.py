@@ -28,8 +28,11 @@ def hold_out(
 ) -> tuple[list[Source], list[Source]]:
     """Return the training sources without the files of `data.hold_out`, and sources of those."""
     count, share = settings.data.hold_out, 2
-    if count == "auto":
-        if sum(len(source.stats.first_by_hash) for source in sources) < _AUTO_FROM:
+    files = sum(len(source.stats.first_by_hash) for source in sources)
+    if count == "auto" and settings.needs_held_out:
+        count = 0 if has_videos(val) else min(_AUTO_FILES, max(1, files // 4))
+    elif count == "auto":
+        if files < _AUTO_FROM:
             return sources, []
         count = _AUTO_FILES if settings.validates and not has_videos(val) else 0
         share = 10  # a small source beside a large one keeps all of its files

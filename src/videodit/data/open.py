@@ -121,7 +121,8 @@ def _for_the_teacher(settings: DataSettings, source: ShardSource) -> ShardSource
     data, needs = settings.data, source.rules.needs
     if needs.motion and "source" in needs.roles:  # there is no video to take the picture from
         needs = replace(needs, source=True)
-    rules = replace(source.rules, allow_prompts=True, needs=needs)
+    holds_out = settings.needs_held_out or data.hold_out != "auto"
+    rules = replace(source.rules, allow_prompts=True, needs=needs, holds_out_prompts=holds_out)
     source = ShardSource(source.pattern, source.shards, rules, data.shuffle_buffer)
     if len(source) and data.views.is_random:
         raise UserError(

@@ -56,6 +56,8 @@ class DataSettings:
     given: frozenset[str] = frozenset()
     """The dotted keys that the user has set. Other keys give way to what the data needs."""
     ranks_on_host: int = 1
+    needs_held_out: bool = False
+    """Whether the run cannot do without clips or prompts that never train."""
 
     @property
     def demo_clips(self) -> int:
@@ -90,6 +92,8 @@ class Rules:
     held_out: tuple[str, ...] = ()
     """The names of the files that are left out, or with `only_held_out`, of the only ones used."""
     only_held_out: bool = False
+    holds_out_prompts: bool = False
+    """Whether a prompt with no video may be held out too."""
 
     @property
     def extra_kinds(self) -> tuple[str, ...]:

@@ -269,7 +269,7 @@ def _count(shards: Sequence[File], rules: Rules) -> SourceStats:
             if entry.info:
                 stats.upscaled += entry.info.height < shape.height or entry.info.width < shape.width
                 stats.cropped += entry.info.cropped_share(shape.height, shape.width) > HEAVY_CROP
-        names = {entry.name for _, entry in usable if entry.kind != "prompt"}
+        names = {e.name for _, e in usable if e.kind != "prompt" or rules.holds_out_prompts}
         names.update(stats.first_by_hash)
         stats.first_by_hash = heapq.nsmallest(2 * MOST_HELD_OUT, names, key=digest_of)
         contents = [

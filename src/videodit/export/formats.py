@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from pydantic import PositiveInt
 
 from videodit.assembly import meta_model
 from videodit.config.serving import method_traits
+from videodit.config.specs import Config
 from videodit.core.console import console, counted, print_rows, warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Damaged, UserError
@@ -55,6 +57,8 @@ class ExportOptions(Spec):
     transformer_only: bool = False
     calibration_passes: PositiveInt = PASSES
     """How many forward passes of each expert calibrate its activation scales."""
+    nearest: bool = False
+    """Whether a dense model is only rounded to FP4, which `ptq.export` otherwise calibrates."""
     accelerator: Accelerator = "auto"
     force: bool = False
     """Whether an earlier export may be replaced."""
@@ -65,6 +69,7 @@ class ExportOptions(Spec):
         unused = {
             "--dtype": self.dtype and form == "lora",
             "--transformer-only": self.transformer_only and form not in ("diffusers", "modelopt"),
+            "--nearest": self.nearest and form in ("diffusers", "lora"),
             "--calibration-passes": has_passes and form in ("diffusers", "lora"),
         }
         for flag, is_unused in unused.items():
@@ -83,11 +88,10 @@ def export(
     check = partial(check_destination, saved, out, form, options.force)
     check()
     if form not in ("diffusers", "lora"):
-        saved, form = _as_packed(saved, form)
+        saved, form = as_packed(saved, form)
     if form == "diffusers" or not saved.in_trained_precision:
         saved.check_can_be_unpacked()
-    makers_dtype = saved.config.model.single_file.dtype if form == "comfyui" else None
-    dtype = DTYPES[options.dtype] if options.dtype else makers_dtype or default_dtype(saved.config)
+    dtype = dtype_of(saved.config, form, options.dtype)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
     record = _export_record(saved, form, packing)
     if record.packed_layers:
@@ -131,6 +135,12 @@ def export(
     return record
 
 
+def dtype_of(config: Config, form: Format, given: str | None) -> torch.dtype:
+    """Return the dtype of the matrices that an export does not quantize."""
+    makers_dtype = config.model.single_file.dtype if form == "comfyui" else None
+    return DTYPES[given] if given else makers_dtype or default_dtype(config)
+
+
 def print_export(saved: SavedModel, out: Store, form: Format, record: Record) -> None:
     """Print what `export` has written."""
     layers = counted(sum(map(len, record.quantized_layers.values())), "quantized layer")
@@ -163,7 +173,7 @@ def _check_rounding(saved: SavedModel, record: Record) -> None:
         )
 
 
-def _as_packed(saved: SavedModel, asked_for: str) -> tuple[SavedModel, Any]:
+def as_packed(saved: SavedModel, asked_for: str) -> tuple[SavedModel, Any]:
     """Return the model as it will be packed, which may round a dense one, and the format."""
     recipe, form = for_export(saved.config.precision, asked_for)
     if recipe is not saved.config.precision:
@@ -237,7 +247,6 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
     meta_models = {expert: meta_model(family, config.precision, expert) for expert in experts}
     layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
     as_trained = saved.record is not None and saved.in_trained_precision
-    was_still_dense = 0 < record.step <= record.dense_steps
     packed = sum(len(packing.layers(expert)) for expert in experts) if packing else 0
     return replace(
         record,
@@ -247,8 +256,7 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
         quantized_layers=layers,
         layout=packing.layout if packing else form,
         packed_layers=packed,
-        post_training=record.post_training
-        or ((was_still_dense or not as_trained) and any(layers.values())),
+        post_training=(record.is_only_rounded or not as_trained) and any(layers.values()),
         scores=record.scores if as_trained else {},
         base_ids=saved.base_ids(),
         files={},

@@ -114,6 +114,22 @@ class Generator:
             paired=sampler.paired,
         )
 
+    def guided_step(
+        self, denoiser: Denoiser, clip: EncodedClip, latents: Latents, number: int
+    ) -> list[Tensor]:
+        """Return the guided velocity of one of the sampler's steps, times sigma, on the host."""
+        sampler, device = self.sampler, denoiser.compute.device
+        clean = sample(
+            denoiser,
+            {modality: x.to(device) for modality, x in latents.items()},
+            clip.conditions,
+            [sampler.schedule(denoiser.geometry.tokens(clip.shape))[number], 0.0],
+            sampler.guide(list(denoiser.windows), self.negative(clip)),
+            unquantized_steps=[0] if number in sampler.unquantized_steps else [],
+            paired=sampler.paired,
+        )
+        return [x.cpu() - clean[modality].cpu() for modality, x in latents.items()]
+
     def negative(self, clip: EncodedClip) -> Conditions:
         """Return the conditions that guidance steers away from."""
         return self.negative_text | self.task.negative(clip.conditions)

@@ -106,6 +106,10 @@ class ValidationSet:
             if not (isinstance(clip, Clip) and clip.pixels is None)
         }
 
+    def held_out(self, count: int) -> Iterator[tuple[int, ReadAndEncoded]]:
+        """Yield the first `count` of the clips for the loss, by number, mere prompts too."""
+        return self._share(self._loss_sources, count, 0, 1)
+
     def _share(
         self, sources: list[Source], count: int, rank: int, ranks: int
     ) -> Iterator[tuple[int, ReadAndEncoded]]:

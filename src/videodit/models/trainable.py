@@ -18,7 +18,9 @@ from videodit.lora import LoRA
 from videodit.lora.layer import PackedBase, adapt, pack, swap_for_base
 from videodit.models.blocks.offload import Offload, frozen_linears, leave_on_disk
 from videodit.models.family import Family
+from videodit.quant.calibration.folds import small_parameters
 from videodit.quant.learned import is_learned
+from videodit.quant.low_rank import Factors, is_branch
 from videodit.quant.packed import LazyPacked, PackedLayer, PackedLinear, packed_for
 from videodit.quant.storage import Weight
 
@@ -35,14 +37,24 @@ class Trainable:
     freeze: str | None = None
     untrained_base: bool = False
     """Whether the base is random. The layers outside the blocks then train beside a LoRA."""
+    fixed_codes: bool = False
+    """Whether only the norms, tables, biases and any branch train."""
+    branch: tuple[tuple[str, int], ...] = ()
+    """The layers that calibration gave a low-rank branch, each with its rank."""
 
     def apply(self, family: Family, model: nn.Module) -> None:
         """Add any LoRA to `model`, and set each parameter's `requires_grad`."""
+        for name, rank in self.branch:
+            layer = model.get_submodule(name)
+            layer.branch = Factors.to_train(layer.get_parameter("weight"), rank)
         parameters, idle = dict(model.named_parameters()), family.idle_part()
         in_use = [name for name in parameters if not (idle and re.search(idle, name))]
         free = set(_matching("task.trains", self.part or "", in_use))
         if self.freeze is not None:
             free -= set(_matching("optim.freeze", self.freeze, list(parameters)))
+        if self.fixed_codes:
+            small = small_parameters(model, {name for name, _ in model.named_modules()})
+            free = {name for name in free if name in small or is_branch(name)}
         if not free:
             raise UserError(f"optim.freeze={self.freeze} leaves nothing to train: narrow it")
         if self.lora is not None:

@@ -21,7 +21,7 @@ from videodit.models.blocks.wrap import describe_level
 from videodit.planning.dry_run import DryRunResult, codec_peak, dry_run, scoring_peak
 from videodit.planning.memory_tracker import Bytes
 from videodit.runs.checkpoints import FILE_BYTES
-from videodit.runs.settings import with_data
+from videodit.runs.settings import with_data, with_start
 
 GIB = 2**30
 _CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
@@ -58,7 +58,8 @@ class Workload:
             sizes = product(data.all_buckets.lengths, data.all_buckets.sizes)
             shapes = [ClipShape(frames, *size, data.fps) for frames, size in sizes]
             shapes += [ClipShape(data.frames, *size, data.fps) for size in data.sizes or () if size]
-            return config.with_sound(True), cls(max(shapes, key=tokens), True, data.demo_clips or 1)
+            workload = cls(max(shapes, key=tokens), True, data.demo_clips or 1)
+            return with_start(config).with_sound(True), workload
         sources = open_sources(config.data_settings, "train")
         return with_data(config, sources), cls.of_sources(config, sources)
 

@@ -41,3 +41,8 @@ class Factors(nn.Module):
         """Return a layer's output `y` with the branch on its input `x` added, in y's dtype."""
         down, up = (factor.to(y.dtype) for factor in self())
         return y.add(F.linear(F.linear(x.to(y.dtype), down), up), alpha=self.scale)
+
+
+def is_branch(name: str) -> bool:
+    """Return whether a parameter is a factor of a calibration's branch that trains."""
+    return name.endswith((".branch.down", ".branch.up"))

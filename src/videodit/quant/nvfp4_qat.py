@@ -58,7 +58,8 @@ class NVFP4QAT(LinearRecipe):
     activation_scale: Literal["dynamic", "static", "unit"] = "dynamic"
     static_start: Moment = 0.9
     calibration_steps: PositiveInt = 64
-    fused_scales: bool = False
+    fused_scales: bool | Literal["auto"] = "auto"
+    """`auto` is off, until a run that begins has found that it applies."""
 
     @model_validator(mode="after")
     def _every_option_has_an_effect(self) -> Self:
@@ -93,7 +94,14 @@ class NVFP4QAT(LinearRecipe):
 
     @property
     def fuses_scales(self) -> bool:
-        return self.fused_scales
+        return self.fused_scales is True
+
+    @property
+    def leaves_fusing_open(self) -> bool:
+        return self.fused_scales == "auto"
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"fused_scales": self.fuses_scales}
 
     @property
     def keeps_calibrated_scales(self) -> bool:
@@ -105,18 +113,18 @@ class NVFP4QAT(LinearRecipe):
     def with_dynamic_scales(self) -> Self:
         return self.model_copy(update={"activation_scale": "dynamic"})
 
-    def with_fused_scales(self) -> Self:
+    def with_fused_scales(self, fused: bool = True) -> Self:
         can_fuse = isinstance(self.gemm(), NVFP4Gemm)
-        return self.model_copy(update={"fused_scales": True}) if can_fuse else self
+        return self.model_copy(update={"fused_scales": fused}) if can_fuse else self
 
     def prepare(self, model: nn.Module, anatomy: Anatomy) -> Prepared:
         prepared = super().prepare(model, anatomy)
         own = [name for name, gemm in prepared.gemms.items() if isinstance(gemm, NVFP4Gemm)]
         layers: dict[str, Any] = {name: model.get_submodule(name) for name in own}
-        groups = fused_groups(own, anatomy.fused) if self.fused_scales else []
-        if self.fused_scales and not own:
+        groups = fused_groups(own, anatomy.fused) if self.fuses_scales else []
+        if self.fuses_scales and not own:
             raise UserError("fused_scales needs a subclass of NVFP4Gemm: use one, or remove it")
-        if self.fused_scales and not groups:
+        if self.fuses_scales and not groups:
             raise UserError("fused_scales has no effect, since no engine fuses the chosen layers")
         for group in groups:
             for name in group:

@@ -178,8 +178,13 @@ class Recipe(Component):
         """Return the same precision with activation scales that follow each sample."""
         return self
 
-    def with_fused_scales(self) -> Self:
-        """Return the same precision with `fuses_scales`, if it has such a setting."""
+    @property
+    def leaves_fusing_open(self) -> bool:
+        """Whether a new run is to decide `fuses_scales`."""
+        return False
+
+    def with_fused_scales(self, fused: bool = True) -> Self:
+        """Return the same precision with this `fuses_scales`, if it has such a setting."""
         return self
 
     def check_diagnostics(self) -> None:

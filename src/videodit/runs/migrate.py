@@ -39,6 +39,8 @@ _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("precision", "edge_precision", {"fp8_layers": None}),
     ("precision", "activation_scale", {"fused_scales": False}),
     ("precision", "videodit.quant.Int8QAT", {"rotate": False, "kernel": "auto"}),
+    ("optim", None, {"fixed_codes": "auto", "relative_lr": 1e-3}),
+    ("validation", None, {"keep_best": "auto"}),
     ("log", None, {"footage": False}),
     ("trainer", None, {"epochs": None}),
     ("data", None, {"sizes": None, "trigger": None, "default_caption": None}),
@@ -57,6 +59,7 @@ _EARLIER_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "method.preservation_weight": (0.0,),
     "method.guidance": (1.0,),
     "precision.rotate": (False,),
+    "precision.fused_scales": (False,),
     "adapter.also_train": (None,),
     "data.buckets.auto": (False,),
     "data.allow_empty_captions": (False,),
@@ -83,6 +86,8 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
         if value not in _EARLIER_DEFAULTS.get(re.sub(r"^roles\.\w+\.", "", key), ())
     ]
     config = _completed(config)
+    if record.get("calibration"):  # it trained every weight, and exported its last step
+        config["optim"]["fixed_codes"] = config["validation"]["keep_best"] = False
     if config["data"]["train"] or config["data"]["synthetic"]:
         config["data"]["demo_clips"] = 0
     for role in config["roles"].values():  # a section with a `_target_` is a whole one

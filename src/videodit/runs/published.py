@@ -23,7 +23,7 @@ from videodit.sampling import Sampler
 _SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")
 _FIELDS = (
     *OF_THE_EXPORT, "step", "dense_steps", "run_digest", "method_traits", "base_digests",
-    "base_ids", "trained_ids",
+    "base_ids", "trained_ids", "held_out",
 )  # fmt: skip
 _KEYS = {
     "adapter": {"_target_", "rank", "alpha", "targets", "also_train", "base"},
@@ -49,11 +49,12 @@ def published(record: Record) -> Record:
     config["adapter"] |= {key: [] for key in ("merge", "init_from") if key in own["adapter"]}
     for name in ("model", "task", "precision"):
         config[name] = _without_places(config[name])
+    scores = record.scores if record.served_step == record.step else {}
     return Record(
         config=config,
         training_keys={},
         data_fingerprint=[],
-        scores={key: value for key, value in record.scores.items() if key in _SCORES},
+        scores={key: value for key, value in scores.items() if key in _SCORES},
         **{name: getattr(record, name) for name in _FIELDS},
     )
 

@@ -28,7 +28,7 @@ BASE = "base"
 """The folder in which a run keeps the `init_from` weights that its checkpoints leave out."""
 ADAPTERS, RECORDS = "adapters", "records"
 """A run's folders for each save's LoRA, and for the whole records of its exports."""
-FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "comfyui", "packed", "lora", "calibrated")
+FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "comfyui", "packed", "lora")
 """What a run can write to `export-FORMAT`, beside `export`."""
 _RUNS_OWN_EXPORTS = ("export", *(f"export-{form}" for form in FORMATS_OF_A_RUN))
 OF_THE_EXPORT = (
@@ -101,6 +101,10 @@ class Record:
     calibration: dict[str, Any] = field(default_factory=dict)
     """How a packed export's weights were calibrated. It is empty if they were only rounded."""
 
+    held_out: dict[str, float] = field(default_factory=dict)
+    """With `validation.keep_best`, the error at the `start`, the `latest` and the `best`,
+    with the `latest_step`, and the `best_step`, whose weights are the ones that are served."""
+
     folder: str | None = None
     """The path of the run's folder when this record was written, for finding files after a move."""
     inputs: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -123,6 +127,16 @@ class Record:
         """Whether calibration chose its codes. Where that lost to plain rounding, it did not."""
         experts = self.calibration.get("experts", {}).values()
         return any(each.get("exported") != "rounded" for each in experts)
+
+    @property
+    def is_only_rounded(self) -> bool:
+        """Whether its weights never trained in its precision, as before `precision.start`."""
+        return self.post_training or 0 < self.step <= self.dense_steps
+
+    @property
+    def served_step(self) -> int:
+        """The step whose weights are served, which under `validation.keep_best` is the best."""
+        return int(self.held_out.get("best_step", self.step))
 
     def keep_in(self, run: Store) -> None:
         """Store it whole in a run's folder, ahead of an export that goes there."""

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from videodit.files import paths
 from videodit.files.store import Store
 from videodit.methods.method import STUDENT
 from videodit.quant.conversions import calibrated_format
+from videodit.quant.low_rank import is_branch
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
@@ -69,6 +71,17 @@ class StartPoint:
         """How the model that the run began with was calibrated, if it was."""
         source = self.checkpoint or self.calibrated
         return source.record.calibration if source and source.record else {}
+
+    def branch_ranks(self, expert: str) -> tuple[tuple[str, int], ...]:
+        """Return each layer to which that calibration gave a branch, with its rank."""
+        shapes: dict[str, Sequence[int]] = {}
+        if self.weights:
+            shapes = {name: t.shape for name, t in self.weights.branch(expert).items()}
+        elif self.checkpoint and self.calibration:
+            regions = (chunk.region for chunk in self.checkpoint.read(f"{STUDENT}/{expert}"))
+            shapes = {region.name: region.shape for region in regions if is_branch(region.name)}
+        downs = (name for name in sorted(shapes) if name.endswith(".down"))
+        return tuple((name.rsplit(".", 2)[0], shapes[name][0]) for name in downs)
 
 
 def saved_record(folder: RunFolder, config: Config) -> Record | None:
@@ -171,6 +184,15 @@ def first_start(config: Config) -> StartPoint:
     if weights and weights.record and weights.record.calibration:
         _check_calibrated_start(config, weights.record)
         calibrated = weights
+    elif config.trainable.fixed_codes:
+        raise UserError("optim.fixed_codes needs a calibrated model as init_from: remove it")
+    if config.trainable.fixed_codes and "optim.lr" in config.given:
+        raise UserError(
+            "optim.lr has no effect, since the calibrated codes stay fixed: set optim.relative_lr "
+            "for what does train, or add optim.fixed_codes=false to train all weights"
+        )
+    if config.optim.changed("relative_lr") and not config.trainable.fixed_codes:
+        raise UserError("optim.relative_lr is for optim.fixed_codes: use optim.lr")
     given = given_keys(config, None)
     return StartPoint(weights=weights, roles=roles, calibrated=calibrated, given=given)
 
@@ -300,7 +322,7 @@ def _check_calibrated_start(config: Config, record: Record) -> None:
             keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
             fix = " ".join(_override(key, saved.get(key)) for key in keys)
             raise UserError(f"{start} is calibrated for other layers: use {fix}")
-    if recipe.fuses_scales != (fused := saved.get("fused_scales", False)):
+    if recipe.fuses_scales != (fused := saved.get("fused_scales") is True):
         fix = _override("fused_scales", fused)
         raise UserError(f"{start} is calibrated for other global scales: use {fix}")
     if family.trained_experts() != list(family.experts()):

@@ -451,6 +451,10 @@ class SavedModel:
         text = str(self._reader.place) if self._reader else self.location
         if self._checkpoint and self._checkpoint.ema and self.config.ema.decay:
             text += ", the EMA of its weights"
+        if self.record and self.record.served_step != self.record.step:
+            text += f", as of step {self.record.served_step:,}, which had the least held-out error"
+        if self.record and 0 < self.record.step <= self.record.dense_steps:
+            text += ", which is from before precision.start and so has trained dense"
         if self.merged_files:
             text += f", with {counted(len(self.merged_files), 'LoRA file')} merged"
         return text

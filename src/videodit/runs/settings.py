@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from videodit.assembly import meta_model
 from videodit.config.compose import checked
 from videodit.config.identity import (
     BATCH,
@@ -39,6 +40,7 @@ from videodit.methods.method import TEACHER
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
 from videodit.runs.record import Record
+from videodit.runs.weights import find_reader
 
 _HOW_IT_RUNS = ("strategy", "logger", "callbacks")
 
@@ -112,8 +114,39 @@ def with_settings(config: Config, kept: Mapping[str, Any], run: object) -> Confi
         raise UserError(f"{error}\nThe run in {run} began with {listed}") from None
 
 
+def with_start(config: Config) -> Config:
+    """Return the config with each `auto` that depends on the model with which a run starts.
+
+    A resumed run has its own values by now, and does not need `init_from` to be there.
+    """
+    optim, validation, recipe = config.optim, config.validation, config.precision
+    is_guarded = not (config.trainable.lora or config.method.shortens_sampling)
+    is_open = is_guarded and "auto" in (optim.fixed_codes, validation.keep_best)
+    calibrated = None
+    if config.init_from and (is_open or recipe.leaves_fusing_open):
+        with suppress(UserError):  # a new run opens it again, and says what is wrong
+            reader = find_reader(config.init_from, ema=False, to_train=True)
+            calibrated = reader.record if reader and reader.record.calibration else None
+    changes: dict[str, Any] = {}
+    if calibrated and is_guarded and optim.fixed_codes == "auto":
+        changes["optim"] = optim.model_copy(update={"fixed_codes": True})
+    if calibrated and is_guarded and validation.keep_best == "auto":
+        changes["validation"] = validation.model_copy(update={"keep_best": True})
+    if recipe.leaves_fusing_open:
+        fuses = bool(calibrated and calibrated.config["precision"].get("fused_scales") is True)
+        if not calibrated:
+            with suppress(UserError):  # the chosen layers may have no whole group
+                expert = config.model.trained_experts()[0]
+                _, prepared = meta_model(config.model, recipe.with_fused_scales(), expert)
+                fuses = not any(gemm.overridden for gemm in prepared.gemms.values())
+        if (decided := recipe.with_fused_scales(fuses)) is not recipe:
+            changes["precision"] = decided
+    return config.model_copy(update=changes) if changes else config
+
+
 def with_data(config: Config, sources: list[Source]) -> Config:
-    """Return the config with what the sources decide: sound, teacher's samples and length."""
+    """Return the config with what its start and sources decide, such as sound and length."""
+    config = with_start(config)
     if (data := as_opened(config.data_settings, sources)) != config.data:
         return with_data(config.model_copy(update={"data": data}), sources)
     timed = config.with_epochs_of(sum(map(len, sources)), config.global_batch_size)

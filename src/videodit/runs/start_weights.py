@@ -124,6 +124,9 @@ def starting_weights(
         base = check_digest(base, base_digests, part)
     if init_from and not (checkpoint and trainable):
         base = chain(base, _learned_start(role_config, role, expert, init_from))
+    if init_from and trainable and role == STUDENT:
+        branch = init_from.branch(expert).items()
+        base = chain(base, as_chunks((n.replace(".lora.", ".branch."), t) for n, t in branch))
     if not lora:
         return base
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from videodit.config.serving import saved_family
 from videodit.config.specs import Config
-from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, read_each
+from videodit.core.chunks import Lazy, LazyChunk, as_chunks, join, lazily, overlay, read_each
 from videodit.core.errors import Damaged, UserError
 from videodit.files import paths
 from videodit.files.checksums import digest_of
@@ -32,6 +32,7 @@ from videodit.methods.method import STUDENT
 from videodit.models.adapters import shapes_of, with_merged_files
 from videodit.models.family import Family, file_for
 from videodit.quant.learned import is_learned, split_learned
+from videodit.quant.low_rank import is_branch
 from videodit.quant.packed import OWN_STATE, read_input_amax, read_weights
 from videodit.quant.storage import Layout, Storage, Weight, values_of
 from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of, step_folders
@@ -214,6 +215,7 @@ class CheckpointReader(Reader):
         tensors = dict(lazily(self.checkpoint.read(f"{STUDENT}/{expert}")))
         if self.ema:
             tensors.update(lazily(self.checkpoint.read(f"{STUDENT}/{expert}.ema")))
+        tensors.update(lazily(self._best(expert)))
         return tensors
 
     def weights(self, family: Family, expert: str) -> Lazy[Tensor]:
@@ -227,6 +229,12 @@ class CheckpointReader(Reader):
             return self.recorded_base(family).read(expert)
 
         return lora_factors(self.trained(expert), self.record, family, read_base)
+
+    def branch(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return trained_branch(self.trained(expert))
+
+    def folds(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return dict(join(self.checkpoint.read(f"{STUDENT}/{expert}.folds")))
 
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
         _, learned = split_learned(self.trained(expert))
@@ -243,7 +251,12 @@ class CheckpointReader(Reader):
         if expert in self.record.base_digests:
             return as_chunks(read_each(self.weights(self._recorded_family(), expert)))
         chunks = self.checkpoint.read(f"{STUDENT}/{expert}")  # each rank reads only its own
-        return (chunk for chunk in chunks if not is_learned(chunk.region.name))
+        chunks = overlay(chunks, self._best(expert))
+        return (c for c in chunks if not (is_learned(c.region.name) or is_branch(c.region.name)))
+
+    def _best(self, expert: str) -> Iterator[LazyChunk]:
+        """Read what had trained at the step with the least held-out error, if the run keeps it."""
+        return self.checkpoint.read(f"{STUDENT}/{expert}.best")
 
 
 class _DiffusersReader(Reader):
@@ -427,6 +440,7 @@ def served_weights(
     if not trained:
         return lazily(read_base())
     trained, _ = split_learned(trained)  # those are a part of the recipe's state
+    trained = {name: read for name, read in trained.items() if not is_branch(name)}
     tensors = dict(trained)
     if expert in record.base_digests:  # it trained a LoRA, and so left its base out
         checked = check_digest(read_base(), dict(record.base_digests), expert)
@@ -445,6 +459,12 @@ def served_weights(
         return tensor.float()
 
     return {name: partial(read, name) for name in sorted(tensors)}
+
+
+def trained_branch(trained: Lazy[Tensor]) -> dict[str, Tensor]:
+    """Return the calibration's branch among a run's tensors, as `SavedModel.branch` names it."""
+    own = (name for name in trained if is_branch(name))
+    return {name.replace(".branch.", ".lora."): trained[name]() for name in own}
 
 
 def lora_factors(

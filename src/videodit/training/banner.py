@@ -77,15 +77,26 @@ def print_summary(
     for name in sorted(folder.store.names()):
         if name.partition("-")[0] == "export" and (folder.store / name).size(IN_EXPORT) is not None:
             rows.append(("export", str(folder.store / name)))
+    exported = Record.load_if_whole(folder.export, IN_EXPORT)
+    if exported and (errors := exported.held_out):
+        start = f"{errors['start']:.4g}"
+        verdict = f"never fell below the start's {start}, so the export keeps the START unchanged"
+        if errors["best"] < errors["start"]:
+            verdict = (
+                f"fell from {start} to {errors['best']:.4g} at step {exported.served_step:,}, "
+                "which is the one exported"
+            )
+        rows.append(("held out", f"the error {verdict}"))
     if checkpoints := step_folders(folder.checkpoints.folder):
         rows.append(("checkpoint", str(checkpoints[max(checkpoints)])))
     if best := folder.checkpoints.best(config.checkpoint.resolved(data.loss_is_held_out)):
         rows.append(("best", f"{best}, in {best.folder}"))
-        exported = Record.load_if_whole(folder.export, IN_EXPORT)
-        if exported and exported.step != best.step:
+        if exported and exported.served_step != best.step:
             name = f"{folder.store.name}-{best.step}"
             command = export_command(str(best.folder), name, export_format(config))
-            rows.append(("", f"the export is of step {exported.step:,}; for the best: {command}"))
+            rows.append(
+                ("", f"the export is of step {exported.served_step:,}; for the best: {command}")
+            )
     if adapters := step_folders(folder.adapters):
         rows.append(("adapters", f"{folder.adapters}, of {counted(len(adapters), 'step')}"))
     if folder.store.size(PAGE) is not None:
@@ -104,6 +115,10 @@ def _start(module: TrainingModule) -> Iterator[str]:
     start, config, ranks = module.context.start, module.config, module.context.world.size
     if start.weights:
         yield f"starting from the weights of {config.init_from}"
+    if config.validation.keep_best is True:
+        yield "exports the step with the least held-out error, which may be the start"
+    elif start.calibration and not config.trainable.lora:
+        yield "exports its last step UNCHECKED, which may be worse than its calibrated start"
     if start.checkpoint is None:
         return
     yield f"resuming from step {module.step}, in {start.checkpoint.folder}"
@@ -132,6 +147,8 @@ def _what_trains(config: Config, models: list[nn.Module]) -> Rows:
         what = f": LoRA of rank {lora.rank} on {counted(len(factors), 'layer')}" if lora else ""
         if lora and config.trainable.untrained_base and lora.also_train is None:
             what += ", and the layers outside the blocks, since the base is untrained"
+        if config.trainable.fixed_codes:
+            what = " in norms, tables and biases, and any branch; the codes stay fixed"
         yield "trainable", f"{count / 1e6:,.2f}M parameters{what}"
     yield from (("merged", f"{file.path} at {file.scale:g}") for file in config.adapter.merge)
 
@@ -219,4 +236,5 @@ def _data(module: TrainingModule, data: VideoDataModule) -> Rows:
     epochs = data.stream.epochs(steps)
     length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
     lr = config.optim.peak_lr(config.global_batch_size)
-    yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {lr:g}"
+    relative = " of each tensor's size" if config.trainable.fixed_codes else ""
+    yield "training", f"{counted(steps, 'step')} of {batch} ({length}) at lr {lr:g}{relative}"

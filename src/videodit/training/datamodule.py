@@ -32,7 +32,7 @@ from videodit.core.seeding import derive_seed
 from videodit.core.waiting import Abandoned, waiting_for
 from videodit.data.encoded import check_fresh
 from videodit.data.encoder import SampleEncoder
-from videodit.data.hold_out import held_out_of, hold_out
+from videodit.data.hold_out import has_videos, held_out_of, hold_out
 from videodit.data.open import (
     RAW_KINDS,
     has_kind,
@@ -55,7 +55,7 @@ from videodit.inference.validation_set import ValidationSet
 from videodit.media.frames import View
 from videodit.methods.method import TEACHER
 from videodit.parallel.mesh import Mesh
-from videodit.runs.settings import with_data
+from videodit.runs.settings import with_data, with_start
 from videodit.training.module import TrainingModule
 from videodit.training.validation import ValidationBatch
 
@@ -84,13 +84,22 @@ class VideoDataModule(LightningDataModule):
         super().__init__()
         if not isinstance(config, Config):
             raise UserError("VideoDataModule takes a config: make one with videodit.compose([...])")
-        self._mesh = mesh or Mesh()
+        self._mesh, config = mesh or Mesh(), with_start(config)
         whole = open_sources(config.data_settings, "train")
         self.val_sources = open_sources(with_data(config, whole).data_settings, "val")
         check_fresh(config.data_settings, whole + self.val_sources)
         self.sources, held = hold_out(config.data_settings, whole, self.val_sources)
         self.config = config = with_data(config, self.sources)
         self._held_out = held_out_of(config.data_settings, self.val_sources, held)
+        if config.validation.keep_best is True and not (
+            self._held_out and config.validation.loss_clips
+        ):
+            raise UserError(
+                "this run keeps its start unless held-out error falls, and has nothing to measure "
+                "that on: give data.train two files or prompts at least, or other clips as "
+                "data.val, and leave data.hold_out and validation.loss_clips above 0. "
+                "validation.keep_best=false exports the last step unchecked"
+            )
         self._roles = config.task.needs.roles
         self.stream = open_stream(config.data_settings, self.sources)
         self.resident = is_resident(config.data_settings, self.sources)
@@ -124,7 +133,7 @@ class VideoDataModule(LightningDataModule):
     @property
     def loss_is_held_out(self) -> bool:
         """Whether validation's loss is that of clips which never train."""
-        return bool(self._held_out)
+        return has_videos(self._held_out)
 
     def encode_on(self, compute: Compute) -> None:
         """Set up the encoders for a device. They load when they are first needed."""
@@ -160,7 +169,7 @@ class VideoDataModule(LightningDataModule):
                 received = self._mesh.world.on_all(partial(self._encode_early, number, sample))
                 if cause := signals.strongest(chain.from_iterable(received)):
                     raise signals.Stopped(cause)
-        if settings.every:
+        if settings.every or settings.keep_best is True:
             self.validation_set.encode_ahead(max(settings.clips, settings.loss_clips))
         if config.teacher_samples:
             _ = self.validation_set.generator  # which encodes the negative prompt

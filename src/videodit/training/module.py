@@ -15,7 +15,7 @@ from videodit.config.serving import method_traits
 from videodit.config.specs import Config
 from videodit.core.batch import Batch
 from videodit.core.chunks import Chunk
-from videodit.core.console import warn
+from videodit.core.console import console, warn
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed
 from videodit.lora.layer import packed_layers
@@ -27,6 +27,7 @@ from videodit.runs.record import Record
 from videodit.runs.start_weights import run_ids
 from videodit.training.auto_checkpointing import choose_level, stepping_down
 from videodit.training.context import RunContext
+from videodit.training.held_out import HeldOutError
 from videodit.training.role_state import RoleState, build_role
 from videodit.training.validation import ValidationBatch, validate
 
@@ -57,6 +58,9 @@ class TrainingModule(LightningModule):
         """The updates of the roles that have stepped in the step under way."""
         self.is_updating = False
         """Whether an optimizer step is under way, which cannot be taken a second time."""
+        self.held_out: dict[str, float] = {}
+        """With `validation.keep_best`, the errors so far, as `Record.held_out` has them."""
+        self._held_out_error: HeldOutError | None = None
         self._end: int | None = None
         self._base_digests: dict[str, str] = {}
 
@@ -119,6 +123,7 @@ class TrainingModule(LightningModule):
             record = start.checkpoint.record
             self._resume(record.step, record.bad_steps, record.dense_steps)
             self._base_digests |= record.base_digests
+            self.held_out = record.held_out if self.config.validation.keep_best is True else {}
         digest, base, trained = run_ids(
             self.config, start.checkpoint, start.weights, context.data_fingerprint
         )
@@ -150,6 +155,7 @@ class TrainingModule(LightningModule):
     @stepping_down
     def training_step(self, batches: list[Batch], batch_idx: int = 0) -> dict[str, Any]:
         """Take one step on this rank's micro-batches. Callbacks get its metrics as `outputs`."""
+        self._begin_keeping_best()
         step = self._step_begun = self.step + 1
         self.updates = {}
         with self._step_context(step):
@@ -172,6 +178,8 @@ class TrainingModule(LightningModule):
                     self.is_updating = False
                 self._zero_grad(step_engine)
         self._count(step)
+        if self.held_out and (self.due(self.config.validation.every) or step == self.last_step):
+            self._keep_if_best()
         return self._log_metrics()
 
     def backward(self, loss: Tensor, step_engine: StepEngine) -> None:  # type: ignore[override]
@@ -180,9 +188,12 @@ class TrainingModule(LightningModule):
 
     def validation_step(self, batch: ValidationBatch, batch_idx: int = 0) -> dict[str, float]:
         """Sample and score all validation clips. Callbacks get the scores as `outputs`."""
+        self._begin_keeping_best()
         # Always with the quantized forward pass, since that is what would be served.
         with self.role_states[STUDENT].served_weights(), self.student.quantizing(True):
             scores = validate(self.student, batch, self.context, self.step)
+        if self.held_out.get("latest_step") == self.step:
+            scores["val/held_out_error"] = self.held_out["latest"]
         self.log_dict(_as_tensors(scores))
         return scores
 
@@ -221,6 +232,7 @@ class TrainingModule(LightningModule):
             method_traits=method_traits(self.config.method),
             code=context.code,
             calibration=context.start.calibration,
+            held_out=self.held_out,
             stopped_by=context.callbacks if self.stopped_early else None,
             folder=context.folder.store.location,
             inputs=context.start.inputs,
@@ -269,6 +281,31 @@ class TrainingModule(LightningModule):
             if step >= window.stop - 1:
                 for prepared in observed:
                     prepared.freeze_scales()
+
+    def _begin_keeping_best(self) -> None:
+        """Once in a launch, prepare the held-out error, and measure the start if that is new."""
+        if self.config.validation.keep_best is not True or self._held_out_error:
+            return
+        clips = vars(self.trainer)["datamodule"].validation_set
+        self._held_out_error = HeldOutError(self.denoisers, self.context, clips)
+        if not self.held_out:
+            self._keep_if_best()
+
+    def _keep_if_best(self) -> None:
+        """Measure the held-out error, and keep this step's weights for the export if it fell."""
+        assert self._held_out_error
+        student = self.role_states[STUDENT]
+        with student.served_weights(), self.student.quantizing(True):
+            error = self._held_out_error.measure()
+        found = {"start": error} | self.held_out | {"latest": error, "latest_step": self.step}
+        if not self.held_out or error < found["best"]:
+            student.keep_as_best()
+            found |= {"best": error, "best_step": self.step}
+        self.held_out = found
+        console.print(
+            f"Held-out error at step {self.step:,}: {error:.4g}. The best is {found['best']:.4g}, "
+            f"at step {found['best_step']:,}"
+        )
 
     def _loss(self, role: str, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         return compute_loss(self.config.method, role, self.denoisers, self.config.task, batch)

@@ -81,6 +81,7 @@ class VideoModule(TrainingModule):
         checkpoint[_STATE] = {
             "training_keys": training_keys(self.config),
             "counters": (self.step, self.bad_steps, self.dense_steps),
+            "held_out": self.held_out,
             "roles": {
                 name: role_state.state_dict() for name, role_state in self.role_states.items()
             },
@@ -95,6 +96,7 @@ class VideoModule(TrainingModule):
                 _refuse_unasked_changes(before, keys, self.config)
             warn(f"the checkpoint was trained with other values of {', '.join(keys)}")
         self._resume(*checkpoint[_STATE]["counters"])
+        self.held_out = checkpoint[_STATE].get("held_out", {})
         for name, role_state in self.role_states.items():
             role_state.load_state_dict(checkpoint[_STATE]["roles"][name])
 

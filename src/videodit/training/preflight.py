@@ -205,7 +205,7 @@ def _built_in_metrics(config: Config) -> dict[str, str | None]:
     def first_unset(*keys: str) -> str | None:
         return next((key for key in keys if not settings[key]), None)
 
-    settings = flatten(config.model_dump(include={"log", "validation"}))
+    settings = flatten(config.model_dump(include={"log", "validation", "init_from"}))
     prefixes = [
         "train/" if name == STUDENT else f"train/{name}/"
         for name, role in config.method.roles().items()
@@ -218,6 +218,7 @@ def _built_in_metrics(config: Config) -> dict[str, str | None]:
         **dict.fromkeys(_OF_SAMPLES, first_unset("validation.every")),
         **dict.fromkeys(("val/fid", "val/fd_dinov2"), frechet),
         **dict.fromkeys([*per_step, *_OF_EACH_STEP], first_unset("log.every")),
+        "val/held_out_error": first_unset("validation.every", "validation.keep_best", "init_from"),
         "quant": first_unset("log.quantization_every"),
     }
 

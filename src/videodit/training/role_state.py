@@ -1,11 +1,16 @@
 """Each of a method's roles: its model and, if it trains, its optimizer, EMA and saved state."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from videodit.assembly import assemble
 from videodit.core.chunks import Chunk, fill, join
@@ -21,7 +26,9 @@ from videodit.parallel.local_shards import (
     state_chunks,
 )
 from videodit.parallel.strategy import Limits, Update
+from videodit.quant.calibration.tuning import BRANCH_SHARE
 from videodit.quant.damping import damp
+from videodit.quant.low_rank import is_branch
 from videodit.runs.checkpoints import Checkpoint
 from videodit.runs.start_weights import starting_weights
 from videodit.training.context import RunContext
@@ -47,6 +54,12 @@ class RoleState:
                 (self._trained if trains else self._frozen)[expert].append(shard)
         averages = name == STUDENT and config.ema.decay
         self._ema = EMA(self._trained, config.ema.decay) if averages else None
+        self._best: dict[str, list[Chunk]] = {}
+        """The host's copy of this rank's share of the served weights, as `keep_as_best` saw it."""
+        self.folds: dict[str, dict[str, Tensor]] = {expert: {} for expert in experts}
+        """How calibration changed each expert's channels, which its exports must go on saying."""
+        if name == STUDENT and (calibrated := context.start.calibrated):
+            self.folds = {expert: calibrated.folds(expert) for expert in experts}
         if context.start.checkpoint:
             self._restore(context.start.checkpoint)
 
@@ -67,7 +80,8 @@ class RoleState:
         """
 
         def step_and_damp() -> None:
-            optimizer.step()
+            with self._at_relative_rates():
+                optimizer.step()
             self._damp(step)  # in here, so that DeepSpeed passes it on from its own copy
 
         update = self.step_engine.step(step_and_damp)
@@ -88,10 +102,14 @@ class RoleState:
 
     def served_chunks(self, expert: str) -> list[Chunk]:
         """Return this rank's share of the weights to export, without an adapter's base."""
-        trained = owned_chunks(self._trained[expert])
-        if self._ema is not None:
-            trained = self._ema.chunks(expert, only_owned=True)
-        return trained + self._saved_frozen(expert)
+        return self._best.get(expert, self._current(expert)) + self._saved_frozen(expert)
+
+    def keep_as_best(self) -> None:
+        """Have exports take the weights as they are served now, whatever later steps do."""
+        self._best = {
+            expert: [Chunk(r, values.to("cpu", copy=True)) for r, values in self._current(expert)]
+            for expert in self._trained
+        }
 
     def checkpoint_parts(self) -> dict[str, Iterable[Chunk]]:
         """Return this rank's share of the weights, the EMA and the optimizer's state."""
@@ -103,6 +121,8 @@ class RoleState:
             if is_rank_zero:
                 state = self._denoiser.prepared[expert].state_dict().items()
                 parts[f"{part}.recipe"] = [Chunk.whole(*named) for named in state]
+                parts[f"{part}.folds"] = [Chunk.whole(*each) for each in self.folds[expert].items()]
+            parts[f"{part}.best"] = self._best.get(expert, [])
             if self._ema is not None:
                 parts[f"{part}.ema"] = self._ema.chunks(expert, only_owned=True)
         if config.checkpoint.optimizer:
@@ -118,6 +138,8 @@ class RoleState:
             if self._ema is not None:
                 chunks = self._ema.chunks(expert, only_owned=False)
                 state[f"{expert}.ema"] = {chunk.region.name: chunk.values for chunk in chunks}
+            if self._best:
+                state[f"{expert}.best"] = {r.name: values for r, values in self._best[expert]}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -128,6 +150,16 @@ class RoleState:
                     raise UserError("the checkpoint has no EMA to go on with: remove ema.decay")
                 for region, values in self._ema.chunks(expert, only_owned=False):
                     values.copy_(state[f"{expert}.ema"][region.name])
+            if best := state.get(f"{expert}.best"):
+                self._best[expert] = [
+                    Chunk(r, best[r.name].cpu()) for r, _ in self._current(expert)
+                ]
+
+    def _current(self, expert: str) -> list[Chunk]:
+        """Return this rank's share of the weights that train, or of their EMA."""
+        if self._ema is None:
+            return owned_chunks(self._trained[expert])
+        return self._ema.chunks(expert, only_owned=True)
 
     def _saved_frozen(self, expert: str) -> list[Chunk]:
         return [] if self._config.trainable.lora else owned_chunks(self._frozen[expert])
@@ -136,12 +168,56 @@ class RoleState:
         """Load all that `checkpoint_parts` saved but the weights, which `build_role` has loaded."""
         stored = checkpoint.read(f"{self._name}/optimizer")
         load_state(self.step_engine.optimizer, self.step_engine.updated, stored)
+        if (
+            checkpoint.record.held_out
+            and self._config.validation.keep_best is True
+            and self._name == STUDENT
+        ):
+            self.keep_as_best()
         for expert in self._trained:
             part = f"{self._name}/{expert}"
             state = dict(join(checkpoint.read(f"{part}.recipe")))
             self._denoiser.prepared[expert].load_state_dict(state)
             if self._ema is not None:
                 fill(self._ema.chunks(expert, only_owned=False), checkpoint.read(f"{part}.ema"))
+            if self._best:
+                names, stored = (
+                    {r.name for r, _ in self._best[expert]},
+                    checkpoint.read(f"{part}.best"),
+                )
+                fill(self._best[expert], (chunk for chunk in stored if chunk.region.name in names))
+            self.folds[expert] = dict(join(checkpoint.read(f"{part}.folds")))
+
+    @contextmanager
+    def _at_relative_rates(self) -> Iterator[None]:
+        """With fixed codes, multiply each tensor's update inside the context by its RMS.
+
+        Norms are near 1 and biases far smaller, so no one rate suits both. Scaling the update,
+        and not the rate, works with any optimizer, and on DeepSpeed's flat buffers.
+        """
+        if not self._config.trainable.fixed_codes:
+            yield
+            return
+        updated = self.step_engine.updated
+        owned = [chunk for chunk in owned_chunks(updated) if chunk.region.size]
+        norms = torch._foreach_norm([chunk.values for chunk in owned]) if owned else []
+        on_host = (
+            torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
+        )
+        share = [
+            (region.name, norm**2 / math.prod(region.shape))
+            for (region, _), norm in zip(owned, on_host, strict=True)
+        ]
+        mean_squares: dict[str, float] = defaultdict(float)
+        for name, part in chain.from_iterable(self._context.world.all_gather(share)):
+            mean_squares[name] += part
+        before = [(chunk, chunk.values.clone()) for chunk in chunks_of(updated)]
+        yield
+        for (region, values), old in before:
+            rate = mean_squares[region.name] ** 0.5 * (
+                BRANCH_SHARE if is_branch(region.name) else 1
+            )
+            torch.lerp(old, values, rate, out=values)
 
     def _damp(self, step: int) -> None:
         """Pull the student's quantized weights towards their grid, if the precision asks for it."""
@@ -182,13 +258,17 @@ def build_role(
         init_from=start.weights if name == STUDENT else start.roles.get(name),
         base_digests=base_digests,
     )
+    experts = config.trainables(name)
+    for expert, trainable in experts.items():
+        if trainable and name == STUDENT:
+            experts[expert] = replace(trainable, branch=start.branch_ranks(expert))
     denoiser = assemble(
         role_config.model,
         role_config.precision,
         config.strategy,
         context.compute,
         context.mesh,
-        experts=config.trainables(name),
+        experts=experts,
         block_wrapper=config.block_wrapper.at_level(checkpointing_level),
         weights=weights,
         twins=[twin for other, twin in built.items() if config.start_alike(other, name)],

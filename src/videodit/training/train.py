@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from signal import Signals
 from textwrap import shorten
 from typing import Any, TypeVar
 
@@ -161,7 +160,7 @@ def _launch(config: Config, compute: Compute, world: World, hooks: _UserHooks) -
         try:
             with ExitStack() as stack:
                 result, exporters = _run(config, compute, world, hooks, stack, handlers)
-            _complete_exports([each for each in exporters if each.converts], result, config, world)
+            _complete_exports(exporters, RunFolder(result.dir), config, compute, world)
             return result
         except (signals.Stopped, Abandoned) as stop:  # by now all is saved, and the folder is free
             raise conclude(stop.cause, config.slurm.requeue, world) from None
@@ -267,28 +266,23 @@ def _is_finished(start: StartPoint, config: Config, exporters: list[DiffusersExp
 
 
 def _complete_exports(
-    exporters: list[DiffusersExport], result: TrainResult, config: Config, world: World
+    exporters: list[DiffusersExport],
+    folder: RunFolder,
+    config: Config,
+    compute: Compute,
+    world: World,
 ) -> None:
-    """Make the formats that the run's export still lacks. A signal stops all ranks.
+    """Make the formats that the run's export still lacks. All ranks must call it.
 
-    Calibration happens here, where the device is free and torch's switches are as they were.
+    Calibration happens here, where the devices are free and torch's switches are as they were.
     """
-    if not exporters:
+    if not (exporters := [each for each in exporters if each.converts]):
         return
     gc.collect()  # the models are held in reference cycles
-
-    def convert() -> Signals | None:
-        folder = RunFolder(result.dir)
-        try:
-            with folder.lock():
-                for exporter in exporters:
-                    exporter.convert(folder, config)
-        except signals.Stopped as stop:
-            return stop.cause
-        return None
-
-    if cause := world.on_rank_zero(convert):
-        raise signals.Stopped(cause)
+    with ExitStack() as stack:
+        world.on_rank_zero(lambda: stack.enter_context(folder.lock()))
+        for exporter in exporters:
+            exporter.convert(folder, config, compute, world)
 
 
 def _report_earlier(

@@ -21,7 +21,7 @@ from videodit.quant.storage import PackedWeight
 
 LR = 1e-3
 """Adam's peak rate, as a share of each parameter's root mean square."""
-_BRANCH_SHARE = 0.2
+BRANCH_SHARE = 0.2
 """The share of that rate at which a branch's factors move. Ten times as much does harm."""
 
 
@@ -112,7 +112,7 @@ def tune(
     saved = finished.load("tuning") or {"errors": torch.tensor([mean_error(held_out)] * 2)}
     steps = effort.steps
     rates = [
-        LR * (_BRANCH_SHARE if ".branch." in name else 1) * float(tensor.square().mean().sqrt())
+        LR * (BRANCH_SHARE if ".branch." in name else 1) * float(tensor.square().mean().sqrt())
         for name, tensor in tensors.items()
     ]
     best = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -12,21 +12,21 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from videodit.cluster.world import World
 from videodit.config.identity import changed_keys
 from videodit.config.serving import classes_of
 from videodit.config.specs import Config
 from videodit.core.chunks import Chunk, Lazy, join, read_each
 from videodit.core.console import console, warn
-from videodit.core.device import Accelerator, Compute
+from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.export.dense import DTYPES, ExpertTensors, default_dtype, write_dense
-from videodit.export.formats import ExportOptions, Format, export
+from videodit.export.formats import ExportOptions, Format
 from videodit.export.packed import own_format
 from videodit.files.store import Store
 from videodit.inference.model import ServedModel
 from videodit.methods.method import STUDENT
-from videodit.ptq.quantize import is_unfinished, quantize
-from videodit.ptq.settings import QuantizeOptions
+from videodit.ptq.export import calibrates, export_model
 from videodit.quant.learned import split_learned
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
@@ -40,23 +40,25 @@ class DiffusersExport(RunCallback):
     """Writes the student's weights, or their EMA, as a diffusers pipeline in `RUN/export`.
 
     Each of `formats` is then made from that, as `videodit export` would, in `RUN/export-FORMAT`.
-    The format `calibrated` is what `videodit quantize` makes. None is the run's own packed format.
+    None is the run's own packed format. Dense weights are calibrated for FP4, unless `nearest`.
     """
 
     def __init__(
         self,
-        formats: Sequence[Format | Literal["calibrated"]] | None = None,
+        formats: Sequence[Format] | None = None,
         whole_pipeline: bool = True,
         dtype: Literal["bf16", "fp32"] | None = None,
+        nearest: bool = False,
     ) -> None:
         if isinstance(formats, str) or not set(formats or ()) <= set(FORMATS_OF_A_RUN):
             raise UserError(
-                f"callbacks.export.formats should be a list of {', '.join(FORMATS_OF_A_RUN)}"
+                f"callbacks.export.formats should be a list of {', '.join(FORMATS_OF_A_RUN)}: "
+                "nvfp4 and modelopt calibrate a dense run"
             )
         if dtype not in (None, *DTYPES):
             raise UserError("callbacks.export.dtype should be bf16, fp32 or null")
         self._formats, self._whole_pipeline = formats, whole_pipeline
-        self._dtype = dtype
+        self._dtype, self._nearest = dtype, nearest
         self._is_due = False
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
@@ -76,6 +78,8 @@ class DiffusersExport(RunCallback):
     def before_training(self, module: TrainingModule) -> None:
         if "lora" in (self._formats or ()) and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
+        if self._nearest and module.context.start.calibration:
+            raise UserError("this run keeps calibrated scales: remove callbacks.export.nearest")
 
     def after_training(self, module: TrainingModule) -> None:
         context, record, self._is_due = module.context, module.record(), False
@@ -111,10 +115,9 @@ class DiffusersExport(RunCallback):
             sharded.finish()
 
         context.world.on_all(write if context.world.is_rank_zero else sharded.answer_requests)
-        # `videodit.train` calibrates afterwards, when the device is free.
-        formats = self.formats(module.config)
-        now = [form for form in formats if form != "calibrated" or context.under_own_trainer]
-        context.world.on_rank_zero(lambda: self.convert(context.folder, module.config, now))
+        # `videodit.train` calibrates afterwards, when the devices are free.
+        place = (context.folder, module.config, context.compute, context.world)
+        self.convert(*place, replaces=True, may_calibrate=context.under_own_trainer)
         if context.under_own_trainer:
             console.print(f"Exported step {module.step} to {context.folder.export}")
 
@@ -129,26 +132,71 @@ class DiffusersExport(RunCallback):
         return [form] if (form := own_format(config)) else []
 
     def convert(
-        self, folder: RunFolder, config: Config, again: Sequence[Any] | None = None
+        self,
+        folder: RunFolder,
+        config: Config,
+        compute: Compute,
+        world: World,
+        replaces: bool = False,
+        may_calibrate: bool = True,
     ) -> None:
-        """Make the formats `again` from `RUN/export`, or else each one that is not current."""
-        source = folder.export.location
-        for form in self.formats(config) if again is None else again:
+        """Make each format from `RUN/export`, unless it is current. All ranks must call it."""
+        calibrated: Store | None = None
+        # One calibration serves all formats, and only ModelOpt's asks more of it than the others.
+        for form in sorted(self.formats(config), key=lambda form: form != "modelopt"):
             out = folder.store / f"export-{form}"
+            options = ExportOptions(
+                format=form,
+                dtype=self._dtype,
+                nearest=self._nearest,
+                accelerator=config.trainer.accelerator,
+                force=True,
+            )
             try:
-                saved = SavedModel.open(source, classes=classes_of(config))
-                made = None if again else whole_export(out)
-                # A saved config follows no URL, and this one is the user's own.
-                data = config.data.model_copy(update={"batch_size": 1})
-                saved = replace(saved, config=saved.config.model_copy(update={"data": data}))
-                is_current = made and saved.record and made.step == saved.record.step
-                if again or not is_current or is_unfinished(out):
-                    _convert(saved, out, form, config.trainer.accelerator, self._dtype)
+                is_current, is_slow = world.on_rank_zero(
+                    partial(_state_of, out, folder.export, config, options, replaces)
+                )
+                if not is_current and (may_calibrate or not is_slow):
+                    source = calibrated if is_slow and calibrated else folder.export
+                    write = partial(_write, source, config, compute, out, options)
+                    if is_slow and not calibrated:
+                        write(world)
+                    else:
+                        world.on_rank_zero(partial(write, World()))
+                calibrated = calibrated or (out if is_slow else None)
             except EXPECTED as error:
                 raise RunError(
                     f"{out} was not finished: {error}\nThe run is finished and saved, and the same "
                     "command tries again."
                 ) from None
+
+
+def _state_of(
+    out: Store, dense: Store, config: Config, options: ExportOptions, replaces: bool
+) -> tuple[bool, bool]:
+    """Return whether `out` can stay as it is, and whether making it takes a calibration."""
+    saved, made = _open(dense, config), None if replaces else whole_export(out)
+    is_current = made and saved.record and made.step == saved.record.step
+    return bool(is_current), calibrates(saved, options)
+
+
+def _write(
+    source: Store,
+    config: Config,
+    compute: Compute,
+    out: Store,
+    options: ExportOptions,
+    world: World,
+) -> None:
+    saved = world.rank_zero_first(partial(_open, source, config))
+    export_model(ServedModel(saved, compute), out, options, world)
+
+
+def _open(place: Store, config: Config) -> SavedModel:
+    """Open one of the run's exports with the run's data, since a saved config follows no URL."""
+    saved = SavedModel.open(place.location, classes=classes_of(config))
+    data = config.data.model_copy(update={"batch_size": 1})
+    return replace(saved, config=saved.config.model_copy(update={"data": data}))
 
 
 def _check_replaceable(module: TrainingModule) -> None:
@@ -159,24 +207,6 @@ def _check_replaceable(module: TrainingModule) -> None:
         raise UserError(
             f"{out} is not an export of this run: move it away, or give the Trainer another "
             "default_root_dir or logger"
-        )
-
-
-def _convert(
-    saved: SavedModel,
-    out: Store,
-    form: Format | Literal["calibrated"],
-    accelerator: Accelerator,
-    dtype: Literal["bf16", "fp32"] | None,
-) -> None:
-    if form == "calibrated":
-        model = ServedModel(
-            saved, Compute.resolve(accelerator, saved.config.precision.compute_dtype)
-        )
-        quantize(model, out, QuantizeOptions(dtype=dtype or "bf16", force=True))
-    else:
-        export(
-            saved, out, ExportOptions(format=form, dtype=dtype, accelerator=accelerator, force=True)
         )
 
 
