@@ -310,6 +310,13 @@ def test_should_stop_tells_a_stopped_run_from_one_that_ran_to_its_end():
     assert seen == [False, True]
 
 
+@pytest.mark.parametrize("change", [{"limit_val_batches": 0}, {"val_check_batch": 100}])
+def test_a_callback_that_changes_when_lightning_validates_costs_no_checkpoint(change):
+    changes = stock.LambdaCallback(on_train_start=lambda trainer, _: vars(trainer).update(change))
+    fit(*VALIDATE, "trainer.max_steps=3", "checkpoint.every=2", callbacks=[changes])
+    assert listing("run/checkpoints") == ["step-000002", "step-000003"]
+
+
 def test_a_stop_that_comes_after_the_save_is_recorded_too():
     class Late(videodit.RunCallback):
         def after_step(self, module, metrics, batches):

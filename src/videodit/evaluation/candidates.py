@@ -210,8 +210,8 @@ def _kind(saved: SavedModel) -> Kind:
     record = saved.record
     if record and record.is_calibrated and record.post_training:
         return "calibrated"
-    if not (record and any(record.quantized_layers.values())):  # loaded with a `precision`
-        return "ptq"
+    if not (record and (saved.in_trained_precision or any(record.quantized_layers.values()))):
+        return "ptq"  # a dense model that was loaded with a `precision`
     return "ptq" if record.post_training and saved.is_packed else "qat"
 
 

@@ -195,6 +195,9 @@ class _StepEnd(Callback):
     def _once_validated(self, action: Callable[[], None]) -> None:
         if self._lacks_validation():
             self._after_validation = action
+            # A callback may have changed these, and then the step would never end or be saved.
+            trainer, every = self._module.trainer, self._module.config.validation.every
+            trainer.limit_val_batches, trainer.val_check_batch = 1.0, every
         else:
             action()
 
