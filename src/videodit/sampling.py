@@ -40,12 +40,12 @@ class Guidance:
 
     def acts(self, expert: str, modalities: Iterable[str]) -> bool:
         """Return whether any scale differs from 1, so that the negative pass is needed."""
-        return any(self._scale(expert, modality) != 1 for modality in modalities)
+        return any(self.scale_of(expert, modality) != 1 for modality in modalities)
 
     def mix(self, expert: str, positive: Latents, negative: Latents) -> Latents:
-        return {m: self._mix(v, negative[m], self._scale(expert, m)) for m, v in positive.items()}
+        return {m: self._mix(v, negative[m], self.scale_of(expert, m)) for m, v in positive.items()}
 
-    def _scale(self, expert: str, modality: str) -> float:
+    def scale_of(self, expert: str, modality: str) -> float:
         return self.by_modality.get(modality, self.by_expert.get(expert, self.scale))
 
     def _mix(self, positive: Tensor, negative: Tensor, scale: float) -> Tensor:

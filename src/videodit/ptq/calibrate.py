@@ -6,6 +6,7 @@ rounding takes its place for an expert where that does better on other samples.
 
 import gc
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core import signals
-from videodit.core.batch import EncodedClip, Latents
+from videodit.core.batch import EncodedClip
 from videodit.core.chunks import Lazy
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
@@ -42,7 +43,6 @@ from videodit.quant.storage import Weight
 from videodit.runs.lineage import ids_of_files, joined
 from videodit.runs.record import Record
 from videodit.runs.saved import SavedModel
-from videodit.sampling import sample
 
 RECOMPUTED = SavedActivations((), (INPUT,))
 """How a large model is tuned: each block runs again in the backward pass, from the host's copy."""
@@ -182,9 +182,10 @@ def _calibrate(
         for_scales = [*held_out, *fit][: effort.for_scales]
         dense_amax[expert] = _input_amax(layers, for_scales)
         load = partial(_read_weight, compute.device) if settings.offload else None
-        has_pairs = all(call.guidance for sample in samples for call in sample[expert])
+        guides = [call.guidance for sample in samples for call in sample[expert]]
+        guidance = guides[0].scale_of(expert, "video") if guides[0] and all(guides) else None
         work = (effort, compute.device, finished / expert, load, prepared.fused, settings.rank)
-        found = Calibration(model, prepared.gemms, fit, held_out, *work, has_pairs).run()
+        found = Calibration(model, prepared.gemms, fit, held_out, *work, guidance).run()
         amax[expert] = _input_amax(layers, for_scales)
         small = {name: p.detach().cpu().clone for name, p in found.small.items()}
         codes = {f"{name}.weight": weight.as_loaded for name, weight in found.weights.items()}
@@ -265,41 +266,28 @@ def _guided_scorer(
     Guidance multiplies the difference between two passes, so a model can be near the dense one in
     each pass and still far from it in their combination.
     """
-    steps: dict[str, list[tuple[Callable[[Denoiser, bool], list[Tensor]], list[Tensor]]]] = {}
-    for clip, own in zip(clips, samples, strict=True):
-        for expert, passes in own.items():
-            for sigma, latents in {float(p.sigma): p.latents for p in passes}.items():
-                step = partial(_guided_step, sampling, clip, latents, sigma)
-                steps.setdefault(expert, []).append((step, step(dense, False)))
-    return lambda model, paired: {
-        expert: mean_error([Example(partial(step, model, paired), target) for step, target in own])
-        for expert, own in steps.items()
+    ways = {
+        paired: replace(sampling, sampler=sampling.sampler.model_copy(update={"paired": paired}))
+        for paired in (False, True)
     }
 
+    def step(clip: EncodedClip, call: Pass, model: Denoiser, paired: bool) -> list[Tensor]:
+        signals.stop_if_received()
+        schedule = sampling.sampler.schedule(model.geometry.tokens(clip.shape))[:-1]
+        number = min(range(len(schedule)), key=lambda n: abs(schedule[n] - float(call.sigma)))
+        return ways[paired].guided_step(model, clip, call.latents, number)
 
-def _guided_step(
-    sampling: Generator,
-    clip: EncodedClip,
-    latents: Latents,
-    sigma: float,
-    denoiser: Denoiser,
-    paired: bool,
-) -> list[Tensor]:
-    """Return how far one Euler step to the data moves the latents: the velocity times sigma."""
-    sampler = sampling.sampler
-    schedule = sampler.schedule(denoiser.geometry.tokens(clip.shape))
-    number = min(range(sampler.steps), key=lambda n: abs(schedule[n] - sigma))
-    clean = sample(
-        denoiser,
-        {modality: x.to(denoiser.compute.device) for modality, x in latents.items()},
-        clip.conditions,
-        [schedule[number], 0.0],
-        sampler.guide(list(denoiser.windows), sampling.negative(clip)),
-        signals.stop_if_received,
-        unquantized_steps=[0] if number in sampler.unquantized_steps else [],
-        paired=paired,
-    )
-    return [x - clean[modality].cpu() for modality, x in latents.items()]
+    steps: dict[str, list[tuple[EncodedClip, Pass, list[Tensor]]]] = defaultdict(list)
+    for clip, own in zip(clips, samples, strict=True):
+        for expert, passes in own.items():
+            for call in {float(call.sigma): call for call in passes}.values():
+                steps[expert].append((clip, call, step(clip, call, dense, False)))
+    return lambda model, paired: {
+        expert: mean_error(
+            [Example(partial(step, clip, call, model, paired), y) for clip, call, y in own]
+        )
+        for expert, own in steps.items()
+    }
 
 
 def dense_twin(saved: SavedModel) -> SavedModel:

@@ -19,6 +19,7 @@ from videodit.quant.int8_qat import Int8Gemm
 from videodit.quant.kernels.rounding import select_rounding
 from videodit.quant.linear import Gemm, Grid
 from videodit.quant.nvfp4 import BLOCK
+from videodit.quant.pairing import both_passes, mean_and_difference
 from videodit.quant.products import pad_to
 from videodit.quant.storage import PackedWeight
 
@@ -44,22 +45,30 @@ def round_layers(
     gemm: Gemm,
     sketches: Sequence[Tensor | None] = (),
     maxima: Sequence[Tensor | None] = (),
+    *,
+    in_pairs: bool = False,
 ) -> list[Rounded]:
     """Round layers that all take `x` [rows, K]. Its last eighth is held out, to judge the refit.
 
     `x` may be on the host: it goes to the weights' device a few rows at a time. `sketches` are
     the layers' own from `sensitivity.sketches`, if there are any. One of `maxima` fixes that
-    layer's NVFP4 global scale, in place of its own largest value.
+    layer's NVFP4 global scale, in place of its own largest value. With `in_pairs`, each two rows
+    are guidance's two passes, and are rounded as a pair.
     """
     if isinstance(gemm, Int8Gemm) and gemm.rotates:
-        return _round_rotated(x, weights, biases)
+        return _round_rotated(x, weights, biases, in_pairs)
     dense = [pad_to(weight.float(), BLOCK) for weight in weights]
-    held = max(1, len(x) // 8)
+    held = 2 * max(1, len(x) // 16)  # whole pairs
 
     def with_rounded(rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         for some in rows.split(ROWS_AT_ONCE):
             exact = pad_to(some.to(dense[0]), BLOCK)
-            yield exact, gemm.rounded_input(exact[None])[0]
+            if in_pairs:
+                passes = exact.unflatten(0, (-1, 2)).transpose(0, 1)
+                seen = both_passes(gemm.rounded_input(mean_and_difference(passes)))
+                yield exact, seen.transpose(0, 1).flatten(0, 1)
+            else:
+                yield exact, gemm.rounded_input(exact[None])[0]
 
     sums = sum(torch.stack([a.sum(dim=0), b.sum(dim=0)]) for a, b in with_rounded(x))
     means = torch.as_tensor(sums) / len(x)
@@ -99,12 +108,12 @@ def round_layers(
 
 
 def _round_rotated(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], in_pairs: bool
 ) -> list[Rounded]:
     """Round to rotated INT8, which is plain INT8 of the rotated input and weights."""
     width, results = x.shape[1], []
     rows, *rotated = (rotate(t.float(), group_for(width)) for t in (x, *weights))
-    for found in round_layers(rows, rotated, biases, Int8Gemm(rotates=False)):
+    for found in round_layers(rows, rotated, biases, Int8Gemm(rotates=False), in_pairs=in_pairs):
         codes, scale = vars(found.weight).values()
         results.append(found._replace(weight=Int8Tensor(codes[:, :width].contiguous(), scale)))
     return results

@@ -74,8 +74,8 @@ class Calibration:
     """The groups of NVFP4 layers whose weights are to share a global scale."""
     rank: int = 0
     """The rank of each layer's branch. With 0 there is none."""
-    has_pairs: bool = False
-    """Whether the two halves of each example's batch are guidance's two passes."""
+    guidance: float | None = None
+    """Guidance's scale, if the two halves of each example's batch are its two passes."""
 
     @torch.no_grad()
     def run(self) -> Outcome:
@@ -111,11 +111,8 @@ class Calibration:
         tensors = {name: p for p, name in {p: n for n, p in small.items()}.items()}  # once each
         for name, branch in branches.items():
             tensors |= dict(branch.named_parameters(f"{name}.branch"))
-        with (
-            paired(self.model)
-            if self.has_pairs and rounds_activations(self.model)
-            else nullcontext()
-        ):
+        pairs = self.guidance is not None and rounds_activations(self.model)
+        with paired(self.model) if pairs else nullcontext():
             if self.held_out and self.effort.steps and tensors:
                 errors = tune(tensors, self.examples, self.held_out, self.effort, self.finished)
                 facts |= dict(zip(("error_before_tuning", "error"), errors, strict=True))
@@ -147,7 +144,7 @@ class Calibration:
         else:
             probes = Probes(passes)
             with block.module.register_forward_pre_hook(probes.note, with_kwargs=True):
-                rows = _collect(block, layers, runner, self.effort.rows // passes)
+                rows = _collect(block, layers, runner, self.effort.rows // passes, self.guidance)
             counts = Counter({"short of rows": sum(len(x) < x.shape[1] for x in rows.values())})
             applied = []
             if block.name or alone:
@@ -163,7 +160,8 @@ class Calibration:
                 own = [name.removeprefix(prefix) for name in group]
                 amax = torch.stack([layers[name].weight.abs().max() for name in own]).max()
                 maxima |= dict.fromkeys(own, amax)
-            saved |= _round_all(layers, rows, gemms, costs, maxima, counts)
+            in_pairs = self.guidance is not None
+            saved |= _round_all(layers, rows, gemms, costs, maxima, counts, in_pairs)
             saved |= {f"small/{name}": parameter for name, parameter in small.items()}
             saved |= {f"count/{kind}": torch.tensor(n) for kind, n in counts.items()}
             self.finished.save(key, saved)
@@ -224,17 +222,32 @@ class Calibration:
 
 
 def _collect(
-    block: Block, layers: Mapping[str, nn.Module], runner: BlockRunner, rows_a_pass: int
+    block: Block,
+    layers: Mapping[str, nn.Module],
+    runner: BlockRunner,
+    rows_a_pass: int,
+    guidance: float | None,
 ) -> dict[str, Tensor]:
-    """Return rows of each layer's input. Layers that are given one tensor share one object."""
+    """Return rows of each layer's input. Layers that are given one tensor share one object.
+
+    Under `guidance`, each token's two passes are neighbouring rows, with their difference enlarged.
+    Guidance multiplies an error in that by 2g - 1, and a single pass by 1. The geometric mean of
+    the two did better than either.
+    """
     kept: dict[str, list[Tensor]] = defaultdict(list)
     latest: list[tuple[Tensor, Tensor]] = []
 
     def note(name: str, x: Tensor) -> None:
         if not (latest and latest[0][0] is x):
-            flat = x.reshape(-1, x.shape[-1])
-            chosen = torch.randperm(len(flat), generator=generator("rows", len(kept[name])))
-            latest[:] = [(x, flat[chosen[:rows_a_pass].sort().values.to(x.device)].cpu())]
+            passes = 1 if guidance is None else 2
+            is_split = x.ndim > 1 and len(x) % passes == 0  # or else the passes share it
+            flat = x.reshape(passes if is_split else 1, -1, x.shape[-1]).expand(passes, -1, -1)
+            chosen = torch.randperm(flat.shape[1], generator=generator("rows", len(kept[name])))
+            some = flat[:, chosen[: rows_a_pass // passes].sort().values.to(x.device)].cpu()
+            if guidance is not None:
+                mean = some.float().mean(dim=0)
+                some = mean + max(1, 2 * guidance - 1) ** 0.5 * (some - mean)
+            latest[:] = [(x, some.transpose(0, 1).flatten(0, 1))]
         kept[name].append(latest[0][1])
 
     with ExitStack() as stack:
@@ -274,6 +287,7 @@ def _round_all(
     costs: Mapping[str, Tensor],
     maxima: Mapping[str, Tensor],
     counts: Counter[str],
+    in_pairs: bool,
 ) -> dict[str, Tensor]:
     """Round each group of layers that share an input and a format, and correct their biases."""
     groups = defaultdict(list)
@@ -283,7 +297,9 @@ def _round_all(
     for names in groups.values():
         weights, biases = zip(*((layers[n].weight, layers[n].bias) for n in names), strict=True)
         own = ([table.get(name) for name in names] for table in (costs, maxima))
-        found = round_layers(rows[names[0]], weights, biases, gemms[names[0]], *own)
+        found = round_layers(
+            rows[names[0]], weights, biases, gemms[names[0]], *own, in_pairs=in_pairs
+        )
         for name, rounded in zip(names, found, strict=True):
             tensors |= {f"weight/{name}/{k}": t.cpu() for k, t in vars(rounded.weight).items()}
             counts["refits"] += rounded.refit > 0
