@@ -23,14 +23,27 @@ def test_interpreted_rescale_gives_each_sample_its_scale(bias):
     assert torch.equal(found, expected if bias is None else expected + bias)
 
 
-@pytest.mark.parametrize(("layers", "has_bias"), [(1, True), (2, False), (3, True)])
-def test_interpreted_group_equals_its_layers_one_by_one(monkeypatch, layers, has_bias):
+@pytest.mark.parametrize(
+    ("layers", "has_bias", "paired", "fused"),
+    [
+        (1, True, False, False),
+        (2, False, True, False),
+        (3, True, False, False),
+        (3, True, True, True),
+    ],
+)
+def test_interpreted_group_equals_its_layers_one_by_one(
+    monkeypatch, layers, has_bias, paired, fused
+):
     monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.float() @ b.float())
     x = torch.randn(2, 37, 272) * torch.tensor([1.0, 30.0]).view(2, 1, 1)
     weights = [10.0**-n * torch.randn(70, 272) for n in range(layers)]
     weights[-1][-1, -1] *= 50  # each amax has several parts, and this is in the last
     biases = [10.0**-n * torch.randn(70) for n in range(layers * has_bias)]
-    results = (k.group(x, weights, biases, torch.float32) for k in (TritonKernel(), Kernel()))
+    results = (
+        k.group(x, weights, biases, torch.float32, paired, fused)
+        for k in (TritonKernel(), Kernel())
+    )
     for found, expected in zip(*results, strict=True):
         assert relative_error(found, expected) < 1e-6
 
@@ -41,6 +54,21 @@ def test_interpreted_packer_writes_the_references_bytes(case):
     x[0, 5, 20] = torch.inf
     for found, expected in zip(TritonKernel().pack(x, None), reference_pack(x, None), strict=True):
         assert torch.equal(found, expected)
+
+
+def test_interpreted_pairs_equal_the_references():
+    x, bias = torch.randn(4, 33, 272) * torch.rand(4, 1, 1), torch.randn(272)
+    x[2], x[1, 5, 20] = x[0], torch.inf
+    results = [
+        [
+            kernel.amax(x, paired=True),
+            *kernel.operand(x, torch.float32, paired=True),
+            *kernel.pack(x, None, paired=True),
+            kernel.both_passes(*x.chunk(2), bias, torch.float32),
+        ]
+        for kernel in (TritonKernel(), Kernel())
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("group", "bias"), [(1, None), (64, torch.linspace(-1, 1, 21))])

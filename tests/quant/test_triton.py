@@ -72,6 +72,8 @@ def test_the_kernels_compile_with_exact_divisions(capability, dtype):
     build(kernels.pack_kernel, PARTS=kernels.AMAX_PARTS, BLOCKS=kernels.TILE_BLOCKS)
     build(kernels.amax_kernel, TILE=kernels.AMAX_TILE)
     build(kernels.rescale_kernel, ROWS=kernels.RESCALE_ROWS, COLUMNS=kernels.RESCALE_COLUMNS)
+    build(kernels.rescale_kernel, difference_ptr=None, ROWS=8, COLUMNS=512)  # and not paired
+    build(kernels.group_amax_kernel, pairs=None, TILE=kernels.AMAX_TILE)
     build(kernels.decode_kernel, BLOCKS=kernels.TILE_BLOCKS)
     build(int8_triton.round_rows_kernel, {"codes_ptr": "*i8"}, TILE=int8_triton.TILE)
     build(int8_triton.rescale_rows_kernel, {"sums_ptr": "*i32"}, ROWS=8, COLUMNS=512)

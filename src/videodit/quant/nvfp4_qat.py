@@ -277,11 +277,20 @@ class NVFP4Gemm(Gemm):
         kinds = [_kind_in_a_group(layer, x.shape[-1]) for layer in layers]
         if kinds[0] is None or any(kind != kinds[0] for kind in kinds):
             return None
+        # Weights that share a global scale must all be here, for the kernel to find it.
+        others: Any = [layer.gemm.fused_with for layer in layers]  # type: ignore[attr-defined]
+        if (fused := any(map(len, others))) and not all(
+            len(own) == len(layers) - 1 and all(any(a is b for b in layers) for a in own)
+            for own in others
+        ):
+            return None
         weights = [layer.effective_weight() for layer in layers]
         biases = [layer.bias for layer in layers if layer.bias is not None]
         matrices = [weight.detach().contiguous() for weight in weights]
         offsets = [bias.detach() for bias in biases]
-        y = kernel.group(_samples(x), matrices, offsets, compute_dtype(x), layers[0].pairs(x))
+        y = kernel.group(
+            _samples(x), matrices, offsets, compute_dtype(x), layers[0].pairs(x), fused
+        )
         return straight_through_group(y, x, weights, biases)
 
     def pack(self, weight: Tensor) -> NVFP4Tensor:
@@ -407,7 +416,7 @@ def _kind_in_a_group(layer: Any, width: int) -> tuple[Any, ...] | None:
     """
     gemm, weight, bias = layer.gemm, layer._parameters.get("weight"), layer.bias
     has_own_scales = gemm.unit or gemm.static is not None or gemm.weight_scales is not None
-    if has_own_scales or gemm.fused_with or gemm.weight_only or gemm.dequantized_backward:
+    if has_own_scales or gemm.weight_only or gemm.dequantized_backward:
         return None
     if weight is None:
         return None

@@ -9,7 +9,6 @@ from videodit.core.device import has_bf16
 from videodit.quant.kernels.cpp import compiled_library
 from videodit.quant.kernels.reference import Kernel
 from videodit.quant.nvfp4 import NVFP4Tensor, Operand
-from videodit.quant.pairing import mean_and_difference
 
 # With fewer rows in each sample, one GEMM for the whole batch beats one for each sample.
 _ROWS_WORTH_A_GEMM = 64
@@ -24,27 +23,28 @@ class CpuKernel(Kernel):
         pointer, flag, size = ctypes.c_void_p, ctypes.c_bool, ctypes.c_int64
         extent = [size, size, ctypes.c_int]
         self._amax, self._quantize = library.nvfp4_amax, library.nvfp4_operand
-        self._amax.argtypes = [pointer, flag, pointer, *extent]
-        self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, pointer, *extent]
+        self._amax.argtypes = [pointer, flag, pointer, flag, *extent]
+        self._quantize.argtypes = [pointer, flag, pointer, flag, pointer, pointer, flag, *extent]
         self._decode = library.nvfp4_decode
         self._decode.argtypes = [pointer, pointer, pointer, flag, size, ctypes.c_int]
-        self._amax.restype = self._quantize.restype = self._decode.restype = None
+        self._rescale_pairs = library.nvfp4_rescale_pairs
+        self._rescale_pairs.argtypes = [pointer, flag, pointer, pointer, size, *extent]
+        for function in (self._amax, self._quantize, self._decode, self._rescale_pairs):
+            function.restype = None
         self._bf16 = has_bf16(torch.device("cpu"))
 
     def operand_dtype(self, compute_dtype: torch.dtype) -> torch.dtype:
         return compute_dtype if compute_dtype == torch.bfloat16 and self._bf16 else torch.float32
 
     def amax(self, x: Tensor, paired: bool = False) -> Tensor:
-        x = mean_and_difference(x) if paired else x
         amax = x.new_empty(len(x), dtype=torch.float32)
         extent = (len(x), x[0].numel(), torch.get_num_threads())
-        self._amax(x.data_ptr(), x.dtype == torch.bfloat16, amax.data_ptr(), *extent)
+        self._amax(x.data_ptr(), x.dtype == torch.bfloat16, amax.data_ptr(), paired, *extent)
         return amax
 
     def operand(
         self, x: Tensor, dtype: torch.dtype, amax: Tensor | None = None, paired: bool = False
     ) -> Operand:
-        x = mean_and_difference(x) if paired else x
         samples, rows, width = x.shape
         values = torch.empty_like(x, dtype=dtype)
         global_scale = x.new_empty(samples, dtype=torch.float32)
@@ -55,6 +55,7 @@ class CpuKernel(Kernel):
             dtype == torch.bfloat16,
             None if amax is None else amax.data_ptr(),
             global_scale.data_ptr(),
+            paired,
             samples,
             rows * width,
             torch.get_num_threads(),
@@ -76,9 +77,16 @@ class CpuKernel(Kernel):
         dtype: torch.dtype,
         paired: bool = False,
     ) -> Tensor:
-        if paired:
-            return super().matmul(x, weight, bias, dtype, paired)
         samples, rows, _ = x.values.shape
+        if paired:
+            with torch.autocast("cpu", enabled=False):
+                y = x.values @ weight.values[0].T
+            alphas, columns = x.global_scale * weight.global_scale, y.shape[2]
+            offset = alphas.new_zeros(columns) if bias is None else bias.to(dtype).float()
+            offset = offset.contiguous()
+            pointers = y.data_ptr(), y.dtype == torch.bfloat16, alphas.data_ptr(), offset.data_ptr()
+            self._rescale_pairs(*pointers, samples // 2, rows, columns, torch.get_num_threads())
+            return y.to(dtype)
         if x.values.dtype != torch.bfloat16 or (samples > 1 and rows < _ROWS_WORTH_A_GEMM):
             return super().matmul(x, weight, bias, dtype)
         # The CPU has no bf16 GEMM with an fp32 result, but addmm applies `alpha` and the bias

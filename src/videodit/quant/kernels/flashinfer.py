@@ -89,7 +89,7 @@ class FlashinferKernel(Kernel):
         alpha, right = x.global_scale * weight.global_scale, (weight.codes[0], weight.scales[0])
         each = [_mm(x.codes[n], x.scales[n], *right, alpha[n : n + 1]) for n in range(len(alpha))]
         if paired:
-            half = len(each) // 2
+            half, bias = len(each) // 2, None if bias is None else pad_to(bias, _ALIGNMENT)
             return self._packer.both_passes(stacked(each[:half]), stacked(each[half:]), bias, dtype)
         y = stacked(each)
         return y.to(dtype) if bias is None else y[..., : len(bias)].to(dtype) + bias.to(dtype)
@@ -104,12 +104,17 @@ def checked_kernel(packer: Kernel, device: torch.device) -> Kernel:
     source = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(n, rows, 176, generator=source) for n, rows in [(2, 150), (1, 136)])
     x, weight = (t.mul(t[..., :1].exp()).to(device) for t in (x, weight))
-    kernel, results = FlashinferKernel(packer), []
-    for each in (kernel, Kernel()):
-        operands = each.operand(x, torch.float32), each.weight_operand(weight, torch.float32)
-        results.append(each.matmul(*operands, None, torch.float32)[..., :136])
-    if not (error := (results[0] - results[1]).norm() / results[1].norm()) <= TOLERANCE:
-        raise RuntimeError(f"its results are {error:.2g} from the reference's")
+    kernel = FlashinferKernel(packer)
+
+    def product(own: Kernel, paired: bool) -> Tensor:
+        left = own.operand(x, torch.float32, paired=paired)
+        right = own.weight_operand(weight, torch.float32)
+        return own.matmul(left, right, None, torch.float32, paired)[..., :136]
+
+    for paired in (False, True):
+        found, expected = product(kernel, paired), product(Kernel(), paired)
+        if not (error := (found - expected).norm() / expected.norm()) <= TOLERANCE:
+            raise RuntimeError(f"its results are {error:.2g} from the reference's")
     return kernel
 
 

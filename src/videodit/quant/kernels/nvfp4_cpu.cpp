@@ -114,6 +114,11 @@ float sample_amax(const In* x, int64_t size, int threads) {
   return as_float(round_to_bf16(amax));
 }
 
+inline float encode_scale(float amax) {
+  const float scale = 2688.0f / amax;
+  return scale < 0x1p116f ? scale : 0x1p116f;
+}
+
 template <typename In, typename Out>
 void quantize(const void* xs, void* outs, const float* amax, float* decode, int64_t samples,
               int64_t size, int threads) {
@@ -121,12 +126,84 @@ void quantize(const void* xs, void* outs, const float* amax, float* decode, int6
   for (int64_t s = 0; s < samples; ++s) {
     const In* x = static_cast<const In*>(xs) + s * size;
     Out* out = static_cast<Out*>(outs) + s * size;
-    const float scale = 2688.0f / (amax ? amax[s] : sample_amax(x, size, threads));
-    const float encode = scale < 0x1p116f ? scale : 0x1p116f;
+    const float encode = encode_scale(amax ? amax[s] : sample_amax(x, size, threads));
 #pragma omp parallel for schedule(static) num_threads(threads) if (size >= kParallelFrom)
     for (int64_t t = 0; t < tiles_in(size); ++t)
       quantize_tile(x + t * kTile, out + t * kTile, tile_length(size, t) / kBlock, encode);
     decode[s] = 1.0f / encode;
+  }
+}
+
+// One tile of guidance's two passes, as their mean and half their difference. It never leaves the cache.
+struct PairTile {
+  alignas(64) float mean[kTile], difference[kTile];
+  int length;
+
+  template <typename In>
+  PairTile(const In* positive, const In* negative, int64_t size, int64_t t) : length(tile_length(size, t)) {
+    for (int i = 0, count = length; i < count; ++i) {
+      const float a = 0.5f * as_float(load(positive[t * kTile + i]));
+      const float b = 0.5f * as_float(load(negative[t * kTile + i]));
+      mean[i] = a + b, difference[i] = a - b;
+    }
+  }
+};
+
+// Stores the mean's amax at amax[0], and the difference's at amax[pairs].
+template <typename In>
+void pair_amax(const In* x, float* amax, int64_t pairs, int64_t size, int threads) {
+  int32_t mean = 0, difference = 0;
+#pragma omp parallel for schedule(static) reduction(max : mean, difference) num_threads(threads) \
+    if (size >= kParallelFrom)
+  for (int64_t t = 0; t < tiles_in(size); ++t) {
+    const PairTile tile(x, x + pairs * size, size, t);
+    mean = imax(mean, finite_max(tile.mean, tile.length));
+    difference = imax(difference, finite_max(tile.difference, tile.length));
+  }
+  amax[0] = as_float(round_to_bf16(mean)), amax[pairs] = as_float(round_to_bf16(difference));
+}
+
+template <typename In, typename Out>
+void quantize_pairs(const void* xs, void* outs, const float* amax, float* decode, int64_t samples,
+                    int64_t size, int threads) {
+  prefer_huge_pages(static_cast<Out*>(outs), samples * size);
+  for (int64_t s = 0, pairs = samples / 2; s < pairs; ++s) {
+    const In* x = static_cast<const In*>(xs) + s * size;
+    Out* out = static_cast<Out*>(outs) + s * size;
+    if (!amax) pair_amax(x, decode + s, pairs, size, threads);
+    const float* largest = amax ? amax : decode;
+    const float mean = encode_scale(largest[s]), difference = encode_scale(largest[pairs + s]);
+#pragma omp parallel for schedule(static) num_threads(threads) if (size >= kParallelFrom)
+    for (int64_t t = 0; t < tiles_in(size); ++t) {
+      const PairTile tile(x, x + pairs * size, size, t);
+      quantize_tile(tile.mean, out + t * kTile, tile.length / kBlock, mean);
+      quantize_tile(tile.difference, out + pairs * size + t * kTile, tile.length / kBlock, difference);
+    }
+    decode[s] = 1.0f / mean, decode[pairs + s] = 1.0f / difference;
+  }
+}
+
+inline void store_rounded(float& to, float x) { to = x; }
+inline void store_rounded(bf16& to, float x) {
+  const int32_t bits = as_int(x), magnitude = imin(bits & kMagnitude, kNaN);  // or a NaN could wrap
+  store(to, round_to_bf16(magnitude) | (bits & ~kMagnitude));
+}
+
+template <typename T>
+void rescale_pairs(T* sums, const float* alpha, const float* bias, int64_t pairs, int64_t rows,
+                   int64_t columns, int threads) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (pairs * rows * columns >= kParallelFrom)
+  for (int64_t row = 0; row < pairs * rows; ++row) {
+    T* __restrict first = sums + row * columns;
+    T* __restrict second = first + pairs * rows * columns;
+    const float of_mean = alpha[row / rows], of_difference = alpha[pairs + row / rows];
+#pragma omp simd
+    for (int64_t n = 0; n < columns; ++n) {
+      const float mean = as_float(load(first[n])) * of_mean + bias[n];
+      const float difference = as_float(load(second[n])) * of_difference;
+      store_rounded(first[n], mean + difference);
+      store_rounded(second[n], mean - difference);
+    }
   }
 }
 
@@ -167,80 +244,33 @@ extern "C" void nvfp4_decode(const uint8_t* codes, const uint8_t* scales, void* 
   else decode_blocks(codes, scales, static_cast<float*>(out), blocks, threads);
 }
 
-// x: [samples, size], fp32 or bf16; amax: [samples].
-extern "C" void nvfp4_amax(const void* x, bool x_is_bf16, float* amax, int64_t samples,
+// x: [samples, size], fp32 or bf16; amax: [samples]. With `paired`, here and below, x stands for the
+// mean of its two halves, and after that half their difference.
+extern "C" void nvfp4_amax(const void* x, bool x_is_bf16, float* amax, bool paired, int64_t samples,
                            int64_t size, int threads) {
-  for (int64_t s = 0; s < samples; ++s)
-    amax[s] = x_is_bf16 ? sample_amax(static_cast<const bf16*>(x) + s * size, size, threads)
-                        : sample_amax(static_cast<const float*>(x) + s * size, size, threads);
+  auto run = [=](auto* typed) {
+    for (int64_t s = 0; s < (paired ? samples / 2 : samples); ++s)
+      if (paired) pair_amax(typed + s * size, amax + s, samples / 2, size, threads);
+      else amax[s] = sample_amax(typed + s * size, size, threads);
+  };
+  x_is_bf16 ? run(static_cast<const bf16*>(x)) : run(static_cast<const float*>(x));
 }
 
 // x, out: [samples, size], each fp32 or bf16; amax (or null, for that of x), decode: [samples].
 extern "C" void nvfp4_operand(const void* x, bool x_is_bf16, void* out, bool out_is_bf16,
-                              const float* amax, float* decode, int64_t samples, int64_t size,
-                              int threads) {
-  auto run = x_is_bf16 ? (out_is_bf16 ? quantize<bf16, bf16> : quantize<bf16, float>)
-                       : (out_is_bf16 ? quantize<float, bf16> : quantize<float, float>);
-  run(x, out, amax, decode, samples, size, threads);
+                              const float* amax, float* decode, bool paired, int64_t samples,
+                              int64_t size, int threads) {
+  auto apart = x_is_bf16 ? (out_is_bf16 ? quantize<bf16, bf16> : quantize<bf16, float>)
+                         : (out_is_bf16 ? quantize<float, bf16> : quantize<float, float>);
+  auto in_pairs = x_is_bf16 ? (out_is_bf16 ? quantize_pairs<bf16, bf16> : quantize_pairs<bf16, float>)
+                            : (out_is_bf16 ? quantize_pairs<float, bf16> : quantize_pairs<float, float>);
+  (paired ? in_pairs : apart)(x, out, amax, decode, samples, size, threads);
 }
 
-// columns, wanted: [16, rows]; feedback: [16, 16]; cost: [16]; scales: [rows].
-// With `count` 0 the scales are `given`, `stride` apart. Otherwise `given` is NVFP4's global scale,
-// and `count` block scales are tried, from `first` steps above the nearest.
-extern "C" void round_block(float* columns, float* wanted, const float* feedback, const float* cost,
-                            float* scales, const float* given, int64_t stride, int64_t rows,
-                            int first, int count, int largest, int least_exponent,
-                            int mantissa_bits, int threads) {
-  constexpr int kRows = 64;  // are rounded side by side
-  const float smallest_normal = as_float((127 + least_exponent) << 23);
-  const float zero = count ? 0.0f : -0.0f;  // adding 0 drops the sign of -0, which E2M1 has not
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * kBlock >= kParallelFrom)
-  for (int64_t row = 0; row < rows; row += kRows) {
-    const int n = rows - row < kRows ? int(rows - row) : kRows;
-    alignas(64) float x[kBlock][kRows], best[kBlock][kRows];
-    alignas(64) float scale[kRows], loss[kRows], least[kRows], error[kRows];
-    alignas(64) int32_t nearest[kRows] = {};
-    for (int j = 0; j < kBlock; ++j)
-      for (int i = 0; i < n; ++i)
-        nearest[i] = imax(nearest[i], as_int(wanted[j * rows + row + i]) & kMagnitude);
-    for (int i = 0; i < n; ++i) {
-      const float s = round_to_grid(as_float(nearest[i]) / (6.0f * *given), 448.0f, 0x1p-6f, 3);
-      nearest[i] = s < 0x1p-6f ? int32_t(s * 512) : (as_int(s) >> 20) - (120 << 3);
-    }
-    for (int tried = 0; tried < imax(count, 1); ++tried) {
-      for (int i = 0; i < n; ++i) {
-        const int byte = imin(imax(nearest[i] + first + tried, 1), 126);
-        scale[i] = count ? e4m3_value(byte) * *given : given[(row + i) * stride];
-        loss[i] = 0;
-      }
-      for (int j = 0; j < kBlock; ++j) memcpy(x[j], wanted + j * rows + row, 4 * n);
-      for (int j = 0; j < kBlock; ++j) {
-        for (int i = 0; i < n; ++i) {
-          const float ratio = x[j][i] / scale[i];
-          const float size = round_to_grid(ratio, largest, smallest_normal, mantissa_bits);
-          const float with_sign = as_float(as_int(size) | (as_int(ratio) & ~kMagnitude));
-          const float code = ratio == ratio ? with_sign + zero : ratio;
-          const float value = code * scale[i], miss = x[j][i] - value;
-          loss[i] += miss * miss * cost[j];
-          error[i] = columns[j * rows + row + i] - value;
-          x[j][i] = code;
-        }
-        for (int k = j + 1; k < kBlock; ++k)
-          for (int i = 0; i < n; ++i) x[k][i] += feedback[j * kBlock + k] * error[i];
-      }
-      if (tried == 0) {
-        memcpy(best, x, sizeof x), memcpy(least, loss, 4 * n), memcpy(scales + row, scale, 4 * n);
-        continue;
-      }
-      for (int j = 0; j < kBlock; ++j)
-        for (int i = 0; i < n; ++i) best[j][i] = loss[i] < least[i] ? x[j][i] : best[j][i];
-      for (int i = 0; i < n; ++i)
-        if (loss[i] < least[i]) least[i] = loss[i], scales[row + i] = scale[i];
-    }
-    for (int j = 0; j < kBlock; ++j)
-      for (int i = 0; i < n; ++i) {
-        wanted[j * rows + row + i] = best[j][i];
-        columns[j * rows + row + i] -= best[j][i] * scales[row + i];
-      }
-  }
+// sums: [2 * pairs, rows, columns], fp32 or bf16; alpha: [2 * pairs]; bias: [columns].
+// Scales the products of the means and the differences, and turns them into the passes, in place.
+extern "C" void nvfp4_rescale_pairs(void* sums, bool is_bf16, const float* alpha, const float* bias,
+                                    int64_t pairs, int64_t rows, int64_t columns, int threads) {
+  if (is_bf16) rescale_pairs(static_cast<bf16*>(sums), alpha, bias, pairs, rows, columns, threads);
+  else rescale_pairs(static_cast<float*>(sums), alpha, bias, pairs, rows, columns, threads);
 }

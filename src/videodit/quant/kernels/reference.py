@@ -5,7 +5,6 @@ from itertools import zip_longest
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from videodit.quant.nvfp4 import (
     NVFP4Tensor,
@@ -86,12 +85,9 @@ class Kernel:
     def both_passes(
         self, mean: Tensor, difference: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
-        """Return the passes from another GEMM's two scaled products [samples, rows, N].
-
-        Columns beyond the bias's are padding, and the caller drops them.
-        """
-        offset = None if bias is None else F.pad(bias, (0, mean.shape[-1] - len(bias))).to(dtype)
-        return both_passes(torch.cat([mean, difference]).float(), offset).to(dtype)
+        """Return the passes from another GEMM's two scaled products [pairs, rows, N]."""
+        y = torch.cat([mean, difference]).float()
+        return both_passes(y, None if bias is None else bias.to(dtype)).to(dtype)
 
     def group(
         self,
@@ -100,14 +96,18 @@ class Kernel:
         biases: Sequence[Tensor],
         dtype: torch.dtype,
         paired: bool = False,
+        fused: bool = False,
     ) -> Tensor:
         """Quantize and multiply for layers that share an input. Return [layers, samples, rows, N].
 
         The weights [N, K] are contiguous and alike in shape and dtype. All have a bias, or none.
+        With `fused` they have one global scale.
         """
-        exact = self.operand_dtype(dtype)
+        exact, amax = self.operand_dtype(dtype), None
+        if fused:
+            amax = torch.stack([self.amax(weight[None]) for weight in weights]).amax(dim=0)
         operand, outputs = self.operand(x, exact, paired=paired), []
         for weight, bias in zip_longest(weights, biases):
-            rounded = self.operand(weight[None], exact)
+            rounded = self.operand(weight[None], exact, amax)
             outputs.append(self.matmul(operand, rounded, bias, dtype, paired))
         return torch.stack(outputs)

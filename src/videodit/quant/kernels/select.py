@@ -80,6 +80,11 @@ def _checked(kernel: Kernel, device: torch.device) -> Kernel:
             reference_operand(probe, torch.float32),
             strict=True,
         ),
+        *zip(
+            kernel.operand(probe, torch.float32, paired=True),
+            Kernel().operand(probe, torch.float32, paired=True),
+            strict=True,
+        ),
         (kernel.packed_operand(packed, torch.float32).values[0], packed.elements()),
     ]
     agrees = all(torch.equal(found, expected) for found, expected in results)

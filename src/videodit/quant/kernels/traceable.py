@@ -68,8 +68,9 @@ class _Ops(Kernel):
         biases: Sequence[Tensor],
         dtype: torch.dtype,
         paired: bool = False,
+        fused: bool = False,
     ) -> Tensor:
-        return _group(self.choice, x, list(weights), list(biases), dtype, paired)
+        return _group(self.choice, x, list(weights), list(biases), dtype, paired, fused)
 
 
 @torch.library.custom_op("videodit::nvfp4_amax", mutates_args=())
@@ -149,9 +150,12 @@ def _group(
     biases: list[Tensor],
     dtype: torch.dtype,
     paired: bool,
+    fused: bool,
 ) -> Tensor:
     weights = [weight.contiguous() for weight in weights]
-    return select_kernel(x.device, choice).group(x.contiguous(), weights, biases, dtype, paired)
+    return select_kernel(x.device, choice).group(
+        x.contiguous(), weights, biases, dtype, paired, fused
+    )
 
 
 @_group.register_fake
@@ -162,6 +166,7 @@ def _(
     biases: list[Tensor],
     dtype: torch.dtype,
     paired: bool,
+    fused: bool,
 ) -> Tensor:
     return x.new_empty(len(weights), *x.shape[:2], len(weights[0]), dtype=dtype)
 
