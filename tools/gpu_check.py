@@ -43,6 +43,7 @@ def stages(accelerator: str) -> list[Stage]:
         Stage("tests", 170, ["-m", "pytest", "-v", "-m", "gpu and not long", *workers]),
         bench("model", 130, "--rounds=3"),
         bench("forward", 60, "--tokens", "4096", "32760"),
+        bench("paired", 40, "--tokens", "4096", "32760", "--rounds=3"),
         bench("tuned", 190, "--rounds=3"),
         bench("lora", 30, "--tokens=4096"),
         bench("nvfp4", 70, "--tokens", "1024", "4096"),

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cache as memoized
 from functools import partial
 from itertools import pairwise
 from typing import Literal, Self, cast
@@ -177,6 +178,16 @@ def sample(
     solvers = {modality: _SOLVERS[solver](sigmas) for modality in noise}
     step_cache = _CACHES[cache](sigmas, experts, unquantized_steps)
 
+    @memoized
+    def joined() -> Conditions | None:
+        assert guidance is not None
+        if (both := join_conditions(conditions, guidance.negative)) is None:
+            warn(
+                "guidance's two passes are rounded apart, since their conditions differ in shape: "
+                "pad the texts to one length, or set validation.paired=false"
+            )
+        return both
+
     def guided(number: int, latents: Latents) -> Latents:
         expert, sigma = experts[number], any_modality.new_full([len(any_modality)], sigmas[number])
         positive = partial(denoiser, expert, latents, sigma, conditions)
@@ -184,14 +195,9 @@ def sample(
             return cast(Latents, positive())
 
         def both() -> tuple[Latents, Latents]:
-            if paired and pairing.rounds_activations(denoiser.get_submodule(expert)):
-                if (joined := join_conditions(conditions, guidance.negative)) is not None:
-                    return denoiser.paired(expert, latents, sigma, joined)
-                if number == 0:
-                    warn(
-                        "guidance's two passes cannot be paired, since their conditions differ in "
-                        "shape: pad the texts to one length, or set validation.paired=false"
-                    )
+            pairs = paired and pairing.rounds_activations(denoiser.get_submodule(expert))
+            if pairs and (batch := joined()) is not None:
+                return denoiser.paired(expert, latents, sigma, batch)
             return positive(), denoiser(expert, latents, sigma, conditions | guidance.negative)
 
         return guidance.mix(expert, *step_cache.passes(number, positive, both))

@@ -100,6 +100,13 @@ def test_packed_blocks_race_a_dense_one_and_torchaos_and_a_lora_races_on_both_ba
     assert 0.5 < lora["targets"][1]["value"] < 0.55
 
 
+def test_a_paired_step_is_timed_in_each_format_beside_two_passes(monkeypatch):
+    monkeypatch.setattr(timing, "_LEAST_SECONDS", 0)
+    results = bench("paired")
+    assert [list(own["steps"]) for own in results] == [["two passes", "one batch", "paired"]] * 3
+    assert [own["targets"][0]["at_most"] for own in results] == [1.05] * 3
+
+
 def test_a_rival_rounds_the_input_of_q_k_and_v_once_as_videodit_does(monkeypatch):
     shapes = []
     rivals = {"rival": lambda rows: shapes.append(tuple(rows.shape)) or rows}

@@ -95,7 +95,7 @@ def test_dense_steps_are_those_of_the_weight_only_model_and_the_others_stay_in_f
     def velocities(model, **options):
         calls = []
         hook = model.denoiser.register_forward_hook(lambda _, *both: calls.append(both))
-        model.sample("a cat", steps=4, guidance=2, **options)
+        model.sample("a cat", steps=4, guidance=2, paired=False, **options)
         hook.remove()
         return calls
 

@@ -21,6 +21,7 @@ from videodit.parallel.context import TokenSplit
 from videodit.parallel.local_shards import chunks_of, local_shards_of
 from videodit.parallel.mesh import Group, Mesh, MeshShape
 from videodit.parallel.strategy import allocate
+from videodit.quant import paired
 from videodit.training.train import PRELOAD
 
 CPU, CI = torch.device("cpu"), pytest.mark.ci
@@ -58,11 +59,15 @@ def layer_errors(placement):
             return tokens(y).split(width, dim=2)[mesh.tensor.rank if width < y.shape[2] else 0]
 
         found = part(own(x, part.in_features))
-        errors[name] = float(relative_error(found, own(layer(x), part.out_features)))
+        apart = relative_error(found, own(layer(x), part.out_features))
+        with paired(whole), paired(split):
+            found, expected = part(own(x, part.in_features)), own(layer(x), part.out_features)
+        assert relative_error(expected, own(layer(x), part.out_features)) > 0.01
+        errors[name] = float(max(apart, relative_error(found, expected)))
     return world.all_gather(errors)
 
 
-def test_every_split_nvfp4_layer_computes_its_part_of_the_whole_one():
+def test_every_split_nvfp4_layer_computes_its_part_of_the_whole_one_paired_or_not():
     ranks = run_ranks(Placement.detect(4, 1), layer_errors, PRELOAD)
     assert [len(errors) for errors in ranks] == [20] * 4
     assert max(error for errors in ranks for error in errors.values()) < 1e-6

@@ -11,7 +11,7 @@ from tests.support.fp4 import GOLDEN, relative_error
 from tests.support.linears import bf16_randn, linear, products
 from tests.support.runs import QAT, ROOT, series, train
 from videodit import UserError
-from videodit.quant import NVFP4QAT
+from videodit.quant import NVFP4QAT, paired
 from videodit.quant.kernels import flashinfer as backend
 from videodit.quant.kernels import select
 from videodit.quant.nvfp4 import swizzle, unswizzle
@@ -65,6 +65,20 @@ def test_against_the_reference_with_shapes_padded_as_needed(
         assert relative_error(found[0], expected[0]) < backend.TOLERANCE
 
 
+@pytest.mark.parametrize("options", OPTIONS)
+def test_pairs_against_the_reference(device, options):
+    x, grad = (bf16_randn(4, 131, n, device=device) for n in (200, 150))
+    x[2:] = x[:2] + 0.1 * x[2:]
+    results = []
+    for kernel in ("flashinfer", "reference"):
+        torch.manual_seed(1)
+        layer, _ = linear("nvfp4_qat", 200, 150, device, kernel=kernel, **options)
+        with paired(layer):
+            y, *gradients = products(layer, x, grad)
+        results.append([y, y[:2] - y[2:], *gradients])
+    assert max(map(relative_error, *results)) < backend.TOLERANCE
+
+
 def test_it_compiles_to_one_graph(device):
     layer, _ = linear("nvfp4_qat", 48, 40, device)
     x, grad = bf16_randn(2, 20, 48, device=device), bf16_randn(2, 20, 40, device=device)
@@ -78,8 +92,8 @@ def test_auto_takes_it_and_says_so_and_weights_never_reach_its_quantizer(blackwe
     train("run", *QAT, "trainer.max_steps=1", "precision.layers=ffn")
     assert "on FP4 units, kernel: flashinfer" in capsys.readouterr().out
     names = [name for name, *_ in stand_in.CALLS]
-    checks, layers = 2, 4
-    assert names.count("nvfp4_quantize") == names.count("mm_fp4") == checks + layers
+    checks, paired_checks, layers = 2, 2, 4
+    assert names.count("nvfp4_quantize") == names.count("mm_fp4") - paired_checks == checks + layers
     assert list(series("run")) == [1]
 
 

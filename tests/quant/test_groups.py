@@ -72,6 +72,15 @@ def test_so_has_one_with_a_lora_and_frozen_layers(compare):
     assert compare(model) == [3]
 
 
+@pytest.mark.parametrize(("sharing", "sizes"), [(3, [3]), (2, [])])
+def test_so_has_one_whose_weights_all_share_a_global_scale(compare, sharing, sizes):
+    model = Projections()
+    model[1].weight.data *= 7
+    for layer in (fused := list(model)[:sharing]):
+        layer.gemm.fused_with = [other for other in fused if other is not layer]
+    assert compare(model) == sizes
+
+
 @pytest.mark.parametrize(("saved", "sizes"), [((), [3, 3]), ((MATMUL,), [3])])
 def test_checkpointing_repeats_a_group_unless_products_are_kept(compare, saved, sizes):
     assert compare(Projections(), BlockWrapper(SavedActivations(saved))) == sizes

@@ -133,6 +133,13 @@ def test_a_block_takes_28_launches_and_repeats_them_exactly(launches):
     assert [each.summary() for each in launches[:28]] == [each.summary() for each in launches[28:]]
 
 
+def test_a_pair_takes_no_more_launches_than_one_pass(launches):
+    quant.prepare(layer := torch.nn.Linear(32, 16))
+    with quant.paired(layer):
+        layer(torch.randn(2, 16, 32))
+    assert len(launches) == 4
+
+
 def test_a_kept_launcher_is_not_used_on_a_tensor_that_it_was_not_compiled_for(launches):
     from videodit.quant.kernels.triton import TritonKernel
 

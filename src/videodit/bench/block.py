@@ -101,17 +101,22 @@ def new_block(size: BlockSize) -> nn.Module:
 
 
 def block_pass(
-    block: nn.Module, size: BlockSize, tokens: int, compute: Compute, backward: bool = True
+    block: nn.Module,
+    size: BlockSize,
+    tokens: int,
+    compute: Compute,
+    backward: bool = True,
+    batch: int = 1,
 ) -> Callable[[], None]:
     """Return a function that runs the block on random inputs, and then its backward pass."""
 
     def random(*shape: int) -> torch.Tensor:
-        return torch.randn(1, *shape, device=compute.device, dtype=compute.dtype)
+        return torch.randn(batch, *shape, device=compute.device, dtype=compute.dtype)
 
     # As inside a model, gradients flow on into every input.
     width = size.heads * size.head_dim
     inputs = [random(n, width).requires_grad_() for n in (tokens, size.text_tokens, 6)]
-    angles = random(tokens, 1, size.head_dim // 2).float().repeat_interleave(2, dim=-1)
+    angles = random(tokens, 1, size.head_dim // 2)[:1].float().repeat_interleave(2, dim=-1)
     rotary, upstream = (angles.cos(), angles.sin()), random(tokens, width)
     wanted = [*inputs, *(p for p in block.parameters() if p.requires_grad)]
 

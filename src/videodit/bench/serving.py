@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +20,7 @@ from videodit.core.imports import quiet_import
 from videodit.inference.loading import load_denoiser
 from videodit.lora.layer import adapt, pack, swap_for_base
 from videodit.planning.dry_run import noise_clip
-from videodit.quant.packed import packed_for, swap_for_packed
+from videodit.quant.packed import packed_for, runs_packed, swap_for_packed
 from videodit.quant.recipe import Anatomy, choose_linears
 from videodit.runs.saved import SavedModel
 
@@ -35,12 +35,7 @@ def bench_forward(size: BlockSize, compute: Compute, tokens: int, rounds: int) -
     """Time one block's forward pass as `videodit sample` runs it."""
     blocks = {"dense": (dense := _frozen_block(size, compute))}
     for name, recipe in _RECIPES.items():
-        blocks[name] = copy.deepcopy(dense)
-        for path, gemm in recipe.prepare(blocks[name], Anatomy()).gemms.items():
-            layer: Any = blocks[name].get_submodule(path)
-            packed = packed_for(gemm, layer.weight)
-            swap_for_packed(layer)
-            layer.hold(vars(packed).values())
+        blocks[name] = _as_served(copy.deepcopy(dense), recipe)
     runs = {n: block_pass(block, size, tokens, compute, False) for n, block in blocks.items()}
     steps, notes = race(runs, compute, rounds), []
     limit = 1.3 if size is NANO else 1.1
@@ -58,6 +53,29 @@ def bench_forward(size: BlockSize, compute: Compute, tokens: int, rounds: int) -
     title = f"One {size.name} block, forward, {tokens:,} tokens"
     facts = {"block": size.name, "tokens": tokens, "notes": notes}
     return result("forward", title, compute, steps, targets, **facts)
+
+
+def bench_paired(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Iterator[Result]:
+    """Time a guided step of one block with paired rounding, beside its two passes one by one."""
+    for name, recipe in (_RECIPES | {"fp8": quant.FP8()}).items():
+        block = _as_served(_frozen_block(size, compute), recipe)
+        one, both = (block_pass(block, size, tokens, compute, False, batch) for batch in (1, 2))
+
+        def paired(block: nn.Module = block, both: Callable[[], None] = both) -> None:
+            with quant.paired(block):
+                both()
+
+        def apart(one: Callable[[], None] = one) -> None:
+            one()
+            one()
+
+        steps = race({"two passes": apart, "one batch": both, "paired": paired}, compute, rounds)
+        targets = [
+            at_most(f"a paired step in {name} over two passes", steps["paired"]["ratio"], 1.05)
+        ]
+        title = f"A guided step of one {size.name} block in {name}, {tokens:,} tokens"
+        facts = {"block": size.name, "tokens": tokens, "notes": [recipe.describe(compute.device)]}
+        yield result("paired", title, compute, steps, targets, **facts)
 
 
 def bench_lora(size: BlockSize, compute: Compute, tokens: int, rounds: int) -> Result:
@@ -130,6 +148,16 @@ def _frozen_block(size: BlockSize, compute: Compute) -> nn.Module:
     block = new_block(size).requires_grad_(False).to(compute.device)
     for layer in choose_linears(block, "", None).values():
         layer.to(compute.dtype)
+    return block
+
+
+def _as_served(block: nn.Module, recipe: quant.Recipe) -> nn.Module:
+    for path, gemm in recipe.prepare(block, Anatomy()).gemms.items():
+        if runs_packed(gemm, has_codes=False):
+            layer: Any = block.get_submodule(path)
+            packed = packed_for(gemm, layer.weight)
+            swap_for_packed(layer)
+            layer.hold(vars(packed).values())
     return block
 
 

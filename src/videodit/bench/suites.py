@@ -53,6 +53,9 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
         case "forward":
             yield from (serving.bench_forward(size, compute, n, rounds) for n in tokens)
             yield serving.bench_forward(serving.NANO, compute, serving.NANO_TOKENS, rounds)
+        case "paired":
+            for n in tokens:
+                yield from serving.bench_paired(size, compute, n, rounds)
         case "lora":
             yield from (serving.bench_lora(size, compute, n, rounds) for n in tokens)
         case "attention":

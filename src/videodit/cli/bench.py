@@ -13,6 +13,7 @@ SUITES = {
     "qat": "one block in each precision, beside dense and torchao",
     "nvfp4": "the same for nvfp4_qat alone",
     "forward": "one block's forward pass in INT8 and packed NVFP4, beside dense and torchao",
+    "paired": "a guided step of one block with paired rounding, beside two passes",
     "lora": "a LoRA's step on an INT8 base, beside a dense base",
     "quantizer": "the NVFP4 quantizer, beside a copy",
     "rounding": "calibration's fused rounding, beside plain PyTorch",
@@ -24,7 +25,17 @@ SUITES = {
     "startup": "help and errors, beside importing torch",
     "data": "reading and decoding",
 }
-_BY_DEFAULT = ("qat", "forward", "lora", "quantizer", "step", "attention", "startup", "data")
+_BY_DEFAULT = (
+    "qat",
+    "forward",
+    "paired",
+    "lora",
+    "quantizer",
+    "step",
+    "attention",
+    "startup",
+    "data",
+)
 _TOKENS = (1024,)
 _MARK = '[\n  {\n    "suite": '
 """How an earlier `--json` file begins, which may be replaced."""

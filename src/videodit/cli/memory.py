@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from traceback import walk_tb
 from typing import Any
 
 from videodit.cluster.placement import Launcher
@@ -35,6 +36,8 @@ def explain_out_of_memory(error: Exception, options: Namespace) -> Iterator[str]
     )
     fix = _FIXES.get(options.command, "a machine with more")
     yield f"error: the {'GPU' if on_gpu else 'host'} ran out of memory: try {fix}"
+    if any(frame.f_code.co_name == "paired" for frame, _ in walk_tb(error.__traceback__)):
+        yield "Guidance's two passes ran as one batch: validation.paired=false runs them in turn."
     if options.command != "train" or options.multirun:
         yield "`videodit plan`, given the model and the sizes, shows what each phase needs."
         return

@@ -1,7 +1,7 @@
 """Generate from a run, an export or a pretrained model. The defaults are its validation's."""
 
 import time
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "cache": {"choices": ["none", "cfg", "sen"], "help": "skip some passes through the model"},
     "dense-first-steps": {"type": int, "metavar": "N", "help": "with unrounded NVFP4 inputs"},
     "dense-last-steps": {"type": int, "metavar": "N"},
+    "paired": {"action": BooleanOptionalAction, "help": "round guidance's two passes as a pair"},
     "tiled-decoding": {"action": "store_true", "default": None, "help": "saves the VAE's memory"},
     "control": {"metavar": "FILE", "help": "for vace"},
     "mask": {"metavar": "FILE", "help": "for vace: white is generated"},
@@ -105,9 +106,10 @@ def run(options: Namespace) -> None:
         prompts, images=options.image, references=options.reference, **settings
     )
     device = f"{model.compute.device_name}, {model.compute.dtype_name}"
+    precision = model.describe(**settings)
     print_rows(
         "videodit",
-        [("model", model.saved.describe()), ("device", device), ("precision", model.describe())],
+        [("model", model.saved.describe()), ("device", device), ("precision", precision)],
     )
     started = time.monotonic()  # the weights have loaded by now
     for file, video in zip(files, videos, strict=True):

@@ -36,6 +36,7 @@ from videodit.models.adapters import warn_of_unattached
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Inputs
+from videodit.quant.pairing import rounds_activations
 from videodit.runs.checkpoints import refuse_if_pruned
 from videodit.runs.saved import SavedModel
 from videodit.runs.weights import adapter_for
@@ -94,10 +95,18 @@ class ServedModel:
             strength=self._strength,
         )
 
-    def describe(self) -> str:
-        """Return the number of quantized layers and the kernel that runs. It loads the weights."""
+    def describe(self, **options: Any) -> str:
+        """Return the number of quantized layers and the kernel that runs. It loads the weights.
+
+        It also says if guidance's passes are paired, under any `options` of `sample`.
+        """
         layers = sum(map(len, self.denoiser.prepared.values()))
         recipe = served_recipe(self.saved).describe(self.compute.device)
+        sampler = self.config.validation
+        if settings := {k: v for k, v in options.items() if k in Sampler.model_fields}:
+            sampler = self._configured(_Request({}), settings).validation
+        if sampler.is_guided and sampler.paired and rounds_activations(self.denoiser):
+            recipe += "; guidance's passes paired"
         return f"{layers:,} quantized layers: {recipe}" if layers else recipe
 
     def sample(self, prompt: str = "", **options: Any) -> Video:

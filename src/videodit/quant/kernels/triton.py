@@ -68,8 +68,8 @@ def _nth(n: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) ->
 
 
 @triton.jit
-def _sample_and_part(program: tl.tensor, parts: tl.tensor, pairs: Any) -> tuple[tl.tensor, ...]:
-    """Return a program's share. A pair's two are neighbours, so the second hits the cache."""
+def _share(program: tl.tensor, parts: tl.tensor, pairs: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Return a program's sample and part. A pair's two are neighbours, for the cache's sake."""
     if pairs is None:
         sample, part = program // parts, program % parts
     else:
@@ -79,7 +79,7 @@ def _sample_and_part(program: tl.tensor, parts: tl.tensor, pairs: Any) -> tuple[
 
 @triton.jit
 def _load(
-    x_ptr: tl.tensor, sample: tl.tensor, size: tl.tensor, offsets: tl.tensor, pairs: Any
+    x_ptr: tl.tensor, sample: tl.tensor, size: tl.tensor, offsets: tl.tensor, pairs: tl.tensor
 ) -> tl.tensor:  # fmt: skip
     """Return a sample's values at the offsets, in fp32, with zeros beyond its end."""
     inside = offsets < size
@@ -96,10 +96,10 @@ def _load(
 @triton.jit
 def _store_amax(
     program: tl.tensor, x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor,
-    parts: tl.tensor, pairs: Any, TILE: tl.constexpr,
+    parts: tl.tensor, pairs: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store this program's largest finite magnitude. An atomic max would need a zeroing launch."""
-    sample, part = _sample_and_part(program, parts, pairs)
+    sample, part = _share(program, parts, pairs)
     most = tl.zeros([TILE], tl.int32)
     start = part.to(tl.int64) * TILE
     while start < size:
@@ -111,7 +111,7 @@ def _store_amax(
 
 @triton.jit
 def amax_kernel(
-    x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: Any,
+    x_ptr: tl.tensor, partial_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     _store_amax(tl.program_id(0), x_ptr, partial_ptr, size, parts, pairs, TILE)
@@ -121,7 +121,7 @@ def amax_kernel(
 def group_amax_kernel(
     x_ptr: tl.tensor, w0_ptr: tl.tensor, w1_ptr: tl.tensor, w2_ptr: tl.tensor,
     partial_ptr: tl.tensor, samples: tl.tensor, size: tl.tensor, parts: tl.tensor,
-    pairs: Any, w_size: tl.tensor, w_parts: tl.tensor, TILE: tl.constexpr,
+    pairs: tl.tensor, w_size: tl.tensor, w_parts: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the partial maxima of the input's samples, and after them those of each weight."""
     later = tl.program_id(0) - samples * parts
@@ -137,10 +137,10 @@ def group_amax_kernel(
 @triton.jit
 def _quantize_tile(
     program: tl.tensor, x_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
-    size: tl.tensor, parts: tl.tensor, pairs: Any, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+    size: tl.tensor, parts: tl.tensor, pairs: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Return this program's E2M1 magnitudes, sign bits, scales, finiteness and offsets."""
-    sample, tile = _sample_and_part(program, tl.cdiv(size, BLOCKS * 16), pairs)
+    sample, tile = _share(program, tl.cdiv(size, BLOCKS * 16), pairs)
     part = tl.arange(0, PARTS)
     amax = tl.max(tl.load(partial_ptr + sample * parts + part, part < parts, 0.0), axis=0)
     encode = tl.minimum(tl.div_rn(2688.0, tl.maximum(amax, 2.0**-110)), 2.0**116)
@@ -165,7 +165,7 @@ def _quantize_tile(
 @triton.jit
 def _store_operand(
     program: tl.tensor, x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor,
-    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: Any, PARTS: tl.constexpr,
+    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: tl.tensor, PARTS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     element, sign, scale, finite, start, offsets, inside = _quantize_tile(
@@ -179,7 +179,7 @@ def _store_operand(
 @triton.jit
 def operand_kernel(
     x_ptr: tl.tensor, out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
-    size: tl.tensor, parts: tl.tensor, pairs: Any, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+    size: tl.tensor, parts: tl.tensor, pairs: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     _store_operand(
         tl.program_id(0), x_ptr, out_ptr, partial_ptr, decode_ptr, size, parts, pairs, PARTS, BLOCKS
@@ -190,7 +190,7 @@ def operand_kernel(
 def group_operand_kernel(
     x_ptr: tl.tensor, w0_ptr: tl.tensor, w1_ptr: tl.tensor, w2_ptr: tl.tensor,
     out_ptr: tl.tensor, w_out_ptr: tl.tensor, partial_ptr: tl.tensor, decode_ptr: tl.tensor,
-    samples: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: Any, w_size: tl.tensor,
+    samples: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: tl.tensor, w_size: tl.tensor,
     w_parts: tl.tensor, w_stride: tl.tensor, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the input's operand, and the weights' as one matrix. Their scales follow its own.
@@ -216,7 +216,7 @@ def group_operand_kernel(
 @triton.jit
 def pack_kernel(
     x_ptr: tl.tensor, codes_ptr: tl.tensor, scales_ptr: tl.tensor, partial_ptr: tl.tensor,
-    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: Any, PARTS: tl.constexpr,
+    decode_ptr: tl.tensor, size: tl.tensor, parts: tl.tensor, pairs: tl.tensor, PARTS: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Store the codes and the block scales."""
