@@ -81,9 +81,10 @@ class Model(ServedModel):
             )
         if chosen.format not in ("diffusers", "lora"):
             self.unload()  # measuring the activations takes encoders and blocks of its own
+        saved = self.saved.with_adapters(self.adapters)
         if record := export_model(self, place, chosen):
-            print_export(self.saved.with_adapters(self.adapters), place, chosen.format, record)
-        return places_of(place, self.config.model)[0].path_or_url
+            print_export(saved, place, chosen.format, record)
+        return places_of(place, saved)[0].path_or_url
 
     def quantize(self, out: File, **options: Any) -> QuantizeResult:
         """Do what `videodit quantize` does, with the LoRAs merged in. This model stays as it is.

@@ -397,7 +397,7 @@ def test_the_report_scores_prompts_that_calibration_did_not_see(dense, capsys):
     assert found["fp8"]["psnr"] > found["calibrated"]["psnr"] > found["ptq"]["psnr"]
     page = Path("out-report/report.html").read_text()
     assert "&lt;b&gt;four" in page and "three" not in page
-    assert listing(out) == ["README.md", "model.safetensors", "videodit.json"]
+    assert listing(out) == ["README.md", "model.folds", "model.safetensors", "videodit.json"]
     assert str(dense.parent) not in page + json.dumps(found)
     printed = capsys.readouterr().out
     assert found["verdict"] in printed and "out-report/report.html" in printed

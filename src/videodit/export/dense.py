@@ -21,6 +21,7 @@ from videodit.core.errors import UserError
 from videodit.export.adapters import write_lora
 from videodit.export.diffusers import Checksums, config_of, write_index, write_model
 from videodit.export.model_card import write_card
+from videodit.export.side_files import needs_branch, with_side_files, write_side_files
 from videodit.files.store import Store
 from videodit.files.tensor_files import check_finite, open_folder, save_tensors
 from videodit.models.family import Family, file_for
@@ -43,6 +44,9 @@ class ExpertTensors(NamedTuple):
     """The tensors of that LoRA's file, as `lora_factors` returns them."""
     recipe_state: Mapping[str, Tensor] = {}
     """The precision's own state, such as calibrated activation scales."""
+    branch: Mapping[str, Tensor] = {}
+    """A low-rank branch that `weights` leave out, so that they are still calibration's codes."""
+    folds: Mapping[str, Tensor] = {}
 
 
 def default_dtype(config: Config) -> torch.dtype:
@@ -76,7 +80,7 @@ def write_dense(
         return exact._replace(weights={name: partial(cast, name) for name in exact.weights})
 
     for expert in record.models:
-        _write_expert(folder, family, expert, record, read_expert(expert))
+        record = _write_expert(folder, family, expert, record, read_expert(expert))
     absent = complete_pipeline(folder, config, record, read_expert, whole_pipeline)
     write_card(folder, config, record, "diffusers", absent)
     write_record(folder, record)
@@ -97,8 +101,9 @@ def complete_pipeline(
 
 def _write_expert(
     folder: Path, family: Family, expert: str, record: Record, tensors: ExpertTensors
-) -> None:
-    """Write an expert's folder, read it back to check it, and add its LoRA and recipe files."""
+) -> Record:
+    """Write and check an expert's folder, and add its other files. Return the record of those."""
+    record = with_side_files(record, expert, tensors.branch, tensors.folds)
     model = family.build(expert)
     checksums, settings = Checksums(model), record.models.get(expert) or config_of(model)
 
@@ -108,13 +113,16 @@ def _write_expert(
             checksums.expect(name, tensor)
             yield name, tensor
 
-    write_model(folder / expert, settings, checked_weights())
+    note = needs_branch(record, family, expert)
+    write_model(folder / expert, settings, checked_weights(), metadata=note)
     checksums.check(join(open_folder(Store.at(folder / expert))))
     if tensors.factors:
         file = folder / file_for("adapter", family, expert)
         write_lora(file, "adapter", family, expert, tensors.factors, record)
     if tensors.recipe_state:
         save_tensors(folder / f"{expert}.recipe.safetensors", tensors.recipe_state.items())
+    write_side_files(folder, family, expert, record, tensors.branch, tensors.folds)
+    return record
 
 
 def _write_untrained_parts(
@@ -164,10 +172,13 @@ def _copy_experts(initial: SavedModel, wanted: Iterable[str], family: Family, ou
     if experts and initial.record and not initial.is_at(out):
         models = {expert: config_of(family.build(expert)) for expert in experts}
         record = replace(initial.record, models=models, base=None, base_digests={})
-        record = replace(record, layout="diffusers", packed_layers=0, files={})
+        record = replace(record, layout="diffusers", packed_layers=0, branches={}, files={})
         with out.replacing(IN_EXPORT) as scratch:
             for expert in experts:
                 tensors = ExpertTensors(lazily(initial.read(expert)), {}, initial.learned(expert))
-                _write_expert(scratch, family, expert, record, tensors)
+                tensors = tensors._replace(
+                    branch=initial.branch(expert), folds=initial.folds(expert)
+                )
+                record = _write_expert(scratch, family, expert, record, tensors)
             (scratch / IN_EXPORT).write_bytes(record.dumps())
     return bool(experts)

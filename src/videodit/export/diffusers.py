@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,13 +32,17 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 
 
 def write_model(
-    folder: Path, config: dict[str, Any], weights: Weights, shard_bytes: int = FILE_BYTES
+    folder: Path,
+    config: dict[str, Any],
+    weights: Weights,
+    shard_bytes: int = FILE_BYTES,
+    metadata: Mapping[str, str] = {},
 ) -> None:
     """Write a transformer's folder, holding one shard of its weights at a time."""
     write_config(folder, config)
     shards, total = [], 0
     for number, shard in enumerate(_split(weights, shard_bytes)):
-        save_tensors(folder / f"{number}.safetensors", shard.items())
+        save_tensors(folder / f"{number}.safetensors", shard.items(), **metadata)
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()  # before the next one fills

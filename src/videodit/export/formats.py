@@ -28,22 +28,23 @@ from videodit.export.dense import (
     write_dense,
 )
 from videodit.export.diffusers import config_of
-from videodit.export.model_card import single_file_usage, write_card
+from videodit.export.model_card import branch_rows, single_file_usage, write_card
 from videodit.export.packed import PackedFormat, Packing, for_engines, write_packed
+from videodit.export.side_files import with_side_files
 from videodit.files.inventory import has_mark
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import read_header
 from videodit.inference.activation_scales import PASSES, ActivationMeter
 from videodit.lora.files import SETTINGS
-from videodit.models.family import Family, file_for
-from videodit.quant.conversions import for_export
+from videodit.models.family import file_for
+from videodit.quant.conversions import for_export, without_rounding
 from videodit.quant.storage import values_of
 from videodit.runs.checkpoints import step_folders
 from videodit.runs.folder import METRICS
 from videodit.runs.published import write_record
 from videodit.runs.record import ADAPTERS, BASE, FILE_MARK, IN_EXPORT, IN_FILE, Record
 from videodit.runs.saved import SavedModel
-from videodit.runs.weights import DEFAULT_STEM
+from videodit.runs.side_files import DEFAULT_STEM, ID, branch_file, folds_file, packed_stem
 
 Format = Literal["diffusers", "lora"] | PackedFormat
 
@@ -91,6 +92,8 @@ def export(
         saved, form = as_packed(saved, form)
     if form == "diffusers" or not saved.in_trained_precision:
         saved.check_can_be_unpacked()
+    if form == "diffusers" and saved.has_branch:  # its sum with the codes is on no grid
+        saved = saved.with_precision(without_rounding(saved.config.precision))
     dtype = dtype_of(saved.config, form, options.dtype)
     packing = None if form == "diffusers" or form == "lora" else Packing(saved, form, dtype)
     record = _export_record(saved, form, packing)
@@ -124,7 +127,7 @@ def export(
             stem = stem or DEFAULT_STEM
             write_packed(folder, packing, record, input_amax, stem)
             if form == "comfyui":
-                usage = single_file_usage(saved.config.model, stem, packing.comfyui_formats())
+                usage = single_file_usage(saved.config, record, stem, packing.comfyui_formats())
         if form == "modelopt":
             absent = complete_pipeline(folder, saved.config, record, None, whole)
         if not is_file:
@@ -152,6 +155,9 @@ def print_export(saved: SavedModel, out: Store, form: Format, record: Record) ->
     stored = f"{counted(packed, 'layer')} packed" if packed else "not packed"
     rows = [("from", saved.describe()), ("precision", f"{recipe}, {layers}{after}")]
     rows += [("format", f"{form}, {stored}, and read back equal"), ("export", str(out))]
+    if record.branches and out.name.endswith(".safetensors"):
+        rows[-1] = ("export", str(places_of(out, saved)[0]))
+    rows += branch_rows(saved.config.model, record, out)
     if packed and record.post_training and not record.calibration:
         rows.append(("", "these weights were rounded to nearest: `videodit quantize` loses less"))
     print_rows(f"Exported step {record.step}", rows)
@@ -184,12 +190,16 @@ def as_packed(saved: SavedModel, asked_for: str) -> tuple[SavedModel, Any]:
     return saved, form
 
 
-def places_of(out: Store, family: Family) -> list[Store]:
-    """Return what an export to `out` writes: that folder, or a file for each expert."""
+def places_of(out: Store, saved: SavedModel) -> list[Store]:
+    """Return what an export to `out` writes: that folder, or each expert's files, weights first."""
     if not out.name.endswith(".safetensors"):
         return [out]
-    stem = out.name.removesuffix(".safetensors")
-    return [out.parent / file_for(stem, family, expert) for expert in family.experts()]
+    family, experts = saved.config.model, saved.config.model.experts()
+    stem = packed_stem(out.name.removesuffix(".safetensors"), saved.has_branch)
+    names = [file_for(stem, family, expert) for expert in experts]
+    names += [branch_file("comfyui", family, e, stem) for e in experts if saved.has_branch]
+    names += [folds_file(family, expert, stem) for expert in experts if saved.folds(expert)]
+    return [out.parent / name for name in names]
 
 
 def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) -> None:
@@ -197,7 +207,7 @@ def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) 
 
     Even with `force`, only an export is replaced, and never one that a model or a run needs.
     """
-    places = places_of(out, saved.config.model)
+    places = places_of(out, saved)
     if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
         raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
     for place in places:
@@ -214,7 +224,7 @@ def _is_export(place: Store) -> bool:
     with suppress(Damaged):
         metadata = read_header(place.parent, place.name).metadata
         is_lone_lora = SETTINGS in metadata and place.parent.size(IN_EXPORT) is None
-        return IN_FILE in metadata or is_lone_lora
+        return IN_FILE in metadata or ID in metadata or is_lone_lora
     return has_mark(Path(place.location), FILE_MARK)
 
 
@@ -248,6 +258,11 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
     layers = {expert: list(prepared) for expert, (_, prepared) in meta_models.items()}
     as_trained = saved.record is not None and saved.in_trained_precision
     packed = sum(len(packing.layers(expert)) for expert in experts) if packing else 0
+    has_folds = bool(record.calibration) and form != "lora" and not saved.lacks_folds
+    record = replace(record, branches={}, folds=dict.fromkeys(experts if has_folds else (), ""))
+    for expert in experts:
+        branch = saved.branch(expert) if packing else {}
+        record = with_side_files(record, expert, branch, saved.folds(expert) if has_folds else {})
     return replace(
         record,
         config=saved.settings(),
@@ -264,7 +279,8 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
 
 
 def _dense_tensors(saved: SavedModel, expert: str) -> ExpertTensors:
-    weights = saved.weights(expert)
+    weights = saved.merged_weights((), expert) if saved.has_branch else saved.weights(expert)
     dense = {name: partial(lambda name: values_of(weights[name]()), name) for name in weights}
     state = saved.recipe_state(expert) | saved.weight_scales(expert)
-    return ExpertTensors(dense, saved.factors(expert), state)
+    folds = {} if saved.lacks_folds else saved.folds(expert)
+    return ExpertTensors(dense, saved.factors(expert), state, folds=folds)

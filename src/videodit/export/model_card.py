@@ -1,16 +1,22 @@
 """An export's model card: what it is, and how to load it."""
 
-from collections.abc import Collection, Sequence
+import json
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 import yaml
 
+from videodit.assembly import meta_model
 from videodit.config.serving import BY_CHECKSUM
 from videodit.config.specs import Config
 from videodit.core.console import counted
+from videodit.export.side_files import FOR_VLLM_OMNI
+from videodit.files.store import Store
 from videodit.models.family import Family, file_for
+from videodit.quant.pairing import rounds_activations
 from videodit.runs.published import published
 from videodit.runs.record import Record
+from videodit.runs.side_files import DEFAULT_STEM, branch_file, packed_stem
 
 _LOADING = {
     "diffusers": """\
@@ -34,7 +40,7 @@ trtllm-serve THIS_FOLDER --visual_gen_args SETTINGS.yml  # TensorRT-LLM
 from diffusers import BFLQuantizationConfig, {model}
 
 model = {model}.from_single_file(
-    "THIS_FOLDER/transformer/model.safetensors",
+    "THIS_FOLDER/transformer/{stem}.safetensors",
     config="THIS_FOLDER/transformer",
     quantization_config=BFLQuantizationConfig(),
 )
@@ -69,9 +75,111 @@ pipeline.scheduler.set_timesteps = lambda *_, sigmas=None, **options: schedule(
 Then call it with `num_inference_steps={n}`, and with the guidance above as `guidance_scale`."""
 
 
-def single_file_usage(family: Family, stem: str, formats: Collection[str]) -> str:
+_TWO_HALVES = """\
+**This model has two halves, and each is wrong without the other.** The weights need their low-rank
+branch, {files}, which fits no other model. Run it as a LoRA at strength 1, and **never merge it
+into packed weights**: a loader that does rounds them again, which loses what calibration won.
+videodit loads the branch by itself. For a program that cannot run a LoRA unmerged, quantize without
+`--rank`."""
+
+_COMFYUI_BRANCH = """
+
+Put {files} in `models/loras`. Choose {each} *Load LoRA (Bypass, Model Only)* node, which is
+`LoraLoaderBypassModelOnly` and listed among the experimental ones, behind the loader of its packed
+file, with `strength_model` 1. *Load LoRA* and *LoraLoaderModelOnly* merge, so they are wrong here.
+A second bypass node would replace the first."""
+
+_DIFFUSERS_BRANCH = """
+
+Then add the branch, which needs PEFT, and do not call `fuse_lora`:
+
+```python
+{lines}
+```"""
+
+_ENGINES_BRANCH = """\
+NVFP4 needs a Blackwell GPU, and FP8 Ada or later. No engine finds the branch by itself, or warns
+that it is missing.
+
+**SGLang.**
+
+```sh
+{sglang}
+```
+
+**vLLM-Omni.** `{copy}` has the branch in this engine's own form. Every request must name it: one
+that does not runs without the branch, even under `--lora-path`.
+
+```sh
+vllm serve THIS_FOLDER --omni --port 8091
+curl localhost:8091/v1/videos/sync -o video.mp4 -F prompt="..." \\
+  -F 'lora={{"name": "branch", "path": "THIS_FOLDER/{copy}", "scale": 1}}'
+```
+
+**TensorRT-LLM** cannot run this model, since it merges every LoRA."""
+
+_SGLANG_ONE = """\
+sglang generate --model-path THIS_FOLDER --prompt "..." --save-output \\
+  --lora-path {file} --lora-merge-mode dynamic"""
+_SGLANG_EACH = """\
+sglang serve --model-path THIS_FOLDER --port 30000
+curl localhost:30000/v1/set_lora -H 'Content-Type: application/json' -d '{body}'"""
+
+_PAIRING = """
+
+videodit's own sampler rounds guidance's two passes as a pair, which keeps guidance from multiplying
+the error of rounded activations. Other programs round each pass apart, so their guided samples are
+further from the dense model's. `videodit sample MODEL validation.paired=false` shows how far."""
+
+
+def single_file_usage(config: Config, record: Record, stem: str, formats: Collection[str]) -> str:
     """Return how to run the files of a `comfyui` export."""
-    return family.single_file_usage([file_for(stem, family, e) for e in family.experts()], formats)
+    family, stem = config.model, packed_stem(stem, bool(record.branches))
+    packed = [file_for(stem, family, expert) for expert in family.experts()]
+    if not record.branches:
+        return family.single_file_usage(packed, formats)
+    files = _listed(_branch_files(family, record, stem).values())
+    each = "each in its own" if len(record.branches) > 1 else "it in a"
+    usage = family.single_file_usage(packed, {*formats, "branch"})
+    branch = _COMFYUI_BRANCH.format(files=files, each=each)
+    return f"{_TWO_HALVES.format(files=files)}\n\n{usage}{branch}"
+
+
+def branch_rows(family: Family, record: Record, out: Store) -> list[tuple[str, str]]:
+    """Return what a command's summary says of the branch of the export `out`, if it has one."""
+    is_file = out.name.endswith(".safetensors")
+    stem = out.name.removesuffix(".safetensors") if is_file else DEFAULT_STEM
+    rows = [("branch", file) for file in _branch_files(family, record, stem).values()]
+    how = "above" if is_file else "README.md"
+    note = f"the weights are wrong without it: other programs run it as an unmerged LoRA ({how})"
+    return [*rows, ("", note)] if rows else []
+
+
+def _with_branch(loading: str, form: str, family: Family, record: Record) -> str:
+    """Return a format's instructions for weights that need their branch."""
+    files = _branch_files(family, record, DEFAULT_STEM)
+    if form == "modelopt":
+        paths = [f"THIS_FOLDER/{file}" for file in files.values()]
+        sglang = _SGLANG_ONE.format(file=paths[0])
+        if len(family.experts()) > 1:  # --lora-path would give one file to both
+            body = {"lora_nickname": [*files], "lora_path": paths, "target": [*files]}
+            sglang = _SGLANG_EACH.format(body=json.dumps(body | {"merge_mode": "dynamic"}))
+        loading = _ENGINES_BRANCH.format(sglang=sglang, copy=FOR_VLLM_OMNI)
+    elif form != "packed":
+        lines = (
+            f'pipeline.{expert}.load_lora_adapter("THIS_FOLDER", weight_name="{file}")'
+            for expert, file in files.items()
+        )
+        loading += _DIFFUSERS_BRANCH.format(lines="\n".join(lines))
+    return f"{_TWO_HALVES.format(files=_listed(files.values()))}\n\n{loading}"
+
+
+def _branch_files(family: Family, record: Record, stem: str) -> dict[str, str]:
+    return {expert: branch_file(record.layout, family, expert, stem) for expert in record.branches}
+
+
+def _listed(files: Iterable[str]) -> str:
+    return " and ".join(f"`{file}`" for file in files)
 
 
 def write_card(
@@ -118,7 +226,18 @@ def write_card(
         second="".join(f" Add `{f}` with `load_into_transformer_2=True`." for f in others),
         absent="".join(f", {name}=None" for name in absent),
         model=next(iter(record.models.values()))["_class_name"],
+        stem=packed_stem(DEFAULT_STEM, bool(record.branches)),
     )
+    if record.branches and not usage:
+        loading = _with_branch(loading, form, family, record)
+    if record.packed_layers and sampler.paired and sampler.is_guided:
+        experts = (meta_model(family, config.precision, expert)[0] for expert in record.models)
+        loading += _PAIRING if any(map(rounds_activations, experts)) else ""
+    if any(record.folds.values()):
+        loading += (
+            "\n\nCalibration has changed its layers' channels, so other programs cannot run a LoRA "
+            "of the dense model on it. videodit can, by the `.folds` beside the weights."
+        )
     if sampler.sigmas and record.layout == "diffusers":
         loading += _OWN_STEPS.format(sigmas=list(sampler.sigmas[: sampler.steps]), n=sampler.steps)
     if absent and form == "diffusers":

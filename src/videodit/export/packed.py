@@ -9,6 +9,7 @@ vLLM-Omni, SGLang and TensorRT-LLM read the `quantization_config` in a transform
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
@@ -25,6 +26,7 @@ from videodit.core.version import __version__
 from videodit.export.adapters import key_styles
 from videodit.export.dense import cast_for_export
 from videodit.export.diffusers import Checksums, write_config, write_model
+from videodit.export.side_files import needs_branch, write_for_vllm_omni, write_side_files
 from videodit.files.store import Store
 from videodit.files.tensor_files import check_finite, save_tensors, stream_tensors
 from videodit.inference.loading import InputAmax
@@ -44,6 +46,7 @@ from videodit.quant.storage import Layout, Storage, Weight, values_of, without_m
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.saved import SavedModel
+from videodit.runs.side_files import packed_stem
 from videodit.runs.weights import open_packed, packed_file
 
 R = TypeVar("R", bound=Recipe)
@@ -121,6 +124,12 @@ class Packing:
         if self.form != "packed" and (caveat := self._caveat_on_inputs()):
             yield caveat
         if not recipe.fuses_scales and any(map(self.fused, self.prepared)):
+            if self.saved.record and self.saved.record.is_calibrated:
+                raise UserError(
+                    f"{self.saved.location} was calibrated with a global scale for each of q, k "
+                    "and v, and the one that engines need would round them again: use `videodit "
+                    "quantize --format modelopt`, with the dense model"
+                )
             yield (
                 "q, k and v each had a global scale of their own, and engines need one for all, so "
                 "this export rounds those weights again: to avoid that, train with "
@@ -161,16 +170,19 @@ class Packing:
 def write_packed(
     folder: Path, packing: Packing, record: Record, input_amax: InputAmax, stem: str
 ) -> None:
-    """Write and check each expert's file or folder."""
-    family, layout = packing.saved.config.model, packing.layout
+    """Write and check each expert's file or folder, with any branch and folds beside it."""
+    saved, family, layout = packing.saved, packing.saved.config.model, packing.layout
+    stem = packed_stem(stem, bool(record.branches))
     for expert, model_config in record.models.items():
         checksums = Checksums(model := family.build(expert))
         tensors = _pack_weights(packing, expert, record, input_amax.get(expert, {}), checksums)
-        file = folder / packed_file(layout, family, expert, stem)
-        metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout}
+        file = folder / (name := packed_file(layout, family, expert, stem))
+        note = needs_branch(record, family, expert, stem)
+        metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout} | note
         if packing.form == "modelopt":
             stated = _quantization_config(model, packing.layers(expert))
-            write_model(folder / expert, model_config | {"quantization_config": stated}, tensors)
+            config, name = model_config | {"quantization_config": stated}, f"{expert}/"
+            write_model(folder / expert, config, tensors, metadata=note)
         elif packing.form == "comfyui":
             _write_single_file(file, packing, expert, tensors, metadata)
         else:
@@ -178,12 +190,16 @@ def write_packed(
             stream_tensors(file, tensors, metadata)
         if layout == "modelopt" and (state := packing.prepared[expert].own_state()):
             save_tensors(folder / f"{expert}.recipe.safetensors", state.items())
+        branch, folds = saved.branch(expert), saved.folds(expert)
+        write_side_files(folder, family, expert, record, branch, folds, stem, name)
 
         stored = open_packed(Store.at(folder), layout, family, expert, stem)
-        weights = read_weights(stored, layout, packing.saved.config.precision.storage)
+        weights = read_weights(stored, layout, saved.config.precision.storage)
         decoded = ((name, values_of(read())) for name, read in weights.items())
         maxima = ((f"{layer}.input_amax", amax) for layer, amax in read_input_amax(stored).items())
         checksums.check(chain(decoded, maxima))
+    if packing.form == "modelopt" and record.branches:
+        write_for_vllm_omni(folder, family, record)
 
 
 def _pack_weights(
@@ -289,8 +305,16 @@ def _fused_by_engines(
     return [g for g in groups if g[0] in storages and storages[g[0]].has_global_scale]
 
 
-def for_engines(recipe: R, family: Family) -> R:
-    """Return the precision with fused scales, if engines fuse any layers that need those."""
+def for_engines(recipe: R, family: Family, form: str = "modelopt") -> R:
+    """Return the precision with fused scales, if engines fuse any layers that need those.
+
+    Another format takes them too, so that it converts to ModelOpt's without a second rounding,
+    unless the precision says otherwise or its layers fit no engine.
+    """
+    if form != "modelopt":
+        with suppress(UserError):
+            return for_engines(recipe, family) if recipe.leaves_fusing_open else recipe
+        return recipe
     expert = next(iter(family.experts()))
     storages = _storages(meta_model(family, recipe, expert)[1])
     return recipe.with_fused_scales() if _fused_by_engines(family, expert, storages) else recipe

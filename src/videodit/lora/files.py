@@ -21,6 +21,8 @@ Shapes = Mapping[str, Sequence[int]]
 
 SETTINGS = "videodit_lora"
 """The key in a LoRA file's metadata under which its settings stand, as JSON."""
+BRANCH, NEEDED_BRANCH = "videodit_branch", "videodit_needs_branch"
+"""The keys in the metadata of a calibration's low-rank branch, and of the weights that need it."""
 DIFFERENCE = ".difference"
 """What follows the name of a tensor that trained whole beside a LoRA, in that of its change."""
 
@@ -201,6 +203,11 @@ def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return our own settings of a file, and those of diffusers or peft, such as alpha."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata() or {}
+    if BRANCH in metadata:
+        raise UserError(
+            f"{file} is the low-rank branch of one calibrated model, which loads it by itself, and "
+            "it fits no other: remove it from the adapters, and name that model"
+        )
     text = metadata.get("lora_adapter_metadata", "{}")
     if file.name == _PEFT_FILE and (beside := file.with_name("adapter_config.json")).exists():
         text = beside.read_text(encoding="utf-8")

@@ -114,6 +114,8 @@ class Family(Component):
     """The word by which files and metrics name each expert, if there can be several."""
     fused_layers: ClassVar[tuple[str, ...]] = FUSED_LAYERS
     """The linears that serving engines join into one product, as in `Anatomy.fused`."""
+    vllm_omni_names: ClassVar[dict[str, str]] = {}
+    """The parts of its layers' names that are others in vLLM-Omni, whose LoRAs need those."""
     single_file: ClassVar[SingleFileRules] = SingleFileRules()
     """What the readers of its `comfyui` export ask for."""
 
@@ -271,7 +273,10 @@ class Family(Component):
         return (), {}
 
     def single_file_usage(self, files: Sequence[str], formats: Collection[str]) -> str:
-        """Return Markdown on running a `comfyui` export, whose layers have ComfyUI's `formats`."""
+        """Return Markdown on running a `comfyui` export, whose layers have ComfyUI's `formats`.
+
+        One of those is `branch` if the files need an unmerged LoRA beside them.
+        """
         return "Put the safetensors in ComfyUI's `models/diffusion_models`."
 
     def usage_note(self) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from videodit.core.errors import UserError, first_line
 from videodit.files.inventory import check_contents
+from videodit.lora.files import NEEDED_BRANCH
 from videodit.models.quantized_files import check_readable, decoded, is_bookkeeping, listed_layers
 
 _TORCH_SUFFIXES = (".pth", ".pt")
@@ -36,7 +37,12 @@ def read_weights(
     check_readable(files[0], tensors)
     for file, own in by_file.items():
         check_contents(file)
-        listed = listed_layers(file, read_metadata(file))
+        if NEEDED_BRANCH in (metadata := read_metadata(file)):
+            raise UserError(
+                f"{file} is wrong without its low-rank branch: give its export as the model itself "
+                "or as init_from, or merge the two with `videodit export EXPORT OUT`"
+            )
+        listed = listed_layers(file, metadata)
         for name in own:
             if name in tensors and not is_bookkeeping(name):
                 yield name, decoded(file, name, tensors, listed)

@@ -1,6 +1,8 @@
 """`quantize --size`: the size of the smallest file, and which layers the rest is spent on."""
 
+import math
 import re
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,6 +20,7 @@ from videodit.quant.recipe import LinearRecipe
 from videodit.quant.storage import without_mixing
 
 _RANKING_PASSES = 8
+_BF16_BYTES = 2
 _HEADER_BYTES, _RECORD_BYTES = 214, 40_000
 """Allowances for what a file says of each tensor, with eight checksums, and of the run."""
 _CHECKSUM_SHARE = 2e-6
@@ -25,8 +28,11 @@ _CHECKSUM_SHARE = 2e-6
 
 
 def unspent_bytes(family: Family, settings: Settings) -> float | None:
-    """Return how much of the budget the smallest model leaves. Raise UserError if it is too big."""
-    smallest = 0.0
+    """Return how much of the budget the smallest model leaves, with its branch and its folds.
+
+    Raise UserError if that is too big, or if the branch would undo the packing.
+    """
+    smallest, per_rank, spared, widths = 0.0, 0, 0.0, []
     for expert in family.experts():
         model, prepared = meta_model(family, settings.recipe, expert)
         packed = {name: gemm.storage for name, gemm in prepared.gemms.items() if gemm.storage}
@@ -38,6 +44,14 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
                     f"{name} has {parameter.shape[1]} inputs, which a packed file cannot hold: "
                     "leave it out with precision.exclude"
                 )
+            if gemm:
+                widths.append(min(parameter.shape))
+                per_rank += _BF16_BYTES * sum(parameter.shape)
+                spared += parameter.numel() * (_BF16_BYTES - gemm.bytes_per_weight)
+                smallest += 2 * _HEADER_BYTES * settings.branch_copies * bool(settings.rank)
+                smallest += 3 * (4 * parameter.shape[1] + _HEADER_BYTES)  # its input's folds
+            if name.endswith(".weight") and (gemm or parameter.ndim == 1):  # and its output's
+                smallest += 2 * (4 * len(parameter) + _HEADER_BYTES)
             is_matrix = parameter.ndim > 1 and name.endswith(".weight")
             if layer not in packed:
                 gemm = None
@@ -46,9 +60,20 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
             if gemm:  # FP8's scale for each row, and the headers of the scales
                 smallest += 4 * len(parameter) + 4 * _HEADER_BYTES
         smallest += _RECORD_BYTES
+    if settings.rank and settings.rank * per_rank >= spared:
+        limit = math.ceil(spared / per_rank) - 1
+        usual = max(1, round(0.02 * statistics.median(widths)))
+        raise UserError(
+            f"--rank={settings.rank} would make these layers as large as they are in bf16: use at "
+            f"most {limit}, or {usual} for about 2% of their width"
+        )
+    smallest += settings.rank * per_rank * settings.branch_copies
     smallest += _CHECKSUM_SHARE * (settings.size or 0)
     if settings.size is not None and settings.size < smallest:
-        raise UserError(f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB")
+        raise UserError(
+            f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB"
+            + (" with its branch, so raise it or lower --rank" if settings.rank else "")
+        )
     return None if settings.size is None else settings.size - smallest
 
 

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import psutil
@@ -35,10 +35,10 @@ from videodit.models.family import Family
 from videodit.ptq.budget import within_budget
 from videodit.ptq.own_samples import Pass, Requests, example_of, sample_passes
 from videodit.ptq.settings import Settings
-from videodit.quant import Dense
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.calibration.stages import Calibration
 from videodit.quant.calibration.tuning import Example, mean_error
+from videodit.quant.conversions import without_rounding
 from videodit.quant.storage import Weight
 from videodit.runs.lineage import ids_of_files, joined
 from videodit.runs.record import Record
@@ -75,6 +75,10 @@ class CalibratedModel(SavedModel):
 
     def weights(self, expert: str) -> Lazy[Weight]:
         return {**self.source.merged_weights(self.adapters, expert), **self.changed[expert]}
+
+    @cached_property
+    def lacks_folds(self) -> bool:
+        return bool(self.source.record and self.source.record.is_calibrated)  # with earlier folds
 
     def branch(self, expert: str) -> dict[str, Tensor]:
         return self.branches[expert]
@@ -292,9 +296,7 @@ def _guided_scorer(
 
 def dense_twin(saved: SavedModel) -> SavedModel:
     """Return the same weights, served without quantization."""
-    settings = {"_target_": "videodit.quant.Dense"}
-    settings["compute_dtype"] = saved.config.precision.compute_dtype
-    return saved.with_precision(Dense.model_validate(settings))
+    return saved.with_precision(without_rounding(saved.config.precision))
 
 
 def is_large(family: Family, device: torch.device) -> bool:

@@ -23,6 +23,7 @@ from videodit.evaluation.report import PAGE, Report, print_report, write_report_
 from videodit.export.dense import DTYPES
 from videodit.export.diffusers import config_of
 from videodit.export.formats import ExportOptions, check_destination, export
+from videodit.export.model_card import branch_rows
 from videodit.export.packed import for_engines
 from videodit.files.atomic import UNFINISHED, remove_unfinished, write_text
 from videodit.files.cache import cache_dir
@@ -119,10 +120,11 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
     elif not needs_pictures(config):  # pictures have captions of their own
         prompts = shipped_prompts(config.data.trigger)
     settings = Settings(
-        recipe=for_engines(recipe, family) if options.form == "modelopt" else recipe,
+        recipe=for_engines(recipe, family, options.form),
         effort=replace(EFFORTS[options.effort], samples=count),
         prompts=prompts,
         rank=options.rank,
+        branch_copies=2 if options.form == "modelopt" else 1,
         has_pairs=config.validation.is_guided and config.validation.paired,
         adapters=model.adapters,
         size=options.size,
@@ -218,7 +220,9 @@ def _print_summary(saved: SavedModel, out: Store, options: QuantizeOptions, reco
     rows.append(("format", f"{options.to}, {layers}"))
     if options.size:
         rows += [(key, precision[key]) for key in ("fp8_layers", "exclude") if precision.get(key)]
-    print_rows("Quantized", [*rows, ("export", str(out))])
+    print_rows(
+        "Quantized", [*rows, ("export", str(out)), *branch_rows(saved.config.model, record, out)]
+    )
 
 
 def is_unfinished(out: Store) -> bool:

@@ -78,3 +78,5 @@ class Settings:
     """Whether to hold one block at a time on the device."""
     mixes_formats: bool
     """Whether the file will hold FP8 layers beside NVFP4 ones as FP8, and not dense."""
+    branch_copies: int = 1
+    """How many files will hold the branch. vLLM-Omni needs one of its own."""

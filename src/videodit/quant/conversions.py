@@ -8,7 +8,7 @@ from videodit.quant.attention_qat import NVFP4AttentionQAT
 from videodit.quant.fp8 import FP8
 from videodit.quant.int8_qat import Int8QAT
 from videodit.quant.nvfp4_qat import NVFP4QAT
-from videodit.quant.recipe import LinearRecipe, Recipe
+from videodit.quant.recipe import Dense, LinearRecipe, Recipe
 
 R = TypeVar("R", bound=Recipe)
 
@@ -68,11 +68,18 @@ def with_nvfp4_linears(recipe: Recipe) -> NVFP4QAT:
     return _shipped(kind, recipe.model_dump(include=shared))
 
 
+def without_rounding(recipe: Recipe) -> Dense:
+    """Return the dense precision of the same compute dtype."""
+    return _shipped(Dense, {"compute_dtype": recipe.compute_dtype})
+
+
 def calibrated_format(settings: Mapping[str, Any]) -> tuple[str, bool]:
     """Return a calibrated model's format, and whether a run can train on its scales.
 
     It goes by the keys of the saved precision, since a run does not import that class.
     """
+    if "layers" not in settings:  # a dense export
+        return "a low-rank branch that it has merged", False
     if "activation_scale" in settings:
         return NVFP4QAT.format_name, True
     return (Int8QAT if "rotate" in settings else FP8).format_name, False

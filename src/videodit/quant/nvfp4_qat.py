@@ -393,7 +393,8 @@ class NVFP4Gemm(Gemm):
         with torch.no_grad():
             for other in self.fused_with:
                 weight = other.gemm.weight_to_round(other.effective_weight())
-                amax = amax.maximum(amax_of(_samples(weight[None])))
+                if not weight.is_meta:  # calibration borrows the Gemms of a model with no weights
+                    amax = amax.maximum(amax_of(_samples(weight[None])))
         return spread.max(amax, "inputs", "outputs")
 
     def _kernel_for(self, x: Tensor) -> Kernel:

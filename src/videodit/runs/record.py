@@ -15,6 +15,7 @@ from videodit.files.inventory import IN_EXPORT as IN_EXPORT
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import check_whole, read_header
 from videodit.runs.migrate import migrate, unlisted_files
+from videodit.runs.side_files import IS_BRANCH, WITHOUT_BRANCH, check_side_file
 
 FORMAT = 7
 """The version of checkpoints and exports. `runs.migrate` brings earlier ones up to it."""
@@ -33,7 +34,7 @@ FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "comfyui", "packed", "lora")
 _RUNS_OWN_EXPORTS = ("export", *(f"export-{form}" for form in FORMATS_OF_A_RUN))
 OF_THE_EXPORT = (
     "models", "quantized_layers", "rounded_layers", "layout", "packed_layers", "post_training",
-    "calibration", "files",
+    "calibration", "branches", "folds", "files",
 )  # fmt: skip
 """The fields in which two exports of one step can differ."""
 
@@ -100,6 +101,10 @@ class Record:
     """What serving asks of the method, so that its class need not be importable then."""
     calibration: dict[str, Any] = field(default_factory=dict)
     """How a packed export's weights were calibrated. It is empty if they were only rounded."""
+    branches: dict[str, str] = field(default_factory=dict)
+    """The id of the low-rank branch of each expert that needs one. See `runs.side_files`."""
+    folds: dict[str, str] = field(default_factory=dict)
+    """The id of each expert's folds, which is empty if it has none, and absent if they are lost."""
 
     held_out: dict[str, float] = field(default_factory=dict)
     """With `validation.keep_best`, the error at the `start`, the `latest` and the `best`,
@@ -198,6 +203,8 @@ def open_export(folder: Store) -> Record | None:
     """
     if record := Record.load(folder, IN_EXPORT):
         for name in _weight_files(folder, record):
+            if IS_BRANCH in name:
+                check_side_file(folder, name, record.branches.values(), WITHOUT_BRANCH)
             if record.files.get(name) not in (None, read_header(folder, name).checksum):
                 raise Damaged.file(folder / name, CHANGED_ON_PURPOSE)
     return record
@@ -231,6 +238,8 @@ def _weight_files(folder: Store, record: Record) -> list[str]:
 
 
 def _is_needed(name: str, record: Record) -> bool:
+    if IS_BRANCH in name:
+        return True
     if "/" in name:
         return name.partition("/")[0] in record.models
     return record.layout != "diffusers" or ".recipe." in name

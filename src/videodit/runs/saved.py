@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +129,8 @@ class SavedModel:
             in_trained_precision=_trained_in(config.precision, record),
         )
         saved._check_precision(record, overrides)
+        if not is_checkpoint:
+            reader.check_branches(config.model)
         return saved
 
     def _check_precision(self, record: Record, overrides: Sequence[str]) -> None:
@@ -240,16 +242,17 @@ class SavedModel:
         """Whether it is a packed export whose files hold NVFP4's static activation scales."""
         return self.is_packed and any(map(self.input_amax, self.config.model.experts()))
 
-    @property
+    @cached_property
+    def has_branch(self) -> bool:
+        return any(map(self.branch, self.config.model.experts()))
+
+    @cached_property
     def lacks_folds(self) -> bool:
-        """Whether calibration changed its channels, and its files do not say how."""
-        experts = self.record.calibration.get("experts", {}) if self.record else {}
-        return any(
-            summary.get("exported") != "rounded"
-            and any(count for kind, count in summary.get("kept", {}).items() if "folds" in kind)
-            and not self.folds(expert)
-            for expert, summary in experts.items()
-        )
+        """Whether calibration may have changed its channels, and its files do not say how."""
+        if not (self.record and self.record.calibration):
+            return False
+        ids = self.record.folds
+        return not all(ids.get(e) == "" or self.folds(e) for e in self.config.model.experts())
 
     @property
     def _is_calibrated(self) -> bool:
@@ -269,8 +272,8 @@ class SavedModel:
 
         They hold that class's `transform_weight` already, and may need its `transform_input`.
         """
-        target = self.record and self.record.config["precision"]["_target_"]
-        if self.is_packed and target not in shipped_targets("precision").values():
+        target = self.is_packed and self.record and self.record.config["precision"]["_target_"]
+        if target and target not in shipped_targets("precision").values():
             raise UserError(
                 f"{self.location} was packed by {target}, and stays packed in that precision: "
                 "for anything else use its run, or that run's dense export"
@@ -280,10 +283,14 @@ class SavedModel:
         """Raise UserError if it holds one of them already, lacks its base or its folds."""
         if not adapters:
             return
-        # A copy of its own LoRA may have lost its metadata.
-        own = {e: as_changes(self.factors(e)) for e in self.config.model.experts()}
-        by_values = {e: [id_of_values(changes)] for e, changes in own.items() if changes}
-        held = joined(self.base_ids(), self.record.trained_ids if self.record else {}, by_values)
+        # A copy of its own LoRA or branch may have lost its metadata.
+        own = (
+            {expert: [id_of_values(changes)]}
+            for expert in self.config.model.experts()
+            for changes in map(as_changes, (self.factors(expert), self.branch(expert)))
+            if changes
+        )
+        held = joined(self.base_ids(), self.record.trained_ids if self.record else {}, *own)
         check_adapters(adapters, self.config.model, held, self.location)
         for expert in self.config.model.experts() if self._is_calibrated else ():
             self.changes_of(adapters, expert)
@@ -297,8 +304,9 @@ class SavedModel:
                 if self.lacks_folds:
                     raise UserError(
                         f"{self.location} is calibrated and does not say how its channels were "
-                        "changed, so a LoRA for its base no longer fits it: give --lora to "
-                        "`videodit quantize`, with the dense model"
+                        "changed, so a LoRA for its base no longer fits it: put back any .folds "
+                        "files that were exported with it, or give --lora to `videodit quantize`, "
+                        "with the dense model"
                     )
                 by_tensor = folded(by_tensor, self.folds(expert))
             found.append(Given(file.path, by_tensor, file.scale))
@@ -386,7 +394,7 @@ class SavedModel:
         Each layer adds their product with its unrounded input, at scale 1. `weights` and `read`
         leave them out, and are wrong without them.
         """
-        own = self._reader.branch(self.config.model, expert) if self._reader else {}
+        own = self._source.branch(self.config.model, expert) if self._reader else {}
         if not (self.merged_files and self.has_own_codes):
             return own
         both = [Given(self.location, as_changes(own)), *self.changes_of(self.merged_files, expert)]
@@ -400,7 +408,7 @@ class SavedModel:
         `((x - input_mean) / input_scale)[..., input_order]` for the dense model's `x`, and gives
         `(y / output_scale)[..., output_order]` for its `y`, up to a constant.
         """
-        return self._reader.folds(self.config.model, expert) if self._reader else {}
+        return self._source.folds(self.config.model, expert) if self._reader else {}
 
     def recipe_state(self, expert: str) -> dict[str, Tensor]:
         """Return the state of its run's precision, unless it is served in another."""

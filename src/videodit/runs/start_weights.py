@@ -116,6 +116,8 @@ def starting_weights(
         return checkpoint.read(part)
 
     base = BaseWeights.of(role_config, init_from).read(expert)
+    if init_from and role != STUDENT:  # only the student keeps a calibration's branch apart
+        base = with_changes(base, as_changes(init_from.branch(expert)), 1.0)
     if role == STUDENT and lora:
         if init_from and init_from.record and expert in init_from.continued:
             base_digests.setdefault(expert, init_from.record.base_digests[expert])

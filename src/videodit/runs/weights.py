@@ -47,8 +47,16 @@ from videodit.runs.record import (
     Record,
     open_export,
 )
-
-DEFAULT_STEM = "model"
+from videodit.runs.side_files import (
+    DEFAULT_STEM,
+    WITHOUT_BRANCH,
+    WITHOUT_FOLDS,
+    branch_file,
+    check_side_file,
+    folds_file,
+    packed_stem,
+    read_side_file,
+)
 
 
 def find_reader(location: str, *, ema: bool, to_train: bool = False) -> "Reader | None":
@@ -98,6 +106,10 @@ def _file_reader(file: Store) -> "Reader | None":
         if has_mark(Path(file.location), FILE_MARK):
             raise
         return None  # it may be another program's weights, in another format
+    if record and record.layout == "modelopt":  # its name does not say which expert it is
+        if reader := export_reader(file.parent.parent):
+            return reader
+        raise UserError(f"{file} is a part of an export: name the folder that has {IN_EXPORT}")
     return _reader_of(file, record) if record else None
 
 
@@ -132,11 +144,20 @@ class Reader(ABC):
 
     def branch(self, family: Family, expert: str) -> dict[str, Tensor]:
         """Return the factors of the low-rank branch that `weights` need beside them, if any."""
-        return {}
+        folder, stem = self._folder_and_stem(family)
+        return read_branch(folder, self.record, family, expert, stem)
+
+    def check_branches(self, family: Family) -> None:
+        """Raise `Damaged` unless the file of each branch is there, and belongs to these weights."""
+        for expert, own in self.record.branches.items():
+            folder, stem = self._folder_and_stem(family)
+            name = branch_file(self.record.layout, family, expert, stem)
+            check_side_file(folder, name, [own], WITHOUT_BRANCH)
 
     def folds(self, family: Family, expert: str) -> dict[str, Tensor]:
         """Return how calibration changed the channels of an expert's layers."""
-        return self._read_file(f"{expert}.folds.safetensors")
+        folder, stem = self._folder_and_stem(family)
+        return read_folds(folder, self.record, family, expert, stem)
 
     def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
         return self._read_file(f"{expert}.recipe.safetensors")
@@ -182,6 +203,16 @@ class Reader(ABC):
             )
         merged_files = Adapter(merge=settings["adapter"]["merge"]).merge
         return BaseWeights(family, settings["seed"], merged_files, self.base())
+
+    def _folder_and_stem(self, family: Family) -> tuple[Store, str]:
+        """Return where its files are, and what their names begin with. It may be one of them."""
+        if not self.place.is_file():
+            return self.place, DEFAULT_STEM
+        stem = self.place.name.removesuffix(".safetensors")
+        if len(family.experts()) > 1:  # either expert's file stands for both
+            for label in family.expert_labels.values():
+                stem = stem.removesuffix(f"_{label}")
+        return self.place.parent, stem
 
     def _has_own(self, expert: str) -> bool:
         return bool((self.place / expert).names())
@@ -349,13 +380,10 @@ class _ComfyUIReader(_ModelOptReader):
         return "quantize without --format" if self.record.calibration else "use its run"
 
     def _stored(self, family: Family, expert: str) -> Lazy[Tensor]:
+        folder, stem = self._folder_and_stem(family)
         if not self.place.is_file():
-            return open_packed(self.place, "comfyui", family, expert)
-        stem = self.place.name.removesuffix(".safetensors")
-        if len(family.experts()) > 1:  # either expert's file stands for both
-            for label in family.expert_labels.values():
-                stem = stem.removesuffix(f"_{label}")
-        return open_packed(self.place.parent, "comfyui", family, expert, stem)
+            stem = packed_stem(stem, bool(self.record.branches))
+        return open_packed(folder, "comfyui", family, expert, stem)
 
     def _own_state(self, family: Family, expert: str) -> dict[str, Tensor]:
         stored = self._stored(family, expert).items()
@@ -376,9 +404,9 @@ def rest_file(expert: str) -> str:
 
 
 def packed_file(layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM) -> str:
-    """Return the path of an expert's file within an export. `stem` names a ComfyUI file."""
+    """Return the path of an expert's file within an export."""
     if layout == "modelopt":
-        return f"{expert}/{DEFAULT_STEM}.safetensors"
+        return f"{expert}/{stem}.safetensors"
     return file_for(stem, family, expert)
 
 
@@ -394,6 +422,33 @@ def open_packed(
     own = {key: read for key, read in stored.items() if key.startswith(OWN_STATE)}
     renamed = {family.adapted_name(key): read for key, read in stored.items() if key not in own}
     return own | {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
+
+
+def read_branch(
+    folder: Store, record: Record, family: Family, expert: str, stem: str
+) -> dict[str, Tensor]:
+    """Return an expert's branch under our names, from a file in diffusers' keys or ComfyUI's."""
+    if expert not in record.branches:
+        return {}
+    file, factors = branch_file(record.layout, family, expert, stem), {}
+    for key, t in read_side_file(folder, file, record.branches[expert], WITHOUT_BRANCH).items():
+        layer, _, factor = key.removeprefix("transformer.").rpartition(".lora_")
+        layer = family.adapted_name(f"{layer}.weight").removesuffix(".weight")
+        factors[layer + (DOWN if factor == "A.weight" else UP)] = t.float()
+    return factors
+
+
+def read_folds(
+    folder: Store, record: Record, family: Family, expert: str, stem: str
+) -> dict[str, Tensor]:
+    """Return an expert's folds, or none if their file was left behind."""
+    if (
+        not record.folds.get(expert)
+        or folder.size(file := folds_file(family, expert, stem)) is None
+    ):
+        return {}
+    stored = read_side_file(folder, file, record.folds[expert], WITHOUT_FOLDS)
+    return {name: t if t.is_floating_point() else t.long() for name, t in stored.items()}
 
 
 # Putting a model together

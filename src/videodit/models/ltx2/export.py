@@ -142,6 +142,8 @@ def single_file_usage(version: str, file: str, formats: Collection[str], variant
         text, flag = _WHOLE.format(file=file), "distilled-" if is_distilled else ""
         paths = f"--{flag}checkpoint-path {shlex.quote(file)} --gemma-root GEMMA"
         needs = "`GEMMA` is a download of `google/gemma-3-12b-it-qat-q4_0-unquantized`."
+    if "branch" in formats:
+        return f"{text}\n\nLightricks' pipelines merge every LoRA, so they cannot run this model."
     if not _QUANTIZATION.keys() >= set(formats):
         return f"{text}\n\nLightricks' pipelines do not read INT8."
     more = "".join(f" --quantization {_QUANTIZATION[form]}" for form in formats)

@@ -46,6 +46,7 @@ class Wan(PipelineFamily):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _BLOCK + r"(attn.\.to_|ffn\.)"
     expert_labels: ClassVar[dict[str, str]] = EXPERT_LABELS
+    vllm_omni_names: ClassVar[dict[str, str]] = {".net.": ".net_", ".to_out.0.": ".to_out."}
     swappable: ClassVar[tuple[str, ...]] = PARTS
     nano_revision: ClassVar[str] = nano.REVISION
 

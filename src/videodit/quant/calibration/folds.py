@@ -23,6 +23,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from videodit.core.seeding import generator
 from videodit.quant.calibration.blocks import floats_in
 from videodit.quant.linear import Gemm
+from videodit.quant.low_rank import is_branch
 
 Probe = Callable[[], list[Tensor]]
 """Runs a block in fp32 on inputs of its own, and returns its outputs."""
@@ -332,6 +333,6 @@ def small_parameters(block: nn.Module, layers: set[str]) -> dict[str, nn.Paramet
             is_small = parameter.ndim == 1 or (
                 is_table and parameter.numel() <= _MOST_TABLE_ROWS * parameter.shape[-1]
             )
-        if is_small:
+        if is_small and not is_branch(name):
             found[name] = parameter
     return found
