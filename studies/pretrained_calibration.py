@@ -1,6 +1,6 @@
 """How much of NVFP4's error calibration removes on really pretrained transformers.
 
-    python -m studies.pretrained_calibration --model dinov2 --qat 200
+    python -m studies.pretrained_calibration --model dinov2 --rank 8
     python -m studies.pretrained_calibration --model t5 --effort quick
 
 Every linear in the blocks is W4A4. The error is that of the last hidden state: its squared error
@@ -106,7 +106,7 @@ def qat(
 
 
 def measure(
-    subject: Subject, efforts: list[str], qat_steps: int, lr: float
+    subject: Subject, efforts: list[str], qat_steps: int, lr: float, rank: int = 0
 ) -> dict[str, dict[str, float]]:
     """Return each way's error on each kind of input, and the seconds that it took."""
     dense, batches = subject.model.eval(), subject.calibration.split(BATCH_SIZE)
@@ -128,6 +128,9 @@ def measure(
     for effort in efforts:
         calibrated = copy.deepcopy(dense)
         run(effort, calibrated, quant.calibrate, batches, subject.include, effort=effort)
+    if rank:
+        arguments = (quant.calibrate, batches, subject.include)
+        run(f"rank {rank}", copy.deepcopy(dense), *arguments, effort=effort, rank=rank)
     if qat_steps:
         run("QAT alone", rounded, qat, dense, batches, qat_steps, lr)
         run(f"{effort}, then QAT", calibrated, qat, dense, batches, qat_steps, lr)
@@ -139,14 +142,17 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", choices=["dinov2", "t5"], required=True)
-    parser.add_argument("--effort", nargs="+", default=["quick", "thorough"])
+    parser.add_argument("--effort", nargs="+", default=["thorough"])
+    parser.add_argument(
+        "--rank", type=int, default=0, help="also with a branch, at the last effort"
+    )
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--qat", type=int, default=0, metavar="STEPS", help="of teacher QAT")
     parser.add_argument("--lr", type=float, default=1e-5, help="of that QAT")
     options, results = parser.parse_args(), []
     for seed in options.seeds:
         subject = {"dinov2": dinov2, "t5": t5}[options.model](random.Random(seed))
-        results.append(measure(subject, options.effort, options.qat, options.lr))
+        results.append(measure(subject, options.effort, options.qat, options.lr, options.rank))
         print(json.dumps({"seed": seed} | results[-1]), flush=True)
 
     def cell(way: str, inputs: str) -> str:

@@ -1,14 +1,13 @@
-"""How much of rounding's loss `videodit quantize`, and QAT after it, win back on small Wans.
+"""How much of rounding's loss pairing, `videodit quantize` and QAT win back on small Wans.
 
-    python -m studies.video_calibration clip my.mp4 --qat prompts clips midway
-    python -m studies.video_calibration clip "my.mp4 init_from=base/export adapter=lora"
-    python -m studies.video_calibration shapes
+    python -m studies.video_calibration shapes --effort standard thorough --rank 4 --qat
+    python -m studies.video_calibration shapes --negative-prompt "a white square moves up on grey"
+    python -m studies.video_calibration clip my.mp4
 
-`clip` memorises one video. It is calibrated on the shipped prompts, which say nothing of it, and
-scored by MS-SSIM against it. `shapes` learns a few thousand drawn and captioned clips. It is scored
-on captions that it never saw, by the squared error against the dense sample of the same noise.
-QAT on `prompts` or `clips` follows the calibration of the finished model, with the dense teacher.
-`midway` calibrates where a QAT run would begin to quantize, and trains on from there.
+`shapes` learns a few thousand drawn and captioned clips. It is sampled at guidance 4 on captions
+that it never saw, and scored by the squared error against the dense sample of the same noise.
+`clip` memorises one video, and has no guidance. It is calibrated on the shipped prompts, which say
+nothing of it, and scored by MS-SSIM against it. Each share is of what unpaired rounding loses.
 The same command resumes.
 """
 
@@ -16,8 +15,8 @@ import argparse
 import json
 import random
 import shlex
-import sys
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
@@ -26,32 +25,26 @@ import torch
 from torch import Tensor
 
 import videodit
-from studies.qat_recovery import NOISE_SEEDS, fork_interval, train
-from videodit.cli.main import main as cli
+from studies.qat_recovery import NOISE_SEEDS, train
 from videodit.cluster.world import World
 from videodit.core.console import print_table, silenced
 from videodit.evaluation.evaluate import evaluate
-from videodit.files.atomic import atomic
+from videodit.files.atomic import atomic, write_text
+from videodit.files.checksums import digest_of
 from videodit.inference.prompts import shipped_prompts
 from videodit.media.write import write_mp4
-from videodit.runs.checkpoints import step_name
 
 ROUNDED = ["precision=nvfp4_qat", "precision.start=0"]
 TEACHER_QAT = [
-    *ROUNDED, "method.teacher_weight=1", "trainer.max_steps=400",
-    "optim.weight_decay=0", "optim.warmup_steps=10", "optim.decay_fraction=0.9",
-    "optim.betas=[0.9,0.99]",
+    *ROUNDED, "method.teacher_weight=1", "trainer.max_steps=400", "optim.weight_decay=0",
+    "optim.warmup_steps=10", "optim.decay_fraction=0.9",
 ]  # fmt: skip
-_QAT_WAYS = {
-    "prompts": "then QAT on prompts",
-    "clips": "then QAT on clips",
-    "midway": "calibrated midway through QAT",
-}
 
 SIDE, FRAMES, CLIPS, UNSEEN = 64, 5, 2400, 16
 SHAPES_RUN = [
     f"data.height={SIDE}", f"data.width={SIDE}", f"data.frames={FRAMES}", "data.batch_size=8",
     f"data.keep_encoded={CLIPS}", "trainer.max_steps=2400", "optim.lr=1e-3",
+    "data.caption_dropout=0.15",
 ]  # fmt: skip
 _COLOURS = {
     "red": (230, 40, 40), "green": (40, 200, 70), "blue": (50, 90, 240), "yellow": (240, 220, 50),
@@ -109,65 +102,69 @@ def against_its_clip(model: Path, overrides: Sequence[str]) -> float:
     return fmean(evaluate(each, World())["ms_ssim"] for each in models)
 
 
-def against_dense(dense: Path, prompts: list[str]) -> Score:
+def against_dense(dense: Path, prompts: list[str], sampler: Sequence[str] = ()) -> Score:
     def sample(model: Path, overrides: Sequence[str]) -> Tensor:
-        loaded = videodit.load(model, overrides)
+        loaded = videodit.load(model, [*sampler, *overrides])
         videos = (video for seed in NOISE_SEEDS for video in loaded.sample_each(prompts, seed=seed))
         return torch.stack([video.pixels for video in videos]) / 255
 
-    wanted = sample(dense, [])
-    return lambda model, overrides: -float((sample(model, overrides) - wanted).square().mean())
+    wanted = cache(lambda: sample(dense, []))
 
+    def score(model: Path, overrides: Sequence[str]) -> float:
+        if model == dense and not overrides:
+            return 0.0
+        return -float((sample(model, overrides) - wanted()).square().mean())
 
-def command(*words: str | Path) -> None:
-    if status := cli(list(map(str, words))):
-        sys.exit(status)
-
-
-def midway(dense: Path, settings: list[str]) -> tuple[Path, list[str]]:
-    """Return the checkpoint where QAT would begin, and the overrides that train the rest."""
-    config = videodit.compose([*settings, "precision=nvfp4_qat"])
-    steps = config.trainer.max_steps
-    every = fork_interval(steps)
-    taken = max(1, config.precision.steps_before_qat(steps) // every) * every
-    rest = [f"trainer.max_steps={steps - taken}", "optim.warmup_steps=0.01"]
-    return dense / "checkpoints" / step_name(taken), [*ROUNDED, *rest, "optim.decay_fraction=0.98"]
+    return score
 
 
 def measure(
-    dense: Path, settings: list[str], prompts: list[str], score: Score, options: argparse.Namespace
-) -> list[dict[str, float]]:
-    """Return the scores of one trained model, for each of its calibrations."""
-    (file := dense / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
-    fixed, results = {"dense": score(dense, []), "rounded": score(dense, ROUNDED)}, []
-    fixed["FP8"] = score(dense, ["precision=fp8", "precision.start=0"])
+    dense: Path,
+    settings: list[str],
+    sampler: list[str],
+    prompts: list[str],
+    score: Score,
+    options: argparse.Namespace,
+) -> dict[str, float]:
+    """Return each way's score on one trained model. Under guidance, each is also scored paired."""
+    folder = options.out / f"scores-{digest_of(str(dense), sampler, prompts)[:12]}"
+    folder.mkdir(parents=True, exist_ok=True)
+    (file := folder / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
 
-    def calibrated(source: Path, effort: str, seed: int, name: str = "") -> Path:
-        if not (out := dense / f"{name}{effort}-{seed}").exists():
-            flags = [f"--effort={effort}", "--seeds=0", f"validation.seed={seed}"]
-            flags += [f"--prompts={file}"] if options.subject == "shapes" else []
-            command("quantize", source, out, *flags)
+    def calibrated(effort: str, rank: int = 0) -> Path:
+        if not (out := folder / f"{effort}-{rank}").exists():
+            model = videodit.load(dense, sampler)
+            model.quantize(out, prompts=file, effort=effort, rank=rank, seeds=0)
         return out
 
-    for seed in range(options.calibrations):
-        results.append(found := dict(fixed))
-        for effort in options.effort:
-            found[effort] = score(out := calibrated(dense, effort, seed), [])
-        found["with a dense last step"] = score(out, ["validation.dense_last_steps=1"])
-        clips = [setting for setting in settings if setting.startswith("data.train=")]
-        for kind in options.qat:
-            if kind == "midway":
-                checkpoint, qat = midway(dense, settings)
-                qat.append(f"init_from={calibrated(checkpoint, effort, seed, 'midway-')}")
-            else:
-                qat = [*TEACHER_QAT, f"optim.lr={options.lr}", f"init_from={out}", "adapter=none"]
-                qat.append(f"roles.teacher.init_from={dense}")
-                qat += clips if kind == "clips" else [f"data.train={file}"]
-            run = train(dense, [*settings, *qat])
-            if not (packed := run / "packed").exists():
-                command("export", run, packed, "--format=nvfp4")
-            found[_QAT_WAYS[kind]] = score(packed, clips)
-    return results
+    def after_qat(*overrides: str) -> Path:
+        teacher = [*TEACHER_QAT, f"roles.teacher.init_from={dense}", *sampler]
+        return train(folder, [*settings, *teacher, *overrides]) / "export-nvfp4"
+
+    def from_calibrated() -> Path:
+        return after_qat(f"init_from={calibrated(options.effort[0], options.rank)}")
+
+    ways: dict[str, tuple[Callable[[], Path], list[str]]] = {
+        "rounded": (lambda: dense, ROUNDED),
+        "FP8": (lambda: dense, ["precision=fp8", "precision.start=0"]),
+    }
+    for effort in options.effort:
+        ways[effort] = partial(calibrated, effort), []
+    if options.rank:
+        ways[f"rank {options.rank}"] = partial(calibrated, options.effort[0], options.rank), []
+    if options.qat:
+        ways["QAT alone"] = partial(after_qat, f"init_from={dense}", f"optim.lr={options.lr}"), []
+        ways["calibrated, then QAT"] = from_calibrated, []
+
+    found = {"dense": score(dense, [])}
+    for way, (model, overrides) in ways.items():
+        for name, paired in {way: "false", f"{way}, paired": "true"}.items():
+            if sampler or paired == "false":
+                if not (kept := folder / f"{name}.json").exists():
+                    value = score(model(), [*overrides, f"validation.paired={paired}"])
+                    write_text(kept, json.dumps(value))
+                found[name] = json.loads(kept.read_bytes())
+    return found
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
@@ -175,33 +172,37 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("subject", choices=["clip", "shapes"])
-    parser.add_argument("clip", nargs="?", default="", help="a video, then overrides")
-    parser.add_argument("--effort", nargs="+", default=["quick", "thorough"])
-    parser.add_argument(
-        "--qat", nargs="+", choices=_QAT_WAYS, default=[], help="with the last effort"
-    )
-    parser.add_argument("--lr", type=float, default=6e-4, help="of QAT with the teacher")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of training")
-    parser.add_argument("--calibrations", type=int, default=1, help="of each, on other noise")
-    parser.add_argument("--out", type=Path, default=Path("runs/video-calibration"))
+    add = parser.add_argument
+    add("subject", choices=["clip", "shapes"])
+    add("clip", nargs="?", default="", help="a video, then overrides")
+    add("--effort", nargs="+", default=["standard"])
+    add("--rank", type=int, default=0, help="also with a branch, at the first effort")
+    add("--qat", action="store_true", help="also teacher QAT: alone, and from the first effort")
+    add("--lr", type=float, default=1e-4, help="of QAT alone")
+    add("--negative-prompt", default="", help="of `shapes`")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of training")
+    add("--runs", type=Path, nargs="+", help="their dense runs, if they exist")
+    add("--out", type=Path, default=Path("runs/video-calibration"))
     options, results = parser.parse_args(arguments), []
-    out, words = options.out.absolute(), shlex.split(options.clip)
+    options.out, words = options.out.absolute(), shlex.split(options.clip)
     if (options.subject == "clip") != bool(words):
         parser.error("give a video after `clip`, and none after `shapes`")
-    for seed in options.seeds:
+    for seed, run in zip(options.seeds, options.runs or [None] * len(options.seeds), strict=True):
         with silenced(True):
-            if options.subject == "shapes":
-                seen, unseen = write_shapes(out / "shapes")
-                settings = [f"data.train={out / 'shapes'}", *SHAPES_RUN, f"seed={seed}"]
-                dense = train(out, settings)
-                found = measure(dense, settings, seen[:28], against_dense(dense, unseen), options)
-            else:
+            if words:
                 settings = [f"data.train={words[0]}", *words[1:], f"seed={seed}"]
-                dense, prompts = train(out, settings), shipped_prompts()[:24]
-                found = measure(dense, settings, prompts, against_its_clip, options)
+                dense = run or train(options.out, settings)
+                found = measure(dense, settings, [], shipped_prompts(), against_its_clip, options)
+            else:
+                seen, unseen = write_shapes(options.out / "shapes")
+                settings = [f"data.train={options.out / 'shapes'}", *SHAPES_RUN, f"seed={seed}"]
+                dense = run or train(options.out, settings)
+                sampler = ["validation.guidance=4"]
+                sampler.append(f"validation.negative_prompt='{options.negative_prompt}'")
+                score = against_dense(dense, unseen, sampler)
+                found = measure(dense, settings, sampler, seen[:68], score, options)
         print(json.dumps({"seed": seed, "scores": found}), flush=True)
-        results += found
+        results.append(found)
 
     def spread(values: list[float], style: str) -> str:
         return f"{fmean(values):{style}}" + (f" ± {stdev(values):{style}}" if values[1:] else "")
@@ -211,8 +212,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
         shares = [(r[way] - r["rounded"]) / (r["dense"] - r["rounded"]) for r in results]
         rows.append([way, spread([abs(r[way]) for r in results], ".4g"), spread(shares, ".0%")])
         won[way] = fmean(shares)
-    metric = "squared error" if options.subject == "shapes" else "MS-SSIM"
-    print_table(options.subject, ["", metric, "won back"], rows)
+    print_table(options.subject, ["", "MS-SSIM" if words else "squared error", "won back"], rows)
     return won
 
 

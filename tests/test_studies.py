@@ -1,20 +1,12 @@
-import json
 import random
 from argparse import Namespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import Dinov2Config, Dinov2Model, T5Config, T5Model
+from transformers import Dinov2Config, Dinov2Model
 
-import videodit
-from studies import (
-    lora_losses,
-    paired_rounding,
-    pretrained_calibration,
-    qat_recovery,
-    video_calibration,
-)
+from studies import lora_losses, pretrained_calibration, qat_recovery, video_calibration
 from tests.support.runs import SMALL, exported_weights, series, train
 
 pytestmark = pytest.mark.ci
@@ -58,17 +50,6 @@ def test_the_pretrained_study_leaves_the_dense_model_as_the_yardstick():
     assert all(map(torch.equal, model.parameters(), before))
 
 
-def test_the_pairing_study_finds_no_error_in_the_difference_of_two_equal_passes():
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    model, text = (
-        T5Model(T5Config(vocab_size=8, **sizes)).eval(),
-        torch.zeros(2048, dtype=torch.long),
-    )
-    weak, strong = (paired_rounding.decoder_errors(model, text, g, 0) for g in (1, 9))
-    assert strong == pytest.approx(weak, rel=1e-3)
-    assert weak["NVFP4", True] > weak["FP8", True] > weak["INT8", True] > 0
-
-
 def test_the_shapes_study_holds_its_scored_captions_out(tmp_path, monkeypatch):
     monkeypatch.setattr(video_calibration, "CLIPS", 210)
     monkeypatch.setattr(video_calibration, "write_mp4", lambda path, *_: path.touch())
@@ -86,27 +67,19 @@ def test_a_drawn_shape_moves_as_its_caption_says():
 
 
 def test_the_video_study_starts_qat_from_the_calibrated_model(tmp_path, monkeypatch):
-    frozen = [*video_calibration.TEACHER_QAT, "trainer.max_steps=1"]
+    frozen = [*video_calibration.TEACHER_QAT, "trainer.max_steps=1", "optim.warmup_steps=0"]
     monkeypatch.setattr(video_calibration, "TEACHER_QAT", frozen)
     monkeypatch.setattr(video_calibration, "NOISE_SEEDS", [0])
-    dense = qat_recovery.train(tmp_path, SMALL)
-    score = video_calibration.against_dense(dense, ["a fox"])
-    options = Namespace(subject="shapes", effort=["quick"], qat=["prompts"], lr=0, calibrations=1)
+    settings = [*SMALL, "callbacks.export.formats=[nvfp4]", "validation.keep_best=false"]
+    dense, sampler = qat_recovery.train(tmp_path, SMALL), ["validation.guidance=4"]
+    score = video_calibration.against_dense(dense, ["a fox"], sampler)
+    options = Namespace(effort=["quick"], rank=0, qat=True, lr=1e-4, out=tmp_path)
     prompts = [f"scene {number}" for number in range(8)]
-    (found,) = video_calibration.measure(dense, SMALL, prompts, score, options)
-    assert found["dense"] == 0 > max(found["rounded"], found["quick"], found["then QAT on prompts"])
-    before, after = (
-        load_file(next(dense.glob(f"{folder}/transformer/*.safetensors")))
-        for folder in ("quick-0", "*/packed")
-    )
-    assert all(torch.equal(before[name], after[name]) for name in before if name.endswith("weight"))
-
-
-def test_calibrating_midway_takes_as_many_steps_in_all_as_the_dense_run(tmp_path):
-    dense = qat_recovery.train(tmp_path, SMALL)
-    checkpoint, overrides = video_calibration.midway(dense, SMALL)
-    whole, rest = (videodit.compose(words) for words in (SMALL, [*SMALL, *overrides]))
-    taken = json.loads((checkpoint / "checkpoint.json").read_text())["step"]
-    assert taken == int(0.6 * whole.trainer.max_steps)
-    assert taken + rest.trainer.max_steps == whole.trainer.max_steps
-    assert rest.precision.steps_before_qat(rest.trainer.max_steps) == 0
+    found = video_calibration.measure(dense, settings, sampler, prompts, score, options)
+    assert found.pop("dense") == 0 > max(found.values())
+    assert found["rounded, paired"] > found["rounded"]
+    (before,) = map(load_file, tmp_path.glob("scores-*/quick-0/transformer/*l.safetensors"))
+    after = map(load_file, tmp_path.glob("scores-*/*/export-nvfp4/transformer/*l.safetensors"))
+    codes = [name for name, tensor in before.items() if tensor.dtype == torch.uint8]
+    kept = [all(torch.equal(before[name], each[name]) for name in codes) for each in after]
+    assert codes and sorted(kept) == [False, True]  # QAT alone, and QAT from the calibrated model
