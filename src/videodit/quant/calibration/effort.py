@@ -70,6 +70,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(passes=16, rows=16_384, steps=32, samples=8),
-    "standard": Effort(passes=48, rows=65_536, steps=152, probes=16, samples=32),
-    "thorough": Effort(passes=128, rows=65_536, steps=400, probes=32, samples=64),
+    "standard": Effort(passes=48, rows=65_536, steps=120, probes=48, samples=32),
+    "thorough": Effort(passes=128, rows=65_536, steps=400, probes=64, samples=64),
 }
