@@ -4,9 +4,15 @@ from argparse import Namespace
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import Dinov2Config, Dinov2Model
+from transformers import Dinov2Config, Dinov2Model, T5Config, T5Model
 
-from studies import lora_losses, pretrained_calibration, qat_recovery, video_calibration
+from studies import (
+    lora_losses,
+    paired_rounding,
+    pretrained_calibration,
+    qat_recovery,
+    video_calibration,
+)
 from tests.support.runs import SMALL, exported_weights, series, train
 
 pytestmark = pytest.mark.ci
@@ -48,6 +54,15 @@ def test_the_pretrained_study_leaves_the_dense_model_as_the_yardstick():
     assert 0 < errors["FP8"] < errors["quick"] < errors["rounded"] == errors["QAT alone"]
     assert errors["quick, then QAT"] == errors["quick"]
     assert all(map(torch.equal, model.parameters(), before))
+
+
+def test_the_pairing_study_finds_no_error_in_the_difference_of_two_equal_passes():
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    model = T5Model(T5Config(vocab_size=8, **sizes)).eval()
+    text = torch.zeros(2048, dtype=torch.long)
+    weak, strong = (paired_rounding.decoder_errors(model, text, g, 0) for g in (1, 9))
+    assert strong == pytest.approx(weak, rel=1e-3)
+    assert weak["NVFP4", True] > weak["FP8", True] > weak["INT8", True] > 0
 
 
 def test_the_shapes_study_holds_its_scored_captions_out(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from videodit import UserError, quant
 from videodit.quant.calibration.blocks import BlockRunner, find_blocks, output_sizes
+from videodit.quant.calibration.branch import choose_branch
 from videodit.quant.calibration.effort import Effort
 from videodit.quant.calibration.folds import find_folds, small_parameters
 from videodit.quant.calibration.rounding import round_layers
@@ -86,6 +87,34 @@ def test_the_result_is_a_plain_nvfp4_product_and_loads_back_from_its_two_state_d
     again.load_state_dict(model.state_dict())
     quant.prepare(again).load_state_dict(prepared.state_dict())
     assert again(x).equal(model(x))
+
+
+def test_a_branch_lowers_the_error_and_its_weights_load_only_with_it():
+    dense, (*batches, x) = Tower(), inputs(17)
+    plain, branched = copy.deepcopy(dense), copy.deepcopy(dense)
+    quant.calibrate(plain, batches, include="^blocks", effort=SHORT)
+    prepared = quant.calibrate(branched, batches, include="^blocks", effort=SHORT, rank=4)
+    assert error(branched, dense, x) < 0.8 * error(plain, dense, x)
+
+    with pytest.raises(RuntimeError, match=r"blocks\.0\.q\.branch\.down"):
+        Tower().load_state_dict(branched.state_dict())
+    again = Tower()
+    quant.prepare(again, include="^blocks", rank=4).load_state_dict(prepared.state_dict())
+    again.load_state_dict(branched.state_dict())
+    assert again(x).equal(branched(x))
+
+
+def test_a_branch_takes_the_part_of_a_weight_through_which_errors_cost_most():
+    weight, x = torch.diag(torch.linspace(2, 1, 32)), torch.randn(512, 32)
+    x[:, 16:] *= 10  # so these channels have the most rounding noise
+    down, up = choose_branch(x, weight, None, rank=1)
+    assert (up @ down).abs().flatten().argmax() == 16 * 32 + 16
+    sketch = F.one_hot(torch.tensor([30]), 32).float()  # only this output matters
+    down, up = choose_branch(x, weight, sketch, rank=1)
+    assert (weight - up @ down)[30].abs().max() < 0.02
+    down, up = choose_branch(x, weight, None, rank=40)
+    assert (down.shape, up.shape) == ((40, 32), (32, 40))
+    torch.testing.assert_close(up @ down, weight, atol=0.03, rtol=0)
 
 
 @pytest.mark.parametrize("form", [lambda x: (x,), lambda x: {"x": x}], ids=["tuple", "dict"])
