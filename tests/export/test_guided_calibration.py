@@ -13,13 +13,18 @@ from videodit.models.wan import Wan
 from videodit.quant.calibration import stages
 from videodit.quant.calibration.effort import EFFORTS, Effort
 
-GUIDED = ["validation.guidance=4", "validation.negative_prompt=blurred", "validation.steps=50"]
+GUIDED = ["validation.guidance=12", "validation.negative_prompt=blurred", "validation.steps=50"]
 UNPAIRED = "validation.paired=false"
 
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    settings = ["trainer.max_steps=20", "checkpoint.every=0", "precision.compute_dtype=fp32"]
+    settings = [
+        "trainer.max_steps=20",
+        "optim.lr=0.01",
+        "checkpoint.every=0",
+        "precision.compute_dtype=fp32",
+    ]
     return train(tmp_path_factory.mktemp("dense"), *settings).dir
 
 

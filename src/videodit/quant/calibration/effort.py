@@ -56,7 +56,7 @@ class Effort:
         """
         each, steps = self.shared_by(experts), min(steps, self.sampling_steps)
         # Each block also runs in fp32 on a few examples, before and after its folds.
-        rounding = each.passes + 16 // experts + _WITH_BACKWARD * each.probes + each.for_scales
+        rounding = each.passes + 24 // experts + _WITH_BACKWARD * each.probes + each.for_scales
         tuning = _WITH_BACKWARD * each.steps + (TUNING_ROUNDS + 1) * each.held_out
         examples = {
             "sampling": (self.samples + SCORED_SAMPLES) * steps,
@@ -70,6 +70,6 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(passes=16, rows=16_384, steps=32, samples=8),
-    "standard": Effort(passes=48, rows=65_536, steps=120, probes=48, samples=32),
+    "standard": Effort(passes=48, rows=65_536, steps=116, probes=48, samples=32),
     "thorough": Effort(passes=128, rows=65_536, steps=400, probes=64, samples=64),
 }

@@ -274,3 +274,64 @@ extern "C" void nvfp4_rescale_pairs(void* sums, bool is_bf16, const float* alpha
   if (is_bf16) rescale_pairs(static_cast<bf16*>(sums), alpha, bias, pairs, rows, columns, threads);
   else rescale_pairs(static_cast<float*>(sums), alpha, bias, pairs, rows, columns, threads);
 }
+
+// columns, wanted: [16, rows]; feedback: [16, 16]; cost: [16]; scales: [rows].
+// With `count` 0 the scales are `given`, `stride` apart. Otherwise `given` is NVFP4's global scale,
+// and `count` block scales are tried, from `first` steps above the nearest.
+extern "C" void round_block(float* columns, float* wanted, const float* feedback, const float* cost,
+                            float* scales, const float* given, int64_t stride, int64_t rows,
+                            int first, int count, int largest, int least_exponent,
+                            int mantissa_bits, int threads) {
+  constexpr int kRows = 64;  // are rounded side by side
+  const float smallest_normal = as_float((127 + least_exponent) << 23);
+  const float zero = count ? 0.0f : -0.0f;  // adding 0 drops the sign of -0, which E2M1 has not
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * kBlock >= kParallelFrom)
+  for (int64_t row = 0; row < rows; row += kRows) {
+    const int n = rows - row < kRows ? int(rows - row) : kRows;
+    alignas(64) float x[kBlock][kRows], best[kBlock][kRows];
+    alignas(64) float scale[kRows], loss[kRows], least[kRows], error[kRows];
+    alignas(64) int32_t nearest[kRows] = {};
+    for (int j = 0; j < kBlock; ++j)
+      for (int i = 0; i < n; ++i)
+        nearest[i] = imax(nearest[i], as_int(wanted[j * rows + row + i]) & kMagnitude);
+    for (int i = 0; i < n; ++i) {
+      const float s = round_to_grid(as_float(nearest[i]) / (6.0f * *given), 448.0f, 0x1p-6f, 3);
+      nearest[i] = s < 0x1p-6f ? int32_t(s * 512) : (as_int(s) >> 20) - (120 << 3);
+    }
+    for (int tried = 0; tried < imax(count, 1); ++tried) {
+      for (int i = 0; i < n; ++i) {
+        const int byte = imin(imax(nearest[i] + first + tried, 1), 126);
+        scale[i] = count ? e4m3_value(byte) * *given : given[(row + i) * stride];
+        loss[i] = 0;
+      }
+      for (int j = 0; j < kBlock; ++j) memcpy(x[j], wanted + j * rows + row, 4 * n);
+      for (int j = 0; j < kBlock; ++j) {
+        for (int i = 0; i < n; ++i) {
+          const float ratio = x[j][i] / scale[i];
+          const float size = round_to_grid(ratio, largest, smallest_normal, mantissa_bits);
+          const float with_sign = as_float(as_int(size) | (as_int(ratio) & ~kMagnitude));
+          const float code = ratio == ratio ? with_sign + zero : ratio;
+          const float value = code * scale[i], miss = x[j][i] - value;
+          loss[i] += miss * miss * cost[j];
+          error[i] = columns[j * rows + row + i] - value;
+          x[j][i] = code;
+        }
+        for (int k = j + 1; k < kBlock; ++k)
+          for (int i = 0; i < n; ++i) x[k][i] += feedback[j * kBlock + k] * error[i];
+      }
+      if (tried == 0) {
+        memcpy(best, x, sizeof x), memcpy(least, loss, 4 * n), memcpy(scales + row, scale, 4 * n);
+        continue;
+      }
+      for (int j = 0; j < kBlock; ++j)
+        for (int i = 0; i < n; ++i) best[j][i] = loss[i] < least[i] ? x[j][i] : best[j][i];
+      for (int i = 0; i < n; ++i)
+        if (loss[i] < least[i]) least[i] = loss[i], scales[row + i] = scale[i];
+    }
+    for (int j = 0; j < kBlock; ++j)
+      for (int i = 0; i < n; ++i) {
+        wanted[j * rows + row + i] = best[j][i];
+        columns[j * rows + row + i] -= best[j][i] * scales[row + i];
+      }
+  }
+}
