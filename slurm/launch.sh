@@ -4,11 +4,11 @@
 #   slurm/launch.sh [--dry-run] NODES [distill|quantize] [ARGUMENTS...]
 #   PARTITION=gpu NUM_GPUS=8 slurm/launch.sh 2 strategy=hsdp precision=nvfp4_qat data.train=clips/
 #   NUM_GPUS=4 slurm/launch.sh 1 distill --recipe wan_1_3b data.train=clips/
-#   slurm/launch.sh 1 quantize runs/my-run packed/
+#   NUM_GPUS=4 slurm/launch.sh 1 quantize runs/my-run packed/
 #
 # --dry-run, or DRY_RUN=1, prints the batch script and submits nothing. From the environment:
 #
-#   NUM_GPUS        GPUs on each node (8); 0 trains on the CPU
+#   NUM_GPUS        GPUs on each node (8, or 1 to quantize); 0 trains on the CPU
 #   TASKS_PER_NODE  ranks on each node (NUM_GPUS, or 1 on the CPU)
 #   CPUS_PER_TASK   cores for each rank and its data workers (8)
 #   PARTITION, ACCOUNT, QOS, TIME, MEM, EXCLUDE   as sbatch takes them (the cluster's defaults)
@@ -63,8 +63,7 @@ if [[ ${words[1]:-} == distill || ${words[1]:-} == quantize ]]; then
 fi
 check=(--cfg job)
 if [[ $command == quantize ]]; then
-  check=(--check) NUM_GPUS=${NUM_GPUS:-1}
-  [[ $nodes$NUM_GPUS${TASKS_PER_NODE:-1} == 1[01]1 ]] || fail "quantize runs on one node and one GPU"
+  check=(--check --ignore-plan) NUM_GPUS=${NUM_GPUS:-1} # the login node is not the one to fit
 fi
 
 NUM_GPUS=${NUM_GPUS:-8}

@@ -23,7 +23,8 @@ from videodit.files.store import Store
 from videodit.inference.model import File, ServedModel, adapter_files
 from videodit.inference.validation_set import needs_pictures
 from videodit.ptq.export import export_model
-from videodit.ptq.quantize import QuantizeResult, quantize
+from videodit.ptq.launch import launch
+from videodit.ptq.quantize import QuantizeResult
 from videodit.ptq.settings import QuantizeOptions
 from videodit.runs.history import HasFolder
 from videodit.runs.saved import SavedModel
@@ -90,9 +91,10 @@ class Model(ServedModel):
         """Do what `videodit quantize` does, with the LoRAs merged in. This model stays as it is.
 
         `options` are `prompts`, as a file or a list; `to`, `format`, `effort`, `samples`, `rank`,
-        `dtype` and `seeds`; `size`, in bytes or as in "9.5GB"; and `offload`, `force` and `check`.
+        `dtype` and `seeds`; `size`, in bytes or as in "9.5GB"; `devices`, which here is 1 unless
+        you give a number or "auto"; and `offload`, `force`, `check` and `ignore_plan`.
         """
-        return quantize(self, _store_at(out), _checked(QuantizeOptions, options))
+        return launch(self, _store_at(out), _checked(QuantizeOptions, options))
 
 
 Source = Model | HasFolder | File

@@ -67,7 +67,6 @@ def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path,
         ("seed=1", {}, "number of nodes first"),
         ("1 trainer.devices=4", {}, "not what Slurm would start"),
         ("1", {"TIME": "0-00:05", "GRACE": "300"}, "leaves nothing"),
-        ("2 quantize run out", {}, "one node and one GPU"),
         ("1", {"NUM_GPUS": "all"}, "NUM_GPUS=all"),
         ("1", {"PARTITION": "a\necho b"}, "--partition"),
     ],
@@ -144,8 +143,7 @@ def test_a_distillation_job_goes_through_all_its_stages_despite_preemption(clust
 
 
 @pytest.mark.ci
-def test_a_quantizing_job_goes_on_after_preemption(cluster, monkeypatch):
-    monkeypatch.setenv("TASKS_PER_NODE", "1")
+def test_a_quantizing_job_of_two_ranks_goes_on_after_preemption(cluster):
     run = train("run", "validation.steps=8", "checkpoint.every=0").dir
     job = submit("quantize", str(run), "packed", "--samples=4", "--seeds=0")
     wait_for(lambda: list(Path(".packed.quantizing").glob("*/sample-1.safetensors")))

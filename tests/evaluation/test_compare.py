@@ -5,6 +5,7 @@ import shutil
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -158,7 +159,8 @@ def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tin
     assert main(["compare", str(tiny_wan), "packed", *flags]) == 0
 
     found = report_in("out")
-    assert (found["arms"], found["clips"]) == (["dense", "ptq", "calibrated", "fp8"], 2)
+    assert found["arms"] == ["dense", "ptq", "calibrated", "calibrated_unpaired", "fp8"]
+    assert found["clips"] == 2
     dense = videodit.load(tiny_wan, SIZE_IN_FP32).sample("a cat").pixels
     own = videodit.load("packed").sample("a cat").pixels
     features = Features("dinov2", "dinov2", torch.device("cpu"))
@@ -166,11 +168,19 @@ def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tin
     expected = compare(own, dense) | movement(own) | {"dinov2": distance.item()}
     first = {metric: values[0] for metric, values in found["calibrated"]["by_sample"].items()}
     assert first == pytest.approx(expected, rel=1e-4)
+    alone = ["validation.paired=false"]
+    rounded = videodit.load(tiny_wan, [*SIZE_IN_FP32, *alone, "precision=nvfp4_qat"])
+    for key, model in {
+        "ptq": rounded,
+        "calibrated_unpaired": videodit.load("packed", alone),
+    }.items():
+        psnr = compare(model.sample("a cat").pixels, dense)["psnr"]
+        assert found[key]["by_sample"]["psnr"][0] == pytest.approx(psnr, rel=1e-4) != first["psnr"]
     assert found["ptq"]["psnr"] < found["fp8"]["psnr"] < found["dense"]["psnr"] == 100
-    assert [found[key]["emulated"] for key in found["arms"]] == [False, True, True, True]
+    assert [found[key]["emulated"] for key in found["arms"]] == [False, *[True] * 4]
     assert found["warnings"] == [] and "DINOv2 distance" in found["verdict"]
     page = Path("out/report.html").read_text()
-    assert page.count("s, emulated</td>") == 3 and "<img src=x" not in page
+    assert page.count("s, emulated</td>") == 4 and "<img src=x" not in page
 
 
 @pytest.mark.ci
@@ -186,14 +196,16 @@ def test_a_comparison_of_models_merges_adapters_takes_pictures_and_holds_one_mod
         {f"transformer.blocks.0.attn1.to_v.{k}.weight": v for k, v in factors.items()},
         "lora.safetensors",
     )
-    denoisers, run = [], EvalSet.run
+    denoisers, sample = [], EvalSet.sample
 
     def watched(eval_set, model, *rest):
-        assert model.offloads and not any(earlier() for earlier in denoisers)
-        denoisers.append(weakref.ref(model.denoiser))
-        return run(eval_set, model, *rest)
+        loaded = vars(model).get("denoiser")
+        assert model.offloads and all(earlier() in (None, loaded) for earlier in denoisers)
+        if loaded is None:
+            denoisers.append(weakref.ref(model.denoiser))
+        return sample(eval_set, model, *rest)
 
-    monkeypatch.setattr(EvalSet, "run", watched)
+    monkeypatch.setattr(EvalSet, "sample", watched)
     dense = videodit.load(source, settings, lora=["lora.safetensors"])
     denoisers.append(weakref.ref(dense.denoiser))
     common = {"seeds": 1, "accelerator": "cpu", "out": "report"}
@@ -229,16 +241,36 @@ def test_the_verdict_on_prompts_gives_shares_of_the_squared_error_and_of_the_dis
     distances["qat"] = [0.1, 0.3, 0.2]
     scores = {key: {"psnr": psnr[key], "dinov2": distances[key]} for key in psnr}
     found = likeness_verdict(scores, {"calibrated": "Calibrated", "qat": "QAT"})
-    # Student's t for 2 degrees of freedom is 4.303, and 4.303 * 0.01 / sqrt(3) / 0.2 is 12%.
+    # Student's t is 4.303 here, so half is left, within a factor of exp(4.303 * 0.1 / sqrt(3)).
     assert found["verdict"] == (
         "Rounding leaves a PSNR of 30.0 dB to the dense samples. Calibrated wins back 75% "
-        "(75 to 75) of rounding's squared error, and wins back 50% (38 to 62) of rounding's DINOv2 "
+        "(75 to 75) of rounding's squared error, and wins back 50% (36 to 61) of rounding's DINOv2 "
         "distance. QAT adds 300% (298 to 302) to rounding's squared error, and is within the noise "
         "of rounding's DINOv2 distance. QAT scores 12 ± 0.025 dB below calibration in PSNR."
     )
     assert found["won_back"] is None
     del scores["qat"]
     assert likeness_verdict(scores, {"calibrated": "C"})["won_back"] == pytest.approx(0.75)
+
+
+def test_a_share_of_a_distance_ends_under_all_of_it_and_few_samples_are_named():
+    psnr = {"dense": [100.0] * 2, "ptq": [30.0, 31.0], "calibrated": [36.0, 39.0], "fp8": [40, 41]}
+    far = {"dense": [0, 0], "ptq": [0.1, 0.3], "calibrated": [0.02, 0.04], "fp8": [0.01, 0.02]}
+    scores = {key: {"psnr": psnr[key], "dinov2": far[key]} for key in psnr}
+    found = likeness_verdict(scores, {"calibrated": "C"})
+    gain = found["gains"]["calibrated"]["dinov2"]
+    assert gain["share_interval"][0] < gain["share"] < gain["share_interval"][1] < 1
+    assert "C has 37.5 dB, and FP8 has 40.5 dB." in found["verdict"]
+    assert found["won_back"] is None and "2 samples of each" in found["verdict"]
+
+
+def test_a_share_on_clips_has_the_ends_at_which_a_paired_test_just_rejects_it():
+    from scipy.stats import ttest_rel
+
+    dense, ptq, qat = np.array([[0.90, 0.95, 0.89], [0.80, 0.81, 0.79], [0.87, 0.93, 0.86]])
+    found = verdict({"dense": list(dense), "ptq": list(ptq), "qat": list(qat)})
+    for end in found["gains"]["qat"]["ms_ssim"]["share_interval"]:
+        assert ttest_rel(qat - ptq, end * (dense - ptq)).pvalue == pytest.approx(0.05, abs=1e-4)
 
 
 def test_shares_are_of_what_a_chosen_baseline_loses():

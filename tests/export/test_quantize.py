@@ -238,12 +238,88 @@ def test_no_part_is_taken_up_after_what_it_was_made_from_has_changed(tiny, chang
     assert_same_weights(quantize(source, "out", *settings), quantize(source, "fresh", *settings))
 
 
+def parts():
+    return {path: path.stat().st_mtime_ns for path in Path(".out.quantizing").glob("*/sample-*")}
+
+
+def test_settings_that_change_no_sample_keep_the_samples(dense, monkeypatch, capsys):
+    stop_after("sample-0", monkeypatch, dense)
+    (first,) = parts().items()
+    alike = ["--offload", "data.num_workers=3", "validation.clips=3", "--seeds=2"]
+    stop_after("sample-1", monkeypatch, dense, *alike)
+    assert first in parts().items() and "other settings" not in capsys.readouterr().out
+    stop_after("sample-2", monkeypatch, dense, "--to=fp8")
+    assert len(parts()) == 3 and first[1] in parts().values()
+    for seed in (1, 2):
+        stop_after("sample-0", monkeypatch, dense, f"validation.seed={seed}")
+    assert "starts anew" in capsys.readouterr().out
+    assert len(parts()) == 3 + 1 and len(list(Path(".out.quantizing").glob("*/"))) == 2
+
+
+@pytest.mark.ci
+def test_it_stays_with_the_checkpoint_that_it_began_with_while_that_is_kept(monkeypatch, capsys):
+    settings = [*BASE, "validation.steps=8", "checkpoint.every=1", "checkpoint.keep=0"]
+    train("run", "trainer.max_steps=1", base=settings)
+    stop_after("sample-0", monkeypatch, "run")
+    train("run", "trainer.max_steps=2", base=settings)
+    stop_after("sample-1", monkeypatch, "run")
+    assert "Going on with step 1" in capsys.readouterr().out and len(parts()) == 2
+    shutil.move("run/checkpoints/step-000001", "pruned")
+    stop_after("sample-0", monkeypatch, "run")
+    assert "starts anew" in capsys.readouterr().out
+    shutil.rmtree(next(Path(".out.quantizing").glob("2-*")))
+    shutil.move("pruned", "run/checkpoints/step-000001")
+    assert_same_weights(quantize("run", "out"), quantize("run/checkpoints/step-000001", "named"))
+    assert record("out")["step"] == 1
+
+
+def test_a_job_that_saves_nothing_in_three_launches_is_not_requeued(dense, monkeypatch, capsys):
+    requeued, command = [], ["quantize", str(dense), "out", *QUICK]
+    monkeypatch.setattr("videodit.cluster.placement.job_id", lambda: "7")
+    monkeypatch.setattr("videodit.cluster.placement.job_state", lambda job: "RUNNING")
+    monkeypatch.setattr("videodit.cluster.placement.requeue", requeued.append)
+    encode = own_samples.Requests.encode
+    signalled = lambda *given: signal.raise_signal(signal.SIGUSR1) or encode(*given)  # noqa: E731
+    monkeypatch.setattr(own_samples.Requests, "encode", signalled)
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            main(command)
+    assert main(command) == 1 and requeued == ["7", "7"]
+    assert "longer time limit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("limited", "value", "words"),
+    [
+        ("videodit.ptq.plan.host_memory", 2**20, "of the host's 1 MiB"),
+        ("videodit.ptq.work_folder.WorkFolder.free_bytes", 0, "make room"),
+    ],
+)
+def test_what_would_not_fit_is_refused_before_it_samples(
+    dense, limited, value, words, monkeypatch, capsys
+):
+    monkeypatch.setattr(limited, lambda *_: value)
+    command = ["quantize", str(dense), "out", *QUICK]
+    assert main(command) == 2 and listing(".") == []
+    printed = capsys.readouterr()
+    assert words in printed.err and all(word in printed.out for word in ("tuning", "hours", "disk"))
+    assert main([*command, "--ignore-plan", "--check"]) == 0
+
+
+@pytest.mark.ci
+def test_one_file_for_comfyui_has_a_report_beside_it(dense):
+    quantize(dense, "out.safetensors", "--format=comfyui", "--seeds=1", "--rank=2")
+    found = json.loads(Path("out-report/report.json").read_text())
+    assert found["calibrated"]["bytes"] > found["ptq"]["bytes"]  # by its branch
+    assert not any(name.startswith(".") for name in listing("."))
+
+
 @pytest.mark.ci
 def test_an_export_that_awaits_its_report_counts_only_as_it_was_written(dense, monkeypatch, capsys):
     monkeypatch.setattr(report, "compare", lambda *_: signal.raise_signal(signal.SIGUSR1))
     with pytest.raises(SystemExit):
         quantize(dense, "out", "--seeds=1")
-    assert listing(".") == [".out.quantized", "out"]
+    assert listing(".") == [".out.quantized", ".out.quantizing", "out"]
     command = ["quantize", str(dense), "out", *QUICK]
     assert main([*command, "--format=comfyui"]) == 2
     assert main(["export", str(dense), "out", "--force"]) == 0
@@ -333,6 +409,7 @@ def test_the_export_is_there_before_its_report_which_the_same_command_finishes(
         assert stop.value.code == 138
         assert_same_weights("out", packed)
         monkeypatch.setattr("videodit.ptq.quantize.calibrate_saved", None)
+        monkeypatch.setattr("videodit.evaluation.eval_set.EvalSet.sample", None)  # all are saved
         patch.setattr(report, "compare", full_disk)
         assert main(command) == 1
         assert "out is written, but its report is not" in capsys.readouterr().err

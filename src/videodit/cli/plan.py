@@ -14,7 +14,7 @@ EXAMPLES = """\
   videodit plan model.variant=t2v-1.3b precision=nvfp4_qat --gpu H100
   videodit plan experiment=wan_t2v_14b trainer.devices=8 data.train=encoded/ --gpu-memory 80
   videodit plan model.variant=t2v-14b adapter=lora data.height=480 data.width=832 --gpu-memory 24
-  videodit plan model.variant=t2v-14b data.height=480 data.width=832 --quantize quick
+  videodit plan model.variant=t2v-14b data.height=480 data.width=832 --quantize standard
 """
 _MARK = '\n  "gpu_bytes": '
 """A line of an earlier `--json` file, which may be replaced."""
@@ -73,7 +73,7 @@ def run(options: Namespace) -> None:
     if options.quantize:
         from videodit.ptq.plan import plan_quantizing
 
-        summary = plan_quantizing(config, options.quantize, gib)
+        summary = plan_quantizing(config, options.quantize, gib, gpu)
     else:
         config, workload = Workload.of(config)
         meta_models_of(config)  # which checks it

@@ -15,7 +15,7 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_source(parser, then=("out", "OUT", "a new folder"))
+    add_source(parser, then=("out", "OUT", "a new folder, or for comfyui a NAME.safetensors"))
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="one on each line; default: a varied list")
     add("--to", choices=["nvfp4", "fp8", "int8"], help="default: nvfp4")
@@ -29,21 +29,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--size", help="such as 9.5GB: spare the costliest layers until it is reached")
     add("--dtype", choices=["bf16", "fp32"], help="of matrices that are not packed")
     add_lora(parser)
-    add("--seeds", type=int, metavar="N", help="of the report, at most 16; 0 is none; default: 3")
+    add(
+        "--seeds",
+        type=int,
+        metavar="N",
+        help="of the report, at most 16; 0 is none; default: 1 to 3",
+    )
+    add("--devices", type=positive, metavar="N", help="default: every GPU")
     add("--offload", action="store_true", help="hold one block at a time, even if all would fit")
     add("--force", action="store_true", help="replace an export or report that is there")
-    add("--check", action="store_true", help="check the arguments and the model, and stop")
+    add("--check", action="store_true", help="check the arguments, print the plan, and stop")
+    add("--ignore-plan", action="store_true", help="start even if the plan says it does not fit")
 
 
 def run(options: Namespace) -> None:
     given = flags(options, "prompts", "to", "format", "effort", "samples", "size", "dtype")
-    given |= flags(options, "rank", "seeds", "force", "check")
+    given |= flags(options, "rank", "seeds", "force", "check", "ignore_plan")
     with signals.catching(signals.REQUEUEING):  # from the start, or one would end the process
-        from videodit.cluster.preemption import conclude
-        from videodit.cluster.world import World
-
-        model = load_source(options)
-        try:
-            model.quantize(options.out, **given)
-        except signals.Stopped as stop:  # every finished part is on disk already
-            raise conclude(stop.cause, model.config.slurm.requeue, World()) from None
+        load_source(options).quantize(options.out, devices=options.devices or "auto", **given)

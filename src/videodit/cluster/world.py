@@ -19,14 +19,16 @@ from torch.distributed.rendezvous import rendezvous
 
 from videodit.cluster.placement import Placement
 from videodit.core.errors import EXPECTED
+from videodit.core.signals import Stopped
 from videodit.core.waiting import waiting_for
 
 _LAST_ADDRESS = "videodit/last-address"
 
 T = TypeVar("T")
 
-# One rank may pack a dataset while the others wait. A rank that dies is noticed at once anyway.
-_PATIENCE = timedelta(days=1)
+# One rank may pack a dataset or calibrate a model while the others wait. A rank that dies is
+# noticed at once anyway. In milliseconds this still fits 32 bits.
+_PATIENCE = timedelta(days=21)
 _MEETING = timedelta(minutes=30)
 
 _ON_ALL = "raised_on_all_ranks"
@@ -107,14 +109,15 @@ class World:
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank, and return all their results.
 
-        If one rank fails with an expected error, all raise it, so that none is left waiting.
+        If one rank fails with an expected error, or is stopped by a signal, all raise that, so
+        that none is left waiting. An error outranks a signal.
         """
         try:
-            own: tuple[Any, Exception | None] = (work(), None)
-        except EXPECTED as error:
+            own: tuple[Any, BaseException | None] = (work(), None)
+        except (*EXPECTED, Stopped) as error:
             own = (None, error)
         outcomes = self.all_gather(own)
-        for _, failure in [own, *outcomes]:
+        for _, failure in sorted([own, *outcomes], key=lambda each: isinstance(each[1], Stopped)):
             if failure:
                 vars(failure)[_ON_ALL] = True
                 raise failure

@@ -3,11 +3,13 @@
 import resource
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+import psutil
 import torch
 
 from videodit.core.console import counted
@@ -97,6 +99,19 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def host_memory() -> int:
+    """Return the bytes of the host that this process may use, which Slurm or Docker may limit."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, name = line.split(":", 2)
+            limit = "memory.limit_in_bytes" if controller else "memory.max"  # in version 1, and 2
+            for group in (Path(name[1:]), *Path(name[1:]).parents):
+                with suppress(OSError, ValueError):  # it has no such file, or says "max"
+                    limits.append(int(Path("/sys/fs/cgroup", controller, group, limit).read_text()))
+    return min(limits)
 
 
 def peak_memory(device: torch.device) -> int:

@@ -16,7 +16,9 @@ from videodit.config.validation import NO_DENSE_STEPS, ValidationSpec
 from videodit.core.errors import UserError
 from videodit.inference.validation_set import has_clips
 from videodit.lora.adapter import AdapterFile
+from videodit.models.family import Family
 from videodit.quant import FP8, Recipe
+from videodit.quant.pairing import rounds_activations
 from videodit.quant.recipe import LinearRecipe
 from videodit.runs.saved import SavedModel
 
@@ -50,6 +52,8 @@ class Candidate:
     adapters: Sequence[AdapterFile]
     from_run: bool = False
     """Whether it is exported before it is sampled, and has its layers measured, on a run's data."""
+    repeats: str | None = None
+    """The key of the row that has the same model, with guidance's passes paired the other way."""
 
 
 @dataclass(frozen=True)
@@ -89,12 +93,17 @@ class Candidates:
     def of_quantized(
         cls, dense: GivenModel, others: Sequence[GivenModel], with_fp8: bool = True
     ) -> "Candidates":
-        """Line up quantized versions of a model, unchecked, and add rounding and FP8."""
+        """Line up quantized versions of a model, unchecked, and add rounding and FP8.
+
+        Those two are unpaired, as other programs run them. A given model that videodit would pair
+        has a row for each way.
+        """
         others = [_with_clips_of(dense, other) for other in others]
         kinds = [_kind(other.saved) for other in others]
         chief = next(kind for kind in ("qat", "calibrated", "ptq") if kind in kinds)
         subject = others[kinds.index(chief)].saved
         sampler, precision = subject.config.validation, subject.config.precision
+        unpaired = sampler.model_copy(update={"paired": False})
         taken = {given.name for given in (dense, *others) if given.name}
 
         def free(name: str) -> str:
@@ -104,16 +113,23 @@ class Candidates:
 
         name = dense.name or free(_NAMES["dense"])
         by_key = {"dense": Candidate("dense", name, dense.saved, sampler, dense.adapters)}
+        seen = Counter[Kind]()
         for kind, (saved, adapters, given_name) in zip(kinds, others, strict=True):
             if kind == "ptq" and saved.config.precision.is_yardstick and not precision.is_yardstick:
                 kind = "fp8"
-            earlier = sum(each.kind == kind for each in by_key.values())
+            seen[kind] += 1
             name = given_name or free(_default_name(kind, saved.config.precision))
             from_run = kind == "qat" and not saved.is_packed
-            key = f"{kind}_{earlier + 1}" if earlier else kind
-            by_key[key] = Candidate(kind, name, saved, sampler, adapters, from_run)
+            key = f"{kind}_{seen[kind]}" if seen[kind] > 1 else kind
+            is_yardstick = key in ("ptq", "fp8")
+            own, other = (unpaired, sampler) if is_yardstick else (sampler, unpaired)
+            by_key[key] = Candidate(kind, name, saved, own, adapters, from_run)
+            if pairs(saved.config.model, saved.config.precision, sampler):
+                way = "paired" if is_yardstick else "unpaired"
+                twin = replace(by_key[key], name=free(f"{name} ({way})"), sampler=other)
+                by_key[f"{key}_{way}"] = replace(twin, repeats=key)
         if "ptq" not in by_key:
-            by_key["ptq"] = _rounded(dense, by_key[chief], free(_NAMES["ptq"]), sampler)
+            by_key["ptq"] = _rounded(dense, by_key[chief], free(_NAMES["ptq"]), unpaired)
         has_yardstick = isinstance(precision, LinearRecipe) and not precision.is_yardstick
         if with_fp8 and has_yardstick and "fp8" not in by_key:
             layers = sorted({layer for _, layer in _formats(subject)})
@@ -123,7 +139,7 @@ class Candidates:
                 compute_dtype=precision.compute_dtype,
             )
             fp8 = _served_like(subject, dense.saved, recipe, sampler)
-            by_key["fp8"] = Candidate("fp8", free(_NAMES["fp8"]), fp8, sampler, dense.adapters)
+            by_key["fp8"] = Candidate("fp8", free(_NAMES["fp8"]), fp8, unpaired, dense.adapters)
         in_order = sorted(by_key.items(), key=lambda item: list(_NAMES).index(item[1].kind))
         return cls(dict(in_order), chief)
 
@@ -158,7 +174,7 @@ class Candidates:
             return []
         dense, subject, found = self.by_key["dense"], self.by_key[self.subject], []
         formats = _formats(subject.saved)
-        for each in self.by_key.values():
+        for each in (each for each in self.by_key.values() if not each.repeats):
             is_made = each.kind in ("qat", "calibrated")
             if is_made and (keys := _differing_keys(dense.saved, each.saved)):
                 found.append(f"{dense.name} and {each.name} differ in more than precision: {keys}.")
@@ -169,6 +185,12 @@ class Candidates:
                     "format."
                 )
         return found
+
+
+def pairs(family: Family, recipe: Recipe, sampler: ValidationSpec) -> bool:
+    """Return whether the sampler runs such a model's two passes of guidance as a pair."""
+    models = (meta_model(family, recipe, expert)[0] for expert in family.experts())
+    return sampler.is_guided and sampler.paired and any(map(rounds_activations, models))
 
 
 def _check(dense: SavedModel, other: SavedModel, distilled: bool) -> None:

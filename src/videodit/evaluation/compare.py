@@ -5,18 +5,20 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from statistics import median
 from typing import Any
 
 from pydantic import PositiveInt
 
+from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError, redact_urls
 from videodit.core.spec import Spec
-from videodit.evaluation.candidates import Candidate, Candidates
+from videodit.evaluation.candidates import Candidate, Candidates, pairs
 from videodit.evaluation.eval_set import SHOWN_CLIPS, EvalSet, Samples
 from videodit.evaluation.significance import distillation_verdict, likeness_verdict, verdict
 from videodit.export.formats import ExportOptions, export
@@ -27,6 +29,7 @@ from videodit.inference.generation import Target
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts
 from videodit.inference.validation_set import has_clips
+from videodit.quant.calibration.finished import FinishedParts, Part
 from videodit.runs.folder import parse_rows
 from videodit.runs.saved import SavedModel
 
@@ -64,8 +67,32 @@ class Comparison:
     """The rows of the metrics of each candidate that is a run."""
 
 
-def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Comparison:
-    """Sample and score each candidate in turn. The packed exports of runs are left in `folder`."""
+@dataclass(frozen=True)
+class Sampled:
+    """The candidates' samples before they are decoded and scored. Only rank zero has the parts."""
+
+    candidates: Candidates
+    baseline: str
+    eval_set: EvalSet
+    parts: dict[str, dict[tuple[int, int], Part]]
+    """What `EvalSet.sample` returned, by candidate, and then by clip number and seed."""
+    facts: dict[str, dict[str, Any]]
+    """What each candidate's entry in `report.json` holds besides its scores."""
+    data: str
+    warnings: list[str]
+
+
+def sample_candidates(
+    candidates: Candidates,
+    folder: Path,
+    options: CompareOptions,
+    world: World,
+    finished: FinishedParts,
+) -> Sampled:
+    """Share out the samples that are not `finished` among the ranks, all of which call this.
+
+    Each holds one model at a time. The packed exports of runs are left in `folder`.
+    """
     by_key, subject = candidates.by_key, candidates.by_key[candidates.subject]
     config, dense = subject.saved.config, by_key["dense"]
     baseline = candidates.baseline(options.baseline)
@@ -73,20 +100,56 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
     prompts = prompt_texts(options.prompts, next(filter(None, triggers), None))
     if not (prompts or has_clips(config)):
         raise UserError("there is nothing to sample: add --prompts FILE or data.val=CLIPS")
-    compute = Compute.resolve(options.accelerator, config.precision.compute_dtype)
+    compute = Compute.resolve(options.accelerator, config.precision.compute_dtype, world.local_rank)
     guided = dense.sampler if dense.sampler.is_guided else subject.sampler
-    eval_set = EvalSet(config, compute, options.seeds, guided, prompts)
+    eval_set = world.rank_zero_first(
+        lambda: EvalSet(config, compute, options.seeds, guided, prompts)
+    )
     warnings = candidates.differences()
     if not (eval_set.has_videos or candidates.distilled):
-        warnings += _learned_from_clips(candidates) + _load_dinov2(eval_set, options.dinov2)
+        warnings += _learned_from_clips(candidates)
+        warnings += world.on_rank_zero(lambda: _load_dinov2(eval_set, options.dinov2))
     elif options.dinov2:
         raise UserError("--dinov2 scores quantized models on prompts with no video: remove it")
-    runs = {key: each.saved for key, each in by_key.items() if each.kind in ("dense", "qat")}
+
+    models, facts = dict[str, ServedModel](), dict[str, dict[str, Any]]()
+    for key, candidate in by_key.items():
+        if first := candidate.repeats:
+            models[key], facts[key] = models[first], facts[first] | {"layers": {}}
+        else:
+            models[key], facts[key] = _served(candidate, folder / key, compute, options)
+        is_paired = pairs(models[key].config.model, models[key].config.precision, candidate.sampler)
+        facts[key] |= {"name": candidate.name, "paired": is_paired}
+
+    loaded: list[ServedModel] = []
+
+    def sample(key: str, number: int, seed: int) -> Part:
+        if loaded and (last := loaded.pop()) is not models[key]:
+            last.unload()
+        loaded.append(models[key])
+        return eval_set.sample(models[key], by_key[key].sampler, number, seed)
+
+    names = {key: {at: f"{key}-{name}" for at, name in eval_set.names.items()} for key in by_key}
+    makers = {name: partial(sample, k, *at) for k in names for at, name in names[k].items()}
+    made = finished.complete(makers, world, "Sampling for the report")
+    for model in loaded:
+        model.unload()
+    parts = {key: {at: made[name] for at, name in names[key].items()} for key in by_key if made}
+    data = _data(config, prompts, eval_set)
+    return Sampled(candidates, baseline, eval_set, parts, facts, data, warnings)
+
+
+def compare(sampled: Sampled) -> Comparison:
+    """Score each candidate's samples, and judge the differences."""
+    candidates, eval_set, baseline = sampled.candidates, sampled.eval_set, sampled.baseline
+    by_key = candidates.by_key
+    runs = {k: c.saved for k, c in by_key.items() if c.kind in ("dense", "qat") and not c.repeats}
     curves = {key: parse_rows(saved.metrics()) for key, saved in runs.items()}
 
     summary, videos = dict[str, Any](), {}
     for key, candidate in by_key.items():
-        summary[key], videos[key] = _run(candidate, eval_set, folder / key, compute, options)
+        scores, videos[key] = eval_set.score(sampled.parts[key], candidate.sampler, candidate.name)
+        summary[key] = scores | sampled.facts[key]
         rows = curves.get("dense" if key == "ptq" else key, [])
         summary[key]["training_step_time"] = _step_time(candidate.saved, rows)
 
@@ -105,19 +168,19 @@ def compare(candidates: Candidates, folder: Path, options: CompareOptions) -> Co
         "arms": list(by_key),
         "baseline": baseline,
         "against": "clips" if eval_set.has_videos else "dense",
-        "data": _data(config, prompts, eval_set),
+        "data": sampled.data,
         "seeds": list(eval_set.seeds),
         "clips": len(eval_set.scored),
-        "warnings": warnings,
+        "warnings": sampled.warnings,
         "distilled": candidates.distilled,
     }
     return Comparison(summary, eval_set.targets[:SHOWN_CLIPS], videos, curves)
 
 
-def _run(
-    candidate: Candidate, eval_set: EvalSet, out: Path, compute: Compute, options: CompareOptions
-) -> tuple[dict[str, Any], Samples]:
-    """Return a candidate's entry in `report.json`, and its videos."""
+def _served(
+    candidate: Candidate, out: Path, compute: Compute, options: CompareOptions
+) -> tuple[ServedModel, dict[str, Any]]:
+    """Return a candidate's model, not yet loaded, and what `report.json` says of it."""
     saved, adapters, layers = candidate.saved, candidate.adapters, {}
     recipe, step = saved.config.precision, saved.record and saved.record.step
     if candidate.from_run:
@@ -130,17 +193,13 @@ def _run(
             saved = SavedModel.open(str(out))
         del meter  # and with it the model and the encoders
         gc.collect()
-    model = ServedModel(saved, compute, adapters, options.offload)
-    scores, videos = eval_set.run(model, candidate.sampler, candidate.name)
-    model.unload()
-    return scores | {
-        "name": candidate.name,
+    return ServedModel(saved, compute, adapters, options.offload), {
         "model": short_name(candidate.saved.location) + (f", step {step}" if step else ""),
         "bytes": _size(saved),
         # FP4 attention is always emulated.
         "emulated": recipe.changes_attention or "emulat" in recipe.describe(compute.device),
         "layers": layers,
-    }, videos
+    }
 
 
 def _load_dinov2(eval_set: EvalSet, location: str | Path | None) -> list[str]:
@@ -159,10 +218,14 @@ def _learned_from_clips(candidates: Candidates) -> list[str]:
     """Return a warning for each QAT run that did not set out to match the dense model."""
     found = []
     for candidate in candidates.by_key.values():
-        method = candidate.saved.record and candidate.saved.record.config.get(
-            "method"
-        )  # an export has none
-        if candidate.kind == "qat" and method and method.get("teacher_weight") != 1:
+        record = candidate.saved.record
+        method = record and record.config.get("method")  # an export has none
+        if (
+            candidate.kind == "qat"
+            and not candidate.repeats
+            and method
+            and method.get("teacher_weight") != 1
+        ):
             found.append(
                 f"{candidate.name} learned from clips, and likeness to the dense sample counts "
                 "what it learned as error: compare it on data.val=CLIPS too."
@@ -204,6 +267,7 @@ def _size(saved: SavedModel) -> int:
         for name, parameter in saved.config.model.build(expert).named_parameters():
             gemm = packed.get(name.removesuffix(".weight"))
             total += parameter.numel() * (2 if gemm is None else gemm.bytes_per_weight)
+        total += 2 * sum(factor.numel() for factor in saved.branch(expert).values())
     return math.ceil(total)
 
 

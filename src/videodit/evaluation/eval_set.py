@@ -1,7 +1,7 @@
 """Sampling and scoring one model of a comparison, on the clips and seeds that all share."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from statistics import fmean, median, stdev
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
+from videodit.core import signals
 from videodit.core.batch import Clip
 from videodit.core.console import with_progress
 from videodit.core.device import Compute
@@ -20,11 +21,14 @@ from videodit.core.errors import UserError
 from videodit.data.encoder import SampleEncoder
 from videodit.evaluation.frechet import Features, validation_frechet
 from videodit.evaluation.scores import FixedLoss, means
+from videodit.files.checksums import digest_of
+from videodit.files.tensor_files import checksum
 from videodit.inference.generation import Target, Video
 from videodit.inference.model import ServedModel
 from videodit.inference.validation_set import ValidationSet, has_clips, open_clips
 from videodit.media import similarity
 from videodit.media.similarity import movement, nearest
+from videodit.quant.calibration.finished import Part
 from videodit.sampling import Sampler
 from videodit.tasks import ImageToVideo
 
@@ -73,6 +77,10 @@ class EvalSet:
         self._wanted = {(n, s): t.video for n, t in enumerate(self.targets) for s in self.seeds}
         self._real = {n: t.video.pixels for n, t in enumerate(self.targets) if t.video}
         self.scored = set(self._real or range(len(self.targets)))
+        inputs = (t.encoded.conditions | t.encoded.latents for t in self.targets)
+        digests = [digest_of([(k, checksum(x)) for k, x in sorted(own.items())]) for own in inputs]
+        self.names = {(n, seed): f"{n}-{seed}-{digests[n]}" for n, seed in self._wanted}
+        """Each sample's name by its clip's number and its seed. It changes with the clip."""
 
     @property
     def has_videos(self) -> bool:
@@ -85,21 +93,33 @@ class EvalSet:
             raise UserError(f"dinov2={location} is a file: give DINOv2's folder or Hub id")
         self._dinov2 = features
 
-    def run(
-        self, model: ServedModel, sampler: ValidationSpec, name: str
-    ) -> tuple[dict[str, Any], Samples]:
-        """Sample one candidate, and return its scores and the videos to show."""
-        served, seconds, videos = model.describe(), [], {}
+    def sample(self, model: ServedModel, sampler: ValidationSpec, number: int, seed: int) -> Part:
+        """Sample a clip, and return all that `score` needs of the model, as tensors on the host."""
+        signals.stop_if_received()
+        served, clip = model.describe(), self.targets[number].encoded
         if unquantized := sampler.under(model.config.precision).unquantized_steps:
             served += f"; dense activations on {len(unquantized)} of {sampler.steps} steps"
+        generator, started = replace(self._generator, sampler=sampler), time.perf_counter()
+        latents = generator.latents(model.denoiser, clip, seed, number, signals.stop_if_received)
+        part = {f"latents.{modality}": x.cpu() for modality, x in latents.items()}
+        part["seconds"] = torch.tensor(time.perf_counter() - started)
+        part["served"] = torch.tensor(list(served.encode()), dtype=torch.uint8)
+        if number in self._real and not self._config.method.shortens_sampling:
+            loss = FixedLoss(model.denoiser, self._config)
+            mean = loss.means([loss.of(clip, seed, number)])["loss"]
+            part["loss"] = torch.tensor(mean, dtype=torch.float64)
+        return part
+
+    def score(
+        self, parts: Mapping[tuple[int, int], Part], sampler: ValidationSpec, name: str
+    ) -> tuple[dict[str, Any], Samples]:
+        """Decode one candidate's samples, and return its scores and the videos to show."""
         generator, features, reached = replace(self._generator, sampler=sampler), [], set()
-        loss = FixedLoss(model.denoiser, self._config)
         rows: dict[int, list[dict[str, float]]] = {seed: [] for seed in self.seeds}
-        for number, seed in with_progress(self._wanted, len(self._wanted), f"Sampling {name}"):
-            clip, started = self.targets[number].encoded, time.perf_counter()
-            latents = generator.latents(model.denoiser, clip, seed, number)
-            model.compute.synchronize()
-            seconds.append(time.perf_counter() - started)
+        seconds, videos = [float(part["seconds"]) for part in parts.values()], {}
+        for (number, seed), part in with_progress(parts.items(), len(parts), f"Scoring {name}"):
+            clip = self.targets[number].encoded
+            latents = {m: part[f"latents.{m}"].to(self._compute.device) for m in clip.latents}
             video = generator.decode(latents, clip)
             self._wanted[number, seed] = wanted = self._wanted[number, seed] or video
             if number in self.scored:
@@ -110,7 +130,7 @@ class EvalSet:
                 match, row["nearest_ms_ssim"] = nearest(video.pixels, self._real)
                 reached.add(match)
             elif number in self._real:
-                row["loss"] = loss.means([loss.of(clip, seed, number)])["loss"]
+                row["loss"] = float(part["loss"])
             if self._frechet:
                 features.append(self._frechet.features(video.pixels))
             if number < SHOWN_CLIPS:
@@ -118,7 +138,7 @@ class EvalSet:
         every = [row for own in rows.values() for row in own]
         found = _over_seeds([means(own) for own in rows.values()]) | {
             "by_sample": {metric: [row.get(metric) for row in every] for metric in means(every)},
-            "served": served,
+            "served": bytes(part["served"].tolist()).decode(),
             "steps": sampler.steps,
             "sampling_time": median(seconds),
             "sampling_step_time": median(seconds) / sampler.steps,

@@ -7,10 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from videodit.cluster.world import World
 from videodit.core.console import console, counted, print_table, warn
 from videodit.core.errors import UserError
 from videodit.evaluation.candidates import Candidates
-from videodit.evaluation.compare import CompareOptions, Comparison, compare, short_name
+from videodit.evaluation.compare import (
+    CompareOptions,
+    Comparison,
+    Sampled,
+    compare,
+    sample_candidates,
+    short_name,
+)
 from videodit.evaluation.significance import share_text
 from videodit.files import outputs
 from videodit.files.atomic import write_text
@@ -18,6 +26,7 @@ from videodit.files.inventory import IN_REPORT, is_report
 from videodit.files.store import Store
 from videodit.inference.generation import Video
 from videodit.media import html
+from videodit.quant.calibration.finished import FinishedParts
 
 SUMMARY, PAGE = IN_REPORT, "report.html"
 _OURS = re.compile(r"report\.(html|json)|ptq|qat(_\d+)?")
@@ -63,14 +72,13 @@ def write_report(
             outputs.check_new(out)
 
     with outputs.folder(out, SUMMARY, check) as folder:
-        return write_report_in(folder, candidates, options, **more)
+        sampled = sample_candidates(candidates, folder, options, World(), FinishedParts())
+        return write_report_in(folder, sampled, **more)
 
 
-def write_report_in(
-    folder: Path, candidates: Candidates, options: CompareOptions, **more: Any
-) -> dict[str, Any]:
-    """Do the work of `write_report` in an empty folder, which the caller moves into place."""
-    comparison = compare(candidates, folder, options)
+def write_report_in(folder: Path, sampled: Sampled, **more: Any) -> dict[str, Any]:
+    """Score the samples and write the report in a folder, which the caller moves into place."""
+    comparison = compare(sampled)
     comparison.summary |= more
     write_text(folder / PAGE, _page(comparison))
     write_text(folder / SUMMARY, json.dumps(comparison.summary, indent=2))
@@ -119,6 +127,11 @@ def scope(summary: dict[str, Any]) -> str:
     text += ", against the dense model's sample of the same seed." if on_prompts else "."
     if (baseline := summary.get("baseline", "ptq")) != "ptq":
         text += f" The baseline is {summary[baseline]['name']}: shares are of what it loses."
+    if paired := [own["name"] for own in _entries(summary).values() if own.get("paired")]:
+        text += (
+            f" Guidance's two passes are rounded as a pair in {' and '.join(paired)}, which takes "
+            "videodit's sampler. The other rows are as other programs run them."
+        )
     if any(own["emulated"] for own in _entries(summary).values()):
         text += " An emulated kernel's time says nothing of the format's speed on its own hardware."
     return text

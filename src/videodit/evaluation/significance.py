@@ -7,6 +7,7 @@ from statistics import NormalDist, fmean, stdev
 from typing import Any
 
 _STUDENT = (12.706, 4.303, 3.182, 2.776)  # its 97.5th percentile, from one degree of freedom up
+_FEW_SAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,39 @@ class Gain(Difference):
 
     @classmethod
     def of(cls, own: Sequence[float], baseline: Sequence[float], dense: Sequence[float]) -> "Gain":
-        """Compare scores of which higher is better. The share's interval is the gain's, scaled."""
+        """Compare scores of which higher is better.
+
+        The share's interval is Fieller's, which allows for the noise of the loss too. It has no
+        ends, and is None, unless the loss is beyond the noise.
+        """
         gain, loss = Difference.paired(own, baseline), Difference.paired(dense, baseline)
         if loss.mean <= 0:
             return cls(**asdict(gain))
         share = gain.mean / loss.mean
-        if gain.margin is None:
+        if gain.margin is None or loss.margin is None or loss.within_noise:
             return cls(**asdict(gain), share=share)
-        interval = share - gain.margin / loss.mean, share + gain.margin / loss.mean
-        return cls(**asdict(gain), share=share, share_interval=interval)
+        # The ends are the shares s at which the paired interval of gain - s * loss touches zero.
+        apart = Difference.paired(own, dense).margin or 0.0
+        a, c = loss.mean**2 - loss.margin**2, gain.mean**2 - gain.margin**2
+        b = gain.mean * loss.mean - (gain.margin**2 + loss.margin**2 - apart**2) / 2
+        root = math.sqrt(max(0.0, b * b - a * c))
+        return cls(**asdict(gain), share=share, share_interval=((b - root) / a, (b + root) / a))
+
+    @classmethod
+    def of_distances(cls, own: Sequence[float], baseline: Sequence[float]) -> "Gain":
+        """Compare distances from the dense sample.
+
+        The interval is that of the logarithm of the means' ratio, so it ends under 100%.
+        """
+        gain, means = Difference.paired(baseline, own), (fmean(own), fmean(baseline))
+        if not all(means):
+            return cls(**asdict(gain), share=1.0 if means[1] else None)
+        left = means[0] / means[1]
+        relative = [x / means[0] for x in own], [x / means[1] for x in baseline]
+        if (margin := Difference.paired(*relative).margin) is None:
+            return cls(**asdict(gain), share=1 - left)
+        low, high = 1 - left * math.exp(margin), 1 - left * math.exp(-margin)
+        return cls(gain.mean, gain.margin, low <= 0 <= high, 1 - left, (low, high))
 
     @classmethod
     def of_psnr(cls, own: Sequence[float], baseline: Sequence[float]) -> "Gain":
@@ -108,6 +133,7 @@ def verdict(
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(scores["qat"], scores["calibrated"])
         sentences.append(f"{judged['qat']} scores {_against(added, 'calibration', 'MS-SSIM')}.")
+    sentences += _beside_fp8(scores, judged, "an MS-SSIM of {:.4f}")
     if not judged and (is_lost or loss.margin is None):
         lost, name = (
             Difference.paired(scores[base], scores["dense"]),
@@ -143,10 +169,11 @@ def likeness_verdict(
     rivals = [key for key in scores if key not in ("dense", base)]
     gains = {"psnr": {key: Gain.of_psnr(psnr[key], psnr[base]) for key in rivals}}
     if "dinov2" in scores[base]:
-        near = {key: [-distance for distance in own["dinov2"]] for key, own in scores.items()}
-        gains["dinov2"] = {key: Gain.of(near[key], near[base], near["dense"]) for key in rivals}
+        far = {key: own["dinov2"] for key, own in scores.items()}
+        gains["dinov2"] = {key: Gain.of_distances(far[key], far[base]) for key in rivals}
     name = other if baseline else "Rounding"
     sentences = [f"{name} leaves a PSNR of {fmean(psnr[base]):.1f} dB to the dense samples."]
+    sentences += _beside_fp8(psnr, judged, "{:.1f} dB")
     for key, name in judged.items():
         clauses = [_share_of(gains["psnr"][key], f"{other}'s squared error")]
         if "dinov2" in gains:
@@ -155,8 +182,10 @@ def likeness_verdict(
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(psnr["qat"], psnr["calibrated"])
         sentences.append(f"{judged['qat']} scores {_against(added, 'calibration', 'PSNR', ' dB')}.")
-    if len(psnr[base]) == 1:
+    if (count := len(psnr[base])) == 1:
         sentences.append("One sample cannot tell whether that is within the noise: use several.")
+    elif count < _FEW_SAMPLES and any(gains["psnr"][key].within_noise for key in judged):
+        sentences.append(f"{count} samples of each can show only large gains: raise --seeds.")
     return _judgement(gains, sentences)
 
 
@@ -178,6 +207,16 @@ def _judgement(gains: dict[str, dict[str, Gain]], sentences: list[str]) -> dict[
         "gains": {key: {metric: asdict(gains[metric][key]) for metric in gains} for key in first},
         "verdict": " ".join(sentences),
     }
+
+
+def _beside_fp8(
+    scores: Mapping[str, Sequence[float]], judged: Mapping[str, str], style: str
+) -> list[str]:
+    """Return a sentence with the judged rows' own scores and FP8's, if there are both."""
+    if not (judged and "fp8" in scores):
+        return []
+    own = ", ".join(f"{name} has {style.format(fmean(scores[k]))}" for k, name in judged.items())
+    return [f"{own}, and FP8 has {style.format(fmean(scores['fp8']))}."]
 
 
 def _share_of(gain: Gain, what: str) -> str:

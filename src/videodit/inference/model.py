@@ -163,10 +163,14 @@ class ServedModel:
 
     def unload(self) -> None:
         """Free the weights and the encoders. They load again when it next samples."""
-        for name in ("denoiser", "_encoder"):
-            vars(self).pop(name, None)
+        if not (loaded := vars(self).keys() & {"denoiser", "_encoder"}):
+            return
+        for name in loaded:
+            delattr(self, name)
         gc.collect()  # the blocks are held in reference cycles
         torch.cuda.empty_cache()
+        if self.offloads and self.compute.device.type == "cuda":
+            torch.accelerator.empty_host_cache()  # or torch would keep the blocks' pinned memory
 
     def _check_has_lora(self) -> None:
         has_own = any(map(self.saved.factors, self.config.model.experts()))

@@ -184,7 +184,10 @@ class _DryRun:
         tracker.take_peak()
 
         if config.validation.every:
-            sample(self._denoisers[STUDENT], clip.latents, clip.conditions, [1.0, 0.0])
+            student, sampler = self._denoisers[STUDENT], config.validation
+            guidance = sampler.guide(list(student.windows), negative)
+            inputs = (clip.latents, clip.conditions, [1.0, 0.0], guidance)
+            sample(student, *inputs, paired=sampler.paired)
         size = bytes_of((clip.latents | clip.conditions).values())
         more = self._unseen + Bytes(-size)
         sampling = tracker.take_peak() + more

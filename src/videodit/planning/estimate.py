@@ -28,7 +28,7 @@ _CUDA_BYTES, _ALLOCATOR_SHARE = GIB, 0.05
 """Allowances for what no tensor holds: CUDA's context and workspaces, and the allocator's gaps."""
 _MALLOC_SHARE, _RUNNING_BYTES = 0.2, 80 * 2**20
 """Allowances on a CPU: malloc's gaps, and the libraries and threads that a real step starts."""
-_AUTO_SHARE = 0.9
+USABLE_SHARE = 0.9
 """How much of a device `auto` fills, since an estimate can be a tenth too low."""
 _STAGED_SHARE = 0.2
 """How much of a text encoder a rank moves at once, as it loads or streams: UMT5's embedding."""
@@ -132,9 +132,9 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
     roles, process = {name: _sizes(config, name) for name in config.method.roles()}, _process()
     mode, room, level = config.trainer.activation_checkpointing, 0, 0.0
     if mode == "auto" and device_bytes:
-        room = round((_AUTO_SHARE * device_bytes - _CUDA_BYTES * on_gpu) / (1 + _ALLOCATOR_SHARE))
+        room = round((USABLE_SHARE * device_bytes - _CUDA_BYTES * on_gpu) / (1 + _ALLOCATOR_SHARE))
     measured = dry_run(config, compute, workload.shape, room)
-    encoders = _encoder_bytes(config, compute)
+    encoders = encoder_bytes(config, compute)
     beside = _beside_the_model(config, workload, encoders, measured.clip_bytes)
     training = measured.training_peaks[0]
     if room:
@@ -203,7 +203,7 @@ def _recomputed(config: Config, level: float, measured: DryRunResult) -> float:
     return attention + linears * min(1, max(0, 2 - level)) * ("matmul" not in kinds)
 
 
-def _encoder_bytes(config: Config, compute: Compute) -> dict[str, Bytes]:
+def encoder_bytes(config: Config, compute: Compute) -> dict[str, Bytes]:
     """Return what each loaded encoder takes of the device and of the host."""
     sizes = {name: Bytes(n) for name, n in config.model.encoder_bytes(compute.dtype).items()}
     if config.data.offload_text_encoder and config.trainer.accelerator != "cpu":

@@ -87,6 +87,8 @@ _PEAK_TFLOPS = {
     "L40S": 362.0, "RTX 5090": 209.5, "RTX 4090": 165.2, "RTX 3090": 71.0,
 }  # fmt: skip
 """The peaks in dense bf16 with fp32 sums, from the makers' data sheets. Longer names come first."""
+SHARE_OF_PEAK = 0.425
+"""What Wan 1.3B reached on an H100, counting its recomputation as work."""
 
 
 def peak_tflops(device_name: str) -> float | None:

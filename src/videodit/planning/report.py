@@ -10,13 +10,10 @@ from videodit.config.specs import Config
 from videodit.core.console import console, counted, print_rows, print_table, with_progress
 from videodit.core.errors import UserError
 from videodit.planning.estimate import GIB, Estimate, Workload, estimate
-from videodit.planning.flops import peak_tflops
+from videodit.planning.flops import SHARE_OF_PEAK, peak_tflops
 
 _WORTHWHILE = 0.01
 """The least share of a phase's memory that a suggestion must save."""
-
-_SHARE_OF_PEAK = 0.425
-"""What Wan 1.3B reached on an H100, counting its recomputation as work."""
 _LABELS = {name: f"validation: {name}" for name in ("sampling", "decoding", "scoring")}
 
 
@@ -36,12 +33,12 @@ def plan(
     if config.trainer.activation_checkpointing == "auto" and gpu_gib is None:
         facts.append(("", "that is the least that auto keeps: add --gpu to see what it takes"))
     if gpu and (peak := peak_tflops(gpu)):
-        rate = config.trainer.devices * config.trainer.num_nodes * peak * 1e12 * _SHARE_OF_PEAK
+        rate = config.trainer.devices * config.trainer.num_nodes * peak * 1e12 * SHARE_OF_PEAK
         seconds = (found.step_flops + found.recomputed_flops) / rate
         hours = seconds * config.trainer.max_steps / 3600
         facts += [
             ("time", f"an estimate for {gpu}: {seconds:,.3g} s a step, and {hours:,.3g} h a run"),
-            ("", f"at {_SHARE_OF_PEAK:.1%} of its peak, without data, validation or communication"),
+            ("", f"at {SHARE_OF_PEAK:.1%} of its peak, without data, validation or communication"),
         ]
     print_rows("Plan", facts)
     _print_memory(found)
@@ -195,6 +192,7 @@ def _suggestions(config: Config) -> Iterator[tuple[str | None, list[str]]]:
         yield None, [*whole, "trainer.offload_weights=idle_expert"]
         yield None, [*whole, "trainer.offload_weights=blocks"]
         yield None, ["strategy.cpu_offload=true"]
+    yield "sampling", ["validation.paired=false"]
     yield None, ["validation.every=0"]
 
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +20,7 @@ from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.batch import EncodedClip
 from videodit.core.chunks import Lazy
-from videodit.core.device import Compute
+from videodit.core.device import Compute, host_memory
 from videodit.core.errors import UserError
 from videodit.core.seeding import generator
 from videodit.inference.activation_scales import largest_inputs
@@ -307,13 +306,18 @@ def is_large(family: Family, device: torch.device) -> bool:
 
 def _has_large_activations(config: Config, device: torch.device) -> bool:
     """Return whether a backward pass would keep more than a quarter of the device's memory."""
+    return 4 * activation_bytes(config) > _memory_of(device)
+
+
+def activation_bytes(config: Config) -> int:
+    """Return about what a backward pass over one clip keeps in fp32, if it recomputes nothing."""
     model = config.model.build(next(iter(config.model.experts())))
     linears = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
     width = sum(layer.in_features + layer.out_features for layer in linears)
-    return 16 * width * config.model.geometry().tokens(config.data.shape) > _memory_of(device)
+    return 4 * width * config.model.geometry().tokens(config.data.shape)
 
 
 def _memory_of(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    return host_memory()

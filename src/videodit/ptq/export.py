@@ -54,6 +54,7 @@ def export_model(
     quantizing = QuantizeOptions(
         format=form,
         dtype="bf16" if dtype_of(saved.config, form, options.dtype) == torch.bfloat16 else "fp32",
+        transformer_only=options.transformer_only and form == "modelopt",
         seeds=0,
         force=options.force,
     )
@@ -61,5 +62,5 @@ def export_model(
         f"{saved.location} is dense, so it is calibrated first. --nearest only rounds it, which "
         "is far faster and loses more."
     )
-    world.on_rank_zero(lambda: quantize(model, out, quantizing))
+    quantize(model, out, quantizing, world)
     return None

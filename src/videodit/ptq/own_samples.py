@@ -8,17 +8,17 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import cycle, groupby, islice, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.batch import Clip, Conditions, EncodedClip, Latents, Preview
-from videodit.core.console import with_progress
 from videodit.core.device import Compute
 from videodit.core.errors import RunError, UserError
 from videodit.core.seeding import derive_seed, generator
@@ -32,14 +32,14 @@ from videodit.models.denoiser import Denoiser
 from videodit.models.family import Codec
 from videodit.ptq.settings import Settings
 from videodit.quant.calibration.effort import SCORED_SAMPLES, Effort
-from videodit.quant.calibration.finished import FinishedParts
+from videodit.quant.calibration.finished import FinishedParts, Part
 from videodit.quant.calibration.tuning import Example
 from videodit.runs.saved import SavedModel
 from videodit.sampling import Guidance, join_conditions
 
 T = TypeVar("T")
 
-_MOST_HELD_OUT = 4
+MOST_HELD_OUT = 4
 _CROP, _NUDGE = (3, 8, 8), 0.1
 _FLOOR = 0.05
 """A channel that hardly shows still steers the later steps, so it keeps this share of the mean."""
@@ -108,6 +108,37 @@ class Requests:
         return digest_of([[(name, checksum(x)) for name, x in sorted(g.items())] for g in groups])
 
 
+def record_samples(
+    dense: SavedModel,
+    settings: Settings,
+    requests: Requests,
+    compute: Compute,
+    finished: FinishedParts,
+    world: World,
+) -> list[Part]:
+    """Share out the clips that are not `finished` among the ranks, and give rank zero them all.
+
+    The noise depends only on the clip's number, and is not that of any seed of a user's.
+    """
+    config, sampling = dense.config, requests.sampling
+    for clip in requests.clips:
+        schedule = sampling.sampler.schedule(config.model.geometry().tokens(clip.shape))
+        for expert, (low, high) in config.model.experts().items():
+            if not any(low <= sigma < high or sigma == high == 1 for sigma in schedule[:-1]):
+                raise UserError(f"no sampling step would run {expert}: raise validation.steps")
+    model = ServedModel(dense, compute, settings.adapters, settings.offload_sampling)
+    seed = derive_seed(config.validation.seed, "calibration")
+
+    def record(number: int) -> Part:
+        clip = requests.clips[number]
+        return _record(model.denoiser, sampling, clip, seed, number, settings.effort)
+
+    makers = {f"sample-{number}": partial(record, number) for number in range(len(requests.clips))}
+    parts = finished.complete(makers, world, "Sampling")
+    model.unload()
+    return [parts[name] for name in makers if world.is_rank_zero]
+
+
 def sample_passes(
     dense: SavedModel,
     settings: Settings,
@@ -115,31 +146,21 @@ def sample_passes(
     compute: Compute,
     finished: FinishedParts,
 ) -> list[dict[str, list[Pass]]]:
-    """Sample each clip, unless `progress` has it, and return its kept passes by expert.
+    """Return each clip's passes by expert, having sampled those that are not `finished`.
 
-    The noise is not that of any seed that a user would sample with. An effort that finds which
-    errors matter also repeats the passes of the longer steps.
+    An effort that finds which errors matter also repeats the passes of the longer steps.
     """
-    config, clips, sampling = dense.config, requests.clips, requests.sampling
-    schedules = [sampling.sampler.schedule(config.model.geometry().tokens(c.shape)) for c in clips]
-    for schedule in schedules:
-        for expert, (low, high) in config.model.experts().items():
-            if not any(low <= sigma < high or sigma == high == 1 for sigma in schedule[:-1]):
-                raise UserError(f"no sampling step would run {expert}: raise validation.steps")
-    model = ServedModel(dense, compute, settings.adapters, settings.offload)
-    seed, samples = derive_seed(config.validation.seed, "calibration"), []
-    for number, clip in with_progress(enumerate(clips), len(clips), "Sampling"):
-        if (tensors := finished.load(name := f"sample-{number}")) is None:
-            tensors = _record(model.denoiser, sampling, clip, seed, number, settings.effort)
-            finished.save(name, tensors)
+    config, sampling, samples = dense.config, requests.sampling, []
+    recorded = record_samples(dense, settings, requests, compute, finished, World())
+    for clip, tensors in zip(requests.clips, recorded, strict=True):
+        schedule = sampling.sampler.schedule(config.model.geometry().tokens(clip.shape))
         guidance = sampling.sampler.guide(list(config.model.experts()), sampling.negative(clip))
         by_expert = _unpack(tensors, clip.conditions, guidance, settings.has_pairs)
         if settings.effort.probes:
             for expert, own in by_expert.items():
-                counts = repeats([float(each.sigma) for each in own], schedules[number])
+                counts = repeats([float(each.sigma) for each in own], schedule)
                 by_expert[expert] = [p for p, n in zip(own, counts, strict=True) for _ in range(n)]
         samples.append(by_expert)
-    model.unload()
     return samples
 
 
@@ -179,7 +200,7 @@ def example_of(
 
 def split_off(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
     """Split off the last quarter, or four at most. With under four items, both parts are all."""
-    held = min(_MOST_HELD_OUT, len(items) // 4)
+    held = min(MOST_HELD_OUT, len(items) // 4)
     return (items[:-held], items[-held:]) if held else (items, items)
 
 

@@ -1,49 +1,55 @@
-"""`videodit quantize` from start to report: the checks, calibration, the export and its scores.
+"""`videodit quantize` from start to report: the checks, the plan, calibration and the export.
 
-Each finished part of the calibration is kept in a folder beside the output, so that it resumes.
+All ranks sample, for calibration and for the report. Rank zero does the rest, and alone writes.
 """
 
 import gc
-import json
-import os
-import shutil
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from videodit.cluster.world import World
+from videodit.config.identity import teacher_sampler
 from videodit.core import signals
-from videodit.core.console import counted, print_rows, warn
-from videodit.core.errors import EXPECTED, RunError, UserError
+from videodit.core.console import console, counted, print_rows, warn
+from videodit.core.errors import UserError, first_line
 from videodit.core.limits import MAX_CALIBRATION_SAMPLES
 from videodit.core.version import __version__
-from videodit.evaluation.candidates import Candidates, GivenModel
-from videodit.evaluation.compare import CompareOptions
-from videodit.evaluation.report import PAGE, Report, print_report, write_report_in
+from videodit.evaluation.report import Report, print_report
 from videodit.export.dense import DTYPES
 from videodit.export.diffusers import config_of
-from videodit.export.formats import ExportOptions, check_destination, export
+from videodit.export.formats import ExportOptions, check_destination, export, places_of
 from videodit.export.model_card import branch_rows
 from videodit.export.packed import for_engines
-from videodit.files.atomic import UNFINISHED, remove_unfinished, write_text
-from videodit.files.cache import cache_dir
-from videodit.files.checksums import checksum_of, digest_of
-from videodit.files.inventory import IN_REPORT, is_report
-from videodit.files.locks import try_lock
-from videodit.files.store import ObjectStore, Store
+from videodit.files.checksums import digest_of
+from videodit.files.store import Store
 from videodit.files.tensor_files import checksum
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts, shipped_prompts
 from videodit.inference.validation_set import check_pictures, needs_pictures
 from videodit.ptq.budget import unspent_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
-from videodit.ptq.own_samples import Requests, split_off
+from videodit.ptq.own_samples import Requests, record_samples, split_off
+from videodit.ptq.plan import Machine, Plan
+from videodit.ptq.report import (
+    ReportSize,
+    check_report_folder,
+    remove_report,
+    report_folder,
+    report_on,
+)
 from videodit.ptq.settings import QuantizeOptions, Settings
+from videodit.ptq.work_folder import WorkFolder
 from videodit.quant.calibration.effort import EFFORTS
 from videodit.quant.calibration.finished import FinishedParts
 from videodit.quant.conversions import for_calibration
-from videodit.runs.record import IN_EXPORT, Record, whole_export
+from videodit.runs.record import Record
 from videodit.runs.saved import SavedModel
+from videodit.runs.weights import find_reader
+from videodit.sampling import Sampler
 
 
 @dataclass(frozen=True)
@@ -60,39 +66,66 @@ class QuantizeResult:
         return self.report._repr_html_() if self.report else None
 
 
-def quantize(model: ServedModel, out: Store, options: QuantizeOptions) -> QuantizeResult:
-    """Calibrate a model, write it in the place of `out`, and then write its report beside that."""
-    settings = _checked_settings(model, out, options)
+def quantize(
+    model: ServedModel, out: Store, options: QuantizeOptions, world: World | None = None
+) -> QuantizeResult:
+    """Calibrate a model, write it in the place of `out`, and then write its report beside that.
+
+    Every rank of `world` calls it, and gets the same result, error or `Stopped`.
+    """
+    world, config, compute = world or World(), model.config, model.compute
+    work, hosts = WorkFolder(out), world.all_gather(socket.gethostname())
+    settings = world.on_rank_zero(lambda: _checked_settings(model, out, options))
+    held_out = split_off(settings.prompts)[1]
+    size = ReportSize.of(config, settings.recipe, len(held_out), options.seeds)
+    machine = Machine.here(compute, world.size, hosts.count(hosts[0]))
+    settings = world.on_rank_zero(lambda: _planned(model, settings, size, machine, work, options))
     if options.check:
         return QuantizeResult(out.path_or_url, {}, None)
     model.unload()  # each phase loads the weights in the way that it needs them
-    with model.saved.held():
-        with _work_folder(out) as work:
-            record = _export(model, out, options, settings, work)
-        gc.collect()  # the model is held in reference cycles
-        report = _report(model, out, options, settings)
-    _marker(out).unlink(missing_ok=True)
-    _print_summary(model.saved, out, options, record)
+
+    with ExitStack() as stack:
+        world.on_rank_zero(lambda: stack.enter_context(work.locked()))
+        try:
+            saved = _export(model, out, options, settings, world, work, stack)
+            gc.collect()  # the model is held in reference cycles
+            exported, report = world.on_rank_zero(work.exported), None
+            if size.seeds:
+                videos = FinishedParts(world.on_rank_zero(work.for_report))
+                source = ServedModel(saved, compute, model.adapters, settings.offload_sampling)
+                report = report_on(
+                    source, out, exported, held_out, size, options.force, world, videos
+                )
+            elif options.force:
+                world.on_rank_zero(lambda: remove_report(out))
+        except signals.Stopped as stop:
+            world.on_rank_zero(partial(work.check_progress, stop.cause))
+            raise
+    reader = world.on_rank_zero(lambda: find_reader(exported.location, ema=False))
+    assert reader is not None
+    _print_summary(saved, out, exported, options, record := reader.record)
     if report:
-        print_report(report.summary, _report_folder(out))
+        print_report(report.summary, report_folder(out))
     errors = {name: each["guided_error"] for name, each in record.calibration["experts"].items()}
-    return QuantizeResult(out.path_or_url, errors, report)
+    return QuantizeResult(exported.path_or_url, errors, report)
 
 
 def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) -> Settings:
     """Return the calibration's settings, having made every check that needs no weights."""
     saved, config, family = model.saved, model.config, model.config.model
-    if out.name.endswith(".safetensors"):
-        raise UserError(f"quantize writes a folder: name one, not {out.name}")
+    if out.name.endswith(".safetensors") and options.form != "comfyui":
+        raise UserError(f"{out.name} is one file: add --format comfyui, or name a folder")
+    if options.transformer_only and options.form != "modelopt":
+        raise UserError("transformer_only is for the format modelopt: remove it")
     if options.to == "int8" and options.form != "comfyui":
         raise UserError("only ComfyUI's layout holds rotated INT8: use --format comfyui")
     count = EFFORTS[options.effort].samples if options.samples is None else options.samples
     if not 2 <= count <= MAX_CALIBRATION_SAMPLES:
         raise UserError(f"--samples={count}: use at least 2, and at most {MAX_CALIBRATION_SAMPLES}")
-    if not is_unfinished(out):
+    if not WorkFolder(out).marked():
         check_destination(saved, out, options.form, options.force)
-    if options.seeds:
-        _check_report_folder(out, options.force)
+    if options.seeds != 0:
+        check_report_folder(out, options.force)
     check_pictures(config)
     recipe = for_calibration(config.precision, options.to)
     if saved.is_packed or (saved.record and saved.record.calibration):
@@ -129,79 +162,129 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
         adapters=model.adapters,
         size=options.size,
         dtype=DTYPES[options.dtype],
-        offload=options.offload or model.offloads or is_large(family, model.compute.device),
         mixes_formats=options.form != "comfyui" or family.single_file.mixes_formats,
     )
     unspent_bytes(family, settings)  # which refuses a size that is too small
     return settings
 
 
-def _export(
-    model: ServedModel, out: Store, options: QuantizeOptions, settings: Settings, work: Path
-) -> Record:
-    """Write the export from any parts of it that are in `work`, unless it is in `out` already."""
-    saved, compute, family = model.saved, model.compute, model.config.model
-    dense = dense_twin(saved)
-    requests = Requests.encode(dense.config, settings, compute)
-    made_from: list[object] = [__version__, saved.config.to_yaml(), repr(settings), str(compute)]
-    made_from += [saved.record and saved.record.step, requests.digest()]
-    for expert in family.experts():
-        made_from.append(config_of(family.build(expert)))
-        for name, read in sorted(dense.merged_weights(settings.adapters, expert).items()):
-            signals.stop_if_received()
-            made_from.append((name, checksum(read())))
-    parts = work / digest_of(*made_from)
-
-    wanted = {"parts": parts.name, "format": options.form}
-    if _marked(out) == wanted and (record := whole_export(out)):
-        return record
-    check_destination(saved, out, options.form, options.force)
-    if not parts.exists() and any(work.glob("*/*")):
-        warn(f"the parts in {work} are of other settings, weights or clips, so this starts anew")
-    for folder in (parts, *parts.glob("*/")):
-        remove_unfinished(folder)
-    calibrated = calibrate_saved(saved, settings, requests, compute, FinishedParts(parts))
-    exporting = ExportOptions(
-        format=options.form,
-        dtype=options.dtype,
-        accelerator=model.accelerator,
-        force=options.force,
-    )
-    record = export(calibrated, out, exporting)
-    write_text(_marker(out), json.dumps(wanted | {"checksum": _checksum_of_export(out)}))
-    return record
-
-
-def _report(
-    model: ServedModel, out: Store, options: QuantizeOptions, settings: Settings
-) -> Report | None:
-    """Compare the export with the dense model, rounding and FP8, on the held-out prompts."""
-    place = _report_folder(out)
-    if not options.seeds:
-        if options.force and _is_report(place):  # which is of the export that has been replaced
-            place.delete([IN_REPORT, PAGE])
-        return None
-    comparing = CompareOptions(
-        seeds=options.seeds,
-        prompts=tuple(split_off(settings.prompts)[1]),
-        offload=settings.offload,
-        accelerator=model.accelerator,
-    )
-    dense = GivenModel(dense_twin(model.saved), model.adapters)
-    writing = place.replacing(IN_REPORT, lambda: _check_report_folder(out, options.force))
+def _planned(
+    model: ServedModel,
+    settings: Settings,
+    report: ReportSize,
+    machine: Machine,
+    work: WorkFolder,
+    options: QuantizeOptions,
+) -> Settings:
+    """Print the plan, refuse what does not fit, and return the settings with the plan's choices."""
+    config, offload = model.config, options.offload or model.offloads
     try:
-        with writing as folder, signals.interrupting():
-            candidates = Candidates.of_quantized(dense, [GivenModel(SavedModel.open(out.location))])
-            summary = write_report_in(folder, candidates, comparing)
-    except EXPECTED as error:
-        raise RunError(
-            f"{out} is written, but its report is not: {error}\nThe same command tries the "
-            "report again, and --seeds=0 does without."
-        ) from None
-    return Report(place.path_or_url, summary)
+        size = (settings.effort, settings.rank, report)
+        plan = Plan.of(config, settings.recipe, *size, machine, offload)
+    except (UserError, RuntimeError) as error:  # a family of one's own may need real tensors
+        warn(f"there is no plan of the memory and the time: {first_line(error)}")
+        offload = offload or is_large(config.model, model.compute.device)
+        return replace(settings, offload=offload, offload_sampling=offload)
+    plan.print()
+    if not (options.ignore_plan or work.marked()):
+        plan.check(work.free_bytes(), work.path.parent)
+    return replace(
+        settings,
+        has_pairs=plan.has_pairs,
+        offload=plan.offloads_calibration,
+        offload_sampling=plan.offloads_sampling,
+    )
 
 
-def _print_summary(saved: SavedModel, out: Store, options: QuantizeOptions, record: Record) -> None:
+def _export(
+    model: ServedModel,
+    out: Store,
+    options: QuantizeOptions,
+    settings: Settings,
+    world: World,
+    work: WorkFolder,
+    stack: ExitStack,
+) -> SavedModel:
+    """Write the export from any parts in `work`, unless it is there already. Return its source."""
+    compute, dense = model.compute, dense_twin(model.saved).config
+    requests = world.rank_zero_first(lambda: Requests.encode(dense, settings, compute))
+    saved, name = world.on_rank_zero(lambda: _source(model, settings, requests, work, stack))
+    stored = options.model_dump(include={"dtype", "transformer_only"}) | {"format": options.form}
+    sampler = model.config.validation.model_dump(
+        include={*Sampler.model_fields} - {"tiled_decoding"}
+    )
+    made_from = {"parts": name, "export": digest_of(stored, sampler)}
+    if world.on_rank_zero(work.marked) == made_from:
+        return saved
+    world.on_rank_zero(lambda: check_destination(saved, out, options.form, options.force))
+    parts = FinishedParts(world.on_rank_zero(lambda: work.take_up(name)))
+    record_samples(dense_twin(saved), settings, requests, compute, parts, world)
+
+    def write() -> None:
+        exporting = ExportOptions(accelerator=model.accelerator, force=options.force, **stored)
+        calibrated = calibrate_saved(saved, settings, requests, compute, parts)
+        export(calibrated, out, exporting)
+        work.mark(made_from, places_of(out, calibrated))
+
+    world.on_rank_zero(write)
+    return saved
+
+
+def _source(
+    model: ServedModel, settings: Settings, requests: Requests, work: WorkFolder, stack: ExitStack
+) -> tuple[SavedModel, str]:
+    """Return the model to calibrate and the name of its parts, and keep it from being pruned.
+
+    Of a run that has saved again since, it is the checkpoint that an earlier launch began with.
+    """
+    newest, begun = model.saved, work.begun()
+    stack.enter_context(newest.held())
+    step = newest.record.step if newest.record else 0
+    for earlier in sorted({int(name.partition("-")[0]) for name in begun} - {step}, reverse=True):
+        if saved := newest.at_step(earlier):
+            stack.enter_context(saved.held())
+            if (name := _name_of_parts(saved, model, settings, requests)) in begun:
+                console.print(
+                    f"Going on with step {earlier}, which this began with. For step {step}, "
+                    f"delete {work.path}."
+                )
+                return saved, name
+    return newest, _name_of_parts(newest, model, settings, requests)
+
+
+def _name_of_parts(
+    saved: SavedModel, model: ServedModel, settings: Settings, requests: Requests
+) -> str:
+    """Return the name of a calibration in its `WorkFolder`, from only what changes its tensors."""
+    dense, config, compute = dense_twin(saved), saved.config, model.compute
+
+    def weights() -> Iterator[object]:
+        for expert in config.model.experts():
+            yield config_of(config.model.build(expert))
+            for name, read in sorted(dense.merged_weights(settings.adapters, expert).items()):
+                signals.stop_if_received()
+                yield name, checksum(read())
+
+    family = {k: v for k, v in config.model.model_dump().items() if not str(v).startswith("/")}
+    sampler, effort = requests.sampling.sampler.model_dump(), settings.effort
+    arithmetic = (__version__, compute.device.type, compute.dtype, family, config.task)
+    sampling = (teacher_sampler(sampler), sampler["seed"], effort.sampling_steps)
+    samples = digest_of(*arithmetic, *sampling, requests.digest(), *weights())
+    budget = settings.size and (
+        settings.size,
+        settings.dtype,
+        settings.mixes_formats,
+        settings.branch_copies,
+    )
+    rounding = digest_of(
+        settings.recipe.identity(), effort, settings.rank, settings.has_pairs, budget
+    )
+    return f"{saved.record.step if saved.record else 0}-{samples}-{rounding}"
+
+
+def _print_summary(
+    saved: SavedModel, out: Store, exported: Store, options: QuantizeOptions, record: Record
+) -> None:
     facts, precision = record.calibration, record.config["precision"]
     rows = [("from", saved.describe()), ("calibrated", f"on {facts['samples']} of its own samples")]
     for expert, found in facts["experts"].items():
@@ -220,76 +303,5 @@ def _print_summary(saved: SavedModel, out: Store, options: QuantizeOptions, reco
     rows.append(("format", f"{options.to}, {layers}"))
     if options.size:
         rows += [(key, precision[key]) for key in ("fp8_layers", "exclude") if precision.get(key)]
-    print_rows(
-        "Quantized", [*rows, ("export", str(out)), *branch_rows(saved.config.model, record, out)]
-    )
-
-
-def is_unfinished(out: Store) -> bool:
-    """Return whether `quantize` has written the export in `out`, and not yet its report."""
-    return _marked(out) is not None
-
-
-def _report_folder(out: Store) -> Store:
-    """Return where the report on `out` goes. It shows prompts and clips, so it is never inside."""
-    if isinstance(out, ObjectStore) and "/" in out.location.partition("://")[2]:
-        return Store.at(f"{out}-report")
-    return Store.at(_beside(out, f"{out.name}-report"))
-
-
-def _check_report_folder(out: Store, force: bool) -> None:
-    place = _report_folder(out)
-    if not place.is_empty() and not (force and _is_report(place)):
-        fix = "add --force" if _is_report(place) else "add --seeds=0"
-        raise UserError(f"{place}, where the report goes, is not empty: move it away, or {fix}")
-
-
-def _is_report(place: Store) -> bool:
-    if isinstance(place, ObjectStore):
-        return place.size(IN_REPORT) is not None
-    return is_report(Path(place.location))
-
-
-def _marker(out: Store) -> Path:
-    """Return the file that says what `out` was made from, until its report is written too."""
-    return _beside(out, f".{out.name}.quantized")
-
-
-def _marked(out: Store) -> dict[str, str] | None:
-    """Return the marker's parts and format, if it is of the export that `out` holds now."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        marker = json.loads(_marker(out).read_bytes())
-        if marker.pop("checksum") == _checksum_of_export(out):
-            return marker
-    return None
-
-
-def _checksum_of_export(out: Store) -> str:
-    return checksum_of(out.read(IN_EXPORT) or b"")  # which lists each file's own
-
-
-def _beside(out: Store, name: str) -> Path:
-    """Return a path beside a local folder, or in the cache if nothing can be written there."""
-    place = Path(out.location)
-    if isinstance(out, ObjectStore) or (place.is_dir() and not os.access(place.parent, os.W_OK)):
-        return cache_dir("quantizing") / f"{digest_of(out.location)}-{name}"
-    return place.with_name(name)
-
-
-@contextmanager
-def _work_folder(out: Store) -> Iterator[Path]:
-    """Lock and yield the folder of the finished parts, which stays until the export is written."""
-    place, work = Path(out.location), _beside(out, f".{out.name}.quantizing")
-    if place.is_mount() or (place.is_dir() and work.parent != place.parent):
-        work = place / f"{UNFINISHED}quantizing"  # a container's own disk would not last
-    work.mkdir(parents=True, exist_ok=True)
-    with try_lock(work / "lock") as is_taken:
-        if not is_taken:
-            raise UserError(f"another process is writing {out}: wait for it, or choose another")
-        try:
-            yield work
-        except BaseException:
-            if not any(work.glob("*/*")):
-                shutil.rmtree(work)
-            raise
-        shutil.rmtree(work)
+    rows.append(("export", str(exported)))
+    print_rows("Quantized", [*rows, *branch_rows(saved.config.model, record, out)])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field, PositiveInt, field_validator
 
 from videodit.core.spec import Spec
 from videodit.export.packed import PackedFormat
@@ -32,9 +32,15 @@ class QuantizeOptions(Spec):
     """The most bytes that the transformers' files may take, if some layers are to be spared."""
     dtype: Literal["bf16", "fp32"] = "bf16"
     """The dtype in which the matrices that are not quantized are stored."""
-    seeds: int = Field(default=3, ge=0, le=16)
-    """The seeds of the report. With 0 there is none."""
+    transformer_only: bool = False
+    """Whether a `modelopt` pipeline leaves out the encoders."""
+    seeds: int | None = Field(default=None, ge=0, le=16)
+    """The seeds of the report. With 0 there is none, and with None its budget decides."""
+    devices: PositiveInt | Literal["auto"] = 1
+    """How many processes sample, unless a launcher has started them. `auto` is one for each GPU."""
     offload: bool = False
+    ignore_plan: bool = False
+    """Whether to start even though the plan says that it does not fit."""
     force: bool = False
     check: bool = False
     """Whether to stop after the checks that need no weights."""
@@ -63,7 +69,7 @@ class QuantizeOptions(Spec):
 
 @dataclass(frozen=True)
 class Settings:
-    """What to calibrate a model to, and on what. Saved parts are resumed only under equal ones."""
+    """What to calibrate a model to, and on what."""
 
     recipe: LinearRecipe
     effort: Effort
@@ -74,9 +80,11 @@ class Settings:
     adapters: Sequence[AdapterFile]
     size: int | None
     dtype: torch.dtype
-    offload: bool
-    """Whether to hold one block at a time on the device."""
     mixes_formats: bool
     """Whether the file will hold FP8 layers beside NVFP4 ones as FP8, and not dense."""
     branch_copies: int = 1
     """How many files will hold the branch. vLLM-Omni needs one of its own."""
+    offload: bool = False
+    """Whether calibration holds one block at a time on the device."""
+    offload_sampling: bool = False
+    """Whether sampling and the report do."""

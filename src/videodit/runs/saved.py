@@ -44,7 +44,7 @@ from videodit.quant import NVFP4Tensor, Recipe
 from videodit.quant.learned import split_learned
 from videodit.quant.storage import Weight, values_of
 from videodit.quant.weight_scales import WeightScales, only_scales, scales_of
-from videodit.runs.checkpoints import Checkpoint, run_of
+from videodit.runs.checkpoints import Checkpoint, run_of, step_name
 from videodit.runs.folder import METRICS
 from videodit.runs.inputs import relocated
 from videodit.runs.lineage import (
@@ -486,6 +486,21 @@ class SavedModel:
         base = [self.record.base] if self.record and self.record.base else []
         own = [self._reader.place.location] if self._reader else []
         return [*(part for part in parts if part.startswith("/")), *files, *base, *own]
+
+    def at_step(self, step: int) -> "SavedModel | None":
+        """Return the model at another step of the live run that it was opened as, if that is kept.
+
+        Return None if the user named one checkpoint or an export.
+        """
+        reader, named = self._checkpoint, Store.at(paths.location(self.location))
+        if reader is None or reader.place.is_same(named):
+            return None
+        try:
+            place = reader.place.parent / step_name(step)
+            found = SavedModel.open(place.location, ema=reader.ema, classes=classes_of(self.config))
+        except UserError:  # it has been pruned
+            return None
+        return replace(self, record=found.record, _reader=found._reader)
 
     def held(self) -> AbstractContextManager[object]:
         """Keep a live run from pruning the weights while they are read."""

@@ -6,23 +6,19 @@ from dataclasses import dataclass, field
 from signal import Signals
 from typing import Any
 
-from videodit.cluster import placement
 from videodit.cluster.world import World
 from videodit.config.own_code import code_digests
 from videodit.config.specs import Config
 from videodit.core import signals
 from videodit.core.device import Compute
-from videodit.core.errors import RunError
 from videodit.data.source import Source
 from videodit.export.diffusers import config_of
 from videodit.parallel.mesh import Mesh
 from videodit.runs.folder import RunFolder
+from videodit.runs.idle_launches import count_idle_launch
 from videodit.runs.resume import StartPoint
 from videodit.training.loggers import JsonlLogger
 from videodit.training.preflight import MetaModels, arithmetic, check_adapter_files
-
-_MAX_IDLE_LAUNCHES = 3
-_IDLE = ".idle-launches"
 
 
 @dataclass(frozen=True)
@@ -62,16 +58,8 @@ class RunContext:
 
     def check_progress(self, step: int, cause: Signals) -> None:
         """Fail a job whose start-up outlasts its time limit, which would requeue for ever."""
-        store = self.folder.store
-        if cause in signals.REQUEUEING and placement.job_id() and step == self.start.step:
-            idle = [*(store.read(_IDLE) or b"").split(), b"%d" % step][-_MAX_IDLE_LAUNCHES:]
-            stuck = idle.count(idle[-1]) == _MAX_IDLE_LAUNCHES
-            store.write(_IDLE, b"" if stuck else b" ".join(idle))
-            if stuck:
-                raise RunError(
-                    f"{_MAX_IDLE_LAUNCHES} launches in a row were stopped before they got past "
-                    f"step {step}, so the job is not requeued: submit it with a longer time limit"
-                )
+        if step == self.start.step:
+            count_idle_launch(self.folder.store, cause, str(step), f"got past step {step}")
 
 
 def open_run(
