@@ -182,9 +182,8 @@ def test_latents_of_another_model_are_refused():
 def test_against_a_record_that_tensorflow_wrote():
     assert record(example(latents=torch.tensor([[1.0, 2.0]]), timesteps=125)) == FROM_TENSORFLOW
     payload = FROM_TENSORFLOW[12:-4]
-    tensors, integers = parse_example(payload)
-    dtype, shape, (start, end) = tensors["latents"]
-    assert (dtype, shape, integers) == ("F32", [1, 2], {"timesteps": 125})
+    dtype, shape, (start, end) = parse_example(payload)["latents"]
+    assert (dtype, shape) == ("F32", [1, 2])
     assert payload[start:end] == torch.tensor([1.0, 2.0]).numpy().tobytes()
 
 
@@ -202,11 +201,11 @@ def test_damaged_tfrecords_are_skipped_or_refused(wan):
 
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=2), st.integers(0, 2**40))
-def test_any_tensor_and_integer_are_parsed_back(shape, number):
+def test_any_tensor_is_parsed_back_beside_any_integer(shape, number):
     tensor = torch.randn(shape)
     payload = example(timesteps=number, latents=tensor)
-    tensors, integers = parse_example(payload)
-    assert (tensors["latents"].shape, integers) == (shape, {"timesteps": number})
+    tensors = parse_example(payload)
+    assert tensors["latents"].shape == shape
     assert payload[slice(*tensors["latents"].data)] == tensor.numpy().tobytes()
 
 
@@ -215,7 +214,7 @@ def test_any_damage_to_an_example_is_noticed_or_harmless(position, junk, end):
     payload = FROM_TENSORFLOW[12:-4]
     payload = payload[:position] + junk + payload[max(end, position) :]
     try:
-        tensors, _ = parse_example(payload)
+        tensors = parse_example(payload)
     except Unusable:
         return
     assert all(

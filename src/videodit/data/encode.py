@@ -150,15 +150,35 @@ class EncodedFolder:
 
     def fill(self, rank: int, world: int, held: ExitStack) -> None:
         """Encode this rank's share of what is missing, and publish the tars once all is there."""
-        source = self._source
+        source, settings = self._source, self._settings
         with self._lock():
             if _claim(self._path, digest_of(source.stats.fingerprint, self._encoding), held):
                 remove_unfinished(self._path)
                 _remove_damaged(self._path)
-            self._earlier = self._find_earlier()
-            self._refuse_other_data()
+            # Only what earlier encodings published is reused: staged tars would differ by rank.
+            for tar in shards_on_disk(self._path):
+                for entry in load_index(tar).entries:
+                    for part in TENSOR_PARTS:
+                        self._earlier[entry.details["keys"][part]] = tar, entry.members[part]
+            # The encoding of an unrelated dataset is never replaced.
+            before = _read_manifest(self._path)
+            if before is None:
+                self._manifest.save(self._path)
+            elif self._earlier and redact_urls(before.source) != self._manifest.source:
+                wanted = (job for shard in range(len(source.shards)) for job in self._jobs(shard))
+                if not any(job.keys["latents"] in self._earlier for job in wanted):
+                    raise UserError(
+                        f"{self._path} holds the encoding of {before.source}: name another folder "
+                        "with --out, or delete that one"
+                    )
         if rank == 0:
-            self._write_prompts()
+            prompts = {"", settings.negative_prompt, settings.guidance_prompt or ""}
+            for prompt in {*prompts, *settings.other_prompts}:
+                path = self._path / prompt_name(prompt, self._encoding["text"])
+                with suppress(FileNotFoundError, Damaged):
+                    tensors_from_bytes(path.read_bytes(), str(path))
+                    continue
+                write_bytes(path, tensors_to_bytes(narrowed(self._encode_text(prompt))))
             for skip in source.skips():
                 warn(f"skipping {skip}")
         plans, position = [], 0
@@ -174,25 +194,16 @@ class EncodedFolder:
                 self._write_tar(shard, plan, jobs)
         self._result.finished &= self._publish(plans)
 
-    def _refuse_other_data(self) -> None:
-        """Refuse to replace the encoding of an unrelated dataset."""
-        before = _read_manifest(self._path)
-        if before is None:
-            self._manifest.save(self._path)
-        elif self._earlier and redact_urls(before.source) != self._manifest.source:
-            jobs = (job for shard in range(len(self._source.shards)) for job in self._jobs(shard))
-            if not any(job.keys["latents"] in self._earlier for job in jobs):
-                raise UserError(
-                    f"{self._path} holds the encoding of {before.source}: name another folder "
-                    "with --out, or delete that one"
-                )
-
     def _jobs(self, shard: int) -> list[_Job]:
         view, jobs = self._settings.data.views.fixed, list[_Job]()
         captions = [self._encoding["captions"]] if "captions" in self._encoding else []
         firsts: dict[SampleRef, int] = {}
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
-            more: list[object] = [*self._for_task, *self._extra_digests(shard, entry)]
+            more: list[object] = [*self._for_task]
+            if extras := entry.extras(self._source.rules.extra_kinds):
+                with self._source.shards[shard].open() as file:
+                    for name, extra in extras.items():
+                        more.append((name, digest_of_file(window(file, extra.offset, extra.size))))
             if self._has_sound(entry):
                 more.append(self._encoding["sound"])
             if cut := entry.details.get("cut"):
@@ -211,32 +222,6 @@ class EncodedFolder:
 
     def _has_sound(self, entry: Entry) -> bool:
         return "sound" in self._encoding and entry.may_sound
-
-    def _extra_digests(self, shard: int, entry: Entry) -> list[tuple[str, str]]:
-        if not (extras := entry.extras(self._source.rules.extra_kinds)):
-            return []
-        with self._source.shards[shard].open() as file:
-            return [(n, digest_of_file(window(file, m.offset, m.size))) for n, m in extras.items()]
-
-    def _find_earlier(self) -> dict[str, tuple[File, Member]]:
-        """Find what earlier encodings published, by key. Staged tars would differ by rank."""
-        earlier: dict[str, tuple[File, Member]] = {}
-        for shard in shards_on_disk(self._path):
-            for entry in load_index(shard).entries:
-                earlier |= {
-                    entry.details["keys"][r]: (shard, entry.members[r]) for r in TENSOR_PARTS
-                }
-        return earlier
-
-    def _write_prompts(self) -> None:
-        settings = self._settings
-        prompts = {"", settings.negative_prompt, settings.guidance_prompt or ""}
-        for prompt in {*prompts, *settings.other_prompts}:
-            path = self._path / prompt_name(prompt, self._encoding["text"])
-            with suppress(FileNotFoundError, Damaged):
-                tensors_from_bytes(path.read_bytes(), str(path))
-                continue
-            write_bytes(path, tensors_to_bytes(narrowed(self._encode_text(prompt))))
 
     def _encode_text(self, text: str) -> Conditions:
         conditions = self._encoders.text.encode(text)
@@ -287,7 +272,12 @@ class EncodedFolder:
                     key, caption = sample_key(job.number), final_caption(rules, file, job.entry)
                     checksums = {"caption": checksum_of(caption.encode())}
                     for part in TENSOR_PARTS:
-                        piece = self._read_piece(plan, job, part)
+                        if job.keys[part] in self._earlier:
+                            earlier, member = self._earlier[job.keys[part]]
+                            with earlier.open() as published:
+                                piece = member.read(published)
+                        else:
+                            piece = self._piece(plan, job, part).read_bytes()
                         writer.add(key, f"{part}.safetensors", piece)
                         checksums[part] = checksum_of(piece)
                     details = {
@@ -348,13 +338,6 @@ class EncodedFolder:
     def _piece(self, plan: str, job: _Job, part: str) -> Path:
         return self._staging / plan / f"{job.first}.{part}"
 
-    def _read_piece(self, plan: str, job: _Job, part: str) -> bytes:
-        if job.keys[part] not in self._earlier:
-            return self._piece(plan, job, part).read_bytes()
-        shard, member = self._earlier[job.keys[part]]
-        with shard.open() as file:
-            return member.read(file)
-
     def _lock(self) -> AbstractContextManager[None]:
         self._path.mkdir(parents=True, exist_ok=True)
         return locked(self._path / ".lock", f"writing in {self._path}")
@@ -393,8 +376,13 @@ def _remove_damaged(folder: Path) -> None:
     for shard in shards_on_disk(folder):
         tar, name = Path(shard.location), re.fullmatch(OWN_SHARD, shard.name)
         index = ShardIndex.load(index_beside(tar))
-        if name and _is_whole(shard, index):
-            continue
+        if name:
+            with suppress(UserError):
+                found = index_tar(shard)
+                is_encoded = all(entry.kind == "encoded" for entry in found.entries)
+                is_as_indexed = not index or index.entries == found.entries
+                if is_encoded and is_as_indexed and not found.skipped:
+                    continue
         is_counted = name and manifest and int(name[1]) < manifest.shards
         if not (is_counted or (name and index and index.made_from)):
             raise UserError(f"{tar} was not written by `videodit encode`: move it away")
@@ -402,14 +390,3 @@ def _remove_damaged(folder: Path) -> None:
         (folder / STAGING).mkdir(exist_ok=True)
         tar.unlink()
         index_beside(tar).unlink(missing_ok=True)
-
-
-def _is_whole(shard: File, index: ShardIndex | None) -> bool:
-    """Return whether a tar holds encoded samples alone, each as its index says."""
-    try:
-        found = index_tar(shard)
-    except UserError:
-        return False
-    if index and index.entries != found.entries:
-        return False
-    return not found.skipped and all(entry.kind == "encoded" for entry in found.entries)

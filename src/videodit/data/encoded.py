@@ -148,13 +148,9 @@ def manifest_of(pattern: str, options: LayoutOptions) -> Manifest | None:
     # The captions' contents count too, since an edit can keep a file's stamp.
     files = (item.caption for item in found.items if isinstance(item.caption, Path))
     captions = digest_of(list(map_in_threads(caption_checksum, filter(Path.is_file, files))))
-    return Manifest(name, options, _stamp_of(found), captions)
-
-
-def _stamp_of(dataset: Dataset) -> str:
-    """Return a digest that changes when a caption or a file does. No file's contents are read."""
 
     def stamp(content: Content | str | None) -> object:
+        """Return what changes when a file does. Its contents are not read."""
         if not isinstance(content, Path) or not content.exists():
             return None
         files = visible_files(content) if content.is_dir() else [content]
@@ -162,11 +158,11 @@ def _stamp_of(dataset: Dataset) -> str:
         return [(s.st_size, s.st_mtime_ns, s.st_mode) for s in map(Path.stat, files)]
 
     stamps = []
-    for item in dataset.items:
-        files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
+    for item in found.items:
+        own_files = [item.target, item.caption, *chain.from_iterable(item.extras.values())]
         own = [item.own] if item.own else []
-        stamps.append(digest_of(item, [stamp(file) for file in files], *own))
-    return digest_of(dataset.layout, dataset.has_captions, stamps)
+        stamps.append(digest_of(item, [stamp(file) for file in own_files], *own))
+    return Manifest(name, options, digest_of(found.layout, found.has_captions, stamps), captions)
 
 
 def framed_as(settings: DataSettings, encoded: str, number: int | None) -> DataSpec | None:

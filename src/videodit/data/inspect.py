@@ -62,7 +62,13 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
                 sources.append(open_source(settings, split, number, max_skip_share=1))
             except UserError as error:
                 errors.append(error)
-                sections.append(_refused(f"data.{split}: {redact_urls(pattern)}", error))
+                title = f"data.{split}: {redact_urls(pattern)}"
+                if isinstance(error, NothingUsable):
+                    skipped, unused = list(map(str, error.skips)), list(map(str, error.unused))
+                    section = _Section(title, ["it has no usable sample"], [], skipped, unused)
+                else:
+                    section = _Section(title, [redact_urls(str(error))], [], [])
+                sections.append(section)
     try:
         if opened["train"] and not errors:
             opened["train"], _ = hold_out(settings, opened["train"], opened["val"])
@@ -79,13 +85,6 @@ def inspect(settings: DataSettings, compute: Compute, page: Path, per_bucket: in
     console.print(f"Open {page}")
     if errors:
         raise errors[0]
-
-
-def _refused(title: str, error: UserError) -> _Section:
-    if isinstance(error, NothingUsable):
-        skipped, unused = (list(map(str, each)) for each in (error.skips, error.unused))
-        return _Section(title, ["it has no usable sample"], [], skipped, unused)
-    return _Section(title, [redact_urls(str(error))], [], [])
 
 
 def _section(

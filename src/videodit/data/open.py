@@ -208,21 +208,16 @@ def is_resident(settings: DataSettings, sources: list[Source]) -> bool:
         # A task's conditions take up to six times the room of the latents, as VACE's do.
         numbers = video * (7 if settings.task.needs.roles else 1)
         numbers += sum(math.prod(tensor.shape) for tensor in latents.text_tensors)
-        room = _KEPT_SHARE * _host_memory() / settings.ranks_on_host
+        limits = [psutil.virtual_memory().total]
+        with suppress(OSError):  # a container or Slurm may limit this job
+            own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/"))
+            files = (Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents))
+            texts = (file.read_text().strip() for file in files if file.exists())
+            limits += [int(text) for text in texts if text.isdigit()]
+        room = _KEPT_SHARE * min(limits) / settings.ranks_on_host
         most = max(_KEPT_ON_DEVICE, min(_MOST_KEPT, int(room / (4 * numbers))))
     varies = settings.data.views.is_random or settings.task.draws_inputs
     return settings.data.repeat_batch or (count <= most and not varies)
-
-
-def _host_memory() -> int:
-    """Return the bytes that this job may use, which a container or Slurm may limit."""
-    limits = [psutil.virtual_memory().total]
-    with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":")[2].lstrip("/"))
-        files = (Path("/sys/fs/cgroup", group, "memory.max") for group in (own, *own.parents))
-        texts = (file.read_text().strip() for file in files if file.exists())
-        limits += [int(text) for text in texts if text.isdigit()]
-    return min(limits)
 
 
 def keeps_on_host(settings: DataSettings, samples: int) -> bool:
@@ -259,24 +254,20 @@ def describe_source(source: Source, share: float | None = None, buckets: int = 1
         more = " and others" if stats.uncaptioned > len(names) else ""
         yield f"{stats.uncaptioned:,} used with no caption: {', '.join(names)}{more}"
     if isinstance(source, ShardSource):
-        yield from _what_is_left_out(source)
+        rules = source.rules
+        if stats.cropped:
+            fix = "" if rules.buckets.is_auto else ": data.buckets.auto=true keeps their shapes"
+            yield f"{stats.cropped:,} cropped by more than a fifth{fix}"
+        if stats.unseen_seconds > _MUCH * stats.seconds:
+            fix = "data.buckets.auto=true" if rules.window == "all" else "data.window=all"
+            fix = "" if rules.window == "all" and rules.buckets.is_auto else f": {fix} uses more"
+            unseen = stats.unseen_seconds
+            yield f"{unseen:,.1f} of the {stats.seconds:,.1f} seconds are never seen{fix}"
+        if others := stats.unused + len(source.unused_files):
+            yield f"{counted(others, 'other file')} not used, which `videodit inspect` lists"
     yield from source.notes
     yield from dict.fromkeys(f"encoded as {made['framing']}" for made in stats.encodings)
     for kind in stats.kinds:
         if kind in LATENT_KINDS and kind != "encoded" and isinstance(source, ShardSource):
             state = "already" if source.rules.is_normalized(kind) else "not yet"
             yield f"its latents are taken as {state} normalised (data.latents_normalized)"
-
-
-def _what_is_left_out(source: ShardSource) -> Iterator[str]:
-    """Yield a line on each way in which much of a source goes unseen, with the setting to use."""
-    stats, rules = source.stats, source.rules
-    if stats.cropped:
-        fix = "" if rules.buckets.is_auto else ": data.buckets.auto=true keeps their shapes"
-        yield f"{stats.cropped:,} cropped by more than a fifth{fix}"
-    if stats.unseen_seconds > _MUCH * stats.seconds:
-        fix = "data.buckets.auto=true" if rules.window == "all" else "data.window=all"
-        fix = "" if rules.window == "all" and rules.buckets.is_auto else f": {fix} uses more"
-        yield f"{stats.unseen_seconds:,.1f} of the {stats.seconds:,.1f} seconds are never seen{fix}"
-    if others := stats.unused + len(source.unused_files):
-        yield f"{counted(others, 'other file')} not used, which `videodit inspect` lists"

@@ -259,7 +259,10 @@ def pack_into_cache(dataset: Dataset, source: str, options: LayoutOptions) -> li
                 found = (v for v in versions.glob("[0-9]*-*") if v.name == name_of(done, _count(v)))
                 if folder := next(found, None):
                     print(folder.name, file=pins, flush=True)
-            if folder and not _is_intact(folder):
+            if folder and not (
+                (note := folder / ".state").is_file()
+                and note.read_bytes() == _state_of(folder).encode()
+            ):
                 warn(f"the cache in {folder} has been changed or purged, so it is made again")
                 discard(folder)
             if not (folder and folder.exists()):
@@ -326,11 +329,6 @@ def _evict(root: Path, spared: Collection[str] = ()) -> None:
 
 def _count(folder: Path) -> int:
     return int(folder.name.partition("-")[0])
-
-
-def _is_intact(folder: Path) -> bool:
-    note = folder / ".state"
-    return note.is_file() and note.read_bytes() == _state_of(folder).encode()
 
 
 def _state_of(copy: Path) -> str:

@@ -182,7 +182,13 @@ def _extra(shard: File, file: BinaryIO, entry: Entry, name: str, cut: Cut, view:
     content = _content(file, member := entry.members[name])
     try:
         info = _surveyed(shard, member)[0] if _is_long(entry) else probe(content)
-        if kind != "reference" and entry.info and _goes_frame_by_frame(entry.info, info, cut):
+        # Each frame goes with the target's of the same number. Only an extra with a clock of its
+        # own, and another number of frames, goes by its times.
+        goes_by_frame = False
+        if kind != "reference" and entry.info and min(entry.info.frames, info.frames) > 1:
+            has_no_clock = None in (entry.info.seconds, info.seconds) or cut.step is not None
+            goes_by_frame = has_no_clock or info.frames == entry.info.frames
+        if goes_by_frame:
             target = entry.members["target"]
             numbers = cut.numbers() or frame_numbers(
                 _content(file, target), cut.shape, first, _marks(shard, entry, target)
@@ -214,15 +220,6 @@ def _surveyed(shard: File, member: Member) -> tuple[MediaInfo, Sequence[float]]:
 
     info, marks = cached_json(cache_dir("marks") / f"{digest_of(shard.key, member)}.json", survey)
     return MediaInfo(**info), marks
-
-
-def _goes_frame_by_frame(target: MediaInfo, extra: MediaInfo, cut: Cut) -> bool:
-    """Return whether each frame of an extra belongs to the target's frame of the same number.
-
-    Only one with a clock of its own, and another number of frames, goes by its times.
-    """
-    has_no_clock = None in (target.seconds, extra.seconds) or cut.step is not None
-    return min(target.frames, extra.frames) > 1 and (has_no_clock or extra.frames == target.frames)
 
 
 def _content(file: BinaryIO, member: Member) -> BinaryIO:

@@ -145,16 +145,33 @@ class Rules:
         if self.needs.motion and entry.info is not None and entry.info.frames == 1:
             if not (self.previews and "source" in self.needs.roles):
                 raise Unusable("it is a still, and this task needs a video")
-            entry = _as_a_first_frame(entry, entry.info)
+            # The still becomes a prompt whose video is to start from that picture.
+            members = {"source.0" if n == "target" else n: m for n, m in entry.members.items()}
+            details = entry.details | {"picture": [entry.info.height, entry.info.width]}
+            entry = replace(entry, kind="prompt", members=members, info=None, details=details)
         if entry.info is not None:
-            samples = [(c.shape, _cut_to(entry, c)) for c in self._cuts(entry.own, entry.info)]
+            samples = []
+            for cut in self._cuts(entry.own, entry.info):
+                with_cut = replace(entry, details=entry.details | {"cut": cut})
+                samples.append((cut.shape, entry if cut.first is None else with_cut))
             return samples * (1 if self.previews else entry.own.get("num_repeats", 1))
         if not self.allow_prompts:
             raise Unusable(
                 "it has no video, so it can serve only in data.val, for method.rollout=simulate "
                 "or, in a file of prompts alone, for method.teacher_weight=1"
             )
-        return [(self._preview_shape(entry) if self.previews else self.buckets.main, entry)]
+        if not self.previews:
+            return [(self.buckets.main, entry)]
+        # A preview has the size that it asks for, on the model's grid, or else its picture's.
+        main, own = self.buckets.main, entry.own
+        height, width = main.height, main.width
+        with suppress(KeyError):
+            height, width = nearest_size(self.buckets.sizes, *entry.details["picture"])
+        size = self.grid.size(own.get("height", height), own.get("width", width))
+        frames = self.grid.length(own.get("frames", main.frames))
+        if self.needs.motion and frames == 1:
+            raise Unusable("it asks for one frame, and this task makes videos")
+        return [(ClipShape(frames, *size, main.fps), entry)]
 
     def _cuts(self, own: dict[str, Any], info: MediaInfo) -> list[Cut]:
         buckets = self.buckets
@@ -175,26 +192,3 @@ class Rules:
         if self.needs.motion and not (cuts := [cut for cut in cuts if cut.shape.frames > 1]):
             raise Unusable("it is too short for more than one frame, and this task needs a video")
         return cuts
-
-    def _preview_shape(self, entry: Entry) -> ClipShape:
-        """Return the size that a prompt asks for, on the model's grid, or its picture's."""
-        main, own = self.buckets.main, entry.own
-        height, width = main.height, main.width
-        with suppress(KeyError):
-            height, width = nearest_size(self.buckets.sizes, *entry.details["picture"])
-        size = self.grid.size(own.get("height", height), own.get("width", width))
-        frames = self.grid.length(own.get("frames", main.frames))
-        if self.needs.motion and frames == 1:
-            raise Unusable("it asks for one frame, and this task makes videos")
-        return ClipShape(frames, *size, main.fps)
-
-
-def _cut_to(entry: Entry, cut: Cut) -> Entry:
-    return entry if cut.first is None else replace(entry, details=entry.details | {"cut": cut})
-
-
-def _as_a_first_frame(entry: Entry, info: MediaInfo) -> Entry:
-    """Return a captioned still as a prompt whose video is to start from that picture."""
-    members = {"source.0" if name == "target" else name: m for name, m in entry.members.items()}
-    details = entry.details | {"picture": [info.height, info.width]}
-    return replace(entry, kind="prompt", members=members, info=None, details=details)

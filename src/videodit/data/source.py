@@ -169,7 +169,16 @@ class ShardSource(Source):
         """
         self.pattern, self.shards, self.rules = pattern, shards, rules
         self.shuffle_buffer, self.unused_files, self.notes = shuffle_buffer, unused_files, notes
-        self.stats = _cached_stats(shards, rules)
+
+        def count() -> dict[str, Any]:
+            stats = _count(shards, rules)
+            pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
+            return vars(stats) | {"counts": pairs}
+
+        key = digest_of(__version__, rules, [shard.key for shard in shards])
+        stored = cached_json(cache_dir("census") / f"{key}.json", count)
+        counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
+        self.stats = SourceStats(counts, **stored)
         self._loaded: dict[int, dict[ClipShape, list[Entry]]] = {}
         self._most_loaded = sum(
             2 + shuffle_buffer * sum(map(bool, counts)) // sum(counts)
@@ -229,20 +238,6 @@ class ShardSource(Source):
         start = cut.first / shape.fps if cut and entry.info and entry.info.frames > 1 else None
         repeats = entry.own.get("num_repeats", 1)
         return SampleRef(place, entry.name, shape, read, entry.kind == "prompt", start, repeats)
-
-
-def _cached_stats(shards: Sequence[File], rules: Rules) -> SourceStats:
-    """Return the shards' statistics from the cache, or else index and count them."""
-
-    def count() -> dict[str, Any]:
-        stats = _count(shards, rules)
-        pairs = [(astuple(shape), numbers) for shape, numbers in stats.counts.items()]
-        return vars(stats) | {"counts": pairs}
-
-    key = digest_of(__version__, rules, [shard.key for shard in shards])
-    stored = cached_json(cache_dir("census") / f"{key}.json", count)
-    counts = {ClipShape(*shape): numbers for shape, numbers in stored.pop("counts")}
-    return SourceStats(counts, **stored)
 
 
 def _count(shards: Sequence[File], rules: Rules) -> SourceStats:

@@ -98,7 +98,11 @@ def _in_folder(folder: Path, options: LayoutOptions) -> Dataset:
         return lists
     if (folder / "input").is_dir() and (folder / "output").is_dir():
         return folders.pairs(folder, options)
-    if _is_split(folder, files):
+    # Beside other clips, `train/` is not a split.
+    names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
+    others = names - {*_SPLITS["train"], *_SPLITS["val"]}
+    only_splits = "train" in names and all(_holds_only_outputs(folder / name) for name in others)
+    if only_splits and all(is_sample(f) for f in files if is_media(f)):
         split = next((name for name in _SPLITS[options.split] if (folder / name).is_dir()), None)
         if split is None:
             raise UserError(f"{folder} has train/ but no validation/ or test/: name a subfolder")
@@ -185,14 +189,6 @@ def _joined(table: Dataset, path: Path, loose: Dataset) -> Dataset:
         else:
             unused.append(Skip(item.name, f"{path.name} omits it"))
     return replace(table, items=table.items + more, unused=unused)
-
-
-def _is_split(folder: Path, files: list[Path]) -> bool:
-    """Return whether a folder holds only splits. Beside other clips, `train/` is not a split."""
-    names = {path.name for path in folder.iterdir() if path.is_dir() and path.name[0] != "."}
-    others = names - {*_SPLITS["train"], *_SPLITS["val"]}
-    only_splits = "train" in names and all(_holds_only_outputs(folder / name) for name in others)
-    return only_splits and all(is_sample(f) for f in files if is_media(f))
 
 
 def _holds_only_outputs(folder: Path) -> bool:

@@ -263,11 +263,25 @@ def _without_flags(line: str) -> tuple[str, dict[str, str]]:
 
 def _options_in(row: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Return the numbers that a row's columns ask for. `where` is for the message."""
-    found = {
-        OPTIONS[name]: _number(OPTIONS[name], str(value).strip(), f"{where}: {name}")
-        for name, value in row.items()
-        if name in OPTIONS and value is not None and str(value).strip()
-    }
+    found: dict[str, int | float] = {}
+    for name, value in row.items():
+        if name not in OPTIONS or value is None or not (text := str(value).strip()):
+            continue
+        option = OPTIONS[name]
+        written = text.replace(",", ".") if option == "strength" else text  # as in `0,6`
+        try:
+            number = int(written) if written.lstrip("-").isdigit() else float(written)
+            if option == "strength" and math.isfinite(number):
+                found[option] = float(number)
+                continue
+        except (ValueError, OverflowError):
+            number = math.nan
+        if number % 1 == 0 and (option == "seed" or 0 < number <= MAX_SIDE):
+            found[option] = int(number)
+            continue
+        kind = {"strength": "a number", "seed": "a whole number"}
+        wanted = kind.get(option, f"a whole number from 1 to {MAX_SIDE:,}")
+        raise UserError(f"{where}: {name} is {text[:40]}, which should be {wanted}")
     if found.get("height", 1) * found.get("width", 1) > MAX_PIXELS:
         raise UserError(f"{where} asks for over {MAX_PIXELS:,} pixels: lower its height and width")
     return found
@@ -277,18 +291,3 @@ def note_of_ignored(file: Path, kind: str, names: Iterable[str]) -> list[str]:
     """Return a note that names a file's flags, keys or columns without effect, if it has any."""
     listed = ", ".join(sorted(names))
     return [f"{file.name} has {kind} that are ignored: {listed}"] if listed else []
-
-
-def _number(option: str, text: str, where: str) -> int | float:
-    written = text.replace(",", ".") if option == "strength" else text  # as in `0,6`
-    try:
-        number = int(written) if written.lstrip("-").isdigit() else float(written)
-        if option == "strength" and math.isfinite(number):
-            return float(number)
-    except (ValueError, OverflowError):
-        number = math.nan
-    if number % 1 == 0 and (option == "seed" or 0 < number <= MAX_SIDE):
-        return int(number)
-    kind = {"strength": "a number", "seed": "a whole number"}
-    wanted = kind.get(option, f"a whole number from 1 to {MAX_SIDE:,}")
-    raise UserError(f"{where} is {text[:40]}, which should be {wanted}")

@@ -82,7 +82,20 @@ def musubi(path: Path, options: LayoutOptions) -> Dataset:
         raise UserError(f"{path} is not a TOML with [[datasets]] sections") from None
     items, folders, unread = list[Item](), list[Path](), list[str]()
     for section in sections:
-        own, found = _cutting(path, section), _files(path, section, options, folders)
+        try:
+            own = _Cutting.model_validate(section).model_dump(mode="json", exclude_unset=True)
+        except ValidationError as error:
+            (key, *_), problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
+            raise UserError(f"{path} has {key} = {section[str(key)]!r}: {problem}") from None
+        if math.prod(own.get("resolution", ())) > MAX_PIXELS:
+            raise UserError(f"{path} has a resolution of over {MAX_PIXELS:,} pixels: lower it")
+        if own.get("num_repeats", 1) * own.get("frame_sample", 1) > MAX_REPEATS:
+            raise UserError(
+                f"{path} makes over {MAX_REPEATS:,} samples of a file: lower num_repeats"
+            )
+        if not any(key.startswith("video_") for key in section):
+            own = {k: v for k, v in own.items() if k not in _OF_VIDEOS}
+        found = _files(path, section, options, folders)
         items += [replace(item, own={**item.own, **own}) for item in found.items]
         unread += found.unread
     items = Sidecars(options.caption_column).fill(items)
@@ -101,20 +114,6 @@ def musubi(path: Path, options: LayoutOptions) -> Dataset:
     return Dataset(
         f"musubi-tuner ({path.name})", items, listed=True, unused=unused, notes=notes, unread=unread
     )
-
-
-def _cutting(path: Path, section: dict[str, Any]) -> dict[str, Any]:
-    try:
-        own = _Cutting.model_validate(section).model_dump(mode="json", exclude_unset=True)
-    except ValidationError as error:
-        (key, *_), problem = error.errors()[0]["loc"], error.errors()[0]["msg"]
-        raise UserError(f"{path} has {key} = {section[str(key)]!r}: {problem}") from None
-    if math.prod(own.get("resolution", ())) > MAX_PIXELS:
-        raise UserError(f"{path} has a resolution of over {MAX_PIXELS:,} pixels: lower it")
-    if own.get("num_repeats", 1) * own.get("frame_sample", 1) > MAX_REPEATS:
-        raise UserError(f"{path} makes over {MAX_REPEATS:,} samples of a file: lower num_repeats")
-    is_of_videos = any(key.startswith("video_") for key in section)
-    return own if is_of_videos else {k: v for k, v in own.items() if k not in _OF_VIDEOS}
 
 
 def _files(
@@ -145,7 +144,15 @@ def _files(
         file: own if (own := folder / f"{file.stem}{suffix}").is_file() else "" for file in files
     }
     companions = find_companions(captions, folder)
-    items, by_stem = [], _control_files(controls) if controls else {}
+    # A sample's controls are `name.png`, or else `name_0.png` and `name_1.png`.
+    exact, numbered = defaultdict(list), defaultdict(list)
+    pictures = [f for f in controls.glob("[!.]*") if is_media(f)] if controls else []
+    for file in in_natural_order(pictures):
+        stem = stem_key(Path(file.name))
+        exact[stem].append(file)
+        if match := re.fullmatch(r"(.+)_\d+", stem):
+            numbered[match[1]].append(file)
+    items, by_stem = [], {**numbered, **exact}
     for file in files:  # and none in its subfolders
         if extension(file) in _FOLDERS[key] and file not in companions:
             item = Item(printable(file.name), file, captions[file])
@@ -157,14 +164,3 @@ def _files(
                     item = replace(item, problem=f"it has no control in {controls}")
             items.append(item)
     return Dataset(key, items)
-
-
-def _control_files(folder: Path) -> dict[str, list[Path]]:
-    """Return musubi-tuner's controls by sample: `name.png`, or `name_0.png` and `name_1.png`."""
-    exact, numbered = defaultdict(list), defaultdict(list)
-    for file in in_natural_order([f for f in folder.glob("[!.]*") if is_media(f)]):
-        stem = stem_key(Path(file.name))
-        exact[stem].append(file)
-        if match := re.fullmatch(r"(.+)_\d+", stem):
-            numbered[match[1]].append(file)
-    return {**numbered, **exact}

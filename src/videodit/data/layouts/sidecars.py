@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from videodit.core.errors import Unusable, UserError
 from videodit.data.captions import caption_text
@@ -67,7 +66,13 @@ class Sidecars:
         folders = [file.parent, file.parent / "captions"]
         if file.parent.name.lower() in MEDIA_FOLDERS:
             folders.append(file.parent.parent / "captions")
-        found = [self._named_after(file, folder) for folder in folders]
+        names, found = dict.fromkeys([nfc(file.stem), nfc(file.name)]), []
+        for folder in folders:
+            if folder not in self._folders:
+                self._folders[folder] = defaultdict(list)
+                for each in sorted(folder.glob("*"), reverse=True):  # `.txt` before `.caption`
+                    self._folders[folder][nfc(each.stem)].append(each)
+            found.append([each for name in names for each in self._folders[folder].get(name, ())])
         empty: str | Path = ""
         for texts in ([f for f in some if extension(f) in TEXTS] for some in found):
             self.taken.update(texts)
@@ -86,21 +91,17 @@ class Sidecars:
                 return text
         return empty
 
-    def _named_after(self, file: Path, folder: Path) -> list[Path]:
-        if folder not in self._folders:
-            self._folders[folder] = defaultdict(list)
-            for each in sorted(folder.glob("*"), reverse=True):  # `.txt` before `.caption`
-                self._folders[folder][nfc(each.stem)].append(each)
-        names = dict.fromkeys([nfc(file.stem), nfc(file.name)])
-        return [each for name in names for each in self._folders[folder].get(name, ())]
-
     def _in_json(self, file: Path) -> str:
         """Return the caption in a sample's JSON. A camera's has none."""
         text, stored = text_if_any(file), None
         with suppress(ValueError, RecursionError):
             stored = json.loads(text)
         values = stored if isinstance(stored, dict) else {"caption": stored}
-        texts = {tidy(key): first for key, value in values.items() if (first := _first(value))}
+        texts = {}
+        for key, value in values.items():
+            first = value[0] if isinstance(value, list) and value else value
+            if isinstance(first, str) and first.strip():
+                texts[tidy(key)] = first.strip()
         if texts.keys() & {"title", *_OF_A_CAMERA}:  # a photo service's, or a camera's
             texts.pop("description", None)
         keys = [key for key in CAPTIONS if key in texts]
@@ -118,11 +119,6 @@ class Sidecars:
                 "move the file away"
             )
         return printable(texts[keys[0]]) if keys else ""
-
-
-def _first(value: Any) -> str:
-    text = value[0] if isinstance(value, list) and value else value
-    return text.strip() if isinstance(text, str) else ""
 
 
 def _is_filled(file: Path) -> bool:

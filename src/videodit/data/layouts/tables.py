@@ -19,6 +19,7 @@ from videodit.files.text import check_size, read_text
 
 TABLE_EXTENSIONS = ("csv", "tsv", "jsonl", "json", "parquet")
 _DELIMITERS = ",;\t|"
+_NOT_SPACE = re.compile(r"\S")
 _TITLE_LINES = 10  # how far down a spreadsheet's header may stand
 _REMARK = re.compile(
     r"\s*#+(\s.*)?|\s*(```+|~~~+)\w*\s*|[\d\s.,;|]*(grand |sub)?totals?[\d\s.,;:|]*", re.IGNORECASE
@@ -94,9 +95,22 @@ def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
     """Return a file's rows. A CSV's header is the first line that names one of `known_columns`."""
     kind = extension(path)
     if kind == "parquet":
-        rows = _parquet(path)
-    elif kind == "toml":
-        rows = _prompt_subsets(path)
+        require("pyarrow", extra="parquet", needed_for=str(path))
+        from pyarrow import ArrowException, parquet
+
+        try:
+            file = parquet.ParquetFile(path)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_size(path, sum(group.total_byte_size for group in groups), MAX_METADATA_BYTES)
+            rows = file.read().to_pylist()
+        except (ArrowException, OSError) as error:
+            raise UserError(f"{path} is not a readable Parquet file ({error})") from None
+    elif kind == "toml":  # musubi-tuner's prompts, each with the values that all share
+        try:
+            shared = dict(read_toml(path)["prompt"])
+            rows = [shared | subset for subset in shared.pop("subset", [{}])]
+        except (TypeError, ValueError):
+            raise UserError(f"{path} should have a [[prompt.subset]] for each prompt") from None
     elif kind in ("json", "jsonl"):
         rows = _json(read_text(path), path)
     else:
@@ -106,22 +120,13 @@ def read_table(path: Path, known_columns: Collection[str]) -> list[Row]:
     return [{tidy(column): value for column, value in row.items()} for row in rows if row]
 
 
-def _prompt_subsets(path: Path) -> list[Any]:
-    """Return the rows of musubi-tuner's TOML of prompts, each with the values that all share."""
-    try:
-        shared = dict(read_toml(path)["prompt"])
-        return [shared | subset for subset in shared.pop("subset", [{}])]
-    except (TypeError, ValueError):
-        raise UserError(f"{path} should have a [[prompt.subset]] for each prompt") from None
-
-
 def _json(text: str, path: Path) -> list[Any]:
     """Parse one JSON document or one on each line, whatever the extension. Numbers stay text."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
     documents, position = [], 0
     try:
-        while (position := _skip_space(text, position)) < len(text):
-            document, position = decoder.raw_decode(text, position)
+        while start := _NOT_SPACE.search(text, position):
+            document, position = decoder.raw_decode(text, start.start())
             documents.append(document)
     except json.JSONDecodeError as error:
         raise UserError(
@@ -138,15 +143,18 @@ def _json(text: str, path: Path) -> list[Any]:
     return only if isinstance(only, list) else documents
 
 
-def _skip_space(text: str, position: int) -> int:
-    while position < len(text) and text[position].isspace():
-        position += 1
-    return position
-
-
 def _csv(text: str, path: Path, known_columns: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_METADATA_BYTES - 1)  # one long caption is a skip, not an error
-    skipped, delimiter = _find_header(text, known_columns)
+    # Find how many lines stand above the header, and its delimiter.
+    candidates = []
+    for number, head in enumerate(text[: 2**16].split("\n")[:_TITLE_LINES]):
+        delimiter, head = ",", head.replace('"', "")
+        with suppress(csv.Error):  # a single column has none
+            delimiter = csv.Sniffer().sniff(head, _DELIMITERS).delimiter
+        if names := [tidy(cell) for cell in head.split(delimiter) if cell.strip()]:
+            is_known = any(name in known_columns for name in names)
+            candidates.append((not is_known, is_known and len(names) == 1, number, delimiter))
+    skipped, delimiter = min(candidates)[2:] if candidates else (0, ",")
     text = text.split("\n", skipped)[-1]
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     # Only strict reading notices a stray quote, but it also refuses the space in `"a" , b`.
@@ -160,7 +168,11 @@ def _csv(text: str, path: Path, known_columns: Collection[str]) -> Iterator[Row]
             if not filled or (is_remark(",".join(filled)) and not any(map(is_media, filled))):
                 pass
             elif not header:
-                header = _header(cells, path)
+                header = [tidy(cell) for cell in cells]
+                while not header[-1]:
+                    header.pop()
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise UserError(f"{path} has two columns named {twice[0]}: rename one")
             elif any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(
                     f"{path}, line {line}, has {len(cells)} values for {len(header)} columns: "
@@ -174,41 +186,6 @@ def _csv(text: str, path: Path, known_columns: Collection[str]) -> Iterator[Row]
             f"{path}, line {line}, has a stray double quote ({error}): write it twice inside a "
             "quoted value"
         ) from None
-
-
-def _find_header(text: str, known_columns: Collection[str]) -> tuple[int, str]:
-    """Return how many lines stand above a CSV's header, and its delimiter."""
-    headers = []
-    for number, line in enumerate(text[: 2**16].split("\n")[:_TITLE_LINES]):
-        delimiter, line = ",", line.replace('"', "")
-        with suppress(csv.Error):  # a single column has none
-            delimiter = csv.Sniffer().sniff(line, _DELIMITERS).delimiter
-        if names := [tidy(cell) for cell in line.split(delimiter) if cell.strip()]:
-            is_known = any(name in known_columns for name in names)
-            headers.append((not is_known, is_known and len(names) == 1, number, delimiter))
-    return min(headers)[2:] if headers else (0, ",")
-
-
-def _header(cells: list[str], path: Path) -> list[str]:
-    names = [tidy(cell) for cell in cells]
-    while not names[-1]:
-        names.pop()
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise UserError(f"{path} has two columns named {twice[0]}: rename one")
-    return names
-
-
-def _parquet(path: Path) -> list[Any]:
-    require("pyarrow", extra="parquet", needed_for=str(path))
-    from pyarrow import ArrowException, parquet
-
-    try:
-        file = parquet.ParquetFile(path)
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(path, sum(group.total_byte_size for group in groups), MAX_METADATA_BYTES)
-        return file.read().to_pylist()
-    except (ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file ({error})") from None
 
 
 @dataclass(frozen=True)

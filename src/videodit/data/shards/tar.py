@@ -232,11 +232,30 @@ class _Sample:
                 "encoded", tensors, None, record["encoded"]
             )
         if "latents.pth" in found:
-            return "Primus pre-encoded shards", self._primus_latents()
+            tensors = {
+                "latents": found["latents.pth"],
+                "text": self._need("encoder_hidden_states.pth"),
+            }
+            shapes = {
+                part: list(load_pickled_tensor(self._file, m).shape) for part, m in tensors.items()
+            }
+            return "Primus pre-encoded shards", self._entry(
+                "primus_latents", tensors, None, {"shapes": shapes}
+            )
         if "frames" in found:
-            return "Primus raw shards", self._primus_frames()
+            video = load_pickled_tensor(self._file, found["frames"])
+            if video.ndim != 4 or len(video) != 3 or not video.numel():
+                raise Unusable(f"its frames have shape {tuple(video.shape)}, not [3, F, H, W]")
+            info = MediaInfo(video.shape[3], video.shape[2], video.shape[1], None)
+            return "Primus raw shards", self._entry(
+                "primus_frames", {"target": found["frames"]}, info, {}
+            )
         if self._ours and record.get("prompt_only"):
-            return "videodit's tars", self._prompt()
+            extras, facts = self._extras(), {}
+            with suppress(KeyError, Unusable):  # an unreadable picture is named when it is read
+                picture = probe(window(self._file, *extras["source.0"][:2]))
+                facts["picture"] = [picture.height, picture.width]
+            return "videodit's tars", self._entry("prompt", extras, None, facts)
         if record.get("status", "success") != "success":
             raise Unusable(
                 f"its download failed ({record.get('error_message') or record['status']})"
@@ -256,30 +275,6 @@ class _Sample:
         layout = "FlowInOne pair tars" if source else "videodit's tars" if self._ours else layout
         details = {"caption_optional": True} if optional else {}
         return layout, self._entry("media", members, info, details)
-
-    def _prompt(self) -> Entry:
-        extras, details = self._extras(), {}
-        with suppress(KeyError, Unusable):  # a picture that cannot be read is named when it is read
-            picture = probe(window(self._file, *extras["source.0"][:2]))
-            details["picture"] = [picture.height, picture.width]
-        return self._entry("prompt", extras, None, details)
-
-    def _primus_latents(self) -> Entry:
-        members = {
-            "latents": self._need("latents.pth"),
-            "text": self._need("encoder_hidden_states.pth"),
-        }
-        shapes = {
-            part: list(load_pickled_tensor(self._file, m).shape) for part, m in members.items()
-        }
-        return self._entry("primus_latents", members, None, {"shapes": shapes})
-
-    def _primus_frames(self) -> Entry:
-        video = load_pickled_tensor(self._file, self._found["frames"])
-        if video.ndim != 4 or len(video) != 3 or not video.numel():
-            raise Unusable(f"its frames have shape {tuple(video.shape)}, not [3, F, H, W]")
-        info = MediaInfo(video.shape[3], video.shape[2], video.shape[1], None)
-        return self._entry("primus_frames", {"target": self._found["frames"]}, info, {})
 
     def _entry(
         self,

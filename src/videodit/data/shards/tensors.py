@@ -54,13 +54,14 @@ def dump_tensors(tensors: Mapping[str, Tensor]) -> bytes:
 
 def narrowed(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return tensors for storing: on the CPU, and in bf16 if that changes none of the values."""
-    return {name: _narrowed(tensor).cpu().contiguous() for name, tensor in tensors.items()}
-
-
-def _narrowed(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():  # a mask, or ids, which bf16 would round from 257 up
-        return tensor if tensor.dtype == torch.bool else tensor.long()
-    return tensor.bfloat16() if (tensor.bfloat16() == tensor).all() else tensor
+    stored = {}
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point():  # a mask, or ids, which bf16 would round from 257 up
+            tensor = tensor if tensor.dtype == torch.bool else tensor.long()
+        elif (tensor.bfloat16() == tensor).all():
+            tensor = tensor.bfloat16()
+        stored[name] = tensor.cpu().contiguous()
+    return stored
 
 
 def load_pickled_tensor(file: BinaryIO, member: Member) -> Tensor:

@@ -7,7 +7,7 @@ index points at each tensor's raw bytes, so reading a sample parses nothing.
 import math
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import google_crc32c
 
@@ -51,19 +51,26 @@ def index_tfrecord(shard: File) -> ShardIndex:
     return ShardIndex(shard.size, "MaxDiffusion TFRecords", entries, skipped)
 
 
-def parse_example(data: bytes) -> tuple[dict[str, _TensorSpan], dict[str, int]]:
-    """Return where an Example's known tensors lie, and its features that are one integer."""
-    tensors, integers = {}, {}
+def parse_example(data: bytes) -> dict[str, _TensorSpan]:
+    """Return where an Example's known tensors lie."""
+    tensors = {}
     for features in _messages(data, _Span(0, len(data)), 1):
         for pair in _messages(data, features, 1):
             name = data[slice(*_only(data, pair, 1))].decode(errors="replace")
             feature = _only(data, pair, 2)
-            if name in _PARTS:
-                tensors[name] = _tensor(data, _only(data, _only(data, feature, 1), 1))
-            for numbers in _messages(data, feature, 3):
-                for _, value in _fields(data, numbers):
-                    integers[name] = value if isinstance(value, int) else _varint(data, *value)[0]
-    return tensors, integers
+            if name not in _PARTS:
+                continue
+            proto = _only(data, _only(data, feature, 1), 1)
+            dtype = _DTYPES.get(_integer(data, proto, 1))
+            shape = [_integer(data, axis, 1) for axis in _messages(data, _only(data, proto, 2), 2)]
+            content = _only(data, proto, 4)
+            size = content.end - content.start
+            if dtype is None or size != math.prod(shape) * DTYPES[dtype].itemsize:
+                raise Unusable(
+                    "it holds a tensor that is not floating-point, or not as long as its shape"
+                )
+            tensors[name] = _TensorSpan(dtype, shape, content)
+    return tensors
 
 
 def _records(shard: File, file: BinaryIO) -> Iterator[tuple[int, bytes, bool]]:
@@ -91,7 +98,7 @@ def _checksum(data: bytes) -> int:
 
 
 def _entry(name: str, file: BinaryIO, offset: int, payload: bytes) -> Entry:
-    tensors, integers = parse_example(payload)
+    tensors = parse_example(payload)
     for needed in ("latents", "encoder_hidden_states"):
         if needed not in tensors:
             raise Unusable(f"it has no {needed}")
@@ -99,19 +106,8 @@ def _entry(name: str, file: BinaryIO, offset: int, payload: bytes) -> Entry:
     for feature, (dtype, shape, (start, end)) in tensors.items():
         members[_PARTS[feature]] = Member.at(file, offset + start, end - start, dtype)
         shapes[_PARTS[feature]] = shape
-    details: dict[str, Any] = {"shapes": shapes, **({"integers": integers} if integers else {})}
-    return Entry(
-        name, "tfrecord", members, digest_of(len(payload), _checksum(payload)), "", None, details
-    )
-
-
-def _tensor(data: bytes, proto: _Span) -> _TensorSpan:
-    dtype = _DTYPES.get(_integer(data, proto, 1))
-    shape = [_integer(data, axis, 1) for axis in _messages(data, _only(data, proto, 2), 2)]
-    content = _only(data, proto, 4)
-    if dtype is None or content.end - content.start != math.prod(shape) * DTYPES[dtype].itemsize:
-        raise Unusable("it holds a tensor that is not floating-point, or not as long as its shape")
-    return _TensorSpan(dtype, shape, content)
+    digest = digest_of(len(payload), _checksum(payload))
+    return Entry(name, "tfrecord", members, digest, "", None, {"shapes": shapes})
 
 
 def _fields(data: bytes, message: _Span) -> Iterator[tuple[int, int | _Span]]:
