@@ -125,7 +125,12 @@ class RemoteFile(SeekableReader):
         count = min(len(buffer), BLOCK_BYTES - offset, self._size - self._position)
         if count <= 0:
             return 0
-        data = self._from_cache(number, offset, count) or self._fetch(number)[offset:][:count]
+        data: bytes | memoryview = b""
+        with suppress(FileNotFoundError), self._path(number).open("rb", buffering=0) as block:
+            os.utime(block.fileno())
+            data = os.pread(block.fileno(), count, offset)
+        if len(data) != count:  # the block was evicted, or cut short by a crash
+            data = self._fetch(number)[offset:][:count]
         buffer[:count] = data
         self._position += count
         return count
@@ -133,14 +138,6 @@ class RemoteFile(SeekableReader):
     def forget(self) -> None:
         for block in self._folder.glob(f"{self._key}-*"):
             block.unlink(missing_ok=True)
-
-    def _from_cache(self, number: int, offset: int, count: int) -> bytes | None:
-        """Read from a cached block, or return None if it was evicted, or cut short by a crash."""
-        with suppress(FileNotFoundError), self._path(number).open("rb", buffering=0) as block:
-            os.utime(block.fileno())
-            data = os.pread(block.fileno(), count, offset)
-            return data if len(data) == count else None
-        return None
 
     def _fetch(self, number: int) -> memoryview:
         start = number * BLOCK_BYTES

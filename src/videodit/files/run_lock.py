@@ -52,7 +52,17 @@ class _Lease:
 
     @contextmanager
     def held(self) -> Iterator[Callable[[], None]]:
-        self._wait_for_holder()
+        if (before := self._folder.read(_LEASE)) is not None:
+            patience = locks.MISSED_BEATS * locks.BEAT_SECONDS
+            console.print(
+                f"Waiting {patience:g} s to see whether the last job in {self._folder} lives."
+            )
+            for _ in range(4 * locks.MISSED_BEATS):
+                time.sleep(locks.BEAT_SECONDS / 4)
+                if (now := self._folder.read(_LEASE)) is None:
+                    break
+                if now != before:
+                    raise _taken(self._folder)
         try:
             self._beat()
         except FileNotFoundError:
@@ -72,20 +82,6 @@ class _Lease:
             with suppress(*EXPECTED):
                 if self._is_ours():
                     self._folder.remove(_LEASE)
-
-    def _wait_for_holder(self) -> None:
-        if (before := self._folder.read(_LEASE)) is None:
-            return
-        patience = locks.MISSED_BEATS * locks.BEAT_SECONDS
-        console.print(
-            f"Waiting {patience:g} s to see whether the last job in {self._folder} lives."
-        )
-        for _ in range(4 * locks.MISSED_BEATS):
-            time.sleep(locks.BEAT_SECONDS / 4)
-            if (now := self._folder.read(_LEASE)) is None:
-                return
-            if now != before:
-                raise _taken(self._folder)
 
     def _beat(self) -> None:
         self._folder.write(_LEASE, b"%s %d" % (self._token, time.time_ns()))

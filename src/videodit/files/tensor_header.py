@@ -84,9 +84,12 @@ class Header:
         try:
             stored = json.loads(text)
             metadata = stored.pop("__metadata__", None) or {}
-            entries = {name: _entry(**fields) for name, fields in stored.items()}
+            entries = {}
+            for name, fields in stored.items():
+                first, stop = map(int, fields["data_offsets"])
+                entries[name] = TensorEntry(fields["dtype"], fields["shape"], first, stop - first)
             length, _, sums = metadata.pop(_KEY, "").partition(" ")
-        except (ValueError, TypeError, AttributeError, RecursionError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise Damaged.file(location) from None
         checksum, _, blocks = (sums if length == f"{start:08x}" else "").partition(" ")
         is_whole = start + max((e.offset + e.size for e in entries.values()), default=0) == size
@@ -125,11 +128,6 @@ class Header:
 def check_tensor_file(path: Path) -> None:
     """Read a safetensors file on disk, and raise `Damaged` if it differs from its checksums."""
     Header.of(path).check(partial(read_range, path))
-
-
-def _entry(dtype: str, shape: list[int], data_offsets: list[int], **others: object) -> TensorEntry:
-    start, stop = map(int, data_offsets)
-    return TensorEntry(dtype, shape, start, stop - start)
 
 
 def _block_of(size: int) -> int:

@@ -73,8 +73,16 @@ def profile_transform(profile: bytes | None, mode: str) -> ImageCms.ImageCmsTran
 def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
     """Work the mapping out once, on a lattice of colours in which red changes fastest."""
     signal = np.indices([_LATTICE] * 3).T.reshape(_LATTICE, -1, 3) / (_LATTICE - 1)
+    # For HDR, this is the light that BT.2100 has a display of 1,000 nits give.
+    if transfer == _PQ:
+        power = signal ** (1 / 78.84375)
+        nits = 1e4 * ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (8192 / 1305)
+    elif transfer == _HLG:
+        bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        scene = np.where(signal <= 0.5, signal**2 / 3, bright)
+        nits = _PEAK_NITS * scene * (scene @ [0.2627, 0.678, 0.0593])[..., None] ** 0.2
     is_hdr = transfer in (_PQ, _HLG)
-    light = _nits(signal, transfer) / _WHITE_NITS if is_hdr else signal**_GAMMA
+    light = nits / _WHITE_NITS if is_hdr else signal**_GAMMA
     light = (light @ np.transpose(_TO_BT709.get(primaries, np.eye(3)))).clip(0).astype(np.float32)
     if is_hdr:
         frame = av.VideoFrame.from_ndarray(light, format="gbrpf32le")
@@ -82,13 +90,3 @@ def _table(primaries: int, transfer: int) -> ImageFilter.Color3DLUT:
         (graph := filter_graph(frame, [("tonemap", curve)])).vpush(frame)
         light = graph.vpull().to_ndarray()
     return ImageFilter.Color3DLUT(_LATTICE, light.clip(0, 1).reshape(-1) ** (1 / _GAMMA))
-
-
-def _nits(signal: np.ndarray, transfer: int) -> np.ndarray:
-    """Return the light that BT.2100 has a display of 1,000 nits give for an RGB signal."""
-    if transfer == _PQ:
-        power = signal ** (1 / 78.84375)
-        return 1e4 * ((power - 0.8359375).clip(0) / (18.8515625 - 18.6875 * power)) ** (8192 / 1305)
-    bright = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-    scene = np.where(signal <= 0.5, signal**2 / 3, bright)
-    return _PEAK_NITS * scene * (scene @ [0.2627, 0.678, 0.0593])[..., None] ** 0.2

@@ -70,7 +70,12 @@ def _frame(x: Array, y: Array, time: float, pixel: float) -> Array:
     x = x + ripple * depth * 0.3
     y = np.where(depth > 0, _SHORE - depth * 2.2 + ripple * depth * 0.5, y)
 
-    picture = _sky(x, y, time)
+    sky = _paint(np.array([0.16, 0.30, 0.62]), (0.92, 0.52, 0.52), y / 0.34)
+    sky = _paint(sky, (1.0, 0.80, 0.42), (y - 0.26) / 0.22)
+    from_sun = np.hypot(x - 0.24, y - 0.33)
+    sky = _paint(sky, (1.0, 0.97, 0.80), np.exp(-(from_sun - 0.055) * 16))
+    cloud = _noise(x * 4 + time * 0.25 + 9, y * 15, octaves=4)
+    picture = _paint(sky, (1.0, 0.86, 0.80), (cloud - 0.52) * 3.5)
     for layer, (height, relief, speed, colour) in enumerate(_RIDGES):
         along = x + speed * time + 3 * layer
         crest = height + relief * (_noise(along * 4, np.zeros_like(y), octaves=4) - 0.5)
@@ -79,15 +84,6 @@ def _frame(x: Array, y: Array, time: float, pixel: float) -> Array:
         picture = _paint(picture, shade[..., None] * colour, (y - crest) / pixel + 0.5)
     picture = _balloon(picture, x, y, time, pixel)
     return _paint(picture, (0.10, 0.22, 0.38), (depth > 0) * (0.3 + 0.6 * ripple))
-
-
-def _sky(x: Array, y: Array, time: float) -> Array:
-    sky = _paint(np.array([0.16, 0.30, 0.62]), (0.92, 0.52, 0.52), y / 0.34)
-    sky = _paint(sky, (1.0, 0.80, 0.42), (y - 0.26) / 0.22)
-    from_sun = np.hypot(x - 0.24, y - 0.33)
-    sky = _paint(sky, (1.0, 0.97, 0.80), np.exp(-(from_sun - 0.055) * 16))
-    cloud = _noise(x * 4 + time * 0.25 + 9, y * 15, octaves=4)
-    return _paint(sky, (1.0, 0.86, 0.80), (cloud - 0.52) * 3.5)
 
 
 def _balloon(picture: Array, x: Array, y: Array, time: float, pixel: float) -> Array:

@@ -81,10 +81,12 @@ def line_chart(
 ) -> Chart | None:
     """Return a chart of smoothed curves, each with its CSS class, or None if they are empty."""
     scale = (lambda y: math.log10(max(y, 1e-12))) if logarithmic else float
-    lines = [
-        (colour, [(x, scale(y)) for x, y in _smoothed(points) if math.isfinite(y)])
-        for colour, points in curves
-    ]
+    lines = []
+    for colour, points in curves:
+        size = math.ceil(len(points) / _MOST_POINTS) or 1
+        groups = (points[first : first + size] for first in range(0, len(points), size))
+        means = [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]
+        lines.append((colour, [(x, scale(y)) for x, y in means if math.isfinite(y)]))
     if not (everything := [point for _, points in lines for point in points]):
         return None
     last = max(max(x for x, _ in everything), 1)
@@ -103,10 +105,3 @@ def line_chart(
 def curve(rows: Iterable[dict[str, Any]], key: str) -> Points:
     """Return the steps and values of one key, from rows of `metrics.jsonl`."""
     return [(row["step"], row[key]) for row in rows if key in row]
-
-
-def _smoothed(points: Points) -> Points:
-    """Return the means of neighbouring points, so that at most `_MOST_POINTS` are left."""
-    size = math.ceil(len(points) / _MOST_POINTS) or 1
-    groups = (points[first : first + size] for first in range(0, len(points), size))
-    return [(group[-1][0], sum(y for _, y in group) / len(group)) for group in groups]

@@ -139,26 +139,24 @@ def _fit(image: Image.Image, height: int, width: int, view: View) -> np.ndarray:
     rgb, rows = Image.new("RGB", image.size), max(1, _STRIP_PIXELS // image.width)
     for top in range(0, image.height, rows):
         strip = image.crop((0, top, image.width, min(top + rows, image.height)))
-        rgb.paste(_in_srgb(strip, profile, colours), (0, top))
+        if strip.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
+            strip = Image.fromarray(
+                (np.asarray(strip).clip(0, 65535) / 257).round().astype(np.uint8)
+            )
+        alpha = None
+        if strip.has_transparency_data:
+            strip = strip.convert("RGBA")
+            alpha = strip.getchannel("A")
+        if profile:
+            strip = profile.apply(strip.convert(profile.input_mode))
+        else:
+            strip = mapped_to_srgb(strip.convert("RGB"), *colours)
+        if alpha is not None:
+            strip = Image.fromarray(
+                flatten_alpha(np.dstack([np.asarray(strip), np.asarray(alpha)]))
+            )
+        rgb.paste(strip, (0, top))
     return _resize(rgb, height, width, view)
-
-
-def _in_srgb(
-    image: Image.Image, profile: ImageCmsTransform | None, colours: tuple[int, int]
-) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    if profile:
-        rgb = profile.apply(image.convert(profile.input_mode))
-    else:
-        rgb = mapped_to_srgb(image.convert("RGB"), *colours)
-    if alpha is None:
-        return rgb
-    return Image.fromarray(flatten_alpha(np.dstack([np.asarray(rgb), np.asarray(alpha)])))
 
 
 def _profile_of(image: Image.Image) -> ImageCmsTransform | None:

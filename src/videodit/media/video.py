@@ -55,11 +55,14 @@ def probe_video(file: BinaryIO) -> MediaInfo:
         height, width = display.size(shown)
         display.fit(shown, max(1, round(min(height, 16))), max(1, round(min(width, 16))), View())
         is_special = display.is_special or _is_untimed(container, stream) or _has_alpha(stream)
-        has_track = bool(container.streams.audio)
+        has_sound = bool(container.streams.audio)
     if (length := _length_by_packets(file, first[0])) is None:
         spans = _spans_by_decoding(file)
         length, is_special = (len(spans), spans[-1][1] - spans[0][0]), True
-    has_sound = has_track and _is_audible(file)
+    if has_sound:  # cameras and editors often write a silent track
+        # If it is unusable, decoding reports that, and only for a model that makes sound.
+        with suppress(Unusable), _open_media(file, "sound") as sound:
+            has_sound = any(samples.any() for _, samples in _decode_sound(sound, 0.0, None))
     return MediaInfo(round(width), round(height), *length, has_sound, is_special)
 
 
@@ -359,15 +362,6 @@ def _is_untimed(container: InputContainer, stream: av.VideoStream) -> bool:
 def _has_alpha(stream: av.VideoStream) -> bool:
     tags = {key.lower(): value for key, value in stream.metadata.items()}
     return tags.get("alpha_mode") == "1" and stream.codec_context.name in _ALPHA_DECODERS
-
-
-def _is_audible(file: BinaryIO) -> bool:
-    """Return whether any sample is not zero. Cameras and editors often write a silent track."""
-    try:
-        with _open_media(file, "sound") as container:
-            return any(samples.any() for _, samples in _decode_sound(container, 0.0, None))
-    except Unusable:
-        return True  # decoding reports it, and only for a model that makes sound
 
 
 def _decode_sound(

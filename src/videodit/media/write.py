@@ -6,7 +6,6 @@ from pathlib import Path
 
 import av
 import torch
-from av.container import OutputContainer
 from av.video.reformatter import ColorRange, Colorspace, Interpolation
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -42,7 +41,11 @@ def write_mp4(
         codec.color_range = ColorRange.MPEG
         codec.thread_count = 1  # x264's bytes depend on the number of threads
         if sound is not None:
-            _add_sound(container, sound)
+            track = container.add_stream("aac", rate=sound.rate, layout="stereo")
+            samples = sound.samples.float().clamp(-1, 1).cpu().contiguous().numpy()
+            audio = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
+            audio.sample_rate, audio.pts, audio.time_base = sound.rate, 0, Fraction(1, sound.rate)
+            container.mux([*track.encode(audio), *track.encode()])
         for picture in pixels.cpu().contiguous().numpy():
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24").reformat(
                 format="yuv420p",
@@ -52,14 +55,6 @@ def write_mp4(
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
-
-
-def _add_sound(container: OutputContainer, sound: Sound) -> None:
-    stream = container.add_stream("aac", rate=sound.rate, layout="stereo")
-    samples = sound.samples.float().clamp(-1, 1).cpu().contiguous().numpy()
-    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="stereo")
-    frame.sample_rate, frame.pts, frame.time_base = sound.rate, 0, Fraction(1, sound.rate)
-    container.mux([*stream.encode(frame), *stream.encode()])
 
 
 def encode_gif(pixels: Tensor, fps: float) -> bytes:
