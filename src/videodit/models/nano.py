@@ -41,8 +41,13 @@ class CosineCodec:
 
     def encode(self, video: Tensor) -> Tensor:
         first = video[:, :, :1].expand(-1, -1, self._frames - 1, -1, -1)
-        bases = self._bases(*video.shape[3:], video.device)
-        bands = _analyse(torch.cat([first, video], dim=2), self._frames, self._side, bases)
+        video, frames, side = torch.cat([first, video], dim=2), self._frames, self._side
+        # The transform is orthogonal but for a gain, by which band 0 follows the mean grey.
+        colours, times, rows, columns = self._bases(*video.shape[3:], video.device)
+        x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
+        x = x.unflatten(4, (side, -1)).unflatten(3, (side, -1))
+        x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, frames)))
+        bands = x.flatten(1, 4) / (math.sqrt(frames) * side)  # [B, bands, t, h, w]
         parts = [(self._still, bands[:, :, :1]), (self._moving, bands[:, :, 1:])]
         here = functools.partial(to_device, device=video.device)
         scaled = [part[:, here(kept)] / here(std).to(part) for (kept, std), part in parts]
@@ -51,10 +56,16 @@ class CosineCodec:
     def decode(self, latents: Tensor, tiled: bool = False) -> Tensor:
         count = 3 * self._frames * self._side**2
         bands = latents.new_zeros(len(latents), count, *latents.shape[2:])
-        for (kept, std), frames in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:
-            bands[:, kept, frames] = latents[:, :, frames] * std.to(latents)
-        bases = self._bases(*(self._side * n for n in latents.shape[3:]), latents.device)
-        video = _synthesise(bands, self._frames, self._side, bases)
+        for (kept, std), span in [(self._still, slice(0, 1)), (self._moving, slice(1, None))]:
+            bands[:, kept, span] = latents[:, :, span] * std.to(latents)
+        frames, side = self._frames, self._side
+        colours, times, rows, columns = self._bases(
+            *(side * n for n in latents.shape[3:]), latents.device
+        )
+        x = (bands * (math.sqrt(frames) * side)).unflatten(1, (3, frames, side, side))
+        x = torch.einsum("kj,bckuvthw->bctjuhvw", times, x)
+        x = x.flatten(6, 7).flatten(4, 5).flatten(2, 3)
+        video = rows.T @ torch.einsum("dc,bdthw->bcthw", colours, x) @ columns
         return video[:, :, self._frames - 1 :].clamp(-1, 1)
 
 
@@ -102,25 +113,6 @@ def _strongest_bands(count: int, frames: int, side: int, motion: float) -> tuple
     std = (std * temporal.where(time > 0, 1) * chroma.where(colour > 0, 1)).flatten().float()
     kept = std.argsort(descending=True, stable=True)[:count]
     return kept, std[kept].view(-1, 1, 1, 1)
-
-
-def _analyse(video: Tensor, frames: int, side: int, bases: list[Tensor]) -> Tensor:
-    """Transform video to [B, bands, t, h, w].
-
-    The transform is orthogonal but for a gain, by which band 0 follows the mean grey.
-    """
-    colours, times, rows, columns = bases
-    x = torch.einsum("dc,bcthw->bdthw", colours, rows @ video @ columns.T)
-    x = x.unflatten(4, (side, -1)).unflatten(3, (side, -1))
-    x = torch.einsum("kj,bctjuhvw->bckuvthw", times, x.unflatten(2, (-1, frames)))
-    return x.flatten(1, 4) / (math.sqrt(frames) * side)
-
-
-def _synthesise(bands: Tensor, frames: int, side: int, bases: list[Tensor]) -> Tensor:
-    colours, times, rows, columns = bases
-    x = (bands * (math.sqrt(frames) * side)).unflatten(1, (3, frames, side, side))
-    x = torch.einsum("kj,bckuvthw->bctjuhvw", times, x).flatten(6, 7).flatten(4, 5).flatten(2, 3)
-    return rows.T @ torch.einsum("dc,bdthw->bcthw", colours, x) @ columns
 
 
 def _bases(frames: int, side: int, height: int, width: int, device: torch.device) -> list[Tensor]:

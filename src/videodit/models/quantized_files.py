@@ -76,13 +76,23 @@ def decoded(
     scales = [tensors[key] for leaf in _SCALES if (key := f"{layer}.{leaf}") in tensors]
     if not scales and tensor.dtype != torch.int8:
         return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
-    details = _details(file, layer, tensors, listed)
+    try:  # ComfyUI is told of a layer by a tensor of its own, or by the header
+        if (own := tensors.get(f"{layer}.comfy_quant")) is not None:
+            details = json.loads(own.numpy().tobytes())
+        else:
+            details = listed.get(
+                layer, listed.get(layer.removeprefix("model.diffusion_model."), {})
+            )
+        details = dict(details.get("params", {}) | details)
+    except (TypeError, ValueError, AttributeError):
+        raise UserError(f"{file} has damaged settings for {layer}: download it again") from None
     form, group = details.get("format"), 1
     if details.get("convrot"):
         group = details.get("convrot_groupsize", LARGEST_GROUP)
     if tensor.dtype == torch.int8:
         # An unlabelled one may be rotated, or hold two values in a byte, and nothing would show it.
-        if form != "int8_tensorwise" or not scales or not _can_rotate(tensor, group):
+        is_known = form == "int8_tensorwise" and scales and group in [4**n for n in range(7)]
+        if not is_known or tensor[0].numel() % group:
             raise UserError(
                 f"{file} holds {layer} in an integer format other than ComfyUI's int8_tensorwise: "
                 f"{_FIX}"
@@ -92,7 +102,12 @@ def decoded(
 
     scale = scales[0]
     if scale.dtype in (torch.uint8, torch.float8_e8m0fnu):
-        scale = _powers_of_two(scale.view(torch.uint8), tensor, is_swizzled=form == "mxfp8")
+        # MXFP8 has one E8M0 scale for each 32 values of a row.
+        exponents = scale.view(torch.uint8)
+        rows, blocks = len(tensor), -(-tensor[0].numel() // 32)
+        if form == "mxfp8" and exponents.shape == swizzled_shape(rows, blocks):
+            exponents = unswizzle(exponents)[:rows, :blocks]
+        scale = torch.exp2(exponents.float() - 127)
     spread = _over_the_weight(scale.float(), tensor) if len(scales) == 1 else None
     if spread is None or (group > 1 and spread.shape[1] > 1):
         raise UserError(
@@ -100,34 +115,6 @@ def decoded(
             f"{list(scales[0].shape)}, in no known layout: {_FIX}"
         )
     return (rotate_exact(tensor.reshape(len(tensor), -1), group) * spread).view(tensor.shape)
-
-
-def _details(
-    file: Path, layer: str, tensors: Mapping[str, Tensor], listed: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return what ComfyUI is told of a layer, by a tensor of its own or by the header."""
-    try:
-        if (own := tensors.get(f"{layer}.comfy_quant")) is not None:
-            details = json.loads(own.numpy().tobytes())
-        else:
-            details = listed.get(
-                layer, listed.get(layer.removeprefix("model.diffusion_model."), {})
-            )
-        return dict(details.get("params", {}) | details)
-    except (TypeError, ValueError, AttributeError):
-        raise UserError(f"{file} has damaged settings for {layer}: download it again") from None
-
-
-def _can_rotate(codes: Tensor, group: object) -> bool:
-    return group in [4**n for n in range(7)] and codes[0].numel() % group == 0  # type: ignore[operator]
-
-
-def _powers_of_two(exponents: Tensor, weight: Tensor, is_swizzled: bool) -> Tensor:
-    """Decode MXFP8's E8M0 scales, one for each 32 values of a row."""
-    rows, blocks = len(weight), -(-weight[0].numel() // 32)
-    if is_swizzled and exponents.shape == swizzled_shape(rows, blocks):
-        exponents = unswizzle(exponents)[:rows, :blocks]
-    return torch.exp2(exponents.float() - 127)
 
 
 def _over_the_weight(scale: Tensor, weight: Tensor) -> Tensor | None:

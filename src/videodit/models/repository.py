@@ -60,7 +60,21 @@ class Repository:
         """Return the files in a subfolder that match a glob pattern, in sorted order."""
         path = str(PurePosixPath(folder, pattern))
         # A config is small, and one request for all of them is quicker than one for each.
-        root = self._root("*.json" if pattern.endswith(".json") else path)
+        wanted = "*.json" if pattern.endswith(".json") else path
+        try:
+            if self.is_local:
+                root = Path(self.location)
+            elif _MAY_DOWNLOAD.get():
+                root = _download(self._hub_id, self._revision, wanted)
+            else:
+                root = _snapshot(self._hub_id, self._revision, wanted, local_files_only=True)
+        except Exception as error:  # the Hub's errors and its HTTP client's share no base class
+            reason = first_line(error)
+            revision = "model.revision, " if self._revision else ""
+            raise self.error(
+                f"is not on disk, and the Hub did not serve it ({reason}): "
+                f"check the name, {revision}the network and `hf auth login`"
+            ) from None
         if folder and (root / IN_EXPORT).is_file():  # libraries read the small files unchecked
             for file in (root / folder).glob("*.*"):
                 if file.suffix in (".json", ".model", ".jinja"):
@@ -89,21 +103,6 @@ class Repository:
                 path = PurePosixPath(folder, name)
                 raise self.error(f"lacks {path}, or part of it: download it again")
         return [found[name] for name in names]
-
-    def _root(self, pattern: str) -> Path:
-        if self.is_local:
-            return Path(self.location)
-        try:
-            if _MAY_DOWNLOAD.get():
-                return _download(self._hub_id, self._revision, pattern)
-            return _snapshot(self._hub_id, self._revision, pattern, local_files_only=True)
-        except Exception as error:  # the Hub's errors and its HTTP client's share no base class
-            reason = first_line(error)
-            revision = "model.revision, " if self._revision else ""
-            raise self.error(
-                f"is not on disk, and the Hub did not serve it ({reason}): "
-                f"check the name, {revision}the network and `hf auth login`"
-            ) from None
 
 
 @contextmanager

@@ -42,7 +42,16 @@ class ImageToVideo(Task):
         if encoders.inputs.frames == "prefix":
             first = encoders.codec.encode(encoders.on_device(pictures))
             return {"video": video[:, :, 1:]}, {"prefix": first}
-        conditions = {"frames": self._channels(pictures, clip.shape.frames, encoders)}
+        # The channels are flags for the given frames, then the latents of a clip that is grey
+        # elsewhere. That takes its own pass through the VAE: grey frames' latents are not zeros.
+        shown, frames = encoders.on_device(pictures), clip.shape.frames
+        grey, flags = shown.new_zeros(1, 3, frames, *shown.shape[3:]), shown.new_zeros(frames)
+        grey[:, :, self.given], flags[list(self.given)] = shown, 1
+        latents, each = encoders.codec.encode(grey), encoders.format.frames_per_latent
+        # The first frame has a latent frame to itself, and so fills all of that one's flags.
+        flags = torch.cat([flags[:1].repeat(each - 1), flags]).view(-1, each).T
+        flags = flags[None, :, :, None, None].expand(1, -1, *latents.shape[2:])
+        conditions = {"frames": torch.cat([flags, latents], 1)}
         if encoders.inputs.images:
             conditions["images"] = torch.stack([encoders.image.encode(p) for p in pictures], dim=1)
         return {"video": video}, conditions
@@ -51,21 +60,6 @@ class ImageToVideo(Task):
         if "prefix" in conditions:
             return torch.cat([conditions["prefix"], latents["video"]], dim=2)
         return latents["video"]
-
-    def _channels(self, pictures: Tensor, frames: int, encoders: Encoders) -> Tensor:
-        """Return flags for the given frames, then the latents of a clip that is grey elsewhere.
-
-        That takes its own pass through the VAE, since the latents of grey frames are not zeros.
-        """
-        shown = encoders.on_device(pictures)
-        video, flags = shown.new_zeros(1, 3, frames, *shown.shape[3:]), shown.new_zeros(frames)
-        video[:, :, self.given], flags[list(self.given)] = shown, 1
-        latents, each = encoders.codec.encode(video), encoders.format.frames_per_latent
-        # The first frame has a latent frame to itself, and so fills all of that one's flags.
-        flags = torch.cat([flags[:1].repeat(each - 1), flags]).view(-1, each).T
-        return torch.cat(
-            [flags[None, :, :, None, None].expand(1, -1, *latents.shape[2:]), latents], 1
-        )
 
 
 class FirstLastFrameToVideo(ImageToVideo):

@@ -125,7 +125,14 @@ class Task(Component):
         """Return what `condition` makes of a clip, with its loss mask and audio latents added."""
         latents, conditions = self.condition(clip, encoders)
         if self.loss_mask:
-            conditions["loss_mask"] = _latent_mask(clip, latents["video"], encoders)
+            video = latents["video"]
+            frames, side = encoders.format.frames_per_latent, encoders.format.pixels_per_latent
+            mask = F.pad(mask_of(clip, video.device), (0, 0, 0, 0, frames - 1, 0), mode="replicate")
+            mask = F.avg_pool3d(mask, (frames, side, side))
+            # A task may have put frames of its own before the clip's, or taken its first away.
+            conditions["loss_mask"] = F.pad(
+                mask, (0, 0, 0, 0, video.shape[2] - mask.shape[2], 0), value=1.0
+            )
         if sound := encoders.format.sound:
             tokens, channels = sound.latent_shape(clip.shape)
             if clip.pixels is None:  # a prompt
@@ -187,12 +194,3 @@ def mask_of(clip: Clip, device: torch.device) -> Tensor:
     if masks := clip.all_of("mask"):
         return (to_device(masks[0], device).float().mean(dim=-1) / 255).expand(shape)
     return torch.ones(shape, device=device)
-
-
-def _latent_mask(clip: Clip, latents: Tensor, encoders: Encoders) -> Tensor:
-    """Average a clip's mask over the pixels of each latent."""
-    frames, side = encoders.format.frames_per_latent, encoders.format.pixels_per_latent
-    mask = F.pad(mask_of(clip, latents.device), (0, 0, 0, 0, frames - 1, 0), mode="replicate")
-    mask = F.avg_pool3d(mask, (frames, side, side))
-    # A task may have put frames of its own before the clip's, or taken its first away.
-    return F.pad(mask, (0, 0, 0, 0, latents.shape[2] - mask.shape[2], 0), value=1.0)

@@ -48,7 +48,14 @@ class CPUOffload:
         if self._replaced:
             return
         for layer in self._module.modules():
-            slots, names = _frozen_slots(layer)
+            slots: dict[str, Any] = {}
+            names: list[str] = []
+            if isinstance(layer, PackedLayer):
+                slots, names = layer._buffers, list(layer._buffers)
+            elif isinstance(layer, nn.Linear) and "weight" in layer._parameters:
+                weight = layer._parameters["weight"]
+                if weight is None or not weight.requires_grad:
+                    slots, names = layer._parameters, ["weight"]
             if read := vars(layer).get("read_from_disk"):
                 tensors = [tensor.to(self._device) for tensor in read()]
             else:  # a new tensor, and not new data: a graph may still hold the last copy
@@ -69,14 +76,3 @@ class CPUOffload:
             yield
         finally:
             self.release()
-
-
-def _frozen_slots(layer: nn.Module) -> tuple[dict[str, Any], list[str]]:
-    """Return the dict in which a layer keeps its frozen matrix, and the names that it has there."""
-    if isinstance(layer, PackedLayer):
-        return layer._buffers, list(layer._buffers)
-    if isinstance(layer, nn.Linear) and "weight" in layer._parameters:
-        weight = layer._parameters["weight"]
-        if weight is None or not weight.requires_grad:
-            return layer._parameters, ["weight"]
-    return {}, []

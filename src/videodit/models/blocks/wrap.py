@@ -100,16 +100,16 @@ class BlockWrapper:
         plain = vars(block).get("unwrapped_forward", block.forward)
         forward = self._recomputed(block, self._offloaded(block, plain, device))
         if self.compile:
-            forward = partial(_unless_eager, forward, self._compiled(block, plain, device))
+            fast: Forward
+            if self.saved and self.saved.has_products:  # only the compiler can split its graph
+                policy = partial(_policy, frozenset(self.saved.on_device))
+                contexts = partial(create_selective_checkpoint_contexts, policy)
+                fast = partial(compiled(_checkpointed), plain, contexts)
+            else:
+                fast = self._recomputed(block, self._offloaded(block, compiled(plain), device))
+            forward = partial(_unless_eager, forward, fast)
         if forward is not plain or "unwrapped_forward" in vars(block):
             vars(block).update(forward=forward, unwrapped_forward=plain)
-
-    def _compiled(self, block: nn.Module, plain: Forward, device: torch.device) -> Forward:
-        if self.saved and self.saved.has_products:  # only the compiler can split its graph
-            policy = partial(_policy, frozenset(self.saved.on_device))
-            contexts = partial(create_selective_checkpoint_contexts, policy)
-            return partial(compiled(_checkpointed), plain, contexts)
-        return self._recomputed(block, self._offloaded(block, compiled(plain), device))
 
     def _offloaded(self, block: nn.Module, forward: Forward, device: torch.device) -> Forward:
         if self.offload not in ("blocks", "disk"):

@@ -160,7 +160,9 @@ class LTX2AttentionProcessor:
         split = None
         if query_rotary_emb is not None:
             ropes = query_rotary_emb, key_rotary_emb or query_rotary_emb
-            rope, key_rope = (self._own_heads(each) for each in ropes)
+            # From [B, heads, tokens, half a head] to [B, tokens, own heads, half a head].
+            own = [t.chunk(group.size, 1)[group.rank].transpose(1, 2) for r in ropes for t in r]
+            rope, key_rope = (own[0], own[1]), (own[2], own[3])
             # The tables have all the tokens, and so tell how many there are.
             if self._side == "keys":
                 k, v = map(TokenSplit(self._mesh, key_rope[0].shape[1]).join, (k, v))
@@ -175,12 +177,6 @@ class LTX2AttentionProcessor:
             out = out * (2 * attn.to_gate_logits(x).sigmoid())[..., None]
         out = attn.to_out[0](out.flatten(2))
         return out if attention_mask is None else out * attention_mask
-
-    def _own_heads(self, rope: Rope) -> Rope:
-        """Turn tables [B, heads, tokens, half a head] into [B, tokens, own heads, half a head]."""
-        group = self._mesh.tensor
-        cos, sin = (table.chunk(group.size, dim=1)[group.rank].transpose(1, 2) for table in rope)
-        return cos, sin
 
 
 def _gated_by(model: Any, audio_timestep: Tensor) -> AbstractContextManager[object]:

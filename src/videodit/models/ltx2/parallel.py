@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from videodit.models.ltx2.forward import VIDEO_SIDES, VideoSide, set_processors
+from videodit.models.ltx2.forward import VIDEO_SIDES, set_processors
 from videodit.models.splitting import (
     attended_by_split_tokens,
     on_split_tokens,
@@ -23,7 +23,14 @@ def split_model(model: Any, mesh: Mesh) -> None:
     set_processors(model, mesh)
     for block in model.transformer_blocks:
         for name, side in VIDEO_SIDES.items():
-            _split_attention(getattr(block, name), side, mesh)
+            attn = getattr(block, name)
+            queries = [layer for layer in (attn.to_q, attn.to_gate_logits) if layer is not None]
+            keys, out = [attn.to_k, attn.to_v], attn.to_out[0]
+            if side in ("both", "queries"):
+                on_split_tokens([*queries, out], mesh)
+            if side in ("both", "keys"):
+                on_split_tokens(keys, mesh)
+            split_weights([*queries, *keys], [out], [attn.norm_q, attn.norm_k], mesh.tensor)
         on_split_tokens([block.ff.net[0].proj, block.ff.net[2]], mesh)
         for feed_forward in (block.ff, block.audio_ff):
             split_feed_forward(feed_forward, mesh.tensor)
@@ -32,23 +39,10 @@ def split_model(model: Any, mesh: Mesh) -> None:
         # what comes after it.
         a2v = block.audio_to_video_attn
         attended_by_split_tokens([a2v.to_k, a2v.to_v], mesh, always=True)
-    if mesh.context.size > 1:
-        _split_tokens(model, mesh)
+    if mesh.context.size == 1:
+        return
 
-
-def _split_attention(attn: Any, side: VideoSide, mesh: Mesh) -> None:
-    queries = [attn.to_q] if attn.to_gate_logits is None else [attn.to_q, attn.to_gate_logits]
-    keys, out = [attn.to_k, attn.to_v], attn.to_out[0]
-    if side in ("both", "queries"):
-        on_split_tokens([*queries, out], mesh)
-    if side in ("both", "keys"):
-        on_split_tokens(keys, mesh)
-    split_weights([*queries, *keys], [out], [attn.norm_q, attn.norm_k], mesh.tensor)
-
-
-def _split_tokens(model: nn.Module, mesh: Mesh) -> None:
-    """Split the model's input and gather its output. The positions stay whole, as a token count."""
-
+    # The positions stay whole, and so tell how many tokens there are.
     def take_own(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         split = TokenSplit(mesh, kwargs["video_coords"].shape[2])
         keys = ("hidden_states", "timestep", "video_keyframes_mask")

@@ -111,8 +111,14 @@ class PretrainedLTX2(BasePipeline):
     def _home_of(self, name: str, file: Repository) -> Repository:
         """Return where a part is, given the file that has the transformer."""
         key = "audio_vae" if name == "vocoder" else name
-        if self.is_split:
-            return _split_part(key, file)
+        if self.is_split:  # 2.5's are in their own folders beside the transformer's, or on the Hub
+            key, path = f"model.{key}", PurePosixPath(released.SPLIT_PARTS[key])
+            if file.location.lower().startswith(f"{released.SPLIT.lower()}/"):
+                return file.beside(key, str(path))
+            here, in_any_dtype = Path(file.location).parent, path.name.replace("bf16", "*")
+            folders = [here.parent / path.parent, here] if file.is_local else []
+            found = [each for folder in folders for each in sorted(folder.glob(in_any_dtype))]
+            return Repository(key, str(found[0]) if found else f"{released.SPLIT}/{path}")
         if name != GEMMA:
             return file
         beside = Path(file.location).parent  # as in Lightricks' repository
@@ -144,14 +150,3 @@ def _split_transformer(location: str, variant: str) -> str:
             f"model.pretrained={location} has several transformers: name one, such as {files[0]}"
         )
     return str(chosen[0]) if files else location
-
-
-def _split_part(name: str, transformer: Repository) -> Repository:
-    """Find one of 2.5's files: in its own folder beside the transformer's, or else on the Hub."""
-    key, path = f"model.{name}", PurePosixPath(released.SPLIT_PARTS[name])
-    if transformer.location.lower().startswith(f"{released.SPLIT.lower()}/"):
-        return transformer.beside(key, str(path))
-    here, in_any_dtype = Path(transformer.location).parent, path.name.replace("bf16", "*")
-    folders = [here.parent / path.parent, here] if transformer.is_local else []
-    found = [file for folder in folders for file in sorted(folder.glob(in_any_dtype))]
-    return Repository(key, str(found[0]) if found else f"{released.SPLIT}/{path}")

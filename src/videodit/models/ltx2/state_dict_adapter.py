@@ -33,7 +33,12 @@ class _InFile(RenamedPart):
         return [self.repository.file()]
 
     def owns(self, name: str) -> bool:
-        return _part_of(name) == self.name
+        if "_embeddings_connector." in name or is_projection(name):
+            return self.name == "connectors"
+        first = name.partition(".")[0]
+        if first in ("encoder", "decoder", "per_channel_statistics"):  # a VAE in its own file
+            return self.name == "vae"
+        return self.name == (first if first in ("vae", "audio_vae", "vocoder") else "transformer")
 
     def _digest_of(self, file: Path) -> str:
         """Digest only this part's tensors, which fine-tuning the transformer leaves alone."""
@@ -326,16 +331,6 @@ def adapted_name(name: str) -> str:
 def is_projection(name: str) -> bool:
     """Return whether a stored tensor is of the layer between Gemma and the connectors."""
     return name.startswith("text_embedding_projection.")
-
-
-def _part_of(name: str) -> str:
-    """Return the part of a pipeline to which a tensor of the single file belongs."""
-    if "_embeddings_connector." in name or is_projection(name):
-        return "connectors"
-    first = name.partition(".")[0]
-    if first in ("encoder", "decoder", "per_channel_statistics"):  # of a VAE in a file of its own
-        return "vae"
-    return first if first in ("vae", "audio_vae", "vocoder") else "transformer"
 
 
 def _if_odd(number: str, text: str) -> str:

@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from videodit.core.seeding import generator
 from videodit.models import nano
@@ -60,17 +60,15 @@ def nano_weights(config: dict[str, Any], seed: int, expert: str) -> Weights:
 def scratch_weights(model: nn.Module, *seed: int | str) -> Weights:
     """Yield random weights as Wan's own code draws them. `model` may be on the meta device."""
     for name, parameter in model.named_parameters():
-        yield name, _draw(name, parameter.shape, generator(*seed, name))
-
-
-def _draw(name: str, shape: torch.Size, random: torch.Generator) -> Tensor:
-    if _ZERO.search(name):
-        return torch.zeros(shape)
-    if len(shape) == 1:  # a norm's gain
-        return torch.ones(shape)
-    if name.endswith("scale_shift_table"):
-        return torch.randn(shape, generator=random) / math.sqrt(shape[-1])
-    if _EMBEDDERS.search(name):
-        return torch.randn(shape, generator=random) * 0.02
-    matrix = torch.empty(shape[0], math.prod(shape[1:]))
-    return nn.init.xavier_uniform_(matrix, generator=random).view(shape)
+        shape, random = parameter.shape, generator(*seed, name)
+        if _ZERO.search(name):
+            yield name, torch.zeros(shape)
+        elif len(shape) == 1:  # a norm's gain
+            yield name, torch.ones(shape)
+        elif name.endswith("scale_shift_table"):
+            yield name, torch.randn(shape, generator=random) / math.sqrt(shape[-1])
+        elif _EMBEDDERS.search(name):
+            yield name, torch.randn(shape, generator=random) * 0.02
+        else:
+            matrix = torch.empty(shape[0], math.prod(shape[1:]))
+            yield name, nn.init.xavier_uniform_(matrix, generator=random).view(shape)

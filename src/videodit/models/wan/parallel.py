@@ -24,7 +24,22 @@ def split_blocks(model: Any, processor: WanAttentionProcessor, mesh: Mesh) -> No
     """Split each block's weights and tokens. The tokens are gathered after the last block."""
     model.set_attn_processor(processor)
     for block in all_blocks(model):
-        _split_layers(block, mesh)
+        first, second = block.attn1, block.attn2
+        widening = [first.to_q, first.to_k, first.to_v, second.to_q]
+        narrowing = [first.to_out[0], second.to_out[0]]
+        # Text and images are not split, so their keys and values need no exchange.
+        context = [second.to_k, second.to_v]
+        norms = [first.norm_q, first.norm_k, second.norm_q, second.norm_k]
+        if second.add_k_proj is not None:
+            context += [second.add_k_proj, second.add_v_proj]
+            norms.append(second.norm_added_k)
+        on_split_tokens([*widening, *narrowing, block.ffn.net[0].proj, block.ffn.net[2]], mesh)
+        attended_by_split_tokens(context, mesh)
+        split_weights([*widening, *context], narrowing, norms, mesh.tensor)
+        split_feed_forward(block.ffn, mesh.tensor)
+        if mesh.tensor.size > 1:
+            for module in (first, second):
+                module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
     if mesh.context.size == 1:
         return
     for block in model.blocks:
@@ -36,25 +51,6 @@ def split_blocks(model: Any, processor: WanAttentionProcessor, mesh: Mesh) -> No
             block.register_forward_pre_hook(partial(_take_own_control, mesh))
         if model.config.vace_layers[number] == len(model.blocks) - 1:
             block.register_forward_hook(partial(_join_hint, mesh))
-
-
-def _split_layers(block: Any, mesh: Mesh) -> None:
-    first, second = block.attn1, block.attn2
-    widening = [first.to_q, first.to_k, first.to_v, second.to_q]
-    narrowing = [first.to_out[0], second.to_out[0]]
-    # Text and images are not split, so their keys and values need no exchange.
-    context = [second.to_k, second.to_v]
-    norms = [first.norm_q, first.norm_k, second.norm_q, second.norm_k]
-    if second.add_k_proj is not None:
-        context += [second.add_k_proj, second.add_v_proj]
-        norms.append(second.norm_added_k)
-    on_split_tokens([*widening, *narrowing, block.ffn.net[0].proj, block.ffn.net[2]], mesh)
-    attended_by_split_tokens(context, mesh)
-    split_weights([*widening, *context], narrowing, norms, mesh.tensor)
-    split_feed_forward(block.ffn, mesh.tensor)
-    if mesh.tensor.size > 1:
-        for module in (first, second):
-            module.register_forward_pre_hook(partial(_fan_out, mesh.tensor))
 
 
 def _fan_out(group: Group, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

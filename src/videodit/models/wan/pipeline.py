@@ -73,8 +73,13 @@ class PretrainedWan(BasePipeline):
         if name == "vae":
             return _of_kind(part, "z_dim", "Wan VAE")
         config = released.DEFAULTS | part.config()
-        if name in self._swaps and part.repository.is_file:
-            config |= self._heads_for(config)
+        is_lone_file = name in self._swaps and part.repository.is_file
+        if is_lone_file and not self._release and self._index is not None:
+            # The file has no head sizes, so it takes those of the model that it replaces.
+            own = released.DEFAULTS | SavedPart(self._repository, HIGH).config()
+            heads, width = "num_attention_heads", "attention_head_dim"
+            if own[heads] * own[width] == config[heads] * config[width]:
+                config |= {heads: own[heads], width: own[width]}
         if (kind := config["_class_name"]) not in (released.PLAIN, released.VACE):
             raise part.repository.error(f"holds a {kind}: use one of Wan's models")
         return config | {"out_channels": config["out_channels"] or config["in_channels"]}
@@ -155,15 +160,6 @@ class PretrainedWan(BasePipeline):
     def _joined(self, digests: list[str]) -> str:
         """Return the digest of an encoder's one part as it is, which encoded tars record."""
         return digests[0]
-
-    def _heads_for(self, guessed: dict[str, Any]) -> dict[str, Any]:
-        """Return the head sizes of the model that a lone file replaces: the file has none."""
-        if self._release or self._index is None:
-            return {}
-        own = released.DEFAULTS | SavedPart(self._repository, HIGH).config()
-        heads, width = "num_attention_heads", "attention_head_dim"
-        same = own[heads] * own[width] == guessed[heads] * guessed[width]
-        return {heads: own[heads], width: own[width]} if same else {}
 
     @cached_property
     def _index(self) -> dict[str, Any] | None:
