@@ -44,7 +44,17 @@ def run(options: Namespace) -> None:
     for recipe in (NVFP4QAT(), AttentionQAT(), FP8()):
         kernels.append((recipe.label, recipe.describe(compute.device)))
     print_rows(f"Kernels, in {compute.dtype_name} on {compute.device_name}", kernels)
-    print_rows("Extras", _extras())
+    rows = []
+    for extra, requirements in extras().items():
+        if extra not in _FOR_DEVELOPERS:
+            found = {
+                name: _version(name) for name in (re.split(r"[^\w.-]", r)[0] for r in requirements)
+            }
+            listed = ", ".join(f"{name} {number}" for name, number in found.items())
+            rows.append(
+                (extra, listed if all(found.values()) else f"missing: {install_hint(extra)}")
+            )
+    print_rows("Extras", rows)
 
 
 def _devices() -> Iterator[tuple[str, str]]:
@@ -70,16 +80,6 @@ def _devices() -> Iterator[tuple[str, str]]:
     yield "slurm", shutil.which("sbatch") or "no sbatch"
     cache = cache_dir("")
     yield "cache", f"{cache}, with {shutil.disk_usage(cache).free / 2**30:,.0f} GiB free"
-
-
-def _extras() -> Iterator[tuple[str, str]]:
-    for extra, requirements in extras().items():
-        if extra not in _FOR_DEVELOPERS:
-            found = {
-                name: _version(name) for name in (re.split(r"[^\w.-]", r)[0] for r in requirements)
-            }
-            listed = ", ".join(f"{name} {number}" for name, number in found.items())
-            yield extra, listed if all(found.values()) else f"missing: {install_hint(extra)}"
 
 
 def _version(name: str) -> str | None:

@@ -41,7 +41,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     make_importable([Path.cwd()])  # as `python train.py` and `python -m videodit` have it
     with harmless_output():
-        return _run(parse(arguments))
+        options = parse(arguments)
+        try:
+            options.run(options)
+        except KeyboardInterrupt:
+            print("Interrupted. The same command resumes a run.", file=sys.stderr)
+            return 128 + signal.SIGINT
+        except Exception as error:
+            lines: Iterable[str] = [f"error: {error}"]
+            if is_out_of_memory(error):
+                lines = explain_out_of_memory(error, options)
+            elif not isinstance(error, EXPECTED):
+                sys.excepthook = harmless_output()(traceback.print_exception)  # which redacts URLs
+                raise
+            for line in chain(lines, getattr(error, "__notes__", ())):
+                print(line, file=sys.stderr, flush=True)
+            return 2 if isinstance(error, UserError) else 1
+        return 0
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -69,22 +85,3 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if rest:
         options.overrides += rest
     return options
-
-
-def _run(options: argparse.Namespace) -> int:
-    try:
-        options.run(options)
-    except KeyboardInterrupt:
-        print("Interrupted. The same command resumes a run.", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except Exception as error:
-        lines: Iterable[str] = [f"error: {error}"]
-        if is_out_of_memory(error):
-            lines = explain_out_of_memory(error, options)
-        elif not isinstance(error, EXPECTED):
-            sys.excepthook = harmless_output()(traceback.print_exception)  # which redacts URLs
-            raise
-        for line in chain(lines, getattr(error, "__notes__", ())):
-            print(line, file=sys.stderr, flush=True)
-        return 2 if isinstance(error, UserError) else 1
-    return 0

@@ -44,8 +44,20 @@ def explain_out_of_memory(error: Exception, options: Namespace) -> Iterator[str]
     yield f"For each phase's needs: {shlex.join(['videodit', 'plan', *options.overrides])}"
     # Under a launcher the first rank to exit ends the others, so there is no time to ask.
     launcher = Launcher.detect()
-    if (launcher is None or launcher.tasks == 1) and (plan := _plan(options.overrides, on_gpu)):
-        yield _advice(plan, on_gpu)
+    if (launcher and launcher.tasks != 1) or not (plan := _plan(options.overrides, on_gpu)):
+        return
+    if not (on_gpu and plan["gpu_bytes"]):
+        yield f"It expects this run to need {plan['node_bytes'] / _GIB:.1f} GiB of each node."
+        return
+    needs = f"It expects this run to need {plan['gpu_bytes'] / _GIB:.1f} GiB of each GPU"
+    if (advice := plan.get("advice")) is None:
+        yield f"{needs}: see whether another process is using it."
+    elif not advice["fits"]:
+        yield f"{needs}, and finds no settings that fit and leave the training the same."
+    else:
+        steps = ["run `videodit encode` first"] if advice["encode_first"] else []
+        steps += [f"add {shlex.join(advice['overrides'])}"] if advice["overrides"] else []
+        yield f"{needs}. To make it fit, {', and '.join(steps)}"
 
 
 def _plan(overrides: list[str], on_gpu: bool) -> dict[str, Any] | None:
@@ -65,16 +77,3 @@ def _plan(overrides: list[str], on_gpu: bool) -> dict[str, Any] | None:
         )
         return json.loads(file.read_bytes())
     return None
-
-
-def _advice(plan: dict[str, Any], on_gpu: bool) -> str:
-    if not (on_gpu and plan["gpu_bytes"]):
-        return f"It expects this run to need {plan['node_bytes'] / _GIB:.1f} GiB of each node."
-    needs = f"It expects this run to need {plan['gpu_bytes'] / _GIB:.1f} GiB of each GPU"
-    if (advice := plan.get("advice")) is None:
-        return f"{needs}: see whether another process is using it."
-    if not advice["fits"]:
-        return f"{needs}, and finds no settings that fit and leave the training the same."
-    steps = ["run `videodit encode` first"] if advice["encode_first"] else []
-    steps += [f"add {shlex.join(advice['overrides'])}"] if advice["overrides"] else []
-    return f"{needs}. To make it fit, {', and '.join(steps)}"

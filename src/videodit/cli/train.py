@@ -43,14 +43,26 @@ def run(options: Namespace) -> None:
     options.overrides = _from_file(options) if has_file else overrides_of(options)
     # Listen before torch is imported: Slurm's warning, if uncaught, would end the job for good.
     with signals.catching(signals.REQUEUEING):
-        if options.multirun:
-            _sweep(options)
+        if not options.multirun:
+            config = videodit.compose(options.overrides)  # before `train` imports torch
+            if options.cfg:
+                print(config.to_yaml(), end="")
+            else:
+                videodit.train(config)
             return
-        config = videodit.compose(options.overrides)  # before `train` imports torch
+        from videodit.sweeps.parse import read_sweep
+
+        sweep = read_sweep(options.overrides)  # before the next import, which brings in torch
+        from videodit.sweeps.sweep import run_sweep, sweep_configs
+
         if options.cfg:
-            print(config.to_yaml(), end="")
-        else:
-            videodit.train(config)
+            print("---\n".join(config.to_yaml() for config in sweep_configs(sweep)), end="")
+            return
+        failed = sum(job.error is not None for job in run_sweep(sweep))
+        if failed and sweep.plugin is None:  # a plugin has its own limit for failed trials
+            raise RunError(
+                f"{failed} of the sweep's jobs failed. The same command tries them again"
+            )
 
 
 def _from_file(options: Namespace) -> list[str]:
@@ -72,17 +84,3 @@ def _from_file(options: Namespace) -> list[str]:
             raise UserError(f"{file} has chosen its {key}: change single keys, or edit a copy")
     folders = config_dir_override(path.parent, *filter(None, [options.config_dir]))
     return [folders, f"experiment={quoted_text(file.stem)}", *options.overrides]
-
-
-def _sweep(options: Namespace) -> None:
-    from videodit.sweeps.parse import read_sweep
-
-    sweep = read_sweep(options.overrides)  # before the next import, which brings in torch
-    from videodit.sweeps.sweep import run_sweep, sweep_configs
-
-    if options.cfg:
-        print("---\n".join(config.to_yaml() for config in sweep_configs(sweep)), end="")
-        return
-    failed = sum(job.error is not None for job in run_sweep(sweep))
-    if failed and sweep.plugin is None:  # a sweeper plugin has its own limit for failed trials
-        raise RunError(f"{failed} of the sweep's jobs failed. The same command tries them again")

@@ -83,8 +83,12 @@ class RunFolder:
     def begin(self, config_yaml: str, step: int) -> None:
         """Forget what a killed launch wrote after `step`, which is about to be done again."""
         videos = self.store / "videos"
-        if self.is_remote:
-            self._download()
+        if self.is_remote:  # fetch what a launch continues, such as the metrics and a logger's id
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.path.mkdir(parents=True)
+            for name in self.store.names():
+                if not name.startswith(".") and self.store.size(name) is not None:
+                    (self.path / name).write_bytes(self.store.read(name) or b"")
         write_text(self.path / CONFIG, RUN_HEADER + config_yaml)
         self.store.remove_unfinished()
         self.checkpoints.remove_unfinished()
@@ -110,14 +114,6 @@ class RunFolder:
                     if self._uploaded.get(path) != (stamp := (status.st_size, status.st_mtime_ns)):
                         self.store.write(path.relative_to(self.path).as_posix(), path.read_bytes())
                         self._uploaded[path] = stamp
-
-    def _download(self) -> None:
-        """Fetch the files that a launch continues, such as the metrics and a logger's id."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        self.path.mkdir(parents=True)
-        for name in self.store.names():
-            if not name.startswith(".") and self.store.size(name) is not None:
-                (self.path / name).write_bytes(self.store.read(name) or b"")
 
 
 def parse_rows(text: bytes | None) -> list[dict[str, Any]]:

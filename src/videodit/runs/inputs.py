@@ -128,22 +128,18 @@ def _paths(keys: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
 def digests_at(key: str, path: str) -> Digests:
     """Digest the weights and configs at the path that a setting names."""
     if _is_read_once(key) and "adapter." not in key:
-        return _of_saved(path)
+        # The record of a run, a checkpoint or an export has its files' checksums.
+        with suppress(UserError):
+            if reader := find_reader(path, ema=False, to_train=True):
+                record = reader.record
+                sums = sorted(item for item in record.files.items() if item[0].endswith(_WEIGHTS))
+                return {"": digest_of(record.step, record.data_fingerprint, sums or record.scores)}
+        return {}
     if (root := Path(path)).is_file():
         return {"": _of_file(root)}
     found = [*root.glob("[!.]*"), *root.glob("[!.]*/[!.]*")] if paths.exists(path) else []
     files = (f for f in found if (f.suffix in _WEIGHTS or f.name == "config.json") and f.is_file())
     return {file.relative_to(root).as_posix(): _of_file(file) for file in sorted(files)}
-
-
-def _of_saved(location: str) -> Digests:
-    """Digest a run, a checkpoint or an export by its record, which has its files' checksums."""
-    with suppress(UserError):
-        if reader := find_reader(location, ema=False, to_train=True):
-            record = reader.record
-            files = sorted(item for item in record.files.items() if item[0].endswith(_WEIGHTS))
-            return {"": digest_of(record.step, record.data_fingerprint, files or record.scores)}
-    return {}
 
 
 def _of_file(file: Path) -> str:

@@ -97,7 +97,14 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
     if version == 4:
         record |= {"code": {}, "stopped_by": None, "calibration": {}, "inputs": {}, "files": {}}
         record["folder"] = config["run"]["dir"] or _default_folder(config, Path(location))
-    record["method_traits"] = record.get("method_traits") or _method_traits(config)
+    if not record.get("method_traits"):  # a user's own is taken for the one that it is like
+        method = config["method"]
+        record["method_traits"] = {
+            "needs_videos": method.get("rollout", "data") == "data",
+            "shortens_sampling": "rollout" in method or config["validation"]["solver"] == "renoise",
+        }
+        if method.get("teacher_weight") == 1:
+            record["method_traits"]["takes_teacher_samples"] = True
 
     keys, digest = {}, ""
     if record["training_keys"]:  # an export of a pretrained model has none
@@ -151,16 +158,6 @@ def _completed(settings: dict[str, Any]) -> dict[str, Any]:
             section = section | merged(added, section)
             settings = settings | {name: section} if name else section
     return settings
-
-
-def _method_traits(config: dict[str, Any]) -> dict[str, bool]:
-    """Return the traits of a shipped method. A user's own is taken for the one that it is like."""
-    method = config["method"]
-    traits = {
-        "needs_videos": method.get("rollout", "data") == "data",
-        "shortens_sampling": "rollout" in method or config["validation"]["solver"] == "renoise",
-    }
-    return traits | ({"takes_teacher_samples": True} if method.get("teacher_weight") == 1 else {})
 
 
 def _default_folder(config: dict[str, Any], file: Path) -> str | None:

@@ -109,7 +109,16 @@ def read_sweep(overrides: Sequence[str]) -> Sweep:
             for key, value in (config.hydra.sweeper.get("params") or {}).items()
             if not isinstance(value, DictConfig)  # a plugin's own, nested form
         ]
-        launcher = _submitit(config)
+        launcher = None
+        if (cluster := _cluster(config)) is not None:
+            require("submitit", extra="submitit", needed_for=f"hydra/launcher=submitit_{cluster}")
+            own = config.hydra.launcher
+            config.hydra.job.name = "videodit"  # the default of the launcher's `name`
+            if _plain(own, resolve=False)["submitit_folder"] == "${hydra.sweep.dir}/.submitit/%j":
+                own.submitit_folder = ""
+            values = _plain(own, resolve=True)
+            unused = ("_target_", "max_num_timeout")
+            launcher = Submitit(cluster, {key: v for key, v in values.items() if key not in unused})
     if not _has_sweeper_plugin(config):
         return Sweep([*params, *for_jobs], launcher, None)
     swept = swept_overrides(for_jobs)
@@ -215,19 +224,6 @@ def _cluster(config: DictConfig) -> str | None:
     if class_name not in _CLUSTERS:
         raise UserError(unsupported_launcher(config.hydra.runtime.choices["hydra/launcher"]))
     return _CLUSTERS[class_name]
-
-
-def _submitit(config: DictConfig) -> Submitit | None:
-    if (cluster := _cluster(config)) is None:
-        return None
-    require("submitit", extra="submitit", needed_for=f"hydra/launcher=submitit_{cluster}")
-    launcher = config.hydra.launcher
-    config.hydra.job.name = "videodit"  # the default of the launcher's `name`
-    if _plain(launcher, resolve=False)["submitit_folder"] == "${hydra.sweep.dir}/.submitit/%j":
-        launcher.submitit_folder = ""
-    settings = _plain(launcher, resolve=True)
-    unused = ("_target_", "max_num_timeout")
-    return Submitit(cluster, {key: v for key, v in settings.items() if key not in unused})
 
 
 def _plain(node: DictConfig, resolve: bool) -> dict[str, Any]:

@@ -200,7 +200,15 @@ class Search:
                 jobs.append(job)
         if jobs:
             self._runner.run(jobs, "Trial {}")
-        outcomes = [self._outcome(trial) for trial in trials]
+        outcomes: list[_Outcome] = []
+        for trial in trials:
+            if isinstance(trial, UserError):
+                outcomes.append(trial)
+            elif (result := self._runner.results[trial.dir]).error is not None:
+                outcomes.append(RunError(f"{' '.join(result.varied)}: {result.error}"))
+            else:
+                values = tuple(float(result.metrics[metric]) for metric in self._metrics)
+                outcomes.append(values[0] if len(values) == 1 else values)
         self._failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
         return outcomes
 
@@ -246,15 +254,6 @@ class Search:
             lines = [json.dumps(each) + "\n" for each in self._rows.values()]
             self._folder.write(_TRIALS, "".join(lines).encode())
         return result
-
-    def _outcome(self, trial: Job | UserError) -> _Outcome:
-        if isinstance(trial, UserError):
-            return trial
-        result = self._runner.results[trial.dir]
-        if result.error is not None:
-            return RunError(f"{' '.join(result.varied)}: {result.error}")
-        values = tuple(float(result.metrics[metric]) for metric in self._metrics)
-        return values[0] if len(values) == 1 else values
 
     def _cannot_start(self, error: BaseException) -> UserError:
         reason = first_line(error.__cause__ or error)

@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from videodit.cluster import placement
 from videodit.config.compose import compose
@@ -50,7 +50,12 @@ def submit_and_wait(
     console.print(f"Submitted {counted(len(jobs), 'job')} ({ids}), with logs in {logs.parent}")
     for job in submitted:
         first = job.task(0) if job.num_tasks > 1 else job
-        while not first.paths.result_pickle.exists() and not _has_ended(job, launcher):
+        while not first.paths.result_pickle.exists():
+            # submitit would ask Slurm's accounting, which may be off.
+            is_slurm = launcher.cluster == "slurm"
+            has_ended = placement.job_state(job.job_id) == "" if is_slurm else job.done()
+            if has_ended:
+                break
             time.sleep(_POLL_SECONDS)
         try:
             if not first.paths.result_pickle.exists():
@@ -76,10 +81,3 @@ def _run_job(overrides: list[str], folder: Path) -> "TrainResult":
         from videodit.training.train import train
 
         return train(config)
-
-
-def _has_ended(job: Any, launcher: Submitit) -> bool:
-    """Return whether a job has ended. submitit would ask Slurm's accounting, which may be off."""
-    return (
-        placement.job_state(job.job_id) == "" if launcher.cluster == "slurm" else bool(job.done())
-    )

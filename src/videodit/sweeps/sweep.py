@@ -67,34 +67,27 @@ def _grid(sweep: Sweep, runner: Runner) -> list[Job]:
     folders = [str(run_dir(config)) for config in configs]
     # Default folders collide when the jobs differ in keys that do not affect training.
     sharing = Counter(folders)
-    labels = _labels([redact_urls(combination.varied) for combination in chosen])
-    jobs = []
-    for combination, config, folder, label in zip(chosen, configs, folders, labels, strict=True):
-        if sharing[folder] > 1:
-            folder = f"{folder}{'/' if config.run.dir else '-'}{label}"
-        elif config.run.dir:
-            _refuse_sweep_root(Store.at(folder))
-        jobs.append(runner.job(combination, folder))
-    return jobs
-
-
-def _refuse_sweep_root(folder: Store) -> None:
-    """Raise UserError if the folder holds jobs: one of them alone would start afresh beside it."""
-    for name in folder.names():
-        if (folder / name).size(CONFIG) is not None:
-            raise UserError(
-                f"{folder} holds the jobs of a wider sweep: give all its values again, or name one "
-                f"job, as in run.dir={folder / name}"
-            )
-
-
-def _labels(varied: list[list[str]]) -> list[str]:
-    """Return a folder name for each job, with no `=` or comma, so that it needs no quotes."""
+    varied = [redact_urls(combination.varied) for combination in chosen]
+    # A label has no `=` or comma, so that it needs no quotes.
     plain = ["_".join(re.sub(r"[^\w.]+", "-", text).strip("-") for text in own) for own in varied]
     counts = Counter(label.lower() for label in plain)
-    return [
+    labels = [
         label
         if counts[label.lower()] == 1 and len(label) <= 120
         else f"{label[:100]}-{digest_of(own)[:8]}"
         for label, own in zip(plain, varied, strict=True)
     ]
+    jobs = []
+    for combination, config, folder, label in zip(chosen, configs, folders, labels, strict=True):
+        if sharing[folder] > 1:
+            folder = f"{folder}{'/' if config.run.dir else '-'}{label}"
+        elif config.run.dir:  # one job of a sweep alone would start afresh beside the others
+            root = Store.at(folder)
+            for name in root.names():
+                if (root / name).size(CONFIG) is not None:
+                    raise UserError(
+                        f"{root} holds the jobs of a wider sweep: give all its values again, or "
+                        f"name one job, as in run.dir={root / name}"
+                    )
+        jobs.append(runner.job(combination, folder))
+    return jobs
