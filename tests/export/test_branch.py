@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,9 +14,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import videodit
-from tests.support.runs import SHORT, train
+from tests.support.runs import QAT, SHORT, train
 from videodit.cli.main import main
 from videodit.core.errors import UserError
+from videodit.export import formats
+from videodit.files.store import Store
 from videodit.quant.calibration import effort
 from videodit.runs.saved import SavedModel
 
@@ -215,6 +218,33 @@ def test_without_its_folds_a_model_samples_the_same_and_takes_no_lora(branched):
     save_file(lora, "style.safetensors")
     with pytest.raises(UserError, match=r"put back any \.folds"):
         videodit.load("copy", lora=["style.safetensors"])
+
+
+def test_calibrated_codes_are_not_rounded_again_for_the_engines(branched):
+    saved = SavedModel.open(str(branched()))
+    apart = saved.config.precision.with_fused_scales(False)
+    saved = replace(saved, config=saved.config.model_copy(update={"precision": apart}))
+    with pytest.raises(UserError, match="would round them again"):
+        formats.export(saved, Store.at("out"), formats.ExportOptions(format="modelopt"))
+
+
+@pytest.mark.ci
+def test_a_run_hands_on_the_branch_that_it_trained_and_the_folds(branched, tiny_wan):
+    words = [f"init_from={branched()}", "validation.keep_best=false", "trainer.max_steps=2"]
+    words += [
+        f"model.pretrained={tiny_wan}",
+        "precision.compute_dtype=fp32",
+        "optim.relative_lr=0.5",
+    ]
+    run = train(Path("run"), *QAT, *words, "callbacks.export.formats=[nvfp4]", base=SHORT).dir
+    places = (branched(), run, run / "export", run / "export-nvfp4")
+    start, trained, *exports = (SavedModel.open(str(place)) for place in places)
+    wanted = {name: t.bfloat16().float() for name, t in trained.branch("transformer").items()}
+    assert any(not t.equal(wanted[name]) for name, t in start.branch("transformer").items())
+    for saved in exports:
+        torch.testing.assert_close(saved.branch("transformer"), wanted, rtol=0, atol=0)
+        torch.testing.assert_close(saved.folds("transformer"), start.folds("transformer"))
+    assert "two halves" in (run / "export/README.md").read_text()
 
 
 def test_size_counts_the_branch_and_the_folds_and_an_absurd_rank_is_refused(

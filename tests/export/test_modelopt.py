@@ -1,6 +1,7 @@
 """`--format modelopt` against ModelOpt's own exporter, and the one scale of fused layers."""
 
 import json
+import re
 import subprocess
 import sys
 from fnmatch import fnmatch
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 
 import videodit
 from tests.support.layouts import assert_same_training, layouts
-from tests.support.runs import QAT, ROOT, SMALL, listing, train
+from tests.support.runs import QAT, ROOT, listing, train
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.quant import prepare, quantize_nvfp4
@@ -155,11 +156,14 @@ def test_quantize_calibrates_under_one_scale_and_spares_whole_groups(capsys):
     assert main(["quantize", str(dense), "out", *options]) == 0
     assert AGAIN not in capsys.readouterr().out
     assert len(global_scales("out", SELF)) == len(global_scales("out", CROSS)) == 1
+    going_on = [*QAT, "init_from=out", "validation.keep_best=false", "trainer.max_steps=1"]
     with pytest.raises(videodit.UserError, match=FUSED):
-        train("next", *QAT, "init_from=out", base=SMALL)
-    assert train("next", *QAT, FUSED, "init_from=out", "trainer.max_steps=1").step == 1
+        train("next", *going_on, "precision.fused_scales=false")
+    assert train("next", *going_on).step == 1
 
-    assert main(["quantize", str(dense), "larger", *options, "--size=145KB"]) == 0
+    assert main(["quantize", str(dense), "larger", *options, "--size=1KB"]) == 2
+    smallest = 1e6 * float(re.search(r"takes\s(\S+)GB", capsys.readouterr().err)[1])
+    assert main(["quantize", str(dense), "larger", *options, f"--size={smallest + 6}KB"]) == 0
     assert len(settings_of("larger")["config_groups"]) + len(settings_of("larger")["ignore"]) > (
         1 + len(settings_of("out")["ignore"])
     )

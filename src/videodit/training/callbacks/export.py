@@ -31,7 +31,7 @@ from videodit.quant.learned import split_learned
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
-from videodit.runs.weights import BaseWeights, lora_factors, served_weights
+from videodit.runs.weights import BaseWeights, lora_factors, served_weights, trained_branch
 from videodit.training.context import RunContext
 from videodit.training.module import RunCallback, TrainingModule
 
@@ -94,6 +94,8 @@ class DiffusersExport(RunCallback):
                 served_weights(trained, record, expert, read_base),
                 lora_factors(trained, record, module.config.model, read_base),
                 state | dict(read_each(split_learned(trained)[1])),
+                trained_branch(trained),
+                student.folds.get(expert, {}),
             )
 
         def write() -> None:
