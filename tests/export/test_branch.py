@@ -263,4 +263,7 @@ def test_size_counts_the_branch_and_the_folds_and_an_absurd_rank_is_refused(
     factors = sum(t.nbytes for t in load_file(folder / BRANCH).values())
     assert smallest("--rank=4") - smallest() == pytest.approx(factors, abs=200)
     assert smallest("--format=modelopt") - smallest() >= factors
+    Path("mine-needs-branch-lora.safetensors").write_text("an earlier one")
+    words = ["quantize", str(tiny_wan), "mine.safetensors", "--format=comfyui", *QUICK, "--check"]
+    assert main(words) == 2 and "mine-needs-branch-lora" in capsys.readouterr().err
     assert "as large as they are in bf16: use at most" in refusal("--rank=500")

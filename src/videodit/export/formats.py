@@ -207,7 +207,12 @@ def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) 
 
     Even with `force`, only an export is replaced, and never one that a model or a run needs.
     """
-    places = places_of(out, saved)
+    places, family = places_of(out, saved), saved.config.model
+    if out.name.endswith(".safetensors"):  # calibration may yet give it a branch and folds
+        stem = packed_stem(out.name.removesuffix(".safetensors"), has_branch=True)
+        for expert in family.experts():
+            places += [out.parent / file_for(stem, family, expert)]
+            places += [out.parent / folds_file(family, expert, stem)]
     if any(place.holds(Store.at(needed)) for place in places for needed in saved.depends_on()):
         raise UserError(f"{out} holds weights that {saved.location} needs: choose another place")
     for place in places:
