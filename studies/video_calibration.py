@@ -37,7 +37,8 @@ from videodit.media.write import write_mp4
 ROUNDED = ["precision=nvfp4_qat", "precision.start=0"]
 TEACHER_QAT = [
     *ROUNDED, "method.teacher_weight=1", "trainer.max_steps=400", "optim.weight_decay=0",
-    "optim.warmup_steps=10", "optim.decay_fraction=0.9",
+    "optim.warmup_steps=0.05", "optim.decay_fraction=0.5", "optim.betas=[0.9,0.999]",
+    "validation.every=100",
 ]  # fmt: skip
 
 SIDE, FRAMES, CLIPS, UNSEEN = 64, 5, 2400, 16

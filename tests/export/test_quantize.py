@@ -676,6 +676,29 @@ def test_fixed_codes_resume_and_export_their_best_step(dense, packed, layout):
     assert moved.mean() == pytest.approx(sum(series("run", "train/lr").values()), rel=0.25)
 
 
+@pytest.mark.ci
+@pytest.mark.parametrize("layout", [pytest.param([], id="single"), *layouts(long="fsdp")])
+def test_qat_trains_a_branch_and_its_export_keeps_the_codes_and_folds(dense, layout):
+    quantize(dense, "packed", "--rank=2")
+    settings = taught(dense, "packed")
+    with pytest.raises(SystemExit):
+        train("run", *layout, signal_at(3, "SIGTERM"), base=settings)
+    shutil.move("packed", "moved")  # a resume needs nothing of it
+    train("run", base=settings)
+    start, expert = videodit.load("moved").saved, "transformer"
+    latest = load_file("run/checkpoints/step-000004/student/transformer.safetensors")
+    layer = "blocks.0.ffn.net.2"
+    assert not latest[f"{layer}.branch.up"].equal(start.branch(expert)[f"{layer}.lora.up"])
+    best = videodit.load("run").saved.branch(expert)
+    shipped = videodit.load("run/export-nvfp4").saved
+    torch.testing.assert_close(shipped.branch(expert), best, rtol=2**-8, atol=0)
+    assert start.folds(expert) and best.keys() == start.branch(expert).keys()
+    torch.testing.assert_close(shipped.folds(expert), start.folds(expert), rtol=0, atol=0)
+    for name in (f"{key.removesuffix('.lora.up')}.weight" for key in best if key.endswith("up")):
+        ours, theirs = (each.weights(expert)[name]().dequantize() for each in (shipped, start))
+        assert ours.equal(theirs)
+
+
 @pytest.mark.parametrize(
     ("overrides", "fix"),
     [

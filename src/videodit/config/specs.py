@@ -422,8 +422,9 @@ def _check_model(config: Config) -> None:
         raise ValueError("validation.guidance needs some task.source_dropout: use guidance=1")
     if getattr(config.method, "preservation_weight", 0) and not config.trainable.lora:
         raise ValueError("method.preservation_weight compares with a LoRA's base: add adapter=lora")
-    if config.trainable.lora and config.trainable.fixed_codes:
-        raise ValueError("optim.fixed_codes is for a run without adapter=lora: remove one of them")
+    if config.trainable.lora and True in (config.optim.fixed_codes, config.validation.keep_best):
+        key = "optim.fixed_codes" if config.trainable.fixed_codes else "validation.keep_best"
+        raise ValueError(f"{key} is for a run without adapter=lora: remove one of the two")
     if config.method.shortens_sampling and config.validation.keep_best is True:
         raise ValueError(
             "no held-out error can judge a few-step model: remove validation.keep_best"

@@ -184,8 +184,9 @@ def first_start(config: Config) -> StartPoint:
     if weights and weights.record and weights.record.calibration:
         _check_calibrated_start(config, weights.record)
         calibrated = weights
-    elif config.trainable.fixed_codes:
-        raise UserError("optim.fixed_codes needs a calibrated model as init_from: remove it")
+    elif config.trainable.fixed_codes or config.validation.keep_best is True:
+        key = "optim.fixed_codes" if config.trainable.fixed_codes else "validation.keep_best"
+        raise UserError(f"{key} needs a calibrated model as init_from: remove it")
     if config.trainable.fixed_codes and "optim.lr" in config.given:
         raise UserError(
             "optim.lr has no effect, since the calibrated codes stay fixed: set optim.relative_lr "
