@@ -72,6 +72,12 @@ class StartPoint:
         source = self.checkpoint or self.calibrated
         return source.record.calibration if source and source.record else {}
 
+    @property
+    def folds(self) -> dict[str, str]:
+        """The ids of that calibration's folds, as `Record.folds` has them."""
+        source = self.checkpoint or self.calibrated
+        return source.record.folds if source and source.record else {}
+
     def branch_ranks(self, expert: str) -> tuple[tuple[str, int], ...]:
         """Return each layer to which that calibration gave a branch, with its rank."""
         shapes: dict[str, Sequence[int]] = {}

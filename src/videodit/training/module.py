@@ -232,6 +232,7 @@ class TrainingModule(LightningModule):
             method_traits=method_traits(self.config.method),
             code=context.code,
             calibration=context.start.calibration,
+            folds=context.start.folds,
             held_out=self.held_out,
             stopped_by=context.callbacks if self.stopped_early else None,
             folder=context.folder.store.location,
