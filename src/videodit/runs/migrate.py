@@ -118,6 +118,9 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
         "run_digest": digest,
         "given": sorted(given),
         "base_ids": {},
+        "held_out": {},
+        "branches": {},
+        "folds": {},
         "has_ids": False,
         "trained_ids": {expert: [digest] for expert in record["models"] if digest},
         "calibration": {
