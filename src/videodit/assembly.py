@@ -6,7 +6,7 @@ Its weights come from `runs.start_weights` for training, and from `inference.loa
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from videodit.core.chunks import LazyChunk, as_chunks, fill, lazily
 from videodit.core.device import Compute
@@ -61,18 +61,22 @@ def assemble(
     twins: Sequence[Denoiser] = (),
     packs: bool = False,
     has_codes: bool = False,
+    weight_scales: Callable[[str], Mapping[str, Tensor]] | None = None,
 ) -> Denoiser:
     """Build, shard and load each of `experts`, whose tensors `weights` gives.
 
     `twins` started from the same weights. What is frozen here and in one of them is held once.
-    `packs=True` keeps only quantized weights, for inference.
-    `has_codes` says that they come packed already.
+    `packs=True` keeps only quantized weights, which cannot train.
+    `has_codes` says that they come packed already. `weight_scales` gives a calibration's scales,
+    under which an expert's weights round to its codes.
     """
     denoiser, device, offload = Denoiser(family, compute), compute.device, block_wrapper.offload
     frozen_dtype = compute.dtype if strategy.holds_bf16 else torch.float32
     for expert, trainable in experts.items():
         # Layers are swapped first, while they still have their plain names and classes.
         model, prepared = meta_model(family, recipe, expert, trainable)
+        if weight_scales:
+            prepared.load_state_dict(weight_scales(expert))
         if packs:
             for name, gemm in prepared.gemms.items():
                 if runs_packed(gemm, has_codes):

@@ -236,6 +236,17 @@ class Config(Spec):
         saved = None if trainer.kept is None else SavedActivations(*trainer.kept)
         return BlockWrapper(saved, trainer.compile, trainer.offload_weights)
 
+    @property
+    def lora_rounding(self) -> str | None:
+        """`adapter.rounding`, if the run has a LoRA."""
+        return self.adapter.rounding if isinstance(self.adapter, LoRA) else None
+
+    @property
+    def dense_steps(self) -> int:
+        """How many steps train before quantization begins, which may be all of them."""
+        steps = self.trainer.max_steps
+        return steps if self.lora_rounding == "after" else self.precision.steps_before_qat(steps)
+
     def role(self, name: str) -> Self:
         """Return the config with a role's own model, weights, precision, adapter and optimizer."""
         if name == STUDENT:
@@ -251,7 +262,9 @@ class Config(Spec):
         adapter: Adapter = NoAdapter(merge=start.adapter.merge)
         if role.trains and isinstance(self.adapter, LoRA):
             own_start = {"init_from": ()} if role.starts_as else {}
-            adapter = self.adapter.model_copy(update={"merge": adapter.merge} | own_start)
+            adapter = self.adapter.model_copy(
+                update={"merge": adapter.merge, "rounding": "auto"} | own_start
+            )
         precision = self.precision if role.quantized else Dense(_target_="videodit.quant.Dense")
         sections: dict[str, Spec] = {
             "model": start.model,

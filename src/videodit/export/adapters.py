@@ -32,6 +32,7 @@ from videodit.lora.layer import DOWN
 from videodit.models.adapters import as_factors, shapes_of
 from videodit.models.family import Family, file_for
 from videodit.quant.learned import split_learned
+from videodit.quant.weight_scales import only_scales
 from videodit.runs.checkpoints import Checkpoint, step_folders
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import relocated
@@ -105,7 +106,10 @@ def _keep(checkpoint: Checkpoint, family: Family, run: Store, out: Store) -> Non
             trained = split_learned(reader.trained(expert))[0].items()
             if rest := [(name, read()) for name, read in trained if not is_factor(name)]:
                 save_tensors(folder / rest_file(expert), rest)
-            if state := reader.recipe_state(family, expert):
+            state = reader.recipe_state(family, expert)
+            if record.lora_rounding == "beside":  # its base has these, which are large
+                state = {name: state[name] for name in state.keys() - only_scales(state).keys()}
+            if state:
                 save_tensors(folder / f"{expert}.recipe.safetensors", state.items())
         write_record(folder, record)
 

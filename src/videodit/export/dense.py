@@ -175,10 +175,9 @@ def _copy_experts(initial: SavedModel, wanted: Iterable[str], family: Family, ou
         record = replace(record, layout="diffusers", packed_layers=0, branches={}, files={})
         with out.replacing(IN_EXPORT) as scratch:
             for expert in experts:
-                tensors = ExpertTensors(lazily(initial.read(expert)), {}, initial.learned(expert))
-                tensors = tensors._replace(
-                    branch=initial.branch(expert), folds=initial.folds(expert)
-                )
+                state = initial.learned(expert) | initial.weight_scales(expert)
+                beside = initial.branch(expert), initial.folds(expert)
+                tensors = ExpertTensors(lazily(initial.read(expert)), {}, state, *beside)
                 record = _write_expert(scratch, family, expert, record, tensors)
             (scratch / IN_EXPORT).write_bytes(record.dumps())
     return bool(experts)

@@ -84,6 +84,12 @@ class ServedModel:
         if self.offloads:
             offload = "blocks" if self.compute.device.type == "cuda" else "disk"
         recipe.describe(self.compute.device)  # which refuses a kernel that cannot run
+        trained_dense = self.config.lora_rounding == "after" and self.saved.in_trained_precision
+        if trained_dense and not self.saved.has_own_codes:
+            warn(
+                f"{self.saved.location} trained dense, and is only rounded to nearest here: use "
+                "its calibrated export, such as export-nvfp4, or add precision=bf16"
+            )
         needs_scales = recipe.has_static_scales or self.saved.has_input_scales
         scales = ActivationMeter(self.saved, self.compute).scales() if needs_scales else {}
         return load_denoiser(
@@ -174,7 +180,8 @@ class ServedModel:
 
     def _check_has_lora(self) -> None:
         has_own = any(map(self.saved.factors, self.config.model.experts()))
-        if not (self.adapters or has_own) or (has_own and self.saved.has_own_codes):
+        is_in_codes = self.saved.has_own_codes and self.config.lora_rounding != "beside"
+        if not (self.adapters or has_own) or (has_own and is_in_codes):
             raise UserError(
                 f"a prompt asks for a LoRA's strength, and {self.saved.location} has none to "
                 "scale: sample a LoRA run, add --lora, or remove the strength"

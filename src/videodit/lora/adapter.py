@@ -63,6 +63,12 @@ class LoRA(Adapter):
     """Files to go on training, which take the first ranks."""
     base: Literal["auto", "fp8", "nvfp4", "int8"] = "auto"
     """How the frozen matrices are held. `auto` is the compute dtype."""
+    rounding: Literal["auto", "after", "beside", "merged"] = "auto"
+    """How it meets NVFP4. `auto` is `merged`, until `runs.settings.with_start` has chosen.
+
+    `after` trains dense, and an export calibrates. `beside` trains unmerged, beside a calibrated
+    model's fixed codes. `merged` rounds `W + BA` in every pass.
+    """
 
     @property
     def scale(self) -> float:

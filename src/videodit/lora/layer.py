@@ -34,6 +34,7 @@ class LoRALinear(GemmLinear):
     """
 
     lora: Factors
+    unmerged = ("branch",)
 
     def effective_weight(self) -> Tensor:
         down, up = self.lora()
@@ -67,11 +68,12 @@ def at_strength(model: nn.Module, strength: float) -> Iterator[None]:
             factors.scale = scale
 
 
-def adapt(layer: nn.Linear, rank: int, scale: float) -> None:
-    """Give a linear a LoRA, in place."""
+def adapt(layer: nn.Linear, rank: int, scale: float, unmerged: bool = False) -> None:
+    """Give a linear a LoRA, in place. With `unmerged`, a quantized one runs it as a branch."""
     if not isinstance(layer, GemmLinear):
-        layer.gemm = _NoGemm()  # type: ignore[assignment]
-    layer.__class__ = LoRALinear
+        layer.gemm, unmerged = _NoGemm(), False  # type: ignore[assignment]
+    if not unmerged:
+        layer.__class__ = LoRALinear
     layer.lora = Factors.to_train(layer.weight, rank, scale)
 
 

@@ -20,6 +20,7 @@ from videodit.models.blocks.offload import Offload, frozen_linears, leave_on_dis
 from videodit.models.family import Family
 from videodit.quant.calibration.folds import small_parameters
 from videodit.quant.learned import is_learned
+from videodit.quant.linear import GemmLinear
 from videodit.quant.low_rank import Factors, is_branch
 from videodit.quant.packed import LazyPacked, PackedLayer, PackedLinear, packed_for
 from videodit.quant.storage import Weight
@@ -74,11 +75,21 @@ class Trainable:
         }
         targets = family.adapted_layers if lora.targets is None else lora.targets
         adapted = _matching("adapter.targets", targets, list(linears))
+        is_beside = lora.rounding == "beside"
+        codes = {
+            f"{n}.weight" for n, m in modules.items() if is_beside and isinstance(m, GemmLinear)
+        }
         for name in adapted:
-            adapt(linears[name], lora.rank, lora.scale)
-        others = sorted(free - {f"{name}.weight" for name in adapted})
+            adapt(linears[name], lora.rank, lora.scale, unmerged=is_beside)
+        others = sorted(n for n in free - {f"{n}.weight" for n in adapted} if not is_branch(n))
         if lora.also_train is not None:
-            return set(_matching("adapter.also_train", lora.also_train, others))
+            whole = set(_matching("adapter.also_train", lora.also_train, others))
+            if whole & codes:
+                raise UserError(
+                    f"adapter.also_train matches {min(whole & codes)}, whose calibrated codes stay "
+                    "fixed: narrow it, and give that layer to adapter.targets"
+                )
+            return whole
         outside = {name for name in others if modules[name.rpartition(".")[0]] not in inside}
         return outside if self.untrained_base else set()
 

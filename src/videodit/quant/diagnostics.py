@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from videodit.quant.linear import GemmLinear
+from videodit.quant.storage import values_of
 
 Sums = dict[str, Tensor]
 """Error sums by `LAYER/input` and `LAYER/weight`. They add up over passes and over ranks."""
@@ -38,7 +39,8 @@ def statistics(sums: Sums) -> dict[str, float]:
 @torch.no_grad()
 def _add(sums: Sums, name: str, layer: Any, arguments: tuple[Any, ...]) -> None:
     gemm = layer.gemm
-    x, weight = gemm.input_to_round(arguments[0]), gemm.weight_to_round(layer.effective_weight())
+    x = gemm.input_to_round(arguments[0])
+    weight = gemm.weight_to_round(values_of(layer.effective_weight()))
     roundings = gemm.roundings(x, weight, layer.spread)
     for operand, (before, after, limit) in roundings.items():
         before = before.bfloat16().float()

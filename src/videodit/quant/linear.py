@@ -286,7 +286,7 @@ class GemmLinear(nn.Linear):
 
     gemm: Gemm
     spread: Spread = Spread()
-    unmerged: ClassVar[tuple[str, ...]] = ("branch",)
+    unmerged: ClassVar[tuple[str, ...]] = ("branch", "lora")
     """The names of the child `Factors` that run beside the product, if the layer has them."""
     is_paired: bool = False
     """Whether a batch's two halves are guidance's two passes. `quant.paired` sets it."""

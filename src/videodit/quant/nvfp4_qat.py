@@ -38,7 +38,7 @@ from videodit.quant.pairing import both_passes
 from videodit.quant.prepared import Prepared
 from videodit.quant.products import pad_to, some_rows, straight_through, straight_through_group
 from videodit.quant.recipe import Anatomy, LinearRecipe, fused_groups
-from videodit.quant.storage import Storage
+from videodit.quant.storage import Storage, values_of
 from videodit.quant.weight_scales import WeightScales
 
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16)
@@ -392,7 +392,7 @@ class NVFP4Gemm(Gemm):
         amax = amax_of(matrix)
         with torch.no_grad():
             for other in self.fused_with:
-                weight = other.gemm.weight_to_round(other.effective_weight())
+                weight = other.gemm.weight_to_round(values_of(other.effective_weight()))
                 if not weight.is_meta:  # calibration borrows the Gemms of a model with no weights
                     amax = amax.maximum(amax_of(_samples(weight[None])))
         return spread.max(amax, "inputs", "outputs")

@@ -186,8 +186,6 @@ class PackedLinear(PackedLayer, GemmLinear):
     Its bias, a `branch` and a `lora` can train, and gradients pass straight through its rounding.
     """
 
-    unmerged = ("branch", "lora")
-
     def dense_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         assert self.gemm.enabled, "a packed layer has no dense forward"
         return x.new_empty(*x.shape[:-1], self.out_features)  # so `x` is empty

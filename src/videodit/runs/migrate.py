@@ -41,6 +41,7 @@ _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("precision", "videodit.quant.Int8QAT", {"rotate": False, "kernel": "auto"}),
     ("optim", None, {"fixed_codes": "auto", "relative_lr": 1e-3}),
     ("validation", None, {"keep_best": "auto"}),
+    ("adapter", "also_train", {"rounding": "auto"}),
     ("log", None, {"footage": False}),
     ("trainer", None, {"epochs": None}),
     ("data", None, {"sizes": None, "trigger": None, "default_caption": None}),
@@ -88,6 +89,8 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
     config = _completed(config)
     if record.get("calibration"):  # it trained every weight, and exported its last step
         config["optim"]["fixed_codes"] = config["validation"]["keep_best"] = False
+    if "rounding" in config["adapter"] and "activation_scale" in config["precision"]:
+        config["adapter"]["rounding"] = "merged"
     if config["data"]["train"] or config["data"]["synthetic"]:
         config["data"]["demo_clips"] = 0
     for role in config["roles"].values():  # a section with a `_target_` is a whole one

@@ -26,7 +26,7 @@ _FIELDS = (
     "base_ids", "trained_ids", "held_out",
 )  # fmt: skip
 _KEYS = {
-    "adapter": {"_target_", "rank", "alpha", "targets", "also_train", "base"},
+    "adapter": {"_target_", "rank", "alpha", "targets", "also_train", "base", "rounding"},
     "data": {
         "frames", "height", "width", "fps", "trigger", "buckets", "crop", "window", "synthetic",
         "demo_clips",

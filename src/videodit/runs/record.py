@@ -139,6 +139,12 @@ class Record:
         return self.post_training or 0 < self.step <= self.dense_steps
 
     @property
+    def lora_rounding(self) -> str | None:
+        """Its `adapter.rounding`, if it trained a LoRA."""
+        rounding: str | None = self.config.get("adapter", {}).get("rounding")
+        return rounding
+
+    @property
     def served_step(self) -> int:
         """The step whose weights are served, which under `validation.keep_best` is the best."""
         return int(self.held_out.get("best_step", self.step))

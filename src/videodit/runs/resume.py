@@ -25,7 +25,14 @@ from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
 from videodit.runs.record import IN_EXPORT, Record, check_export
 from videodit.runs.saved import SavedModel
-from videodit.runs.settings import as_override, command, differing_keys, given_keys, new_run
+from videodit.runs.settings import (
+    as_override,
+    command,
+    differing_keys,
+    given_keys,
+    new_run,
+    qat_reason,
+)
 from videodit.runs.start_weights import find_init_from, find_role_weights
 
 _LAYER_KEYS = (
@@ -193,6 +200,13 @@ def first_start(config: Config) -> StartPoint:
     elif config.trainable.fixed_codes or config.validation.keep_best is True:
         key = "optim.fixed_codes" if config.trainable.fixed_codes else "validation.keep_best"
         raise UserError(f"{key} needs a calibrated model as init_from: remove it")
+    if config.lora_rounding == "beside" and not calibrated:
+        raise UserError("adapter.rounding=beside needs a calibrated model as init_from: remove it")
+    if config.lora_rounding == "merged" and not config.precision.keeps_calibrated_scales:
+        raise UserError("adapter.rounding is for precision=nvfp4_qat: remove it")
+    reason = "init_from is calibrated already" if calibrated else qat_reason(config)
+    if config.lora_rounding == "after" and reason:
+        raise UserError(f"adapter.rounding=after trains dense, but {reason}: remove one of them")
     if config.trainable.fixed_codes and "optim.lr" in config.given:
         raise UserError(
             "optim.lr has no effect, since the calibrated codes stay fixed: set optim.relative_lr "

@@ -394,6 +394,9 @@ class SavedModel:
         Each layer adds their product with its unrounded input, at scale 1. `weights` and `read`
         leave them out, and are wrong without them.
         """
+        if expert in self.continued and not self._copy:  # its LoRA is the new run's own
+            base = self._source.base()
+            return base.branch(self.config.model, expert) if base else {}
         own = self._source.branch(self.config.model, expert) if self._reader else {}
         if not (self.merged_files and self.has_own_codes):
             return own

@@ -37,6 +37,7 @@ from videodit.data.source import Source
 from videodit.files import paths
 from videodit.files.store import Store
 from videodit.methods.method import TEACHER
+from videodit.quant.conversions import for_calibration
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
 from videodit.runs.record import Record
@@ -123,6 +124,7 @@ def with_start(config: Config) -> Config:
     is_guarded = not (config.trainable.lora or config.method.shortens_sampling)
     is_open = is_guarded and "auto" in (optim.fixed_codes, validation.keep_best)
     calibrated = None
+    is_open = is_open or config.lora_rounding == "auto"
     if config.init_from and (is_open or recipe.leaves_fusing_open):
         with suppress(UserError):  # a new run opens it again, and says what is wrong
             reader = find_reader(config.init_from, ema=False, to_train=True)
@@ -132,6 +134,11 @@ def with_start(config: Config) -> Config:
         changes["optim"] = optim.model_copy(update={"fixed_codes": True})
     if calibrated and is_guarded and validation.keep_best == "auto":
         changes["validation"] = validation.model_copy(update={"keep_best": True})
+    if config.lora_rounding == "auto" and recipe.keeps_calibrated_scales:
+        rounding = "beside" if calibrated else "merged" if qat_reason(config) else "after"
+        changes["adapter"] = config.adapter.model_copy(update={"rounding": rounding})
+        if calibrated and "precision.start" not in config.given:
+            changes["precision"] = recipe = recipe.model_copy(update={"start": 0})
     if recipe.leaves_fusing_open:
         fuses = bool(calibrated and calibrated.config["precision"].get("fused_scales") is True)
         if not calibrated:
@@ -142,6 +149,19 @@ def with_start(config: Config) -> Config:
         if (decided := recipe.with_fused_scales(fuses)) is not recipe:
             changes["precision"] = decided
     return config.model_copy(update=changes) if changes else config
+
+
+def qat_reason(config: Config) -> str | None:
+    """Return why a LoRA must train quantized, or None if it can train dense and be calibrated."""
+    recipe = config.precision
+    if given := sorted(config.given & {"precision.start", "precision.backward"}):
+        return f"{given[0]} is set"
+    if len(config.method.roles()) > 1:
+        return "the method has a teacher"
+    is_shipped = recipe.keeps_calibrated_scales and for_calibration(recipe, "nvfp4") == recipe
+    if not is_shipped or recipe.changes_attention or recipe.has_static_scales:
+        return "the precision is not nvfp4_qat as shipped, with dynamic scales"
+    return None
 
 
 def with_data(config: Config, sources: list[Source]) -> Config:

@@ -8,7 +8,7 @@ Other packages reach a reader only through `runs.saved.SavedModel`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,15 +26,16 @@ from videodit.files.inventory import has_mark
 from videodit.files.store import Store
 from videodit.files.tensor_files import open_chunks, open_folder
 from videodit.lora.adapter import Adapter, AdapterFile
-from videodit.lora.files import DIFFERENCE, exported_factors
+from videodit.lora.files import DIFFERENCE, as_changes, exported_factors
 from videodit.lora.layer import DOWN, UP, merge, pack, unpack
 from videodit.methods.method import STUDENT
-from videodit.models.adapters import shapes_of, with_merged_files
+from videodit.models.adapters import Given, shapes_of, split_at, with_merged_files
 from videodit.models.family import Family, file_for
 from videodit.quant.learned import is_learned, split_learned
 from videodit.quant.low_rank import is_branch
 from videodit.quant.packed import OWN_STATE, read_input_amax, read_weights
 from videodit.quant.storage import Layout, Storage, Weight, values_of
+from videodit.quant.weight_scales import only_scales
 from videodit.runs.checkpoints import Checkpoint, is_step, refuse_if_pruned, run_of, step_folders
 from videodit.runs.lineage import has_random_base, ids_of_family, joined
 from videodit.runs.migrate import with_differences_of_rest
@@ -204,6 +205,13 @@ class Reader(ABC):
         merged_files = Adapter(merge=settings["adapter"]["merge"]).merge
         return BaseWeights(family, settings["seed"], merged_files, self.base())
 
+    def _branch_over_base(self, family: Family, expert: str) -> dict[str, Tensor]:
+        """Return the branch of a LoRA run, which leaves calibration's own with its base."""
+        if not (base := self.record.calibration and self.base()):
+            return {}
+        own = base.branch(family, expert)
+        return served_branch(own, self.factors(family, expert), self.record, expert)
+
     def _folder_and_stem(self, family: Family) -> tuple[Store, str]:
         """Return where its files are, and what their names begin with. It may be one of them."""
         if not self.place.is_file():
@@ -262,6 +270,8 @@ class CheckpointReader(Reader):
         return lora_factors(self.trained(expert), self.record, family, read_base)
 
     def branch(self, family: Family, expert: str) -> dict[str, Tensor]:
+        if expert in self.record.base_digests:
+            return self._branch_over_base(family, expert)
         return trained_branch(self.trained(expert))
 
     def folds(self, family: Family, expert: str) -> dict[str, Tensor]:
@@ -320,6 +330,18 @@ class _LoRAReader(_DiffusersReader):
                 f"{self.place} holds only an adapter: give it as --lora, beside its base model"
             )
         return self._over_base(family, expert)
+
+    def branch(self, family: Family, expert: str) -> dict[str, Tensor]:
+        return self._branch_over_base(family, expert) if is_step(self.place) else {}
+
+    def folds(self, family: Family, expert: str) -> dict[str, Tensor]:
+        base = self.base() if self.record.calibration and is_step(self.place) else None
+        return base.folds(family, expert) if base else {}
+
+    def recipe_state(self, family: Family, expert: str) -> dict[str, Tensor]:
+        base = self.base() if self.record.lora_rounding == "beside" else None
+        scales = only_scales(base.recipe_state(family, expert)) if base else {}
+        return scales | super().recipe_state(family, expert)
 
     def instead_of_training(self) -> str | None:
         # Only a kept adapter has the weights that trained whole beside the LoRA.
@@ -490,7 +512,8 @@ def served_weights(
     """Return an expert as an ordinary model's parameters: `trained` over its base, LoRA merged in.
 
     `trained` comes from a reader, or from the ranks of a running job. Only the LoRA factors are
-    read here. A quantized layer's weight is the very one that training quantized.
+    read here. A quantized layer's weight is the very one that training quantized, so it lacks a
+    LoRA that trained beside it, which is in `served_branch`.
     """
     if not trained:
         return lazily(read_base())
@@ -501,19 +524,32 @@ def served_weights(
         checked = check_digest(read_base(), dict(record.base_digests), expert)
         tensors = {**lazily(checked), **trained}
     factors = {name: tensors.pop(name)() for name in trained if is_factor(name)}
-    quantized = set(record.quantized_layers.get(expert, ()))
+    quantized = (
+        set() if record.lora_rounding == "after" else {*record.quantized_layers.get(expert, ())}
+    )
+    unmerged = quantized if record.lora_rounding == "beside" else set()
     rounded = set(record.rounded_layers.get(expert, ()))
 
     def read(name: str) -> Tensor:
         tensor, layer = tensors[name](), name.removesuffix(".weight")
         if layer in rounded:  # the LoRA trained beside a rounded base
             tensor = unpack(*pack(tensor, record.config["adapter"]["base"]))
-        if layer + DOWN in factors:
+        if layer + DOWN in factors and layer not in unmerged:
             down, up = factors[layer + DOWN], factors[layer + UP]
             tensor = merge(tensor, down, up, _lora_scale(record), quantized=layer in quantized)
         return tensor.float()
 
     return {name: partial(read, name) for name in sorted(tensors)}
+
+
+def served_branch(
+    own: dict[str, Tensor], factors: Mapping[str, Tensor], record: Record, expert: str
+) -> dict[str, Tensor]:
+    """Return calibration's `own` branch, with the `lora_factors` that trained beside its codes."""
+    if record.lora_rounding != "beside":
+        return own
+    both = [Given("branch", as_changes(own)), Given("LoRA", as_changes(factors))]
+    return split_at(both, record.quantized_layers.get(expert, ()))[0]
 
 
 def trained_branch(trained: Lazy[Tensor]) -> dict[str, Tensor]:

@@ -177,7 +177,11 @@ def _arithmetic(module: TrainingModule, prepared: list[Prepared]) -> Rows:
     yield "precision", f"{counted(layers, 'quantized layer')}: {precision.describe(compute.device)}"
     if idle:
         yield "", f"{idle:,} more of the set are not quantized: they see only a dummy, or nothing"
-    if module.dense_steps:
+    if (rounding := module.config.lora_rounding) == "after":
+        yield "", "trains and validates dense; the FP4 export merges the LoRA, and calibrates"
+    elif rounding == "beside":
+        yield "", "the calibrated codes stay fixed, and the LoRA runs beside them, unmerged"
+    elif module.dense_steps:
         yield "", f"trains dense for {counted(module.dense_steps, 'step')} first (precision.start)"
     if window := precision.static_scale_steps(module.config.trainer.max_steps):
         yield (

@@ -52,7 +52,7 @@ class TrainingModule(LightningModule):
         self.denoisers: Any = nn.ModuleDict()
         self.role_states: dict[str, RoleState] = {}
         self.step = self.bad_steps = self._step_begun = 0
-        self.dense_steps = config.precision.steps_before_qat(config.trainer.max_steps)
+        self.dense_steps = config.dense_steps
         self.checkpointing_level: float | None = None
         self.updates: dict[str, Update] = {}
         """The updates of the roles that have stepped in the step under way."""
@@ -117,7 +117,7 @@ class TrainingModule(LightningModule):
         self.context, self.config = context, context.config
         self.checkpointing_level = choose_level(context)
         # With `trainer.epochs`, only the data could tell the run's length.
-        self.dense_steps = self.config.precision.steps_before_qat(self.config.trainer.max_steps)
+        self.dense_steps = self.config.dense_steps
         start = context.start
         if start.checkpoint:
             record = start.checkpoint.record
@@ -189,8 +189,9 @@ class TrainingModule(LightningModule):
     def validation_step(self, batch: ValidationBatch, batch_idx: int = 0) -> dict[str, float]:
         """Sample and score all validation clips. Callbacks get the scores as `outputs`."""
         self._begin_keeping_best()
-        # Always with the quantized forward pass, since that is what would be served.
-        with self.role_states[STUDENT].served_weights(), self.student.quantizing(True):
+        # With the quantized forward pass, which would be served, unless calibration is to follow.
+        rounds = self.config.lora_rounding != "after"
+        with self.role_states[STUDENT].served_weights(), self.student.quantizing(rounds):
             scores = validate(self.student, batch, self.context, self.step)
         if self.held_out.get("latest_step") == self.step:
             scores["val/held_out_error"] = self.held_out["latest"]

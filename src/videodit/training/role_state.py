@@ -262,7 +262,11 @@ def build_role(
     for expert, trainable in experts.items():
         if trainable and name == STUDENT:
             experts[expert] = replace(trainable, branch=start.branch_ranks(expert))
-    denoiser = assemble(
+    is_beside = role_config.lora_rounding == "beside"
+    calibrated = start.weights if is_beside else start.calibrated if name == STUDENT else None
+    # A packed layer is not sharded, and does not calibrate static scales.
+    packs = config.strategy.holds_whole_weights and not config.precision.has_static_scales
+    return assemble(
         role_config.model,
         role_config.precision,
         config.strategy,
@@ -272,8 +276,6 @@ def build_role(
         block_wrapper=config.block_wrapper.at_level(checkpointing_level),
         weights=weights,
         twins=[twin for other, twin in built.items() if config.start_alike(other, name)],
+        packs=is_beside and packs,
+        weight_scales=calibrated.weight_scales if calibrated else None,
     )
-    if name == STUDENT and start.calibrated:
-        for expert, prepared in denoiser.prepared.items():
-            prepared.load_state_dict(start.calibrated.weight_scales(expert))
-    return denoiser

@@ -31,7 +31,13 @@ from videodit.quant.learned import split_learned
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
-from videodit.runs.weights import BaseWeights, lora_factors, served_weights, trained_branch
+from videodit.runs.weights import (
+    BaseWeights,
+    lora_factors,
+    served_branch,
+    served_weights,
+    trained_branch,
+)
 from videodit.training.context import RunContext
 from videodit.training.module import RunCallback, TrainingModule
 
@@ -90,11 +96,14 @@ class DiffusersExport(RunCallback):
         def read_expert(expert: str) -> ExpertTensors:
             trained, read_base = sharded.tensors(expert), partial(base.read, expert)
             state = module.student.prepared[expert].state_dict() if trained else {}
+            factors = lora_factors(trained, record, module.config.model, read_base)
+            start = context.start.weights if module.config.trainable.lora else None
+            branch = start.branch(expert) if start else trained_branch(trained)
             return ExpertTensors(
                 served_weights(trained, record, expert, read_base),
-                lora_factors(trained, record, module.config.model, read_base),
+                factors,
                 state | dict(read_each(split_learned(trained)[1])),
-                trained_branch(trained),
+                served_branch(branch, factors, record, expert),
                 student.folds.get(expert, {}),
             )
 

@@ -189,7 +189,7 @@ class Progress(RunCallback):
     ) -> None:
         if "train/loss" in metrics:
             self._losses.append(metrics["train/loss"])
-        if module.dense_steps and module.step == module.dense_steps:
+        if module.step == module.dense_steps < module.last_step:
             console.print(f"Quantization is on from step {module.step + 1}.")
         overdue = time.monotonic() - self._printed > SECONDS_BETWEEN_LINES
         last = module.step == module.last_step
