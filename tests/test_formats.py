@@ -111,6 +111,15 @@ def test_a_new_run_names_the_earlier_one_that_it_nearly_is(capsys):
     assert f"{expected['dir']} has trainer.max_steps=4" in capsys.readouterr().out
 
 
+def test_an_earlier_lora_under_nvfp4_goes_on_rounding_its_merged_weight():
+    run = Path(moved_here("format-6-project", "lora")["dir"])
+    stored = json.loads(next(run.glob("checkpoints/*/checkpoint.json")).read_text())
+    stored["config"]["precision"] = videodit.compose(["precision=nvfp4_qat"]).precision.model_dump(
+        mode="json"
+    )
+    assert migrate(stored, str(run))["config"]["adapter"]["rounding"] == "merged"
+
+
 def test_a_version_4_distillation_resumes_inside_its_cycle_and_its_packed_export_samples():
     fixtures = FIXTURES / "format-4"
     expected = json.loads((fixtures / "expected.json").read_text())

@@ -578,6 +578,7 @@ def test_what_cannot_be_calibrated_is_refused(dense, arguments, message, capsys)
 @pytest.mark.parametrize("adapter", tiers(quick=["none"], ci=["lora"]))
 def test_qat_at_a_rate_of_zero_ends_with_the_calibrated_codes(packed, adapter):
     settings = [f"init_from={packed}", "optim.lr=0", f"adapter={adapter}", "trainer.max_steps=2"]
+    settings += ["adapter.rounding=merged"] if adapter == "lora" else []
     train("run", *settings, "optim.fixed_codes=false", base=UNCHECKED)
     assert main(["export", "run", "out", "--format=nvfp4", "--calibration-passes=1"]) == 0
     ours, theirs = (

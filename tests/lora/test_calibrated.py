@@ -15,12 +15,15 @@ from tests.lora.test_lora import TARGETS, inputs
 from tests.support.fp4 import relative_error
 from tests.support.pipelines import stock_pipeline
 from tests.support.runs import SHORT, callback, series, train
+from videodit import quant
 from videodit.cli.main import main
 from videodit.inference.prompts import Prompt
 from videodit.lora.files import Change
 from videodit.lora.folds import folded
 from videodit.quant.calibration import effort
 from videodit.quant.calibration.folds import Fold, folded_channels
+from videodit.quant.low_rank import Factors
+from videodit.quant.packed import swap_for_packed
 
 FP32 = ["precision.compute_dtype=fp32"]
 SIZE = ["data.frames=5", "data.height=32", "data.width=32"]
@@ -71,6 +74,28 @@ def test_a_moved_lora_does_to_a_folded_model_what_it_does_to_the_dense_one(tiny_
     assert relative_error(with_changes(model, {}), with_changes(dense, {})) < 1e-5
     assert relative_error(with_changes(model, changes), wanted) > 0.02
     assert relative_error(with_changes(model, folded(changes, folds)), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.ci)])
+def test_a_packed_layer_adds_its_branches_unrounded_and_passes_gradients(compiles):
+    model = torch.nn.Sequential(layer := torch.nn.Linear(32, 16))
+    quant.prepare(model, kernel="reference")
+    weight = layer.gemm.pack(layer.weight.detach())
+    swap_for_packed(layer)
+    layer.hold(vars(weight).values())
+    layer.branch = Factors.fixed(torch.randn(2, 32), torch.randn(16, 2))
+    layer.lora = Factors(*(torch.nn.Parameter(torch.randn(s)) for s in [(3, 32), (16, 3)]), 0.5)
+    x = torch.randn(2, 5, 32, requires_grad=True)
+    y = (torch.compile(model, backend="aot_eager", fullgraph=True) if compiles else model)(x)
+
+    rounded = torch.stack([quant.quantize_nvfp4(each).dequantize() for each in x.detach()])
+    update = layer.branch.up @ layer.branch.down + 0.5 * layer.lora.up @ layer.lora.down
+    wanted = (x + (rounded - x).detach()) @ weight.dequantize().T + layer.bias + x @ update.T
+    found, expected = (
+        (each, *torch.autograd.grad(each.square().sum(), [x, *model.parameters()]))
+        for each in (y, wanted)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.fixture(scope="module")
