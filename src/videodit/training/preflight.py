@@ -176,7 +176,9 @@ def check_optimized_metrics(config: Config) -> None:
 
     A user's own class may log anything, so with one of those only the finished run can tell.
     """
-    if _has_own_code(config):
+    settings = flatten(config.model_dump(mode="json", include={"method", "callbacks"}))
+    targets = [value for key, value in settings.items() if key.endswith("._target_")]
+    if not all(str(target).startswith("videodit.") for target in targets):
         return
     known = _built_in_metrics(config)
     for metric in config.optimized_metrics:
@@ -221,9 +223,3 @@ def _built_in_metrics(config: Config) -> dict[str, str | None]:
         "val/held_out_error": first_unset("validation.every", "validation.keep_best", "init_from"),
         "quant": first_unset("log.quantization_every"),
     }
-
-
-def _has_own_code(config: Config) -> bool:
-    settings = flatten(config.model_dump(mode="json", include={"method", "callbacks"}))
-    targets = [value for key, value in settings.items() if key.endswith("._target_")]
-    return not all(str(target).startswith("videodit.") for target in targets)

@@ -198,26 +198,22 @@ class RoleState:
         if not self._config.trainable.fixed_codes:
             yield
             return
-        updated = self.step_engine.updated
-        owned = [chunk for chunk in owned_chunks(updated) if chunk.region.size]
-        norms = torch._foreach_norm([chunk.values for chunk in owned]) if owned else []
-        on_host = (
-            torch.stack([norm.to(norms[0].device) for norm in norms]).tolist() if norms else []
-        )
-        share = [
-            (region.name, norm**2 / math.prod(region.shape))
-            for (region, _), norm in zip(owned, on_host, strict=True)
-        ]
+        updated, share = self.step_engine.updated, list[tuple[str, float]]()
+        if owned := [chunk for chunk in owned_chunks(updated) if chunk.region.size]:
+            norms = torch._foreach_norm([chunk.values for chunk in owned])
+            # Under CPU offload they lie on two devices. This is the only wait for the GPU.
+            on_host = torch.stack([norm.to(norms[0].device) for norm in norms]).tolist()
+            for (region, _), norm in zip(owned, on_host, strict=True):
+                share.append((region.name, norm**2 / math.prod(region.shape)))
         mean_squares: dict[str, float] = defaultdict(float)
         for name, part in chain.from_iterable(self._context.world.all_gather(share)):
             mean_squares[name] += part
+
         before = [(chunk, chunk.values.clone()) for chunk in chunks_of(updated)]
         yield
         for (region, values), old in before:
-            rate = mean_squares[region.name] ** 0.5 * (
-                BRANCH_SHARE if is_branch(region.name) else 1
-            )
-            torch.lerp(old, values, rate, out=values)
+            factor = BRANCH_SHARE if is_branch(region.name) else 1
+            torch.lerp(old, values, factor * mean_squares[region.name] ** 0.5, out=values)
 
     def _damp(self, step: int) -> None:
         """Pull the student's quantized weights towards their grid, if the precision asks for it."""

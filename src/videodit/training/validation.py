@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.config.specs import Config
@@ -147,9 +146,6 @@ def _write_videos(results: list[_Result], context: RunContext, step: int) -> Non
         if result.logged:
             context.logger.log_video(step, result.logged)
     if context.config.task.shows_source:
-        write_bytes(folder / "grid.png", encode_png(_grid(stills), SAMPLE_MARK))
-
-
-def _grid(rows: list[Tensor]) -> Tensor:
-    width = max(row.shape[1] for row in rows)
-    return torch.cat([F.pad(row, (0, 0, 0, width - row.shape[1])) for row in rows])
+        width = max(still.shape[1] for still in stills)
+        grid = torch.cat([F.pad(still, (0, 0, 0, width - still.shape[1])) for still in stills])
+        write_bytes(folder / "grid.png", encode_png(grid, SAMPLE_MARK))
