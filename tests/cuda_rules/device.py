@@ -176,6 +176,7 @@ def _replace_torch_cuda():
         setattr(torch.cuda, name, type(name, (_Queue,), {}))  # dynamo tells them apart
     torch.cuda.current_device = lambda: _OURS.current_device()  # dynamo hashes it
     torch.cuda.set_device = set_device
+    torch.accelerator.empty_host_cache = lambda: None
     torch.cuda.synchronize = lambda *_: _note(b"wait", b"synchronize", b"")
     torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
     torch.cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)

@@ -32,7 +32,8 @@ def launch(model: ServedModel, out: Store, options: QuantizeOptions) -> Quantize
     elif 0 < gpus < (asked or 0):
         raise UserError(f"--devices={asked}, and there is {counted(gpus, 'GPU')}: use {gpus}")
     placement = Placement.detect(*fill_counts(asked, None, gpus))
-    model.unload()
+    if not options.check:
+        model.unload()
     options = options.model_copy(update={"offload": options.offload or model.offloads})
     work = partial(_as_rank, model.saved, model.adapters, model.accelerator, out, options)
     with signals.catching(signals.REQUEUEING):
