@@ -220,12 +220,13 @@ def test_without_its_folds_a_model_samples_the_same_and_takes_no_lora(branched):
         videodit.load("copy", lora=["style.safetensors"])
 
 
-def test_calibrated_codes_are_not_rounded_again_for_the_engines(branched):
+def test_an_export_for_engines_says_if_it_rounds_calibrated_codes_again(branched, capsys):
     saved = SavedModel.open(str(branched()))
     apart = saved.config.precision.with_fused_scales(False)
-    saved = replace(saved, config=saved.config.model_copy(update={"precision": apart}))
-    with pytest.raises(UserError, match="would round them again"):
-        formats.export(saved, Store.at("out"), formats.ExportOptions(format="modelopt"))
+    for name, precision in {"fused": saved.config.precision, "apart": apart}.items():
+        model = replace(saved, config=saved.config.model_copy(update={"precision": precision}))
+        formats.export(model, Store.at(name), formats.ExportOptions(format="modelopt"))
+        assert ("rounds those weights again" in capsys.readouterr().err) == (name == "apart")
 
 
 @pytest.mark.ci

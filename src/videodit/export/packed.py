@@ -124,12 +124,6 @@ class Packing:
         if self.form != "packed" and (caveat := self._caveat_on_inputs()):
             yield caveat
         if not recipe.fuses_scales and any(map(self.fused, self.prepared)):
-            if self.saved.record and self.saved.record.is_calibrated:
-                raise UserError(
-                    f"{self.saved.location} was calibrated with a global scale for each of q, k "
-                    "and v, and the one that engines need would round them again: use `videodit "
-                    "quantize --format modelopt`, with the dense model"
-                )
             yield (
                 "q, k and v each had a global scale of their own, and engines need one for all, so "
                 "this export rounds those weights again: to avoid that, train with "
