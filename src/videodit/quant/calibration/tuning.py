@@ -73,12 +73,13 @@ class RoundedLinear(nn.Linear):
         with torch.no_grad():
             samples = input.reshape(len(input) if input.ndim > 1 else 1, -1, self.in_features)
             if self.is_paired and self.rounds_inputs and input.ndim > 1 and len(samples) % 2 == 0:
-                seen = both_passes(self.gemm.rounded_input(mean_and_difference(samples)))
+                # One half at a time, since a rounded input is in fp32 and sets the peak of memory.
+                halves = mean_and_difference(samples).chunk(2)
+                seen = (self.gemm.rounded_input(half).to(dtype) for half in halves)
+                y = both_passes(torch.cat([F.linear(half, weight) for half in seen]), self.bias)
             else:
-                seen = self.gemm.rounded_input(samples)
-            seen = seen.to(dtype).reshape(input.shape)
-            y = F.linear(seen, weight, self.bias)
-        y = straight_through(y, input, weight, self.bias, x_seen=seen)
+                y = F.linear(self.gemm.rounded_input(samples).to(dtype), weight, self.bias)
+        y = straight_through(y, input, weight, self.bias)
         return self.branch.added_to(y, input) if "branch" in self._modules else y
 
     def _weight(self, device: torch.device) -> Tensor:
