@@ -1,7 +1,8 @@
-"""How much of rounding's loss pairing, `videodit quantize` and QAT win back on small Wans.
+"""How much of rounding's loss pairing, `videodit quantize` and QAT win back on small models.
 
     python -m studies.video_calibration shapes --effort standard thorough --rank 4 --qat
     python -m studies.video_calibration shapes --negative-prompt "a white square moves up on grey"
+    python -m studies.video_calibration shapes --model ltx2
     python -m studies.video_calibration clip my.mp4
 
 `shapes` learns a few thousand drawn and captioned clips. It is sampled at guidance 4 on captions
@@ -65,10 +66,10 @@ def caption(scene: Scene) -> str:
     return "a {} {} moves {} on {}".format(*scene)
 
 
-def draw(scene: Scene, rng: random.Random) -> Tensor:
+def draw(scene: Scene, rng: random.Random, frames: int = FRAMES) -> Tensor:
     """Return a clip [T, H, W, 3] of the scene, with a random size and place."""
     colour, form, move, ground = scene
-    radius, time = rng.uniform(11, 17), 3 * (torch.arange(FRAMES) - FRAMES // 2)[:, None, None]
+    radius, time = rng.uniform(11, 17), 3 * (torch.arange(frames) - frames // 2)[:, None, None]
     x0, y0 = (SIDE / 2 + rng.uniform(-8, 8) + speed * time for speed in _MOVES[move])
     x, y = torch.arange(SIDE) - x0, torch.arange(SIDE)[:, None] - y0
     inside = (radius - _FORMS[form](x, y)).clamp(0, 1)[..., None]
@@ -76,7 +77,7 @@ def draw(scene: Scene, rng: random.Random) -> Tensor:
     return behind.lerp(front, inside).round().byte()
 
 
-def write_shapes(folder: Path) -> tuple[list[str], list[str]]:
+def write_shapes(folder: Path, frames: int = FRAMES) -> tuple[list[str], list[str]]:
     """Write the clips unless they are there. Return their captions, and those that are left out."""
     scenes, rng = list(product(_COLOURS, _FORMS, _MOVES, _GROUNDS)), random.Random(0)
     rng.shuffle(scenes)
@@ -86,7 +87,7 @@ def write_shapes(folder: Path) -> tuple[list[str], list[str]]:
             scratch.mkdir()
             for number in range(CLIPS):
                 scene = seen[number % len(seen)]
-                write_mp4(scratch / f"{number}.mp4", draw(scene, rng), 16)
+                write_mp4(scratch / f"{number}.mp4", draw(scene, rng, frames), 16)
                 (scratch / f"{number}.txt").write_text(caption(scene), encoding="utf-8")
     return list(map(caption, seen)), list(map(caption, unseen))
 
@@ -180,6 +181,7 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
     add("--rank", type=int, default=0, help="also with a branch, at the first effort")
     add("--qat", action="store_true", help="also teacher QAT: alone, and from the first effort")
     add("--lr", type=float, default=1e-4, help="of QAT alone")
+    add("--model", choices=["wan", "ltx2"], default="wan", help="of `shapes`")
     add("--negative-prompt", default="", help="of `shapes`")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="of training")
     add("--runs", type=Path, nargs="+", help="their dense runs, if they exist")
@@ -195,8 +197,12 @@ def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
                 dense = run or train(options.out, settings)
                 found = measure(dense, settings, [], shipped_prompts(), against_its_clip, options)
             else:
-                seen, unseen = write_shapes(options.out / "shapes")
-                settings = [f"data.train={options.out / 'shapes'}", *SHAPES_RUN, f"seed={seed}"]
+                clips, frames, own = options.out / "shapes", FRAMES, []
+                if options.model == "ltx2":
+                    clips, frames = options.out / "shapes-9", 9
+                    own = ["model=ltx2", "data.frames=9", "data.fps=16"]
+                seen, unseen = write_shapes(clips, frames)
+                settings = [f"data.train={clips}", *SHAPES_RUN, *own, f"seed={seed}"]
                 dense = run or train(options.out, settings)
                 sampler = ["validation.guidance=4"]
                 sampler.append(f"validation.negative_prompt='{options.negative_prompt}'")
