@@ -140,7 +140,8 @@ def measure(
     }
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> dict[str, float]:
+    """Run the study, and return the mean share that each way wins back."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -148,7 +149,7 @@ def main() -> None:
     parser.add_argument("--bases", type=Path, nargs="+", help="their `shapes` runs, if they exist")
     parser.add_argument("--ways", nargs="+", default=[], help="some of the table's rows")
     parser.add_argument("--out", type=Path, default=Path("runs/video-calibration"))
-    options, results = parser.parse_args(), []
+    options, results = parser.parse_args(arguments), []
     out = options.out.absolute()
     captions = write_shapes(out / "shapes")
     for seed, base in zip(options.seeds, options.bases or [None] * len(options.seeds), strict=True):
@@ -165,6 +166,7 @@ def main() -> None:
     rows = [[way, *(spread(way, *each) for each in styles.items())] for way in results[0]]
     heads = ["loss over dense", "error to a true clip", "error to dense", "won back"]
     print_table("A LoRA in NVFP4", ["", *heads], rows)
+    return {way: fmean(result[way]["won"] for result in results) for way in results[0]}
 
 
 if __name__ == "__main__":

@@ -87,9 +87,8 @@ def test_the_keys_that_the_docs_name_exist():
     keys = set(re.findall(r"^\| `([\w.]+)`", config_reference.PAGE.read_text(), re.MULTILINE))
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = set(re.findall(rf"`((?:{sections})\.[\w.]+)[`=]", TEXT))
-    named = {
-        key for key in named if not key.endswith((".json", ".yaml", ".safetensors", "_", "NAME"))
-    }
+    endings = (".json", ".yaml", ".safetensors", ".folds", ".py", "_", "NAME")
+    named = {key for key in named if not key.endswith(endings)}
     trainer = Trainer(logger=False, accelerator="cpu")  # whose attributes the docs name too
     named -= {
         key for key in named - keys if re.match(rf"trainer\.({'|'.join(dir(trainer))})\b", key)

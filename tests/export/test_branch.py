@@ -226,7 +226,7 @@ def test_an_export_for_engines_says_if_it_rounds_calibrated_codes_again(branched
     for name, precision in {"fused": saved.config.precision, "apart": apart}.items():
         model = replace(saved, config=saved.config.model_copy(update={"precision": precision}))
         formats.export(model, Store.at(name), formats.ExportOptions(format="modelopt"))
-        assert ("rounds those weights again" in capsys.readouterr().err) == (name == "apart")
+        assert ("rounds those weights again" in capsys.readouterr().out) == (name == "apart")
 
 
 @pytest.mark.ci

@@ -109,9 +109,10 @@ def test_the_served_model_has_the_error_that_calibration_measured(dense, tmp_pat
     kept, sample = [], own_samples.sample_passes
     spy = lambda *arguments: kept.extend(sample(*arguments)) or kept  # noqa: E731
     monkeypatch.setattr("videodit.ptq.calibrate.sample_passes", spy)
+    monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(48, 4096, 8))  # to hold all 8 out
     out = quantize(dense, "out")
     denoiser, errors = videodit.load(out).denoiser, []
-    for latents, sigma, conditions, velocity in kept[2]["transformer"]:  # the last of --samples
+    for latents, sigma, conditions, velocity, _ in kept[2]["transformer"]:  # the last of --samples
         with torch.no_grad():
             found = denoiser("transformer", latents, sigma, conditions)["video"]
         errors.append((found - velocity["video"]).square().sum() / velocity["video"].square().sum())
@@ -140,6 +141,7 @@ def test_plain_rounding_is_exported_where_calibration_does_worse(dense, to, monk
     assert "only rounded to nearest" in capsys.readouterr().out
     assert record(out)["calibration"]["experts"]["transformer"]["exported"] == "rounded"
     rounded = [f"precision={to.replace('nvfp4', 'nvfp4_qat')}", "precision.compute_dtype=fp32"]
+    rounded += ["precision.fused_scales=true"] * (to == "nvfp4")
     assert pixels(out, seeds=1).equal(pixels(dense, *rounded, seeds=1))
 
 

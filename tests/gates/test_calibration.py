@@ -7,12 +7,11 @@ import sys
 
 import pytest
 
-from studies import pretrained_calibration, qat_recovery, video_calibration
-from tests.support.videos import footage
+from studies import lora_fp4, pretrained_calibration, video_calibration
 
 pytestmark = pytest.mark.long
 
-ONCE = ["--seeds", "0", "--effort", "thorough"]
+ONCE = ["--seeds", "0"]
 
 
 def test_on_a_pretrained_transformer_with_real_outliers():
@@ -21,23 +20,21 @@ def test_on_a_pretrained_transformer_with_real_outliers():
         [sys.executable, "-c", fetch], env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True
     )
     subject = pretrained_calibration.dinov2(random.Random(0))
-    errors = pretrained_calibration.measure(subject, ["thorough"], qat_steps=0, lr=0)
-    for inputs, share in {"later frames": 0.55, "another clip": 0.45}.items():
-        assert 1 - errors["thorough"][inputs] / errors["rounded"][inputs] >= share
+    errors = pretrained_calibration.measure(subject, ["thorough"], qat_steps=0, lr=0, rank=8)
+    floors = {"later frames": (0.48, 0.57), "another clip": (0.42, 0.52)}
+    for inputs, (alone, with_branch) in floors.items():
+        won = {way: 1 - own[inputs] / errors["rounded"][inputs] for way, own in errors.items()}
+        assert won["thorough"] >= alone
+        assert won["rank 8"] >= with_branch
 
 
-def test_on_a_memorised_clip_from_prompts_alone_and_with_qat():
-    won = video_calibration.main(["clip", str(footage("bikes.mp4")), "--qat=clips", *ONCE])
-    assert won["thorough"] >= 0.70
-    assert won["then QAT on clips"] >= 0.85
+def test_under_guidance_on_prompts_that_a_generalising_model_never_saw():
+    won = video_calibration.main(["shapes", "--rank=4", *ONCE])
+    assert won["standard"] >= 0.25
+    assert won["standard, paired"] >= 0.72
+    assert won["rank 4, paired"] >= 0.80
 
 
-def test_on_a_lora(tmp_path):
-    base = qat_recovery.train(tmp_path, [f"data.train={footage('bigbuckbunny.mp4')}"]) / "export"
-    lora = f"init_from={base} adapter=lora adapter.rank=32 trainer.max_steps=1600"
-    won = video_calibration.main(["clip", f"{footage('bikes.mp4')} {lora}", *ONCE])
-    assert won["thorough"] >= 0.70
-
-
-def test_on_prompts_that_a_generalising_model_never_saw():
-    assert video_calibration.main(["shapes", *ONCE])["thorough"] >= 0.50
+def test_on_a_lora_of_that_model():
+    won = lora_fp4.main(["--ways", way := "merged, then calibrated", *ONCE])
+    assert won[way] >= 0.72

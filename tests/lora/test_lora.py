@@ -109,9 +109,9 @@ def test_under_qat_the_merged_export_is_exactly_what_was_trained(base):
     assert len(kept["merged"]) == 20
     for name, weight in kept["merged"].items():
         assert torch.equal(model.get_submodule(name).weight, weight)
-    ours = denoiser(*base, *QAT, "init_from=run").transformer
+    ours = denoiser(*base, *QAT, "precision.fused_scales=true", "init_from=run").transformer
     assert torch.equal(ours(*inputs()).sample, kept["output"])
-    quant.prepare(model, "nvfp4_qat", include=r"^blocks\.")
+    quant.prepare(model, "nvfp4_qat", include=r"^blocks\.", fused_scales=True)
     assert relative_error(model(*inputs()).sample, kept["output"]) < 1e-2
 
 

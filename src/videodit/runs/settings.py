@@ -140,12 +140,12 @@ def with_start(config: Config) -> Config:
         if calibrated and "precision.start" not in config.given:
             changes["precision"] = recipe = recipe.model_copy(update={"start": 0})
     if recipe.leaves_fusing_open:
-        fuses = bool(calibrated and calibrated.config["precision"].get("fused_scales") is True)
-        if not calibrated:
+        fuses = False
+        if not calibrated or calibrated.config["precision"].get("fused_scales") is True:
             with suppress(UserError):  # the chosen layers may have no whole group
                 expert = config.model.trained_experts()[0]
                 _, prepared = meta_model(config.model, recipe.with_fused_scales(), expert)
-                fuses = not any(gemm.overridden for gemm in prepared.gemms.values())
+                fuses = bool(calibrated) or not any(g.overridden for g in prepared.gemms.values())
         if (decided := recipe.with_fused_scales(fuses)) is not recipe:
             changes["precision"] = decided
     return config.model_copy(update=changes) if changes else config
