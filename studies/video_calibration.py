@@ -77,11 +77,16 @@ def draw(scene: Scene, rng: random.Random, frames: int = FRAMES) -> Tensor:
     return behind.lerp(front, inside).round().byte()
 
 
+def scenes() -> tuple[list[Scene], list[Scene], random.Random]:
+    """Return the scenes to train on, those that are left out, and the source of the draws."""
+    every, rng = list(product(_COLOURS, _FORMS, _MOVES, _GROUNDS)), random.Random(0)
+    rng.shuffle(every)
+    return every[UNSEEN:], every[:UNSEEN], rng
+
+
 def write_shapes(folder: Path, frames: int = FRAMES) -> tuple[list[str], list[str]]:
     """Write the clips unless they are there. Return their captions, and those that are left out."""
-    scenes, rng = list(product(_COLOURS, _FORMS, _MOVES, _GROUNDS)), random.Random(0)
-    rng.shuffle(scenes)
-    unseen, seen = scenes[:UNSEEN], scenes[UNSEEN:]
+    seen, unseen, rng = scenes()
     if not folder.exists():
         with atomic(folder) as scratch:
             scratch.mkdir()

@@ -41,6 +41,7 @@ def stages(accelerator: str) -> list[Stage]:
     workers = ["-n", "6", "--dist=load"] if find_spec("xdist") else []
     return [
         Stage("tests", 170, ["-m", "pytest", "-v", "-m", "gpu and not long", *workers]),
+        bench("sparse", 110, "--tokens=32760", "--rounds=3"),
         bench("model", 130, "--rounds=3"),
         bench("forward", 60, "--tokens", "4096", "32760"),
         bench("paired", 40, "--tokens", "4096", "32760", "--rounds=3"),

@@ -60,11 +60,15 @@ trainer:
 
   compile: false  # each block, with torch.compile
   attention: auto  # the fastest, by a short race; or flash, cudnn, efficient, flash3 or math
+  sparse_attention: auto  # the kernel of model.sparsity: fastvideo, flex or gathered; auto is the first that works
   deterministic: false  # only kernels that give the same bits each time
   tf32: null  # in a GPU's fp32 products and convolutions; null is torch's default, only the latter
 
 validation:
   every: ???  # steps between validations; there is one at step 0 and at the end too
+  # The most of a run's work that previews take. The other validations only measure the loss. null
+  # samples at each, and is the default for nano or if you set `every`.
+  preview_share: ???
   clips: ???  # how many of data.val, or else of data.train, from the first on
   every_prompt: ???  # also sample all further prompts of data.val; true unless `clips` is set
   videos: 16  # how many of the clips are written as videos, beside those prompts
@@ -80,6 +84,7 @@ validation:
   negative_prompt: ???  # what guidance steers away from
   cache: none  # or cfg or sen: skip some passes through the model
   tiled_decoding: false  # saves the VAE's memory
+  decoding: auto  # fp32; auto decodes a large video in bf16, if a corner of it comes out as good
   dense_first_steps: 0  # on how many of the first steps NVFP4 layers do not round their inputs
   dense_last_steps: 0  # and on how many of the last
   paired: true  # where activations are rounded, round guidance's two passes as a pair, in one batch

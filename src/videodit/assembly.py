@@ -4,6 +4,7 @@ Its weights come from `runs.start_weights` for training, and from `inference.loa
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from videodit.models.blocks.offload import CPUOffload, allocate_on_host
 from videodit.models.blocks.wrap import NO_WRAPPER, BlockWrapper
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Family
+from videodit.models.sparse.kernels import FLEX_OPTIONS
+from videodit.models.sparse.vsa import select_kernel, tiler_of
 from videodit.models.trainable import FrozenWeights, Trainable
 from videodit.parallel.local_shards import chunks_of
 from videodit.parallel.mesh import Mesh
@@ -87,14 +90,14 @@ def assemble(
         if mesh.sample.size > 1:
             family.split(model, mesh)
         frozen = FrozenWeights(model, blocks, trainable, frozen_dtype, device, offload)
-        block_wrapper.apply_to_all(blocks, device)
+        _wrap(model, blocks, block_wrapper, compute)
 
         # Loading comes after sharding, so that no rank needs room for the whole model.
         donors = [twin.get_submodule(expert) for twin in twins if expert in twin.prepared]
         with strategy.borrowing(model, frozen.shared_with(donors)) as borrowed:
             if offload != "none":
                 for block in blocks:
-                    allocate_on_host(block, device)
+                    allocate_on_host(block, frozen.slabs)
             strategy.distribute(model, blocks, compute, mesh)
         empty = chunks_of(strategy.local_shards(model, mesh))
         stored = frozen.load(_with_learned(weights(expert), prepared), donors)
@@ -137,5 +140,15 @@ def _with_learned(
 def rewrap(denoiser: Denoiser, block_wrapper: BlockWrapper) -> None:
     """Give an assembled denoiser's blocks another level of activation checkpointing."""
     for expert in denoiser.prepared:
-        blocks = denoiser.family.blocks(denoiser.get_submodule(expert))
-        block_wrapper.apply_to_all(blocks, denoiser.compute.device)
+        model = denoiser.get_submodule(expert)
+        _wrap(model, denoiser.family.blocks(model), block_wrapper, denoiser.compute)
+
+
+def _wrap(
+    model: nn.Module, blocks: Sequence[nn.Module], wrapper: BlockWrapper, compute: Compute
+) -> None:
+    if (tiler := tiler_of(model)) and tiler.sparsity:
+        tiler.kernel = select_kernel(wrapper.sparse_kernel, compute, tiler.head_dim)
+        if tiler.kernel == "flex":
+            wrapper = replace(wrapper, compiler_options=FLEX_OPTIONS)
+    wrapper.apply_to_all(blocks, compute.device)

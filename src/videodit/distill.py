@@ -52,7 +52,11 @@ _DISPLACES = {
     "data.train": ("data.demo_clips",),
 }
 """The user's keys that drop those of a recipe's overrides with which they would clash."""
-_NOT_SHARED = {TEACHER: ("precision", "adapter", "roles"), FINETUNE: ("roles",), DMD2: ()}
+_NOT_SHARED = {
+    TEACHER: ("precision.", "adapter.", "roles.", "model.spars", "trainer.sparse_attention."),
+    FINETUNE: ("roles.",),
+    DMD2: (),
+}
 """What a stage does not take from the overrides for all: the teacher stays dense and has no
 adapter, and only DMD2 has roles."""
 
@@ -212,7 +216,7 @@ def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str
         shared = [
             text
             for text in given[_ALL]
-            if key_of(text).partition(".")[0] not in _NOT_SHARED[stage]
+            if not f"{key_of(text)}.".startswith(_NOT_SHARED[stage])
             or key_of(text) == "precision.compute_dtype"
         ]
         users = shared + given[stage]

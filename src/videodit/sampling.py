@@ -73,6 +73,7 @@ class Sampler(Spec):
     negative_prompt: str
     cache: Literal["none", "cfg", "sen"]
     tiled_decoding: bool
+    decoding: Literal["auto", "fp32"] = "auto"
     dense_first_steps: NonNegativeInt = 0
     dense_last_steps: NonNegativeInt = 0
     paired: bool = True

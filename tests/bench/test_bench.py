@@ -6,9 +6,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.support.runs import ROOT, train
-from videodit.bench import block, data, step, suites, timing
+from videodit.bench import block, data, sparse, step, suites, timing
 from videodit.bench.timing import summarise
 from videodit.cli.main import main
 from videodit.core.device import Compute
@@ -175,3 +176,13 @@ def test_bench_measures_the_data_path(monkeypatch, capsys):
     assert list(result["decoding"]) == ["a plain PyAV loop", "videodit"]
     assert min(*result["scaling"].values(), *result["planning"].values()) > 0
     assert "30 shards" in capsys.readouterr().out
+
+
+def test_sparse_attention_is_timed_beside_both_dense_ways():
+    options = ["--only=sparse", "--tokens=256", "--rounds=1", "--json=out.json"]
+    assert main(["bench", *options]) == 0
+    (found,) = json.loads(Path("out.json").read_text())
+    assert list(found["steps"]) == ["dense", "dense, by matrix products", "sparse"]
+    q, k, v = torch.randn(3, 2, 3, 1500, 8)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    torch.testing.assert_close(sparse._DenseProducts()(q, k, v, None), wanted)

@@ -24,6 +24,7 @@ LAYERS = 20
 SETTINGS = {
     "dense": "",
     "qat": f"{FP4} ema.decay=0.9 {DIAGNOSED} checkpoint.asynchronous=true",
+    "sparse": f"{FP4} model.sparsity=0.5 data.width=160 trainer.sparse_attention=gathered",
     "damped": "precision=nvfp4_qat precision.start=0",
     "static": f"{FP4} precision.activation_scale=static precision.static_start=2 {DIAGNOSED}",
     "fp8": f"precision=fp8 {DIAGNOSED}",

@@ -25,7 +25,7 @@ from videodit.models.nano import CosineCodec
 from videodit.ptq import calibrate, own_samples
 from videodit.ptq.export import calibrates
 from videodit.ptq.own_samples import channel_weights, repeats
-from videodit.quant.calibration import effort, stages, tuning
+from videodit.quant.calibration import effort, stages
 from videodit.quant.calibration.finished import FinishedParts
 
 pytestmark = pytest.mark.usefixtures("no_dinov2", "short_efforts")
@@ -181,7 +181,7 @@ def test_the_score_is_that_of_the_guided_velocity_on_prompts_that_were_not_fitte
             found, wanted = (guided(model, clip, call) for model in models)
             errors.append((found - wanted).square().sum() / wanted.square().sum())
     facts = record(out)["calibration"]
-    scored = facts["experts"]["transformer"]["guided_error"]["calibrated"]
+    scored = facts["experts"]["transformer"]["unpaired_error"]["calibrated"]
     assert scored == pytest.approx(torch.stack(errors).mean().item(), rel=0.02)
     assert not any(text in json.dumps(facts) for text in ("/", "four", "blurred"))
 
@@ -192,7 +192,7 @@ def test_nothing_is_exported_if_both_errors_are_absurd(tiny_wan, capsys):
     Path("prompts.txt").write_text("a " * 40 + "b")
     negative = f"validation.negative_prompt={'a ' * 40}c"
     settings = [*TINY, "validation.steps=1", "data.height=128", "validation.guidance=1e4"]
-    settings += [negative, "--prompts=prompts.txt"]
+    settings += [negative, "validation.paired=false", "--prompts=prompts.txt"]
     assert main(["quantize", str(tiny_wan), "out", *QUICK, *settings]) == 2
     assert "nothing is exported" in capsys.readouterr().err and not Path("out").exists()
 
@@ -441,8 +441,8 @@ def test_a_signalled_calibration_goes_on_to_the_same_file(dense, packed, after, 
         quantize(dense, "out")
     assert stop.value.code == 138 and not Path("out").exists()
     assert_same_weights(quantize(dense, "out"), packed)
-    assert saves.count("tuning") == tuning._ROUNDS
-    assert len(saves) == 3 + 2 + 2 + tuning._ROUNDS  # samples, those for the score, blocks
+    assert saves.count("tuning") == effort.TUNING_ROUNDS
+    assert len(saves) == 3 + 2 + 2 + effort.TUNING_ROUNDS  # samples, those for the score, blocks
     assert listing(".") == ["out"]
 
 
@@ -721,7 +721,7 @@ def test_a_run_that_would_lose_the_calibration_is_refused(packed, overrides, fix
 @pytest.mark.ci
 def test_the_settings_that_a_refusal_names_can_be_pasted(dense, capsys):
     out = quantize(dense, "out", f"--size={budget_for_some_layers(dense, capsys) / 1e3}KB")
-    settings = [*FROM_PACKED, f"init_from={out}", "trainer.max_steps=1"]
+    settings = [*UNCHECKED, f"init_from={out}", "trainer.max_steps=1"]
     with pytest.raises(videodit.UserError, match="other layers: use") as refusal:
         train("run", base=settings)
     assert (

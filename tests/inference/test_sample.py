@@ -121,7 +121,7 @@ def test_a_runs_dense_steps_reach_its_export_and_its_report_and_leave_with_its_p
     assert report["qat"]["ms_ssim"] == evaluated("report/qat", clips)["ms_ssim"] == logged
     assert evaluated("report/qat", clips, "validation.dense_first_steps=0")["ms_ssim"] != logged
     spared = [key for key in report["arms"] if "on 1 of 2 steps" in report[key]["served"]]
-    assert spared == ["ptq", "qat"]
+    assert spared == ["ptq", "qat", "qat_unpaired"]
     assert videodit.load(trained, ["precision=bf16"]).config.validation.dense_first_steps == 0
 
 

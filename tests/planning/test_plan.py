@@ -147,3 +147,33 @@ def test_each_recipe_fits_the_hardware_that_it_states(recipe):
     trigger = ["data.trigger=ohwx"] * recipe.stem.startswith("lora_")  # turns preservation on
     found = planned(f"experiment={recipe.stem}", *ranks, *trigger, *(more or "").split())
     assert 0.8 * int(gib) < found.gpu_bytes() / GIB <= int(gib)
+
+
+def planned_as_json(*words):
+    assert main(["plan", *words, "--json=plan.json"]) == 0
+    return json.loads(Path("plan.json").read_text())
+
+
+def test_its_hours_have_previews_and_its_verdict_the_host(capsys):
+    size = ["data.frames=1", "data.height=64", "data.width=64", "model.layers=1", "--gpu=RTX4080"]
+    found = planned_as_json(*size, "--host-memory=0.01")
+    assert not found["fits"] and "not fit a host of 0.01 GiB" in capsys.readouterr().out
+    # Nine previews of 16 passes, beside 2,400 steps of three.
+    hours = found["estimated_hours"]
+    assert hours["previews"] / hours["training"] == pytest.approx(9 * 16 / 7200, rel=0.05)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("gpu", "advised"),
+    [
+        ("RTX4090", {"adapter.base=fp8"}),
+        ("RTX4080", {"data.offload_text_encoder=true", "data.frames=49"}),
+    ],
+)
+def test_its_advice_fits_a_14b_lora_on_a_small_machine(gpu, advised):
+    advice = planned_as_json("experiment=lora_wan_14b", f"--gpu={gpu}", "--host-memory=31")[
+        "advice"
+    ]
+    assert advice["fits"] and not advice["encode_first"]
+    assert advised <= set(advice["overrides"])

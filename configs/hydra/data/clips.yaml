@@ -18,6 +18,9 @@ latents_normalized: null  # of other trainers' latents; null: MaxDiffusion's are
 
 batch_size: 1  # samples in one forward pass
 global_batch_size: null  # samples in one optimizer step, by accumulation; null is one batch
+# Such as 4096: a bucket of stills or short clips takes a multiple of both batch sizes, so that each
+# sample's place holds up to this many tokens, and never more than in the largest bucket.
+batch_tokens: null
 
 frames: ???  # of a clip: 4n+1 for Wan, and 8n+1 for LTX-2
 height: ???  # in pixels

@@ -16,6 +16,7 @@ from videodit.bench.timing import Result, at_most, race, result
 from videodit.core.device import Compute
 from videodit.core.imports import install_hint, quiet_import
 from videodit.models.blocks.wrap import compiled
+from videodit.models.sparse.tiles import Tiling
 from videodit.models.wan.encoders import TEXT_TOKENS
 from videodit.models.wan.forward import WanAttentionProcessor
 from videodit.quant.kernels import select_kernel
@@ -107,6 +108,7 @@ def block_pass(
     compute: Compute,
     backward: bool = True,
     batch: int = 1,
+    tiling: Tiling | None = None,
 ) -> Callable[[], None]:
     """Return a function that runs the block on random inputs, and then its backward pass."""
 
@@ -122,7 +124,7 @@ def block_pass(
 
     def step() -> None:
         with compute.autocast(), torch.set_grad_enabled(backward):
-            output = block(*inputs, rotary)
+            output = block(*inputs, rotary if tiling is None else (*rotary, tiling))
         if backward:
             torch.autograd.grad(output, wanted, upstream)
 

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional as F
 
-from videodit.bench import block, data, serving, step
+from videodit.bench import block, data, serving, sparse, step
 from videodit.bench.block import BlockSize
 from videodit.bench.timing import CPU, Result, at_most, print_result, race, result
 from videodit.core.device import Compute
@@ -60,6 +60,8 @@ def _results(name: str, compute: Compute, tokens: Sequence[int], rounds: int) ->
             yield from (serving.bench_lora(size, compute, n, rounds) for n in tokens)
         case "attention":
             yield from (_bench_attention(size, compute, n, rounds) for n in tokens)
+        case "sparse":
+            yield from (sparse.bench_sparse(size, compute, n, rounds) for n in tokens)
         case "quantizer":
             yield _bench_quantizer(size, compute, rounds)
         case "rounding":

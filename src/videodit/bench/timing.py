@@ -28,13 +28,15 @@ def race(
     compute: Compute,
     rounds: int,
     held_bytes: int | None = None,
+    warms_up: bool = True,
 ) -> Timings:
     """Time the contenders in turns, after a warm-up. The first is the baseline of the ratios.
 
     Given the `held_bytes` that each has before it runs, it also measures their peak `bytes`.
+    Contenders that take minutes and compile nothing can do without the warm-up.
     """
-    calls = {}
-    for name, run in contenders.items():
+    calls = dict.fromkeys(contenders, 1)
+    for name, run in contenders.items() if warms_up else ():
         run()  # compiles kernels and fills the allocator
         calls[name] = max(1, round(_LEAST_SECONDS / seconds(run, compute)))
     times: dict[str, list[float]] = {name: [] for name in contenders}

@@ -14,6 +14,7 @@ SUITES = {
     "nvfp4": "the same for nvfp4_qat alone",
     "forward": "one block's forward pass in INT8 and packed NVFP4, beside dense and torchao",
     "paired": "a guided step of one block with paired rounding, beside two passes",
+    "sparse": "one block with sparse attention, beside dense; it pays from about 8,000 tokens",
     "lora": "a LoRA's step on an INT8 base, beside a dense base",
     "quantizer": "the NVFP4 quantizer, beside a copy",
     "rounding": "calibration's fused rounding, beside plain PyTorch",

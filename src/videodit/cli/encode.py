@@ -19,6 +19,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
     add_config_dir(parser)
     parser.add_argument("--out", type=Path, default=Path("encoded"), help="default: encoded")
+    parser.add_argument(
+        "--dtype",
+        choices=["bf16", "fp32"],
+        help="of the latents; default: as it computes",
+    )
 
 
 def run(options: Namespace) -> None:
@@ -35,7 +40,8 @@ def run(options: Namespace) -> None:
     compute = Compute.resolve(
         config.trainer.accelerator, config.precision.compute_dtype, local_rank
     )
-    result = encode(config.data_settings, options.out.absolute(), compute, rank, world)
+    out = options.out.absolute()
+    result = encode(config.data_settings, out, compute, rank, world, options.dtype)
     who = f"Rank {rank} of {world} encoded" if world > 1 else "Encoded"
     cut = f", {result.truncated:,} of them cut at the token limit" if result.truncated else ""
     console.print(

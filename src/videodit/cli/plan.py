@@ -13,7 +13,7 @@ from videodit.core.errors import UserError
 EXAMPLES = """\
   videodit plan model.variant=t2v-1.3b precision=nvfp4_qat --gpu H100
   videodit plan experiment=wan_t2v_14b trainer.devices=8 data.train=encoded/ --gpu-memory 80
-  videodit plan model.variant=t2v-14b adapter=lora data.height=480 data.width=832 --gpu-memory 24
+  videodit plan experiment=lora_wan_14b --gpu RTX4090 --host-memory 32
   videodit plan model.variant=t2v-14b data.height=480 data.width=832 --quantize standard
 """
 _MARK = '\n  "gpu_bytes": '
@@ -27,6 +27,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=_gib,
         metavar="GIB",
         help="say whether it fits such a GPU, and what would; default: this machine's, if any",
+    )
+    parser.add_argument(
+        "--host-memory", type=_gib, metavar="GIB", help="the same for each node's own memory"
     )
     parser.add_argument(
         "--gpu", metavar="NAME", help="such as H100: take its memory, and estimate the time"
@@ -57,11 +60,13 @@ def run(options: Namespace) -> None:
 
     import torch
 
+    from videodit.core.device import host_memory
     from videodit.planning.estimate import Workload
     from videodit.planning.flops import GPU_GIB
     from videodit.planning.report import plan
     from videodit.training.preflight import meta_models_of
 
+    host = options.host_memory
     if gpu:
         known = {name.lower().replace(" ", ""): name for name in GPU_GIB}
         if (gpu := known.get(gpu.lower().replace(" ", ""))) is None:
@@ -70,14 +75,15 @@ def run(options: Namespace) -> None:
     if gib is None and on_gpu and torch.cuda.is_available():
         gpu = torch.cuda.get_device_name(0)
         gib = round(torch.cuda.get_device_properties(0).total_memory / 2**30, 1)
+        host = host or round(host_memory() / 2**30, 1)
     if options.quantize:
         from videodit.ptq.plan import plan_quantizing
 
-        summary = plan_quantizing(config, options.quantize, gib, gpu)
+        summary = plan_quantizing(config, options.quantize, gib, gpu, host)
     else:
         config, workload = Workload.of(config)
         meta_models_of(config)  # which checks it
-        summary = plan(config, workload, overrides, gib, gpu)
+        summary = plan(config, workload, overrides, gib, gpu, host)
     if options.json:
         outputs.write_text(options.json, json.dumps(summary, indent=2), _MARK)
 

@@ -39,6 +39,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "dense-last-steps": {"type": int, "metavar": "N"},
     "paired": {"action": BooleanOptionalAction, "help": "round guidance's two passes as a pair"},
     "tiled-decoding": {"action": "store_true", "default": None, "help": "saves the VAE's memory"},
+    "decoding": {"choices": ["auto", "fp32"], "help": "auto takes bf16 where it does no harm"},
     "control": {"metavar": "FILE", "help": "for vace"},
     "mask": {"metavar": "FILE", "help": "for vace: white is generated"},
 }
@@ -63,22 +64,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--offload", action="store_true", help="hold one block at a time on the device"
     )
+    parser.add_argument("--compile", action="store_true", help="pays from a few videos up")
+    parser.add_argument("--attention", choices=["flash", "cudnn", "efficient", "flash3", "math"])
     parser.add_argument("--force", action="store_true", help="replace earlier samples")
 
 
 def run(options: Namespace) -> None:
-    from videodit.core.console import console, format_duration, print_rows
+    from videodit.core.console import console, counted, format_duration, print_rows
     from videodit.core.device import peak_memory
     from videodit.data.buckets import Grid
     from videodit.data.captions import with_trigger
     from videodit.files import outputs
-    from videodit.files.inventory import SAMPLE_MARK
+    from videodit.files.inventory import SAMPLE_MARK, has_mark
     from videodit.inference.generation import check_suffix, label_of
     from videodit.inference.prompts import Prompt, read_prompts
+    from videodit.models.parts import digest_once
 
     has_pictures = options.image or options.control or options.reference
     if options.prompts is None and options.prompt is None and not has_pictures:
         raise UserError("there is nothing to generate from: add --prompt TEXT or --prompts FILE")
+    options.overrides += ["trainer.compile=true"] * options.compile
+    options.overrides += [f"trainer.attention={options.attention}"] * bool(options.attention)
     model = load_source(options)
     data, grid = model.config.data, Grid.of(model.config.model.geometry())
     prompts = [Prompt(with_trigger(options.prompt or "", data.trigger))]
@@ -95,15 +101,26 @@ def run(options: Namespace) -> None:
             options.out / (label_of(n, prompt.text) + (".png" if lengths[n] == 1 else ".mp4"))
             for n, prompt in enumerate(prompts)
         ]
-    for file, frames in zip(files, lengths, strict=True):
-        check_suffix(file, frames)
-        outputs.check_file(file, SAMPLE_MARK, options.force)
     given = {name.replace("-", "_") for name in _SETTINGS}
     settings = {
         key: value for key, value in vars(options).items() if key in given and value is not None
     }
+    stamps, done = [], set()
+    for number, (file, prompt) in enumerate(zip(files, prompts, strict=True)):
+        check_suffix(file, lengths[number])
+        inputs = [*options.image, *options.reference, options.control, options.mask, *prompt.images]
+        pictures = [digest_once(Path(each)) for each in inputs if each and Path(each).is_file()]
+        stamps.append(model.stamp(number, prompt, settings, pictures) if options.prompts else "")
+        if options.prompts and not options.force and has_mark(file, stamps[-1], within=4096):
+            done.add(number)
+        else:
+            outputs.check_file(file, SAMPLE_MARK, options.force)
+    if done:
+        console.print(f"Keeping {counted(len(done), 'video')} of this command in {options.out}.")
+    if len(done) == len(files):
+        return
     videos = model.sample_each(
-        prompts, images=options.image, references=options.reference, **settings
+        prompts, images=options.image, references=options.reference, skip=done, **settings
     )
     device = f"{model.compute.device_name}, {model.compute.dtype_name}"
     precision = model.describe(**settings)
@@ -112,9 +129,10 @@ def run(options: Namespace) -> None:
         [("model", model.saved.describe()), ("device", device), ("precision", precision)],
     )
     started = time.monotonic()  # the weights have loaded by now
-    for file, video in zip(files, videos, strict=True):
+    left = [(files[n], stamps[n]) for n in range(len(files)) if n not in done]
+    for (file, stamp), video in zip(left, videos, strict=True):
         with outputs.file(file, SAMPLE_MARK, options.force) as scratch:
-            video.save(scratch)
+            video.save(scratch, stamp)
         took, started = format_duration(time.monotonic() - started), time.monotonic()
         console.print(f"Wrote {file} in {took}")
     where = "the GPU" if model.compute.device.type == "cuda" else "the host"

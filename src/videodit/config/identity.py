@@ -64,7 +64,7 @@ def differs(key: str, was: object, now: object) -> bool:
 
 def teacher_sampler(validation: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of a `validation` section that decide a teacher's samples of prompts."""
-    unused = (*NO_DENSE_STEPS, "tiled_decoding", "paired")
+    unused = (*NO_DENSE_STEPS, "tiled_decoding", "decoding", "paired")
     keys = [key for key in Sampler.model_fields if key not in unused]
     return {f"validation.{key}": validation[key] for key in keys}
 

@@ -51,6 +51,7 @@ class TrainerSpec(Spec):
 
     compile: bool = False
     attention: Literal["auto", "flash", "cudnn", "efficient", "flash3", "math"] = "auto"
+    sparse_attention: Literal["auto", "fastvideo", "flex", "gathered"] = "auto"
     deterministic: bool
     tf32: bool | None
 

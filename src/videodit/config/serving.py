@@ -32,6 +32,7 @@ BY_CHECKSUM = "checksum:"
 _COMPONENTS = ("model", "task", "precision", "adapter")
 _SHIPPED_NETWORKS = "facebook/dinov2-"
 _OVERRIDABLE_SECTIONS = ("model", "task", "precision", "data", "validation")
+_EXECUTION = ("trainer.compile", "trainer.attention", "trainer.sparse_attention")
 _TASKS = ("t2v", "i2v", "flf2v", "vace")
 
 _WITHOUT_TRAINING: dict[str, Any] = {
@@ -39,6 +40,12 @@ _WITHOUT_TRAINING: dict[str, Any] = {
     "trainer.devices": 1,
     "trainer.num_nodes": 1,
     "trainer.offload_weights": "none",
+    "trainer.compile": False,
+    "trainer.attention": "auto",
+    "trainer.sparse_attention": "auto",
+    "trainer.activation_checkpointing": "none",
+    "trainer.keep_activations": [],
+    "trainer.offload_activations": [],
     "data.batch_size": 1,
     "log.quantization_every": 0,
     "validation.every": 1,
@@ -241,7 +248,8 @@ def _parsed(overrides: Sequence[str]) -> dict[str, Any]:
     if isinstance(overrides, str):
         raise UserError(f"overrides should be a list: use {overrides.split()}")
     for key in map(key_of, overrides):
-        if key.partition(".")[0] not in _OVERRIDABLE_SECTIONS and key != "adapter._target_":
-            sections = ", ".join(_OVERRIDABLE_SECTIONS)
-            raise UserError(f"{key} has no effect here: only keys of {sections} do")
+        is_apart = key in ("adapter._target_", *_EXECUTION)
+        if key.partition(".")[0] not in _OVERRIDABLE_SECTIONS and not is_apart:
+            sections, others = ", ".join(_OVERRIDABLE_SECTIONS), ", ".join(_EXECUTION)
+            raise UserError(f"{key} has no effect here: only keys of {sections} do, and {others}")
     return parse_values(overrides)

@@ -45,6 +45,7 @@ from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.models.family import Family
+from videodit.models.sparse.vsa import sparsity_at
 from videodit.models.trainable import Trainable
 from videodit.optim import lr_factor
 from videodit.parallel import Strategy
@@ -57,6 +58,7 @@ from videodit.tracking import AnyLightningLogger, Logger
 
 _OWN_WEIGHTS = "model"
 """The value of a role's `init_from` that means the weights which its `model` section brings."""
+_SPARSITY_RAMP = 0.25
 _BASE_CLASSES: dict[str, Any] = {"model": Family, "precision": Recipe, "adapter": Adapter}
 
 
@@ -234,7 +236,9 @@ class Config(Spec):
     def block_wrapper(self) -> BlockWrapper:
         trainer = self.trainer
         saved = None if trainer.kept is None else SavedActivations(*trainer.kept)
-        return BlockWrapper(saved, trainer.compile, trainer.offload_weights)
+        return BlockWrapper(
+            saved, trainer.compile, trainer.offload_weights, sparse_kernel=trainer.sparse_attention
+        )
 
     @property
     def lora_rounding(self) -> str | None:
@@ -246,6 +250,31 @@ class Config(Spec):
         """How many steps train before quantization begins, which may be all of them."""
         steps = self.trainer.max_steps
         return steps if self.lora_rounding == "after" else self.precision.steps_before_qat(steps)
+
+    def preview_passes(self, clips: int) -> int:
+        """Return how many forward passes a rank takes to sample so many clips."""
+        sampler = self.validation
+        return math.ceil(clips / self.mesh_shape.data) * sampler.steps * (1 + sampler.is_guided)
+
+    def preview_steps(self, clips: int) -> list[int]:
+        """Return the validations that sample so many clips, within `validation.preview_share`."""
+        last, every = self.trainer.max_steps, self.validation.every
+        steps = [*range(0, last, every), last] if every else []
+        if (share := self.validation.preview_share) is None:
+            return steps
+        # A sample's step is the work of at least three passes.
+        budget = share / (1 - share) * 3 * last * self.micro_batches * self.data.batch_size
+        if (count := max(1, int(budget / self.preview_passes(clips)))) >= len(steps):
+            return steps
+        return [steps[round(n * (len(steps) - 1) / count)] for n in range(1, count + 1)]
+
+    def sparsity_at(self, step: int) -> float:
+        """Return the share of tiles that the student skips in a step of training."""
+        if (sparse := self.model.sparse_attention()) is None:
+            return 0.0
+        by_default = 0 if self.method.shortens_sampling else _SPARSITY_RAMP
+        ramp = by_default if sparse.ramp == "auto" else sparse.ramp
+        return sparsity_at(step, sparse.share, steps_until(ramp, self.trainer.max_steps))
 
     def role(self, name: str) -> Self:
         """Return the config with a role's own model, weights, precision, adapter and optimizer."""
@@ -267,7 +296,7 @@ class Config(Spec):
             )
         precision = self.precision if role.quantized else Dense(_target_="videodit.quant.Dense")
         sections: dict[str, Spec] = {
-            "model": start.model,
+            "model": start.model.attending_to_all(),
             "precision": precision,
             "adapter": adapter,
             "optim": self.optim.model_copy(update={"fixed_codes": "auto"}),  # the student's alone
@@ -293,14 +322,15 @@ class Config(Spec):
 
     def start_alike(self, *names: str) -> bool:
         """Return whether these roles have the same initial weights."""
-        first, *others = [(c.model, c.init_from, c.adapter.merge) for c in map(self.role, names)]
+        roles = map(self.role, names)
+        first, *others = [(c.model.attending_to_all(), c.init_from, c.adapter.merge) for c in roles]
         return all(other == first for other in others)
 
     def with_global_batch_size(self, size: int) -> Self:
         data = self.data.model_copy(update={"global_batch_size": size})
         return self.model_copy(update={"data": data})
 
-    def with_epochs_of(self, samples: int, batch: int) -> Self:
+    def with_epochs_of(self, samples: float, batch: int) -> Self:
         """Return the config whose steps are `trainer.epochs` passes over so many samples."""
         if not (epochs := self.trainer.epochs):
             return self
@@ -462,6 +492,7 @@ def _check_sections(config: Config) -> None:
             "FP4 attention scales each row by its largest score, and no rank of a ring sees a "
             "whole row: use strategy.ulysses in place of strategy.ring"
         )
+    _check_sparsity(config)
     if config.log.quantization_every:
         config.precision.check_diagnostics()
     if config.data.val and not config.validation.every:
@@ -487,6 +518,23 @@ def _check_sections(config: Config) -> None:
         raise ValueError("log.sample_keys has no effect with log.every=0: use log.every=1")
 
 
+def _check_sparsity(config: Config) -> None:
+    """Raise ValueError if sparse attention meets what it cannot work with."""
+    roles = [config.role(name) for name in config.method.roles()]
+    sparse = [(role, found) for role in roles if (found := role.model.sparse_attention())]
+    if config.trainer.changed("sparse_attention") and not any(own.share for _, own in sparse):
+        raise ValueError("trainer.sparse_attention has no effect without model.sparsity")
+    if sparse and config.mesh_shape.ring > 1:
+        raise ValueError(
+            "sparse attention chooses among all of a clip's tiles, and no rank of a ring has them: "
+            "use strategy.ulysses in place of strategy.ring"
+        )
+    if any(own.share and role.precision.changes_attention for role, own in sparse):
+        raise ValueError(
+            "FP4 attention has no sparse kernel: use precision=nvfp4_qat, or model.sparsity=0"
+        )
+
+
 def _check_length(config: Config) -> None:
     """Raise ValueError if the run is too short for something that starts at a later step."""
     if config.precision.steps_before_qat(config.trainer.max_steps) >= config.trainer.max_steps:
@@ -495,6 +543,12 @@ def _check_length(config: Config) -> None:
             f"trainer.max_steps={config.trainer.max_steps} steps quantized: lower it"
         )
     config.precision.static_scale_steps(config.trainer.max_steps)
+    sparse = config.model.sparse_attention()
+    if sparse and config.sparsity_at(config.trainer.max_steps) != sparse.share:
+        raise ValueError(
+            f"model.sparsity_ramp={sparse.ramp} ends after trainer.max_steps="
+            f"{config.trainer.max_steps}, so no step would train as the model is served: lower it"
+        )
     if config.profile.steps and config.profile.skip >= config.trainer.max_steps:
         raise ValueError(f"profile.skip={config.profile.skip} leaves no step to record: lower it")
 

@@ -67,9 +67,18 @@ class EncodeResult:
 
 
 def encode(
-    settings: DataSettings, out: Path, compute: Compute, rank: int = 0, world: int = 1
+    settings: DataSettings,
+    out: Path,
+    compute: Compute,
+    rank: int = 0,
+    world: int = 1,
+    dtype: str | None = None,
 ) -> EncodeResult:
-    """Encode `data.train` into `out`, or into `out/source-N` for each of several sources."""
+    """Encode `data.train` into `out`, or into `out/source-N` for each of several sources.
+
+    Latents are stored in `dtype`, `bf16` or `fp32`. Without one, a pretrained model's take the
+    compute dtype, and those that `out` has already stay as they are.
+    """
     if settings.data.views.is_random:
         raise UserError(
             "encoding fixes one view of each clip: remove the random data.crop, data.flip or "
@@ -95,7 +104,7 @@ def encode(
     result = EncodeResult(folders)
     encoders = Encoders(settings.model, compute, settings.data.offload_text_encoder)
     writers = [
-        EncodedFolder(settings, source, number, folders[number], encoders, result)
+        EncodedFolder(settings, source, number, folders[number], encoders, result, dtype)
         for number, source in enumerate(sources)
     ]
     with ExitStack() as held:
@@ -127,8 +136,11 @@ class EncodedFolder:
         path: Path,
         encoders: Encoders,
         result: EncodeResult,
+        dtype: str | None,
     ) -> None:
         assert isinstance(source, ShardSource)
+        by_default = encoders.compute.dtype_name if settings.model.pretrained else "fp32"
+        self._given_dtype, self._is_narrow = dtype, (dtype or by_default) == "bf16"
         self._settings, self._source, self._path = settings, source, path
         self._encoders, self._result, self._staging = encoders, result, path / STAGING
         ids = {part: str(value) for part, value in settings.model.encoder_ids().items()}
@@ -199,7 +211,7 @@ class EncodedFolder:
         captions = [self._encoding["captions"]] if "captions" in self._encoding else []
         firsts: dict[SampleRef, int] = {}
         for number, (shape, entry) in enumerate(self._source.entries(shard)):
-            more: list[object] = [*self._for_task]
+            more: list[object] = [*self._for_task, *filter(None, [self._given_dtype])]
             if extras := entry.extras(self._source.rules.extra_kinds):
                 with self._source.shards[shard].open() as file:
                     for name, extra in extras.items():
@@ -249,7 +261,12 @@ class EncodedFolder:
                 continue
             if clip is not None:
                 encoded = self._settings.task.encode(clip, self._encoders, Slot(0, 0, 0))
-                write_bytes(self._piece(plan, job, "latents"), dump_tensors(join_stored(*encoded)))
+                tensors = join_stored(*encoded)
+                if self._is_narrow:
+                    tensors |= {
+                        n: x.bfloat16() for n, x in tensors.items() if x.is_floating_point()
+                    }
+                write_bytes(self._piece(plan, job, "latents"), dump_tensors(tensors))
                 self._result.latents += 1
             if self._lacks(plan, job, "text"):
                 write_bytes(

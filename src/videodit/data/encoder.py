@@ -1,17 +1,30 @@
 """Turning a sample, as it was read, into the latents and conditions that the model is given."""
 
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 
-from videodit.core.batch import Clip, Conditions, EncodedClip
+from torch import Tensor
+
+from videodit.core.batch import Clip, Conditions, EncodedClip, trim_padding
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
+from videodit.core.errors import Damaged, UserError
 from videodit.core.seeding import Slot, derive_seed
+from videodit.core.version import __version__
 from videodit.data.encoded import PLAIN, stored_prompt, task_encoding
 from videodit.data.generated import SyntheticClip, with_noise_conditions
 from videodit.data.open import RAW_KINDS, has_kind
 from videodit.data.rules import DataSettings
+from videodit.data.shards.tensors import join_stored, narrowed, split_stored
 from videodit.data.source import Source
+from videodit.files.atomic import write_bytes
+from videodit.files.cache import cache_dir
+from videodit.files.checksums import digest_of
+from videodit.files.remote import cache_cap
+from videodit.files.tensor_files import tensors_from_bytes, tensors_to_bytes
 from videodit.models.encoders import Encoders
 
 
@@ -32,6 +45,7 @@ class SampleEncoder:
         offloads = settings.data.offload_text_encoder
         self.encoders = encoders or Encoders(settings.model, compute, offloads)
         self.truncated: set[str] = set()
+        self._folder: Path | None = None
         self._last_text: tuple[str | None, Conditions] = None, {}
         self._settings, self._sources = settings, sources
         self._is_plain = task_encoding(settings) == PLAIN
@@ -59,18 +73,39 @@ class SampleEncoder:
             raise
         self._overflows = settings.model.caption_overflow() if decodes else None
 
+    def keep_between_launches(self) -> None:
+        """Keep what pretrained encoders make in the cache, unless a user's code takes part."""
+        family, task, compute = self._settings.model, self._settings.task, self.encoders.compute
+        is_ours = all(type(part).__module__.startswith("videodit.") for part in (family, task))
+        if family.pretrained and is_ours and has_kind(self._sources, *RAW_KINDS):
+            how = (__version__, compute.device.type, compute.dtype, task.identity())
+            root = cache_dir("encodings")
+            self._folder = root / digest_of(family.encoder_ids(), family.inputs(), *how)
+            with suppress(OSError):  # another launch may be deleting the same files
+                files = [(file.stat(), file) for file in root.glob("*/*.safetensors")]
+                room = cache_cap()
+                for facts, file in sorted(files, key=lambda each: -each[0].st_mtime):
+                    if (room := room - facts.st_size) < 0:
+                        file.unlink()
+
     def encode(self, clip: Clip | EncodedClip, slot: Slot | None = None) -> EncodedClip:
         """Return a sample as the model takes it. Without a slot, the task's draws are fixed."""
-        slot = slot or Slot(derive_seed(clip.name), 0, 0)
+        is_fixed, slot = slot is None, slot or Slot(derive_seed(clip.name), 0, 0)
         if isinstance(clip, EncodedClip):
             if isinstance(clip, SyntheticClip) and not self._is_plain:
                 clip = with_noise_conditions(clip, self._settings, self.encoders.compute, slot)
             return self.encoders.ready(clip)
         if self._overflows and self._overflows(clip.caption):
             self.truncated.add(clip.name)
-        latents, conditions = self._settings.task.encode(clip, self.encoders, slot)
+
+        def of_pictures() -> dict[str, Tensor]:
+            return join_stored(*self._settings.task.encode(clip, self.encoders, slot))
+
+        is_kept = is_fixed and self._folder and (clip.pixels is not None or clip.extras)
+        stored = self._kept(_digest_of(clip), of_pictures) if is_kept else of_pictures()
+        latents, conditions = split_stored(stored)
         if self._last_text[0] != clip.caption:  # the windows of one video come in a row
-            self._last_text = clip.caption, self.encoders.text.encode(clip.caption)
+            self._last_text = clip.caption, self._text(clip.caption)
         conditions |= self._last_text[1]
         return self.encoders.ready(
             EncodedClip(clip.name, clip.caption, clip.shape, latents, conditions, clip.preview)
@@ -85,7 +120,7 @@ class SampleEncoder:
     def embed(self, prompt: str) -> Conditions:
         """Return a prompt's text tensors. A copy stored with encoded data spares the encoder."""
         stored = stored_prompt(self._sources, prompt)
-        return self.encoders.ready_conditions(stored or self.encoders.text.encode(prompt))
+        return self.encoders.ready_conditions(stored or self._text(prompt))
 
     def negative_text(self) -> Conditions:
         """Return the text that sampling's guidance steers away from, or nothing."""
@@ -117,3 +152,36 @@ class SampleEncoder:
     @cached_property
     def _no_caption(self) -> Conditions:
         return self.embed("")
+
+    def _text(self, caption: str) -> Conditions:
+        def trimmed() -> Conditions:
+            found = self.encoders.text.encode(caption)
+            return found | {"text": trim_padding(found["text"])}
+
+        if self._folder is None:
+            return self.encoders.text.encode(caption)
+        return self._kept(digest_of("text", caption), trimmed)
+
+    def _kept(self, key: str, encode: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        """Return the tensors that the cache has under a key, or else encode and keep them."""
+        assert self._folder
+        file = self._folder / f"{key}.safetensors"
+        with suppress(OSError, Damaged):
+            tensors = tensors_from_bytes(file.read_bytes(), str(file))
+            file.touch()  # the least recently used go first
+            return tensors
+        tensors = narrowed(encode())
+        with suppress(OSError):  # a full cache only costs the next launch its time
+            write_bytes(file, tensors_to_bytes(tensors))
+        return tensors
+
+
+def _digest_of(clip: Clip) -> str:
+    """Digest all that a clip's latents depend on. Its name seeds the task's draws."""
+    tensors = clip.extras | {"pixels": clip.pixels, "sound": clip.sound and clip.sound.samples}
+    contents = [
+        (name, tuple(x.shape), hashlib.sha256(x.contiguous().numpy().data).hexdigest())
+        for name, x in sorted(tensors.items())
+        if isinstance(x, Tensor)
+    ]
+    return digest_of(clip.name, clip.shape, contents)

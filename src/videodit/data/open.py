@@ -17,6 +17,7 @@ import psutil
 
 from videodit.core.console import counted
 from videodit.core.errors import UserError
+from videodit.core.shapes import ClipShape
 from videodit.data.buckets import Grid
 from videodit.data.encoded import check_latents, framed_as
 from videodit.data.find_shards import find_files
@@ -166,7 +167,26 @@ def open_stream(settings: DataSettings, sources: list[Source]) -> Stream:
         shuffle_buffer=data.shuffle_buffer,
         views=data.views,
         repeat_batch=data.repeat_batch,
+        multiples=batch_multiples(settings, sources),
     )
+
+
+def batch_multiples(settings: DataSettings, sources: list[Source]) -> dict[ClipShape, int]:
+    """Return how many times the batch each bucket takes, under `data.batch_tokens`.
+
+    None takes more than the largest bucket, with its text, so a plan of that one holds for all.
+    """
+    geometry, limit = settings.model.geometry(), settings.data.batch_tokens or 0
+    tokens = {shape: geometry.tokens(shape) for source in sources for shape in source.stats.counts}
+    text, most = geometry.latents.text_tokens, max(tokens.values())
+    return {s: max(1, min(limit // n, (most + text) // (n + text))) for s, n in tokens.items()}
+
+
+def places_in_an_epoch(settings: DataSettings, sources: list[Source]) -> float:
+    """Return how many places in batches all the samples fill. Small ones may share a place."""
+    multiples = batch_multiples(settings, sources)
+    counts = (each for source in sources for each in source.stats.counts.items())
+    return sum(sum(own) / multiples[shape] for shape, own in counts)
 
 
 def as_opened(settings: DataSettings, sources: list[Source]) -> DataSpec:

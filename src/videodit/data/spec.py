@@ -60,6 +60,7 @@ class DataSpec(Spec):
 
     batch_size: PositiveInt
     global_batch_size: PositiveInt | None
+    batch_tokens: PositiveInt | None = None
 
     frames: PositiveInt
     height: PositiveInt

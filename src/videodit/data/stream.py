@@ -6,13 +6,14 @@ that sample's `SampleRef`, which reads it. The `StepSamples` go back to the data
 encodes them and collates `Batch`es.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 from videodit.core.errors import Unusable, UserError
 from videodit.core.seeding import Slot, derive_seed, uniform
+from videodit.core.shapes import ClipShape
 from videodit.data.order import ORDERS, OrderName, Views
 from videodit.data.source import Failure, SampleRef, Source
 from videodit.media.frames import View
@@ -56,8 +57,12 @@ class Stream:
         shuffle_buffer: int = 1000,
         views: Views | None = None,
         repeat_batch: bool = False,
+        multiples: Mapping[ClipShape, int] = {},
     ) -> None:
-        """`weights` are the sources' shares. Without them, every sample is equally likely."""
+        """`weights` are the sources' shares. Without them, every sample is equally likely.
+
+        A bucket in `multiples` has that many times the batch, and so fewer of the steps.
+        """
         self.sources, self.seed, self.global_batch_size = sources, seed, global_batch_size
         self.views, self._repeat_batch = views or Views(), repeat_batch
         self._samples = sum(map(len, sources))
@@ -75,7 +80,9 @@ class Stream:
             for bucket in self.buckets
         ]
         key = 0 if order == "unshuffled" else seed
-        self._bucket_mixer = Mixer([sum(row) for row in split], derive_seed(key, "buckets"))
+        self._multiples = [multiples.get(bucket, 1) for bucket in self.buckets]
+        steps = [Fraction(sum(row), n) for row, n in zip(split, self._multiples, strict=True)]
+        self._bucket_mixer = Mixer(steps, derive_seed(key, "buckets"))
         self._source_mixers = [
             Mixer(row, derive_seed(key, "sources", b)) for b, row in enumerate(split)
         ]
@@ -95,6 +102,8 @@ class Stream:
         """
         skipped: list[tuple[int, Failure]] = []
         drawn_at = 1 if self._repeat_batch else step
+        multiple = self._multiples[self._bucket_mixer.locate(drawn_at - 1)[0]]
+        indices = [multiple * index + n for index in indices for n in range(multiple)]
         found = [self._read(Slot(self.seed, drawn_at, index), read, skipped) for index in indices]
         slots = [Slot(self.seed, step, index) for index in indices]
         return StepSamples(slots, [each for each, _ in found], [s for _, s in found], skipped)
@@ -103,8 +112,8 @@ class Stream:
         """Return how many samples all ranks read from each source in the first `steps` steps."""
         steps_by_bucket = self._bucket_mixer.counts(min(steps, 1) if self._repeat_batch else steps)
         by_bucket = [
-            mixer.counts(count * self.global_batch_size)
-            for mixer, count in zip(self._source_mixers, steps_by_bucket, strict=True)
+            mixer.counts(steps_by_bucket[b] * self.global_batch_size * self._multiples[b])
+            for b, mixer in enumerate(self._source_mixers)
         ]
         return [sum(column) for column in zip(*by_bucket, strict=True)]
 
@@ -118,7 +127,7 @@ class Stream:
         """Return a slot's sample, and the number of its source."""
         b, earlier_steps = self._bucket_mixer.locate(slot.step - 1)
         s, position = self._source_mixers[b].locate(
-            earlier_steps * self.global_batch_size + slot.index
+            earlier_steps * self.global_batch_size * self._multiples[b] + slot.index
         )
         source, bucket = self.sources[s], self.buckets[b]
         for draw in range(_MAX_DRAWS):

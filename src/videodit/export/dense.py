@@ -177,7 +177,8 @@ def _copy_experts(initial: SavedModel, wanted: Iterable[str], family: Family, ou
             for expert in experts:
                 state = initial.learned(expert) | initial.weight_scales(expert)
                 beside = initial.branch(expert), initial.folds(expert)
-                tensors = ExpertTensors(lazily(initial.read(expert)), {}, state, *beside)
+                weights = lazily(family.completed(expert, initial.read(expert)))
+                tensors = ExpertTensors(weights, {}, state, *beside)
                 record = _write_expert(scratch, family, expert, record, tensors)
             (scratch / IN_EXPORT).write_bytes(record.dumps())
     return bool(experts)

@@ -105,6 +105,11 @@ def export(
     caveats = list(packing.caveats()) if packing else []
     for caveat in caveats:
         warn(caveat)
+    if sparse := saved.config.model.sparse_attention():
+        warn(
+            f"this model needs sparse attention at a sparsity of {sparse.share:g}, which diffusers "
+            "and ComfyUI lack: serve it with videodit, FastVideo or SGLang"
+        )
     if is_file:
         writing = out.parent.adding(out.name, lambda file: _is_export(Store.at(file)), check)
     else:

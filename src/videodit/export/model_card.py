@@ -125,6 +125,20 @@ _SGLANG_EACH = """\
 sglang serve --model-path THIS_FOLDER --port 30000
 curl localhost:30000/v1/set_lora -H 'Content-Type: application/json' -d '{body}'"""
 
+_SPARSE = """\
+**This model needs sparse attention:** VSA, with tiles of 4x4x4, at a sparsity of {share:g}.
+A program without it runs another model, and may not say so. That includes diffusers and ComfyUI,
+and vLLM-Omni has other tiles.
+
+| Program | Give it |
+|---|---|
+| videodit | {ours} |
+| FastVideo | `FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN`, and {share:g} as `VSA_sparsity` |
+| SGLang | `--attention-backend video_sparse_attn`, and {share:g} as `VSA_sparsity` |
+| TensorRT-LLM | `algorithm: vsa` and that sparsity, in its settings of sparse attention |
+
+The last three rows come from those programs' source. None of them has run this model."""
+
 _PAIRING = """
 
 videodit's own sampler rounds guidance's two passes as a pair, which keeps guidance from multiplying
@@ -230,6 +244,12 @@ def write_card(
     )
     if record.branches and not usage:
         loading = _with_branch(loading, form, family, record)
+    if sparse := family.sparse_attention():
+        ours = '`videodit sample THIS_FOLDER --prompt "..." --out video.mp4`'
+        if form == "lora":
+            ours = f"`--lora THIS_FOLDER`, with `model.sparsity={sparse.share:g}`"
+        needs = _SPARSE.format(share=sparse.share, ours=ours)
+        loading = f"{needs}\n\n{loading}" if form == "modelopt" or record.branches else needs
     if record.packed_layers and sampler.paired and sampler.is_guided:
         experts = (meta_model(family, config.precision, expert)[0] for expert in record.models)
         loading += _PAIRING if any(map(rounds_activations, experts)) else ""

@@ -33,13 +33,14 @@ class Video:
     sound: Sound | None = None
     """The audio track, from a model that makes one."""
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write it as an .mp4 or, if it has one frame, as a .png."""
+    def save(self, path: str | PathLike[str], comment: str = "") -> None:
+        """Write it as an .mp4 or, if it has one frame, as a .png, with any `comment` in it."""
+        comment = f"{SAMPLE_MARK} {comment}".strip()
         check_suffix(path := Path(path), len(self.pixels))
         if path.suffix.lower() == ".mp4":
-            write_mp4(path, self.pixels, self.fps, sound=self.sound, comment=SAMPLE_MARK)
+            write_mp4(path, self.pixels, self.fps, sound=self.sound, comment=comment)
         else:
-            write_bytes(path, encode_png(self.pixels[0], SAMPLE_MARK))
+            write_bytes(path, encode_png(self.pixels[0], comment))
 
     def _repr_html_(self) -> str:
         return render("notebook_video.html", media=Media.encode(self.pixels, self.fps, self.sound))
@@ -138,7 +139,8 @@ class Generator:
         if not all(x.isfinite().all() for x in latents.values()):
             raise RunError("a sample is not finite: try a lower optim.lr, or less guidance")
         video = self.task.video(latents, clip.conditions)
-        pixels = to_pixels(self.encoders.codec.decode(video, self.sampler.tiled_decoding)).cpu()
+        tiled, is_exact = self.sampler.tiled_decoding, self.sampler.decoding == "fp32"
+        pixels = to_pixels(self.encoders.decode(video, tiled, is_exact)).cpu()
         return Video(pixels, clip.shape.fps, self.encoders.heard(latents, clip.conditions))
 
     def target(self, number: int, clip: Clip | EncodedClip, encoded: EncodedClip) -> Target:

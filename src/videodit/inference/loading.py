@@ -38,6 +38,7 @@ def load_denoiser(
     offload: Offload = "none",
     saved_activations: SavedActivations | None = None,
     strength: float = 1.0,
+    compiles: bool = False,
 ) -> Denoiser:
     """Build the saved model on one device, with `input_amax` as any static activation scales.
 
@@ -47,6 +48,7 @@ def load_denoiser(
     family = saved.config.model
     parts = {expert: _additions(saved, adapters, strength, expert) for expert in family.experts()}
     packs = saved.has_own_codes or offload != "disk"  # or else it pays only for weights that stay
+    kernel = saved.config.trainer.sparse_attention
     denoiser = assemble(
         family,
         served_recipe(saved),
@@ -55,7 +57,7 @@ def load_denoiser(
         Mesh(),
         experts=dict.fromkeys(family.experts()),
         weights=lambda expert: _weights(saved, parts[expert][1], packs, expert),
-        block_wrapper=BlockWrapper(saved_activations, offload=offload),
+        block_wrapper=BlockWrapper(saved_activations, compiles, offload, sparse_kernel=kernel),
         packs=packs,
         has_codes=saved.has_own_codes,
     )

@@ -2,7 +2,7 @@
 
 import fnmatch
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike, fspath
@@ -19,11 +19,13 @@ from videodit.core.console import warn
 from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape
+from videodit.core.version import __version__
 from videodit.data.buckets import Grid
 from videodit.data.captions import with_trigger
 from videodit.data.encoder import SampleEncoder
 from videodit.data.reader import read_extra
 from videodit.data.source import HEAVY_CROP
+from videodit.files.checksums import digest_of
 from videodit.files.store import Store
 from videodit.inference.activation_scales import ActivationMeter
 from videodit.inference.generation import Generator, Video
@@ -33,9 +35,11 @@ from videodit.lora.adapter import AdapterFile
 from videodit.media.frames import MediaInfo, View
 from videodit.media.read import probe
 from videodit.models.adapters import warn_of_unattached
+from videodit.models.attention import choose
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Inputs
+from videodit.models.parts import digest_once
 from videodit.quant.pairing import rounds_activations
 from videodit.runs.checkpoints import refuse_if_pruned
 from videodit.runs.saved import SavedModel
@@ -92,14 +96,20 @@ class ServedModel:
             )
         needs_scales = recipe.has_static_scales or self.saved.has_input_scales
         scales = ActivationMeter(self.saved, self.compute).scales() if needs_scales else {}
-        return load_denoiser(
+        trainer = self.config.trainer
+        denoiser = load_denoiser(
             self.saved,
             self.compute,
             scales,
             adapters=self.adapters,
             offload=offload,
             strength=self._strength,
+            compiles=trainer.compile,
         )
+        if trainer.changed("attention"):  # `auto` is torch's own choice, which every launch repeats
+            width = getattr(next(denoiser.children()), "config", {}).get("attention_head_dim", 128)
+            denoiser.attention = choose(trainer.attention, self.compute, 0, width)
+        return denoiser
 
     def describe(self, **options: Any) -> str:
         """Return the number of quantized layers and the kernel that runs. It loads the weights.
@@ -133,16 +143,21 @@ class ServedModel:
         control: File | None = None,
         mask: File | None = None,
         references: Sequence[File] = (),
+        skip: Collection[int] = (),
         **settings: Any,
     ) -> Iterator[Video]:
         """Generate a video for each prompt, with the options of `sample`.
 
         Each prompt has its own noise, and all are encoded before any is sampled. What a line of a
-        prompts file asks for comes before the options.
+        prompts file asks for comes before the options. `skip` has the numbers, from 0, of prompts
+        to leave out, which changes none of the other videos.
         """
         grid, encoders = Grid.of(self.config.model.geometry()), self._encoder.encoders
         jobs, setups = [], {}
-        for prompt in (Prompt(each) if isinstance(each, str) else each for each in prompts):
+        for number, each in enumerate(prompts):
+            if number in skip:
+                continue
+            prompt = Prompt(each) if isinstance(each, str) else each
             if prompt.strength is not None:
                 self._check_has_lora()
             request = _Request.of(prompt.images or images, control, mask, references)
@@ -155,7 +170,8 @@ class ServedModel:
                 setups[key] = config, encoder, generator
             config, encoder, generator = setups[key]
             clip = self._encode(encoder, request, config, prompt.text)
-            jobs.append((generator, replace(clip, preview=Preview(prompt.seed, prompt.strength))))
+            preview = Preview(prompt.seed, prompt.strength)
+            jobs.append((number, generator, replace(clip, preview=preview)))
         if self.offloads:
             encoders.release("text")
             encoders.release("image")
@@ -164,8 +180,16 @@ class ServedModel:
             generator.decode(
                 generator.latents(self._at_strength(clip.preview.strength), clip, seed, n), clip
             )
-            for n, (generator, clip) in enumerate(jobs)
+            for n, generator, clip in jobs
         )
+
+    def stamp(self, *request: object) -> str:
+        """Return a digest of this model and a request, by which a finished video is known."""
+        record, compute = self.saved.record, self.compute
+        adapters = [(file, digest_once(Path(file.path))) for file in self.adapters]
+        settings = self.config.model_dump(mode="json", exclude={"trainer"})
+        model = (self.saved.describe(), record and record.dumps(), settings, adapters)
+        return digest_of(__version__, compute.device.type, compute.dtype, *model, *request)
 
     def unload(self) -> None:
         """Free the weights and the encoders. They load again when it next samples."""

@@ -15,6 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from videodit.core.device import Compute
 from videodit.core.errors import UserError, first_line
+from videodit.models.sparse.tiles import Tiling
+from videodit.models.sparse.vsa import sparse_attention
 from videodit.parallel.context import TokenSplit
 from videodit.quant.attention import FP4Attention, key_mask
 
@@ -37,6 +39,8 @@ def attention(
     mask: Tensor | None = None,
     split: TokenSplit | None = None,
     core: FP4Attention | None = None,
+    tiling: Tiling | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Return scaled dot-product attention. q, k, v and the result: [B, tokens, heads, head width].
 
@@ -46,13 +50,19 @@ def attention(
         split: Under context parallelism, which of the tokens q, k and v hold on this rank.
         core: The `core` attribute of the calling module, which a precision sets if it quantizes
             that module's attention.
+        tiling: Makes it sparse. It is what the model's `Tiler` gave for this forward pass.
+        gate: Shaped as q. With a `tiling`, it weighs the coarse branch.
     """
     q, k, keep = q.to(v.dtype), k.to(v.dtype), None  # under CUDA's autocast, any norm returns fp32
     if mask is not None and (split is not None or core is not None):
         # Checked even while `core` is off, so that a run does not fail only once it quantizes.
         keep = key_mask(mask, len(k), k.shape[1] if split is None else split.length)
-    local = partial(_local, mask=mask, core=core)
-    return local(q, k, v) if split is None else split.attend(q, k, v, local, keep)
+    local: Callable[..., Tensor] = partial(_local, mask=mask, core=core)
+    more = () if gate is None else (gate.to(v.dtype),)
+    if tiling is not None:
+        assert mask is None, "sparse attention takes no mask"
+        local = partial(sparse_attention, tiling=tiling, dense=local)
+    return local(q, k, v, *more) if split is None else split.attend(q, k, v, local, keep, *more)
 
 
 def _local(

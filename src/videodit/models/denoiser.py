@@ -1,15 +1,17 @@
 """The denoiser that training, validation and export all share."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import Compute
+from videodit.models.attention import using
 from videodit.models.blocks.offload import CPUOffload
 from videodit.models.family import Family
+from videodit.models.sparse.vsa import tiler_of
 from videodit.quant import Prepared, paired
 
 
@@ -29,6 +31,8 @@ class Denoiser(nn.Module):
         """Each expert's offloader, if only the one in use has its frozen weights on the device."""
         self.forwards = self.backwards = 0
         """How many forward passes it has run, and how many of them built a graph."""
+        self.attention: str | None = None
+        """The backend of a model that only samples. A run sets its own around all its steps."""
 
     def add_expert(self, name: str, model: nn.Module, prepared: Prepared) -> None:
         self.add_module(name, model)
@@ -50,7 +54,8 @@ class Denoiser(nn.Module):
         if learning:
             self.used.add(expert)
         self.forwards, self.backwards = self.forwards + 1, self.backwards + learning
-        with self.compute.autocast():
+        backend = using(self.attention, self.compute.device) if self.attention else nullcontext()
+        with self.compute.autocast(), backend:
             velocity = self.family.velocity(model, latents, sigma, conditions)
         return {modality: v.to(torch.float32, copy=True) for modality, v in velocity.items()}
 
@@ -73,6 +78,15 @@ class Denoiser(nn.Module):
         with ExitStack() as stack:
             for prepared in self.prepared.values():
                 stack.enter_context(prepared.quantizing(enabled))
+            yield
+
+    @contextmanager
+    def at_sparsity(self, sparsity: float) -> Iterator[None]:
+        """Have sparse attention skip this share of the tiles inside the context."""
+        with ExitStack() as stack:
+            for tiler in filter(None, map(tiler_of, self.children())):
+                stack.callback(setattr, tiler, "sparsity", tiler.sparsity)
+                tiler.sparsity = sparsity
             yield
 
     @contextmanager

@@ -13,6 +13,10 @@ from videodit.core.device import Compute, to_device
 from videodit.core.errors import UserError
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
+_CORNER, _WORTH_A_TRIAL = 16, 8
+_HARMLESS = 4 * 10**-4.5
+"""The squared error, of pixels from -1 to 1, that is a PSNR of 45 dB."""
+
 
 class Encoders:
     """A family's `codec`, `sound`, `text` and `image` encoders, and their `format`.
@@ -50,6 +54,18 @@ class Encoders:
     def on_device(self, pixels: Tensor) -> Tensor:
         """Turn uint8 pixels [T, H, W, 3] into the video that the codec takes, on its device."""
         return to_model_range(to_device(pixels, self.compute.device))
+
+    def decode(self, latents: Tensor, tiled: bool, is_exact: bool) -> Tensor:
+        """Decode video latents. A large one takes the compute dtype if a corner shows no harm."""
+        corner = latents[:, :, :2, :_CORNER, :_CORNER]
+        is_large = latents.numel() >= _WORTH_A_TRIAL * corner.numel()
+        is_exact |= self._family.pretrained is None or self.compute.dtype == torch.float32
+        if is_large and not is_exact:
+            wanted = self.codec.decode(corner)
+            with self.compute.autocast():
+                if (self.codec.decode(corner) - wanted).square().mean() <= _HARMLESS:
+                    return self.codec.decode(latents, tiled).float()
+        return self.codec.decode(latents, tiled)
 
     def heard(self, latents: Latents, conditions: Conditions) -> Sound | None:
         """Decode one sample's sound to the CPU. Return None for a silent sample."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents, Sound
+from videodit.core.chunks import LazyChunk
 from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
@@ -55,6 +56,16 @@ class SingleFileRules:
     """Whether a reader has no dynamic activation scales for NVFP4."""
     mixes_formats: bool = True
     """Whether every reader takes FP8 layers beside NVFP4 ones."""
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """The settings of a model's sparse attention."""
+
+    share: float
+    """The share of tiles that each tile skips."""
+    ramp: int | float | Literal["auto"]
+    """The step, or the fraction of a run, at which training reaches that share."""
 
 
 class Codec(Protocol):
@@ -238,6 +249,20 @@ class Family(Component):
     def trunk(self, model: nn.Module) -> Sequence[nn.Module]:
         """Return the blocks that the latents pass through, in order, without any side branch."""
         return self.blocks(model)
+
+    # Sparse attention.
+
+    def sparse_attention(self) -> Sparsity | None:
+        """Return its settings, if `build` gives the model a `tiler`."""
+        return None
+
+    def attending_to_all(self) -> Self:
+        """Return the settings under which the same weights skip no tile, as a teacher's do."""
+        return self
+
+    def completed(self, expert: str, weights: Iterable[LazyChunk]) -> Iterable[LazyChunk]:
+        """Return a run's starting weights, with any that `build` adds to the stock model."""
+        return weights
 
     # Context and tensor parallelism.
 

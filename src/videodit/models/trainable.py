@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from videodit.core.chunks import Chunk, LazyChunk, fill
-from videodit.core.device import to_host
 from videodit.core.errors import UserError
+from videodit.core.pinned import Slabs
 from videodit.core.spec import listed_in
 from videodit.lora import LoRA
 from videodit.lora.layer import PackedBase, adapt, pack, swap_for_base
@@ -122,6 +122,7 @@ class FrozenWeights:
         offload: Offload,
     ) -> None:
         self._model, self._dtype, self._device, self._offload = model, dtype, device, offload
+        self.slabs = Slabs(device)
         self._in_blocks = {module for block in blocks for module in block.modules()}
         if trainable and not trainable.lora:
             return
@@ -197,7 +198,7 @@ class FrozenWeights:
             return
         assert isinstance(layer, PackedLayer)
         parts = [part.to(self._device) for part in read()]
-        layer.hold(parts if offload == "none" else map(to_host, parts))
+        layer.hold(parts if offload == "none" else map(self.slabs.copy_of, parts))
 
 
 def _cast_if_frozen(block: nn.Module, dtype: torch.dtype) -> None:

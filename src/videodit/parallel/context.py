@@ -59,43 +59,43 @@ class TokenSplit:
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        local: Callable[[Tensor, Tensor, Tensor], Tensor],
+        local: Callable[..., Tensor],
         keep: Tensor | None = None,
+        *more: Tensor,
     ) -> Tensor:
         """Return the attention of this rank's queries over the keys of all ranks.
 
         q, k, v and the result are [B, own and whole tokens, heads, head width]. `local` attends
         over a full sequence, and applies any mask itself. A ring never has a full sequence, and
-        takes the mask from `keep`: bool [B, length], false for a key that is padding.
+        takes the mask from `keep`: bool [B, length], false for a key that is padding. `more` are
+        further arguments of `local`, shaped as q.
         """
+        operands = [q, k, v, *more]
         if not self._whole:
-            return self._attend(q, k, v, local, keep)
+            return self._attend(operands, local, keep)
         group = self._mesh.context
         own = self._sizes[group.rank]
         if group.rank < group.size - 1:
-            out = self._attend(q[:, :own], k[:, :own], v[:, :own], local, keep)
+            out = self._attend([x[:, :own] for x in operands], local, keep)
             out = F.pad(out, (0, 0, 0, 0, 0, self._whole))
         else:
-            out = self._attend(q, k, v, local, keep)
+            out = self._attend(operands, local, keep)
         # The others add zeros, so this broadcasts the last rank's result and sums its gradients.
         return torch.cat([out[:, :own], exchange(out[:, own:], group.sum, group.sum)], dim=1)
 
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        local: Callable[[Tensor, Tensor, Tensor], Tensor],
-        keep: Tensor | None,
+        self, operands: Sequence[Tensor], local: Callable[..., Tensor], keep: Tensor | None
     ) -> Tensor:
         ring, ulysses = self._mesh.ring, self._mesh.ulysses
         if ulysses.size > 1:
-            q, k, v = exchange(torch.cat([q, k, v]), self._to_heads, self._to_tokens).chunk(3)
+            joined = exchange(torch.cat(list(operands)), self._to_heads, self._to_tokens)
+            operands = joined.chunk(len(operands))
         if ring.size > 1:
+            q, k, v = operands
             own_keys = None if keep is None else keep.split(self._ring_sizes, dim=1)[ring.rank]
             out = ring_attention(q, k, v, ring, self._ring_sizes, own_keys)
         else:
-            out = local(q, k, v)
+            out = local(*operands)
         return exchange(out, self._to_tokens, self._to_heads) if ulysses.size > 1 else out
 
     def _to_heads(self, x: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from videodit.core.batch import Batch, EncodedClip, to_model_range, to_pixels
 from videodit.core.chunks import LazyChunk, as_chunks
 from videodit.core.device import Compute, empty_on_host
 from videodit.core.errors import UserError
+from videodit.core.pinned import Slabs
 from videodit.core.seeding import Slot
 from videodit.core.shapes import ClipShape
 from videodit.data.generated import SyntheticSource, with_noise_conditions
@@ -67,6 +68,7 @@ class DryRunResult:
     """The FLOPs that one clip takes in an average step."""
     checkpointed_flops: tuple[float, float]
     """The FLOPs that full checkpointing repeats for a clip: in the linears, and in attention."""
+    forward_flops: float
 
 
 def dry_run(config: Config, compute: Compute, shape: ClipShape, room: int = 0) -> DryRunResult:
@@ -82,9 +84,14 @@ def dry_run(config: Config, compute: Compute, shape: ClipShape, room: int = 0) -
         return _DryRun(config, compute, strategy, mesh, tracker).run(clip, room)
 
 
-@cache
 def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = False) -> int:
     """Return the bytes that the VAE needs for one clip, beyond its weights."""
+    return codec_cost(family, shape, decodes, tiled)[0]
+
+
+@cache
+def codec_cost(family: Family, shape: ClipShape, decodes: bool, tiled: bool) -> tuple[int, int]:
+    """Return `codec_peak`, and the FLOPs of the VAE's convolutions."""
     with MemoryTracker.faking() as tracker:
         codec = family.outline_codec()
         weights, _ = tracker.now.device, tracker.take_peak()
@@ -94,7 +101,7 @@ def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = Fa
         else:
             size = (shape.frames, shape.height, shape.width, 3)
             codec.encode(to_model_range(torch.empty(size, dtype=torch.uint8)))
-        return tracker.take_peak().device - weights
+        return tracker.take_peak().device - weights, tracker.convolution_flops
 
 
 @cache
@@ -147,6 +154,7 @@ class _DryRun:
     ) -> None:
         self._config, self._compute, self._tracker = config, compute, tracker
         self._strategy, self._mesh, self._unseen = strategy, mesh, Bytes()
+        self._wrapper = replace(config.block_wrapper, compile=False, sparse_kernel="auto")
         self._denoisers: dict[str, Denoiser] = {}
         self._step_engines: dict[str, StepEngine] = {}
         self._state: dict[str, float] = {}
@@ -173,13 +181,13 @@ class _DryRun:
         counts = [self._update(role, batches, shares[role] / len(steps)) for role in busiest]
         flops, linears, attention = map(sum, zip(*counts, strict=True))
         peaks = [tracker.take_peak()]
-        wrapper = replace(config.block_wrapper, compile=False)
         while len(peaks) <= config.block_wrapper.highest_level and peaks[-1].device < room:
             for denoiser in self._denoisers.values():
-                rewrap(denoiser, wrapper.at_level(len(peaks)))
+                rewrap(denoiser, self._wrapper.at_level(len(peaks)))
             for name in busiest:
                 self._update(name, batches)
             peaks.append(tracker.take_peak())
+        forward, _ = forward_flops(config.model, batches[0])
         del batches
         tracker.take_peak()
 
@@ -192,7 +200,8 @@ class _DryRun:
         more = self._unseen + Bytes(-size)
         sampling = tracker.take_peak() + more
         peaks, repeated = [peak + more for peak in peaks], (linears, attention)
-        return DryRunResult(at_rest + more, peaks, sampling, size, self._state, flops, repeated)
+        work = (flops, repeated, forward)
+        return DryRunResult(at_rest + more, peaks, sampling, size, self._state, *work)
 
     def _assembled(self, name: str) -> Denoiser:
         config, own = self._config, self._config.role(name)
@@ -206,7 +215,7 @@ class _DryRun:
             self._compute,
             self._mesh,
             experts=trainables,
-            block_wrapper=replace(config.block_wrapper, compile=False),
+            block_wrapper=self._wrapper,
             weights=lambda expert: empty_weights(own.model, expert, trainables[expert]),
             twins=[twin for n, twin in self._denoisers.items() if config.start_alike(n, name)],
         )
@@ -214,8 +223,11 @@ class _DryRun:
         # Fake parameters are never on the meta device, so `assemble` has left these in place.
         if config.block_wrapper.offload != "none":
             for expert in denoiser.prepared:
-                for block in own.model.blocks(denoiser.get_submodule(expert)):
-                    self._tracker.move_to_host(layer.weight for layer in frozen_linears(block))
+                slabs = Slabs(self._compute.device)
+                blocks = own.model.blocks(denoiser.get_submodule(expert))
+                for layer in (layer for block in blocks for layer in frozen_linears(block)):
+                    if not self._tracker.is_on_host(layer.weight):  # or a twin has lent it
+                        layer.weight = nn.Parameter(slabs.empty_like(layer.weight), False)
         return denoiser
 
     def _step_engine(self, name: str) -> StepEngine:

@@ -4,7 +4,7 @@ import math
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import pairwise, product
 
@@ -46,6 +46,10 @@ class Workload:
     """Whether its samples have yet to pass through the encoders."""
     kept: int
     """How many samples are encoded once and kept. With 0, each step reads its own."""
+    previews: int = 1
+    """How many videos a validation samples."""
+    encodes_apart: bool = False
+    """Whether `videodit encode` is to run first, on the same card."""
 
     @classmethod
     def of(cls, config: Config) -> tuple[Config, "Workload"]:
@@ -61,7 +65,12 @@ class Workload:
             workload = cls(max(shapes, key=tokens), True, data.demo_clips or 1)
             return with_start(config).with_sound(True), workload
         sources = open_sources(config.data_settings, "train")
-        return with_data(config, sources), cls.of_sources(config, sources)
+        config, workload = with_data(config, sources), cls.of_sources(config, sources)
+        val, settings = open_sources(config.data_settings, "val"), config.validation
+        count = sum(map(len, val or sources))
+        if not (settings.every_prompt and has_kind(val, "prompt")):
+            count = min(count, settings.clips)
+        return config, replace(workload, previews=count)
 
     @classmethod
     def of_sources(cls, config: Config, sources: list[Source]) -> "Workload":
@@ -108,6 +117,8 @@ class Estimate:
     """The checkpointing level that `auto` chose, from 0 (full) to 3 (none). Other modes have 0."""
     recomputed_flops: float
     """The FLOPs that activation checkpointing repeats in a step, on top of `step_flops`."""
+    forward_flops: float
+    """Those of the student's forward pass over one clip."""
 
     def gpu_bytes(self, phase: str | None = None) -> int:
         """Return what each GPU needs, allowances included, in one phase or in the whole run."""
@@ -143,7 +154,7 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
 
     family, shape, validation = config.model, workload.shape, config.validation
     at_rest, phases = measured.at_rest + beside, {}
-    if workload.encodes:
+    if workload.encodes or workload.encodes_apart:
         others = at_rest if workload.keeps_encoders else sum(encoders.values(), Bytes())
         staged = round(_STAGED_SHARE * encoders.get("text", Bytes()).device)
         phases["encoding"] = others + Bytes(codec_peak(family, shape, decodes=False), staged)
@@ -169,6 +180,7 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
         checkpointing=describe_level(level) if mode == "auto" else mode,
         level=level,
         recomputed_flops=_recomputed(config, level, measured) * config.global_batch_size,
+        forward_flops=measured.forward_flops,
     )
 
 

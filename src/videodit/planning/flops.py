@@ -85,6 +85,7 @@ _PEAK_TFLOPS = {
     "GB300": 2500.0, "GB200": 2500.0, "B300": 2250.0, "B200": 2250.0, "H200 NVL": 835.0,
     "H200": 989.0, "H100 NVL": 835.0, "H100 PCIe": 756.0, "H100": 989.0, "A100": 312.0,
     "L40S": 362.0, "RTX 5090": 209.5, "RTX 4090": 165.2, "RTX 3090": 71.0,
+    "RTX 5080": 112.6, "RTX 4080": 97.5, "RTX 5070 Ti": 87.9,
 }  # fmt: skip
 """The peaks in dense bf16 with fp32 sums, from the makers' data sheets. Longer names come first."""
 SHARE_OF_PEAK = 0.425
@@ -98,6 +99,6 @@ def peak_tflops(device_name: str) -> float | None:
 
 GPU_GIB = {
     "B200": 178, "H200": 139, "H100": 79, "H100 PCIe": 79, "A100": 79, "L40S": 44, "RTX 5090": 31,
-    "RTX 4090": 23.5, "RTX 3090": 23.5,
+    "RTX 4090": 23.5, "RTX 3090": 23.5, "RTX 5080": 15.4, "RTX 4080": 15.6, "RTX 5070 Ti": 15.4,
 }  # fmt: skip
 """The GPUs that `videodit plan --gpu` knows, with about the memory that CUDA reports."""

@@ -44,6 +44,7 @@ class MemoryTracker(TorchDispatchMode):
         """Each live storage's size, whether it is on the host, and whether it is pinned there."""
         self._now, self._peak = [0, 0], [0, 0]
         self._is_counting = True
+        self.convolution_flops = 0
         self._negated: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         """The masks that `~` made."""
 
@@ -91,6 +92,9 @@ class MemoryTracker(TorchDispatchMode):
         peak, self._peak = self._peak, list(self._now)
         return Bytes(*peak)
 
+    def is_on_host(self, tensor: Tensor) -> bool:
+        return self._alive.get(id(tensor.untyped_storage()), (0, False))[1]
+
     def move_to_host(self, tensors: Iterable[Tensor], pinned: bool = True) -> None:
         for tensor in tensors:
             self._count(local(tensor).untyped_storage(), True, pinned)
@@ -109,6 +113,8 @@ class MemoryTracker(TorchDispatchMode):
         result = self._cache.call(func, args, kwargs or {})
         if func in (torch.ops.aten.bitwise_not.default, torch.ops.aten.logical_not.default):
             self._negated.add(result.untyped_storage())
+        if func is torch.ops.aten.convolution.default:
+            self.convolution_flops += 2 * result.numel() * args[1].shape[1:].numel()
         if not self._is_counting:
             return result
         for tensor in [result] if isinstance(result, Tensor) else tree_leaves(result):

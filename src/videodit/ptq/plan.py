@@ -22,6 +22,7 @@ from videodit.core.batch import Batch
 from videodit.core.console import console, counted, print_table, warn
 from videodit.core.device import Compute, host_memory
 from videodit.core.errors import UserError
+from videodit.core.pinned import Slabs
 from videodit.core.seeding import Slot
 from videodit.models.blocks.offload import frozen_linears
 from videodit.models.blocks.wrap import BlockWrapper
@@ -277,7 +278,7 @@ class Plan:
 
 
 def plan_quantizing(
-    config: Config, effort: str, gpu_gib: float | None, gpu: str | None
+    config: Config, effort: str, gpu_gib: float | None, gpu: str | None, host_gib: float | None
 ) -> dict[str, Any]:
     """Print the plan of `videodit quantize` with its defaults, and return it for `--json`."""
     config, trainer = config.with_sound(True), config.trainer
@@ -297,6 +298,9 @@ def plan_quantizing(
         summary["fits"] = print_verdict(summary["gpu_bytes"], gpu_gib)
         if not summary["fits"]:
             console.print(f"To make it fit, {_fix_for_gpu(busiest)}.")
+    if host_gib is not None:
+        fits = print_verdict(summary["node_bytes"], host_gib, "host")
+        summary["fits"] = summary.get("fits", True) and fits
     return summary
 
 
@@ -326,7 +330,7 @@ class _DryRun:
     weights: int
     """The number of weights in the blocks' linears."""
     pinned: int
-    """Their bytes in pinned memory, which torch hands out in powers of two."""
+    """Their bytes in the slabs of pinned memory."""
     packed_bytes: int
     other_bytes: int
     """What a file takes for the parameters that are not packed."""
@@ -375,6 +379,11 @@ def _dry_run(
         blocks, parameters = family.blocks(model), sum(p.numel() for p in model.parameters())
         linears = [list(frozen_linears(block)) for block in blocks]
         sizes = [layer.weight.numel() for own in linears for layer in own]
+        slabs, before = Slabs(compute.device), tracker.now.host
+        for layer in (layer for own in linears for layer in own):
+            slabs.empty_like(layer.weight.to(compute.dtype))
+        pinned = tracker.now.host - before
+        del slabs
         tracker.move_to_host(layer.weight for own in linears for layer in own)
         at_rest = tracker.now.device * experts
         others = at_rest - tracker.now.device  # the other expert's weights outside its blocks
@@ -434,7 +443,7 @@ def _dry_run(
     return _DryRun(
         peaks=peaks,
         weights=experts * sum(sizes),
-        pinned=experts * sum(2 ** (n * compute.dtype.itemsize - 1).bit_length() for n in sizes),
+        pinned=experts * pinned,
         packed_bytes=experts * packed,
         other_bytes=experts * 2 * (parameters - sum(rounded.values())),
         latent_bytes=latent_bytes,

@@ -32,7 +32,7 @@ from videodit.config.specs import Config
 from videodit.core.console import console
 from videodit.core.errors import UserError
 from videodit.core.spec import flatten, merged, nest
-from videodit.data.open import as_opened, has_kind, has_sound, sampled_sources
+from videodit.data.open import as_opened, has_kind, has_sound, places_in_an_epoch, sampled_sources
 from videodit.data.source import Source
 from videodit.files import paths
 from videodit.files.store import Store
@@ -169,7 +169,8 @@ def with_data(config: Config, sources: list[Source]) -> Config:
     config = with_start(config)
     if (data := as_opened(config.data_settings, sources)) != config.data:
         return with_data(config.model_copy(update={"data": data}), sources)
-    timed = config.with_epochs_of(sum(map(len, sources)), config.global_batch_size)
+    places = places_in_an_epoch(config.data_settings, sources)
+    timed = config.with_epochs_of(places, config.global_batch_size)
     if timed.trainer != config.trainer:
         return with_data(timed, sources)
     config.check_shifts(shape for source in sources for shape in source.stats.counts)

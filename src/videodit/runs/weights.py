@@ -31,6 +31,7 @@ from videodit.lora.layer import DOWN, UP, merge, pack, unpack
 from videodit.methods.method import STUDENT
 from videodit.models.adapters import Given, shapes_of, split_at, with_merged_files
 from videodit.models.family import Family, file_for
+from videodit.models.sparse.vsa import GATE
 from videodit.quant.learned import is_learned, split_learned
 from videodit.quant.low_rank import is_branch
 from videodit.quant.packed import OWN_STATE, read_input_amax, read_weights
@@ -503,7 +504,8 @@ class BaseWeights:
             weights = self.init_from.read(expert)
         else:
             weights = as_chunks(self.family.initial_weights(expert, self.seed))
-        return with_merged_files(weights, self.merged_files, self.family, expert)
+        whole = self.family.completed(expert, weights)
+        return with_merged_files(whole, self.merged_files, self.family, expert)
 
 
 def served_weights(
@@ -587,7 +589,8 @@ def check_digest(
     """
     corners = {}
     for chunk in base:
-        if chunk.region.is_first:  # training moves every weight, so one of each tells bases apart
+        # Training moves every weight, so one of each tells bases apart. A base may gain gates.
+        if chunk.region.is_first and GATE not in chunk.region.name:
             corners[chunk.region.name] = chunk.read(slice(1))[0, 0].bfloat16().item()
         yield chunk
     digest = digest_of(sorted(corners.items()))

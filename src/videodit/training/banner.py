@@ -1,5 +1,6 @@
 """The banner that opens a run and the summary that closes it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import nn
 from videodit.config.specs import Config
 from videodit.core.console import counted, print_rows, warn
 from videodit.core.device import has_bf16
-from videodit.data.open import describe_source
+from videodit.data.open import batch_multiples, describe_source
 from videodit.export.packed import export_format
 from videodit.files.cache import cache_dir
 from videodit.lora.layer import DOWN
 from videodit.methods.method import STUDENT, TEACHER
 from videodit.models.blocks.wrap import describe_level
+from videodit.models.sparse.tiles import count_tiles, kept_tiles
+from videodit.models.sparse.vsa import select_kernel, tiler_of
 from videodit.parallel.strategy import DistributedStrategy
 from videodit.quant import Prepared
 from videodit.runs.checkpoints import step_folders
@@ -41,10 +44,11 @@ def print_banner(
         *_what_trains(module.config, [model for model, _ in meta_model]),
         *_arithmetic(module, [prepared for _, prepared in meta_model]),
         ("blocks", _blocks(module.config, module.context.attention, module.checkpointing_level)),
+        *_sparse_attention(module, meta_model[0][0]),
         *_other_roles(module),
         *_data(module, data),
         ("run", str(module.context.folder.store)),
-        *(("", line) for line in _start(module)),
+        *(("", line) for line in _start(module, data)),
     ]
     print_rows("videodit", rows)
 
@@ -111,7 +115,7 @@ def print_summary(
     print_rows(title, rows)
 
 
-def _start(module: TrainingModule) -> Iterator[str]:
+def _start(module: TrainingModule, data: VideoDataModule) -> Iterator[str]:
     start, config, ranks = module.context.start, module.config, module.context.world.size
     if start.weights:
         yield f"starting from the weights of {config.init_from}"
@@ -125,7 +129,7 @@ def _start(module: TrainingModule) -> Iterator[str]:
     if (before := start.checkpoint.record.ranks) != ranks:
         yield (
             f"saved by {counted(before, 'rank')} and loaded by {ranks}; the data goes on unchanged "
-            f"after {counted(module.step * config.global_batch_size, 'sample')}, with "
+            f"after {counted(sum(data.stream.samples_read(module.step)), 'sample')}, with "
             f"{config.global_batch_size} in each step"
         )
     if not start.checkpoint.has(f"{STUDENT}/optimizer"):
@@ -190,6 +194,18 @@ def _arithmetic(module: TrainingModule, prepared: list[Prepared]) -> Rows:
         )
 
 
+def _sparse_attention(module: TrainingModule, model: nn.Module) -> Rows:
+    config, tiler = module.config, tiler_of(model)
+    if not (tiler and tiler.sparsity):
+        return
+    grid, steps = config.model.geometry().grid(config.data.shape), config.trainer.max_steps
+    kept, tiles = kept_tiles(grid, tiler.sparsity), count_tiles(grid)
+    ramp = bisect_left(range(steps + 1), tiler.sparsity, key=config.sparsity_at)
+    rising = f", which training reaches at step {ramp:,}" if ramp > 1 else ""
+    kernel = select_kernel(config.trainer.sparse_attention, module.context.compute, tiler.head_dim)
+    yield "sparse", f"each tile attends to {kept} of {tiles}{rising}; kernel: {kernel}"
+
+
 def _blocks(config: Config, attention: str, level: float | None) -> str:
     trainer, lora = config.trainer, config.trainable.lora
     chosen = "" if level is None else f", which takes {describe_level(level)}"
@@ -237,6 +253,8 @@ def _data(module: TrainingModule, data: VideoDataModule) -> Rows:
     steps, batch = config.trainer.max_steps, counted(config.global_batch_size, "sample")
     if config.micro_batches > 1:
         batch += f" in {config.micro_batches} passes"
+    if (most := max(batch_multiples(config.data_settings, data.sources).values())) > 1:
+        batch += f", or up to {most} times as many small ones"
     epochs = data.stream.epochs(steps)
     length = "the same batch each time" if config.data.repeat_batch else f"{epochs:,.5g} epochs"
     lr = config.optim.peak_lr(config.global_batch_size)

@@ -157,6 +157,7 @@ class VideoDataModule(LightningDataModule):
         self.resident = all(self._mesh.world.all_gather(self.resident))  # hosts' memories differ
         if not self.resident and has_kind(self.sources, *RAW_KINDS):
             return
+        self.encoder.keep_between_launches()
         if config.data.repeat_batch:
             self.stream.read_step(1, self._mesh.slots(config.global_batch_size), self._encode_once)
         elif self.resident:
@@ -215,7 +216,8 @@ class VideoDataModule(LightningDataModule):
         sampled = self._with_teacher_samples(batch) if self.config.teacher_samples else None
 
         def collate() -> list[tuple[int, Failure]]:
-            step, size = sampled or self._encoded(batch), self.config.data.batch_size
+            step = sampled or self._encoded(batch)
+            size = len(step.slots) // self.config.micro_batches
             clips = list(map(self.encoder.with_caption_dropout, step.samples, step.slots))
             for span in (slice(first, first + size) for first in range(0, len(clips), size)):
                 texts = (self.encoder.method_negative, self.encoder.method_prompts)

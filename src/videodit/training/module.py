@@ -1,5 +1,6 @@
 """The LightningModule. One `training_step` is one optimizer step, and reads from top to bottom."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -192,7 +193,7 @@ class TrainingModule(LightningModule):
         # With the quantized forward pass, which would be served, unless calibration is to follow.
         rounds = self.config.lora_rounding != "after"
         with self.role_states[STUDENT].served_weights(), self.student.quantizing(rounds):
-            scores = validate(self.student, batch, self.context, self.step)
+            scores = validate(self.student, batch, self.context, self.step, self._previews(batch))
         if self.held_out.get("latest_step") == self.step:
             scores["val/held_out_error"] = self.held_out["latest"]
         self.log_dict(_as_tensors(scores))
@@ -274,7 +275,11 @@ class TrainingModule(LightningModule):
         if window and step >= window.start:
             trained = (student.prepared[expert] for expert in student.trained)
             observed = [prepared for prepared in trained if not prepared.calibrated]
-        with student.quantizing(step > self.dense_steps), eagerly(bool(observed)):
+        with (
+            student.quantizing(step > self.dense_steps),
+            student.at_sparsity(config.sparsity_at(step)),
+            eagerly(bool(observed)),
+        ):
             with ExitStack() as stack:
                 for prepared in observed:
                     largest = prepared.observing(lambda t: torch.stack(world.all_gather(t)).amax(0))
@@ -283,6 +288,17 @@ class TrainingModule(LightningModule):
             if step >= window.stop - 1:
                 for prepared in observed:
                     prepared.freeze_scales()
+
+    def _previews(self, batch: ValidationBatch) -> bool:
+        """Return whether this validation samples. Each does if anything goes by their scores."""
+        config = self.config
+        if config.validation.preview_share is None or self.step == self.last_step:
+            return True
+        watched = [config.checkpoint.best, *(getattr(c, "monitor", None) for c in self.callbacks)]
+        if any(re.match("val/(?!loss|held_out)", str(metric)) for metric in watched):
+            return True
+        is_fitting = self.trainer.state.fn == "fit"
+        return not is_fitting or self.step in config.preview_steps(len(batch.clips))
 
     def _begin_keeping_best(self) -> None:
         """Once in a launch, prepare the held-out error, and measure the start if that is new."""
@@ -347,6 +363,8 @@ class TrainingModule(LightningModule):
     def _log_metrics(self) -> dict[str, Any]:
         """Log the step's metrics, and return them with the `loss` that callbacks look for."""
         metrics: dict[str, Any] = {"train/lr": self.role_states[STUDENT].lr}
+        if self.config.model.sparse_attention():
+            metrics["train/sparsity"] = self.config.sparsity_at(self.step)
         for role, update in self.updates.items():
             values: dict[str, Any] = {"skipped": 1}
             if update.is_finite:

@@ -221,5 +221,6 @@ def _built_in_metrics(config: Config) -> dict[str, str | None]:
         **dict.fromkeys(("val/fid", "val/fd_dinov2"), frechet),
         **dict.fromkeys([*per_step, *_OF_EACH_STEP], first_unset("log.every")),
         "val/held_out_error": first_unset("validation.every", "validation.keep_best", "init_from"),
+        "train/sparsity": None if config.model.sparse_attention() else "model.sparsity",
         "quant": first_unset("log.quantization_every"),
     }

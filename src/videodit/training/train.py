@@ -28,6 +28,7 @@ from videodit.core.errors import EXPECTED, UserError, first_line
 from videodit.core.spec import flatten
 from videodit.core.streams import harmless_output
 from videodit.core.waiting import UPLOAD_SECONDS, Abandoned, waiting_for
+from videodit.data.open import places_in_an_epoch
 from videodit.export.dense import keep_base
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.strategy import DistributedStrategy
@@ -187,7 +188,8 @@ def _run(
     mesh = Mesh(settings.mesh_shape, world)
     data = world.rank_zero_first(lambda: VideoDataModule(settings, compute, mesh))
     if settings.trainer.epochs and (batch := kept_batch_size(settings, saved)):  # on other ranks
-        data.use_batch_of(data.config.with_epochs_of(sum(map(len, data.sources)), batch))
+        places = places_in_an_epoch(data.config.data_settings, data.sources)
+        data.use_batch_of(data.config.with_epochs_of(places, batch))
     if data.config is not settings:  # the data has decided which parts of the model are in use
         experts = preflight(data.config, compute)
     _check_data(data, mesh)

@@ -66,9 +66,11 @@ class _Result:
 
 
 def validate(
-    student: Denoiser, batch: ValidationBatch, context: RunContext, step: int
+    student: Denoiser, batch: ValidationBatch, context: RunContext, step: int, previews: bool
 ) -> dict[str, float]:
-    """Write the step's videos, and return its `val/` scores on every rank."""
+    """Return the step's `val/` scores on every rank. With `previews`, sample its videos too."""
+    if not previews:
+        return {f"val/{key}": value for key, value in _losses(student, batch, context).items()}
     settings, mesh, world = context.config.validation, context.mesh, context.world
     samples, count = {}, len(batch.clips)
     # Sharded ranks must all run every forward pass, so a spare one repeats a clip.
@@ -95,7 +97,7 @@ def validate(
 
 def was_validated(context: RunContext, step: int) -> bool:
     """Return whether an earlier launch has validated the step that this one starts from."""
-    if "val/ms_ssim" in context.logger.numbers_at(step):
+    if context.logger.numbers_at(step).keys() & {"val/ms_ssim", "val/loss"}:
         return True
     return bool((context.folder.store / "videos" / step_name(step)).names())
 

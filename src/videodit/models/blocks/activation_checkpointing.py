@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from videodit.core.device import to_host
+from videodit.core.pinned import OnHost
 
 INPUT, ATTENTION, MATMUL = "input", "attention", "matmul"
 """What a list can name, beside layers: the block's own inputs, and two kinds of product."""
@@ -79,13 +80,11 @@ def saving_on_host(wanted: Sequence[Tensor]) -> Iterator[None]:
     """Move these tensors to the host if autograd saves them within this context."""
     ids = {id(tensor) for tensor in wanted}
 
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device | None]:
-        moves = id(tensor) in ids
-        return (to_host(tensor), tensor.device) if moves else (tensor.detach(), None)
+    def pack(tensor: Tensor) -> OnHost | Tensor:
+        return OnHost(tensor) if id(tensor) in ids else tensor.detach()
 
-    def unpack(packed: tuple[Tensor, torch.device | None]) -> Tensor:
-        tensor, device = packed
-        return tensor if device is None else tensor.to(device, non_blocking=True, copy=True)
+    def unpack(packed: OnHost | Tensor) -> Tensor:
+        return packed.back() if isinstance(packed, OnHost) else packed
 
     with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield
@@ -95,6 +94,8 @@ def kind_of(operator: Any) -> str | None:
     """Return `attention` or `matmul` for an operator whose result can be saved, or else None."""
     if operator.namespace == "flash_attn_3":
         return ATTENTION if "forward" in operator.name() else None
+    if operator.namespace == "fastvideo_kernel" or "gathered_attention" in operator.name():
+        return None if "backward" in operator.name() else ATTENTION
     return _kinds().get(operator.overloadpacket)
 
 
@@ -148,7 +149,13 @@ def _alias(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
-class _Recording(TorchDispatchMode):
+class _Mode(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or FlexAttention would run uncompiled, and so dense
+
+
+class _Recording(_Mode):
     def __init__(self, tape: "deque[_SavedResult | None]", policy: SelectiveCheckpoint) -> None:
         super().__init__()
         self._tape, self._policy = tape, policy
@@ -161,7 +168,7 @@ class _Recording(TorchDispatchMode):
         return result
 
 
-class _Replaying(TorchDispatchMode):
+class _Replaying(_Mode):
     def __init__(self, tape: "deque[_SavedResult | None]") -> None:
         super().__init__()
         self._tape = tape

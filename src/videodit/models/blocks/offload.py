@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from videodit.core.device import empty_on_host
+from videodit.core.pinned import Slabs
 from videodit.quant.packed import PackedLayer
 
 Offload = Literal["none", "blocks", "idle_expert", "disk"]
@@ -22,11 +22,11 @@ def frozen_linears(block: nn.Module) -> Iterator[nn.Linear]:
             yield layer
 
 
-def allocate_on_host(block: nn.Module, device: torch.device) -> None:
+def allocate_on_host(block: nn.Module, slabs: Slabs) -> None:
     """Give the block's frozen matrices their storage in host memory, before they are loaded."""
     for layer in frozen_linears(block):
         if layer.weight.is_meta:
-            layer.weight = nn.Parameter(empty_on_host(layer.weight, device), False)
+            layer.weight = nn.Parameter(slabs.empty_like(layer.weight), False)
 
 
 def leave_on_disk(layer: nn.Linear, read: Callable[[], Sequence[Tensor]]) -> None:

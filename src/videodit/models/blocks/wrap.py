@@ -5,7 +5,7 @@ The block's hooks, which gather weights and split tokens, stay outside the wrapp
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -59,6 +59,8 @@ class BlockWrapper:
     offload: Offload = "none"
     level: float | None = None
     """The index in `LEVELS` that `auto` chose, overriding `saved`. A fraction mixes two levels."""
+    sparse_kernel: str = "auto"
+    compiler_options: Mapping[str, Any] | None = None
 
     @property
     def highest_level(self) -> int:
@@ -104,9 +106,10 @@ class BlockWrapper:
             if self.saved and self.saved.has_products:  # only the compiler can split its graph
                 policy = partial(_policy, frozenset(self.saved.on_device))
                 contexts = partial(create_selective_checkpoint_contexts, policy)
-                fast = partial(compiled(_checkpointed), plain, contexts)
+                fast = partial(compiled(_checkpointed, self.compiler_options), plain, contexts)
             else:
-                fast = self._recomputed(block, self._offloaded(block, compiled(plain), device))
+                fast = compiled(plain, self.compiler_options)
+                fast = self._recomputed(block, self._offloaded(block, fast, device))
             forward = partial(_unless_eager, forward, fast)
         if forward is not plain or "unwrapped_forward" in vars(block):
             vars(block).update(forward=forward, unwrapped_forward=plain)
@@ -140,10 +143,13 @@ def describe_level(level: float) -> str:
     return names[int(whole)] + more
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(
+    function: Callable[..., Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
     """Compile a function with a graph for each shape. A graph break is an error."""
     _configure()
-    return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False)
+    own = dict(options) if options and BACKEND == "inductor" else None
+    return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False, options=own)
 
 
 @contextmanager
@@ -181,6 +187,7 @@ def _checkpointed(forward: Forward, contexts: Callable[[], Any], *args: Any, **k
 def _policy(kinds: frozenset[str], context: Any, operator: Any, *_: Any, **__: Any) -> Any:
     """Save these kinds of result inside a compiled function, and recompute the rest."""
     keeps = hasattr(operator, "overloadpacket") and kind_of(operator) in kinds
+    keeps |= ATTENTION in kinds and getattr(operator, "__name__", "") == "flex_attention"
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
 
 

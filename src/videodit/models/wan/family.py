@@ -1,7 +1,7 @@
 """Wan as a Family. diffusers is imported late, so that a config error does not wait for it."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,18 +10,30 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from torch import Tensor, nn
 
 from videodit.core.batch import Conditions, Latents
+from videodit.core.chunks import LazyChunk, as_chunks
 from videodit.core.device import Compute
+from videodit.core.errors import UserError
 from videodit.core.imports import quiet_import
 from videodit.core.shapes import ClipShape, Geometry
+from videodit.core.spec import Moment
 from videodit.files.paths import absolute_if_present
 from videodit.models import nano
 from videodit.models.building import build_on_meta, with_clean_frames
-from videodit.models.family import Codec, ImageEncoder, Inputs, SigmaWindow, TextEncoder, Weights
+from videodit.models.family import (
+    Codec,
+    ImageEncoder,
+    Inputs,
+    SigmaWindow,
+    Sparsity,
+    TextEncoder,
+    Weights,
+)
 from videodit.models.parts import copy_tokenizer, renamed
 from videodit.models.pipelines import PipelineFamily
+from videodit.models.sparse.vsa import GATE
 from videodit.models.splitting import check_sizes
 from videodit.models.wan import encoders, released, state_dict_adapter
-from videodit.models.wan.forward import WanAttentionProcessor, block_flops
+from videodit.models.wan.forward import WanAttentionProcessor, block_flops, make_sparse
 from videodit.models.wan.nano import Form, nano_config, nano_weights, scratch_weights
 from videodit.models.wan.parallel import all_blocks, split_blocks
 from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, PretrainedWan
@@ -39,12 +51,12 @@ class Wan(PipelineFamily):
     layer_sets: ClassVar[dict[str, str]] = {
         "all": _BLOCK,
         "video": _BLOCK + r"(?!attn2\.(to_[kv]|add_._proj)$)",  # not those for text or images
-        "attention": _BLOCK + "attn",
-        "self_attention": _BLOCK + r"attn1\.",
+        "attention": _BLOCK + f"(attn|{GATE})",
+        "self_attention": _BLOCK + rf"(attn1\.|{GATE})",
         "ffn": _BLOCK + r"ffn\.",
     }
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
-    adapted_layers: ClassVar[str] = _BLOCK + r"(attn.\.to_|ffn\.)"
+    adapted_layers: ClassVar[str] = _BLOCK + rf"(attn.\.to_|ffn\.|{GATE})"
     expert_labels: ClassVar[dict[str, str]] = EXPERT_LABELS
     vllm_omni_names: ClassVar[dict[str, str]] = {".net.": ".net_", ".to_out.0.": ".to_out."}
     swappable: ClassVar[tuple[str, ...]] = PARTS
@@ -62,6 +74,10 @@ class Wan(PipelineFamily):
     attention_dropout: float = Field(ge=0, lt=1)
     ffn_dropout: float = Field(ge=0, lt=1)
 
+    sparsity: float = Field(default=0.0, ge=0, lt=1)
+    sparsity_ramp: Moment | Literal["auto"] = "auto"
+    sparse_gate: bool = False
+
     form: Form = "t2v"
     layers: PositiveInt | None
     heads: PositiveInt | None
@@ -72,6 +88,14 @@ class Wan(PipelineFamily):
     @classmethod
     def _absolute(cls, location: str | None) -> str | None:
         return None if location is None else absolute_if_present(location)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _settle_the_gate(cls, settings: Any) -> Any:
+        """Replace `auto`, so that a saved model keeps its gates under any other sparsity."""
+        if isinstance(settings, dict) and settings.get("sparse_gate", "auto") == "auto":
+            return settings | {"sparse_gate": bool(settings.get("sparsity"))}
+        return settings
 
     @model_validator(mode="after")
     def _one_source_of_weights(self) -> Self:
@@ -91,7 +115,31 @@ class Wan(PipelineFamily):
         for block in all_blocks(model):
             block.attn1.to_out[1].p = block.attn2.to_out[1].p = self.attention_dropout
             block.ffn.net[1].p = self.ffn_dropout
+        if self.sparsity or self.sparse_gate:
+            make_sparse(model, all_blocks(model), self.sparsity, self.sparse_gate)
         return model
+
+    def sparse_attention(self) -> Sparsity | None:
+        is_on = self.sparsity or self.sparse_gate
+        return Sparsity(self.sparsity, self.sparsity_ramp) if is_on else None
+
+    def attending_to_all(self) -> Self:
+        return self.model_copy(update={"sparsity": 0.0, "sparsity_ramp": "auto"})
+
+    def completed(self, expert: str, weights: Iterable[LazyChunk]) -> Iterator[LazyChunk]:
+        has_gates = False
+        for chunk in weights:
+            has_gates |= GATE in chunk.region.name
+            if has_gates and not self.sparse_gate:
+                raise UserError(
+                    f"these weights were trained with sparse attention, and have {GATE}: add "
+                    "model.sparsity=SHARE, with the share that they were trained at. FastWan's is "
+                    "0.8 for 1.3B and 5B, and 0.9 for 14B"
+                )
+            yield chunk
+        if self.sparse_gate and not has_gates:
+            named = self.build(expert).named_parameters()
+            yield from as_chunks((n, torch.zeros(p.shape)) for n, p in named if GATE in n)
 
     def initial_weights(self, expert: str, seed: int) -> Weights:
         if self.from_scratch:
@@ -136,6 +184,8 @@ class Wan(PipelineFamily):
     def check(self) -> None:
         if len(self.experts()) == 1 and (keys := self.changed("train_experts", LOW, "boundary")):
             raise ValueError(f"model.{keys[0]} is for a model with two experts: remove it")
+        if self.changed("sparsity_ramp") and not self.sparse_attention():
+            raise ValueError("model.sparsity_ramp has no effect without model.sparsity")
         if self.image_encoder and not self.inputs().images:
             raise ValueError("model.image_encoder is for a model that uses CLIP: remove it")
         if self.from_scratch and (keys := self.changed(HIGH, LOW)):
@@ -278,7 +328,8 @@ class Wan(PipelineFamily):
     def _flops(self, shape: ClipShape) -> tuple[int, int]:
         geometry, inputs = self.geometry(), self.inputs()
         context = geometry.latents.text_tokens + inputs.images * inputs.image_shape[0]
-        return block_flops(self._config(), geometry.tokens(shape), context)
+        grid = geometry.grid(shape)
+        return block_flops(self._config(), grid, context, self.sparsity, self.sparse_gate)
 
     def _encoders(self) -> dict[str, list[str]]:
         image = {"image": ["image_encoder"]} if self.inputs().images else {}

@@ -15,7 +15,7 @@ from videodit.models.wan import released
 
 Form = Literal["t2v", "i2v", "i2v_clip", "flf2v_clip", "ti2v", "vace"]
 
-_ZERO = re.compile(r"bias$|proj_(in|out)\.weight$|pos_embed$")
+_ZERO = re.compile(r"bias$|proj_(in|out)\.weight$|pos_embed$|to_gate_compress")
 _EMBEDDERS = re.compile(r"(text|time)_embedder\.")
 
 

@@ -26,6 +26,7 @@ def split_blocks(model: Any, processor: WanAttentionProcessor, mesh: Mesh) -> No
     for block in all_blocks(model):
         first, second = block.attn1, block.attn2
         widening = [first.to_q, first.to_k, first.to_v, second.to_q]
+        widening += [first.gate] if hasattr(first, "gate") else []
         narrowing = [first.to_out[0], second.to_out[0]]
         # Text and images are not split, so their keys and values need no exchange.
         context = [second.to_k, second.to_v]

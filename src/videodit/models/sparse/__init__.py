@@ -1,0 +1,1 @@
+"""Trainable sparse self-attention: VSA (Zhang et al., 2025), as FastWan's checkpoints have it."""
