@@ -172,8 +172,7 @@ def test_its_hours_have_previews_and_its_verdict_the_host(capsys):
     ],
 )
 def test_its_advice_fits_a_14b_lora_on_a_small_machine(gpu, advised):
-    advice = planned_as_json("experiment=lora_wan_14b", f"--gpu={gpu}", "--host-memory=31")[
-        "advice"
-    ]
+    machine = [f"--gpu={gpu}", "--host-memory=31"]
+    advice = planned_as_json("experiment=lora_wan_14b", *machine)["advice"]
     assert advice["fits"] and not advice["encode_first"]
     assert advised <= set(advice["overrides"])

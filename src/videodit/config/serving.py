@@ -25,6 +25,7 @@ from videodit.core.errors import UserError
 from videodit.files.paths import paths_in
 from videodit.methods.method import Method
 from videodit.models.family import Family
+from videodit.quant.recipe import LAYER_KEYS
 
 BY_CHECKSUM = "checksum:"
 """What an export's config has before a checksum that stands in the place of a path."""
@@ -107,8 +108,10 @@ def with_overrides(
         section[leaf] = copy.deepcopy(value)
     if "damping" in (precision := changed["precision"]):  # only training has it
         precision["damping"] = settings["precision"].get("damping", 0.0)
-    if precision.get("fused_scales") == "auto":  # a run has decided it
-        precision["fused_scales"] = settings["precision"].get("fused_scales", "auto")
+    if "fused_scales" in precision and "precision.fused_scales" not in given:
+        decided = settings["precision"].get("fused_scales", "auto")  # by a run, for its own layers
+        is_same = all(precision.get(key) == settings["precision"].get(key) for key in LAYER_KEYS)
+        precision["fused_scales"] = decided if is_same or decided is False else "auto"
     for name in _COMPONENTS:
         if given.keys() & {name, f"{name}._target_"}:
             target_class(changed[name], object, name)  # the user has named it

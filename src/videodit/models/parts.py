@@ -51,6 +51,10 @@ class Part(ABC):
         """Yield its named tensors, each read from disk only when it is used."""
         return read_weights(self.files())
 
+    def owns(self, name: str) -> bool:
+        """Return whether a stored tensor is this part's, in a file that holds other models too."""
+        return True
+
     def check_files(self) -> None:
         """Raise UserError if a local file is missing. Hub files are checked as they arrive."""
         if self.repository.is_local:
@@ -184,10 +188,6 @@ class RenamedPart(Part):
     @abstractmethod
     def _config(self, shapes: Shapes) -> dict[str, Any]:
         """Return the config that these shapes, under diffusers' names, imply."""
-
-    def owns(self, name: str) -> bool:
-        """Return whether a stored tensor is this part's, in a file that holds other models too."""
-        return True
 
     def config(self) -> dict[str, Any]:
         stored = read_shapes(self.files(), self.owns)

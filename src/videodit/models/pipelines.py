@@ -138,7 +138,7 @@ class BasePipeline(ABC):
         """Return the number of parameters in an encoder's part, without downloading it."""
         with suppress(UserError):
             if self._source(name).is_local and (part := self.part(name)).repository.is_local:
-                return sum(map(math.prod, read_shapes(part.files()).values()))
+                return sum(map(math.prod, read_shapes(part.files(), part.owns).values()))
         return self._released_parameters(name)
 
     def digest(self, parts: Sequence[str]) -> str | None:

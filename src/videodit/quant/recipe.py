@@ -23,6 +23,10 @@ from videodit.quant.storage import Storage
 
 FUSED_LAYERS = (r"(.*attn1)\.to_[qkv]$", r"(.*)\.to_[kv]$", r"(.*)\.add_[kv]_proj$")
 """Under diffusers' names, the projections of one attention that take the same input."""
+LAYER_KEYS = (
+    "layers", "include", "exclude", "first_blocks", "last_blocks", "edge_precision", "fp8_layers",
+)  # fmt: skip
+"""The settings of a precision that choose its layers."""
 
 
 @dataclass(frozen=True)

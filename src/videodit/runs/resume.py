@@ -20,6 +20,7 @@ from videodit.files.store import Store
 from videodit.methods.method import STUDENT
 from videodit.quant.conversions import calibrated_format
 from videodit.quant.low_rank import is_branch
+from videodit.quant.recipe import LAYER_KEYS
 from videodit.runs.checkpoints import Checkpoint, incomplete, run_of
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import changed_files, changed_inputs, has_only_moved, inputs_of, moved
@@ -35,9 +36,6 @@ from videodit.runs.settings import (
 )
 from videodit.runs.start_weights import find_init_from, find_role_weights
 
-_LAYER_KEYS = (
-    "layers", "include", "exclude", "first_blocks", "last_blocks", "edge_precision", "fp8_layers",
-)  # fmt: skip
 _OTHER_WEIGHTS = ("model.", "task._target_", "init_from", "adapter.merge", "adapter.init_from")
 """Keys whose change asks for another start than the run's own weights."""
 
@@ -336,11 +334,11 @@ def _check_calibrated_start(config: Config, record: Record) -> None:
             f"{start} is calibrated, which dense steps would undo: use precision=nvfp4_qat "
             "precision.start=0"
         )
-    theirs = recipe.model_copy(update={key: saved.get(key) for key in _LAYER_KEYS})
+    theirs = recipe.model_copy(update={key: saved.get(key) for key in LAYER_KEYS})
     for expert in family.experts():
         own, other = (meta_model(family, each, expert)[1] for each in (recipe, theirs))
         if (own.gemms.keys(), own.damped.keys()) != (other.gemms.keys(), other.damped.keys()):
-            keys = [key for key in _LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
+            keys = [key for key in LAYER_KEYS if getattr(recipe, key) != saved.get(key)]
             fix = " ".join(_override(key, saved.get(key)) for key in keys)
             raise UserError(f"{start} is calibrated for other layers: use {fix}")
     if recipe.fuses_scales != (fused := saved.get("fused_scales") is True):

@@ -76,11 +76,6 @@ class PretrainedLTX2(BasePipeline):
         """Whether it is 2.5, whose makers keep each part in a file of its own."""
         return released.version_of(self.config) == "2.5"
 
-    def parameters(self, name: str) -> int:
-        if self._source(name).is_file:  # which holds several parts
-            return self._released_parameters(name)
-        return super().parameters(name)
-
     def check_text_fits(self, widths: tuple[int, int]) -> None:
         """Raise UserError if a swapped transformer takes other widths than the connectors give."""
         if TRANSFORMER not in self._swaps:
