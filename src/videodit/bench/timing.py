@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from statistics import median, quantiles
 from typing import Any
@@ -33,20 +34,30 @@ def race(
     """Time the contenders in turns, after a warm-up. The first is the baseline of the ratios.
 
     Given the `held_bytes` that each has before it runs, it also measures their peak `bytes`.
-    Contenders that take minutes and compile nothing can do without the warm-up.
+    Contenders that take minutes and compile nothing can do without the warm-up. Their memory is
+    then measured in the first round.
     """
     calls = dict.fromkeys(contenders, 1)
     for name, run in contenders.items() if warms_up else ():
         run()  # compiles kernels and fills the allocator
         calls[name] = max(1, round(_LEAST_SECONDS / seconds(run, compute)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    peaks = {}
+
+    def timed(name: str) -> None:
+        times[name].append(seconds(contenders[name], compute, calls[name]))
+
     for number in range(rounds):
         for name in reversed(list(contenders)) if number % 2 else contenders:
-            times[name].append(seconds(contenders[name], compute, calls[name]))
+            if warms_up or number or held_bytes is None:
+                timed(name)
+            else:
+                peaks[name] = peak_bytes(partial(timed, name), compute.device)
     timings = summarise(times)
     if held_bytes is not None:
         for name, run in contenders.items():
-            timings[name]["bytes"] = held_bytes + peak_bytes(run, compute.device)
+            peak = peaks[name] if name in peaks else peak_bytes(run, compute.device)
+            timings[name]["bytes"] = held_bytes + peak
     return timings
 
 
