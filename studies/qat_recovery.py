@@ -23,6 +23,7 @@ from videodit.files.store import Store
 from videodit.runs.checkpoints import step_name
 from videodit.runs.folder import parse_rows
 from videodit.runs.record import IN_CHECKPOINT, Record
+from videodit.runs.settings import with_start
 
 NOISE_SEEDS = (0, 1, 2)
 FORK_POINTS = 10
@@ -39,7 +40,7 @@ def train(out: Path, overrides: list[str], dense: Path | None = None) -> Path:
 
     Until quantization starts, a QAT run equals its `dense` twin, so it resumes from that one.
     """
-    config = videodit.compose([*overrides, *QUIET])
+    config = with_start(videodit.compose([*overrides, *QUIET]))
     folder = out / digest_of(training_keys(config), config.callbacks)[:12]
     steps = config.trainer.max_steps
     every = fork_interval(steps)

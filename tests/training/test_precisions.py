@@ -176,7 +176,12 @@ def test_damping_rises_with_the_step_once_quantization_is_on_under_any_layout(sh
         train(name, *settings, f"precision.damping={damping}", *own, base=shared)
     file = "export/transformer/diffusion_pytorch_model.safetensors"
     expected = load_file(f"still/{file}")
-    for name, weight in expected.items():
-        for rate in (0.5 * 2 / 3, 0.5) if name.startswith("blocks.1.") and weight.ndim == 2 else ():
-            expected[name] = expected[name].lerp(quantize_nvfp4(expected[name]).dequantize(), rate)
+    fused = [["attn1.to_q", "attn1.to_k", "attn1.to_v"], ["attn2.to_k", "attn2.to_v"]]
+    alone = ["attn1.to_out.0", "attn2.to_q", "attn2.to_out.0", "ffn.net.0.proj", "ffn.net.2"]
+    for group in (*fused, *([layer] for layer in alone)):  # each has one global scale
+        joined = torch.cat([expected[f"blocks.1.{layer}.weight"] for layer in group])
+        for rate in (0.5 * 2 / 3, 0.5):
+            joined = joined.lerp(quantize_nvfp4(joined).dequantize(), rate)
+        for layer, weight in zip(group, joined.chunk(len(group)), strict=True):
+            expected[f"blocks.1.{layer}.weight"] = weight
     torch.testing.assert_close(load_file(f"run/{file}"), expected, rtol=0, atol=1e-6)
