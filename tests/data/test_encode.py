@@ -53,7 +53,7 @@ def test_cached_and_on_the_fly_runs_have_the_same_losses_and_the_cache_needs_no_
     assert main(["pack", "clips", "shards", "--shard-mib", "0.01"]) == 0
     settings = [*SHORT, f"model.pretrained={tiny_wan}", "precision=nvfp4_qat", "data.weights=[1,2]"]
     settings += ["data.buckets.sizes=[[32,64]]", "data.global_batch_size=2", "log.sample_keys=true"]
-    assert encode("data.train=shards,more", base=settings) == (9, 9)
+    assert encode("data.train=shards,more", "--dtype=fp32", base=settings) == (9, 9)
     assert "1 of them cut at the token limit" in encode.printed
     train("direct", "data.train=shards,more", base=settings)
 

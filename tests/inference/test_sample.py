@@ -161,7 +161,7 @@ def test_a_file_of_prompts_gives_a_video_each_with_its_sound(run, capsys):
     assert listing("videos") == ["00-a_cat.mp4", "01-_a_dog_.mp4"]
     assert decode("videos/00-a_cat.mp4").shape == (9, 64, 64, 3)
     assert sound_track("videos/00-a_cat.mp4")[1] == 24_000
-    assert main(command) == 2 and "add --force" in capsys.readouterr().err
+    assert main([*command, "--seed=1"]) == 2 and "add --force" in capsys.readouterr().err
 
 
 @CI

@@ -119,7 +119,8 @@ def test_offloaded_weights_count_for_the_host(offload, least):
     weights = 4 * before.roles["student"].parameters
     before, after = before.phases["training"], after.phases["training"]
     assert before.device - after.device > least * weights
-    assert 0.9 * weights < after.host - before.host < weights
+    unused = 2 * 2**24  # at most, of the last slab of each expert
+    assert 0.9 * weights < after.host - before.host < weights + unused
 
 
 RECIPES = sorted(ROOT.glob("configs/hydra/experiment/*_*.yaml"))

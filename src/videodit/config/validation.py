@@ -21,7 +21,7 @@ class ValidationSpec(Sampler):
     """The `validation` section: when to validate, how to sample, and what to score."""
 
     every: NonNegativeInt
-    preview_share: float | None = Field(default=None, gt=0, lt=1)
+    preview_share: float | None = Field(gt=0, lt=1)
     clips: PositiveInt
     every_prompt: bool
     videos: PositiveInt
