@@ -104,7 +104,7 @@ def test_what_a_drawn_mask_hides_reaches_no_condition(tmp_path):
 
     (_, one), (_, other) = control("a", picture(1)), control("b", picture(2))
     assert not one[:, 40:80].any()
-    assert (one - other).abs().max() < 0.1  # the video codec's loss
+    assert (one - other).abs().max() < 0.2  # H.264 loses up to 0.1, and not the same each time
 
 
 def test_pairs_start_at_the_noised_source_and_hide_it_from_a_share_of_samples(dataset):
