@@ -93,7 +93,7 @@ def test_a_lora_is_sampled_over_an_offloaded_model(cuda, dense):
 
 
 @pytest.mark.parametrize(
-    "options", ["--size 140KB --seeds 1", "--to fp8 --offload --seeds 0", "--to int8 --seeds 0"]
+    "options", ["--size 190KB --seeds 1", "--to fp8 --offload --seeds 0", "--to int8 --seeds 0"]
 )
 def test_quantize_writes_a_model_that_samples(cuda, dense, options):
     cuda(["quantize", dense], "packed --effort quick --samples 4", options)
