@@ -108,6 +108,9 @@ def within_budget(
     changes = {"exclude": adding(recipe.exclude, DENSE)}
     if len(formats) > 1:
         changes["fp8_layers"] = adding(recipe.fp8_layers, "fp8")
+    fused = {first for name, first in leaders.items() if name != first}
+    if recipe.fuses_scales and all(chosen[first] != recipe.label for first in fused):
+        recipe = recipe.with_fused_scales(False)  # no group is left that would share a scale
     return recipe.model_copy(update=changes)
 
 
