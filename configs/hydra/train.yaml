@@ -58,7 +58,7 @@ trainer:
   offload_activations: []  # for custom: the same, or `input`, to be kept on the host
   offload_weights: none  # or keep frozen ones on the host: those of all blocks, or of the idle_expert
 
-  compile: false  # each block, with torch.compile
+  compile: auto  # each block, with torch.compile; auto does for a pretrained model on GPUs, where that pays
   attention: auto  # the fastest, by a short race; or flash, cudnn, efficient, flash3 or math
   sparse_attention: auto  # the kernel of model.sparsity: fastvideo, flex or gathered; auto is the first that works
   deterministic: false  # only kernels that give the same bits each time

@@ -89,7 +89,7 @@ def assemble(
             denoiser.trained[expert] = trained
         if mesh.sample.size > 1:
             family.split(model, mesh)
-        frozen = FrozenWeights(model, blocks, trainable, frozen_dtype, device, offload)
+        frozen = FrozenWeights(family, model, trainable, frozen_dtype, device, offload)
         _wrap(model, blocks, block_wrapper, compute)
 
         # Loading comes after sharding, so that no rank needs room for the whole model.

@@ -1,4 +1,4 @@
-"""Larger batches of small samples, 16-bit latents, and encodings that outlast a launch."""
+"""Larger batches of small samples, 16-bit latents, kept encodings, and when blocks compile."""
 
 import tarfile
 from collections import Counter
@@ -8,11 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load
 
+import videodit
 from tests.support.layouts import assert_same_training, layouts
 from tests.support.runs import SHORT, SMALL, series, train
 from tests.support.videos import write_clips
 from videodit.cli.main import main
+from videodit.data.open import open_sources
 from videodit.models.wan import encoders
+from videodit.runs.settings import with_data
 
 
 @pytest.fixture
@@ -78,3 +81,27 @@ def test_a_later_launch_encodes_only_what_has_changed(tiny_wan, monkeypatch, tmp
     monkeypatch.setenv("VIDEODIT_CACHE_GB", "1e-9")
     train("fourth", base=base)
     assert calls == {"WanVAE": 3, "WanTextEncoder": 3}
+
+
+@pytest.mark.parametrize(
+    ("settings", "compiles"),
+    [
+        ([], True),
+        (["trainer.max_steps=150"], False),
+        (["trainer.compile=false"], False),
+        (["trainer.accelerator=cpu"], False),
+        (["adapter=lora", "trainer.offload_weights=blocks"], False),
+        (["trainer.activation_checkpointing=custom", "trainer.keep_activations=[ffn]"], False),
+        (["model.sparsity=0.5"], False),
+        (["model.sparsity=0.5", "model.sparsity_ramp=0"], True),
+        (["model.pretrained=null"], False),
+    ],
+)
+def test_a_long_run_of_a_pretrained_model_compiles_on_a_gpu(
+    tiny_wan, monkeypatch, settings, compiles
+):
+    monkeypatch.setattr("videodit.runs.settings.can_compile_for_gpu", lambda: True)
+    data = ["data=synthetic", "data.frames=5", "data.height=32", "data.width=32"]
+    config = videodit.compose([*data, f"model.pretrained={tiny_wan}", *settings])
+    decided = with_data(config, open_sources(config.data_settings, "train"))
+    assert decided.block_wrapper.compile is compiles

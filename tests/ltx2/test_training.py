@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import wave
@@ -60,7 +61,7 @@ def test_silent_data_isolates_freezes_and_spares_the_audio_branch(real, tiny_ltx
     silent = [*QAT, "precision.layers=all", f"data.train={write_mixed(Path('silent'), [None])}"]
     train("run", *silent, "optim.weight_decay=0.1", "validation.every=4", base=real)
     banner = " ".join(capsys.readouterr().out.split())
-    for words in ("isolated and frozen", "20 quantized layers", "36 more of the set are not"):
+    for words in ("does not run", "20 quantized layers", "36 more of the set are not"):
         assert words in banner
     assert sound_track("run/videos/step-000004/00-clip0.mp4") is None
     before, after = stock_ltx2(tiny_ltx2("2.0")).transformer, load_file(f"run/{WEIGHTS}")
@@ -74,6 +75,18 @@ def test_silent_data_isolates_freezes_and_spares_the_audio_branch(real, tiny_ltx
     assert main(["export", "run", "again"]) == 0
     with pytest.raises(UserError, match=r"no sample of data\.train has sound"):
         train("other", *silent, "model.audio=true", base=real)
+
+
+def test_a_lora_on_silent_data_holds_no_audio_layer_and_exports_them_all(real, tiny_ltx2):
+    silent = ["adapter=lora", f"data.train={write_mixed(Path('silent'), [None])}"]
+    train("run", *silent, base=real)
+    held = [name for name, _ in videodit.load("run").denoiser.named_parameters()]
+    assert not [name for name in held if re.search(r"blocks.*audio\w*\.(to_|net)", name)]
+    assert main(["export", "run", "whole", "--format", "diffusers", "--dtype", "fp32"]) == 0
+    before = stock_ltx2(tiny_ltx2("2.0")).transformer.state_dict()
+    after = LTX2VideoTransformer3DModel.from_pretrained("whole/transformer").state_dict()
+    moved = {name for name in before if not torch.equal(before[name], after[name])}
+    assert moved and not [name for name in moved if "audio" in name]
 
 
 def test_a_silent_sample_teaches_what_it_would_without_the_audio_branch(real):

@@ -49,7 +49,8 @@ class TrainerSpec(Spec):
     offload_activations: tuple[Pattern, ...] = ()
     offload_weights: Literal["none", "blocks", "idle_expert"] = "none"
 
-    compile: bool = False
+    compile: bool | Literal["auto"] = "auto"
+    """`auto` is off, until `runs.settings.with_data` has decided it."""
     attention: Literal["auto", "flash", "cudnn", "efficient", "flash3", "math"] = "auto"
     sparse_attention: Literal["auto", "fastvideo", "flex", "gathered"] = "auto"
     deterministic: bool
@@ -61,6 +62,15 @@ class TrainerSpec(Spec):
         if self.activation_checkpointing == "custom":
             return self.keep_activations, self.offload_activations
         return _PRESETS.get(self.activation_checkpointing)
+
+    @property
+    def can_compile(self) -> bool:
+        """Whether a compiled block can keep the activations that these settings ask for."""
+        on_device, on_host = self.kept or ((), ())
+        if not (products := {*on_device, *on_host} - {"input"}):
+            return True
+        is_on_device = not on_host and self.offload_weights != "blocks"
+        return is_on_device and products <= {"attention", "matmul"}
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -75,13 +85,7 @@ class TrainerSpec(Spec):
                 "offload_weights=blocks needs activation_checkpointing, or the backward pass would "
                 "hold every block on the device: use full"
             )
-        on_device, on_host = self.kept or ((), ())
-        products = {*on_device} - {"input"}
-        is_simple = not on_host and self.offload_weights != "blocks"
-        if self.compile and (
-            {*on_host} - {"input"}
-            or (products and not (is_simple and products <= {"attention", "matmul"}))
-        ):
+        if self.compile is True and not self.can_compile:
             raise ValueError(
                 "a compiled block can keep `attention` and `matmul` on the device, or else have "
                 "its input and weights offloaded: choose one of those, or remove trainer.compile"

@@ -236,9 +236,8 @@ class Config(Spec):
     def block_wrapper(self) -> BlockWrapper:
         trainer = self.trainer
         saved = None if trainer.kept is None else SavedActivations(*trainer.kept)
-        return BlockWrapper(
-            saved, trainer.compile, trainer.offload_weights, sparse_kernel=trainer.sparse_attention
-        )
+        compiles, kernel = trainer.compile is True, trainer.sparse_attention
+        return BlockWrapper(saved, compiles, trainer.offload_weights, sparse_kernel=kernel)
 
     @property
     def lora_rounding(self) -> str | None:
@@ -558,8 +557,9 @@ def _check_execution(config: Config) -> None:
     trainer, roles = config.trainer, config.method.roles()
     if config.profile.changed("skip") and not config.profile.steps:
         raise ValueError("profile.skip has no effect without profile.steps")
-    if config.mesh_shape.ring > 1 and (keys := trainer.changed("compile", "attention")):
-        raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{keys[0]}")
+    if config.mesh_shape.ring > 1 and (trainer.compile is True or trainer.changed("attention")):
+        key = "compile" if trainer.compile is True else "attention"
+        raise ValueError(f"strategy.ring has kernels of its own: remove trainer.{key}")
     packed = [n for n in roles if (lora := config.role(n).trainable.lora) and lora.base != "auto"]
     if (packed or trainer.changed("offload_weights")) and not config.strategy.holds_whole_weights:
         key = "adapter.base" if packed else "trainer.offload_weights"

@@ -104,7 +104,7 @@ class ServedModel:
             adapters=self.adapters,
             offload=offload,
             strength=self._strength,
-            compiles=trainer.compile,
+            compiles=trainer.compile is True,
         )
         if trainer.changed("attention"):  # `auto` is torch's own choice, which every launch repeats
             width = getattr(next(denoiser.children()), "config", {}).get("attention_head_dim", 128)

@@ -3,10 +3,13 @@
 diffusers is imported late, so that a config error does not wait for it.
 """
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from videodit.core.batch import Conditions
@@ -58,3 +61,24 @@ def with_clean_frames(
         video, by_frame = torch.cat([prefix, video], dim=2), F.pad(by_frame, (prefix.shape[2], 0))
     per_frame = video.shape[3] // patch * (video.shape[4] // patch)
     return video, by_frame.repeat_interleave(per_frame, dim=1)
+
+
+def two_timesteps(by_token: Tensor) -> Tensor:
+    """Return the clean and the noisy timestep of each sample, [B * 2], given [B, tokens]."""
+    return F.pad(by_token.amax(1, keepdim=True), (1, 0)).flatten()
+
+
+def for_each_token(embedded: Tensor, by_token: Tensor) -> Tensor:
+    """Spread the embeddings of `two_timesteps` over the tokens, as [B, tokens, width]."""
+    clean, noisy = embedded.reshape(len(by_token), 2, -1).chunk(2, dim=1)
+    return torch.where(by_token[..., None] > 0, noisy, clean)
+
+
+@contextmanager
+def wrapping(modules: Iterable[nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Have each module call `wrapper(forward, ...)` in place of its forward, inside the context."""
+    with ExitStack() as stack:
+        for module in modules:
+            vars(module)["forward"] = partial(wrapper, module.forward)
+            stack.callback(vars(module).pop, "forward")
+        yield

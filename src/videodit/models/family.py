@@ -238,6 +238,13 @@ class Family(Component):
         """
         return None
 
+    def skipped_part(self) -> str | None:
+        """Return a regular expression for those idle linears that the blocks never call.
+
+        Only a full fine-tune loads their weights, since its checkpoints hold the whole model.
+        """
+        return None
+
     def experts(self) -> dict[str, SigmaWindow]:
         """Return each expert's sigma window, from the noisiest down."""
         return {"transformer": (0.0, 1.0)}

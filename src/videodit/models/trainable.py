@@ -109,23 +109,30 @@ class FrozenWeights:
 
     Constructing it changes the blocks' linears, on the meta device. They take `dtype`, to which
     their products cast anyway. A model that trains without a LoRA keeps all of its weights in fp32,
-    since its checkpoints hold all of them.
+    since its checkpoints hold all of them. Any other loses the family's `skipped_part`.
     """
 
     def __init__(
         self,
+        family: Family,
         model: nn.Module,
-        blocks: Sequence[nn.Module],
         trainable: Trainable | None,
         dtype: torch.dtype,
         device: torch.device,
         offload: Offload,
     ) -> None:
         self._model, self._dtype, self._device, self._offload = model, dtype, device, offload
-        self.slabs = Slabs(device)
+        self.slabs, blocks = Slabs(device), family.blocks(model)
         self._in_blocks = {module for block in blocks for module in block.modules()}
+        self._dropped: set[str] = set()
         if trainable and not trainable.lora:
             return
+        if skipped := family.skipped_part():
+            linears = {layer for layer in self._in_blocks if isinstance(layer, nn.Linear)}
+            for name, layer in list(model.named_modules()):
+                if layer in linears and re.search(skipped, name):
+                    self._dropped |= {key for key, _ in layer.named_parameters(name)}
+                    model.set_submodule(name, nn.Identity())
         base_format = trainable.lora.base if trainable and trainable.lora else "auto"
         for block in blocks:
             _cast_if_frozen(block, dtype)
@@ -157,7 +164,9 @@ class FrozenWeights:
                 packed = waiting.pop(stored.name)
                 self._place(packed, partial(self._packed, packed, stored.read))
                 continue
-            if (layer := waiting.get(name := stored.region.name)) is None:
+            if (name := stored.region.name) in self._dropped:
+                continue
+            if (layer := waiting.get(name)) is None:
                 yield stored
                 continue
             if stored.region.shape != (layer.out_features, layer.in_features):

@@ -28,15 +28,18 @@ from videodit.config.identity import (
     training_keys,
 )
 from videodit.config.overrides import key_of, quoted_text
+from videodit.config.own_code import code_digests
 from videodit.config.specs import Config
 from videodit.core.console import console
 from videodit.core.errors import UserError
+from videodit.core.shapes import ClipShape
 from videodit.core.spec import flatten, merged, nest
 from videodit.data.open import as_opened, has_kind, has_sound, places_in_an_epoch, sampled_sources
 from videodit.data.source import Source
 from videodit.files import paths
 from videodit.files.store import Store
 from videodit.methods.method import TEACHER
+from videodit.models.blocks.wrap import can_compile_for_gpu
 from videodit.quant.conversions import for_calibration
 from videodit.runs.folder import RunFolder
 from videodit.runs.inputs import moved
@@ -44,6 +47,8 @@ from videodit.runs.record import Record
 from videodit.runs.weights import find_reader
 
 _HOW_IT_RUNS = ("strategy", "logger", "callbacks")
+_STEPS_TO_REPAY_A_GRAPH = 200
+"""A minute of compiling, over an eighth of a step of 2.5 seconds."""
 
 
 # The settings that a run keeps
@@ -173,7 +178,10 @@ def with_data(config: Config, sources: list[Source]) -> Config:
     timed = config.with_epochs_of(places, config.global_batch_size)
     if timed.trainer != config.trainer:
         return with_data(timed, sources)
-    config.check_shifts(shape for source in sources for shape in source.stats.counts)
+    config.check_shifts(shapes := {shape for source in sources for shape in source.stats.counts})
+    if config.trainer.compile == "auto":
+        trainer = config.trainer.model_copy(update={"compile": _compiling_pays(config, shapes)})
+        config = config.model_copy(update={"trainer": trainer})
     if sampled_sources(config.data_settings, sources):
         if config.role(TEACHER).trainable.untrained_base:
             raise UserError(
@@ -186,6 +194,26 @@ def with_data(config: Config, sources: list[Source]) -> Config:
             return config.with_sound(False)
         return config.with_sound(True)
     return config.with_sound(has_sound(sources))
+
+
+def _compiling_pays(config: Config, buckets: Collection[ClipShape]) -> bool:
+    """Return whether a run's blocks can be compiled, and it is long enough to win the time back."""
+    trainer, sparse = config.trainer, config.model.sparse_attention()
+    # Compiled blocks that are offloaded keep no activations, which costs more than it saves.
+    loses_levels = (
+        trainer.offload_weights == "blocks" and trainer.activation_checkpointing == "auto"
+    )
+    return (
+        not config.model.starts_random()
+        and trainer.max_steps >= _STEPS_TO_REPAY_A_GRAPH * len(buckets)
+        and not (sparse and sparse.ramp)  # each rise would compile again
+        and trainer.can_compile
+        and not loses_levels
+        and config.mesh_shape.ring == 1
+        and not code_digests(config)  # a user's class may break the graph, which is an error
+        and trainer.accelerator != "cpu"
+        and can_compile_for_gpu()
+    )
 
 
 def is_given(key: str, given: Collection[str]) -> bool:

@@ -212,7 +212,7 @@ def _blocks(config: Config, attention: str, level: float | None) -> str:
     facts = {
         "ring attention" if config.mesh_shape.ring > 1 else f"{attention} attention": True,
         f"activation checkpointing: {trainer.activation_checkpointing}{chosen}": True,
-        "compiled at the first step": trainer.compile,
+        "compiled at the first step": trainer.compile is True,
         f"frozen weights in {lora and lora.base}": lora and lora.base != "auto",
         f"offloaded: {trainer.offload_weights}": trainer.changed("offload_weights"),
         "deterministic": trainer.deterministic,

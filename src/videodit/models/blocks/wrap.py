@@ -5,6 +5,7 @@ The block's hooks, which gather weights and split tokens, stay outside the wrapp
 
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -150,6 +151,14 @@ def compiled(
     _configure()
     own = dict(options) if options and BACKEND == "inductor" else None
     return torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=False, options=own)
+
+
+def can_compile_for_gpu() -> bool:
+    """Return whether there is a GPU, Triton for it, and the C compiler that Triton calls."""
+    from torch.utils._triton import has_triton
+
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    return torch.cuda.is_available() and has_triton() and any(map(shutil.which, compilers))
 
 
 @contextmanager

@@ -102,6 +102,8 @@ class LTX2(PipelineFamily):
         forward.set_processors(model, Mesh())
         for block in self.blocks(model):
             forward.isolate_silent_samples(block)
+            if not self.audio:
+                forward.skip_audio(block)
         return model
 
     def initial_weights(self, expert: str, seed: int) -> Weights:
@@ -148,7 +150,7 @@ class LTX2(PipelineFamily):
     def describe(self) -> list[str]:
         branches = "video and audio train together"
         if not self.audio:
-            branches = "video only: the audio branch is isolated and frozen, and gets a dummy token"
+            branches = "video only: the audio branch does not run, and exports keep it as it was"
         if self.pretrained is None:
             return [
                 "LTX-2 nano: the small model, which needs no download and trains from scratch",
@@ -178,6 +180,9 @@ class LTX2(PipelineFamily):
 
     def idle_part(self) -> str | None:
         return None if self.audio else "audio|a2v|av_cross"
+
+    def skipped_part(self) -> str | None:
+        return self.idle_part()
 
     def check_split(self, shape: MeshShape, block_size: int) -> None:
         config = self._config()

@@ -1,6 +1,7 @@
 """Calling an LTX-2 transformer, with its attention routed through the shared projections."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from videodit.core.batch import Conditions, Latents
 from videodit.core.device import to_device
 from videodit.models.attention import attention
-from videodit.models.building import with_clean_frames
+from videodit.models.building import for_each_token, two_timesteps, with_clean_frames, wrapping
 from videodit.parallel.context import TokenSplit
 from videodit.parallel.mesh import Mesh
 from videodit.parallel.tensor import rms_norm
@@ -32,6 +33,7 @@ VIDEO_SIDES: dict[str, VideoSide] = {
     "video_to_audio_attn": "keys",
 }
 """A block's attention layers, and where each has the video's tokens, which ranks may split."""
+_VIDEO_EMBEDDERS = ("time_embed", "av_cross_attn_video_scale_shift", "av_cross_attn_video_a2v_gate")
 
 
 def velocity(
@@ -43,7 +45,7 @@ def velocity(
 ) -> Latents:
     """Call the model, and return its velocity for the video and for any audio.
 
-    Without audio latents, the audio branch gets one token of zeros and is cut off from the video.
+    Without audio latents, the audio is one token of zeros, which the video does not see.
     """
     batch, _, frames, height, width = latents["video"].shape
     video, by_token = with_clean_frames(latents["video"], sigma, conditions)
@@ -66,7 +68,11 @@ def velocity(
         keyframes = keyframes.view(batch, -1, 1)
     # Without clean frames all tokens have one sigma, and the three rules agree.
     only_gates = cross_timestep == "gate" and has_sound and by_token.ndim > 1
-    with _gated_by(model, 1000 * sigma) if only_gates else nullcontext():
+    embedders = [model.get_submodule(name) for name in _VIDEO_EMBEDDERS if by_token.ndim > 1]
+    with (
+        _gated_by(model, 1000 * sigma) if only_gates else nullcontext(),
+        wrapping(embedders, _embed_once),
+    ):
         # Timesteps stay fp32: bf16 would turn 999 into 1000.
         found, found_audio = model(
             hidden_states=video.flatten(2).transpose(1, 2),
@@ -98,6 +104,12 @@ def isolate_silent_samples(block: nn.Module) -> None:
     parameters = inspect.signature(block.forward).parameters.values()
     hook = partial(_move_mask, {parameter.name: parameter.default for parameter in parameters})
     block.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def skip_audio(block: nn.Module) -> None:
+    """Have the audio's layers in a block compute nothing, so that they need no weights."""
+    for name in ("audio_attn1", "audio_attn2", "audio_ff"):
+        vars(block.get_submodule(name))["forward"] = _nothing
 
 
 def set_processors(model: Any, mesh: Mesh) -> None:
@@ -189,6 +201,19 @@ def _gated_by(model: Any, audio_timestep: Tensor) -> AbstractContextManager[obje
     factor = config.cross_attn_timestep_scale_multiplier / config.timestep_scale_multiplier
     gate = model.av_cross_attn_video_a2v_gate
     return gate.register_forward_pre_hook(lambda *_: (audio_timestep * factor,))
+
+
+def _embed_once(
+    embed: Callable[..., Any], timestep: Tensor, batch_size: int, **options: Any
+) -> tuple[Tensor, ...]:
+    """Embed a sample's two timesteps, where diffusers would embed that of every token."""
+    by_token = timestep.view(batch_size, -1)
+    embedded = embed(two_timesteps(by_token), batch_size=batch_size, **options)
+    return tuple(for_each_token(each, by_token).flatten(0, 1) for each in embedded)
+
+
+def _nothing(hidden_states: Tensor, **others: Any) -> Tensor:
+    return torch.zeros_like(hidden_states)
 
 
 def _move_mask(defaults: dict[str, Any], block: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from videodit.core.shapes import ClipShape, Geometry
 from videodit.core.spec import Moment
 from videodit.files.paths import absolute_if_present
 from videodit.models import nano
-from videodit.models.building import build_on_meta, with_clean_frames
+from videodit.models.building import build_on_meta, with_clean_frames, wrapping
 from videodit.models.family import (
     Codec,
     ImageEncoder,
@@ -33,7 +33,7 @@ from videodit.models.pipelines import PipelineFamily
 from videodit.models.sparse.vsa import GATE
 from videodit.models.splitting import check_sizes
 from videodit.models.wan import encoders, released, state_dict_adapter
-from videodit.models.wan.forward import WanAttentionProcessor, block_flops, make_sparse
+from videodit.models.wan.forward import WanAttentionProcessor, block_flops, embed_once, make_sparse
 from videodit.models.wan.nano import Form, nano_config, nano_weights, scratch_weights
 from videodit.models.wan.parallel import all_blocks, split_blocks
 from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, PretrainedWan
@@ -166,7 +166,8 @@ class Wan(PipelineFamily):
         if "control" in conditions:
             options["control_hidden_states"] = conditions["control"]
         # The timestep stays fp32: bf16 would turn 999 into 1000.
-        (found,) = model(noisy, 1000 * sigma, conditions["text"], return_dict=False, **options)
+        with wrapping([model.condition_embedder] * (sigma.ndim > 1), embed_once):
+            (found,) = model(noisy, 1000 * sigma, conditions["text"], return_dict=False, **options)
         return {"video": found[:, :, -frames:]}  # without that of any prefix
 
     def load_codec(self, compute: Compute) -> Codec:

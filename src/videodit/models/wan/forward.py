@@ -1,7 +1,7 @@
 """Wan's attention, routed through the shared projections, and the FLOPs of its blocks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from videodit.models.attention import attention
+from videodit.models.building import for_each_token, two_timesteps
 from videodit.models.sparse.tiles import TILE, Grid, count_tiles, kept_tiles
 from videodit.models.sparse.vsa import GATE, Tiler
 from videodit.parallel.context import TokenSplit
@@ -59,6 +60,15 @@ class WanAttentionProcessor:
             out = out + attention(q, *(x.unflatten(2, q.shape[2:]) for x in (k, v)))
         projection, dropout = attn.to_out
         return dropout(projection(out.flatten(2)))
+
+
+def embed_once(
+    embed: Callable[..., Any], timestep: Tensor, text: Tensor, images: Any, timestep_seq_len: int
+) -> tuple[Any, ...]:
+    """Embed a sample's two timesteps, where diffusers would embed that of every token."""
+    by_token = timestep.view(-1, timestep_seq_len)
+    time, modulation, *others = embed(two_timesteps(by_token), text, images, 2)
+    return for_each_token(time, by_token), for_each_token(modulation, by_token), *others
 
 
 def make_sparse(model: Any, blocks: Sequence[Any], sparsity: float, gated: bool) -> None:

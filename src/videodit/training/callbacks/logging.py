@@ -387,7 +387,7 @@ class Profiler(RunCallback):
                     # A hook inside a compiled block would have it compiled again.
                     parent = name.rpartition(".")[0]
                     is_inside = parent and model.get_submodule(parent) in blocks
-                    if part in blocks or (is_inside and not config.trainer.compile):
+                    if part in blocks or (is_inside and not config.block_wrapper.compile):
                         self._name(part, f"{role}/{name}")
 
     def _name(self, part: nn.Module, name: str) -> None:
