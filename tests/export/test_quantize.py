@@ -348,14 +348,15 @@ def test_a_model_is_not_rounded_again_to_the_format_that_it_has(packed, capsys):
     assert "in nvfp4 already" in capsys.readouterr().err
 
 
-def test_a_thorough_effort_comes_nearer_the_dense_pixels_than_a_quick_one(
-    dense, packed, monkeypatch
-):
+@pytest.mark.ci
+def test_a_thorough_effort_comes_nearer_the_dense_pixels_than_a_quick_one(monkeypatch):
     monkeypatch.setitem(effort.EFFORTS, "thorough", effort.Effort(16, 4096, 8, probes=32))
-    models = dense, packed, quantize(dense, "out", "--effort=thorough")
-    # One sample's error varies by a third, which is more than the gain.
+    # After only 20 steps all of a model's errors matter alike, and the probes win nothing.
+    dense = train("dense", "trainer.max_steps=60", "validation.steps=8", base=BASE).dir
+    models = dense, quantize(dense, "quick"), quantize(dense, "out", "--effort=thorough")
+    monkeypatch.setattr("videodit.inference.generation.to_pixels", lambda x: x.clamp(-1, 1))
     wanted, quick, thorough = (pixels(each, seeds=12) for each in models)
-    assert (thorough - wanted).square().mean() < (quick - wanted).square().mean()
+    assert (thorough - wanted).square().mean() < 0.9 * (quick - wanted).square().mean()
 
 
 def test_a_channel_weighs_as_much_as_its_band_shows_in_the_pixels():

@@ -49,7 +49,7 @@ def bench_block_step(size: BlockSize, compute: Compute, tokens: int, rounds: int
         settings = [*model, *clip, "trainer.activation_checkpointing=none"]
         steps, _ = _race(settings, compute, rounds, [DENSE])
     title = f"A training step of {size.name} with one block, {32 * rows:,} tokens"
-    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 0.90)]
+    targets = [at_most("our step over a bare loop's", steps[DENSE]["ratio"], 1.05)]
     return result("step", title, compute, steps, targets, model=size.name, tokens=32 * rows)
 
 

@@ -92,7 +92,7 @@ def codec_peak(family: Family, shape: ClipShape, decodes: bool, tiled: bool = Fa
 @cache
 def codec_cost(family: Family, shape: ClipShape, decodes: bool, tiled: bool) -> tuple[int, int]:
     """Return `codec_peak`, and the FLOPs of the VAE's convolutions."""
-    with MemoryTracker.faking() as tracker:
+    with MemoryTracker.faking() as tracker, tracker.replaying_modules():
         codec = family.outline_codec()
         weights, _ = tracker.now.device, tracker.take_peak()
         if decodes:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,6 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 from videodit.core.device import ALLOCATING_ON_HOST
 from videodit.parallel.local_shards import local
+
+
+_META = torch.device("meta")
+_IN_PLACE = {
+    getattr(torch.ops.aten, name) for name in ("copy_", "zero_", "fill_", "add_", "mul_", "div_")
+}
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,44 @@ class MemoryTracker(TorchDispatchMode):
         """Return the peak since the last call, and start a new one."""
         peak, self._peak = self._peak, list(self._now)
         return Bytes(*peak)
+
+    @contextmanager
+    def replaying_modules(self) -> Iterator[None]:
+        """Run a module once for each layout of its arguments, and then only repeat its effects.
+
+        A VAE calls one network for every tile and frame, and keeps its state in lists that it
+        passes in. This is for passes without gradients.
+        """
+        call, known = nn.Module._call_impl, dict[Any, tuple[int, int, list[Any], Any]]()
+
+        def replay(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            given = [*args, *kwargs.values()]
+            lists = [each for each in given if isinstance(each, list)]
+            try:
+                key = module, tuple(kwargs), _described(given)
+            except _Irregular:
+                return call(module, *args, **kwargs)
+            now, flops = self._now[0], self.convolution_flops
+            if key in known:
+                rise, work, contents, result = known[key]
+                self._peak[0] = max(self._peak[0], now + rise)
+                self.convolution_flops += work
+                for own, after in zip(lists, contents, strict=True):
+                    if list(map(_outline, own)) != after:
+                        own.clear()
+                        own += map(_filled, after)
+                return _filled(result)
+            before, self._peak[0] = self._peak[0], now
+            with patch.object(nn.Module, "_call_impl", call):  # an inner one may return its input
+                result = call(module, *args, **kwargs)
+            if isinstance(result, Tensor):
+                effects = [list(map(_outline, own)) for own in lists], _outline(result)
+                known[key] = self._peak[0] - now, self.convolution_flops - flops, *effects
+            self._peak[0] = max(self._peak[0], before)
+            return result
+
+        with patch.object(nn.Module, "_call_impl", replay):
+            yield
 
     def is_on_host(self, tensor: Tensor) -> bool:
         return self._alive.get(id(tensor.untyped_storage()), (0, False))[1]
@@ -193,22 +237,27 @@ class _OperatorCache:
             return func(*args, **kwargs)
         if known := self._known.get(key):
             layouts, are_views, holder = known
+            if not layouts:  # it works in place
+                return args[0] if holder is FakeTensor else None
             made = [self._made(layout, args[0] if are_views else None) for layout in layouts]
             return made[0] if holder is FakeTensor else holder(made)
         result = func(*args, **kwargs)
         results = result if type(result) in (tuple, list) else [result]
         is_plain = func.namespace == "aten" and not func._schema.is_mutable
+        if func.overloadpacket in _IN_PLACE:
+            self._known[key] = [], False, type(result)
         if is_plain and all(map(_is_regular, results)):
             given = {id(x.untyped_storage()) for x in args if isinstance(x, Tensor)}
             are_new = all(id(x.untyped_storage()) not in given for x in results)
-            if func.is_view or (are_new and not any(x.storage_offset() for x in results)):
-                self._known[key] = list(map(_layout, results)), func.is_view, type(result)
+            is_view = func.is_view or func is torch.ops.aten._unsafe_view.default
+            if is_view or (are_new and not any(x.storage_offset() for x in results)):
+                self._known[key] = list(map(_layout, results)), is_view, type(result)
         return result
 
     def _made(self, layout: _Layout, base: Tensor | None) -> Tensor:
         shape, strides, offset, dtype, device = layout
         with torch._C._DisableTorchDispatch():
-            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device=_META)
             if base is not None:
                 meta.set_(base.untyped_storage(), offset, shape, strides)
         return FakeTensor(self._mode, meta, device)
@@ -225,6 +274,14 @@ def _is_regular(x: Any) -> bool:
 
 def _layout(x: Any) -> _Layout:
     return _Layout(x.shape, x.stride(), x.storage_offset(), x.dtype, x.fake_device)
+
+
+def _outline(x: Any) -> Any:
+    return _layout(x) if isinstance(x, Tensor) else x
+
+
+def _filled(x: Any) -> Any:
+    return torch.empty(x.shape, dtype=x.dtype) if isinstance(x, _Layout) else x
 
 
 def _described(x: Any) -> Any:
