@@ -104,9 +104,16 @@ def test_checkpointing_gives_the_same_bits_and_keeps_what_it_names(dense, mode, 
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("mode", ["none", "attention"])
-def test_a_compiled_run_has_the_same_losses(dense, mode, monkeypatch):
-    monkeypatch.setattr(wrap, "BACKEND", "aot_eager")
+@pytest.mark.parametrize(
+    ("mode", "backend"),
+    [
+        ("none", "aot_eager"),
+        ("attention", "aot_eager"),
+        pytest.param("attention", "inductor", marks=pytest.mark.long),
+    ],
+)
+def test_a_compiled_run_has_the_same_losses(dense, mode, backend, monkeypatch):
+    monkeypatch.setattr(wrap, "BACKEND", backend)
     own = [f"init_from={dense}", f"trainer.activation_checkpointing={mode}"]
     train("eager", *own, base=AT_ONCE)
     train("run", *own, "trainer.compile=true", base=AT_ONCE)

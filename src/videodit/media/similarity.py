@@ -1,4 +1,7 @@
-"""MS-SSIM, SSIM and PSNR between two clips, and the movement in one. All are uint8 [T, H, W, 3]."""
+"""MS-SSIM, SSIM and PSNR between two clips, and the movement in one. All are uint8 [T, H, W, 3].
+
+torchmetrics is imported late: it takes seconds, and `sample` and `export` score nothing.
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,10 +10,6 @@ from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.image import (
-    multiscale_structural_similarity_index_measure,
-    structural_similarity_index_measure,
-)
 
 _SCALE_WEIGHTS = (0.0448, 0.2856, 0.3001, 0.2363, 0.1333)  # Wang, Simoncelli and Bovik, 2003
 _LEAST_SIDES = (0, 22, 44, 99, 176)  # for each scale, as torchmetrics demands them
@@ -19,6 +18,8 @@ _LEAST_ERROR = 1e-10  # so that identical frames score 100 dB, and a mean stays 
 
 def compare(clip: Tensor, reference: Tensor) -> dict[str, float]:
     """Return MS-SSIM, SSIM and PSNR, each as the mean over frames."""
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
     frames = [(_image(a), _image(b)) for a, b in zip(clip, reference, strict=True)]
     errors = [max(float((a - b).square().mean()), _LEAST_ERROR) for a, b in frames]
     return {
@@ -36,6 +37,8 @@ def ms_ssim(clip: Tensor, reference: Tensor) -> float:
 
     Five scales need sides of 176. Smaller frames are scored on the finest scales that fit.
     """
+    from torchmetrics.functional.image import multiscale_structural_similarity_index_measure
+
     scales = sum(side <= min(clip.shape[1:3]) for side in _LEAST_SIDES)
     weights = _SCALE_WEIGHTS[:scales]
     if scales < len(_SCALE_WEIGHTS):

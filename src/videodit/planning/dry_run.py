@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from importlib import import_module
 from typing import TypeVar
 
 import torch
@@ -107,6 +108,7 @@ def codec_cost(family: Family, shape: ClipShape, decodes: bool, tiled: bool) -> 
 @cache
 def scoring_peak(shape: ClipShape) -> int:
     """Return the host memory that scoring a sample against its target takes."""
+    import_module("torchmetrics")  # before any tensor that it makes would be fake
 
     def peak(frames: int) -> int:
         with MemoryTracker.faking() as tracker:
