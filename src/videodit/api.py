@@ -66,10 +66,10 @@ class Model(ServedModel):
     def export(self, out: File, format: str | None = None, **options: Any) -> Path | str:
         """Do what `videodit export` does, with the LoRAs merged in, and return the export's path.
 
-        `format` is `diffusers`, `nvfp4`, `modelopt`, `comfyui`, `packed` or `lora`. `options` are
-        `dtype`, `transformer_only`, `calibration_passes`, `nearest` and `force`. A dense model
-        that goes to FP4 is calibrated, unless `nearest=True`. Of two experts' single files, the
-        first is returned, which `load` takes for both.
+        `format` is `diffusers`, `nvfp4`, `modelopt`, `vllm-omni`, `comfyui`, `packed` or `lora`.
+        `options` are `dtype`, `transformer_only`, `calibration_passes`, `nearest` and `force`. A
+        dense model that goes to FP4 is calibrated, unless `nearest=True`. Of two experts' single
+        files, the first is returned, which `load` takes for both.
         """
         given = {"format": format, "accelerator": self.accelerator} | options
         chosen, place = _checked(ExportOptions, given), _store_at(out)

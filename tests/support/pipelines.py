@@ -39,7 +39,7 @@ KINDS = {
 }  # fmt: skip
 
 
-def save_tiny_wan(folder, kind="t2v"):
+def save_tiny_wan(folder, kind="t2v", image_size=28):
     torch.manual_seed(0)
     pipeline_class, parts, sizes = KINDS[kind]
     chunks = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.punctuation]
@@ -49,7 +49,7 @@ def save_tiny_wan(folder, kind="t2v"):
     if "boundary_ratio" in parts:
         parts = parts | {"transformer_2": _transformer(kind, sizes)}
     if "image_dim" in sizes:
-        parts = parts | _clip()
+        parts = parts | _clip(image_size)
     vae = VAE_22 | {"decoder_base_dim": 4} if kind == "ti2v" else {}
     pipeline = pipeline_class(
         tokenizer=T5Tokenizer(vocab=[(chunk, -1.0) for chunk in chunks], extra_ids=0),
@@ -86,10 +86,10 @@ def _transformer(kind, sizes):
     return model
 
 
-def _clip():
+def _clip(size):
     config = CLIPVisionConfig(
         hidden_size=16, intermediate_size=24, num_hidden_layers=3, num_attention_heads=1,
-        image_size=28, patch_size=14, hidden_act="gelu",
+        image_size=size, patch_size=14, hidden_act="gelu",
     )  # fmt: skip
-    processor = CLIPImageProcessorPil(size={"height": 28, "width": 28}, do_center_crop=False)
+    processor = CLIPImageProcessorPil(size={"height": size, "width": size}, do_center_crop=False)
     return {"image_encoder": CLIPVisionModel(config), "image_processor": processor}

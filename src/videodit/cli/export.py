@@ -9,6 +9,7 @@ EXAMPLES = """\
   videodit export runs/my-run exported/
   videodit export runs/my-run packed/ --format nvfp4
   videodit export runs/my-run served/ --format modelopt
+  videodit export runs/my-run served/ --format vllm-omni
   videodit export runs/my-run my-model.safetensors --format comfyui
   videodit export runs/dense packed/ --format nvfp4 precision=nvfp4_qat precision.layers=ffn
   videodit export runs/dense rounded/ --format nvfp4 --nearest
@@ -20,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_source(
         parser, then=("out", "OUT", "a new folder; for comfyui and lora, also NAME.safetensors")
     )
-    formats = ["diffusers", "nvfp4", "modelopt", "comfyui", "packed", "lora"]
+    formats = ["diffusers", "nvfp4", "modelopt", "vllm-omni", "comfyui", "packed", "lora"]
     parser.add_argument("--format", choices=formats, help="default: diffusers")
     parser.add_argument(
         "--dtype",

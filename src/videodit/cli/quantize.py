@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompts", type=Path, metavar="FILE", help="one on each line; default: a varied list")
     add("--to", choices=["nvfp4", "fp8", "int8"], help="default: nvfp4")
-    formats = ["nvfp4", "modelopt", "comfyui"]
+    formats = ["nvfp4", "modelopt", "vllm-omni", "comfyui"]
     add("--format", choices=formats, help="as in export; default: nvfp4, or for int8 comfyui")
     add("--effort", choices=["quick", "standard", "thorough"], help="default: standard")
     add(

@@ -20,6 +20,7 @@ from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.export.adapters import write_lora
 from videodit.export.diffusers import Checksums, config_of, write_index, write_model
+from videodit.export.engines import Served
 from videodit.export.model_card import write_card
 from videodit.export.side_files import needs_branch, with_side_files, write_side_files
 from videodit.files.store import Store
@@ -82,7 +83,7 @@ def write_dense(
     for expert in record.models:
         record = _write_expert(folder, family, expert, record, read_expert(expert))
     absent = complete_pipeline(folder, config, record, read_expert, whole_pipeline)
-    write_card(folder, config, record, "diffusers", absent)
+    write_card(folder, Served(config, "diffusers"), record, absent)
     write_record(folder, record)
 
 
@@ -92,11 +93,12 @@ def complete_pipeline(
     record: Record,
     read_expert: Callable[[str], ExpertTensors] | None,
     whole: bool,
+    index: Mapping[str, str] = {},
 ) -> list[str]:
     """Make a pipeline of the experts in a folder, and return the parts that it still lacks."""
     if whole:
         _write_untrained_parts(folder, config.model, record, read_expert)
-    return write_index(folder, config.model, config.task.label, config.validation)
+    return write_index(folder, config.model, config.task.label, config.validation, index)
 
 
 def _write_expert(

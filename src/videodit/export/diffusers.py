@@ -70,16 +70,20 @@ def _split(weights: Weights, limit: int) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def write_index(folder: Path, family: Family, task: str, sampler: Sampler) -> list[str]:
+def write_index(
+    folder: Path, family: Family, task: str, sampler: Sampler, changes: Mapping[str, str] = {}
+) -> list[str]:
     """Write `model_index.json` and the scheduler, and return the parts that have no folder."""
-    _write(folder / "scheduler" / "scheduler_config.json", scheduler := _scheduler(sampler))
+    scheduler = _scheduler(sampler, family.has_dynamic_shift)
+    _write(folder / "scheduler" / "scheduler_config.json", scheduler)
     index = family.pipeline_index(task) | {"scheduler": ("diffusers", scheduler["_class_name"])}
+    index |= changes
     absent = [n for n, v in index.items() if isinstance(v, tuple) and not (folder / n).is_dir()]
     _write(folder / INDEX, index | dict.fromkeys(absent, (None, None)))
     return absent
 
 
-def _scheduler(sampler: Sampler) -> dict[str, Any]:
+def _scheduler(sampler: Sampler, may_be_dynamic: bool) -> dict[str, Any]:
     """Return the config of the diffusers scheduler that samples as `sampler` does."""
     settings: dict[str, Any] = {"_class_name": "FlowMatchEulerDiscreteScheduler"}
     shift_key = "shift"
@@ -89,10 +93,11 @@ def _scheduler(sampler: Sampler) -> dict[str, Any]:
     if sampler.solver == "renoise":
         settings["stochastic_sampling"] = True
     settings["shift_terminal"] = sampler.last_sigma
-    if sampler.shift != "tokens":
+    # vLLM-Omni takes an LTX-2 with a fixed shift for a distilled one, so that is a flat line.
+    if sampler.shift != "tokens" and not (may_be_dynamic and sampler.last_sigma):
         return settings | {shift_key: sampler.shift}
     for end, tokens in [("base", 1024), ("max", 4096)]:
-        shift = round(math.log(shift_for("tokens", tokens)), 9)
+        shift = round(math.log(shift_for(sampler.shift, tokens)), 9)
         settings |= {f"{end}_image_seq_len": tokens, f"{end}_shift": shift}
     return settings | {"use_dynamic_shifting": True}
 

@@ -28,15 +28,18 @@ from videodit.export.dense import (
     write_dense,
 )
 from videodit.export.diffusers import config_of
+from videodit.export.engines import ENGINE_FORMATS, check_served, engine_index
 from videodit.export.model_card import branch_rows, single_file_usage, write_card
-from videodit.export.packed import PackedFormat, Packing, for_engines, write_packed
+from videodit.export.packed import PackedFormat, Packing, as_served, for_engines, write_packed
 from videodit.export.side_files import with_side_files
+from videodit.export.workflow import WORKFLOW, workflow_file, workflow_of
 from videodit.files.inventory import has_mark
 from videodit.files.store import ObjectStore, Store
 from videodit.files.tensor_files import read_header
 from videodit.inference.activation_scales import PASSES, ActivationMeter
 from videodit.lora.files import SETTINGS
 from videodit.models.family import file_for
+from videodit.models.workflow import VIDEO_PREFIX
 from videodit.quant.conversions import for_export, without_rounding
 from videodit.quant.storage import values_of
 from videodit.runs.checkpoints import step_folders
@@ -52,7 +55,7 @@ Format = Literal["diffusers", "lora"] | PackedFormat
 class ExportOptions(Spec):
     """The flags of `videodit export`, and the keyword arguments of `Model.export`."""
 
-    format: Literal["diffusers", "nvfp4", "modelopt", "comfyui", "packed", "lora"] = "diffusers"
+    format: Literal["diffusers", "lora", PackedFormat] = "diffusers"
     dtype: Literal["bf16", "fp32"] | None = None
     """The dtype of the matrices that are not quantized. None is the `default_dtype`."""
     transformer_only: bool = False
@@ -69,7 +72,8 @@ class ExportOptions(Spec):
         form, has_passes = self.format, "calibration_passes" in self.model_fields_set
         unused = {
             "--dtype": self.dtype and form == "lora",
-            "--transformer-only": self.transformer_only and form not in ("diffusers", "modelopt"),
+            "--transformer-only": self.transformer_only
+            and form not in ("diffusers", *ENGINE_FORMATS),
             "--nearest": self.nearest and form in ("diffusers", "lora"),
             "--calibration-passes": has_passes and form in ("diffusers", "lora"),
         }
@@ -103,6 +107,7 @@ def export(
     if is_file and form not in ("comfyui", "lora"):
         raise UserError(f"--format {form} writes a folder: name one in place of {out.name}")
     caveats = list(packing.caveats()) if packing else []
+    check_served(served := as_served(saved.config, form, bool(record.branches)))
     for caveat in caveats:
         warn(caveat)
     if sparse := saved.config.model.sparse_attention():
@@ -133,10 +138,13 @@ def export(
             write_packed(folder, packing, record, input_amax, stem)
             if form == "comfyui":
                 usage = single_file_usage(saved.config, record, stem, packing.comfyui_formats())
-        if form == "modelopt":
-            absent = complete_pipeline(folder, saved.config, record, None, whole)
+                if workflow := workflow_of(saved.config, stem, bool(record.branches)):
+                    (folder / workflow_file(stem)).write_text(workflow, encoding="utf-8")
+        if form in ENGINE_FORMATS:
+            index = engine_index(served)
+            absent = complete_pipeline(folder, saved.config, record, None, whole, index)
         if not is_file:
-            write_card(folder, saved.config, record, form, absent, usage, caveats)
+            write_card(folder, served, record, absent, usage, caveats)
             write_record(folder, record)
     if is_file and usage:  # which has no card
         console.print(usage)
@@ -190,7 +198,7 @@ def as_packed(saved: SavedModel, asked_for: str) -> tuple[SavedModel, Any]:
     if recipe is not saved.config.precision:
         saved = saved.with_precision(recipe)
     is_rounded_here = not (saved.is_packed or (saved.record and saved.in_trained_precision))
-    if form == "modelopt" and is_rounded_here and not saved.has_own_codes:
+    if form in ENGINE_FORMATS and is_rounded_here and not saved.has_own_codes:
         return saved.with_precision(for_engines(recipe, saved.config.model)), form
     return saved, form
 
@@ -204,6 +212,7 @@ def places_of(out: Store, saved: SavedModel) -> list[Store]:
     names = [file_for(stem, family, expert) for expert in experts]
     names += [branch_file("comfyui", family, e, stem) for e in experts if saved.has_branch]
     names += [folds_file(family, expert, stem) for expert in experts if saved.folds(expert)]
+    names += [workflow_file(stem)] if workflow_of(saved.config, stem, False) else []
     return [out.parent / name for name in names]
 
 
@@ -213,6 +222,8 @@ def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) 
     Even with `force`, only an export is replaced, and never one that a model or a run needs.
     """
     places, family = places_of(out, saved), saved.config.model
+    if form == "lora":
+        places = [place for place in places if not place.name.endswith(WORKFLOW)]
     if out.name.endswith(".safetensors"):  # calibration may yet give it a branch and folds
         stem = packed_stem(out.name.removesuffix(".safetensors"), has_branch=True)
         for expert in family.experts():
@@ -231,6 +242,8 @@ def check_destination(saved: SavedModel, out: Store, form: Format, force: bool) 
 def _is_export(place: Store) -> bool:
     if not place.is_file():
         return place.size(IN_EXPORT) is not None
+    if place.name.endswith(WORKFLOW):
+        return VIDEO_PREFIX.encode() in (place.parent.read(place.name) or b"")
     with suppress(Damaged):
         metadata = read_header(place.parent, place.name).metadata
         is_lone_lora = SETTINGS in metadata and place.parent.size(IN_EXPORT) is None

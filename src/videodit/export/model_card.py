@@ -1,6 +1,5 @@
 """An export's model card: what it is, and how to load it."""
 
-import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
@@ -10,7 +9,8 @@ from videodit.assembly import meta_model
 from videodit.config.serving import BY_CHECKSUM
 from videodit.config.specs import Config
 from videodit.core.console import counted
-from videodit.export.side_files import FOR_VLLM_OMNI
+from videodit.export.engines import ENGINE_FORMATS, Served, engine_usage
+from videodit.export.workflow import workflow_file, workflow_of
 from videodit.files.store import Store
 from videodit.models.family import Family, file_for
 from videodit.quant.pairing import rounds_activations
@@ -25,16 +25,6 @@ from diffusers import DiffusionPipeline
 
 pipeline = DiffusionPipeline.from_pretrained("THIS_FOLDER"{absent})
 ```""",
-    "modelopt": """\
-Each engine takes this folder as the whole model. NVFP4 needs a Blackwell GPU, and FP8 Ada or later.
-
-```sh
-vllm serve THIS_FOLDER --omni  # vLLM-Omni
-sglang generate --model-path THIS_FOLDER --prompt "..." --save-output
-trtllm-serve THIS_FOLDER --visual_gen_args SETTINGS.yml  # TensorRT-LLM
-```
-
-`SETTINGS.yml` is the model's file in TensorRT-LLM's `examples/visual_gen/serve/configs`.""",
     "nvfp4": """\
 ```python
 from diffusers import BFLQuantizationConfig, {model}
@@ -97,47 +87,17 @@ Then add the branch, which needs PEFT, and do not call `fuse_lora`:
 {lines}
 ```"""
 
-_ENGINES_BRANCH = """\
-NVFP4 needs a Blackwell GPU, and FP8 Ada or later. No engine finds the branch by itself, or warns
-that it is missing.
+_WORKFLOW = """
 
-**SGLang.**
-
-```sh
-{sglang}
-```
-
-**vLLM-Omni.** `{copy}` has the branch in this engine's own form. Every request must name it: one
-that does not runs without the branch, even under `--lora-path`.
-
-```sh
-vllm serve THIS_FOLDER --omni --port 8091
-curl localhost:8091/v1/videos/sync -o video.mp4 -F prompt="..." \\
-  -F 'lora={{"name": "branch", "path": "THIS_FOLDER/{copy}", "scale": 1}}'
-```
-
-**TensorRT-LLM** cannot run this model, since it merges every LoRA."""
-
-_SGLANG_ONE = """\
-sglang generate --model-path THIS_FOLDER --prompt "..." --save-output \\
-  --lora-path {file} --lora-merge-mode dynamic"""
-_SGLANG_EACH = """\
-sglang serve --model-path THIS_FOLDER --port 30000
-curl localhost:30000/v1/set_lora -H 'Content-Type: application/json' -d '{body}'"""
+**A workflow.** Drag `{file}` onto ComfyUI's page. It has the loaders, and videodit's sampler,
+sigmas and guidance."""
 
 _SPARSE = """\
 **This model needs sparse attention:** VSA, with tiles of 4x4x4, at a sparsity of {share:g}.
 A program without it runs another model, and may not say so. That includes diffusers and ComfyUI,
 and vLLM-Omni has other tiles.
-
-| Program | Give it |
-|---|---|
-| videodit | {ours} |
-| FastVideo | `FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN`, and {share:g} as `VSA_sparsity` |
-| SGLang | `--attention-backend video_sparse_attn`, and {share:g} as `VSA_sparsity` |
-| TensorRT-LLM | `algorithm: vsa` and that sparsity, in its settings of sparse attention |
-
-The last three rows come from those programs' source. None of them has run this model."""
+FastVideo's source asks for `FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN`, and {share:g} as
+`VSA_sparsity`. Only videodit has run this model's attention: use {ours}."""
 
 _PAIRING = """
 
@@ -150,13 +110,15 @@ def single_file_usage(config: Config, record: Record, stem: str, formats: Collec
     """Return how to run the files of a `comfyui` export."""
     family, stem = config.model, packed_stem(stem, bool(record.branches))
     packed = [file_for(stem, family, expert) for expert in family.experts()]
+    has_workflow = workflow_of(config, stem, False)
+    workflow = _WORKFLOW.format(file=workflow_file(stem)) if has_workflow else ""
     if not record.branches:
-        return family.single_file_usage(packed, formats)
+        return family.single_file_usage(packed, formats) + workflow
     files = _listed(_branch_files(family, record, stem).values())
     each = "each in its own" if len(record.branches) > 1 else "it in a"
     usage = family.single_file_usage(packed, {*formats, "branch"})
     branch = _COMFYUI_BRANCH.format(files=files, each=each)
-    return f"{_TWO_HALVES.format(files=files)}\n\n{usage}{branch}"
+    return f"{_TWO_HALVES.format(files=files)}\n\n{usage}{branch}{workflow}"
 
 
 def branch_rows(family: Family, record: Record, out: Store) -> list[tuple[str, str]]:
@@ -172,14 +134,7 @@ def branch_rows(family: Family, record: Record, out: Store) -> list[tuple[str, s
 def _with_branch(loading: str, form: str, family: Family, record: Record) -> str:
     """Return a format's instructions for weights that need their branch."""
     files = _branch_files(family, record, DEFAULT_STEM)
-    if form == "modelopt":
-        paths = [f"THIS_FOLDER/{file}" for file in files.values()]
-        sglang = _SGLANG_ONE.format(file=paths[0])
-        if len(family.experts()) > 1:  # --lora-path would give one file to both
-            body = {"lora_nickname": [*files], "lora_path": paths, "target": [*files]}
-            sglang = _SGLANG_EACH.format(body=json.dumps(body | {"merge_mode": "dynamic"}))
-        loading = _ENGINES_BRANCH.format(sglang=sglang, copy=FOR_VLLM_OMNI)
-    elif form != "packed":
+    if form not in ("packed", *ENGINE_FORMATS):
         lines = (
             f'pipeline.{expert}.load_lora_adapter("THIS_FOLDER", weight_name="{file}")'
             for expert, file in files.items()
@@ -198,9 +153,8 @@ def _listed(files: Iterable[str]) -> str:
 
 def write_card(
     folder: Path,
-    config: Config,
+    served: Served,
     record: Record,
-    form: str,
     absent: Sequence[str] = (),
     usage: str | None = None,
     caveats: Sequence[str] = (),
@@ -209,6 +163,7 @@ def write_card(
 
     `absent` are the pipeline's parts that the folder lacks. `usage` replaces the format's own.
     """
+    config, form = served.config, served.form
     family, sampler = config.model, config.validation
     public = published(record)
     base = public.config["model"]["pretrained"]
@@ -234,7 +189,7 @@ def write_card(
         "validation": public.scores,
     }
     first, *others = [file_for("adapter", family, expert) for expert in family.experts()]
-    loading = usage or _LOADING[form].format(
+    loading = usage or _LOADING.get(form, "").format(
         adapter=first,
         precision=config.precision.target,
         second="".join(f" Add `{f}` with `load_into_transformer_2=True`." for f in others),
@@ -242,6 +197,8 @@ def write_card(
         model=next(iter(record.models.values()))["_class_name"],
         stem=packed_stem(DEFAULT_STEM, bool(record.branches)),
     )
+    if form in ENGINE_FORMATS:
+        loading = engine_usage(served)
     if record.branches and not usage:
         loading = _with_branch(loading, form, family, record)
     if sparse := family.sparse_attention():
@@ -249,7 +206,7 @@ def write_card(
         if form == "lora":
             ours = f"`--lora THIS_FOLDER`, with `model.sparsity={sparse.share:g}`"
         needs = _SPARSE.format(share=sparse.share, ours=ours)
-        loading = f"{needs}\n\n{loading}" if form == "modelopt" or record.branches else needs
+        loading = f"{needs}\n\n{loading}" if form in ENGINE_FORMATS or record.branches else needs
     if record.packed_layers and sampler.paired and sampler.is_guided:
         experts = (meta_model(family, config.precision, expert)[0] for expert in record.models)
         loading += _PAIRING if any(map(rounds_activations, experts)) else ""
@@ -266,6 +223,8 @@ def write_card(
         loading += f"\n\nIt lacks {', '.join(absent)}: export it again with the model's encoders."
     if note := family.usage_note():
         loading += f"\n\n{note}"
+    if form == "diffusers" and served.model and not (absent or record.branches):
+        loading += f"\n\n## Serving engines\n\n{engine_usage(served)}"
     loading += "".join(f"\n\nNote: {caveat}." for caveat in caveats)
     stated, terms = {key: value for key, value in facts.items() if value is not None}, ""
     if not family.starts_random():

@@ -4,7 +4,8 @@ The weights come from `SavedModel.packed_weights`, and the activation scales fro
 `inference.activation_scales`. Each layer's Gemm packs its weight, which is written before the next
 is read. The file is then read back, as a `SavedModel` would read it, and checked.
 
-vLLM-Omni, SGLang and TensorRT-LLM read the `quantization_config` in a transformer's `config.json`.
+SGLang and TensorRT-LLM read the `quantization_config` in a transformer's `config.json`. vLLM-Omni
+fails on one there, so its format has that in a file, for its command line.
 """
 
 import json
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +23,17 @@ from torch import Tensor, nn
 from videodit.assembly import meta_model
 from videodit.config.specs import Config
 from videodit.core.errors import UserError
-from videodit.core.version import __version__
 from videodit.export.adapters import key_styles
 from videodit.export.dense import cast_for_export
 from videodit.export.diffusers import Checksums, write_config, write_model
+from videodit.export.engines import ENGINE_FORMATS, VLLM_QUANTIZATION, Served
+from videodit.export.modelopt import quantization_config
 from videodit.export.side_files import needs_branch, write_for_vllm_omni, write_side_files
 from videodit.files.store import Store
 from videodit.files.tensor_files import check_finite, save_tensors, stream_tensors
 from videodit.inference.loading import InputAmax
 from videodit.models.family import Family, Weights
+from videodit.models.parts import renamed
 from videodit.quant.linear import Gemm
 from videodit.quant.packed import (
     OWN_STATE,
@@ -46,11 +49,11 @@ from videodit.quant.storage import Layout, Storage, Weight, values_of, without_m
 from videodit.runs.published import published
 from videodit.runs.record import IN_FILE, Record
 from videodit.runs.saved import SavedModel
-from videodit.runs.side_files import packed_stem
+from videodit.runs.side_files import branch_file, packed_stem
 from videodit.runs.weights import open_packed, packed_file
 
 R = TypeVar("R", bound=Recipe)
-PackedFormat = Literal["nvfp4", "modelopt", "comfyui", "packed"]
+PackedFormat = Literal["nvfp4", "modelopt", "vllm-omni", "comfyui", "packed"]
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,8 @@ class Packing:
     def layers(self, expert: str) -> dict[str, Storage]:
         """Return the storage of each layer that is stored packed."""
         storages = _storages(self.prepared[expert])
-        if self.form == "comfyui" and not self.saved.config.model.single_file.mixes_formats:
-            return without_mixing(storages)
-        return storages
+        mixes = mixes_formats(self.form, self.saved.config.model)
+        return storages if mixes else without_mixing(storages)
 
     def static_inputs(self, expert: str) -> list[str]:
         """Return the layers that get an `input_scale`. The others have dynamic scales."""
@@ -93,7 +95,7 @@ class Packing:
 
     def fused(self, expert: str) -> Sequence[Sequence[str]]:
         """Return the groups of layers that are stored under one global scale."""
-        if self.form == "modelopt":
+        if self.form in ENGINE_FORMATS:
             return _fused_by_engines(self.saved.config.model, expert, self.layers(expert))
         return self.prepared[expert].fused
 
@@ -130,7 +132,7 @@ class Packing:
                 "precision.fused_scales=true, or use `videodit quantize --format modelopt`"
             )
         if any(len(self.layers(e)) < len(_storages(each)) for e, each in self.prepared.items()):
-            yield "the makers' code runs one format in a file, so the FP8 layers are stored decoded"
+            yield "its readers run one format in a file, so the FP8 layers are stored decoded"
         if self.form == "comfyui" and wanted not in (None, self.dtype):
             yield "the makers' pipelines run only a file in bf16: leave out --dtype for them"
 
@@ -173,9 +175,12 @@ def write_packed(
         file = folder / (name := packed_file(layout, family, expert, stem))
         note = needs_branch(record, family, expert, stem)
         metadata = {IN_FILE: published(record).dumps().decode(), "layout": layout} | note
-        if packing.form == "modelopt":
-            stated = _quantization_config(model, packing.layers(expert))
+        if packing.form in ENGINE_FORMATS:
+            stated = quantization_config(family, model, packing.layers(expert), packing.form)
             config, name = model_config | {"quantization_config": stated}, f"{expert}/"
+            if packing.form == "vllm-omni":
+                (folder / VLLM_QUANTIZATION).write_text(json.dumps(stated, separators=(",", ":")))
+                config, tensors = model_config, _for_vllm_omni(tensors, family)
             write_model(folder / expert, config, tensors, metadata=note)
         elif packing.form == "comfyui":
             _write_single_file(file, packing, expert, tensors, metadata)
@@ -192,8 +197,15 @@ def write_packed(
         decoded = ((name, values_of(read())) for name, read in weights.items())
         maxima = ((f"{layer}.input_amax", amax) for layer, amax in read_input_amax(stored).items())
         checksums.check(chain(decoded, maxima))
-    if packing.form == "modelopt" and record.branches:
+    if packing.form == "vllm-omni" and record.branches:
         write_for_vllm_omni(folder, family, record)
+
+
+def _for_vllm_omni(tensors: Weights, family: Family) -> Iterator[tuple[str, Tensor]]:
+    """Give a feed-forward network the engine's names: under diffusers' it drops the scales."""
+    for name, tensor in tensors:
+        theirs = renamed(name, family.engine_names.get("vLLM-Omni", ()))
+        yield theirs if ".net_" in theirs else name, tensor
 
 
 def _pack_weights(
@@ -257,33 +269,6 @@ def _write_single_file(
     stream_tensors(file, chain(renamed, labels, others, state.items()), their_metadata | metadata)
 
 
-def _quantization_config(model: nn.Module, storages: Mapping[str, Storage]) -> dict[str, Any]:
-    """Return ModelOpt's settings of a model whose layers of these names are packed."""
-    details, groups = {}, dict[str, dict[str, Any]]()
-    for name, storage in storages.items():
-        details[name], scheme = storage.modelopt_settings()
-        groups.setdefault(details[name]["quant_algo"], scheme | {"targets": []})["targets"] += [
-            name
-        ]
-    kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-    dense = [n for n, m in model.named_modules() if isinstance(m, kinds) and n not in storages]
-    config: dict[str, Any] = {
-        "quant_method": "modelopt",
-        "producer": {"name": "videodit", "version": __version__},
-        "ignore": sorted(dense),
-    }
-    if len(groups) == 1:
-        config |= next(iter(details.values()))
-    else:
-        config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": details}
-    config["config_groups"] = {
-        f"group_{n}": group
-        | {"targets": sorted(group["targets"]) if len(groups) > 1 else ["Linear"]}
-        for n, group in enumerate(groups.values())
-    }
-    return config
-
-
 def _fused_by_engines(
     family: Family, expert: str, storages: Mapping[str, Storage]
 ) -> list[list[str]]:
@@ -305,13 +290,29 @@ def for_engines(recipe: R, family: Family, form: str = "modelopt") -> R:
     Another format takes them too, so that it converts to ModelOpt's without a second rounding,
     unless the precision says otherwise or its layers fit no engine.
     """
-    if form != "modelopt":
+    if form not in ENGINE_FORMATS:
         with suppress(UserError):
             return for_engines(recipe, family) if recipe.leaves_fusing_open else recipe
         return recipe
     expert = next(iter(family.experts()))
     storages = _storages(meta_model(family, recipe, expert)[1])
     return recipe.with_fused_scales() if _fused_by_engines(family, expert, storages) else recipe
+
+
+def mixes_formats(form: str, family: Family) -> bool:
+    """Return whether a format's readers take FP8 layers beside NVFP4 ones."""
+    return family.single_file.mixes_formats if form == "comfyui" else form != "modelopt"
+
+
+def as_served(config: Config, form: str, has_branch: bool) -> Served:
+    """Return what an engine must support to run an export of this model. It needs no weights."""
+    family = config.model
+    storages = _storages(meta_model(family, config.precision, next(iter(family.experts())))[1])
+    storages = storages if mixes_formats(form, family) else without_mixing(storages)
+    packed = storages.values() if form in ENGINE_FORMATS else ()
+    numbers = {storage.modelopt_settings()[0]["quant_algo"] for storage in packed}
+    experts = family.experts() if has_branch else ()
+    return Served(config, form, numbers, {e: branch_file("modelopt", family, e) for e in experts})
 
 
 def export_format(config: Config) -> str:

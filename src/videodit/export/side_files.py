@@ -13,17 +13,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from videodit.export.diffusers import Checksums
+from videodit.export.engines import VLLM_BRANCH
 from videodit.files.store import Store
 from videodit.files.tensor_files import check_finite, load_tensors, save_tensors
 from videodit.lora.files import BRANCH, NEEDED_BRANCH, write_adapter
 from videodit.lora.layer import DOWN
 from videodit.models.family import Family
+from videodit.models.parts import renamed
 from videodit.runs.record import Record
 from videodit.runs.side_files import DEFAULT_STEM, ID, branch_file, folds_file, id_of
 from videodit.runs.weights import read_branch, read_folds
-
-FOR_VLLM_OMNI = "branch-lora-for-vllm-omni"
-"""The folder of a `modelopt` export that has the branch again, as that engine's loader needs it."""
 
 
 def with_side_files(
@@ -104,13 +103,13 @@ def write_for_vllm_omni(folder: Path, family: Family, record: Record) -> None:
     tensors, checksums = {}, Checksums()
     for expert in record.branches:
         for key, tensor in load_tensors(folder / branch_file(record.layout, family, expert)):
-            name = key.removeprefix("transformer.")
-            for ours, theirs in family.vllm_omni_names.items():
-                name = name.replace(ours, theirs)
+            name = renamed(
+                key.removeprefix("transformer."), family.engine_names.get("vLLM-Omni", ())
+            )
             tensors[name := f"base_model.model.{expert}.{name}"] = tensor
             checksums.expect(name, tensor)
-    (folder / FOR_VLLM_OMNI).mkdir()
-    file = folder / FOR_VLLM_OMNI / "adapter_model.safetensors"
+    (folder / VLLM_BRANCH).mkdir()
+    file = folder / VLLM_BRANCH / "adapter_model.safetensors"
     save_tensors(file, tensors.items(), **_is_branch("the pipeline that has this folder"))
     checksums.check(load_tensors(file))
     downs = {n.removesuffix(".lora_A.weight"): t for n, t in tensors.items() if ".lora_A." in n}

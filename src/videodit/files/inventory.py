@@ -37,6 +37,7 @@ _OF_AN_EXPORT = (
     rf"videodit\.json|model_index\.json|({_PARTS})/({_IN_A_PART})"
     r"|((adapter|comfyui|model)(_(high|low)_noise)?|\w+\.recipe)\.safetensors"
     r"|(transformer(_2)?/)?model(-needs)?-branch-lora[\w-]*\.safetensors|model\w*\.folds"
+    r"|model-workflow\.json|vllm-omni-quantization\.json"
     r"|branch-lora-for-vllm-omni/adapter_(config\.json|model\.safetensors)"
 )
 _UNLISTED = {

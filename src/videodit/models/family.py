@@ -15,6 +15,8 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry
 from videodit.core.spec import Component
+from videodit.models.parts import Rules
+from videodit.models.workflow import Workflow
 from videodit.parallel.mesh import Mesh, MeshShape
 from videodit.quant.recipe import FUSED_LAYERS
 
@@ -56,6 +58,15 @@ class SingleFileRules:
     """Whether a reader has no dynamic activation scales for NVFP4."""
     mixes_formats: bool = True
     """Whether every reader takes FP8 layers beside NVFP4 ones."""
+
+
+@dataclass(frozen=True)
+class KnownAs:
+    """The released model that a serving engine should take this one for."""
+
+    kind: str
+    """Its name in the table of `export.engines`."""
+    hub_id: str
 
 
 @dataclass(frozen=True)
@@ -125,8 +136,10 @@ class Family(Component):
     """The word by which files and metrics name each expert, if there can be several."""
     fused_layers: ClassVar[tuple[str, ...]] = FUSED_LAYERS
     """The linears that serving engines join into one product, as in `Anatomy.fused`."""
-    vllm_omni_names: ClassVar[dict[str, str]] = {}
-    """The parts of its layers' names that are others in vLLM-Omni, whose LoRAs need those."""
+    engine_names: ClassVar[dict[str, Rules]] = {}
+    """The way from its layers' names to those in each serving engine that has others."""
+    has_dynamic_shift: ClassVar[bool] = False
+    """Whether its diffusers pipeline tells the scheduler a shift for the clip's size."""
     single_file: ClassVar[SingleFileRules] = SingleFileRules()
     """What the readers of its `comfyui` export ask for."""
 
@@ -310,6 +323,13 @@ class Family(Component):
         One of those is `branch` if the files need an unmerged LoRA beside them.
         """
         return "Put the safetensors in ComfyUI's `models/diffusion_models`."
+
+    def known_as(self, task: str) -> KnownAs | None:
+        """Return what it is to a serving engine, or None if none has heard of it."""
+        return None
+
+    def fill_workflow(self, graph: Workflow) -> None:
+        """Add the nodes with which ComfyUI samples its `comfyui` export, if ComfyUI can."""
 
     def usage_note(self) -> str:
         """Return Markdown on what any other program must do to sample as videodit does."""

@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves
 from videodit.core.device import ALLOCATING_ON_HOST
 from videodit.parallel.local_shards import local
 
-
 _META = torch.device("meta")
 _IN_PLACE = {
     getattr(torch.ops.aten, name) for name in ("copy_", "zero_", "fill_", "add_", "mul_", "div_")

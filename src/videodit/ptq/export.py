@@ -5,6 +5,7 @@ import torch
 from videodit.cluster.world import World
 from videodit.core.console import console
 from videodit.core.errors import UserError
+from videodit.export.engines import ENGINE_FORMATS
 from videodit.export.formats import ExportOptions, as_packed, dtype_of, export
 from videodit.files.store import Store
 from videodit.inference.model import ServedModel
@@ -54,7 +55,7 @@ def export_model(
     quantizing = QuantizeOptions(
         format=form,
         dtype="bf16" if dtype_of(saved.config, form, options.dtype) == torch.bfloat16 else "fp32",
-        transformer_only=options.transformer_only and form == "modelopt",
+        transformer_only=options.transformer_only and form in ENGINE_FORMATS,
         seeds=0,
         force=options.force,
     )

@@ -21,9 +21,10 @@ from videodit.core.version import __version__
 from videodit.evaluation.report import Report, print_report
 from videodit.export.dense import DTYPES
 from videodit.export.diffusers import config_of
+from videodit.export.engines import ENGINE_FORMATS, check_served
 from videodit.export.formats import ExportOptions, check_destination, export, places_of
 from videodit.export.model_card import branch_rows
-from videodit.export.packed import for_engines
+from videodit.export.packed import as_served, for_engines, mixes_formats
 from videodit.files.checksums import digest_of
 from videodit.files.store import Store
 from videodit.files.tensor_files import checksum
@@ -115,8 +116,8 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
     saved, config, family = model.saved, model.config, model.config.model
     if out.name.endswith(".safetensors") and options.form != "comfyui":
         raise UserError(f"{out.name} is one file: add --format comfyui, or name a folder")
-    if options.transformer_only and options.form != "modelopt":
-        raise UserError("transformer_only is for the format modelopt: remove it")
+    if options.transformer_only and options.form not in ENGINE_FORMATS:
+        raise UserError("transformer_only is for the formats modelopt and vllm-omni: remove it")
     if options.to == "int8" and options.form != "comfyui":
         raise UserError("only ComfyUI's layout holds rotated INT8: use --format comfyui")
     count = EFFORTS[options.effort].samples if options.samples is None else options.samples
@@ -157,13 +158,15 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
         effort=replace(EFFORTS[options.effort], samples=count),
         prompts=prompts,
         rank=options.rank,
-        branch_copies=2 if options.form == "modelopt" else 1,
+        branch_copies=2 if options.form == "vllm-omni" else 1,
         has_pairs=config.validation.is_guided and config.validation.paired,
         adapters=model.adapters,
         size=options.size,
         dtype=DTYPES[options.dtype],
-        mixes_formats=options.form != "comfyui" or family.single_file.mixes_formats,
+        mixes_formats=mixes_formats(options.form, family),
     )
+    packed = config.model_copy(update={"precision": settings.recipe})
+    check_served(as_served(packed, options.form, bool(options.rank)))
     unspent_bytes(family, settings)  # which refuses a size that is too small
     return settings
 

@@ -33,7 +33,7 @@ class QuantizeOptions(Spec):
     dtype: Literal["bf16", "fp32"] = "bf16"
     """The dtype in which the matrices that are not quantized are stored."""
     transformer_only: bool = False
-    """Whether a `modelopt` pipeline leaves out the encoders."""
+    """Whether a pipeline for engines leaves out the encoders."""
     seeds: int | None = Field(default=None, ge=0, le=16)
     """The seeds of the report. With 0 there is none, and with None its budget decides."""
     devices: PositiveInt | Literal["auto"] = 1

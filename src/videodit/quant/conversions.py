@@ -18,15 +18,15 @@ _LAYER_CHOICE = {"compute_dtype", "layers", "include", "exclude", "first_blocks"
 def for_export(recipe: Recipe, form: str) -> tuple[Recipe, str]:
     """Return the precision and the format of a packed export. Raise UserError if there is none.
 
-    `packed` stands for the precision's own format. `nvfp4` and `modelopt` round a model of another
-    format to NVFP4, and `comfyui` holds a shipped one that it has no layout for as dense weights.
+    `packed` stands for the precision's own format. `comfyui` holds a shipped one that it has no
+    layout for as dense weights, and the others round it to NVFP4.
     """
     if storage := recipe.storage:
         if form == "packed":
             return recipe, storage.formats[0]
         if form in storage.formats:
             return recipe, form
-    if form in ("nvfp4", "modelopt") and not isinstance(recipe, NVFP4QAT | FP8):
+    if form not in ("comfyui", "packed") and not isinstance(recipe, NVFP4QAT | FP8):
         return with_nvfp4_linears(recipe), form
     gemm = recipe.gemm() if isinstance(recipe, LinearRecipe) else None
     if gemm is None or not gemm.overridden:

@@ -163,7 +163,7 @@ class FP8Gemm(ThreeGemms):
 
 
 class _Storage(Storage):
-    formats = ("nvfp4", "modelopt", "comfyui", "packed")
+    formats = ("nvfp4", "modelopt", "vllm-omni", "comfyui", "packed")
     ends_a_run = False
 
     def __init__(self, scaling: Scaling) -> None:
@@ -171,7 +171,7 @@ class _Storage(Storage):
         self._by_row = scaling == "row"
 
     def needs_input_scale(self, form: str, has_dynamic_scales: bool) -> bool:
-        return form in ("modelopt", "comfyui") and not self._by_row
+        return form not in ("nvfp4", "packed") and not self._by_row
 
     def input_amax(self, measured: Tensor | None) -> Tensor:
         return torch.tensor(_LARGEST) if measured is None else _HEADROOM * measured

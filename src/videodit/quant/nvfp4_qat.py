@@ -438,7 +438,7 @@ def _samples(x: Tensor) -> Tensor:
 
 
 class _Storage(Storage):
-    formats = ("nvfp4", "modelopt", "comfyui")
+    formats = ("nvfp4", "modelopt", "vllm-omni", "comfyui")
     has_global_scale = stands_alone = True
 
     def __init__(self, recipe: NVFP4QAT) -> None:

@@ -29,7 +29,7 @@ BASE = "base"
 """The folder in which a run keeps the `init_from` weights that its checkpoints leave out."""
 ADAPTERS, RECORDS = "adapters", "records"
 """A run's folders for each save's LoRA, and for the whole records of its exports."""
-FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "comfyui", "packed", "lora")
+FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "vllm-omni", "comfyui", "packed", "lora")
 """What a run can write to `export-FORMAT`, beside `export`."""
 _RUNS_OWN_EXPORTS = ("export", *(f"export-{form}" for form in FORMATS_OF_A_RUN))
 OF_THE_EXPORT = (

@@ -589,7 +589,8 @@ def _own_pipeline(place: Store, record: Record) -> dict[str, Any]:
     index = json.loads(Path(place.location, INDEX).read_text(encoding="utf-8"))
     parts = {name: value for name, value in index.items() if isinstance(value, list)}
     # A family with no `pipeline_index` lists only its scheduler.
-    if "vae" not in parts or not all(library for library, _ in parts.values()):
+    absent = [name for name, (library, _) in parts.items() if not library]
+    if "vae" not in parts or not all(name.startswith("image_") for name in absent):
         return {}
     own = dict.fromkeys([*parts, "revision"]) | {
         "from_scratch": False,

@@ -383,7 +383,7 @@ class _ModelOptReader(Reader):
         return None if self.record.calibration else "use its run"
 
     def _read_own(self, expert: str) -> Iterable[LazyChunk]:
-        weights = read_weights(lazily(open_folder(self.place / expert)), "modelopt")
+        weights = read_weights(_open_modelopt(self.place / expert), "modelopt")
         return as_chunks((name, values_of(read())) for name, read in weights.items())
 
     def _stored(self, family: Family, expert: str) -> Lazy[Tensor]:
@@ -437,14 +437,21 @@ def open_packed(
     folder: Store, layout: Layout, family: Family, expert: str, stem: str = DEFAULT_STEM
 ) -> Lazy[Tensor]:
     """Return an expert's stored tensors, still encoded, under diffusers' names."""
-    if layout == "modelopt":  # one file, or the shards of a pipeline
-        return lazily(open_folder(folder / expert))
+    if layout == "modelopt":
+        return _open_modelopt(folder / expert)
     stored = lazily(open_chunks(folder, packed_file(layout, family, expert, stem)))
     # A ComfyUI file has the makers' own names, and may hold other models too.
     modules = {name for name, _ in family.build(expert).named_modules()}
     own = {key: read for key, read in stored.items() if key.startswith(OWN_STATE)}
     renamed = {family.adapted_name(key): read for key, read in stored.items() if key not in own}
     return own | {key: read for key, read in renamed.items() if key.rpartition(".")[0] in modules}
+
+
+def _open_modelopt(folder: Store) -> Lazy[Tensor]:
+    """Open one file, or a pipeline's shards. In vLLM-Omni's, a feed-forward has other names."""
+    return {
+        key.replace(".net_", ".net."): read for key, read in lazily(open_folder(folder)).items()
+    }
 
 
 def read_branch(

@@ -14,8 +14,10 @@ from videodit.models.ltx2.released import Config
 from videodit.models.ltx2.state_dict_adapter import PARTS, TransformerPart
 from videodit.models.parts import copy_tokenizer, renamed
 from videodit.models.weight_files import read_metadata, read_weights
+from videodit.models.workflow import Workflow
 
 _QUANTIZATION = {"nvfp4": "nvfp4-prequant", "float8_e4m3fn": "fp8-scaled-mm"}
+_GEMMA_FILE = "gemma_3_12B_it_fp4_mixed.safetensors"
 VIDEO_ONLY = """\
 **It was trained on video alone,** with the audio branch cut off, and makes no sound. Other programs
 join the two branches, and then sample something else. This cuts them apart in diffusers:
@@ -28,7 +30,7 @@ pipeline.transformer.register_forward_pre_hook(
 _WHOLE = """\
 **ComfyUI.** Put `{file}` in `models/checkpoints`, and choose it in all of *Load Checkpoint*,
 *Load LTXV Audio VAE* and *LTXV Audio Text Encoder Loader*. The last also takes Gemma 3 12B, such as
-`gemma_3_12B_it_fp4_mixed.safetensors`, from `models/text_encoders`."""
+`{gemma}`, from `models/text_encoders`."""
 _SPLIT = """\
 **ComfyUI.** Put `{file}` in `models/diffusion_models`, and choose it in *Load Diffusion Model*, in
 place of the transformer of an LTX-2.5 workflow. These files of `{hub}` go under `models/` too:
@@ -139,7 +141,10 @@ def single_file_usage(version: str, file: str, formats: Collection[str], variant
         )
         needs = "`LTX-2.5` is the folder with those files."
     else:
-        text, flag = _WHOLE.format(file=file), "distilled-" if is_distilled else ""
+        text, flag = (
+            _WHOLE.format(file=file, gemma=_GEMMA_FILE),
+            "distilled-" if is_distilled else "",
+        )
         paths = f"--{flag}checkpoint-path {shlex.quote(file)} --gemma-root GEMMA"
         needs = "`GEMMA` is a download of `google/gemma-3-12b-it-qat-q4_0-unquantized`."
     if "branch" in formats:
@@ -152,6 +157,30 @@ def single_file_usage(version: str, file: str, formats: Collection[str], variant
         needs += f" `UPSCALER` is Lightricks' spatial upscaler for {version}."
     module = "distilled" if is_distilled else "ti2vid_one_stage"
     return text + _PIPELINE.format(needs=needs, module=module, paths=paths, more=more)
+
+
+def fill_workflow(graph: Workflow, has_sound: bool) -> None:
+    """Add the nodes that sample 2.0 or 2.3. Without an audio latent, ComfyUI skips that branch."""
+    file, fps = graph.stretches[0].file, graph.shape.fps
+    model = graph.add("CheckpointLoaderSimple", ckpt_name=file)
+    gemma = {"text_encoder": _GEMMA_FILE, "ckpt_name": file, "device": "default"}
+    texts = graph.prompts(graph.add("LTXAVTextEncoderLoader", **gemma))
+    timed = graph.add("LTXVConditioning", frame_rate=float(fps), **texts)
+    prompts, vae = {"positive": timed, "negative": timed.at(1)}, model.at(2)
+    latent = graph.add("EmptyLTXVLatentVideo", **graph.size)
+    if graph.task == "i2v":
+        first = {"image": graph.add("LoadImage", image="start.png"), "strength": 1.0}
+        latent = graph.add("LTXVImgToVideoInplace", vae=vae, latent=latent, bypass=False, **first)
+    if not has_sound:
+        graph.save(graph.sample([model], prompts, latent), vae)
+        return
+    audio_vae = graph.add("LTXVAudioVAELoader", ckpt_name=file)
+    length = {"frames_number": graph.shape.frames, "frame_rate": round(fps), "batch_size": 1}
+    silence = graph.add("LTXVEmptyLatentAudio", audio_vae=audio_vae, **length)
+    both = graph.add("LTXVConcatAVLatent", video_latent=latent, audio_latent=silence)
+    apart = graph.add("LTXVSeparateAVLatent", av_latent=graph.sample([model], prompts, both))
+    sound = graph.add("LTXVAudioVAEDecode", samples=apart.at(1), audio_vae=audio_vae)
+    graph.save(apart, vae, audio=sound)
 
 
 def _class_names(transformer: Config) -> dict[str, str]:

@@ -14,7 +14,15 @@ from videodit.core.errors import UserError
 from videodit.core.shapes import ClipShape, Geometry, LatentFormat, SoundFormat
 from videodit.files.paths import absolute_if_present
 from videodit.models.building import build_on_meta
-from videodit.models.family import Codec, Inputs, SingleFileRules, SoundCodec, TextEncoder, Weights
+from videodit.models.family import (
+    Codec,
+    Inputs,
+    KnownAs,
+    SingleFileRules,
+    SoundCodec,
+    TextEncoder,
+    Weights,
+)
 from videodit.models.ltx2 import encoders, export, forward, nano, released, state_dict_adapter
 from videodit.models.ltx2.parallel import split_model
 from videodit.models.ltx2.pipeline import GEMMA, TRANSFORMER, PretrainedLTX2
@@ -22,6 +30,7 @@ from videodit.models.nano import CosineCodec
 from videodit.models.parts import renamed
 from videodit.models.pipelines import PipelineFamily
 from videodit.models.splitting import check_sizes
+from videodit.models.workflow import Workflow
 from videodit.parallel.mesh import Mesh, MeshShape
 
 _BLOCK = r"^transformer_blocks\.\d+\."
@@ -49,6 +58,7 @@ class LTX2(PipelineFamily):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _ALL
     swappable: ClassVar[tuple[str, ...]] = _SWAPS
+    has_dynamic_shift: ClassVar[bool] = True
     nano_revision: ClassVar[str] = nano.REVISION
     # Lightricks' pipelines run a file in its own dtypes, and under one format with static scales.
     single_file: ClassVar[SingleFileRules] = SingleFileRules(
@@ -211,6 +221,17 @@ class LTX2(PipelineFamily):
             return "It has only a transformer, since no other program has `nano`'s encoders."
         version = released.version_of(self._config())
         return export.single_file_usage(version, files[0], formats, self.variant)
+
+    def known_as(self, task: str) -> KnownAs | None:
+        if self.pretrained is None or task not in ("t2v", "i2v"):
+            return None
+        version = released.version_of(self._config())
+        silent = "" if self.audio else " without its audio branch"
+        return KnownAs(f"LTX-{version}{silent}", f"Lightricks/LTX-{version.removesuffix('.0')}")
+
+    def fill_workflow(self, graph: Workflow) -> None:
+        if self.known_as(graph.task) and released.version_of(self._config()) != "2.5":
+            export.fill_workflow(graph, bool(self.audio))
 
     def usage_note(self) -> str:
         return "" if self.audio else export.VIDEO_ONLY

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -23,20 +24,22 @@ from videodit.models.family import (
     Codec,
     ImageEncoder,
     Inputs,
+    KnownAs,
     SigmaWindow,
     Sparsity,
     TextEncoder,
     Weights,
 )
-from videodit.models.parts import copy_tokenizer, renamed
+from videodit.models.parts import Rules, copy_tokenizer, renamed
 from videodit.models.pipelines import PipelineFamily
 from videodit.models.sparse.vsa import GATE
 from videodit.models.splitting import check_sizes
-from videodit.models.wan import encoders, released, state_dict_adapter
+from videodit.models.wan import encoders, export, released, state_dict_adapter
 from videodit.models.wan.forward import WanAttentionProcessor, block_flops, embed_once, make_sparse
 from videodit.models.wan.nano import Form, nano_config, nano_weights, scratch_weights
 from videodit.models.wan.parallel import all_blocks, split_blocks
 from videodit.models.wan.pipeline import EXPERT_LABELS, HIGH, LOW, PARTS, PretrainedWan
+from videodit.models.workflow import Workflow
 from videodit.parallel.mesh import Mesh, MeshShape
 
 REAL_MODEL = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
@@ -58,7 +61,7 @@ class Wan(PipelineFamily):
     self_attention: ClassVar[str | None] = _BLOCK + "attn1$"
     adapted_layers: ClassVar[str] = _BLOCK + rf"(attn.\.to_|ffn\.|{GATE})"
     expert_labels: ClassVar[dict[str, str]] = EXPERT_LABELS
-    vllm_omni_names: ClassVar[dict[str, str]] = {".net.": ".net_", ".to_out.0.": ".to_out."}
+    engine_names: ClassVar[dict[str, Rules]] = export.ENGINE_NAMES
     swappable: ClassVar[tuple[str, ...]] = PARTS
     nano_revision: ClassVar[str] = nano.REVISION
 
@@ -273,6 +276,8 @@ class Wan(PipelineFamily):
         if inputs.images:
             index["image_encoder"] = ("transformers", "CLIPVisionModel")
             index["image_processor"] = ("transformers", "CLIPImageProcessor")
+        elif kind != "WanPipeline":  # SGLang must be told that it has none
+            index |= {"image_encoder": [None, None], "image_processor": [None, None]}
         return index | dict.fromkeys(experts, ("diffusers", self._config()["_class_name"]))
 
     def save_encoders(self, folder: Path) -> None:
@@ -301,15 +306,25 @@ class Wan(PipelineFamily):
         )
         if self.pretrained is None:
             return f"{text} No other program has `nano`'s encoders."
-        is_new = self.geometry().latents.channels == released.VAE_22["z_dim"]
         others = [
-            "`text_encoders/umt5_xxl_fp8_e4m3fn_scaled.safetensors` for *Load CLIP*, of type `wan`",
-            f"`vae/{'wan2.2' if is_new else 'wan_2.1'}_vae.safetensors` for *Load VAE*",
+            f"`text_encoders/{export.TEXT_ENCODER}` for *Load CLIP*, of type `wan`",
+            f"`vae/{export.vae_file(self.inputs())}` for *Load VAE*",
         ]
         if self.inputs().images:
-            others.append("`clip_vision/clip_vision_h.safetensors` for *Load CLIP Vision*")
+            others.append(f"`clip_vision/{export.CLIP_VISION}` for *Load CLIP Vision*")
         listed = "".join(f"\n- {other}" for other in others)
         return f"{text} Comfy-Org's files for Wan go under `models/` too:\n{listed}"
+
+    def known_as(self, task: str) -> KnownAs | None:
+        if self.pretrained is None or task not in ("t2v", "i2v", "flf2v", "vace"):
+            return None
+        is_large = self._config()["num_layers"] > 30
+        known = export.known_as(self.inputs(), len(self.experts()) > 1, is_large)
+        return replace(known, kind="Wan FLF2V") if task == "flf2v" else known
+
+    def fill_workflow(self, graph: Workflow) -> None:
+        if self.known_as(graph.task):
+            export.fill_workflow(graph, self.inputs())
 
     def adapted_name(self, name: str) -> str:
         return state_dict_adapter.adapted_name(name)

@@ -21,12 +21,14 @@ from videodit.core.console import console, warn
 from videodit.core.device import Compute
 from videodit.core.errors import EXPECTED, RunError, UserError
 from videodit.export.dense import DTYPES, ExpertTensors, default_dtype, write_dense
+from videodit.export.engines import ENGINE_FORMATS, check_served
 from videodit.export.formats import ExportOptions, Format
-from videodit.export.packed import own_format
+from videodit.export.packed import as_served, own_format
 from videodit.files.store import Store
 from videodit.inference.model import ServedModel
 from videodit.methods.method import STUDENT
 from videodit.ptq.export import calibrates, export_model
+from videodit.quant.conversions import for_export
 from videodit.quant.learned import split_learned
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import FORMATS_OF_A_RUN, IN_EXPORT, Record, whole_export
@@ -84,6 +86,11 @@ class DiffusersExport(RunCallback):
     def before_training(self, module: TrainingModule) -> None:
         if "lora" in (self._formats or ()) and not module.config.trainable.lora:
             raise UserError("callbacks.export.formats has lora, which needs adapter=lora")
+        for form in sorted({*ENGINE_FORMATS} & {*(self._formats or ())}):
+            config, start = module.config, module.context.start
+            packed = config.model_copy(update={"precision": for_export(config.precision, form)[0]})
+            has_branch = any(map(start.branch_ranks, config.model.trained_experts()))
+            check_served(as_served(packed, form, has_branch))
         if self._nearest and module.context.start.calibration:
             raise UserError("this run keeps calibrated scales: remove callbacks.export.nearest")
 
@@ -153,8 +160,8 @@ class DiffusersExport(RunCallback):
     ) -> None:
         """Make each format from `RUN/export`, unless it is current. All ranks must call it."""
         calibrated: Store | None = None
-        # One calibration serves all formats, and only ModelOpt's asks more of it than the others.
-        for form in sorted(self.formats(config), key=lambda form: form != "modelopt"):
+        # One calibration serves all formats, and only the engines' ask more of it than the others.
+        for form in sorted(self.formats(config), key=lambda form: form not in ENGINE_FORMATS):
             out = folder.store / f"export-{form}"
             options = ExportOptions(
                 format=form,
