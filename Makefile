@@ -17,14 +17,18 @@ setup: .venv/installed
 
 # A CUDA build of torch brings its own Triton. A CPU build needs one to check the GPU kernels.
 # flashinfer is only there for its signatures, so it goes apart and without its CUDA packages.
-# So do the independent readers and writers that the tests compare with, which would bring more.
-.venv/installed-ci: .venv/installed
+# So do the independent readers and writers that the tests compare with, which would bring more,
+# and the serving engines, whose kernels the tests replace.
+.venv/installed-ci: .venv/installed tests/engines/requirements.txt
 	$(INSTALL) --editable '.[test-ci]'
 	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton==3.9.0
 	$(BIN)/python -c 'import flashinfer' 2>/dev/null || $(INSTALL) --no-deps --target .venv/flashinfer \
 		--upgrade flashinfer-python==0.7.8 apache-tvm-ffi==0.1.16 nvidia-ml-py==13.620.70 tabulate==0.10.0
 	$(INSTALL) --no-deps --target .venv/readers --upgrade comfy-kitchen==0.2.44 torch-fidelity==0.4.0 \
 		nvidia-modelopt==0.49.0 pulp==3.3.2 nvidia-ml-py==13.620.70
+	$(INSTALL) --no-deps --no-compile --target .venv/engines/vllm-omni --upgrade vllm==0.30.0 vllm-omni==0.30.0
+	$(INSTALL) --no-deps --no-compile --target .venv/engines/sglang --upgrade sglang==1.0.1
+	$(INSTALL) --no-deps --target .venv/engines/common --upgrade --requirement tests/engines/requirements.txt
 	touch $@
 
 demo: setup

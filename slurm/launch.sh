@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
-# Submit a training run to Slurm. The same command resumes it.
+# Submit one of videodit's commands to Slurm, by default `train`. The same command resumes it.
 #
-#   slurm/launch.sh [--dry-run] NODES [distill|quantize] [ARGUMENTS...]
+#   slurm/launch.sh [--dry-run] NODES [COMMAND] [ARGUMENTS...]
 #   PARTITION=gpu NUM_GPUS=8 slurm/launch.sh 2 strategy=hsdp precision=nvfp4_qat data.train=clips/
 #   NUM_GPUS=4 slurm/launch.sh 1 distill --recipe wan_1_3b data.train=clips/
-#   NUM_GPUS=4 slurm/launch.sh 1 quantize runs/my-run packed/
+#   slurm/launch.sh 4 encode model.variant=t2v-14b data.train=clips/ --out encoded/
 #
-# --dry-run, or DRY_RUN=1, prints the batch script and submits nothing. From the environment:
+# train, distill, quantize, encode and evaluate use every rank. export, sample, compare,
+# sensitivity, statistics and pack are one process.
 #
-#   NUM_GPUS        GPUs on each node (8, or 1 to quantize); 0 trains on the CPU
+# --dry-run, or DRY_RUN=1, checks the command, prints the batch script and submits nothing.
+# From the environment:
+#
+#   NUM_GPUS        GPUs on each node (8 to train, distill or encode, and else 1); 0 is the CPU
 #   TASKS_PER_NODE  ranks on each node (NUM_GPUS, or 1 on the CPU)
 #   CPUS_PER_TASK   cores for each rank and its data workers (8)
 #   PARTITION, ACCOUNT, QOS, TIME, MEM, EXCLUDE   as sbatch takes them (the cluster's defaults)
@@ -58,15 +62,23 @@ done
 nodes=${words[0]:-}
 [[ $nodes =~ ^[1-9][0-9]*$ ]] || fail "give the number of nodes first: $0 2 strategy=fsdp"
 command=train
-if [[ ${words[1]:-} == distill || ${words[1]:-} == quantize ]]; then
+if [[ ${words[1]:-} =~ ^[a-z]+$ ]]; then
   command=${words[1]} words=("$nodes" "${words[@]:2}")
 fi
-check=(--cfg job)
-if [[ $command == quantize ]]; then
-  check=(--check --ignore-plan) NUM_GPUS=${NUM_GPUS:-1} # the login node is not the one to fit
-fi
+# How it is checked, whether it is one process, and whether it can go on after the time limit.
+before=(--check) after=() alone=0 resumes=1 gpus=1
+case $command in
+  train | distill) before=() after=(--cfg job) gpus=8 ;;
+  quantize) before=() after=(--check --ignore-plan) ;; # the login node is not the one to fit
+  encode) gpus=8 ;;
+  evaluate) resumes=0 ;;
+  export | sample) alone=1 ;;
+  compare | sensitivity | statistics) alone=1 resumes=0 ;;
+  pack) alone=1 resumes=0 gpus=0 ;;
+  *) fail "$command is not a command that runs as a job: see $0 --help" ;;
+esac
 
-NUM_GPUS=${NUM_GPUS:-8}
+NUM_GPUS=${NUM_GPUS:-$gpus}
 [[ $NUM_GPUS =~ ^(0|[1-9][0-9]*)$ ]] || fail "NUM_GPUS=$NUM_GPUS should be a whole number"
 : "${TASKS_PER_NODE:=$((NUM_GPUS ? NUM_GPUS : 1))}" "${CPUS_PER_TASK:=8}"
 limit=$(seconds "${TIME:-}")
@@ -74,6 +86,7 @@ limit=$(seconds "${TIME:-}")
 for name in TASKS_PER_NODE CPUS_PER_TASK GRACE; do
   [[ ${!name} =~ ^[1-9][0-9]*$ ]] || fail "$name=${!name} should be a positive whole number"
 done
+((!alone || nodes * TASKS_PER_NODE == 1)) || fail "$command is one process: ask for one node and GPU"
 ((limit == 0 || GRACE < limit)) || fail "GRACE=$GRACE leaves nothing of TIME=$TIME: lower it"
 if [[ -z ${PYTHON:-} ]]; then
   PYTHON=$([[ -x $here/../.venv/bin/python ]] && echo "${here%/*}/.venv/bin/python" || echo python3)
@@ -93,7 +106,7 @@ for word in "${words[@]}"; do
   if [[ $word == strategy=* ]] || grep -qs '/strategy:' "$experiment"; then strategy=0; fi
 done
 ((strategy == 0)) || overrides+=(strategy=fsdp)
-[[ $command != quantize ]] || overrides=()
+[[ $command == train || $command == distill ]] || overrides=()
 overrides+=("${words[@]:1}")
 
 script=$(
@@ -111,7 +124,7 @@ script=$(
   directive mem "${MEM:-}"
   directive exclude "${EXCLUDE:-}"
   directive output "$logs/%j.log"
-  directive signal "USR1@$GRACE"
+  ((!resumes)) || directive signal "USR1@$GRACE"
   grep -E '^#SBATCH --(requeue|open-mode)' "$here/train.sbatch"
   echo
   printf 'PYTHON=%q\n' "$PYTHON"
@@ -122,12 +135,13 @@ script=$(
   sed -n '/^set -/,$p' "$here/train.sbatch"
 )
 
+# A mistake is found now, and not after hours in the queue.
+"$PYTHON" -m videodit ${before[@]+"${before[@]}"} "$command" "${overrides[@]}" \
+  ${after[@]+"${after[@]}"} >/dev/null
 if [[ $dry_run != 0 ]]; then
   printf '%s\n' "$script"
   exit
 fi
 command -v sbatch >/dev/null || fail "there is no sbatch here: run this on a login node"
-# A mistake is found now, and not after hours in the queue.
-"$PYTHON" -m videodit "$command" "${overrides[@]}" "${check[@]}" >/dev/null
 mkdir -p -- "$logs"
 printf '%s\n' "$script" | sbatch

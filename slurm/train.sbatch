@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One training job, with a task for each rank. launch.sh fills this in. By hand, from the checkout:
+# One job, with a task for each rank. launch.sh fills this in. By hand, from the checkout:
 #
 #   sbatch --nodes=2 --ntasks-per-node=8 --gpus-per-node=8 slurm/train.sbatch strategy=hsdp
 #

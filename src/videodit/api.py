@@ -22,6 +22,7 @@ from videodit.files.paths import location
 from videodit.files.store import Store
 from videodit.inference.model import File, ServedModel, adapter_files
 from videodit.inference.validation_set import needs_pictures
+from videodit.models.adapters import check_only_for_experts
 from videodit.ptq.export import export_model
 from videodit.ptq.launch import launch
 from videodit.ptq.quantize import QuantizeResult
@@ -155,6 +156,7 @@ def _open(
     if overrides:
         config = with_overrides(saved.config.model_dump(mode="json"), {}, overrides)
         saved = replace(saved, config=config)
+    check_only_for_experts(source.adapters, saved.config.model)
     return GivenModel(saved, source.adapters, name)
 
 

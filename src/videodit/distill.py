@@ -2,26 +2,24 @@
 
 import gc
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from videodit.cluster.placement import Launcher, is_first_task
-from videodit.cluster.preemption import conclude
-from videodit.cluster.world import World
-from videodit.config.compose import compose
+from videodit.cluster.preemption import requeueing
+from videodit.config.compose import compose, composed_settings
 from videodit.config.identity import default_name
 from videodit.config.overrides import key_of, quoted_text
 from videodit.config.serving import classes_of
 from videodit.config.specs import Config
 from videodit.config.targets import CONFIG_DIR
 from videodit.config.yaml_files import read_yaml, yaml_files
-from videodit.core import signals
 from videodit.core.console import console, print_rows, silenced
-from videodit.core.device import Compute
+from videodit.core.device import Accelerator, Compute
 from videodit.core.errors import UserError
 from videodit.core.version import __version__
 from videodit.data.find_shards import lists_only_prompts
@@ -29,7 +27,10 @@ from videodit.data.open import layout_options
 from videodit.evaluation.candidates import Candidates, GivenModel
 from videodit.evaluation.compare import CompareOptions
 from videodit.evaluation.report import SUMMARY, print_report, write_report
+from videodit.export.engines import ENGINE_FORMATS, engines_for
 from videodit.export.formats import ExportOptions
+from videodit.export.packed import as_served
+from videodit.export.workflow import workflow_of
 from videodit.files import outputs
 from videodit.files.checksums import digest_of
 from videodit.files.inventory import is_report
@@ -41,6 +42,7 @@ from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
 from videodit.runs.settings import stages_dir
+from videodit.runs.side_files import DEFAULT_STEM
 from videodit.training.train import train
 
 RECIPES = CONFIG_DIR.with_name("distill")
@@ -70,8 +72,11 @@ class Stages:
     """The configs by stage, in order. Each stage has its own folder in `dir`."""
 
     @classmethod
-    def plan(cls, recipe: str, overrides: Sequence[str]) -> "Stages":
-        """Return the stages of a recipe, having checked every stage's config."""
+    def plan(cls, recipe: str | None, overrides: Sequence[str]) -> "Stages":
+        """Return the stages of a recipe, or of the model's own, having checked every config."""
+        fitting = _recipe_for(overrides)
+        if (recipe := recipe or fitting) == "nano" != fitting:
+            raise UserError("--recipe nano would ruin a pretrained model: remove it")
         folders = [text.partition("=")[2] for text in overrides if key_of(text) == "run.dir"]
         stages = stage_overrides(recipe, [t for t in overrides if key_of(t) != "run.dir"])
         if "://" in (root := folders[-1] if folders else "null") or not root:
@@ -81,6 +86,15 @@ class Stages:
             name = f"distill-{Path(recipe).stem}-{digest_of(list(map(default_name, configs)))[:8]}"
             root = str(stages_dir(name, lambda root: _link(str(root), stages, overrides)))
         return cls(Path(absolute(root)), _link(absolute(root), stages, overrides))
+
+
+def _recipe_for(overrides: Sequence[str]) -> str:
+    """Return the shipped recipe that fits the model which the overrides choose."""
+    keys = ("model", "model.variant", "model.pretrained", "experiment", "hydra.searchpath")
+    settings = composed_settings([text for text in overrides if key_of(text) in keys])["model"]
+    if settings.get("pretrained") is None:
+        return "nano"
+    return "wan_1_3b_fp4" if settings["variant"] == "t2v-1.3b" else "pretrained"
 
 
 def distill(stages: Stages, seeds: int) -> None:
@@ -100,27 +114,47 @@ def distill(stages: Stages, seeds: int) -> None:
 
     config, packed, report = stages.configs[DMD2], stages.dir / "packed", stages.dir / "report"
     student = SavedModel.open(str(stages.dir / DMD2 / "export"), classes=classes_of(config))
-    with _requeueing(config.slurm.requeue):
+    with requeueing(config.slurm.requeue):
         console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
-        record = whole_export(Store.at(packed))
-        if not (record and student.record and _stamp(record) == _stamp(student.record)):
-            accelerator = config.trainer.accelerator
-            model = ServedModel(
-                student, Compute.resolve(accelerator, config.precision.compute_dtype)
-            )
-            options = ExportOptions(format="nvfp4", accelerator=accelerator, force=True)
-            export_model(model, Store.at(packed), options)
-        console.print(f"Stage {count} of {count}: the report", style="bold")
+        _pack(student, packed, "nvfp4", config.trainer.accelerator)
         shipped = SavedModel.open(str(packed), classes=classes_of(config))
         # An export outside its run names no data.
         shipped = replace(
             shipped, config=shipped.config.model_copy(update={"data": student.config.data})
         )
+        served = {form: stages.dir / form for form in _served_formats(shipped)}
+        for form, out in served.items():
+            _pack(shipped, out, form, config.trainer.accelerator)
+        console.print(f"Stage {count} of {count}: the report", style="bold")
         print_report(_report(stages, shipped, report, seeds), report)
     rows = [("dense", str(stages.dir / DMD2 / "export")), ("packed", str(packed))]
+    rows += [(form, f"{out}, with the commands in its README.md") for form, out in served.items()]
     print_rows(
         "Distilled", [*rows, ("sample", f"videodit sample {packed} --prompt TEXT --out a.mp4")]
     )
+
+
+def _pack(saved: SavedModel, out: Path, form: Any, accelerator: Accelerator) -> None:
+    """Export the student, calibrated if it trained dense linears, unless `out` has it already."""
+    record = whole_export(Store.at(out))
+    if not (record and saved.record and _stamp(record) == _stamp(saved.record)):
+        model = ServedModel(
+            saved, Compute.resolve(accelerator, saved.config.precision.compute_dtype)
+        )
+        options = ExportOptions(format=form, accelerator=accelerator, force=True)
+        export_model(model, Store.at(out), options)
+
+
+def _served_formats(student: SavedModel) -> list[str]:
+    """Return the format of each program that can run the packed student with its own solver."""
+    config, formats = student.config, []
+    if workflow_of(config, DEFAULT_STEM, has_branch=False):
+        formats.append("comfyui")
+    for form in ENGINE_FORMATS:
+        served = as_served(config, form, student.has_branch)
+        if served.model and engines_for(served):
+            formats.append(form)
+    return formats
 
 
 def _check_before_training(stages: Stages) -> None:
@@ -170,20 +204,6 @@ def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[
 
 def _stamp(record: Record) -> str:
     return digest_of(record.step, record.run_digest)
-
-
-@contextmanager
-def _requeueing(requeue: bool) -> Iterator[None]:
-    """Stop at once on a requeueing signal, and requeue the job.
-
-    The last two stages' files, and the parts of a calibration, appear whole or not at all.
-    """
-    with signals.catching(signals.REQUEUEING):
-        try:
-            with signals.interrupting():
-                yield
-        except signals.Stopped as stopped:
-            raise conclude(stopped.cause, requeue, World()) from None
 
 
 def stage_overrides(recipe: str, overrides: Sequence[str]) -> dict[str, list[str]]:

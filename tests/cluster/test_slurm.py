@@ -18,6 +18,7 @@ from tests.support.runs import (
     ROOT,
     SMALL,
     Gate,
+    RunsOutOnRankOne,
     callback,
     exported_weights,
     listing,
@@ -26,6 +27,7 @@ from tests.support.runs import (
     wait_for,
 )
 from tests.support.slurm import call
+from tests.support.videos import write_clips
 
 AWKWARD = """validation.negative_prompt=it's "dull", $HOME; `grey`  & \\ *"""
 
@@ -35,11 +37,16 @@ def launch(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
+def script(*arguments, **environment):
+    """The batch script, without the seconds that the check of its command takes."""
+    return launch("--dry-run", *arguments, PYTHON="true", **environment).stdout
+
+
 def test_a_dry_run_prints_a_script_with_the_resources_and_submits_nothing():
     settings = {"PARTITION": "gpu", "NUM_GPUS": "4", "CPUS_PER_TASK": "12", "MEM": "200G"}
     settings |= {"EXCLUDE": "node[1-3]", "TIME": "1-00:00:00", "ACCOUNT": "my lab", "GRACE": "90"}
-    done = launch("--dry-run", "2", "seed=1", **settings)
-    options = {line.removeprefix("#SBATCH --") for line in done.stdout.splitlines()}
+    lines = script("2", "seed=1", **settings).splitlines()
+    options = {line.removeprefix("#SBATCH --") for line in lines}
     assert options >= {
         "nodes=2", "ntasks-per-node=4", "gres=gpu:4", "cpus-per-task=12", "partition=gpu",
         "mem=200G", "exclude=node[1-3]", "time=1-00:00:00", 'account="my lab"', "signal=USR1@90",
@@ -51,10 +58,11 @@ def test_a_dry_run_prints_a_script_with_the_resources_and_submits_nothing():
 @pytest.mark.parametrize(("given", "added"), [("seed=1", ["strategy=fsdp"]), ("strategy=ddp", [])])
 def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path, given, added):
     overrides = [given, AWKWARD, "data.train=a b/{0..3}.tar, c\nd", "run.dir="]
-    Path("job").write_text(launch("2", *overrides, DRY_RUN="1", PYTHON="my python").stdout)
     Path("srun").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"; exit 7\n")
-    Path("srun").chmod(0o755)
+    Path("my python").write_text("#!/bin/sh\n")
+    Path("srun").chmod(0o755), Path("my python").chmod(0o755)
     path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    Path("job").write_text(launch("2", *overrides, DRY_RUN="1", PYTHON="my python", **path).stdout)
     done = subprocess.run(["bash", "job"], env=os.environ | path, capture_output=True, text=True)
     counts = ["trainer.num_nodes=2", "trainer.devices=8"]
     expected = ["my python", "-m", "videodit", "train", *counts, *added, *overrides]
@@ -67,6 +75,8 @@ def test_overrides_reach_the_ranks_intact_and_their_status_is_the_jobs(tmp_path,
         ("seed=1", {}, "number of nodes first"),
         ("1 trainer.devices=4", {}, "not what Slurm would start"),
         ("1", {"TIME": "0-00:05", "GRACE": "300"}, "leaves nothing"),
+        ("2 sample run", {}, "sample is one process"),
+        ("1 doctor", {}, "not a command that runs as a job"),
         ("1", {"NUM_GPUS": "all"}, "NUM_GPUS=all"),
         ("1", {"PARTITION": "a\necho b"}, "--partition"),
     ],
@@ -79,7 +89,28 @@ def test_the_launcher_refuses_bad_input(nodes, environment, message):
 
 @pytest.mark.parametrize(("limit", "grace"), [("8", 120), ("08:00", 120), ("08:00:00", 300)])
 def test_a_short_time_limit_is_not_all_grace(limit, grace):
-    assert f"--signal=USR1@{grace}\n" in launch("--dry-run", "1", TIME=limit).stdout
+    assert f"--signal=USR1@{grace}\n" in script("1", TIME=limit)
+
+
+@pytest.mark.parametrize(("command", "is_warned"), [("encode", True), ("evaluate", False)])
+def test_another_command_gets_only_its_own_arguments(command, is_warned):
+    text = script("4", command, "a=b", "--out", "c")
+    assert f"VIDEODIT_COMMAND={command}\nset -- a=b --out c\n" in text
+    assert ("--signal=USR1@" in text) == is_warned
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("4 experiment=wan_t2v_14b", "global_batch_size"),
+        ("1 encode data.framez=5", "did you mean data.frames"),
+        ("1 evaluate no-such-run", "no-such-run is not a run"),
+    ],
+)
+def test_a_dry_run_checks_the_command(words, message):
+    done = launch("--dry-run", *words.split(), PYTHON=sys.executable)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +182,24 @@ def test_a_quantizing_job_of_two_ranks_goes_on_after_preemption(cluster):
     assert end_of(job) == ("COMPLETED", 1)
     assert videodit.load("packed").describe().startswith("20 quantized layers")
     assert not Path(".packed.quantizing").exists()
+
+
+@pytest.mark.ci
+def test_two_ranks_encode(cluster):
+    clips = write_clips(Path("clips"), 3)
+    assert (
+        end_of(submit("encode", *SMALL, f"data.train={clips}", "--out=encoded"))[0] == "COMPLETED"
+    )
+    assert train("run", "data.train=encoded").step == 6
+
+
+@pytest.mark.ci
+def test_a_job_whose_one_rank_runs_out_of_memory_requeues_at_a_lower_level(cluster):
+    auto = "trainer.activation_checkpointing=auto"
+    job = submit(*SMALL, "run.dir=run", auto, callback(RunsOutOnRankOne))
+    assert end_of(job) == ("COMPLETED", 1)
+    assert list(series("run")) == [1, 2, 3, 4, 5, 6]
+    assert Path("run/.checkpointing-level").read_text() == "2"
 
 
 def preempt():

@@ -203,7 +203,12 @@ def test_a_branch_runs_beside_the_packed_weights(engine, tiny, small, name, kind
         ("vLLM-Omni", "2.0", "vllm-omni", "model.variant=distilled validation.steps=8"),
         ("vLLM-Omni", "2.3", "vllm-omni", f"{MIXED} precision.layers=all"),
         ("SGLang", "2.0", "modelopt", "validation.shift=tokens"),
-        ("SGLang", "2.0", "modelopt", "validation.shift=tokens task=i2v model.cross_timestep=false"),
+        (
+            "SGLang",
+            "2.0",
+            "modelopt",
+            "validation.shift=tokens task=i2v model.cross_timestep=false",
+        ),
     ],
 )
 @torch.no_grad()

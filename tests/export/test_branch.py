@@ -149,12 +149,11 @@ def test_every_packed_format_carries_the_branch_under_its_readers_names(branched
         }
     assert_same(folder, lone)
 
-    served = export(lone, "served", "--format=modelopt", "--transformer-only", "--dtype=fp32")
+    served = export(lone, "served", "--format=vllm-omni", "--transformer-only", "--dtype=fp32")
     assert_same(folder, served)
     card, copy = (served / "README.md").read_text(), served / "branch-lora-for-vllm-omni"
-    assert "TensorRT-LLM** cannot" in card and "trtllm-serve" not in card and "as a pair" in card
+    assert "trtllm-serve" not in card and "as a pair" in card and copy.name in card
     assert all((served / name).exists() for name in re.findall(r"THIS_FOLDER/([\w.-]+)", card))
-    assert ("set_lora" if labels[1:] else "--lora-merge-mode dynamic") in card
     theirs = "blocks.0.ffn.net_2" if kind[0] == "t" else "transformer_blocks.0.ff.net.2"
     own = load_file(served / BRANCH.replace(".safe", f"{labels[-1]}.safe"))
     last = "transformer_2" if labels[1:] else "transformer"
@@ -263,7 +262,7 @@ def test_size_counts_the_branch_and_the_folds_and_an_absurd_rank_is_refused(
     assert sum(file.stat().st_size for file in files) <= smallest()
     factors = sum(t.nbytes for t in load_file(folder / BRANCH).values())
     assert smallest("--rank=4") - smallest() == pytest.approx(factors, abs=200)
-    assert smallest("--format=modelopt") - smallest() >= factors
+    assert smallest("--format=vllm-omni") - smallest() >= factors
     Path("mine-needs-branch-lora.safetensors").write_text("an earlier one")
     words = ["quantize", str(tiny_wan), "mine.safetensors", "--format=comfyui", *QUICK, "--check"]
     assert main(words) == 2 and "mine-needs-branch-lora" in capsys.readouterr().err

@@ -34,8 +34,8 @@ KINDS = {
 }
 
 
-def export(source, out, *words):
-    assert main(["export", str(source), out, "--format=modelopt", *words]) == 0
+def export(source, out, *words, form="modelopt"):
+    assert main(["export", str(source), out, f"--format={form}", *words]) == 0
     return Path(out)
 
 
@@ -60,19 +60,10 @@ def theirs(tiny_wan, tmp_path_factory):
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
     data = [f"data.train={write_clips(Path('clips'), 1)}", "data.frames=5", "data.height=32"]
-    ours, theirs = (
-        export(
-            tiny_wan,
-            "out",
-            "--nearest",
-            *KINDS[kind].split(),
-            *data,
-            "data.width=32",
-            "--dtype=fp32",
-        ),
-        theirs / kind,
-    )
-    assert set(listing(ours)) - {"README.md", "videodit.json"} == set(listing(theirs))
+    words = ["--nearest", *KINDS[kind].split(), *data, "data.width=32", "--dtype=fp32"]
+    form = "modelopt" if kind in ("nvfp4", "fp8") else "vllm-omni"  # no other engine reads those
+    ours, theirs = export(tiny_wan, "out", *words, form=form), theirs / kind
+    assert set(listing(ours)) > set(listing(theirs))
 
     found, expected = (load_file(folder / WEIGHTS) for folder in (ours, theirs))
     assert {n: (t.dtype, t.shape) for n, t in found.items()} == {
@@ -85,10 +76,13 @@ def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
         elif ".weight_scale" in name:
             torch.testing.assert_close(found[name], tensor, rtol=1e-5, atol=0)
 
+    if form != "modelopt":
+        return
     found, expected = settings_of(ours), settings_of(theirs)
     layers = {name.rpartition(".")[0] for name in load_file(ours / WEIGHTS) if "norm" not in name}
-    patterns = expected.pop("ignore")
-    assert set(found.pop("ignore")) == {n for n in layers if any(fnmatch(n, p) for p in patterns)}
+    ignored = (each.pop("ignore") for each in (found, expected))
+    dense = [{n for n in layers if any(fnmatch(n, p) for p in patterns)} for patterns in ignored]
+    assert dense[0] == dense[1] and found.pop("quant_type") == found["quant_algo"]
     for each in (found, expected):
         del each["producer"]
         each["config_groups"] = sorted(each["config_groups"].values(), key=lambda g: g["targets"])
@@ -104,10 +98,7 @@ def test_a_default_qat_run_is_exported_and_served_as_it_trained(capsys):
         amax = max(dense[f"{layer}.weight"].bfloat16().abs().max().item() for layer in group)
         assert list(global_scales(out, group)) == pytest.approx([amax / (6 * 448)], rel=1e-6)
     assert len(global_scales(out, [*CROSS, "blocks.1.attn2.to_q"])) == 2
-    assert (
-        settings_of(out)["quant_algo"] == "NVFP4"
-        and "vllm serve" in (out / "README.md").read_text()
-    )
+    assert settings_of(out)["quant_algo"] == "NVFP4"
 
     for source in (run, out):
         served = videodit.load(source).denoiser.transformer

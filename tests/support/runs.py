@@ -150,3 +150,11 @@ class Gate(Callback):
         if module.step + 1 in self.steps and trainer.is_global_zero and not marker.exists():
             marker.write_text(str(os.getpid()))
             wait_for(signals.received)
+
+
+class RunsOutOnRankOne(Callback):
+    """Runs out of memory in step 3, while no block is checkpointed."""
+
+    def on_before_backward(self, trainer, module, loss):
+        if (trainer.global_rank, module.step, module.checkpointing_level) == (1, 2, 3):
+            raise torch.OutOfMemoryError

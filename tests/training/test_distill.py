@@ -62,6 +62,9 @@ def test_the_wan_recipes_run_on_a_pretrained_pipeline(
     record = videodit.load("run/packed").saved.record
     assert record.post_training == bool(record.calibration) == after
     assert "packed" in json.loads(Path("run/report/report.json").read_text())["qat"]["model"]
+    assert {"comfyui", "modelopt", "vllm-omni"} < set(listing("run"))
+    assert "--dmd-denoising-steps=1000,757,522" in Path("run/modelopt/README.md").read_text()
+    assert '"lcm"' in Path("run/comfyui/model-workflow.json").read_text()
     assert "Did distillation help?" in Path("run/report/report.html").read_text()
 
 
@@ -104,6 +107,22 @@ def test_a_signal_during_the_report_stops_it_at_once(monkeypatch):
     assert listing("run") == ["dmd2", "finetune", "packed", "teacher"]
 
 
+@pytest.mark.parametrize(
+    ("model", "size", "precision"),
+    [
+        ("model.variant=t2v-1.3b", (77, 480, 832), "nvfp4_attn_qat"),
+        ("model.pretrained=Wan-AI/Wan2.1-T2V-14B-Diffusers", (81, 720, 1280), "nvfp4_qat"),
+        ("model=ltx2 model.variant=19b", (81, 480, 832), "nvfp4_qat"),
+    ],
+)
+def test_a_real_model_gets_a_recipe_that_fits_it(model, size, precision):
+    stages = Stages.plan(None, [*model.split(), "data=synthetic"]).configs
+    assert list(stages) == ["finetune", "dmd2"]
+    for config in stages.values():
+        assert (config.data.frames, config.data.height, config.data.width) == size
+        assert config.optim.lr <= 2e-6 and config.precision.label == precision
+
+
 def test_fastvideos_recipe_has_its_settings():
     first, second = Stages.plan("wan_1_3b", ["trainer.devices=4"]).configs.values()
     assert (first.mesh_shape.ulysses, first.global_batch_size, first.optim.lr) == (4, 1, 1e-6)
@@ -139,6 +158,7 @@ def test_overrides_reach_their_stages_and_the_folder_goes_by_what_trains():
         ("wan_1_3b", "teacher.seed=1", "no teacher is trained"),
         ("nano", "dmd2.method.guidanse=2", "dmd2: .* did you mean method.guidance"),
         ("nano", "finetune.callbacks.export=null", "reads its export"),
+        ("nano", "model.variant=t2v-14b", "would ruin a pretrained model"),
         ("mine.yaml", "seed=1", "should hold lists"),
     ],
 )

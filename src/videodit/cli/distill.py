@@ -7,7 +7,7 @@ from videodit.core import signals
 
 EXAMPLES = """\
   videodit distill data.train=clips/
-  videodit distill --recipe wan_1_3b_fp4 data.train=clips/ run.dir=runs/fast
+  videodit distill model.variant=t2v-14b data.train=clips/ run.dir=runs/fast
   videodit distill --recipe wan_1_3b_fp4 data.train=prompts.txt
   videodit distill --recipe wan_1_3b data.train=clips/ finetune.optim.lr=2e-6 dmd2.method.guidance=4
 """
@@ -16,7 +16,8 @@ EXAMPLES = """\
 def add_arguments(parser: ArgumentParser) -> None:
     add_overrides(parser)
     parser.add_argument(
-        "--recipe", default="nano", help="nano (default), wan_1_3b, wan_1_3b_fp4, or a YAML file"
+        "--recipe",
+        help="one in configs/distill, or a YAML file; default: the one that fits the model",
     )
     parser.add_argument(
         "--seeds", type=positive, default=5, help="how many seeds the report samples; default: 5"

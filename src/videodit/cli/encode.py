@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     config = videodit.compose(overrides_of(options))
 
+    from videodit.cluster.preemption import requeueing
     from videodit.core.console import console, counted
     from videodit.core.device import Compute
     from videodit.data.encode import encode
@@ -41,7 +42,8 @@ def run(options: Namespace) -> None:
         config.trainer.accelerator, config.precision.compute_dtype, local_rank
     )
     out = options.out.absolute()
-    result = encode(config.data_settings, out, compute, rank, world, options.dtype)
+    with requeueing(config.slurm.requeue):
+        result = encode(config.data_settings, out, compute, rank, world, options.dtype)
     who = f"Rank {rank} of {world} encoded" if world > 1 else "Encoded"
     cut = f", {result.truncated:,} of them cut at the token limit" if result.truncated else ""
     console.print(

@@ -44,12 +44,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     given = flags(options, "format", "dtype", "transformer_only", "calibration_passes", "force")
     with signals.catching(signals.REQUEUEING):  # a calibration goes on from its saved parts
-        from videodit.cluster.preemption import conclude
-        from videodit.cluster.world import World
+        from videodit.cluster.preemption import requeueing
 
         model = load_source(options)
-        try:
-            with signals.interrupting():
-                model.export(options.out, **given | flags(options, "nearest"))
-        except signals.Stopped as stop:
-            raise conclude(stop.cause, model.config.slurm.requeue, World()) from None
+        with requeueing(model.config.slurm.requeue):
+            model.export(options.out, **given | flags(options, "nearest"))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 
+import videodit
 from videodit.cli import (
     bench,
     compare,
@@ -26,6 +27,7 @@ from videodit.cli import (
     statistics,
     train,
 )
+from videodit.cli.arguments import load_source, overrides_of
 from videodit.cli.memory import explain_out_of_memory
 from videodit.core.errors import EXPECTED, UserError, is_out_of_memory
 from videodit.core.imports import make_importable
@@ -43,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     with harmless_output():
         options = parse(arguments)
         try:
-            options.run(options)
+            (_check if options.only_check else options.run)(options)
         except KeyboardInterrupt:
             print("Interrupted. The same command resumes a run.", file=sys.stderr)
             return 128 + signal.SIGINT
@@ -60,11 +62,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
 
 
+def _check(options: argparse.Namespace) -> None:
+    """Open the model or compose the config that a command's arguments give."""
+    if "no_ema" in options:
+        load_source(options)
+    elif options.command in ("train", "distill"):
+        options.cfg = "job"
+        options.run(options)
+    elif "config_dir" in options:
+        videodit.compose(overrides_of(options))
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="videodit", description="Train video diffusion transformers in bf16 or NVFP4."
     )
     parser.add_argument("--version", action="version", version=f"videodit {__version__}")
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        dest="only_check",
+        help="check a command's arguments, config and model, and do not run it",
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     afterwards = (quantize, export, sample, evaluate, statistics, compare, sensitivity)
     for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench, doctor):

@@ -70,6 +70,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from videodit.cluster.preemption import requeueing
     from videodit.core.console import console, counted, format_duration, print_rows
     from videodit.core.device import peak_memory
     from videodit.data.buckets import Grid
@@ -130,10 +131,11 @@ def run(options: Namespace) -> None:
     )
     started = time.monotonic()  # the weights have loaded by now
     left = [(files[n], stamps[n]) for n in range(len(files)) if n not in done]
-    for (file, stamp), video in zip(left, videos, strict=True):
-        with outputs.file(file, SAMPLE_MARK, options.force) as scratch:
-            video.save(scratch, stamp)
-        took, started = format_duration(time.monotonic() - started), time.monotonic()
-        console.print(f"Wrote {file} in {took}")
+    with requeueing(model.config.slurm.requeue):
+        for (file, stamp), video in zip(left, videos, strict=True):
+            with outputs.file(file, SAMPLE_MARK, options.force) as scratch:
+                video.save(scratch, stamp)
+            took, started = format_duration(time.monotonic() - started), time.monotonic()
+            console.print(f"Wrote {file} in {took}")
     where = "the GPU" if model.compute.device.type == "cuda" else "the host"
     console.print(f"Peak memory: {peak_memory(model.compute.device) / 2**30:.1f} GiB of {where}")

@@ -1,5 +1,7 @@
 """What follows the save when a signal has stopped a job: requeueing it, or exiting."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from signal import Signals
 
 from videodit.cluster import placement
@@ -16,6 +18,25 @@ def conclude(cause: Signals, requeue: bool, world: World) -> BaseException:
     if cause == Signals.SIGINT:
         return KeyboardInterrupt()
     return signals.Stopped(cause, requeued=world.on_rank_zero(lambda: _requeue(cause, requeue)))
+
+
+@contextmanager
+def requeueing(requeue: bool) -> Iterator[None]:
+    """Stop at once on a requeueing signal, and requeue the job.
+
+    It is for work whose files appear whole or not at all, and that goes on from those.
+    """
+    with signals.catching(signals.REQUEUEING):
+        try:
+            with signals.interrupting():
+                yield
+        except signals.Stopped as stopped:
+            raise conclude(stopped.cause, requeue, World()) from None
+
+
+def requeue_alone(wanted: bool) -> bool:
+    """Requeue any job from one rank, which ends the others, and return whether that was done."""
+    return _requeue(Signals.SIGUSR1, wanted)
 
 
 def _requeue(cause: Signals, wanted: bool) -> bool:

@@ -1,6 +1,5 @@
 """Sampling from a saved model. `videodit.Model` adds exporting and quantizing to this."""
 
-import fnmatch
 import gc
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,12 +31,14 @@ from videodit.inference.generation import Generator, Video
 from videodit.inference.loading import load_denoiser, served_recipe
 from videodit.inference.prompts import Prompt
 from videodit.lora.adapter import AdapterFile
+from videodit.lora.keys import adapter_files_among
 from videodit.media.frames import MediaInfo, View
 from videodit.media.read import probe
-from videodit.models.adapters import warn_of_unattached
+from videodit.models.adapters import text_changes
 from videodit.models.attention import choose
 from videodit.models.blocks.offload import Offload
 from videodit.models.denoiser import Denoiser
+from videodit.models.encoders import Encoders
 from videodit.models.family import Inputs
 from videodit.models.parts import digest_once
 from videodit.quant.pairing import rounds_activations
@@ -74,7 +75,7 @@ class ServedModel:
         self.config: Config = saved.config
         self._strength = 1.0
         saved.check_takes_adapters(adapters)
-        warn_of_unattached(adapters, self.config.model)
+        self._text_changes = text_changes(adapters, self.config.model)
 
     @property
     def accelerator(self) -> Accelerator:
@@ -203,6 +204,8 @@ class ServedModel:
             torch.accelerator.empty_host_cache()  # or torch would keep the blocks' pinned memory
 
     def _check_has_lora(self) -> None:
+        for path, _, _ in self._text_changes:
+            raise UserError(f"{path} changes the text encoder too: scale it as --lora FILE:SCALE")
         has_own = any(map(self.saved.factors, self.config.model.experts()))
         is_in_codes = self.saved.has_own_codes and self.config.lora_rounding != "beside"
         if not (self.adapters or has_own) or (has_own and is_in_codes):
@@ -220,7 +223,9 @@ class ServedModel:
 
     @cached_property
     def _encoder(self) -> SampleEncoder:
-        return SampleEncoder(self.config.data_settings, self.compute, [])
+        settings, offloads = self.config.data_settings, self.config.data.offload_text_encoder
+        encoders = Encoders(settings.model, self.compute, offloads, self._text_changes)
+        return SampleEncoder(settings, self.compute, [], encoders)
 
     def _configured(self, request: "_Request", settings: dict[str, Any]) -> Config:
         """Return the config with one call's settings, and with the task that its files ask for."""
@@ -329,7 +334,7 @@ def _inside(file: AdapterFile) -> list[AdapterFile]:
     """Return the adapter of each expert in a run, a checkpoint or an export, or else the file."""
     folder = adapter_for(given := Store.at(file.path)) or given
     refuse_if_pruned(folder)
-    names = fnmatch.filter(folder.names(), "adapter*.safetensors")
+    names = adapter_files_among(folder.names())
     if not names or (file.expert and len(names) > 1):
         return [file]
     return [file.model_copy(update={"path": str(folder / name)}) for name in names]

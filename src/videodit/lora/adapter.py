@@ -14,9 +14,9 @@ class AdapterFile(Spec):
     path: str
     scale: float = 1.0
     expert: str | None = None
-    """Which of two experts it is for. If None, the file's name must say."""
+    """Which of two experts it is for. If None, the file's keys or its name must say."""
     any_base: bool = False
-    """Whether to apply it even to weights that lack the training which it was made on top of."""
+    """Whether to apply it even to a model that lacks some of its layers, or its base's training."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Adapters on disk, in the keys of diffusers, peft, ComfyUI, kohya or DiffSynth-Studio."""
+"""Reading any trainer's adapter file as changes to a model's tensors, and writing ours."""
 
 import json
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from videodit.core.errors import UserError
 from videodit.files.tensor_files import is_whole, load_tensors, save_tensors
+from videodit.lora.keys import Key, adapter_files_among, parse_keys, stated_scaling
 from videodit.lora.layer import DOWN, UP
 
 Shapes = Mapping[str, Sequence[int]]
@@ -25,13 +26,8 @@ BRANCH, NEEDED_BRANCH = "videodit_branch", "videodit_needs_branch"
 """The keys in the metadata of a calibration's low-rank branch, and of the weights that need it."""
 DIFFERENCE = ".difference"
 """What follows the name of a tensor that trained whole beside a LoRA, in that of its change."""
-
-_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_PEFT_FILE = "adapter_model.safetensors"
-_KEY = re.compile(
-    r"(?:base_model\.model\.)?(?:transformer(?:_2)?\.|pipe\.(?:dit2?|vace)\.)?(?P<layer>.+?)\."
-    r"(?:lora[_.](?P<factor>A|B|down|up)(?:\.\w+)?\.(?P<leaf>weight|bias)|(?P<other>alpha|diff(?:_[bm])?))"
-)
+_FLAT_PREFIX = re.compile(r"^(lora_unet|lora_transformer|lycoris)_")
+"""What comes before a name that has underscores for dots."""
 
 
 @dataclass(frozen=True)
@@ -68,38 +64,59 @@ class Changes:
     settings: dict[str, Any] = field(default_factory=dict)
     """What the file says under `SETTINGS`, if videodit wrote it."""
     by_tensor: dict[str, Change] = field(default_factory=dict)
-    unattached: list[str] = field(default_factory=list)
-    """The file's layers that the model does not have."""
+    unattached: dict[str, Change] = field(default_factory=dict)
+    """What it adds to tensors that the model does not have, by their names in the file."""
 
 
-def read_adapter(path: Path, rename: Callable[[str], str], shapes: Shapes) -> Changes:
-    """Read an adapter file for a model whose tensors have `shapes`.
-
-    `rename` turns a name in the file into the model's.
-    """
-    inside = list(path.glob("adapter*.safetensors"))  # of peft's folder, or an export
-    file = inside[0] if len(inside) == 1 else path
+def adapter_file(path: Path) -> Path:
+    """Return the file at `path`, or the one adapter in that folder."""
+    inside = adapter_files_among(each.name for each in path.glob("*"))
     if len(inside) > 1:
         raise UserError(f"{path} has an adapter for each expert: name its files, one by one")
-    if file.is_dir():
+    if path.is_dir() and not inside:
+        if other := max(path.glob("*.safetensors"), default=None):
+            raise UserError(f"{path} is a folder: name the LoRA's file, such as {other}")
         raise UserError(
             f"{path} holds no adapter file: for a run or a checkpoint, `videodit export {path} OUT "
             "--format lora` writes one"
         )
-    if not is_whole(file):
+    if not is_whole(file := path.joinpath(*inside)):
         raise UserError(f"{file} is missing, or is not a whole safetensors file: check the path")
-    own, settings = read_settings(file)
-    found = Changes(file, own)
-    for layer, tensors in _by_layer(file).items():
-        for leaf, change in _changes(file, layer, tensors, settings).items():
+    return file
+
+
+def experts_in(path: Path) -> set[int]:
+    """Return the numbers of the experts that an adapter's keys name, which is usually none."""
+    with safe_open(file := adapter_file(path), "pt") as opened:
+        keys = parse_keys(file, opened.keys()).values()
+    return {key.expert for key in keys if key.expert is not None}
+
+
+def read_adapter(
+    path: Path, rename: Callable[[str], str], shapes: Shapes, expert: int | None = None
+) -> Changes:
+    """Read an adapter file for a model whose tensors have `shapes`.
+
+    `rename` turns a name in the file into the model's. `expert` chooses among the keys of a file
+    that has two.
+    """
+    found = Changes(file := adapter_file(path), read_settings(file))
+    with safe_open(file, "pt") as opened:
+        keys, metadata = parse_keys(file, opened.keys()), opened.metadata() or {}
+    keys = {name: key for name, key in keys.items() if expert in (None, key.expert)}
+    scaling = stated_scaling(file, metadata, keys, next((k.expert for k in keys.values()), None))
+    flat = {name.replace(".", "_"): name for name in shapes}
+    for layer, tensors in _by_layer(file, keys).items():
+        for leaf, change in _changes(file, layer, tensors, scaling).items():
             names = [rename(f"{layer}.{leaf}"), rename(layer)]  # a table has no leaf
+            names.append(flat.get(_FLAT_PREFIX.sub("", f"{layer}_{leaf}"), ""))
             if name := next((name for name in names if name in shapes), None):
-                _check_shape(file, name, change, tuple(shapes[name]))
+                check_shape(file, name, change, tuple(shapes[name]))
                 found.by_tensor[name] = change
             else:
-                found.unattached.append(layer)
+                found.unattached[f"{layer}.{leaf}"] = change
     if not found.by_tensor:
-        example = f" It has layers such as {found.unattached[0]}." if found.unattached else ""
+        example = next((f" It has layers such as {name}." for name in found.unattached), "")
         raise UserError(f"{file} attaches to nothing: use an adapter for this model.{example}")
     return found
 
@@ -159,17 +176,13 @@ def exported_factors(tensors: Mapping[str, Tensor], shapes: Shapes) -> dict[str,
     return factors
 
 
-def _by_layer(file: Path) -> dict[str, dict[str, Tensor]]:
-    """Return the file's tensors by layer and by kind, such as `down`, `up` or `alpha`."""
+def _by_layer(file: Path, keys: Mapping[str, Key]) -> dict[str, dict[str, Tensor]]:
+    """Return the tensors of these keys by layer and by kind."""
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in load_tensors(file):
-        if not (parts := _KEY.fullmatch(_WRAPPERS.sub("", key))):
-            raise UserError(f"{file} holds {key}, which is not part of a plain LoRA: use one")
-        factor = {"A": "down", "B": "up"}.get(parts["factor"], parts["factor"])
-        kind = parts["other"] or ("up_bias" if parts["leaf"] == "bias" else factor)
-        layer = parts["layer"]
-        if kind == "diff_m":  # LightX2V's, for a block's modulation table
-            layer, kind = f"{layer}.modulation", "diff"
+        if key not in keys:
+            continue
+        _, layer, kind = keys[key]
         if kind in layers[layer]:
             raise UserError(f"{file} holds two adapters for {layer}: give each a file of its own")
         layers[layer][kind] = values = tensor.float()
@@ -199,8 +212,8 @@ def _changes(
     return changes if bias is None else changes | {"bias": Change(difference=bias)}
 
 
-def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return our own settings of a file, and those of diffusers or peft, such as alpha."""
+def read_settings(file: Path) -> dict[str, Any]:
+    """Return what a file says under `SETTINGS`."""
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata() or {}
     if BRANCH in metadata:
@@ -208,17 +221,14 @@ def read_settings(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             f"{file} is the low-rank branch of one calibrated model, which loads it by itself, and "
             "it fits no other: remove it from the adapters, and name that model"
         )
-    text = metadata.get("lora_adapter_metadata", "{}")
-    if file.name == _PEFT_FILE and (beside := file.with_name("adapter_config.json")).exists():
-        text = beside.read_text(encoding="utf-8")
     try:
-        theirs = {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}
-        return dict(json.loads(metadata.get(SETTINGS, "{}"))), theirs
-    except (ValueError, TypeError, AttributeError):
+        return dict(json.loads(metadata.get(SETTINGS, "{}")))
+    except (ValueError, TypeError):
         raise UserError(f"the settings of {file} are damaged: download it again") from None
 
 
-def _check_shape(file: Path, name: str, change: Change, shape: tuple[int, ...]) -> None:
+def check_shape(file: Path, name: str, change: Change, shape: tuple[int, ...]) -> None:
+    """Raise UserError unless a change fits a tensor of this shape."""
     matrix = (shape[0], math.prod(shape[1:]))
     fits = change.difference is None or tuple(change.difference.shape) == shape
     if change.down is not None and change.up is not None:

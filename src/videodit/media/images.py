@@ -1,4 +1,4 @@
-"""Decoding stills, animations and zipped folders of frames, with Pillow and pillow-heif."""
+"""Decoding stills, animations and zipped folders of frames, with Pillow and any pillow-heif."""
 
 import io
 import warnings
@@ -6,21 +6,23 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from itertools import count
 from typing import IO, BinaryIO
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.ImageCms import ImageCmsTransform
 
 from videodit.core.errors import Unusable, UserError
+from videodit.core.imports import require
 from videodit.core.limits import MAX_PIXELS, MAX_TENSOR_BYTES
 from videodit.media.colour import mapped_to_srgb, needs_mapping, profile_transform
 from videodit.media.frames import Frame, MediaInfo, View, check_pixels, cover, flatten_alpha
 
 # Named, because some of Pillow's other formats run outside programs.
-_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIF"]
+_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"]
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"mif1")  # a sequence is FFmpeg's to read
 _ANIMATED = ("PNG", "GIF", "WEBP", "AVIF")  # the further pictures of a JPEG or TIFF are not frames
 _MOST_CROPPED = 16  # frames' worth of a scaled picture
@@ -29,7 +31,8 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, zipfile.BadZipFile)
 
 # Pillow warns from 89 million pixels on; `check_pixels` is the limit here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
-pillow_heif.register_heif_opener()
+if _READS_HEIF := find_spec("pillow_heif") is not None:
+    import_module("pillow_heif").register_heif_opener()
 
 
 def is_image(head: bytes) -> bool:
@@ -177,7 +180,12 @@ def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 @contextmanager
 def _open(file: IO[bytes]) -> Iterator[Image.Image]:
-    with _damage_as_unusable(), Image.open(file, formats=_FORMATS) as image:
+    start = file.tell()
+    head, _ = file.read(32), file.seek(start)
+    if head[4:8] == b"ftyp" and head[8:12] in _HEIF_BRANDS and b"avif" not in head:
+        require("pillow_heif", extra="heif", needed_for="a HEIC or HEIF picture")
+    formats = [*_FORMATS, *["HEIF"] * _READS_HEIF]
+    with _damage_as_unusable(), Image.open(file, formats=formats) as image:
         check_pixels(*image.size)
         yield image
 

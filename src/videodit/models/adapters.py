@@ -12,14 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from videodit.core.chunks import LazyChunk
-from videodit.core.console import counted, warn
 from videodit.core.errors import UserError
 from videodit.core.seeding import generator
 from videodit.lora import LoRA
 from videodit.lora.adapter import AdapterFile
-from videodit.lora.files import DIFFERENCE, Change, Changes, read_adapter
+from videodit.lora.files import DIFFERENCE, Change, Changes, check_shape, experts_in, read_adapter
 from videodit.lora.layer import DOWN, UP, LoRALinear
 from videodit.models.family import Family, Weights
+
+REGARDLESS = (
+    "To apply it regardless, give it as FILE:any_base after --lora, or as "
+    "'[{path: FILE, any_base: true}]' in a setting"
+)
 
 
 def shapes_of(family: Family, expert: str) -> dict[str, torch.Size]:
@@ -30,39 +34,67 @@ def attach(
     files: Sequence[AdapterFile], family: Family, expert: str
 ) -> Iterator[tuple[AdapterFile, Changes]]:
     """Yield each of the files that is for this expert, with what it changes."""
-    if own := [file for file in files if expert_of(file, family) == expert]:
+    routes = [(file, experts_of(file, family)) for file in files]
+    if own := [(file, route[expert]) for file, route in routes if expert in route]:
         shapes = shapes_of(family, expert)
-        for file in own:
-            yield file, read_adapter(Path(file.path), family.adapted_name, shapes)
+        for file, half in own:
+            yield file, read_adapter(Path(file.path), family.adapted_name, shapes, half)
 
 
-def warn_of_unattached(files: Sequence[AdapterFile], family: Family) -> None:
-    """Warn of each file that has layers which the model lacks."""
-    for expert in family.experts():
-        for file, changes in attach(files, family, expert):
-            if left := changes.unattached:
-                layers = counted(len(left), "layer")
-                warn(f"{file.path} has {layers} that the model lacks, such as {left[0]}")
+def experts_of(file: AdapterFile, family: Family) -> dict[str, int | None]:
+    """Return each expert that a file is for, with the number of its keys if the file has two sets.
 
-
-def expert_of(file: AdapterFile, family: Family) -> str:
-    """Return the expert that a file is for.
-
-    The two files of a pair have the same keys, so only their names tell them apart.
+    The user's word comes first, then the keys. Most pairs of files differ only in their names.
     """
-    first, *more = experts = family.experts()
-    if not more and file.expert is None:
-        return first
-    labels = {expert: family.expert_labels[expert] for expert in experts if more}
-    text = file.expert or Path(file.path).name
-    if len(named := [expert for expert, label in labels.items() if _says(text, label)]) == 1:
-        return named[0]
-    if not more:
-        raise UserError(f"the model has one expert: remove expert={file.expert} from {file.path}")
+    experts, numbers = list(family.experts()), experts_in(Path(file.path))
+    if len(experts) == 1:
+        if file.expert is not None:
+            raise UserError(
+                f"the model has one expert: remove expert={file.expert} from {file.path}"
+            )
+        if len(numbers) > 1:
+            raise UserError(f"{file.path} is for two experts, and the model has one: use another")
+        return {experts[0]: None}
+    if numbers and file.expert is None:
+        return {experts[number]: number for number in sorted(numbers)}
+    labels, text = family.expert_labels, file.expert or Path(file.path).name
+    if len(named := [expert for expert in experts if _says(text, labels[expert])]) == 1:
+        return {named[0]: experts.index(named[0]) if len(numbers) > 1 else None}
     raise UserError(
         f"{file.path} does not say which expert it is for: give it as FILE:1:NAME after --lora, or "
         f"as '[{{path: FILE, expert: NAME}}]' in a setting, with {' or '.join(labels.values())}"
     )
+
+
+def text_changes(files: Sequence[AdapterFile], family: Family) -> list["Given"]:
+    """Return what the files add to the text encoder's `adapted` module."""
+    found = []
+    for file, changes in attach(files, family, next(iter(family.experts()))):
+        left = changes.unattached.items()
+        if own := {ours: change for name, change in left if (ours := family.text_name(name))}:
+            found.append(Given(file.path, own, file.scale))
+    return found
+
+
+def check_only_for_experts(files: Sequence[AdapterFile], family: Family) -> None:
+    """Raise UserError if a file changes the text encoder too, which only sampling can follow."""
+    for path, changes, _ in text_changes([file for file in files if not file.any_base], family):
+        raise UserError(
+            f"{path} also changes the text encoder's {next(iter(changes))}, which only `videodit "
+            f"sample` applies. {REGARDLESS}"
+        )
+
+
+def add_to(module: nn.Module, sources: Sequence["Given"]) -> None:
+    """Add the changes to a loaded module's parameters."""
+    parameters = dict(module.named_parameters())
+    for path, changes, scale in sources:
+        for name, change in changes.items():
+            if (parameter := parameters.get(name)) is None:
+                raise UserError(f"{path} changes {name}, which this model's text encoder lacks")
+            check_shape(Path(path), name, change, tuple(parameter.shape))
+            update = scale * change.rows(range(len(parameter))).view_as(parameter)
+            parameter.data = (parameter + update.to(parameter.device)).to(parameter.dtype)
 
 
 def with_merged_files(

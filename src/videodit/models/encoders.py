@@ -1,6 +1,7 @@
 """A family's codecs and text and image encoders. They are frozen, and not in a checkpoint."""
 
 import gc
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from videodit.core.batch import Conditions, EncodedClip, Latents, Sound, to_model_range
 from videodit.core.device import Compute, to_device
 from videodit.core.errors import UserError
+from videodit.models.adapters import Given, add_to
 from videodit.models.family import Codec, Family, ImageEncoder, SoundCodec, TextEncoder
 
 _CORNER, _WORTH_A_TRIAL = 16, 8
@@ -24,8 +26,14 @@ class Encoders:
     Each loads on first use, so a run on stored latents loads none.
     """
 
-    def __init__(self, family: Family, compute: Compute, offloads_text: bool = False) -> None:
-        self._offloads_text = offloads_text
+    def __init__(
+        self,
+        family: Family,
+        compute: Compute,
+        offloads_text: bool = False,
+        text_changes: Sequence[Given] = (),
+    ) -> None:
+        self._offloads_text, self._text_changes = offloads_text, text_changes
         self._family, self.compute, self.format = family, compute, family.geometry().latents
         self.inputs = family.inputs()
 
@@ -39,7 +47,10 @@ class Encoders:
 
     @cached_property
     def text(self) -> TextEncoder:
-        return self._family.load_text_encoder(replace(self.compute, streams=self._offloads_text))
+        encoder = self._family.load_text_encoder(replace(self.compute, streams=self._offloads_text))
+        if self._text_changes:
+            add_to(vars(encoder)["adapted"], self._text_changes)
+        return encoder
 
     @cached_property
     def image(self) -> ImageEncoder:

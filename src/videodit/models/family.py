@@ -341,6 +341,10 @@ class Family(Component):
         """Return a tensor's diffusers name, given its name in any trainer's LoRA file."""
         return name
 
+    def text_name(self, name: str) -> str | None:
+        """Return a LoRA's tensor's name in the text encoder's `adapted` module, if it is there."""
+        return None
+
     # `videodit plan` and throughput.
 
     def outline_codec(self) -> Codec:

@@ -31,6 +31,7 @@ from videodit.files.tensor_files import checksum
 from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts, shipped_prompts
 from videodit.inference.validation_set import check_pictures, needs_pictures
+from videodit.models.adapters import check_only_for_experts
 from videodit.ptq.budget import unspent_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
 from videodit.ptq.own_samples import Requests, record_samples, split_off
@@ -128,6 +129,7 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
     if options.seeds != 0:
         check_report_folder(out, options.force)
     check_pictures(config)
+    check_only_for_experts(model.adapters, family)
     recipe = for_calibration(config.precision, options.to)
     if saved.is_packed or (saved.record and saved.record.calibration):
         if saved.in_trained_precision and recipe.format_name == config.precision.format_name:

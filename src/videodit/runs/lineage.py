@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from videodit.core.console import counted
 from videodit.core.errors import Damaged, UserError
 from videodit.files.checksums import digest_of
 from videodit.files.paths import exists
@@ -21,7 +22,7 @@ from videodit.files.store import Store
 from videodit.files.tensor_files import checksum
 from videodit.lora.adapter import Adapter, AdapterFile
 from videodit.lora.files import Change, Changes
-from videodit.models.adapters import attach
+from videodit.models.adapters import REGARDLESS, attach
 from videodit.models.family import Family
 from videodit.models.repository import Repository, without_downloads
 from videodit.runs.checkpoints import run_of
@@ -44,15 +45,20 @@ _LINEAGE = TypeAdapter(Lineage)
 
 
 def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, model: str) -> None:
-    """Raise UserError if a file would be applied twice, or without what it was trained with.
+    """Raise UserError if a file would be applied twice, in part, or without its base.
 
     `held` is what the weights hold before the files are added, and `model` names those weights.
     """
-    attached = [
-        (expert, file, _lineage(changes, family))
-        for expert in family.experts()
-        for file, changes in attach(files, family, expert)
-    ]
+    attached = []
+    for expert in family.experts():
+        for file, changes in attach(files, family, expert):
+            attached.append((expert, file, _lineage(changes, family)))
+            lacking = [name for name in changes.unattached if not family.text_name(name)]
+            if lacking and not file.any_base:
+                raise UserError(
+                    f"{file.path} changes {counted(len(lacking), 'tensor')} that {model} lacks, "
+                    f"such as {lacking[0]}, so it was made for another model. {REGARDLESS}"
+                )
     there = joined(held, *({expert: lineage.ids} for expert, _, lineage in attached))
     strengths = {(expert, each): 1.0 for expert, ids in held.items() for each in ids}
     for expert, file, lineage in attached:
@@ -68,20 +74,16 @@ def check_adapters(files: Sequence[AdapterFile], family: Family, held: Ids, mode
                 )
         if file.any_base:
             continue
-        regardless = (
-            "To apply it regardless, give it as FILE:any_base after --lora, or as "
-            "'[{path: FILE, any_base: true}]' in a setting"
-        )
         if not lineage.is_whole:
             raise UserError(
                 f"{file.path} lacks the other weights that trained with it: use its run as the "
-                f"model. {regardless}"
+                f"model. {REGARDLESS}"
             )
         if joined(there, lineage.base_ids) != there:
             raise UserError(
                 f"{file.path} was trained on top of a fine-tuned model or another adapter, which "
                 f"{model} lacks: use its run as the model, or add what it was trained on. "
-                f"{regardless}"
+                f"{REGARDLESS}"
             )
 
 

@@ -38,7 +38,14 @@ from videodit.lora import NoAdapter
 from videodit.lora.adapter import AdapterFile
 from videodit.lora.files import as_changes, read_settings
 from videodit.lora.folds import folded
-from videodit.models.adapters import Given, attach, shapes_of, split_at, with_changes
+from videodit.models.adapters import (
+    Given,
+    attach,
+    check_only_for_experts,
+    shapes_of,
+    split_at,
+    with_changes,
+)
 from videodit.models.repository import INDEX
 from videodit.quant import NVFP4Tensor, Recipe
 from videodit.quant.learned import split_learned
@@ -222,6 +229,7 @@ class SavedModel:
         """
         if not adapters:
             return self
+        check_only_for_experts(adapters, self.config.model)
         merged = replace(self, merged_files=(*self.merged_files, *adapters))
         if self.record is None:
             return merged
@@ -315,7 +323,7 @@ class SavedModel:
     def with_trigger_of(self, adapters: Sequence[AdapterFile]) -> "SavedModel":
         """Return the model with the trigger that these adapters state, unless it has its own."""
         files = (Path(file.path) for file in adapters)
-        found = {read_settings(f)[0].get("trigger") for f in files if is_whole(f)} - {None}
+        found = {read_settings(f).get("trigger") for f in files if is_whole(f)} - {None}
         if self.config.data.trigger or len(found) != 1:
             return self
         data = self.config.data.model_copy(update={"trigger": str(*found), "synthetic": 0})

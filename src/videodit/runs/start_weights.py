@@ -17,7 +17,13 @@ from videodit.core.console import warn
 from videodit.core.errors import UserError
 from videodit.lora.files import as_changes
 from videodit.methods.method import STUDENT
-from videodit.models.adapters import Given, attach, initial_factors, with_changes
+from videodit.models.adapters import (
+    Given,
+    attach,
+    check_only_for_experts,
+    initial_factors,
+    with_changes,
+)
 from videodit.models.family import Weights
 from videodit.quant import Dense
 from videodit.runs.checkpoints import Checkpoint, run_of
@@ -37,6 +43,7 @@ def find_init_from(config: Config) -> SavedModel | None:
     name = f"init_from={config.init_from}" if init_from else family.origin()
     if files := config.adapter.merge + (lora.init_from if lora else ()):
         check_adapters(files, family, joined(*_ids_before_files(config, init_from)), name)
+        check_only_for_experts(files, family)
     continues = init_from and init_from.continued
     if continues and config.adapter.merge:
         raise UserError(

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from videodit.assembly import rewrap
+from videodit.cluster.preemption import requeue_alone
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.console import warn
@@ -113,6 +114,8 @@ def _step_down(module: Any, can_go_on: bool) -> None:
         fix = f"the same command resumes with activation checkpointing at {describe_level(level)}"
         module.context.folder.store.write(_CEILING, b"%d" % level)
     if not (can_go_on and isinstance(config.strategy, SingleDevice)) or module.updates:
+        if not module.context.under_own_trainer and requeue_alone(config.slurm.requeue):
+            fix = f"the job is requeued, with activation checkpointing at {describe_level(level)}"
         raise RunError(f"{problem}: {fix}")
     warn(f"{problem}, so activation checkpointing steps down to {describe_level(level)}")
     module.checkpointing_level = level

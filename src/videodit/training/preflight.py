@@ -18,7 +18,7 @@ from videodit.core.seeding import generator
 from videodit.core.spec import flatten
 from videodit.methods.method import STUDENT
 from videodit.models import attention
-from videodit.models.adapters import expert_of, warn_of_unattached
+from videodit.models.adapters import attach, experts_of
 from videodit.optim import set_lr
 from videodit.quant import Prepared
 
@@ -81,11 +81,12 @@ def check_adapter_files(config: Config, experts: MetaModels) -> None:
     if lora := config.trainable.lora:
         files += lora.init_from
         for file in lora.init_from:
-            if expert_of(file, family) not in experts:
+            if experts_of(file, family).keys() - experts.keys():
                 raise UserError(
                     f"{file.path} is for the expert that does not train: use adapter.merge"
                 )
-    warn_of_unattached(files, family)
+    for expert in family.experts():
+        list(attach(files, family, expert))  # reading a file checks it
 
 
 Make = Callable[[list[dict[str, Any]]], Optimizer]

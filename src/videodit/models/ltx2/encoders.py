@@ -83,7 +83,8 @@ class LTX2TextEncoder:
         whole = gemma.load_for(gemma_class(gemma), compute)
         self._gemma, self._device = whole.model.language_model, compute.device
         kind = diffusers_class("LTX2TextConnectors")
-        self._connectors = connectors.load(kind, compute.dtype, compute.device)
+        self.adapted = connectors.load(kind, compute.dtype, compute.device)
+        """The connectors, which a LoRA may change."""
 
     @torch.no_grad()
     def encode(self, caption: str) -> Conditions:
@@ -92,7 +93,7 @@ class LTX2TextEncoder:
         layers = self._gemma(
             tokens.input_ids, tokens.attention_mask, output_hidden_states=True, use_cache=False
         ).hidden_states
-        text, audio_text, _ = self._connectors(torch.stack(layers, dim=-1), tokens.attention_mask)
+        text, audio_text, _ = self.adapted(torch.stack(layers, dim=-1), tokens.attention_mask)
         return {"text": text.float(), "audio_text": audio_text.float()}
 
 

@@ -239,6 +239,9 @@ class LTX2(PipelineFamily):
     def adapted_name(self, name: str) -> str:
         return state_dict_adapter.adapted_name(name)
 
+    def text_name(self, name: str) -> str | None:
+        return state_dict_adapter.connectors_name(name) if self.pretrained else None
+
     def outline_codec(self) -> Codec:
         if (pipeline := self._pipeline()) is None:
             return CosineCodec(nano.FORMAT)

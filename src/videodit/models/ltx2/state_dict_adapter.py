@@ -328,6 +328,13 @@ def adapted_name(name: str) -> str:
     return renamed(name, TransformerPart.rules)
 
 
+def connectors_name(name: str) -> str | None:
+    """Return the diffusers name of a LoRA's tensor if it is for the connectors, and else None."""
+    if name.startswith("connectors.") or "_embeddings_connector." in name or is_projection(name):
+        return renamed(name.removeprefix("connectors."), ConnectorsPart.rules)
+    return None
+
+
 def is_projection(name: str) -> bool:
     """Return whether a stored tensor is of the layer between Gemma and the connectors."""
     return name.startswith("text_embedding_projection.")

@@ -11,9 +11,18 @@ from videodit.models.parts import RenamedPart, Rules, Shapes, count_of, renamed
 from videodit.models.wan import released
 
 _IMAGE = "condition_embedder.image_embedder."
+_FASTVIDEO: Rules = [
+    (r"^(blocks\.\d+)\.(to_[qkv]|to_out)\.", r"\1.attn1.\2."),
+    (r"\.to_out\.(?!0)", ".to_out.0."),
+    (r"\.ffn\.fc_in\.", ".ffn.net.0.proj."),
+    (r"\.ffn\.fc_out\.", ".ffn.net.2."),
+]
+_IN_A_CHECKPOINT = {"vae": "vae", "text_encoders": "text", "clip_vision": "image"}
+"""The prefixes of the other models in ComfyUI's all-in-one file."""
 
 
 class _OriginalPart(RenamedPart):
+    kind: ClassVar[str] = "transformer"
     patterns: ClassVar[tuple[str, ...]]
     """Glob patterns for its file in Wan's own layout, the safest format first."""
 
@@ -24,6 +33,13 @@ class _OriginalPart(RenamedPart):
             if found := self.repository.files(self.folder, pattern):
                 return found[:1]
         raise self.repository.error(f"has no {self.patterns[-1]}: download the whole model")
+
+    def owns(self, name: str) -> bool:
+        if name.endswith(("spiece_model", "umt5xxl.logit_scale")):  # which ComfyUI adds
+            return False
+        is_transformers = name.startswith(("model.diffusion_model.", "diffusion_model."))
+        other = _IN_A_CHECKPOINT.get(name.partition(".")[0], self.kind)
+        return self.kind == ("transformer" if is_transformers else other)
 
 
 class WanTransformerPart(_OriginalPart):
@@ -125,8 +141,10 @@ class WanTransformerPart(_OriginalPart):
 class WanVAEPart(_OriginalPart):
     """The VAE of Wan 2.1 or 2.2 under its original tensor names."""
 
+    kind = "vae"
     label, patterns = "Wan VAE", ("Wan2.?_VAE.safetensors", "Wan2.?_VAE.pth")
     rules: ClassVar[Rules] = [
+        (r"^vae\.", ""),
         (r"^conv1\.", "quant_conv."),
         (r"^conv2\.", "post_quant_conv."),
         (r"coder\.conv1\.", "coder.conv_in."),
@@ -158,8 +176,10 @@ class WanVAEPart(_OriginalPart):
 class UMT5Part(_OriginalPart):
     """UMT5's encoder under Wan's tensor names."""
 
+    kind = "text"
     label, patterns = "UMT5 encoder", ("models_t5_*.safetensors", "models_t5_*.pth")
     rules: ClassVar[Rules] = [
+        (r"^text_encoders\.umt5xxl\.(transformer\.)?", ""),
         (r"^token_embedding\.", "shared."),
         (r"^norm\.", "encoder.final_layer_norm."),
         (r"^blocks\.", "encoder.block."),
@@ -190,9 +210,10 @@ class UMT5Part(_OriginalPart):
 class CLIPPart(_OriginalPart):
     """The vision half of Wan's CLIP, whose fused QKV weights are split as they are read."""
 
+    kind = "image"
     label, patterns = "CLIP vision model", ("models_clip_*.safetensors", "models_clip_*.pth")
     rules: ClassVar[Rules] = [
-        (r"^vision_model\.", ""),
+        (r"^(clip_vision\.)?vision_model\.", ""),
         (r"^visual\.cls_embedding$", "embeddings.class_embedding"),
         (r"^visual\.pos_embedding$", "embeddings.position_embedding.weight"),
         (r"^visual\.patch_embedding\.", "embeddings.patch_embedding."),
@@ -237,4 +258,4 @@ def adapted_name(name: str) -> str:
         path = re.sub(r"_(?=\d)|(?<=\d)_|(?<=_attn)_", ".", kohya[1])
         path = path.replace("head_head", "head.head").replace("emb_proj", "emb.proj")
         name = f"{path}.{kohya[2]}"
-    return renamed(name, WanTransformerPart.rules)
+    return renamed(name, [*WanTransformerPart.rules, *_FASTVIDEO])
