@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Most tests are too small for a second thread, so each core gets a process.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test test-ci test-long lint docs bench gpu-check
+.PHONY: setup demo test test-ci test-long lint docs bench gpu-check real-check
 
 setup: .venv/installed
 
@@ -54,6 +54,9 @@ bench: setup
 
 docs: setup
 	$(BIN)/python tools/config_reference.py
+
+real-check: setup
+	$(BIN)/python -m tools.real_check '$(or $(MODEL),t2v-1.3b)' $(ARGS)
 
 # Without .venv it takes the machine's own packages, so that it keeps the torch that is there.
 gpu-check:

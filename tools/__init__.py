@@ -1,0 +1,1 @@
+"""Scripts for the checkout, which `make` runs."""
