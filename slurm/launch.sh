@@ -6,8 +6,8 @@
 #   NUM_GPUS=4 slurm/launch.sh 1 distill --recipe wan_1_3b data.train=clips/
 #   slurm/launch.sh 4 encode model.variant=t2v-14b data.train=clips/ --out encoded/
 #
-# train, distill, quantize, encode and evaluate use every rank. export, sample, compare,
-# sensitivity, statistics and pack are one process.
+# train, distill, quantize, encode and evaluate use every rank. caption, export, sample,
+# compare, sensitivity, statistics and pack are one process.
 #
 # --dry-run, or DRY_RUN=1, checks the command, prints the batch script and submits nothing.
 # From the environment:
@@ -72,7 +72,7 @@ case $command in
   quantize) before=() after=(--check --ignore-plan) ;; # the login node is not the one to fit
   encode) gpus=8 ;;
   evaluate) resumes=0 ;;
-  export | sample) alone=1 ;;
+  caption | export | sample) alone=1 ;;
   compare | sensitivity | statistics) alone=1 resumes=0 ;;
   pack) alone=1 resumes=0 gpus=0 ;;
   *) fail "$command is not a command that runs as a job: see $0 --help" ;;

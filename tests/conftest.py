@@ -142,3 +142,10 @@ def run(tiny, tiny_ltx2, tmp_path_factory):
         return train(tmp_path_factory.mktemp("run"), *precision, *overrides, base=base).dir
 
     return trained
+
+
+@pytest.fixture(scope="session")
+def tiny_judge(tmp_path_factory):
+    from tests.support.judge import save_tiny_judge
+
+    return save_tiny_judge(tmp_path_factory.mktemp("judge"))

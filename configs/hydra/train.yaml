@@ -94,6 +94,9 @@ validation:
   # Export the state with the least held-out error, which may be the start. auto does so if init_from
   # is calibrated, except for a LoRA or DMD2.
   keep_best: auto
+  # The vision-language model that scores val/prompt_match, as a Hub id or a folder. auto is
+  # Qwen/Qwen3-VL-2B-Instruct for a pretrained model, and none for nano. null is none.
+  judge: auto
   fid_network: null  # Inception's weights, for val/fid; or DINOv2's folder or id, for val/fd_dinov2
   fid_statistics: null  # an .npz of mu and sigma, as `videodit statistics` writes
 

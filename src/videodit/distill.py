@@ -37,7 +37,10 @@ from videodit.files.inventory import is_report
 from videodit.files.paths import absolute
 from videodit.files.store import Store
 from videodit.inference.model import ServedModel
+from videodit.inference.prompts import shipped_prompts
+from videodit.inference.validation_set import needs_pictures
 from videodit.ptq.export import export_model
+from videodit.ptq.own_samples import split_off
 from videodit.runs.folder import RunFolder
 from videodit.runs.record import IN_EXPORT, Record, whole_export
 from videodit.runs.saved import SavedModel
@@ -118,10 +121,10 @@ def distill(stages: Stages, seeds: int) -> None:
         console.print(f"Stage {count - 1} of {count}: the packed export", style="bold")
         _pack(student, packed, "nvfp4", config.trainer.accelerator)
         shipped = SavedModel.open(str(packed), classes=classes_of(config))
-        # An export outside its run names no data.
-        shipped = replace(
-            shipped, config=shipped.config.model_copy(update={"data": student.config.data})
-        )
+        # An export outside its run names no data, and no judge.
+        sampler = shipped.config.validation.model_copy(update={"judge": config.validation.judge})
+        own = {"data": student.config.data, "validation": sampler}
+        shipped = replace(shipped, config=shipped.config.model_copy(update=own))
         served = {form: stages.dir / form for form in _served_formats(shipped)}
         for form, out in served.items():
             _pack(shipped, out, form, config.trainer.accelerator)
@@ -198,6 +201,9 @@ def _report(stages: Stages, student: SavedModel, out: Path, seeds: int) -> dict[
         parts = {"model": own.model, "adapter": own.adapter}
         teacher = SavedModel.pretrained(finetune.model_copy(update=parts))
     options = CompareOptions(seeds=seeds, accelerator=config.trainer.accelerator, force=True)
+    if config.model.pretrained and not (config.data.val or needs_pictures(config)):
+        unseen = split_off(shipped_prompts(config.data.trigger))[1]
+        options = options.model_copy(update={"prompts": tuple(unseen)})
     candidates = Candidates.of(GivenModel(teacher), [GivenModel(student)])
     return write_report(candidates, out, options, made_from=stamp)
 

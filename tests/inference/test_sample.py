@@ -46,7 +46,7 @@ def test_every_format_scores_exactly_what_validation_logged(run, kind):
     assert (
         main(["export", str(trained), "comfy.safetensors", "--format=comfyui", "--dtype=fp32"]) == 0
     )
-    sources = [trained, trained / "export", "packed", next(Path().glob("comfy*"))]
+    sources = [trained, trained / "export", "packed", next(Path().glob("comfy*.safetensors"))]
     if "a14b" in kind:  # its scales are dynamic, and that layout has only static ones
         sources.remove("packed")
     (clips,) = yaml.safe_load((trained / "config.yaml").read_text())["data"]["train"]

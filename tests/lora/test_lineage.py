@@ -12,7 +12,7 @@ import videodit
 from tests.support.runs import SHORT, exported_weights, listing, train
 from videodit.cli.main import main
 from videodit.lora.adapter import AdapterFile
-from videodit.models.adapters import expert_of
+from videodit.models.adapters import experts_of
 
 LORA = ["adapter=lora", "adapter.rank=4", "adapter.alpha=2"]
 STILL = ["optim.lr=0", "trainer.max_steps=1"]
@@ -176,7 +176,9 @@ def test_a_file_that_is_not_finite_is_named(tiny_wan):
 def test_an_expert_is_read_from_whole_words_of_a_files_name(tiny):
     family = videodit.load(tiny("t2v-a14b")).config.model
     names = ["slowHighNoise", "slow_motion-high-noise", "mylownoise", "slow_noise_high_noise"]
-    found = [expert_of(AdapterFile(path=name), family) for name in names]
+    for name in [*names, "slow_noise_high"]:
+        save_file({"blocks.0.attn1.to_q.diff": torch.zeros(1)}, name)
+    found = [next(iter(experts_of(AdapterFile(path=name), family))) for name in names]
     assert found == ["transformer", "transformer", "transformer_2", "transformer"]
     with pytest.raises(videodit.UserError, match="does not say which expert"):
-        expert_of(AdapterFile(path="slow_noise_high"), family)
+        experts_of(AdapterFile(path="slow_noise_high"), family)

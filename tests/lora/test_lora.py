@@ -210,7 +210,7 @@ QUERY = "blocks.0.attn1.to_q"
         ("merge", {}, "attaches to nothing"),
         ("merge", factors(QUERY, width=48), "for a model of another size"),
         ("merge", dict(list(factors(QUERY).items())[:1]), "only one of the two factors"),
-        ("merge", factors(QUERY) | {f"{QUERY}.dora_scale": torch.ones(32)}, "not part of a plain"),
+        ("merge", factors(QUERY) | {f"{QUERY}.dora_scale": torch.ones(32)}, "is a DoRA"),
         ("init_from", factors(QUERY, rank=64), "use adapter.rank=64"),
         ("init_from", {f"{QUERY}.diff_b": torch.ones(32)}, "widen adapter.also_train"),
     ],

@@ -189,7 +189,8 @@ def test_sampling_applies_the_part_for_ltx2s_connectors_and_all_else_refuses_it(
     stock.load_lora_weights(file)
     with torch.no_grad():
         expected, _, _ = stock.connectors(*stock.encode_prompt("a fox", None, False)[:2])
-    found = videodit.load(base, lora=[file])._encoder.embed("a fox")["text"]
+    exact = ["precision.compute_dtype=fp32"]
+    found = videodit.load(base, exact, lora=[file])._encoder.embed("a fox")["text"]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(found, videodit.load(base)._encoder.embed("a fox")["text"], atol=0.01)
     for command in (

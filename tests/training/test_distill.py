@@ -154,7 +154,7 @@ def test_overrides_reach_their_stages_and_the_folder_goes_by_what_trains():
 @pytest.mark.parametrize(
     ("recipe", "override", "message"),
     [
-        ("wan", "seed=1", "use nano, wan_1_3b"),
+        ("wan", "seed=1", "use nano, pretrained, wan_1_3b"),
         ("wan_1_3b", "teacher.seed=1", "no teacher is trained"),
         ("nano", "dmd2.method.guidanse=2", "dmd2: .* did you mean method.guidance"),
         ("nano", "finetune.callbacks.export=null", "reads its export"),

@@ -59,7 +59,7 @@ def test_its_export_has_fastwans_gates_and_says_what_it_needs(sparse):
     assert weights[GATE].shape == (32, 32) and weights[GATE].any()
     assert weights[GATE.replace("weight", "bias")].shape == (32,)
     card = (sparse / "export/README.md").read_text()
-    assert "needs sparse attention" in card and "0.6 as `VSA_sparsity`" in card
+    assert "needs sparse attention" in card and "0.6 as\n`VSA_sparsity`" in card
     assert "DiffusionPipeline" not in card
     assert pixels(sparse / "export").equal(pixels(sparse))
     assert not pixels(sparse / "export", "model.sparsity=0").equal(pixels(sparse))

@@ -1,4 +1,4 @@
-"""Score a model: MS-SSIM, SSIM, PSNR, the loss and FID on clips; flicker and motion on prompts."""
+"""Score a model: prompt match, motion and flicker, and on clips MS-SSIM, the loss and FID."""
 
 import json
 from argparse import ArgumentParser, Namespace

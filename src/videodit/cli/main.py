@@ -12,6 +12,7 @@ from pathlib import Path
 import videodit
 from videodit.cli import (
     bench,
+    caption,
     compare,
     distill,
     doctor,
@@ -85,8 +86,9 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="check a command's arguments, config and model, and do not run it",
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for_data = (caption, pack, encode, inspect)
     afterwards = (quantize, export, sample, evaluate, statistics, compare, sensitivity)
-    for module in (train, plan, distill, pack, encode, inspect, *afterwards, bench, doctor):
+    for module in (train, plan, distill, *for_data, *afterwards, bench, doctor):
         summary = (module.__doc__ or "").strip()
         command = commands.add_parser(
             module.__name__.rpartition(".")[2],

@@ -149,8 +149,8 @@ class RunSpec(Spec):
 
 
 _BEST_IS = {
-    "min": ("*loss*", "*/fid*", "*/fd_*", "*_time", "*_wait", "*_memory"),
-    "max": ("val/ms_ssim", "val/ssim", "val/psnr", "perf/tflops", "perf/mfu"),
+    "min": ("*loss*", "*/fid*", "*/fd_*", "*_time", "*_wait", "*_memory", "val/flicker"),
+    "max": ("val/ms_ssim", "val/ssim", "val/psnr", "val/prompt_match", "perf/tflops", "perf/mfu"),
 }
 
 

@@ -32,6 +32,7 @@ BY_CHECKSUM = "checksum:"
 
 _COMPONENTS = ("model", "task", "precision", "adapter")
 _SHIPPED_NETWORKS = "facebook/dinov2-"
+_SHIPPED_JUDGES = ("Qwen/Qwen3-VL-", "HuggingFaceTB/SmolVLM2-")
 _OVERRIDABLE_SECTIONS = ("model", "task", "precision", "data", "validation")
 _EXECUTION = ("trainer.compile", "trainer.attention", "trainer.sparse_attention")
 _TASKS = ("t2v", "i2v", "flf2v", "vace")
@@ -79,6 +80,8 @@ def serving_config(
     is_known = _is_on_disk(network) or network.startswith(_SHIPPED_NETWORKS)
     if not (is_known and _is_on_disk(validation["fid_statistics"])):
         validation |= {"fid_network": None, "fid_statistics": None}
+    if not (_is_on_disk(judge := validation["judge"]) or judge.startswith(_SHIPPED_JUDGES)):
+        validation["judge"] = "auto"
     method = {"_target_": f"{__name__}.{SavedMethod.__name__}", "traits": dict(traits)}
     return with_overrides(own, {**_WITHOUT_TRAINING, "method": method, **changes}, overrides)
 

@@ -42,6 +42,7 @@ from videodit.files.paths import location
 from videodit.lora import Adapter, LoRA, NoAdapter
 from videodit.methods import Method
 from videodit.methods.method import STUDENT, TEACHER
+from videodit.models import vision_language
 from videodit.models.blocks.activation_checkpointing import SavedActivations
 from videodit.models.blocks.wrap import BlockWrapper
 from videodit.models.family import Family
@@ -254,6 +255,13 @@ class Config(Spec):
         """Return how many forward passes a rank takes to sample so many clips."""
         sampler = self.validation
         return math.ceil(clips / self.mesh_shape.data) * sampler.steps * (1 + sampler.is_guided)
+
+    @property
+    def judge(self) -> str | None:
+        """Where the model is that scores `prompt_match`, if there is one."""
+        if self.validation.judge == "auto":
+            return vision_language.DEFAULT if self.model.pretrained else None
+        return self.validation.judge
 
     def preview_steps(self, clips: int) -> list[int]:
         """Return the validations that sample so many clips, within `validation.preview_share`."""
@@ -498,6 +506,8 @@ def _check_sections(config: Config) -> None:
         raise ValueError("data.val has no effect with validation.every=0: set only one of them")
     if config.validation.fid_network and not config.validation.every:
         raise ValueError("validation.fid_network has no effect with validation.every=0")
+    if config.validation.judge not in (None, "auto") and not config.validation.every:
+        raise ValueError("validation.judge has no effect with validation.every=0")
     if config.validation.tiled_decoding and config.model.pretrained is None:
         raise ValueError("validation.tiled_decoding is for a pretrained model's VAE: remove it")
     if config.validation.under(config.precision) != config.validation:

@@ -30,6 +30,7 @@ class ValidationSpec(Sampler):
     timesteps: tuple[Annotated[int, Field(gt=0, le=1000)], ...] = Field(min_length=1)
     keep_best: bool | Literal["auto"] = "auto"
     """`auto` is off, until `runs.settings.with_start` has found a calibrated `init_from`."""
+    judge: str | None
     fid_network: str | None
     fid_statistics: str | None
 
@@ -43,6 +44,11 @@ class ValidationSpec(Sampler):
     @classmethod
     def _absolute(cls, location: str | None) -> str | None:
         return None if location is None else absolute_if_present(location)
+
+    @field_validator("judge")
+    @classmethod
+    def _absolute_judge(cls, judge: str | None) -> str | None:
+        return judge if judge in (None, "auto") else absolute_if_present(judge)
 
     @model_validator(mode="after")
     def _fid_has_both(self) -> Self:

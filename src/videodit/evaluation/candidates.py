@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from videodit.assembly import meta_model
 from videodit.config.validation import NO_DENSE_STEPS, ValidationSpec
 from videodit.core.errors import UserError
+from videodit.export.engines import ENGINE_FORMATS
 from videodit.inference.validation_set import has_clips
 from videodit.lora.adapter import AdapterFile
 from videodit.models.family import Family
@@ -156,6 +157,13 @@ class Candidates:
         name = f"{'Teacher' if is_dense else 'PTQ teacher'}, {own.steps} steps"
         hurried = _rounded(teacher, last, name, full.model_copy(update=few))
         return cls({"dense": first, "ptq": hurried, "qat": last}, "qat", distilled=True)
+
+    @property
+    def shipped(self) -> str:
+        """The key of the subject as it will be served. Other programs do not pair its passes."""
+        record, unpaired = self.by_key[self.subject].saved.record, f"{self.subject}_unpaired"
+        is_for_others = record and record.format in (*ENGINE_FORMATS, "comfyui")
+        return unpaired if is_for_others and unpaired in self.by_key else self.subject
 
     def baseline(self, name: str | None) -> str:
         """Return the key of the row with this name or key. By default it is plain rounding's."""

@@ -3,15 +3,18 @@
 import gc
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path, PurePosixPath
 from statistics import median
 from typing import Any
 
 from pydantic import PositiveInt
 
+from videodit.assembly import meta_model
 from videodit.cluster.world import World
 from videodit.config.specs import Config
 from videodit.core.console import warn
@@ -20,6 +23,8 @@ from videodit.core.errors import UserError, redact_urls
 from videodit.core.spec import Spec
 from videodit.evaluation.candidates import Candidate, Candidates, pairs
 from videodit.evaluation.eval_set import SHOWN_CLIPS, EvalSet, Samples
+from videodit.evaluation.findings import SPARED, findings
+from videodit.evaluation.judge import Judge
 from videodit.evaluation.significance import distillation_verdict, likeness_verdict, verdict
 from videodit.export.formats import ExportOptions, export
 from videodit.export.packed import packable_layers
@@ -61,7 +66,8 @@ class Comparison:
 
     summary: dict[str, Any]
     """What `report.json` holds."""
-    targets: list[Target]
+    targets: dict[int, Target]
+    """The clips that are shown, by number, with the worst one first."""
     videos: dict[str, Samples]
     curves: dict[str, list[dict[str, Any]]]
     """The rows of the metrics of each candidate that is a run."""
@@ -108,9 +114,14 @@ def sample_candidates(
     warnings = candidates.differences()
     if not (eval_set.has_videos or candidates.distilled):
         warnings += _learned_from_clips(candidates)
-        warnings += world.on_rank_zero(lambda: _load_dinov2(eval_set, options.dinov2))
+    if not eval_set.has_videos and (options.seeds > 1 or not candidates.distilled):
+        load = partial(_load_dinov2, eval_set, options.dinov2, candidates.distilled)
+        warnings += world.on_rank_zero(load)
     elif options.dinov2:
-        raise UserError("--dinov2 scores quantized models on prompts with no video: remove it")
+        raise UserError(
+            "--dinov2 needs prompts with no video, and for a student 2 seeds: remove it"
+        )
+    warnings += world.on_rank_zero(lambda: _load_judge(eval_set, candidates, compute))
 
     models, facts = dict[str, ServedModel](), dict[str, dict[str, Any]]()
     for key, candidate in by_key.items():
@@ -164,8 +175,13 @@ def compare(sampled: Sampled) -> Comparison:
         if not eval_set.has_videos:
             by_sample = {key: summary[key]["by_sample"] for key in by_key}
             summary |= likeness_verdict(by_sample, judged, against)
+    numbers, shipped = sorted(eval_set.scored), candidates.shipped
+    arms = list(by_key)
+    arms.insert(arms.index(candidates.subject), arms.pop(arms.index(shipped)))
     summary |= {
-        "arms": list(by_key),
+        "arms": arms,
+        "sampled": numbers * len(eval_set.seeds),
+        "labels": [t.encoded.caption or short_name(t.encoded.name) for t in eval_set.targets],
         "baseline": baseline,
         "against": "clips" if eval_set.has_videos else "dense",
         "data": sampled.data,
@@ -174,7 +190,14 @@ def compare(sampled: Sampled) -> Comparison:
         "warnings": sampled.warnings,
         "distilled": candidates.distilled,
     }
-    return Comparison(summary, eval_set.targets[:SHOWN_CLIPS], videos, curves)
+    summary |= findings(summary, shipped)
+    shown = dict(enumerate(eval_set.targets[:SHOWN_CLIPS]))
+    if (worst := summary["worst_clip"]) is not None:
+        for key, seed in () if worst in shown else product(by_key, eval_set.seeds):
+            part = sampled.parts[key][worst, seed]
+            videos[key][worst, seed] = eval_set.decode(part, by_key[key].sampler, worst)
+        shown = {worst: eval_set.targets[worst]} | shown
+    return Comparison(summary, shown, {key: videos[key] for key in arms}, curves)
 
 
 def _served(
@@ -199,18 +222,47 @@ def _served(
         # FP4 attention is always emulated.
         "emulated": recipe.changes_attention or "emulat" in recipe.describe(compute.device),
         "layers": layers,
+        **_worst_layers(candidate.saved, layers),
     }
 
 
-def _load_dinov2(eval_set: EvalSet, location: str | Path | None) -> list[str]:
+def _worst_layers(saved: SavedModel, errors: dict[str, float]) -> dict[str, Any]:
+    """Return the ranking that calibration made or, of a run, the layers by their rounding errors.
+
+    Each has the `bytes` that it would add in bf16.
+    """
+    if ranking := saved.record and saved.record.calibration.get("ranking"):
+        return ranking
+    totals, added = Counter[str](), Counter[str]()
+    for expert in saved.config.model.experts() if errors else ():
+        model, prepared = meta_model(saved.config.model, saved.config.precision, expert)
+        for name, gemm in prepared.gemms.items():
+            weights = model.get_parameter(f"{name}.weight").numel()
+            added[f"{expert}.{name}"] = round(weights * (2 - gemm.bytes_per_weight))
+    for key, error in errors.items():
+        if key.endswith("_error") and (name := key.partition("/")[0]) in added:
+            totals[name] += error  # type: ignore[assignment]
+    return {"worst_layers": [{"name": n, "bytes": added[n]} for n, _ in totals.most_common(SPARED)]}
+
+
+def _load_judge(eval_set: EvalSet, candidates: Candidates, compute: Compute) -> list[str]:
+    """Give the set the first judge that a model names. Return a warning if it cannot be had."""
+    configs = [candidates.by_key[key].saved.config for key in (candidates.subject, "dense")]
+    config = next((each for each in configs if each.validation.judge != "auto"), configs[0])
+    eval_set.judge = Judge.of(config, compute)
+    is_lacking = config.judge and not eval_set.judge
+    return [f"There is no prompt match without {config.judge}."] if is_lacking else []
+
+
+def _load_dinov2(eval_set: EvalSet, location: str | Path | None, across_seeds: bool) -> list[str]:
     """Give the set DINOv2. If the default one cannot be had, return a warning that says so."""
     try:
-        eval_set.use_dinov2(str(location or DINOV2))
+        eval_set.use_dinov2(str(location or DINOV2), across_seeds)
     except UserError as error:
         if location:
             raise
         warn(str(error))  # which may name a path, and so stays out of the report
-        return [f"There is no DINOv2 distance without {DINOV2}, so the verdict is by PSNR alone."]
+        return [f"There is no DINOv2 distance without {DINOV2}."]
     return []
 
 

@@ -20,6 +20,7 @@ from videodit.core.device import Compute
 from videodit.core.errors import UserError
 from videodit.data.encoder import SampleEncoder
 from videodit.evaluation.frechet import Features, validation_frechet
+from videodit.evaluation.judge import Judge
 from videodit.evaluation.scores import FixedLoss, means
 from videodit.files.checksums import digest_of
 from videodit.files.tensor_files import checksum
@@ -73,6 +74,7 @@ class EvalSet:
         self._frechet = validation_frechet(settings, compute.device)
         self._dinov2: Features | None = None
         self._wanted_features: dict[tuple[int, int], Tensor] = {}
+        self.judge: Judge | None = None
         self.seeds = range(settings.seed, settings.seed + seeds)
         self._wanted = {(n, s): t.video for n, t in enumerate(self.targets) for s in self.seeds}
         self._real = {n: t.video.pixels for n, t in enumerate(self.targets) if t.video}
@@ -86,12 +88,15 @@ class EvalSet:
     def has_videos(self) -> bool:
         return bool(self._real)
 
-    def use_dinov2(self, location: str) -> None:
-        """Also score each sample by its DINOv2 distance from the first candidate's."""
+    def use_dinov2(self, location: str, across_seeds: bool) -> None:
+        """Also score each sample by its DINOv2 distance from the first candidate's.
+
+        That is the sample of the same seed or, with `across_seeds`, those of the other seeds.
+        """
         features = Features("dinov2", location, self._compute.device)
         if features.metric != "fd_dinov2":
             raise UserError(f"dinov2={location} is a file: give DINOv2's folder or Hub id")
-        self._dinov2 = features
+        self._dinov2, self._across_seeds = features, across_seeds
 
     def sample(self, model: ServedModel, sampler: ValidationSpec, number: int, seed: int) -> Part:
         """Sample a clip, and return all that `score` needs of the model, as tensors on the host."""
@@ -106,26 +111,36 @@ class EvalSet:
         part["served"] = torch.tensor(list(served.encode()), dtype=torch.uint8)
         if number in self._real and not self._config.method.shortens_sampling:
             loss = FixedLoss(model.denoiser, self._config)
-            mean = loss.means([loss.of(clip, seed, number)])["loss"]
+            mean = loss.means({number: loss.of(clip, seed, number)})["loss"]
             part["loss"] = torch.tensor(mean, dtype=torch.float64)
         return part
+
+    def decode(self, part: Part, sampler: ValidationSpec, number: int) -> Video:
+        clip = self.targets[number].encoded
+        latents = {m: part[f"latents.{m}"].to(self._compute.device) for m in clip.latents}
+        return replace(self._generator, sampler=sampler).decode(latents, clip)
 
     def score(
         self, parts: Mapping[tuple[int, int], Part], sampler: ValidationSpec, name: str
     ) -> tuple[dict[str, Any], Samples]:
-        """Decode one candidate's samples, and return its scores and the videos to show."""
-        generator, features, reached = replace(self._generator, sampler=sampler), [], set()
-        rows: dict[int, list[dict[str, float]]] = {seed: [] for seed in self.seeds}
-        seconds, videos = [float(part["seconds"]) for part in parts.values()], {}
+        """Decode one candidate's samples, and return its scores and the videos to show.
+
+        The lists of `by_sample` go through the scored clips in order, for one seed after another.
+        """
+        features, reached, videos, seen = [], set(), {}, {}
+        scores: dict[tuple[int, int], dict[str, float]] = {}
+        seconds = [float(part["seconds"]) for part in parts.values()]
         for (number, seed), part in with_progress(parts.items(), len(parts), f"Scoring {name}"):
-            clip = self.targets[number].encoded
-            latents = {m: part[f"latents.{m}"].to(self._compute.device) for m in clip.latents}
-            video = generator.decode(latents, clip)
+            video = self.decode(part, sampler, number)
             self._wanted[number, seed] = wanted = self._wanted[number, seed] or video
             if number in self.scored:
-                rows[seed].append(row := similarity.compare(video.pixels, wanted.pixels))
+                scores[number, seed] = row = similarity.compare(video.pixels, wanted.pixels)
+                if self.judge:
+                    self.judge.add(row, video.pixels, self.targets[number].encoded.caption)
             if not self._real:
-                row |= movement(video.pixels) | self._distance(video, number, seed)
+                row |= movement(video.pixels)
+                if self._dinov2:
+                    seen[number, seed] = _class_tokens(self._dinov2, video)
             elif number in self._real and self._config.method.shortens_sampling:
                 match, row["nearest_ms_ssim"] = nearest(video.pixels, self._real)
                 reached.add(match)
@@ -135,6 +150,15 @@ class EvalSet:
                 features.append(self._frechet.features(video.pixels))
             if number < SHOWN_CLIPS:
                 videos[number, seed] = video
+        if self.judge:
+            self.judge.finish()
+        self._wanted_features = self._wanted_features or seen
+        for (number, seed), own in seen.items():
+            seeds = [s for s in self.seeds if (s != seed) == self._across_seeds]
+            # This is 1 - cosine, in a form that is exactly 0 for equal frames.
+            apart = (own - self._wanted_features[number, other] for other in seeds)
+            scores[number, seed]["dinov2"] = fmean(x.square().sum() / (2 * len(x)) for x in apart)
+        rows = {seed: [scores[n, seed] for n in sorted(self.scored)] for seed in self.seeds}
         every = [row for own in rows.values() for row in own]
         found = _over_seeds([means(own) for own in rows.values()]) | {
             "by_sample": {metric: [row.get(metric) for row in every] for metric in means(every)},
@@ -165,16 +189,12 @@ class EvalSet:
             targets.append(target)
         return targets
 
-    def _distance(self, video: Video, number: int, seed: int) -> dict[str, float]:
-        """Return the mean cosine distance of some frames' class tokens from the dense sample's."""
-        if self._dinov2 is None:
-            return {}
-        frames = len(video.pixels)
-        chosen = torch.linspace(0, frames - 1, min(frames, _DINOV2_FRAMES)).round().long()
-        own = F.normalize(self._dinov2(video.pixels[chosen]).double())
-        wanted = self._wanted_features.setdefault((number, seed), own)
-        # This is 1 - cosine, in a form that is exactly 0 for equal frames.
-        return {"dinov2": (own - wanted).square().sum(dim=1).mean().item() / 2}
+
+def _class_tokens(dinov2: Features, video: Video) -> Tensor:
+    """Return the class tokens of some of the frames, each of length 1."""
+    frames = len(video.pixels)
+    chosen = torch.linspace(0, frames - 1, min(frames, _DINOV2_FRAMES)).round().long()
+    return F.normalize(dinov2(video.pixels[chosen]).double())
 
 
 def _first(clips: ValidationSet, count: int) -> list[Target]:

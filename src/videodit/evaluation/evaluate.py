@@ -14,16 +14,16 @@ from videodit.core.threads import map_in_threads
 from videodit.data.open import open_sources
 from videodit.data.source import SampleRef
 from videodit.evaluation.frechet import Features, Moments, validation_frechet
+from videodit.evaluation.judge import Judge
 from videodit.evaluation.scores import FixedLoss, Scored, summarise
 from videodit.inference.model import ServedModel
 from videodit.inference.validation_set import ReadAndEncoded, ValidationSet
-from videodit.media.similarity import movement
 
 
 def evaluate(
     model: ServedModel, world: World, videos: Path | None = None, given: Collection[str] = ()
 ) -> dict[str, float]:
-    """Return validation's scores, and the flicker and motion of any prompts.
+    """Return validation's scores.
 
     They are over all of `data.val`, or all held-out clips, unless `validation.clips` is among the
     keys `given` on this command. Each rank holds the whole model, and takes a share of the clips.
@@ -31,7 +31,7 @@ def evaluate(
     config, settings = model.config, model.config.validation
     frechet = validation_frechet(settings, model.compute.device)
     validation_set = world.rank_zero_first(lambda: ValidationSet.open(config, model.compute))
-    generator = validation_set.generator
+    generator, judge = validation_set.generator, Judge.of(config, model.compute)
     count, loss_count = settings.clips, settings.loss_clips
     if config.data.val or validation_set.loss_is_held_out:
         count = count if "validation.clips" in given else sys.maxsize
@@ -41,7 +41,7 @@ def evaluate(
     count = min(count, len(validation_set))
     console.print(f"Sampling {counted(count, 'clip')}; validation.clips=N sets how many")
 
-    def own_share() -> tuple[list[Scored], list[dict[int, float]]]:
+    def own_share() -> tuple[list[Scored], dict[int, dict[int, float]]]:
         clips = validation_set.with_videos(loss_count, world.rank, world.size).items()
         own: Iterable[tuple[int, ReadAndEncoded]] = validation_set.share(
             count, world.rank, world.size
@@ -55,20 +55,22 @@ def evaluate(
             target = generator.target(number, clip, encoded)
             latents = generator.latents(model.denoiser, encoded, settings.seed, number)
             video = generator.decode(latents, encoded)
-            scored.append(Scored.of(number, video, target, frechet))
-            if target.video is None:
-                scored[-1].scores.update(movement(video.pixels))
+            scored.append(Scored.of(number, video, target, frechet, judge))
             if videos is not None:
                 video.save(videos / f"{target.label}.mp4")
             validation_set.kept.clear()
+        if judge:
+            judge.finish()
         loss = FixedLoss(model.denoiser, config)
-        return scored, [loss.of(clip, settings.seed, number) for number, clip in clips]
+        return scored, {number: loss.of(clip, settings.seed, number) for number, clip in clips}
 
     shares = world.on_all(own_share)
     scored = [sample for share in shares for sample in share[0]]
     if not scored:
         raise UserError("no sample can be validated on: see the warnings")
-    losses = FixedLoss(model.denoiser, config).means([row for share in shares for row in share[1]])
+    rows = {number: row for share in shares for number, row in share[1].items()}
+    sources = validation_set.sources_of_loss(loss_count)
+    losses = FixedLoss(model.denoiser, config).means(rows, sources)
     return {"clips": len(scored)} | world.on_rank_zero(lambda: summarise(scored, frechet)) | losses
 
 

@@ -19,6 +19,7 @@ from videodit.evaluation.compare import (
     sample_candidates,
     short_name,
 )
+from videodit.evaluation.findings import size_text
 from videodit.evaluation.significance import share_text
 from videodit.files import outputs
 from videodit.files.atomic import write_text
@@ -44,6 +45,11 @@ class Report:
     @property
     def verdict(self) -> str:
         return self.summary["verdict"]
+
+    @property
+    def findings(self) -> list[str]:
+        """The sentences on the shipped model: its scores, its worst prompt and its worst layers."""
+        return self.summary["findings"]
 
     @property
     def scores(self) -> dict[str, dict[str, float]]:
@@ -98,6 +104,8 @@ def check_report_folder(out: Path, force: bool, models: Sequence[str]) -> None:
 def print_report(summary: dict[str, Any], out: Path | Store) -> None:
     """Print the verdict and the table of the report in the folder `out`."""
     header, *rows = score_rows(summary)
+    for number, sentence in enumerate(summary["findings"]):
+        console.print(sentence, style=None if number else "bold")
     print_table(summary["verdict"], header, rows)
     console.print(scope(summary))
     for text in summary["warnings"]:
@@ -106,13 +114,14 @@ def print_report(summary: dict[str, Any], out: Path | Store) -> None:
 
 
 _METRICS = {
-    "ms_ssim": "MS-SSIM", "ssim": "SSIM", "psnr": "PSNR", "dinov2": "DINOv2 distance",
+    "prompt_match": "Prompt match", "ms_ssim": "MS-SSIM", "ssim": "SSIM", "psnr": "PSNR",
+    "dinov2": "DINOv2 distance",
     "loss": "Loss", "nearest_ms_ssim": "Nearest MS-SSIM", "clips_reached": "Clips reached",
     "flicker": "Flicker", "motion": "Motion", "fid": "FID", "fd_dinov2": "FD DINOv2",
 }  # fmt: skip
 _STYLES = {
     "psnr": ".2f", "dinov2": ".5f", "flicker": ".2f", "motion": ".2f", "clips_reached": "d",
-    "fid": ".1f", "fd_dinov2": ".1f",
+    "fid": ".1f", "fd_dinov2": ".1f", "prompt_match": ".3f",
 }  # fmt: skip
 _LIKENESS = ("ms_ssim", "psnr", "dinov2")
 _MORE_COLOURS = 6
@@ -124,7 +133,8 @@ def scope(summary: dict[str, Any]) -> str:
     on_prompts = summary["against"] == "dense"
     count = counted(summary["clips"], "prompt" if on_prompts else "clip")
     text = f"Scored with {counted(len(summary['seeds']), 'seed')} on {count} of {summary['data']}"
-    text += ", against the dense model's sample of the same seed." if on_prompts else "."
+    is_likeness = on_prompts and not summary["distilled"]
+    text += ", against the dense model's sample of the same seed." if is_likeness else "."
     if (baseline := summary.get("baseline", "ptq")) != "ptq":
         text += f" The baseline is {summary[baseline]['name']}: shares are of what it loses."
     if paired := [own["name"] for own in _entries(summary).values() if own.get("paired")]:
@@ -141,20 +151,20 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Return the table of scores as text, with its header as the first row."""
     entries, gains = _entries(summary), summary.get("gains", {})
     on_prompts, distilled = summary["against"] == "dense", summary["distilled"]
-    hidden = ("ssim", "psnr") if distilled else ("ms_ssim", "ssim") if on_prompts else ()
+    hidden = ["ssim"] * (on_prompts or distilled) + ["ms_ssim"] * on_prompts + ["psnr"] * distilled
     columns = [["", *(own["name"] for own in entries.values())]]
     for metric, title in _METRICS.items():
         if metric in hidden or metric not in summary["ptq"]:
             continue
         scores = [_score(own, metric) for own in entries.values()]
-        if on_prompts and metric in _LIKENESS:
+        if on_prompts and metric in _LIKENESS and not distilled:
             scores[0] = "-"  # the dense samples against themselves
         columns.append([title, *scores])
         found = [gains.get(key, {}).get(metric, {}) for key in entries]
         shares = [share_text(gain.get("share"), gain.get("share_interval")) for gain in found]
         if set(shares) != {"-"}:
             columns.append(["Won back", *shares])
-    columns.append(["Size", *(_size(own["bytes"]) for own in entries.values())])
+    columns.append(["Size", *(size_text(own["bytes"]) for own in entries.values())])
     if _has_training_times(summary):
         times = (_seconds(own["training_step_time"]) for own in entries.values())
         columns.append(["Training step", *times])
@@ -193,10 +203,6 @@ def _seconds(value: float | None) -> str:
     return f"{value:.2f} s" if value >= 1 else f"{value * 1000:.0f} ms"
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
-
-
 def _page(comparison: Comparison) -> str:
     """Return the report as one HTML page that loads nothing."""
     summary = comparison.summary
@@ -220,7 +226,12 @@ def _page(comparison: Comparison) -> str:
         scores=score_rows(summary),
         scope=scope(summary),
         has_training_times=_has_training_times(summary),
-        clips=[_clip(comparison, number) for number in range(len(comparison.targets))],
+        clips=[_clip(comparison, number) for number in comparison.targets],
+        worst_layers=[
+            (layer["name"], layer["share"], size_text(layer["bytes"]))
+            for layer in summary[summary["shipped"]]["worst_layers"]
+            if "share" in layer
+        ],
         trained=[key for key, rows in comparison.curves.items() if rows],
         charts=[chart for chart in _charts(comparison, colours) if chart],
         columns=columns,
@@ -242,6 +253,8 @@ def _clip(comparison: Comparison, number: int) -> dict[str, Any]:
             videos.append((summary[key]["name"], seed, samples[number, seed]))
     figures = [(n, seed, html.Media.encode(v.pixels, v.fps, v.sound)) for n, seed, v in videos]
     name, frames = short_name(clip.name), clip.shape.frames
+    if number == summary["worst_clip"]:
+        name += ", the worst"
     return {"name": name, "caption": clip.caption, "frames": frames, "figures": figures}
 
 

@@ -1,6 +1,6 @@
 """Scoring a model: its samples against their clips, and its loss at fixed sigmas."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -11,8 +11,9 @@ from videodit.config.specs import Config
 from videodit.core.batch import Batch, EncodedClip
 from videodit.core.seeding import Slot, derive_seed
 from videodit.evaluation.frechet import Frechet
+from videodit.evaluation.judge import Judge
 from videodit.inference.generation import Target, Video
-from videodit.media.similarity import compare
+from videodit.media.similarity import compare, movement
 from videodit.models.denoiser import Denoiser
 
 
@@ -25,8 +26,14 @@ class Scored:
     features: Tensor | None
 
     @classmethod
-    def of(cls, number: int, video: Video, target: Target, frechet: Frechet | None) -> "Scored":
+    def of(
+        cls, number: int, video: Video, target: Target, frechet: Frechet | None, judge: Judge | None
+    ) -> "Scored":
+        """Score a sample. Its prompt match is there once the judge has been told to `finish`."""
         scores = {} if target.video is None else compare(video.pixels, target.video.pixels)
+        scores |= movement(video.pixels)
+        if judge:
+            judge.add(scores, video.pixels, target.encoded.caption)
         if target.ceiling is not None:
             scores["ms_ssim_ceiling"] = target.ceiling
         return cls(number, scores, frechet.features(video.pixels) if frechet else None)
@@ -70,12 +77,19 @@ class FixedLoss:
             losses[timestep] = problem.squared_error(velocity).item()
         return losses
 
-    def means(self, rows: Collection[Mapping[int, float]]) -> dict[str, float]:
-        """Return the clips' mean loss at each timestep, and over those of the trained experts."""
+    def means(
+        self, rows: Mapping[int, Mapping[int, float]], sources: Sequence[int] = ()
+    ) -> dict[str, float]:
+        """Return the mean loss over the trained experts' timesteps, at each, and of each source.
+
+        `rows` are what `of` returned, and `sources` the sources' numbers, both by clip number.
+        """
         if not rows:
             return {}
-        means = {t: fmean(row[t] for row in rows) for t in self._timesteps}
-        trained = [
-            v for t, v in means.items() if self._denoiser.expert_at(t / 1000) in self._trained
-        ]
-        return {"loss": fmean(trained)} | {f"loss/{t}": mean for t, mean in means.items()}
+        expert_at = self._denoiser.expert_at
+        trained = [t for t in self._timesteps if expert_at(t / 1000) in self._trained]
+        by_clip = {number: fmean(row[t] for t in trained) for number, row in sorted(rows.items())}
+        found = {"loss": fmean(by_clip.values())}
+        found |= {f"loss/{t}": fmean(row[t] for row in rows.values()) for t in self._timesteps}
+        by_source = [{f"loss/source_{sources[n]}": by_clip[n]} for n in by_clip if sources]
+        return found | means(by_source)

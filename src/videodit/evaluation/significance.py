@@ -133,7 +133,6 @@ def verdict(
     if {"qat", "calibrated"} <= judged.keys():
         added = Difference.paired(scores["qat"], scores["calibrated"])
         sentences.append(f"{judged['qat']} scores {_against(added, 'calibration', 'MS-SSIM')}.")
-    sentences += _beside_fp8(scores, judged, "an MS-SSIM of {:.4f}")
     if not judged and (is_lost or loss.margin is None):
         lost, name = (
             Difference.paired(scores[base], scores["dense"]),
@@ -173,7 +172,6 @@ def likeness_verdict(
         gains["dinov2"] = {key: Gain.of_distances(far[key], far[base]) for key in rivals}
     name = other if baseline else "Rounding"
     sentences = [f"{name} leaves a PSNR of {fmean(psnr[base]):.1f} dB to the dense samples."]
-    sentences += _beside_fp8(psnr, judged, "{:.1f} dB")
     for key, name in judged.items():
         clauses = [_share_of(gains["psnr"][key], f"{other}'s squared error")]
         if "dinov2" in gains:
@@ -207,16 +205,6 @@ def _judgement(gains: dict[str, dict[str, Gain]], sentences: list[str]) -> dict[
         "gains": {key: {metric: asdict(gains[metric][key]) for metric in gains} for key in first},
         "verdict": " ".join(sentences),
     }
-
-
-def _beside_fp8(
-    scores: Mapping[str, Sequence[float]], judged: Mapping[str, str], style: str
-) -> list[str]:
-    """Return a sentence with the judged rows' own scores and FP8's, if there are both."""
-    if not (judged and "fp8" in scores):
-        return []
-    own = ", ".join(f"{name} has {style.format(fmean(scores[k]))}" for k, name in judged.items())
-    return [f"{own}, and FP8 has {style.format(fmean(scores['fp8']))}."]
 
 
 def _share_of(gain: Gain, what: str) -> str:

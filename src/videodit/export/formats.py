@@ -293,6 +293,7 @@ def _export_record(saved: SavedModel, form: Format, packing: Packing | None) -> 
         models={expert: config_of(model) for expert, (model, _) in meta_models.items()},
         quantized_layers=layers,
         layout=packing.layout if packing else form,
+        format=form,
         packed_layers=packed,
         post_training=(record.is_only_rounded or not as_trained) and any(layers.values()),
         scores=record.scores if as_trained else {},

@@ -106,6 +106,12 @@ class ValidationSet:
             if not (isinstance(clip, Clip) and clip.pixels is None)
         }
 
+    def sources_of_loss(self, count: int) -> list[int]:
+        """Return which source each of the loss's first clips is from, if there are several."""
+        numbers = ([n] * min(count, len(source)) for n, source in enumerate(self._loss_sources))
+        in_turn = [n for row in zip_longest(*numbers) for n in row if n is not None]
+        return in_turn[:count] if len(self._loss_sources) > 1 else []
+
     def held_out(self, count: int) -> Iterator[tuple[int, ReadAndEncoded]]:
         """Yield the first `count` of the clips for the loss, by number, mere prompts too."""
         return self._share(self._loss_sources, count, 0, 1)

@@ -17,6 +17,7 @@ from videodit.core.shapes import ClipShape
 from videodit.data.open import RAW_KINDS, has_kind, is_resident, keeps_on_host, open_sources
 from videodit.data.source import Source
 from videodit.methods.method import STUDENT
+from videodit.models import vision_language
 from videodit.models.blocks.wrap import describe_level
 from videodit.planning.dry_run import DryRunResult, codec_peak, dry_run, scoring_peak
 from videodit.planning.memory_tracker import Bytes
@@ -164,7 +165,8 @@ def estimate(config: Config, workload: Workload, device_bytes: int | None = None
         shown = 2 * _pixels(shape) * min(validation.clips, validation.videos)
         phases["sampling"] = measured.sampling + beside
         phases["decoding"] = at_rest + Bytes(decoding)
-        phases["scoring"] = at_rest + Bytes(0, shown + scoring_peak(shape))
+        judge = vision_language.DEFAULT_BYTES * (config.judge == vision_language.DEFAULT)
+        phases["scoring"] = at_rest + Bytes(judge, shown + scoring_peak(shape))
     phases["saving"] = at_rest + Bytes(0, _saving(config, roles, checkpoint))
     return Estimate(
         compute_dtype=compute.dtype_name,

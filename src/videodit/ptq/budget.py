@@ -1,4 +1,4 @@
-"""`quantize --size`: the size of the smallest file, and which layers the rest is spent on."""
+"""The size of `quantize`'s smallest file, the layers that hurt most, and what `--size` spares."""
 
 import math
 import re
@@ -12,6 +12,7 @@ from videodit.core.errors import UserError
 from videodit.models.denoiser import Denoiser
 from videodit.models.family import Family
 from videodit.ptq.settings import Settings
+from videodit.quant.calibration.effort import RANKED_FOR_REPORT
 from videodit.quant.calibration.sensitivity import DENSE, Costs, sensitivities, spend
 from videodit.quant.calibration.tuning import Example
 from videodit.quant.fp8_gemm import FP8Gemm
@@ -20,6 +21,8 @@ from videodit.quant.recipe import LinearRecipe
 from videodit.quant.storage import without_mixing
 
 _RANKING_PASSES = 8
+"""How many examples rank the layers for `--size`."""
+_RANKED_LAYERS = 12
 _BF16_BYTES = 2
 _HEADER_BYTES, _RECORD_BYTES = 214, 40_000
 """Allowances for what a file says of each tensor, with eight checksums, and of the run."""
@@ -27,10 +30,10 @@ _CHECKSUM_SHARE = 2e-6
 """What the further checksums of large tensors take of a file."""
 
 
-def unspent_bytes(family: Family, settings: Settings) -> float | None:
-    """Return how much of the budget the smallest model leaves, with its branch and its folds.
+def smallest_bytes(family: Family, settings: Settings) -> float:
+    """Return the size of the model with no layer spared, with its branch and its folds.
 
-    Raise UserError if that is too big, or if the branch would undo the packing.
+    Raise UserError if that is over the budget, or if the branch would undo the packing.
     """
     smallest, per_rank, spared, widths = 0.0, 0, 0.0, []
     for expert in family.experts():
@@ -74,18 +77,22 @@ def unspent_bytes(family: Family, settings: Settings) -> float | None:
             f"--size is too small: the smallest model takes {smallest / 1e9:.4g}GB"
             + (" with its branch, so raise it or lower --rank" if settings.rank else "")
         )
-    return None if settings.size is None else settings.size - smallest
+    return smallest
 
 
 def within_budget(
     denoiser: Denoiser, examples: Mapping[str, Sequence[Example]], settings: Settings
-) -> LinearRecipe:
-    """Return the recipe that spares the costliest layers. A layer has one format in all experts."""
-    if (spare_bytes := unspent_bytes(denoiser.family, settings)) is None:
-        return settings.recipe
+) -> tuple[LinearRecipe, dict[str, Any]]:
+    """Return the recipe that spares the costliest layers, and the worst of the rest for the report.
+
+    A layer has one format in all experts.
+    """
+    smallest = smallest_bytes(denoiser.family, settings)
+    passes = _RANKING_PASSES if settings.size else math.ceil(RANKED_FOR_REPORT / len(examples))
     recipe, costs, sizes = settings.recipe, Costs(), Counter[str]()
     formats, leaders = {recipe.label: recipe.gemm()}, dict[str, str]()
-    if settings.mixes_formats and recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight:
+    is_finer = recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight
+    if settings.size and settings.mixes_formats and is_finer:
         formats["fp8"] = FP8Gemm()
     for expert, fit in examples.items():
         _, prepared = meta_model(denoiser.family, recipe, expert)
@@ -95,10 +102,26 @@ def within_budget(
         leaders |= {n: n for n in own} | {n: group[0] for group in prepared.fused for n in group}
         for name, layer in layers.items():
             sizes[leaders[name]] += layer.in_features * layer.out_features
-        for (name, label), cost in sensitivities(layers, formats, fit[:_RANKING_PASSES]).items():
+        for (name, label), cost in sensitivities(layers, formats, fit[:passes]).items():
             costs[leaders[name], label] += cost
     prices = {label: gemm.bytes_per_weight for label, gemm in formats.items()}
-    chosen = spend(costs, sizes, prices | {DENSE: settings.dtype.itemsize}, spare_bytes)
+    prices[DENSE] = settings.dtype.itemsize
+    chosen = spend(costs, sizes, prices, (settings.size or smallest) - smallest)
+    left = Counter({name: costs[name, label] for name, label in chosen.items() if label != DENSE})
+    worst = [
+        {
+            "name": " + ".join(
+                [name, *(n.rpartition(".")[2] for n in leaders if leaders[n] == name != n)]
+            ),
+            "share": cost / left.total(),
+            "bytes": round(sizes[name] * (prices[DENSE] - prices[chosen[name]])),
+        }
+        for name, cost in left.most_common(_RANKED_LAYERS)
+        if 0 < left.total() < math.inf
+    ]
+    ranking = {"worst_layers": worst, "budget": math.ceil(settings.size or smallest)}
+    if settings.size is None:
+        return recipe, ranking
     if set(chosen.values()) == {DENSE}:
         raise UserError("--size leaves room for every layer to stay dense: lower it")
 
@@ -111,7 +134,7 @@ def within_budget(
     fused = {first for name, first in leaders.items() if name != first}
     if recipe.fuses_scales and all(chosen[first] != recipe.label for first in fused):
         recipe = recipe.with_fused_scales(False)  # no group is left that would share a scale
-    return recipe.model_copy(update=changes)
+    return recipe.model_copy(update=changes), ranking
 
 
 def with_layers(pattern: str | None, layers: Sequence[str]) -> str | None:

@@ -153,7 +153,8 @@ def calibrate_saved(
         field: {expert: getattr(model, field)[expert] for expert, model in chosen.items()}
         for field in ("changed", "amax", "branches", "channels")
     }
-    return replace(best, record=replace(best.record, calibration=facts), **parts)
+    record = replace(best.record, calibration=best.record.calibration | facts)
+    return replace(best, record=record, **parts)
 
 
 def _calibrate(
@@ -173,7 +174,8 @@ def _calibrate(
         expert: _examples(denoiser, expert, samples[:count], requests.visibility)
         for expert in family.experts()
     }
-    recipe = within_budget(denoiser, {e: fit for e, (fit, _) in examples.items()}, settings)
+    fitted = {expert: fit for expert, (fit, _) in examples.items()}
+    recipe, ranking = within_budget(denoiser, fitted, settings)
 
     changed: dict[str, Lazy[Weight]] = {}
     effort = settings.effort.shared_by(len(examples))
@@ -202,6 +204,7 @@ def _calibrate(
 
     held = joined(saved.base_ids(), ids_of_files(settings.adapters, family))
     record = replace(saved.record or Record(0, 0, {}, {}, []), rounded_layers={}, base_ids=held)
+    record = replace(record, calibration={"ranking": ranking})
     config = saved.config.model_copy(update={"precision": recipe})
     parts = (dense, settings.adapters, changed, amax, branches, channels)
     calibrated = CalibratedModel(saved.location, config, record, *parts, in_trained_precision=False)

@@ -32,7 +32,7 @@ from videodit.inference.model import ServedModel
 from videodit.inference.prompts import prompt_texts, shipped_prompts
 from videodit.inference.validation_set import check_pictures, needs_pictures
 from videodit.models.adapters import check_only_for_experts
-from videodit.ptq.budget import unspent_bytes
+from videodit.ptq.budget import smallest_bytes
 from videodit.ptq.calibrate import calibrate_saved, dense_twin, is_large
 from videodit.ptq.own_samples import Requests, record_samples, split_off
 from videodit.ptq.plan import Machine, Plan
@@ -169,7 +169,7 @@ def _checked_settings(model: ServedModel, out: Store, options: QuantizeOptions) 
     )
     packed = config.model_copy(update={"precision": settings.recipe})
     check_served(as_served(packed, options.form, bool(options.rank)))
-    unspent_bytes(family, settings)  # which refuses a size that is too small
+    smallest_bytes(family, settings)  # which refuses a size that is too small
     return settings
 
 

@@ -81,7 +81,8 @@ def report_on(
     def open_export() -> SavedModel:
         saved = SavedModel.open(exported.location, classes=classes_of(model.config))
         # A launch that only finishes the report may have been told to save memory.
-        own = {"clips": size.clips, "tiled_decoding": model.config.validation.tiled_decoding}
+        own = model.config.validation.model_dump(include={"tiled_decoding", "judge"})
+        own["clips"] = size.clips
         sampler = saved.config.validation.model_copy(update=own)
         return replace(saved, config=saved.config.model_copy(update={"validation": sampler}))
 

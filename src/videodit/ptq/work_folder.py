@@ -125,7 +125,8 @@ class WorkFolder:
     def _checksum(self, names: Sequence[str]) -> str:
         if not self._is_file:
             return checksum_of(self._out.read(IN_EXPORT) or b"")  # which lists each file's own
-        return digest_of([read_header(self._out.parent, name).entries for name in names])
+        weights = (name for name in names if not name.endswith(".json"))  # which is a workflow
+        return digest_of([read_header(self._out.parent, name).entries for name in weights])
 
     def _position(self) -> str:
         """Return a word that changes whenever a part or the export is saved."""

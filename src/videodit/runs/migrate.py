@@ -44,7 +44,7 @@ _ADDED: list[tuple[str, str | None, dict[str, Any]]] = [
     ("adapter", "also_train", {"rounding": "auto"}),
     ("model", "train_experts", {"sparsity": 0.0, "sparsity_ramp": "auto", "sparse_gate": False}),
     ("trainer", None, {"sparse_attention": "auto"}),
-    ("validation", None, {"preview_share": None, "decoding": "auto"}),
+    ("validation", None, {"preview_share": None, "decoding": "auto", "judge": "auto"}),
     ("data", None, {"batch_tokens": None}),
     ("log", None, {"footage": False}),
     ("trainer", None, {"epochs": None}),

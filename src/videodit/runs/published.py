@@ -20,7 +20,7 @@ from videodit.runs.inputs import digests_at
 from videodit.runs.record import IN_EXPORT, OF_THE_EXPORT, Record
 from videodit.sampling import Sampler
 
-_SCORES = ("val/ms_ssim", "val/loss", "val/fid", "val/fd_dinov2")
+_SCORES = ("val/ms_ssim", "val/loss", "val/prompt_match", "val/fid", "val/fd_dinov2")
 _FIELDS = (
     *OF_THE_EXPORT, "step", "dense_steps", "run_digest", "method_traits", "base_digests",
     "base_ids", "trained_ids", "held_out",

@@ -34,7 +34,7 @@ FORMATS_OF_A_RUN = ("nvfp4", "modelopt", "vllm-omni", "comfyui", "packed", "lora
 _RUNS_OWN_EXPORTS = ("export", *(f"export-{form}" for form in FORMATS_OF_A_RUN))
 OF_THE_EXPORT = (
     "models", "quantized_layers", "rounded_layers", "layout", "packed_layers", "post_training",
-    "calibration", "branches", "folds", "files",
+    "calibration", "branches", "folds", "files", "format",
 )  # fmt: skip
 """The fields in which two exports of one step can differ."""
 
@@ -94,6 +94,8 @@ class Record:
     """The layers whose frozen weights are on the grid of `adapter.base`, by expert."""
     layout: str = "diffusers"
     """An export's layout: `diffusers`, `modelopt`, `comfyui` or `lora`."""
+    format: str = ""
+    """The `--format` that an export was written in."""
     packed_layers: int = 0
     post_training: bool = False
     """Whether the config's precision is another than the weights were trained in."""

@@ -46,6 +46,7 @@ from videodit.data.shards.tensors import narrowed
 from videodit.data.source import Failure, SampleRef, Source, check_skips
 from videodit.data.stream import StepSamples, Stream
 from videodit.evaluation.frechet import validation_frechet
+from videodit.evaluation.judge import Judge
 from videodit.files.atomic import write_bytes
 from videodit.files.cache import cache_dir
 from videodit.files.checksums import digest_of
@@ -144,6 +145,7 @@ class VideoDataModule(LightningDataModule):
         self._teacher: _TeacherSamples | None = None
         self._kept = self.validation_set.kept
         self._frechet = validation_frechet(config.validation, compute.device)
+        self._judge = Judge.of(config, compute) if config.validation.every else None
 
     def use_batch_of(self, config: Config) -> None:
         self.config, self.stream = config, open_stream(config.data_settings, self.sources)
@@ -198,8 +200,8 @@ class VideoDataModule(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Any]:
         """Return a loader of one item, which holds all the validation clips."""
         own: Any = []
-        arguments = (self.validation_set, self.config.validation, self._frechet, self._mesh)
-        self._mesh.world.on_all(lambda: own.append(ValidationBatch(*arguments)))
+        arguments = (self.validation_set, self.config.validation, self._frechet, self._judge)
+        self._mesh.world.on_all(lambda: own.append(ValidationBatch(*arguments, self._mesh)))
         self.captions = own[0].captions
         return DataLoader(own, batch_size=None, collate_fn=_unchanged)
 

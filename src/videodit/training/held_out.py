@@ -58,7 +58,7 @@ class HeldOutError:
             errors.append(float(error / sum(target.square().sum() for target in targets)))
         loss = FixedLoss(self._student, config)
         for number, clip in enumerate(self._clips):
-            errors.append(loss.means([loss.of(clip, config.validation.seed, number)])["loss"])
+            errors.append(loss.means({0: loss.of(clip, config.validation.seed, number)})["loss"])
         return self._context.world.all_gather(fmean(errors))[0]
 
     @torch.no_grad()

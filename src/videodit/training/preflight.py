@@ -169,7 +169,9 @@ _OF_EACH_ROLE = ("loss", "lr", "grad_norm", "max_abs_grad")
 _OF_EACH_STEP = (
     "perf/step_time", "perf/data_wait", "perf/tflops", "perf/mfu", "perf/peak_memory", "data/epoch",
 )  # fmt: skip
-_OF_SAMPLES = ("val/ms_ssim", "val/ssim", "val/psnr", "val/ms_ssim_ceiling")
+_OF_SAMPLES = (
+    "val/ms_ssim", "val/ssim", "val/psnr", "val/ms_ssim_ceiling", "val/motion", "val/flicker",
+)  # fmt: skip
 
 
 def check_optimized_metrics(config: Config) -> None:
@@ -219,6 +221,7 @@ def _built_in_metrics(config: Config) -> dict[str, str | None]:
     return {
         "val/loss": first_unset("validation.every", "validation.loss_clips"),
         **dict.fromkeys(_OF_SAMPLES, first_unset("validation.every")),
+        "val/prompt_match": first_unset("validation.every") if config.judge else "validation.judge",
         **dict.fromkeys(("val/fid", "val/fd_dinov2"), frechet),
         **dict.fromkeys([*per_step, *_OF_EACH_STEP], first_unset("log.every")),
         "val/held_out_error": first_unset("validation.every", "validation.keep_best", "init_from"),

@@ -9,6 +9,7 @@ from videodit.config.specs import Config
 from videodit.config.validation import ValidationSpec
 from videodit.core.batch import Clip, EncodedClip, Latents
 from videodit.evaluation.frechet import Frechet
+from videodit.evaluation.judge import Judge
 from videodit.evaluation.scores import FixedLoss, Scored, summarise
 from videodit.files.atomic import write_bytes
 from videodit.files.inventory import SAMPLE_MARK
@@ -31,10 +32,15 @@ class ValidationBatch:
     """All the clips of a validation. They are one batch, since the ranks share them out."""
 
     def __init__(
-        self, clips: ValidationSet, settings: ValidationSpec, frechet: Frechet | None, mesh: Mesh
+        self,
+        clips: ValidationSet,
+        settings: ValidationSpec,
+        frechet: Frechet | None,
+        judge: Judge | None,
+        mesh: Mesh,
     ) -> None:
         self.generator: Generator = clips.generator
-        self.frechet = frechet
+        self.frechet, self.judge = frechet, judge
         self.clips: list[EncodedClip] = []
         by_stem: dict[str, EncodedClip] = {}
         self.targets: dict[int, Target] = {}
@@ -53,6 +59,7 @@ class ValidationBatch:
         self.captions = preview_labels(by_stem)
         """The label of each preview on the run's page, by the stem of its video."""
         self.loss_clips = clips.with_videos(settings.loss_clips, mesh.data_rank, mesh.shape.data)
+        self.loss_sources = clips.sources_of_loss(settings.loss_clips)
 
 
 @dataclass(frozen=True)
@@ -85,9 +92,13 @@ def validate(
     losses = _losses(student, batch, context)
 
     own: list[_Result] = []
-    world.on_all(
-        lambda: own.extend(_score(batch, n, samples[n], context.config) for n in batch.targets)
-    )
+
+    def score() -> None:
+        own.extend(_score(batch, n, samples[n], context.config) for n in batch.targets)
+        if batch.judge:
+            batch.judge.finish()
+
+    world.on_all(score)
     results = [result for share in world.gather(own) for result in share]
     results.sort(key=lambda result: result.scored.number)
     world.on_rank_zero(lambda: _write_videos(results, context, step))
@@ -115,7 +126,7 @@ def _losses(student: Denoiser, batch: ValidationBatch, context: RunContext) -> d
         number, clip = own[turn] if turn < len(own) else (-1, batch.clips[0])
         rows[number] = loss.of(clip, seed, number)
     table = {n: row for share in world.all_gather(rows) for n, row in share.items() if n >= 0}
-    return loss.means(table.values())
+    return loss.means(table, batch.loss_sources)
 
 
 def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config) -> _Result:
@@ -135,7 +146,7 @@ def _score(batch: ValidationBatch, number: int, latents: Latents, config: Config
             prompt = batch.public[number] if config.data.val else None
             name = f"val/video/{number:02d}"
             logged = LoggedVideo(name, prompt, video.pixels, video.fps, video.sound)
-    scored = Scored.of(number, video, target, batch.frechet)
+    scored = Scored.of(number, video, target, batch.frechet, batch.judge)
     return _Result(target.label, scored, shown, logged)
 
 

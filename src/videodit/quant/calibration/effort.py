@@ -8,6 +8,8 @@ TUNING_ROUNDS = 4
 """How often tuning measures the held-out error and saves its state."""
 SCORED_SAMPLES = 2
 """How many more videos are sampled, to score the result on."""
+RANKED_FOR_REPORT = 4
+"""How many examples rank the layers that a report names."""
 _STREAM_BYTES = 16 * 2**30
 _WITH_BACKWARD = 3
 """The work of a forward pass, its recomputation and a backward pass that no weight takes."""
@@ -60,7 +62,7 @@ class Effort:
         tuning = _WITH_BACKWARD * each.steps + (TUNING_ROUNDS + 1) * each.held_out
         examples = {
             "sampling": (self.samples + SCORED_SAMPLES) * steps,
-            "rounding": experts * rounding,
+            "rounding": experts * rounding + _WITH_BACKWARD * RANKED_FOR_REPORT,
             "tuning": experts * (tuning + each.for_scales),
             # The dense, the calibrated and the rounded model, and the last two unpaired as well.
             "scoring": SCORED_SAMPLES * steps * (5 if guided else 3),
