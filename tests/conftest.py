@@ -72,7 +72,8 @@ def mine(monkeypatch):
 
 @pytest.fixture
 def no_dinov2(monkeypatch):
-    """Reports go without DINOv2, even on a machine that has it cached."""
+    """Reports go without DINOv2 and the judge, even on a machine that has them cached."""
+    monkeypatch.setattr("videodit.models.vision_language.DEFAULT", "videodit/not-cached")
     monkeypatch.setattr("videodit.evaluation.compare.DINOV2", "videodit/not-cached")
 
 

@@ -46,7 +46,9 @@ def test_the_docs_python_runs(tiny_wan):
 
 
 @pytest.mark.ci
-def test_the_fine_tuning_page_runs_from_top_to_bottom_and_uses_every_file(tiny_wan, no_dinov2):
+def test_the_fine_tuning_page_runs_from_top_to_bottom_and_uses_every_file(
+    tiny_wan, tiny_judge, no_dinov2
+):
     phone = write_phone_folder(Path("phone"), seconds=(2, 3, 60))
     page = (ROOT / "docs/finetuning.md").read_text().replace("step-000250", "step-000002")
     Path("prompts.txt").write_text(
@@ -59,6 +61,8 @@ def test_the_fine_tuning_page_runs_from_top_to_bottom_and_uses_every_file(tiny_w
     for words in commands(page):
         if words[0] in TAKE_A_CONFIG:
             words += small
+        if words[0] == "caption":
+            words += [f"--model={tiny_judge}"]
         if words[0] == "train":
             found = videodit.samples(videodit.compose(words[1:]))
             words += ["trainer.accelerator=cpu", "validation.loss_clips=1"]
@@ -72,7 +76,9 @@ def test_the_fine_tuning_page_runs_from_top_to_bottom_and_uses_every_file(tiny_w
         ("VID_0003.mp4", 81, 32, 48): 11, ("VID_0003.mp4", 69, 32, 48): 1,
         ("IMG_0004.HEIC", 1, 48, 32): 1, ("IMG_0005.JPG", 1, 48, 32): 1,
     }  # fmt: skip
-    assert {name for name, *_ in shapes} == set(listing(phone)) and not found.skips()
+    names = {name for name, *_ in shapes}
+    assert names | {f"{Path(name).stem}.txt" for name in names} == set(listing(phone))
+    assert not found.skips() and all(clip.caption.startswith("ohwx, ") for clip in found)
     assert len(listing("runs/ohwx/videos/step-000006")) == 3
     assert DiffusionPipeline.from_pretrained("runs/ohwx/export").transformer is not None
     assert {"ohwx.safetensors", "fp4.safetensors", "ride.mp4"} <= set(listing("."))

@@ -19,6 +19,8 @@ from videodit.core.spec import flatten
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 GROUPS = ("model", "task", "method", "precision", "adapter", "strategy", "data", "optim", "logger")
+_FIRST = ("wan", "t2v", "flow", "nvfp4_qat", "none", "fsdp")
+"""The choices that stand first, and so have the rows that others share."""
 _KEY = re.compile(r"( *)(\w+):(?: +(.*?))?(?:  # (.*))?$")
 _WORDS = {int: "integer", float: "number", str: "text", bool: "boolean", Path: "path", dict: "keys"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -45,20 +47,27 @@ def render() -> str:
     parts = [_INTRODUCTION, "## Keys of every run", _table(_entries(CONFIG_DIR / "train.yaml"), [])]
     for group in GROUPS:
         parts.append(f"## `{group}`")
-        for file in sorted((CONFIG_DIR / group).glob("*.yaml")):
-            parts += [f"### `{group}={file.stem}`", *_choice(group, file)]
+        seen: set[str] = set()
+        for file in sorted((CONFIG_DIR / group).glob("*.yaml"), key=lambda f: f.stem not in _FIRST):
+            parts += [f"### `{group}={file.stem}`", *_choice(group, file, seen)]
     callbacks = _entries(CONFIG_DIR / "callbacks" / "default.yaml", "callbacks.")
     parts += ["## `callbacks`", _heading(CONFIG_DIR / "callbacks" / "default.yaml")]
     return "\n\n".join(filter(None, map(str.strip, [*parts, _table(callbacks, [])]))) + "\n"
 
 
-def _choice(group: str, file: Path) -> Iterator[str]:
+def _choice(group: str, file: Path, seen: set[str]) -> Iterator[str]:
+    """Yield a choice's text and table. A row that the group has `seen` is only named."""
     bases = re.findall(r"^  - (?!_self_)(\S+)", file.read_text(), re.MULTILINE)
     named = " and ".join(f"`{base}`" for base in bases if "/" not in base)
     yield f"{_heading(file)} {f'It has the keys of {named}.' if named else ''}"
     files = [*(file.parent / f"{base}.yaml" for base in bases if "/" in base), file]
     entries = [entry for each in files for entry in _entries(each, f"{group}.")]
-    yield _table(entries, [f"{group}={file.stem}"])
+    lines = _table(entries, [f"{group}={file.stem}"]).splitlines()
+    if shared := [row.split()[1] for row in lines[2:] if row in seen]:
+        yield f"As above: {', '.join(shared)}."
+    if own := [row for row in lines[2:] if row not in seen]:
+        yield "\n".join(lines[:2] + own)
+    seen.update(own)
 
 
 def _heading(file: Path) -> str:
@@ -94,7 +103,8 @@ def _table(entries: list[Entry], overrides: list[str]) -> str:
 
 def _by_variant(key: str, settings: dict[str, Any]) -> list[str]:
     variants, flat = Variants(settings["model"]["family"]), flatten(settings)
-    found = (variants.defaults(name, flat)[0] for name in ("nano", "pretrained"))
+    by_name = {"nano": flat, "pretrained": flat | {"model.pretrained": "MODEL"}}
+    found = (variants.defaults(name, own)[0] for name, own in by_name.items())
     values = (own.get(key, flat[key]) for own in found)
     return list(dict.fromkeys(map(_as_yaml, values)))
 
@@ -129,6 +139,8 @@ def _described(kind: Any, limits: list[Any]) -> str:
     if origin in (typing.Union, types.UnionType):
         options = (_described(part, limits) for part in parts if part is not type(None))
         return " or ".join(dict.fromkeys(options))
+    if kind is type(None):
+        return "only `null`"
     if origin is tuple:
         return f"list: {_described(parts[0], [])}"
     bounds = (

@@ -15,8 +15,8 @@ defaults:
   - experiment: null
   - optional experiment/by_precision@precision: ${experiment}-${precision}
 
-seed: 0  # of the weights, the order of the data and every draw in training
-resume: auto  # the newest checkpoint; or one checkpoint's folder; or never, to refuse a used folder
+seed: 0  # seeds the weights, the data's order and every draw in training
+resume: auto  # auto takes the newest checkpoint, a path names one, and never refuses a used folder
 init_from: null  # a run, checkpoint or export whose weights, and nothing else, start a new run
 # The metric, such as val/loss, whose last value a Hydra sweeper plugin optimizes; or a list of them.
 # Without a plugin it is shown in the run's summary and in a sweep's table.
@@ -45,7 +45,7 @@ roles:
 trainer:
   max_steps: ???  # optimizer steps in the whole run
   epochs: null  # in place of max_steps: how many passes over data.train
-  accelerator: auto  # cuda if there is one, or cpu
+  accelerator: auto  # auto takes a GPU if there is one
   devices: auto  # ranks on each node: what torchrun or srun started, or else one for each GPU
   num_nodes: auto  # what torchrun or srun started, or else 1
   max_bad_steps: 2  # how many steps in a row may be skipped as not finite; one more stops the run
@@ -56,41 +56,41 @@ trainer:
   activation_checkpointing: ???
   keep_activations: []  # for custom: attention, matmul, or patterns over a block's layers
   offload_activations: []  # for custom: the same, or `input`, to be kept on the host
-  offload_weights: none  # or keep frozen ones on the host: those of all blocks, or of the idle_expert
+  offload_weights: none  # which frozen weights stay on the host
 
-  compile: auto  # each block, with torch.compile; auto does for a pretrained model on GPUs, where that pays
-  attention: auto  # the fastest, by a short race; or flash, cudnn, efficient, flash3 or math
-  sparse_attention: auto  # the kernel of model.sparsity: fastvideo, flex or gathered; auto is the first that works
+  compile: auto  # compiles each block; auto does so for a long run of a pretrained model on GPUs
+  attention: auto  # the attention kernel; auto times them, and takes the fastest
+  sparse_attention: auto  # the kernel of model.sparsity; auto is the first that works
   deterministic: false  # only kernels that give the same bits each time
-  tf32: null  # in a GPU's fp32 products and convolutions; null is torch's default, only the latter
+  tf32: null  # whether a GPU's fp32 products and convolutions use TF32; null is only convolutions
 
 validation:
   every: ???  # steps between validations; there is one at step 0 and at the end too
   # The most of a run's work that previews take. The other validations only measure the loss. null
   # samples at each, and is the default for nano or if you set `every`.
   preview_share: ???
-  clips: ???  # how many of data.val, or else of data.train, from the first on
+  clips: ???  # how many clips are sampled
   every_prompt: ???  # also sample all further prompts of data.val; true unless `clips` is set
   videos: 16  # how many of the clips are written as videos, beside those prompts
-  solver: ???  # euler, unipc, or renoise, which is for a few-step model
-  steps: ???  # of the sampler
-  sigmas: ???  # of each step before the shift, such as [1,0.9,0.5]; null spaces them evenly
-  shift: ???  # a number, or tokens, as in method.shift
+  solver: ???  # the solver; renoise is for a few-step model
+  steps: ???  # the sampler's steps
+  sigmas: ???  # each step's sigma before the shift, such as [1,0.9,0.5]; null spaces them evenly
+  shift: ???  # the sampler's shift, as in method.shift
   last_sigma: ???  # stretch the sigmas so that the last step starts here; null leaves them
   guidance: ???  # classifier-free guidance; 1 is off
-  guidance_2: ???  # of the low-noise expert, where there are two; null is the same
-  audio_guidance: ???  # of the sound; null is the same as the video's
+  guidance_2: ???  # the low-noise expert's guidance; null is the same
+  audio_guidance: ???  # the sound's guidance; null is the same as the video's
   guidance_rescale: 0.0  # from 0 to 1: bring the guided velocity back to the unguided one's spread
   negative_prompt: ???  # what guidance steers away from
-  cache: none  # or cfg or sen: skip some passes through the model
+  cache: none  # cfg skips some negative passes, and sen some whole steps
   tiled_decoding: false  # saves the VAE's memory
-  decoding: auto  # fp32; auto decodes a large video in bf16, if a corner of it comes out as good
+  decoding: auto  # auto decodes a large video in bf16, if a corner of it comes out as good
   dense_first_steps: 0  # on how many of the first steps NVFP4 layers do not round their inputs
-  dense_last_steps: 0  # and on how many of the last
+  dense_last_steps: 0  # the same for the last steps
   paired: true  # where activations are rounded, round guidance's two passes as a pair, in one batch
-  seed: 0  # of the sampler's noise
+  seed: 0  # seeds the sampler's noise
   loss_clips: ???  # how many clips val/loss is the mean over; 0 is off
-  timesteps: [125, 250, 375, 500, 625, 750, 875]  # of val/loss: 1000 times the shifted sigma
+  timesteps: [125, 250, 375, 500, 625, 750, 875]  # where val/loss is measured, as 1000 times the sigma
   # Export the state with the least held-out error, which may be the start. auto does so if init_from
   # is calibrated, except for a LoRA or DMD2.
   keep_best: auto
@@ -106,7 +106,7 @@ checkpoint:
   # Also keep the best one by this metric. auto is val/loss if clips are held out, and otherwise
   # keeps none, as null does.
   best: auto
-  best_is: auto  # max or min; auto is min for a loss, a Fréchet distance, a time or memory
+  best_is: auto  # which end is best; auto is min for a loss, a Fréchet distance, a time or memory
   optimizer: true  # false makes them a third of the size, but a resume is then not exact
   asynchronous: false  # copy to host memory, and write while training goes on
 
@@ -122,7 +122,7 @@ log:
   # Also send loggers your own clips and pictures beside the samples, with their captions and names.
   footage: false
   quantization_every: 0  # steps between logs of each layer's rounding error and lost values
-  peak_tflops: null  # of one device, for perf/mfu; null knows the usual GPUs
+  peak_tflops: null  # one device's peak, for perf/mfu; null knows the usual GPUs
 
 profile:
   steps: 0  # how many steps to record in RUN/profile

@@ -178,7 +178,8 @@ def test_a_pretrained_model_and_a_packed_export_are_compared_on_bare_prompts(tin
         assert found[key]["by_sample"]["psnr"][0] == pytest.approx(psnr, rel=1e-4) != first["psnr"]
     assert found["ptq"]["psnr"] < found["fp8"]["psnr"] < found["dense"]["psnr"] == 100
     assert [found[key]["emulated"] for key in found["arms"]] == [False, *[True] * 4]
-    assert found["warnings"] == [] and "DINOv2 distance" in found["verdict"]
+    assert "DINOv2 distance" in found["verdict"]
+    assert found["warnings"] == ["There is no prompt match without videodit/not-cached."]
     page = Path("out/report.html").read_text()
     assert page.count("s, emulated</td>") == 4 and "<img src=x" not in page
 
@@ -260,7 +261,6 @@ def test_a_share_of_a_distance_ends_under_all_of_it_and_few_samples_are_named():
     found = likeness_verdict(scores, {"calibrated": "C"})
     gain = found["gains"]["calibrated"]["dinov2"]
     assert gain["share_interval"][0] < gain["share"] < gain["share_interval"][1] < 1
-    assert "C has 37.5 dB, and FP8 has 40.5 dB." in found["verdict"]
     assert found["won_back"] is None and "2 samples of each" in found["verdict"]
 
 

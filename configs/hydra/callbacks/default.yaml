@@ -3,7 +3,7 @@
 export:
   _target_: videodit.training.callbacks.DiffusersExport
   whole_pipeline: true  # false leaves out the encoders, and an expert that did not train
-  dtype: null  # of its matrices: bf16 or fp32; null is bf16, and fp32 for nano or an fp32 run
+  dtype: null  # its matrices' dtype, bf16 or fp32; null is bf16, and fp32 for nano or an fp32 run
   # More of `videodit export`'s, such as [nvfp4,comfyui], each in RUN/export-FORMAT. nvfp4 and
   # modelopt calibrate a dense run. null packs a QAT run's model.
   formats: null

@@ -6,4 +6,4 @@ defaults:
 synthetic: 16  # how many different samples
 buckets:
   auto: false  # its samples have one shape
-window: start  # and no other windows
+window: start  # its samples have no other windows

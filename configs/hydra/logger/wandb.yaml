@@ -1,5 +1,5 @@
 _target_: videodit.tracking.Wandb
-project: videodit  # of Weights & Biases
+project: videodit  # the Weights & Biases project
 name: null  # null is the run folder's name
 entity: null  # null is your default team
-mode: null  # online, offline or disabled; null follows WANDB_MODE, and is online without it
+mode: null  # null follows WANDB_MODE, and is online without it

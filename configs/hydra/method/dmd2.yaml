@@ -1,14 +1,14 @@
 # Few-step distillation. The `roles` section sets the teacher and the critic.
 _target_: videodit.methods.DMD2
-sigmas: [1.0, 0.757, 0.522]  # at which the student's steps start; no shift is applied to them
-rollout: ???  # the student's input is noised data; or simulate: its own earlier steps, from prompts alone
+sigmas: [1.0, 0.757, 0.522]  # where the student's steps start; no shift is applied to them
+rollout: ???  # the student's input: data is noised clips, and simulate its own earlier steps
 student_every: ???  # the critic updates at every step, and the student at every this many
 
 guidance: ???  # the teacher's, which the student takes on; 1 is off
-audio_guidance: null  # of the sound; null is the same
+audio_guidance: null  # the sound's guidance; null is the same
 negative_prompt: ???  # what the teacher's guidance steers away from
 
-shift: ???  # of the uniform sigma at which teacher and critic see a sample; a number, or tokens
+shift: ???  # shifts the sigma at which teacher and critic see a sample
 clamp: ???  # the bounds of that sigma
 
 # Defaults for other groups' keys, ahead of the model variant's.

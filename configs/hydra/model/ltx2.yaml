@@ -8,12 +8,12 @@ text_encoder: null  # a folder or Hub id for Gemma, which a single file lacks; o
 vae: null  # a file or folder to use in place of its video VAE
 audio_vae: null  # the same for its audio VAE and vocoder
 
-audio: auto  # true trains it with the video, false isolates and freezes it, and auto goes by the data
+audio: auto  # true trains the sound with the video, false freezes it, and auto goes by the data
 # Where sound and video attend to each other, what goes by the other's sigma: the gate, as in Lightricks'
 # code; or all or nothing, true or false, which are diffusers' two rules
 cross_timestep: ???
 
-layers: ???  # of nano
-heads: ???  # of nano
-head_dim: ???  # of nano
-audio_head_dim: ???  # of nano
+layers: ???  # nano's size
+heads: ???  # nano's size
+head_dim: ???  # nano's size
+audio_head_dim: ???  # nano's size

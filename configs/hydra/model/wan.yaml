@@ -12,17 +12,17 @@ text_encoder: null  # the same for UMT5
 image_encoder: null  # the same for CLIP
 
 boundary: ???  # the shifted sigma at which two experts meet; null is the pipeline's own
-train_experts: both  # of two experts: both, high_noise or low_noise
-attention_dropout: 0.0  # of each attention layer's output
-ffn_dropout: 0.0  # of the feed-forward layer's hidden units
+train_experts: both  # which of two experts train
+attention_dropout: 0.0  # dropout on each attention layer's output
+ffn_dropout: 0.0  # dropout on the feed-forward layer's hidden units
 
 sparsity: 0.0  # the share of tiles that self-attention skips, by VSA; 0 is dense
 # The step, or the fraction of the run, at which training reaches that. auto is 0.25, and 0 under DMD2.
 sparsity_ramp: auto
 sparse_gate: auto  # VSA's coarse branch, with a new linear in each block; auto has it under any sparsity
 
-form: ???  # of nano: t2v, i2v, i2v_clip, flf2v_clip, ti2v or vace
-layers: ???  # of nano
-heads: ???  # of nano
-head_dim: ???  # of nano
-ffn_dim: ???  # of nano
+form: ???  # which kind of Wan nano imitates
+layers: ???  # nano's size
+heads: ???  # nano's size
+head_dim: ???  # nano's size
+ffn_dim: ???  # nano's size

@@ -5,9 +5,9 @@ eps: 1.0e-8  # null leaves it to the optimizer
 weight_decay: ???  # null leaves it to the optimizer
 options: {}  # its other arguments, such as +optim.options.amsgrad=true
 
-scale_lr: none  # or multiply lr by the global batch size (linear), or by its root (sqrt)
+scale_lr: none  # multiplies lr by the global batch size, or by its root
 warmup_steps: ???  # lr rises linearly over these first steps, or this fraction of the run
-schedule: plateau  # after the warm-up: constant, linear, cosine, or plateau, which holds and then falls
+schedule: plateau  # the rate after the warm-up; plateau holds it until decay_fraction
 decay_fraction: ???  # the last share of the run, over which a plateau falls linearly
 final_lr_ratio: 0.0  # where a fall ends, as a share of the peak
 

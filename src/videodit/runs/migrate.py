@@ -126,6 +126,7 @@ def migrate(stored: dict[str, Any], location: str) -> dict[str, Any]:
         "given": sorted(given),
         "base_ids": {},
         "held_out": {},
+        "format": "comfyui" if record.get("layout") == "comfyui" else "",
         "branches": {},
         "folds": {},
         "has_ids": False,
