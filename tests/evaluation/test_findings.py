@@ -2,8 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+from transformers import Dinov2Config, Dinov2Model
 
 import videodit
+from tests.support.runs import SHORT, train
 from videodit.evaluation.findings import findings
 
 SIZE = ["data.frames=5", "data.height=32", "data.width=32", "validation.steps=2"]
@@ -70,3 +72,19 @@ def test_the_worst_prompt_is_shown_first_however_late_it_comes(tiny_wan, monkeyp
     clips = Path("out/report.html").read_text().split('<section class="clip">')[1:]
     assert [clip.partition("fox number ")[2][0] for clip in clips] == list("50123")
     assert json.loads(Path("out/report.json").read_text())["shipped"] == "ptq"
+
+
+def test_a_student_is_scored_on_prompts_without_its_teachers_noise(tiny_wan, tiny_judge):
+    size = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 56}
+    Dinov2Model(Dinov2Config(**size, image_size=224)).save_pretrained("dinov2")
+    distilling = [f"model.pretrained={tiny_wan}", "method=dmd2", "trainer.max_steps=1"]
+    train("student", *distilling, base=SHORT)
+    report = videodit.compare(
+        tiny_wan, "student", out="out", prompts=["a fox", "a lake"], seeds=2, dinov2="dinov2",
+        overrides=[*SIZE[:3], f"validation.judge={tiny_judge}"],
+    )  # fmt: skip
+    first = report.findings[0]
+    assert first.startswith("Student has a prompt match of") and "other seeds" in first
+    assert report.scores["Teacher"]["dinov2"] > 0  # which is how much its own samples vary
+    page = Path("out/report.html").read_text()
+    assert "MS-SSIM</th>" not in page and "PSNR" not in page and "Flicker</th>" in page

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import sys
 from pathlib import Path
 
 import av
@@ -10,7 +11,7 @@ import pytest
 from PIL import Image, ImageCms
 
 from tests.support.videos import flat, numbered, numbers, write_heic, write_video
-from videodit.core.errors import Unusable
+from videodit.core.errors import Unusable, UserError
 from videodit.core.shapes import ClipShape
 from videodit.media.frames import View
 from videodit.media.read import probe, read_clip
@@ -165,3 +166,10 @@ def test_a_colour_matrix_is_converted_or_refused_before_training(matrix):
         assert f"colour matrix {matrix}" in str(reason)
     else:
         assert np.abs(shown("a.mp4", 2) - 120).max() < 6
+
+
+def test_a_heic_without_the_extra_says_what_to_install(monkeypatch):
+    write_heic(Path("a.heic"), np.zeros((32, 32, 3), np.uint8))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with Path("a.heic").open("rb") as file, pytest.raises(UserError, match=r"pip install.*heif"):
+        probe(file)
