@@ -20,6 +20,7 @@ TRAIN = [sys.executable, str(ROOT / "train.py")]
 @pytest.mark.parametrize("pretrained", [False, pytest.param(True, marks=pytest.mark.ci)])
 def test_the_main_command_explains_itself_and_prints_no_warning(tiny_wan, pretrained):
     model = [f"model.pretrained={tiny_wan}", "data.demo_clips=1"] if pretrained else []
+    model += ["validation.judge=null"] * pretrained  # which cannot be downloaded here
     command = [*TRAIN, "model=wan", "precision=nvfp4_qat", "experiment=smoke", *model]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

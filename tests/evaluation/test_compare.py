@@ -219,7 +219,8 @@ def test_a_comparison_of_models_merges_adapters_takes_pictures_and_holds_one_mod
         assert "There is no DINOv2 distance" in text
 
     found = videodit.compare(dense, calibrated, force=True, **common).summary
-    assert (found["against"], found["warnings"], len(denoisers)) == ("clips", [], 9)
+    assert (found["against"], len(denoisers)) == ("clips", 9)
+    assert found["warnings"] == ["There is no prompt match without videodit/not-cached."]
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,8 @@ def test_it_is_what_modelopts_exporter_writes(tiny_wan, theirs, kind):
     assert set(listing(ours)) > set(listing(theirs))
 
     found, expected = (load_file(folder / WEIGHTS) for folder in (ours, theirs))
+    if form == "vllm-omni":  # which has that engine's names for the FFN
+        found = {name.replace(".net_", ".net."): tensor for name, tensor in found.items()}
     assert {n: (t.dtype, t.shape) for n, t in found.items()} == {
         n: (t.dtype, t.shape) for n, t in expected.items()
     }

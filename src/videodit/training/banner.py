@@ -66,6 +66,8 @@ def print_summary(
             else ", against decoded latents"
         )
         rows.append(("MS-SSIM", f"{latest['val/ms_ssim']:.3f}{beside}"))
+    if "val/prompt_match" in latest:
+        rows.append(("judge", f"a prompt match of {latest['val/prompt_match']:.2f}"))
     for metric in config.optimized_metrics:
         if isinstance(value := latest.get(metric), int | float):
             rows.append(("objective", f"{metric} = {value:.6g}"))

@@ -217,6 +217,8 @@ class Progress(RunCallback):
             parts.append(f"loss {fmean(self._losses):.4f}")
         if "val/ms_ssim" in latest:
             parts.append(f"MS-SSIM {latest['val/ms_ssim']:.3f}")
+        if "val/prompt_match" in latest:
+            parts.append(f"prompt match {latest['val/prompt_match']:.2f}")
         if done := module.step - self._first_step:
             left = (time.monotonic() - self._started) / done * (steps - module.step)
             parts.append(f"{format_duration(left)} left")
