@@ -36,9 +36,8 @@ def test_it_refuses_a_folder_of_the_users_and_a_model_that_needs_pictures(tiny, 
     assert "not a pretrained text-to-video model" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param("t2v", marks=pytest.mark.ci), pytest.param("2.0", marks=pytest.mark.long)]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["t2v", "2.0"])
 def test_one_command_writes_a_page_and_a_second_runs_nothing(tiny, tiny_ltx2, kind, monkeypatch):
     words = [str(tiny_ltx2(kind) if kind[0] == "2" else tiny(kind)), *SIZE, "--out=out"]
     assert real_check.main(words) == 0
@@ -51,7 +50,7 @@ def test_one_command_writes_a_page_and_a_second_runs_nothing(tiny, tiny_ltx2, ki
     assert real_check.main(words) == 0
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_by_the_plans_wan_1_3b_takes_under_an_hour_on_a_24_gb_card():
     stages = real_check.plans("t2v-1.3b", real_check.SHORTER, Path("out"), "RTX4090")
     assert stages["LoRA"]["fits"] and stages["quantize"]["plan"]["gpu_bytes"] < 24 * 2**30

@@ -162,7 +162,7 @@ def test_a_qat_job_that_is_preempted_twice_has_the_losses_of_an_unbroken_one(clu
     assert Path(f"runs/slurm/{job}.log").read_text().count("Requeueing job") == 2
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_distillation_job_goes_through_all_its_stages_despite_preemption(cluster):
     gate = callback(Gate, steps=[4]).replace("+", "+dmd2.")
     job = submit("distill", *SMALL, "validation.clips=1", "run.dir=run", "--seeds=1", gate)
@@ -263,7 +263,7 @@ def test_a_mistake_is_found_before_the_job_is_queued(cluster):
     assert "did you mean optim.lr?" in done.stderr
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_submitit_sweep_survives_preemption(cluster, shared):
     launcher = ["hydra/launcher=submitit_slurm", "hydra.launcher.tasks_per_node=2"]
     launcher += ["hydra.launcher.partition=test", "hydra.launcher.array_parallelism=1"]

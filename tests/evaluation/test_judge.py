@@ -9,6 +9,7 @@ import torch
 
 import videodit
 from tests.support.runs import SHORT, SMALL, rows, train
+from tests.support.tiers import tiers
 from tests.support.videos import write_clips
 from videodit.cli.main import main
 from videodit.core.device import Compute
@@ -82,9 +83,10 @@ def test_a_judge_that_the_user_names_must_be_there_and_be_one(tiny_wan):
         videodit.compose([*SMALL, "validation.judge=a/b", "validation.every=0"])
 
 
-@pytest.mark.ci
-def test_a_real_judge_tells_right_prompts_from_wrong_ones_and_from_noise_and_frozen_clips():
-    script = "import json, studies.prompt_match as s; print(json.dumps(s.measure(s.SMALL_JUDGE)))"
+@pytest.mark.parametrize("prompts", tiers(ci=[1], long=[3]))
+def test_a_real_judge_tells_the_right_clip_from_wrong_and_frozen_ones_and_from_noise(prompts):
+    script = "import json, studies.prompt_match as s\n"
+    script += f"print(json.dumps(s.measure(s.SMALL_JUDGE, {prompts})))"
     done = subprocess.run(
         [sys.executable, "-c", script],
         cwd=Path(__file__).parents[2],

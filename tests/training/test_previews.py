@@ -117,12 +117,13 @@ def test_the_pages_command_exports_a_step_whose_checkpoint_is_gone(watched, monk
 
 
 def test_previews_of_one_prompt_are_labelled_with_the_options_that_set_them_apart(watched):
-    labels = findall("<th><p>(.*?)</p>", (watched / "index.html").read_text())
-    assert list(map(unescape, labels)) == [
-        "ohwx waves (seed 3)",
-        "ohwx waves (seed 3, strength 0)",
-        "ohwx waves (seed 4)",
-        HOSTILE,
+    page = (watched / "index.html").read_text()
+    labels = findall('<th><p>(.*?)</p>(?:<p class="note">(.*?)</p>)?', page)
+    assert [(unescape(caption), options) for caption, options in labels] == [
+        ("ohwx waves", "seed 3"),
+        ("ohwx waves", "seed 3, strength 0"),
+        ("ohwx waves", "seed 4"),
+        (HOSTILE, ""),
     ]
 
 

@@ -63,7 +63,7 @@ def render(
     run: RunFolder,
     config: Config,
     contents: Contents,
-    labels: Mapping[str, str],
+    labels: Mapping[str, tuple[str, str]],
     progress: tuple[int, int],
 ) -> str:
     """Return the page. `labels` are the previews', and `progress` is the step and the last step."""
@@ -95,7 +95,7 @@ def render(
         exports=bool(config.callbacks.get("export")),
         steps=sorted({*contents.videos, *contents.adapters, *contents.checkpoints}, reverse=True),
         step_name=step_name,
-        labels={stem: labels.get(stem) or stem for stem in stems},
+        labels={stem: labels.get(stem, (stem, "")) for stem in stems},
         videos=contents.videos,
         adapters=contents.adapters,
         commands=commands,
@@ -103,8 +103,8 @@ def render(
     )
 
 
-def preview_labels(clips: Mapping[str, EncodedClip]) -> dict[str, str]:
-    """Return each preview's caption, with its options, as in `a fox (seed 3, strength 0)`.
+def preview_labels(clips: Mapping[str, EncodedClip]) -> dict[str, tuple[str, str]]:
+    """Return each preview's caption and its options, such as `seed 3, strength 0`.
 
     A size is named only where it sets apart previews of the same caption.
     """
@@ -116,7 +116,7 @@ def preview_labels(clips: Mapping[str, EncodedClip]) -> dict[str, str]:
             if len({getattr(shape, side) for shape in alike}) > 1:
                 options[side] = getattr(clip.shape, side)
         named = [f"{k} {v}".removesuffix(".0") for k, v in options.items() if v is not None]
-        labels[stem] = (clip.caption or stem) + (f" ({', '.join(named)})" if named else "")
+        labels[stem] = clip.caption or stem, ", ".join(named)
     return labels
 
 

@@ -110,7 +110,7 @@ class VideoDataModule(LightningDataModule):
             and not config.trainable.lora
         ):
             raise UserError("data.val asks for a LoRA's strength: add adapter=lora, or remove that")
-        self.captions: dict[str, str] = {}
+        self.captions: dict[str, tuple[str, str]] = {}
         """The caption of each video that validation writes, by its file's stem."""
         self.truncated: set[str] = set()
         self._failed: dict[int, dict[Hashable, Failure]] = {}
