@@ -28,6 +28,7 @@ from videodit.config.serving import compose_for_pretrained
 from videodit.core.device import Compute, peak_memory
 from videodit.core.errors import UserError
 from videodit.core.version import __version__
+from videodit.evaluation.compare import short_name
 from videodit.files import outputs
 from videodit.files.atomic import write_text
 from videodit.media import html
@@ -115,7 +116,8 @@ def check(model: str, overrides: Sequence[str], out: Path) -> dict[str, Any]:
             stage |= _results(name, stage.pop("result", 1), out)
         print(f"{name}: {stage['outcome']}", flush=True)
         write_text(file, json.dumps(summary, indent=2))
-        write_text(out / "index.html", html.render("real_check.html", **summary))
+        page = html.render("real_check.html", model=short_name(model), **summary)
+        write_text(out / "index.html", page)
     return summary
 
 

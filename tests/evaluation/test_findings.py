@@ -54,6 +54,8 @@ def test_a_file_for_comfyui_leads_unpaired_and_its_size_buys_the_worst_layers(ti
     summary, (first, worst, layers) = result.report.summary, result.report.findings
     assert summary["arms"][2:4] == ["calibrated_unpaired", "calibrated"]
     assert first.startswith("Calibrated (unpaired) has a prompt match of")
+    for key in summary["arms"]:
+        assert ("paired" in summary[key]["served"]) == (key == "calibrated")
     page = Path(result.report.dir, "report.html").read_text()
     assert page.index("has a prompt match") < page.index("Its worst prompt") < page.index("<table")
     assert page.split('<section class="clip">')[1].count(", the worst") == 1

@@ -16,7 +16,7 @@ from videodit.core.device import Compute
 from videodit.core.shapes import ClipShape
 from videodit.evaluation.judge import Judge, liveliness
 from videodit.media.demo import draw_demo
-from videodit.models.vision_language import DEFAULT, fetch, frames_to_show
+from videodit.models.vision_language import DEFAULT, VisionLanguageModel, fetch, frames_to_show
 
 CLIP = draw_demo(ClipShape(17, 64, 64, 16))
 
@@ -70,6 +70,19 @@ def test_only_a_pretrained_model_has_a_judge_unasked_and_trains_on_without_it(ti
         patch.setattr("videodit.models.vision_language.DEFAULT", "videodit/not-cached")
         assert train("run", *pretrained, base=SHORT).step == 2
     assert "there is no prompt_match score" in capsys.readouterr().out
+
+
+def test_only_the_default_judge_may_run_out_of_memory(tiny_judge, monkeypatch, capsys):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(VisionLanguageModel, "chance_of_yes", run_out)
+    judge = Judge(fetch("judge", str(tiny_judge)), Compute.resolve("cpu", "fp32"), is_optional=True)
+    judge.add(found := {}, CLIP, "a fox")
+    judge.finish()
+    assert found == {} and "CUDA out of memory" in capsys.readouterr().out
+    with pytest.raises(torch.OutOfMemoryError):
+        scores(tiny_judge, (CLIP, "a fox"))
 
 
 def test_a_judge_that_the_user_names_must_be_there_and_be_one(tiny_wan):

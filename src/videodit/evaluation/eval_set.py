@@ -101,7 +101,7 @@ class EvalSet:
     def sample(self, model: ServedModel, sampler: ValidationSpec, number: int, seed: int) -> Part:
         """Sample a clip, and return all that `score` needs of the model, as tensors on the host."""
         signals.stop_if_received()
-        served, clip = model.describe(), self.targets[number].encoded
+        served, clip = model.describe_under(sampler), self.targets[number].encoded
         if unquantized := sampler.under(model.config.precision).unquantized_steps:
             served += f"; dense activations on {len(unquantized)} of {sampler.steps} steps"
         generator, started = replace(self._generator, sampler=sampler), time.perf_counter()

@@ -38,7 +38,9 @@ def findings(summary: dict[str, Any], shipped: str) -> dict[str, Any]:
         wanted = [PROMPT_MATCH, "nearest_ms_ssim", "dinov2", *_BEST_NEAR_DENSE]
     else:
         wanted = [PROMPT_MATCH, "psnr" if on_prompts else "ms_ssim"]
-    metrics = [metric for metric in wanted if metric in own]
+    metrics = [
+        metric for metric in wanted if all(metric in row for row in (own, dense, rival or own))
+    ]
     ranked = [metric for metric in metrics if metric not in _BEST_NEAR_DENSE]
 
     clauses = []
@@ -100,7 +102,7 @@ def _worst(summary: dict[str, Any], own: Row, metrics: list[str]) -> tuple[int, 
     for metric in metrics:
         ours, dense = by_clip(own, metric), by_clip(summary["dense"], metric)
         sign = -1 if metric in _LOWER_IS_BETTER else 1
-        number = max(ours, key=lambda n: sign * (dense[n] - ours[n]))
+        number = max(sorted(ours.keys() & dense.keys()), key=lambda n: sign * (dense[n] - ours[n]))
         if dense[number] - ours[number] >= 0.1:
             break
     (lead, style), what = _PHRASES[metric], "prompt" if summary["against"] == "dense" else "clip"

@@ -1,6 +1,8 @@
 """`prompt_match`: whether a video shows what its prompt asks, by a vision-language model."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,13 +11,13 @@ from torch.nn import functional as F
 from videodit.config.specs import Config
 from videodit.core.console import warn, with_progress
 from videodit.core.device import Compute
-from videodit.core.errors import UserError
+from videodit.core.errors import UserError, first_line
 from videodit.models import vision_language
-from videodit.models.parts import SavedPart
-from videodit.models.vision_language import VisionLanguageModel, frames_to_show
+from videodit.models.vision_language import Fetched, VisionLanguageModel, frames_to_show
 
 METRIC = "prompt_match"
 _MOST_WAITING = 256
+_Waiting = tuple[dict[str, float], Tensor, str]
 _REGIONS, _ALIVE = 16, 8.0
 """A video is alive if one of 16 x 16 regions changes by 8 levels of 255."""
 
@@ -23,22 +25,20 @@ _REGIONS, _ALIVE = 16, 8.0
 class Judge:
     """Scores videos in batches, so that its model is on the device only between other work."""
 
-    def __init__(self, part: SavedPart, compute: Compute) -> None:
-        self._part, self._compute = part, compute
-        self._waiting: list[tuple[dict[str, float], Tensor, str]] = []
+    def __init__(self, fetched: Fetched, compute: Compute, is_optional: bool = False) -> None:
+        """An optional judge that fails only warns, since nobody asked for it."""
+        self._fetched, self._compute, self._is_optional = fetched, compute, is_optional
+        self._waiting: list[_Waiting] = []
 
     @classmethod
     def of(cls, config: Config, compute: Compute) -> "Judge | None":
         """Fetch `validation.judge`. If the default one cannot be had, warn and return None."""
         if (location := config.judge) is None:
             return None
-        try:
-            return cls(vision_language.fetch("validation.judge", location), compute)
-        except UserError as error:
-            if config.validation.judge != "auto":
-                raise
-            warn(f"there is no {METRIC} score, since {error}. validation.judge=null does without")
-            return None
+        is_optional = config.validation.judge == "auto"
+        with _or_warning(is_optional):
+            return cls(vision_language.fetch("validation.judge", location), compute, is_optional)
+        return None
 
     def add(self, scores: dict[str, float], pixels: Tensor, prompt: str) -> None:
         """Have `finish` put a video's score in `scores`. One with no prompt gets none."""
@@ -51,14 +51,30 @@ class Judge:
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return
-        model = VisionLanguageModel(self._part, self._compute)
-        for scores, frames, prompt in with_progress(waiting, len(waiting), "Judging"):
-            what = "video" if len(frames) > 1 else "picture"
-            question = f'Does this {what} show "{prompt}"? Answer yes or no.'
-            scores[METRIC] = model.chance_of_yes(frames, question) * liveliness(frames)
-        del model
+        with _or_warning(self._is_optional):
+            for (scores, _, _), score in zip(waiting, self._scores(waiting), strict=True):
+                scores[METRIC] = score
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _scores(self, waiting: list[_Waiting]) -> list[float]:
+        model, found = VisionLanguageModel(self._fetched, self._compute), []
+        for _, frames, prompt in with_progress(waiting, len(waiting), "Judging"):
+            what = "video" if len(frames) > 1 else "picture"
+            question = f'Does this {what} show "{prompt}"? Answer yes or no.'
+            found.append(model.chance_of_yes(frames, question) * liveliness(frames))
+        return found
+
+
+@contextmanager
+def _or_warning(is_optional: bool) -> Iterator[None]:
+    """Keep the default judge from ending a run, if it cannot be downloaded or does not fit."""
+    try:
+        yield
+    except (UserError, torch.OutOfMemoryError) as error:
+        if not is_optional:
+            raise
+        warn(f"there is no {METRIC} score: {first_line(error)}. validation.judge=null does without")
 
 
 def liveliness(frames: Tensor) -> float:

@@ -154,7 +154,7 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     hidden = ["ssim"] * (on_prompts or distilled) + ["ms_ssim"] * on_prompts + ["psnr"] * distilled
     columns = [["", *(own["name"] for own in entries.values())]]
     for metric, title in _METRICS.items():
-        if metric in hidden or metric not in summary["ptq"]:
+        if metric in hidden or not all(metric in own for own in entries.values()):
             continue
         scores = [_score(own, metric) for own in entries.values()]
         if on_prompts and metric in _LIKENESS and not distilled:

@@ -117,11 +117,14 @@ class ServedModel:
 
         It also says if guidance's passes are paired, under any `options` of `sample`.
         """
-        layers = sum(map(len, self.denoiser.prepared.values()))
-        recipe = served_recipe(self.saved).describe(self.compute.device)
         sampler = self.config.validation
         if settings := {k: v for k, v in options.items() if k in Sampler.model_fields}:
             sampler = self._configured(_Request({}), settings).validation
+        return self.describe_under(sampler)
+
+    def describe_under(self, sampler: Sampler) -> str:
+        layers = sum(map(len, self.denoiser.prepared.values()))
+        recipe = served_recipe(self.saved).describe(self.compute.device)
         if sampler.is_guided and sampler.paired and rounds_activations(self.denoiser):
             recipe += "; guidance's passes paired"
         return f"{layers:,} quantized layers: {recipe}" if layers else recipe

@@ -1,7 +1,7 @@
 """A vision-language model that is shown some frames, and answers a question about them."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -39,21 +39,28 @@ def frames_to_show(pixels: Tensor) -> Tensor:
     return F.interpolate(chosen, size, mode="bilinear", antialias=True).permute(0, 2, 3, 1)
 
 
-def fetch(key: str, location: str) -> SavedPart:
+class Fetched(NamedTuple):
+    """A model whose files are on disk, and whose weights are not loaded yet."""
+
+    part: SavedPart
+    model_class: Any
+    processor: Any
+
+
+def fetch(key: str, location: str) -> Fetched:
     """Download a model if need be, and check it. `key` is the setting that named it."""
     part = SavedPart(repository := Repository(key, location), "")
-    _model_class(part)
+    model_class = _model_class(part)
     repository.files("", "*.[jt]*")  # the tokenizer's .txt, and the chat's .jinja
-    part.files()
-    return part
+    return Fetched(part, model_class, _processor(part, model_class.config_class))
 
 
 class VisionLanguageModel:
-    """Any chat model of transformers' that takes several pictures, such as Qwen3-VL or SmolVLM2."""
+    """A chat model of transformers' that takes several pictures, such as Qwen3-VL or SmolVLM2."""
 
-    def __init__(self, part: SavedPart, compute: Compute) -> None:
-        self._model = part.load(_model_class(part), compute.dtype, compute.device)
-        self._processor = _processor(part, type(self._model.config))
+    def __init__(self, fetched: Fetched, compute: Compute) -> None:
+        part, model_class, self._processor = fetched
+        self._model = part.load(model_class, compute.dtype, compute.device)
 
     @torch.no_grad()
     def chance_of_yes(self, frames: Tensor, question: str) -> float:
