@@ -119,6 +119,7 @@ def test_a_dense_model_that_is_loaded_in_a_precision_is_not_called_qat(dense):
     assert list(report.scores) == ["Dense", "Rounded (PTQ)"]
 
 
+@pytest.mark.ci
 def test_a_notebooks_precision_is_compared_under_its_name_with_the_built_in_one(dense, in_notebook):
     built_in = train("qat", *QAT, base=BASE)
     mine = train("mine", *in_notebook, "optim.lr=0.01", base=BASE)

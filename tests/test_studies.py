@@ -81,6 +81,7 @@ def test_a_drawn_shape_moves_as_its_caption_says():
     assert middles.diff().tolist() == pytest.approx([3] * 4, abs=0.05)
 
 
+@pytest.mark.long
 def test_the_video_study_starts_qat_from_the_calibrated_model(tmp_path, monkeypatch):
     frozen = [*video_calibration.TEACHER_QAT, "trainer.max_steps=1", "optim.warmup_steps=0"]
     monkeypatch.setattr(video_calibration, "TEACHER_QAT", frozen)

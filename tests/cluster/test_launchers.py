@@ -113,7 +113,7 @@ def test_two_nodes_of_two_ranks_equal_one_process(shared, one_process):
     assert_same_training("run", one_process)
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_torchrun_runs_a_sweep_that_equals_one_process(shared, one_process):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -173,7 +173,7 @@ def test_a_distillation_job_goes_through_all_its_stages_despite_preemption(clust
     assert list(series("run/dmd2", "train/critic/loss")) == [1, 2, 3, 4, 5, 6]
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_quantizing_job_of_two_ranks_goes_on_after_preemption(cluster):
     run = train("run", "validation.steps=8", "checkpoint.every=0").dir
     job = submit("quantize", str(run), "packed", "--samples=4", "--seeds=0")
@@ -193,7 +193,7 @@ def test_two_ranks_encode(cluster):
     assert train("run", "data.train=encoded").step == 6
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_job_whose_one_rank_runs_out_of_memory_requeues_at_a_lower_level(cluster):
     auto = "trainer.activation_checkpointing=auto"
     job = submit(*SMALL, "run.dir=run", auto, callback(RunsOutOnRankOne))
@@ -207,7 +207,7 @@ def preempt():
     call("sbatch", "--partition=urgent", "--cpus-per-task=8", "--wrap=true")
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_job_that_slurm_preempts_while_starting_and_while_training_completes(
     cluster, monkeypatch
 ):
@@ -247,7 +247,7 @@ def test_an_interactive_shell_is_no_launcher_but_an_srun_from_it_is(cluster, ins
     assert Path("found-0").read_text().startswith(expected)
 
 
-@pytest.mark.ci
+@pytest.mark.long
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
     job = submit(*SMALL, "run.dir=run", callback(Gate, steps=[3]))
     wait_at(3, job)

@@ -158,6 +158,7 @@ def test_on_blackwell_checkpointing_keeps_the_fp4_products(cuda, mode, passes):
     assert_lean(rank)
 
 
+@pytest.mark.long
 def test_auto_has_every_rank_keep_what_a_plan_says_fits(cuda):
     """Nothing fits the smaller card, and all of this run the larger."""
     settings = "trainer.activation_checkpointing=auto data.height=128 data.width=128"
@@ -176,6 +177,7 @@ def test_auto_has_every_rank_keep_what_a_plan_says_fits(cuda):
     assert "could not be planned" not in Path("log").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -93,6 +93,7 @@ def test_a_wrong_folder_is_refused(capsys):
     ("answer", "expected"),
     [
         (" The video shows a fox.\n\nIt runs. Then it", "A fox. It runs."),
+        ("a\0fox", "A fox"),
         ("In this image, a 3.5 m boat", "A 3.5 m boat"),
         ('A sign reads "Stop." The', 'A sign reads "Stop."'),
         ("The video camera turns.", "The video camera turns."),

@@ -47,6 +47,7 @@ def test_a_prompt_that_is_no_longer_followed_is_worse_than_a_low_psnr():
     assert followed["worst_clip"] == 0 and "a PSNR of 21.0 dB" in followed["findings"][1]
 
 
+@pytest.mark.ci
 def test_a_file_for_comfyui_leads_unpaired_and_its_size_buys_the_worst_layers(tiny_wan, tiny_judge):
     model = videodit.load(tiny_wan, [*SIZE, f"validation.judge={tiny_judge}"])
     options = {"effort": "quick", "samples": 2, "format": "comfyui"}

@@ -223,7 +223,7 @@ def test_a_packed_export_samples_what_its_run_does(clips):
     assert not found.equal(packed.sample(CAPTIONS[1]).pixels)
 
 
-@CI
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("layout", "precision", "tolerance"),
     [("ddp", [], 1e-4), ("ring", [], 1e-4), ("ulysses", [], 1e-4), ("ulysses", ATTENTION, 1e-2)],

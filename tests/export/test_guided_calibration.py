@@ -50,6 +50,7 @@ def test_the_result_is_nearer_the_dense_samples_than_rounding_both_paired_and_no
     assert paired["calibrated"] < unpaired["calibrated"] < unpaired["rounded"]
 
 
+@pytest.mark.ci
 def test_few_steps_of_each_sample_cover_the_samplers_own_for_both_experts(short, monkeypatch):
     run = train("run", "model.variant=nano-a14b", "trainer.max_steps=2", base=SMALL).dir
     model, seen, velocity = videodit.load(run, GUIDED), set(), Wan.velocity

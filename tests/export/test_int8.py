@@ -56,6 +56,7 @@ def test_a_run_in_int8_is_exported_as_it_trained():
     assert pixels("exact", offload=True).equal(pixels(run))
 
 
+@pytest.mark.ci
 def test_quantize_to_int8_writes_its_own_codes_and_a_report(dense, monkeypatch, no_dinov2, capsys):
     monkeypatch.setitem(effort.EFFORTS, "quick", effort.Effort(16, 4096, 4))
     command = ["quantize", str(dense), "out", "--to=int8", "--effort=quick", "--samples=3"]

@@ -254,6 +254,7 @@ def test_nanos_sound_codec_keeps_pitch_and_loudness(pitch):
     assert 0.4 < found.samples.std() / samples.std() < 1.5
 
 
+@pytest.mark.ci
 def test_one_command_submits_both_arms_of_fastvideos_overfit():
     command = [ROOT / "slurm" / "ltx2_overfit.sh", "--dry-run"]
     lines = subprocess.check_output(command, text=True).splitlines()

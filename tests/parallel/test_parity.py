@@ -56,6 +56,7 @@ def reordered(shared, tmp_path_factory):
     return reference, max(drift(other, reference) for other in others)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "layout",
     layouts(

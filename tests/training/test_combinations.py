@@ -83,7 +83,7 @@ def assert_same_exports(found, expected, tolerance=0):
 
 
 def tier(number):
-    return () if number == 4 else pytest.mark.ci if number < len(FORMS) else pytest.mark.long
+    return () if number in (0, 4) else pytest.mark.long
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from videodit.quant.calibration.effort import EFFORTS, Effort
 TINY = ["validation.clips=2", "dmd2.validation.steps=3", "run.dir=run", "--seeds=2"]
 
 
+@pytest.mark.ci
 def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(capsys):
     command = ["distill", *SMALL, "validation.steps=4", *TINY]
     with pytest.raises(Stopped):
@@ -49,7 +50,10 @@ def test_the_stages_resume_are_skipped_once_finished_and_follow_a_longer_dmd2(ca
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize(("recipe", "after"), [("wan_1_3b", True), ("wan_1_3b_fp4", False)])
+@pytest.mark.parametrize(
+    ("recipe", "after"),
+    [pytest.param("wan_1_3b", True, marks=pytest.mark.long), ("wan_1_3b_fp4", False)],
+)
 def test_the_wan_recipes_run_on_a_pretrained_pipeline(
     tiny_wan, tmp_path, recipe, after, monkeypatch
 ):
@@ -98,6 +102,7 @@ def test_ltx2s_student_keeps_its_sound_when_it_is_distilled_from_prompts():
         assert videodit.VideoDataModule(config).config.model.audio is True
 
 
+@pytest.mark.ci
 def test_a_signal_during_the_report_stops_it_at_once(monkeypatch):
     monkeypatch.setattr(
         "videodit.evaluation.report.compare", lambda *_: signal.raise_signal(signal.SIGUSR1)

@@ -80,7 +80,8 @@ def write_captions(folder: Path, location: str, compute: Compute, question: str 
 
 def tidy(answer: str) -> str:
     """Return an answer as a prompt: one line, with no "The video shows" and no unfinished end."""
-    text = _PREAMBLE.sub("", " ".join(answer.split()))
+    printable = "".join(letter if letter.isprintable() else " " for letter in answer)
+    text = _PREAMBLE.sub("", " ".join(printable.split()))
     if whole := re.match(r".*[.!?。][\"”]?(?=\s|$)", text):
         text = whole[0]
     return text[:1].upper() + text[1:]
