@@ -258,7 +258,10 @@ class Config(Spec):
 
     @property
     def judge(self) -> str | None:
-        """Where the model is that scores `prompt_match`, if there is one."""
+        """The Hub id or folder of the vision-language model that scores samples, or None.
+
+        It is `validation.judge`, with `auto` resolved: only a pretrained model gets the default.
+        """
         if self.validation.judge == "auto":
             return vision_language.DEFAULT if self.model.pretrained else None
         return self.validation.judge

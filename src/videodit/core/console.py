@@ -50,7 +50,7 @@ def silenced(quiet: bool) -> Iterator[None]:
 
 
 def listed(words: Sequence[str]) -> str:
-    """Return `a, b and c`."""
+    """Join words as a sentence lists them, as in `a, b and c`."""
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 

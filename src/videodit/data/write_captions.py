@@ -28,7 +28,7 @@ _PREAMBLE = re.compile(
     re.IGNORECASE,
 )
 _FPS = 16
-"""The clock by which frames are chosen."""
+"""The rate at which a file's frames are counted, to choose those that the model sees."""
 
 
 def write_captions(folder: Path, location: str, compute: Compute, question: str | None) -> None:

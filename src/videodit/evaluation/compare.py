@@ -193,9 +193,10 @@ def compare(sampled: Sampled) -> Comparison:
     summary |= findings(summary, shipped)
     shown = dict(enumerate(eval_set.targets[:SHOWN_CLIPS]))
     if (worst := summary["worst_clip"]) is not None:
-        for key, seed in () if worst in shown else product(by_key, eval_set.seeds):
-            part = sampled.parts[key][worst, seed]
-            videos[key][worst, seed] = eval_set.decode(part, by_key[key].sampler, worst)
+        if worst not in shown:  # so its videos were not kept
+            for key, seed in product(by_key, eval_set.seeds):
+                part = sampled.parts[key][worst, seed]
+                videos[key][worst, seed] = eval_set.decode(part, by_key[key].sampler, worst)
         shown = {worst: eval_set.targets[worst]} | shown
     return Comparison(summary, shown, {key: videos[key] for key in arms}, curves)
 

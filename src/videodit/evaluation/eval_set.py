@@ -73,6 +73,7 @@ class EvalSet:
 
         self._frechet = validation_frechet(settings, compute.device)
         self._dinov2: Features | None = None
+        self._across_seeds = False
         self._wanted_features: dict[tuple[int, int], Tensor] = {}
         self.judge: Judge | None = None
         self.seeds = range(settings.seed, settings.seed + seeds)

@@ -53,7 +53,7 @@ def findings(summary: dict[str, Any], shipped: str) -> dict[str, Any]:
         clauses.append(f"{clause} ({others})" if others else clause)
     sentences = []
     if clauses:
-        decision = _against(own, rival, ranked) if rival else ""
+        decision = _against(own, rival, ranked) if rival and ranked else ""
         sentences.append(f"{own['name']} has {listed(clauses)}{decision}.")
     if summary["distilled"] and not ranked:
         sentences.append("None of these scores says whether it is good: set validation.judge.")
@@ -77,8 +77,6 @@ def _against(own: Row, rival: Row, metrics: list[str]) -> str:
             return ""
         if not difference.within_noise:
             sides.add((difference.mean > 0) != (metric in _LOWER_IS_BETTER))
-    if not metrics:
-        return ""
     if not sides:
         return f", so {counted(len(ours), 'sample')} cannot tell it from {rival['name']}"
     if len(sides) > 1:

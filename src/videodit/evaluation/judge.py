@@ -26,7 +26,7 @@ class Judge:
     """Scores videos in batches, so that its model is on the device only between other work."""
 
     def __init__(self, fetched: Fetched, compute: Compute, is_optional: bool = False) -> None:
-        """An optional judge that fails only warns, since nobody asked for it."""
+        """With `is_optional`, a model that cannot load or does not fit gives only a warning."""
         self._fetched, self._compute, self._is_optional = fetched, compute, is_optional
         self._waiting: list[_Waiting] = []
 
@@ -48,6 +48,7 @@ class Judge:
             self.finish()
 
     def finish(self) -> None:
+        """Load the model, score the videos that `add` has queued, and free the model again."""
         waiting, self._waiting = self._waiting, []
         if not waiting:
             return

@@ -151,7 +151,9 @@ def score_rows(summary: dict[str, Any]) -> list[list[str]]:
     """Return the table of scores as text, with its header as the first row."""
     entries, gains = _entries(summary), summary.get("gains", {})
     on_prompts, distilled = summary["against"] == "dense", summary["distilled"]
-    hidden = ["ssim"] * (on_prompts or distilled) + ["ms_ssim"] * on_prompts + ["psnr"] * distilled
+    hidden = {"ssim", "ms_ssim"} if on_prompts else set()
+    if distilled:
+        hidden |= {"ssim", "psnr"}
     columns = [["", *(own["name"] for own in entries.values())]]
     for metric, title in _METRICS.items():
         if metric in hidden or not all(metric in own for own in entries.values()):

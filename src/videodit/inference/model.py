@@ -123,6 +123,7 @@ class ServedModel:
         return self.describe_under(sampler)
 
     def describe_under(self, sampler: Sampler) -> str:
+        """Return the quantized layers, their kernel, and whether `sampler` pairs their passes."""
         layers = sum(map(len, self.denoiser.prepared.values()))
         recipe = served_recipe(self.saved).describe(self.compute.device)
         if sampler.is_guided and sampler.paired and rounds_activations(self.denoiser):

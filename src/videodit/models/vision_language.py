@@ -16,9 +16,9 @@ from videodit.models.repository import Repository
 
 DEFAULT = "Qwen/Qwen3-VL-2B-Instruct"
 DEFAULT_BYTES = 5 * 10**9
-"""What it takes of a GPU: 2.1 billion weights in bf16, and a pass over `FRAMES` pictures."""
+"""The GPU memory that the default model takes: 2.1 billion weights in bf16, and one pass."""
 FRAMES, SIDE = 6, 512
-"""How many frames of a video it sees, and the most pixels on their longer side."""
+"""How many frames of a video a model sees, and the most pixels on their longer side."""
 _LONGEST_ANSWER = 160
 
 

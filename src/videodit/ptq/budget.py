@@ -91,8 +91,8 @@ def within_budget(
     passes = _RANKING_PASSES if settings.size else math.ceil(RANKED_FOR_REPORT / len(examples))
     recipe, costs, sizes = settings.recipe, Costs(), Counter[str]()
     formats, leaders = {recipe.label: recipe.gemm()}, dict[str, str]()
-    is_finer = recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight
-    if settings.size and settings.mixes_formats and is_finer:
+    is_under_fp8 = recipe.gemm().bytes_per_weight < FP8Gemm.bytes_per_weight
+    if settings.size and settings.mixes_formats and is_under_fp8:
         formats["fp8"] = FP8Gemm()
     for expert, fit in examples.items():
         _, prepared = meta_model(denoiser.family, recipe, expert)
@@ -108,16 +108,17 @@ def within_budget(
     prices[DENSE] = settings.dtype.itemsize
     chosen = spend(costs, sizes, prices, (settings.size or smallest) - smallest)
     left = Counter({name: costs[name, label] for name, label in chosen.items() if label != DENSE})
+    total = left.total()
     worst = [
         {
             "name": " + ".join(
                 [name, *(n.rpartition(".")[2] for n in leaders if leaders[n] == name != n)]
             ),
-            "share": cost / left.total(),
+            "share": cost / total,
             "bytes": round(sizes[name] * (prices[DENSE] - prices[chosen[name]])),
         }
         for name, cost in left.most_common(_RANKED_LAYERS)
-        if 0 < left.total() < math.inf
+        if 0 < total < math.inf
     ]
     ranking = {"worst_layers": worst, "budget": math.ceil(settings.size or smallest)}
     if settings.size is None:

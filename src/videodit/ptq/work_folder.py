@@ -14,6 +14,7 @@ from signal import Signals
 
 from videodit.core.console import warn
 from videodit.core.errors import Damaged, UserError
+from videodit.export.workflow import WORKFLOW
 from videodit.files.atomic import UNFINISHED, discard, remove_unfinished, write_text
 from videodit.files.cache import cache_dir
 from videodit.files.checksums import checksum_of, digest_of
@@ -125,7 +126,7 @@ class WorkFolder:
     def _checksum(self, names: Sequence[str]) -> str:
         if not self._is_file:
             return checksum_of(self._out.read(IN_EXPORT) or b"")  # which lists each file's own
-        weights = (name for name in names if not name.endswith(".json"))  # which is a workflow
+        weights = (name for name in names if not name.endswith(WORKFLOW))
         return digest_of([read_header(self._out.parent, name).entries for name in weights])
 
     def _position(self) -> str:

@@ -111,7 +111,7 @@ class VideoDataModule(LightningDataModule):
         ):
             raise UserError("data.val asks for a LoRA's strength: add adapter=lora, or remove that")
         self.captions: dict[str, tuple[str, str]] = {}
-        """The caption of each video that validation writes, by its file's stem."""
+        """The caption and options of each video that validation writes, by its file's stem."""
         self.truncated: set[str] = set()
         self._failed: dict[int, dict[Hashable, Failure]] = {}
         if compute is not None:  # a user's own Trainer says later where to encode
